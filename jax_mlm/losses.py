@@ -1,0 +1,81 @@
+"""Losses over the scored positions, in float32 whatever the logits' type."""
+
+from collections.abc import Hashable
+from typing import Literal
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_mlm.masking.checks import as_ids
+
+IGNORE_INDEX = -100
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def masked_cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, reduction: Reduction = "mean", axis_name: Hashable | None = None
+) -> jax.Array:
+    """Cross-entropy at the positions whose label is not `IGNORE_INDEX`.
+
+    Args:
+        logits: `[..., vocabulary]`.
+        labels: `[...]` integers. Any other label outside the vocabulary gives NaN, not a wrong number.
+        reduction: "mean" over the scored positions (0 if there are none), "sum" or "none".
+        axis_name: a `pmap`, `vmap` or `shard_map` axis over which the sum and the count are totalled.
+
+    Returns:
+        A float32 scalar, or `[...]` with 0 at ignored positions for "none".
+
+    >>> float(masked_cross_entropy(jnp.zeros((2, 1)), jnp.array([0, IGNORE_INDEX])))
+    0.0
+    """
+    logits, labels = jnp.asarray(logits), as_ids("labels", labels, min_rank=0)
+    chex.assert_shape(logits, (*labels.shape, None), custom_message="logits must be [*labels.shape, vocab]")
+    scored = labels != IGNORE_INDEX
+    # Selecting before the softmax keeps an infinity at an ignored position out of the gradient.
+    logits = jnp.where(scored[..., None], logits, 0).astype(jnp.float32)
+    # A comparison, not a gather: its gradient fuses with the softmax's instead of scattering.
+    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(-1)
+    losses = jnp.where((labels >= 0) & (labels < logits.shape[-1]), losses, jnp.nan)
+    return _reduce(losses, scored, reduction, axis_name)
+
+
+def replaced_token_loss(
+    logits: ArrayLike,
+    replaced: ArrayLike,
+    real: ArrayLike,
+    *,
+    reduction: Reduction = "mean",
+    axis_name: Hashable | None = None,
+) -> jax.Array:
+    """ELECTRA's discriminator loss: binary cross-entropy at every real position.
+
+    Args:
+        logits: `[..., length]`; positive means "replaced".
+        replaced: `[..., length]` booleans, from `replace_tokens`.
+        real: `[..., length]` booleans, false at padding.
+        reduction, axis_name: as in `masked_cross_entropy`.
+
+    >>> round(float(replaced_token_loss(jnp.zeros(2), jnp.array([True, False]), jnp.ones(2, bool))), 3)
+    0.693
+    """
+    logits, replaced, real = jnp.asarray(logits), jnp.asarray(replaced, bool), jnp.asarray(real, bool)
+    chex.assert_equal_shape([logits, replaced, real], custom_message="logits, replaced and real must match")
+    logits = jnp.where(real, logits, 0).astype(jnp.float32)
+    return _reduce(jax.nn.softplus(jnp.where(replaced, -logits, logits)), real, reduction, axis_name)
+
+
+def _reduce(losses: jax.Array, scored: jax.Array, reduction: str, axis_name: Hashable | None) -> jax.Array:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    losses = jnp.where(scored, losses, 0)
+    if reduction == "none":
+        return losses
+    total, count = losses.sum(), scored.sum(dtype=jnp.float32)
+    if axis_name is not None:
+        total, count = jax.lax.psum((total, count), axis_name)
+    return total if reduction == "sum" else total / jnp.maximum(count, 1)

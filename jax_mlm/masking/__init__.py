@@ -1,0 +1,1 @@
+"""Corruptions: pure functions of a key and arrays, which import only jax, numpy and chex."""

@@ -1,0 +1,48 @@
+"""Choosing positions within rows, with static shapes and no sort."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def target_count(rate: ArrayLike, candidates: ArrayLike) -> jax.Array:
+    """BERT's count: round(rate x candidates), and at least 1 unless the rate is 0."""
+    product = jnp.asarray(rate, jnp.float32) * jnp.asarray(candidates, jnp.float32)
+    # Snapping removes float32's error, so that 0.15 x 190 is the tie that it is on paper.
+    count = jnp.round(jnp.round(product * 256) / 256).astype(jnp.int32)
+    return jnp.maximum(count, product > 0)
+
+
+def lowest(scores: jax.Array, candidates: jax.Array, budget: ArrayLike, *, split_ties: bool) -> jax.Array:
+    """Marks up to `budget` candidates per row, those with the lowest scores.
+
+    Args:
+        scores: `[..., length]` uint32.
+        candidates: `[..., length]` booleans.
+        budget: `[..., 1]` or a scalar.
+        split_ties: if false, equal scores (a word's pieces) are taken together or not at all.
+    """
+
+    def count_below(cut: jax.Array) -> jax.Array:
+        return (candidates & (scores < cut)).sum(-1, keepdims=True)
+
+    def try_bit(index: jax.Array, cut: jax.Array) -> jax.Array:
+        raised = cut | (jnp.uint32(1 << 31) >> index.astype(jnp.uint32))
+        return jnp.where(count_below(raised) <= budget, raised, cut)
+
+    # The first round is outside the loop, so the carry has the inputs' shape and shard_map type.
+    cut = jax.lax.fori_loop(1, 32, try_bit, try_bit(jnp.int32(0), jnp.uint32(0)))
+    chosen = candidates & (scores < cut)
+    if not split_ties:
+        return chosen
+    tied = candidates & (scores == cut)
+    return chosen | (tied & (jnp.cumsum(tied, -1) <= budget - count_below(cut)))
+
+
+def first_positions(marked: jax.Array, count: int) -> jax.Array:
+    """The first `count` marked indices of each row, then -1: `[..., length]` to `[..., count]`."""
+    length = marked.shape[-1]
+    nearness = jnp.where(marked, length - jnp.arange(length, dtype=jnp.int32), 0)
+    nearness = jnp.pad(nearness, [(0, 0)] * (marked.ndim - 1) + [(0, max(0, count - length))])
+    top = jax.lax.top_k(nearness, count)[0]
+    return jnp.where(top > 0, length - top, -1)

@@ -1,0 +1,138 @@
+"""T5's corruption."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_mlm.masking.checks import as_ids, check_count, is_static
+from jax_mlm.masking.selection import first_positions, lowest
+
+
+def span_counts(length: int, rate: float, mean_span: float) -> tuple[int, int]:
+    """The tokens removed from a sequence, and the spans they form. Shapes and masks both come from here."""
+    if rate == 0 or length < 2:
+        return 0, 0
+    noise = min(max(round(length * rate), 1), length - 1)
+    # Spans never touch, so the kept tokens must be enough to part them.
+    return noise, min(max(round(noise / mean_span), 1), length - noise + 1)
+
+
+def _corrupted_lengths(length: int, rate: float, mean_span: float) -> tuple[int, int]:
+    noise, spans = span_counts(length, rate, mean_span)
+    return length - noise + spans + 1, noise + spans + 1
+
+
+def _check_settings(rate: float, mean_span: float) -> None:
+    if not is_static(rate, mean_span):
+        raise TypeError("rate and mean_span set the results' shapes, so they cannot be traced")
+    if not 0 <= rate < 1:
+        raise ValueError(f"rate must be at least 0 and below 1 (15% is 0.15), got {rate}")
+    if not mean_span >= 1:
+        raise ValueError(f"mean_span must be at least 1, got {mean_span}")
+
+
+def span_lengths(input_length: int, *, rate: float = 0.15, mean_span: float = 3.0) -> tuple[int, int]:
+    """The longest raw length whose corrupted inputs fit `input_length`, and the length of its targets.
+
+    >>> span_lengths(512)
+    (568, 114)
+    """
+    _check_settings(rate, mean_span)
+    check_count("input_length", input_length)
+    if input_length < 1:
+        raise ValueError("input_length must be at least 1, for the end-of-sequence token")
+    raw = int(input_length) - 1
+    while _corrupted_lengths(raw + 1, rate, mean_span)[0] <= input_length:
+        raw += 1
+    return raw, _corrupted_lengths(raw, rate, mean_span)[1]
+
+
+def corrupt_spans(
+    key: jax.Array,
+    tokens: ArrayLike,
+    *,
+    sentinel_ids: Sequence[int] | ArrayLike,
+    eos_id: int,
+    pad_id: int,
+    rate: float = 0.15,
+    mean_span: float = 3.0,
+) -> tuple[jax.Array, jax.Array]:
+    """Replaces spans by sentinels, and lists the spans as targets.
+
+    Args:
+        key: a PRNG key.
+        tokens: `[..., length]` integers; each row is one sequence, padded on the right with `pad_id`.
+        sentinel_ids: the ids for the first span, the second, and so on.
+        eos_id: ends the inputs and the targets. A row that is all padding stays so.
+        pad_id: pads `tokens` and the results.
+        rate: the share of a row's real tokens that is removed.
+        mean_span: the spans' mean length.
+
+    Returns:
+        int32 `inputs [..., length - noise + spans + 1]` and `targets [..., noise + spans + 1]`, where
+        noise = round(rate x length) and spans = round(noise / mean_span).
+
+    >>> ids = dict(sentinel_ids=[99, 98], eos_id=1, pad_id=0)
+    >>> inputs, targets = corrupt_spans(jax.random.key(0), jnp.arange(10, 30), **ids)
+    >>> inputs.shape, targets.shape
+    ((19,), (5,))
+    """
+    tokens, sentinels = as_ids("tokens", tokens), as_ids("sentinel_ids", sentinel_ids)
+    _check_settings(rate, mean_span)
+    if is_static(eos_id, pad_id) and eos_id == pad_id:
+        raise ValueError(f"eos_id and pad_id must differ, but both are {eos_id}")
+    length = tokens.shape[-1]
+    spans = span_counts(length, rate, mean_span)[1]
+    if sentinels.ndim != 1 or spans > sentinels.size:
+        raise ValueError(f"{length} tokens need a list of {spans} sentinel_ids, got shape {sentinels.shape}")
+    return _corrupt(key, tokens, sentinels, eos_id, pad_id, float(rate), float(mean_span))
+
+
+@partial(jax.jit, static_argnames=("rate", "mean_span"))
+def _corrupt(
+    key: jax.Array, tokens: jax.Array, sentinels: jax.Array, eos: int, pad: int, rate: float, mean_span: float
+) -> tuple[jax.Array, jax.Array]:
+    *leading, length = tokens.shape
+    counts = np.array([span_counts(n, rate, mean_span) for n in range(length + 1)], np.int32)
+    sizes = _corrupted_lengths(length, rate, mean_span)
+    index = jnp.arange(length + 1, dtype=jnp.int32)
+
+    def compact(values: jax.Array, kept: jax.Array, size: int) -> jax.Array:
+        slots = jnp.where(kept, jnp.cumsum(kept) - 1, size)
+        return jnp.full(size, pad, jnp.int32).at[slots].set(values, mode="drop")
+
+    def corrupt_row(key: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        row = jnp.append(row, jnp.asarray(pad, jnp.int32))
+        real = jnp.where(row != pad, index + 1, 0).max()
+        end = (index == real) & (real > 0)
+        row = jnp.where(end, jnp.asarray(eos, jnp.int32), row)
+        noise, spans = jnp.asarray(counts)[real]
+        removed = _span_mask(key, index, real, noise, spans, int(counts[-1, 1]))
+        begins = removed & ~jnp.roll(removed, 1)
+        marks = jnp.append(0, sentinels).astype(jnp.int32)[jnp.cumsum(begins)]
+        inputs = compact(jnp.where(begins, marks, row), (index < real) & ~removed | begins | end, sizes[0])
+        pairs, kept = jnp.stack([marks, row], -1), jnp.stack([begins, removed | end], -1)
+        return inputs, compact(pairs.ravel(), kept.ravel(), sizes[1])
+
+    rows = math.prod(leading)
+    inputs, targets = jax.vmap(corrupt_row)(jax.random.split(key, rows), tokens.reshape(rows, length))
+    return inputs.reshape(*leading, sizes[0]), targets.reshape(*leading, sizes[1])
+
+
+def _span_mask(
+    key: jax.Array, index: jax.Array, real: jax.Array, noise: jax.Array, spans: jax.Array, max_spans: int
+) -> jax.Array:
+    """Draws uniformly among all ways to lay `spans` spans, `noise` tokens in all, over `real` positions."""
+    cut_scores, gap_scores = jax.random.bits(key, (2, index.size), jnp.uint32)
+    cuts = lowest(cut_scores, (index > 0) & (index < noise), jnp.maximum(spans - 1, 0), split_ties=True)
+    removed_before = first_positions(cuts | (index == 0) | (index == noise), max_spans + 1)
+    # A span may also come before the first kept token or after the last, which T5's own sampler fixes.
+    gaps = lowest(gap_scores, index <= real - noise, spans, split_ties=True)
+    kept_before = first_positions(gaps, max_spans)
+    starts, ends = kept_before + removed_before[:-1], kept_before + removed_before[1:]
+    return ((kept_before >= 0) & (starts <= index[:, None]) & (index[:, None] < ends)).any(-1)

@@ -1,0 +1,153 @@
+"""BERT's corruption."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_mlm.losses import IGNORE_INDEX
+from jax_mlm.masking.checks import as_ids, check_count, check_share, is_static
+from jax_mlm.masking.selection import lowest, target_count
+
+
+def mask_tokens(
+    key: jax.Array,
+    tokens: ArrayLike,
+    mask_id: int,
+    vocab: int,
+    rate: ArrayLike = 0.15,
+    special: ArrayLike | None = None,
+    *,
+    special_ids: Iterable[int] = (),
+    mask_prob: float = 0.8,
+    random_prob: float = 0.1,
+    word_ids: ArrayLike | None = None,
+    exact: bool = False,
+    max_selected: int | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Selects positions to predict, and hides most of them.
+
+    Name the padding in `special` or `special_ids`, or it is selected like any other token.
+
+    Args:
+        key: a PRNG key. Under `vmap` or `pmap`, pass a distinct one to each instance.
+        tokens: `[..., length]` integers.
+        mask_id: the mask token's id. It is never drawn as a random token.
+        vocab: the vocabulary's size, without any padding of the embedding table.
+        rate: the chance that a position (or word) is selected. It may be traced.
+        special: `[..., length]` booleans; true positions are never selected.
+        special_ids: ids that are never selected and never drawn.
+        mask_prob: the share of selected positions that become `mask_id`.
+        random_prob: the share that become a random ordinary token. The rest stay as they are.
+        word_ids: `[..., length]` integers. A run of equal ids is selected whole or not at all; -1 never.
+        exact: select max(1, round(rate x selectable positions)) per row. Whole words may fall short.
+        max_selected: a cap per row. Positions over it are neither corrupted nor labelled.
+
+    Returns:
+        `inputs` and `labels`, both int32 `[..., length]`. Labels hold the original id at selected
+        positions and `IGNORE_INDEX` elsewhere.
+
+    >>> tokens = jnp.array([1, 7, 8, 2, 0])
+    >>> inputs, labels = mask_tokens(jax.random.key(0), tokens, 3, 20, 1.0, special_ids=(0, 1, 2))
+    >>> labels.tolist()
+    [-100, 7, 8, -100, -100]
+    """
+    tokens = as_ids("tokens", tokens)
+    reserved = special_ids if isinstance(special_ids, jax.Array) else list(special_ids)
+    _check_ids(mask_id, vocab, reserved)
+    for name, share in (("rate", rate), ("mask_prob", mask_prob), ("random_prob", random_prob)):
+        check_share(name, share)
+    if is_static(mask_prob, random_prob) and float(mask_prob) + float(random_prob) > 1 + 1e-6:
+        raise ValueError(f"mask_prob + random_prob must be at most 1, got {mask_prob} + {random_prob}")
+    if max_selected is not None:
+        check_count("max_selected", max_selected)
+    if special is not None:
+        special = jnp.asarray(special)
+        chex.assert_equal_shape(
+            [tokens, special],
+            custom_message="special marks positions, so it needs the shape of tokens; ids go in special_ids",
+        )
+    if word_ids is not None:
+        word_ids = as_ids("word_ids", word_ids)
+        chex.assert_equal_shape([tokens, word_ids], custom_message="word_ids needs the shape of tokens")
+    ids = (mask_id, vocab, as_ids("special_ids", reserved))
+    return _mask(key, tokens, ids, (rate, mask_prob, random_prob), special, word_ids, exact, max_selected)
+
+
+def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
+    for name, value in (("mask_id", mask_id), ("vocab", vocab)):
+        if np.ndim(value) != 0 or not jnp.issubdtype(jnp.result_type(value), jnp.integer):
+            raise TypeError(f"{name} must be one integer, got {value!r}")
+    if not is_static(mask_id, vocab, special_ids):
+        return
+    mask_id, vocab, special_ids = int(mask_id), int(vocab), np.asarray(special_ids).tolist()
+    if not 0 <= mask_id < vocab:
+        raise ValueError(f"mask_id {mask_id} is outside the vocabulary of {vocab}")
+    if outside := [i for i in special_ids if not 0 <= i < vocab]:
+        raise ValueError(f"special_ids {outside} are outside the vocabulary of {vocab}")
+    if len({mask_id, *special_ids}) == vocab:
+        raise ValueError(f"mask_id and special_ids leave no ordinary token in the vocabulary of {vocab}")
+
+
+@partial(jax.jit, static_argnames=("exact", "max_selected"))
+def _mask(
+    key: jax.Array,
+    tokens: jax.Array,
+    ids: tuple[jax.Array, jax.Array, jax.Array],
+    shares: tuple[jax.Array, jax.Array, jax.Array],
+    special: jax.Array | None,
+    word_ids: jax.Array | None,
+    exact: bool,
+    max_selected: int | None,
+) -> tuple[jax.Array, jax.Array]:
+    mask_id, vocab, special_ids = (jnp.asarray(value, jnp.int32) for value in ids)
+    rate, mask_prob, random_prob = (jnp.asarray(share, jnp.float32) for share in shares)
+    scores, actions = jax.random.bits(key, (2, *tokens.shape), jnp.uint32)
+    # Both words together stay uniform over the vocabulary even where one is confined to a narrow range.
+    random_ids = _ordinary_ids(scores ^ actions, jnp.append(special_ids, mask_id), vocab)
+
+    selected = ~(tokens[..., None] == special_ids).any(-1)
+    if special is not None:
+        selected &= ~special.astype(bool)
+    if word_ids is not None:
+        selected &= word_ids >= 0
+        scores = jnp.take_along_axis(scores, _word_starts(word_ids), -1)
+    budget: ArrayLike | None = max_selected
+    if exact:
+        count = target_count(rate, selected.sum(-1, keepdims=True))
+        budget = count if budget is None else jnp.minimum(count, budget)
+    else:
+        selected &= _unit(scores) < rate
+    if budget is not None:
+        selected = lowest(scores, selected, budget, split_ties=word_ids is None)
+
+    action = _unit(actions)
+    hidden = jnp.where(action < mask_prob + random_prob, random_ids, tokens)
+    hidden = jnp.where(action < mask_prob, mask_id, hidden)
+    return jnp.where(selected, hidden, tokens), jnp.where(selected, tokens, IGNORE_INDEX)
+
+
+def _unit(bits: jax.Array) -> jax.Array:
+    """Random words as floats in [0, 1), in the same order."""
+    return (bits >> 8).astype(jnp.float32) / (1 << 24)
+
+
+def _word_starts(word_ids: jax.Array) -> jax.Array:
+    """For each position, the index at which its run of equal ids begins."""
+    index = jnp.arange(word_ids.shape[-1])
+    begins = word_ids != jnp.roll(word_ids, 1, -1)
+    return jax.lax.cummax(jnp.where(begins, index, 0), word_ids.ndim - 1)
+
+
+def _ordinary_ids(bits: jax.Array, excluded: jax.Array, vocab: jax.Array) -> jax.Array:
+    """Maps random words to ids below `vocab` that are not in `excluded`, uniformly."""
+    unused = jnp.iinfo(jnp.int32).max
+    excluded = jnp.unique(excluded, size=excluded.size, fill_value=unused)
+    rank = (bits % (vocab - (excluded < vocab).sum()).astype(jnp.uint32)).astype(jnp.int32)
+    ordinary_before = excluded - jnp.arange(excluded.size, dtype=jnp.int32)
+    return rank + (rank[..., None] >= ordinary_before).sum(-1, dtype=jnp.int32)
