@@ -1,0 +1,151 @@
+"""Attention in plain XLA: dense for short rows, in blocks for long ones. Fused kernels share its signature."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_mlm.batch import fold
+
+DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
+QUERY_BLOCK = 256
+MIN_BAND_BLOCK = 32
+HIDDEN = -1e30  # Finite, so that a query with no key to see gives no NaN.
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Who sees whom, and what is done to the scores.
+
+    Attributes:
+        query_segments: `[rows, queries]`. A query sees only keys of its own segment.
+        key_segments: `[rows, keys]`.
+        query_index: `[rows, queries]`, each query's place among the keys; None for 0, 1, 2, ...
+        reach: the greatest distance seen, to each side.
+        causal: hides later keys.
+        bias: maps key index minus query index, `[..., queries, keys]`, to `[..., heads, queries, keys]`.
+        dropout: the rate on the probabilities; it acts only with `dropout_keys [rows]`.
+    """
+
+    query_segments: jax.Array
+    key_segments: jax.Array
+    query_index: jax.Array | None = None
+    reach: int | None = None
+    causal: bool = False
+    bias: Callable[[jax.Array], jax.Array] | None = None
+    dropout: float = 0.0
+    dropout_keys: jax.Array | None = None
+
+    def places(self) -> jax.Array:
+        return (
+            jnp.arange(self.query_segments.shape[1])[None] if self.query_index is None else self.query_index
+        )
+
+    def offsets(self) -> jax.Array:
+        """Key index minus query index, `[rows or 1, queries, keys]`."""
+        return jnp.arange(self.key_segments.shape[1]) - self.places()[..., None]
+
+    def visible(self) -> jax.Array:
+        """`[rows, queries, keys]` booleans."""
+        visible = self.query_segments[:, :, None] == self.key_segments[:, None, :]
+        if self.reach is not None:
+            visible &= abs(self.offsets()) <= self.reach
+        return visible & (self.offsets() <= 0) if self.causal else visible
+
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Pattern], jax.Array]
+
+
+def matmul(spec: str, a: jax.Array, b: jax.Array, out_dtype: Any = None) -> jax.Array:
+    """An einsum in which float32 means float32: accelerators would otherwise round its inputs."""
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out_dtype)
+
+
+def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
+    """Drops entries of `x [rows, ...]`, each row by its own key."""
+    if keys is None or rate == 0:
+        return x
+    kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
+    return jnp.where(kept, x / (1 - rate), 0)
+
+
+def xla_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, dense: Attend | None = None
+) -> jax.Array:
+    """Attention whose memory grows linearly with length, and its time too under a window.
+
+    Args:
+        q: `[rows, queries, heads, size]`, already scaled.
+        k, v: `[rows, keys, heads, size]`.
+        dense: a kernel to run on each block, in place of `dense_attention`.
+
+    Returns:
+        The shape and type of `q`.
+    """
+    dense = dense or dense_attention
+    if pattern.reach is not None and pattern.query_index is None:
+        block = max(pattern.reach, MIN_BAND_BLOCK)
+        if 2 * (block + 2 * pattern.reach) <= k.shape[1]:
+            return _banded(dense, q, k, v, pattern, block, pattern.reach)
+    return dense(q, k, v, pattern) if q.shape[1] <= DENSE_LIMIT else _blocked(dense, q, k, v, pattern)
+
+
+def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+    """The reference: one `[rows, heads, queries, keys]` matrix of float32 scores."""
+    scores = matmul("bqhd,bkhd->bhqk", q, k, jnp.float32)
+    if pattern.bias is not None:
+        scores += pattern.bias(pattern.offsets())
+    weights = jax.nn.softmax(jnp.where(pattern.visible()[:, None], scores, HIDDEN))
+    weights = dropout(weights, pattern.dropout, pattern.dropout_keys)
+    return matmul("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+
+
+def _blocks(x: jax.Array, size: int, fill: int = 0) -> jax.Array:
+    """`[rows, length, ...]` to `[rows, blocks, size, ...]`, padded at the end."""
+    padding = [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2)
+    return jnp.pad(x, padding, constant_values=fill).reshape(x.shape[0], -1, size, *x.shape[2:])
+
+
+def _blocked(dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+    """One block of queries at a time; the backward pass computes each block's scores again."""
+    parts = [_blocks(x, QUERY_BLOCK).swapaxes(0, 1) for x in (q, pattern.query_segments, pattern.places())]
+
+    @jax.checkpoint
+    def attend(block: tuple[jax.Array, ...]) -> jax.Array:
+        queries, segments, index, number = block
+        keys = fold(pattern.dropout_keys, number)
+        part = replace(pattern, query_segments=segments, query_index=index, dropout_keys=keys)
+        return dense(queries, k, v, part)
+
+    out = jax.lax.map(attend, (*parts, jnp.arange(len(parts[0]))))
+    return out.swapaxes(0, 1).reshape(q.shape[0], -1, *q.shape[2:])[:, : q.shape[1]]
+
+
+def _banded(
+    dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, block: int, reach: int
+) -> jax.Array:
+    """Each block of queries becomes a row of its own, with just the keys that it can reach."""
+
+    def as_rows(x: jax.Array) -> jax.Array:
+        return x.reshape(-1, *x.shape[2:])
+
+    def with_margins(x: jax.Array, fill: int = 0) -> jax.Array:
+        x = _blocks(x, block, fill)
+        around = jnp.pad(x, [(0, 0), (1, 1)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
+        return as_rows(jnp.concatenate([around[:, :-2, -reach:], x, around[:, 2:, :reach]], 2))
+
+    queries, keys = _blocks(q, block), pattern.dropout_keys
+    band = replace(
+        pattern,
+        query_segments=as_rows(_blocks(pattern.query_segments, block)),
+        key_segments=with_margins(pattern.key_segments, -1),
+        query_index=reach + jnp.arange(block)[None],
+        dropout_keys=None
+        if keys is None
+        else jax.vmap(lambda x: jax.random.split(x, queries.shape[1]))(keys).ravel(),
+    )
+    out = dense(as_rows(queries), with_margins(k), with_margins(v), band)
+    return out.reshape(q.shape[0], -1, *q.shape[2:])[:, : q.shape[1]]

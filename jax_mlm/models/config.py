@@ -1,0 +1,100 @@
+"""What a model is (`ModelConfig`), and how it is run (`Execution`)."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax.numpy as jnp
+
+from jax_mlm.errors import require, require_at_least
+from jax_mlm.models.attention import Attend, xla_attention
+
+# Aligned for matrix units and divisible by any usual mesh. It is part of the checkpoint format.
+VOCAB_MULTIPLE = 128
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The defaults are a small ModernBERT. `docs/configuration.md` describes each key."""
+
+    vocab_size: int = 4096
+    layers: int = 2
+    decoder_layers: int = 0
+    width: int = 128
+    embedding_width: int | None = None
+    heads: int = 2
+    head_size: int | None = None
+    mlp_width: int = 192
+    gated_mlp: bool = True
+    activation: Literal["gelu", "gelu_tanh", "relu", "silu"] = "gelu"
+    bias: bool = False
+    norm: Literal["layer", "rms"] = "layer"
+    norm_placement: Literal["pre", "post"] = "pre"
+    norm_eps: float = 1e-5
+    embedding_norm: bool = True
+    positions: Literal["rotary", "learned", "relative"] = "rotary"
+    max_positions: int = 8192
+    position_offset: int = 0
+    token_types: int = 0
+    rotary_base: float = 10_000.0
+    local_rotary_base: float = 10_000.0
+    relative_buckets: int = 32
+    relative_max_distance: int = 128
+    window: int | None = None
+    global_every: int = 3
+    causal: bool = False
+    scale_attention: bool = True
+    tied_output: bool = True
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    init: Literal["fan_in", "fixed", "depth_scaled"] = "fan_in"
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "vocab_size", "layers", "width", "embedding_width", "heads", "head_size")
+        require_at_least(self, 1, "mlp_width", "max_positions", "global_every", "rotary_base")
+        require_at_least(self, 1, "local_rotary_base")
+        require_at_least(self, 0, "decoder_layers", "position_offset", "token_types", "norm_eps")
+        require_at_least(self, 2, "window")
+        require_at_least(self, 4, "relative_buckets")
+        require_at_least(self, self.relative_buckets // 2 + 1, "relative_max_distance")
+        for name in ("dropout", "attention_dropout"):
+            require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1")
+        require(
+            self.head_size or self.width % self.heads == 0,
+            f"width ({self.width}) must be a multiple of heads ({self.heads})",
+        )
+        require(
+            self.positions != "rotary" or self.head_width % 2 == 0,
+            f"rotary positions need an even head size, got {self.head_width}",
+        )
+        require(self.window is None or self.window % 2 == 0, "window spans both sides, so it must be even")
+        require(self.tied_output or self.decoder_layers, "tied_output=false needs decoder_layers")
+        if self.decoder_layers:
+            require(self.positions == "relative", "decoder_layers needs positions=relative")
+            require(self.table_width == self.width, "decoder_layers needs embedding_width equal to width")
+            require(self.window is None and not self.causal, "decoder_layers excludes window and causal")
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_width or self.width
+
+    @property
+    def padded_vocab(self) -> int:
+        return -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+    def reach(self, layer: int) -> int | None:
+        """How far to each side a layer sees; None for a global layer."""
+        return None if self.window is None or layer % self.global_every == 0 else self.window // 2
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Choices that change speed and memory, but neither the parameters nor (beyond rounding) the result."""
+
+    dtype: Any = jnp.float32
+    attention: Attend = xla_attention
+    remat: bool = False
+    scan: bool = False

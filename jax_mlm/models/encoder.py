@@ -1,0 +1,62 @@
+"""The encoder with its heads."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DetectorHead, Projection, TokenHead
+from jax_mlm.models.layers import Builder
+from jax_mlm.models.stack import Embeddings, Stack
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Which heads an encoder carries."""
+
+    tokens: bool = False
+    detector: bool = False
+    classifier: ClassifierConfig | None = None
+
+
+class Encoder(nnx.Module):
+    def __init__(self, build: Builder, heads: Heads) -> None:
+        self.config = build.config
+        self.embeddings, self.encoder = Embeddings(build), Stack(build)
+        if heads.tokens:
+            self.token_head = TokenHead(build)
+        if heads.detector:
+            self.detector = DetectorHead(build)
+        if heads.classifier:
+            self.classifier = ClassifierHead(build, heads.classifier)
+
+    def __call__(
+        self,
+        tokens: jax.Array,
+        segments: ArrayLike | None = None,
+        *,
+        types: jax.Array | None = None,
+        keys: jax.Array | None = None,
+        keep: jax.Array | None = None,
+    ) -> jax.Array:
+        """Float32 hidden states `[rows, length, width]`.
+
+        Args:
+            tokens: `[rows, length]` ids.
+            segments: `[rows, length]`: 0 at padding and 1, 2, ... for the texts in a row, so an attention
+                mask will do. Without it, each row is one text with no padding.
+            types: `[rows, length]` token types, for a model that has them.
+            keys: `[rows]` PRNG keys, which turn dropout on.
+            keep: `[rows, K]` positions; the result is then `[rows, K, width]`, for less work.
+        """
+        segments = jnp.ones_like(tokens, jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
+        return self.encoder(self.embeddings(tokens, segments, types), segments, keys, keep=keep)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Float32 `[..., vocabulary]` from hidden states `[..., width]`."""
+        return self.projection().logits(self.token_head(hidden))
+
+    def projection(self) -> Projection:
+        return self.token_head.projection(self.embeddings.tokens[...])

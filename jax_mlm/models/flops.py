@@ -1,0 +1,33 @@
+"""The matrix products of a forward pass over one row, at two FLOPs a multiply-add.
+
+Only needed work counts: the keys inside a window or before a causal query, the gathered positions, and no
+recomputation. Training costs three forward passes.
+"""
+
+from jax_mlm.models.attention import DENSE_LIMIT
+from jax_mlm.models.config import ModelConfig
+
+
+def stack_flops(
+    config: ModelConfig, length: int, kept: int | None = None, source: int | None = None
+) -> float:
+    """`kept` positions leave the last layer. With a `source` length, the stack is the decoder."""
+    inner = config.heads * config.head_width
+    projection = config.width * inner
+    mlp = (3 if config.gated_mlp else 2) * config.width * config.mlp_width
+    layers = config.layers if source is None else config.decoder_layers
+    total = float(length * config.width * config.table_width * (config.table_width != config.width))
+    for layer in range(layers):
+        outputs = kept if kept is not None and layer == layers - 1 else length
+        queries = outputs if length <= DENSE_LIMIT else length
+        reach = config.reach(layer)
+        seen: float = length if reach is None else min(length, 2 * reach + 1)
+        seen = (seen + 1) / 2 if config.causal or source is not None else seen
+        total += (2 * length + queries + outputs) * projection + 2 * queries * seen * inner + outputs * mlp
+        if source is not None:
+            total += 2 * (length + source) * projection + 2 * length * source * inner
+    return 2 * total
+
+
+def token_head_flops(config: ModelConfig, positions: int) -> float:
+    return 2.0 * positions * config.table_width * (config.width + config.vocab_size)

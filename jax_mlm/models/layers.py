@@ -1,0 +1,201 @@
+"""The parts of a transformer layer.
+
+Attribute names become the checkpoint's names, which is why Linear and Norm are ours and not Flax's.
+Parameters and the residual stream are float32; matrix products run in `Execution.dtype`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_mlm.batch import fold
+from jax_mlm.models.attention import DENSE_LIMIT, Pattern, dropout, matmul
+from jax_mlm.models.config import Execution, ModelConfig
+from jax_mlm.models.positions import rotate
+
+INIT_STD = 0.02
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    # jax.nn.gelu goes through erfc, which is several times slower.
+    return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": _gelu,
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+@dataclass(frozen=True)
+class Builder:
+    """What every module needs to make its parameters."""
+
+    config: ModelConfig
+    execution: Execution
+    rngs: nnx.Rngs
+
+    def normal(self, shape: tuple[int, ...], std: float) -> nnx.Param:
+        return nnx.Param(std * jax.random.normal(self.rngs.params(), shape, jnp.float32))
+
+
+class Linear(nnx.Module):
+    """`writes_residual` marks the layers that depth-scaled initialisation shrinks."""
+
+    def __init__(
+        self,
+        build: Builder,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool | None = None,
+        writes_residual: bool = False,
+        gain: float = 1.0,
+    ) -> None:
+        config = build.config
+        std = inputs**-0.5 if config.init == "fan_in" else INIT_STD
+        if config.init == "depth_scaled" and writes_residual:
+            std /= math.sqrt(2 * config.layers)
+        self.dtype = build.execution.dtype
+        self.kernel = build.normal((inputs, outputs), gain * std)
+        has_bias = config.bias if bias is None else bias
+        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if has_bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
+        y = matmul("ni,io->no", flat, self.kernel[...].astype(self.dtype))
+        if self.bias is not None:
+            y += self.bias[...].astype(self.dtype)
+        return y.reshape(*x.shape[:-1], -1)
+
+
+class Norm(nnx.Module):
+    def __init__(self, build: Builder, width: int) -> None:
+        self.centre, self.eps = build.config.norm == "layer", build.config.norm_eps
+        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(width, jnp.float32)) if build.config.bias and self.centre else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        if self.centre:
+            x -= x.mean(-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * self.scale[...]
+        return x if self.bias is None else x + self.bias[...]
+
+
+class MLP(nnx.Module):
+    def __init__(self, build: Builder) -> None:
+        config = build.config
+        self.activation = config.activation
+        self.gate = Linear(build, config.width, config.mlp_width) if config.gated_mlp else None
+        self.up = Linear(build, config.width, config.mlp_width)
+        self.down = Linear(build, config.mlp_width, config.width, writes_residual=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        activate = ACTIVATIONS[self.activation]
+        return self.down(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
+
+
+class Attention(nnx.Module):
+    def __init__(self, build: Builder) -> None:
+        config = build.config
+        inner, scale = config.heads * config.head_width, config.head_width**-0.5
+        self.heads, self.attend = config.heads, build.execution.attention
+        # A model that does not scale its scores starts with the scale in its query weights.
+        self.scale, gain = (scale, 1.0) if config.scale_attention else (1.0, scale)
+        self.query = Linear(build, config.width, inner, gain=gain)
+        self.key = Linear(build, config.width, inner)
+        self.value = Linear(build, config.width, inner)
+        self.output = Linear(build, inner, config.width, writes_residual=True)
+
+    def memory(self, x: jax.Array, angles: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """Keys and values, each `[rows, length, heads, size]`, of `x [rows, length, width]`."""
+        return rotate(self._by_head(self.key(x)), angles), self._by_head(self.value(x))
+
+    def mix(
+        self, x: jax.Array, memory: tuple[jax.Array, ...], pattern: Pattern, angles: jax.Array | None = None
+    ) -> jax.Array:
+        """What `x [rows, queries, width]` reads from `memory`, before the output projection."""
+        q = rotate(self._by_head(self.query(x)), angles) * self.scale
+        return self.attend(q, *memory, pattern).reshape(*x.shape[:2], -1)
+
+    def _by_head(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], self.heads, -1)
+
+
+def take(x: jax.Array, keep: jax.Array) -> jax.Array:
+    """`x [rows, length, ...]` at `keep [rows, K]`; an unused slot (-1) reads position 0."""
+    return jax.vmap(lambda row, index: row[index])(x, jnp.maximum(keep, 0))
+
+
+class Layer(nnx.Module):
+    """Self-attention, cross-attention (in a decoder) and an MLP, each a residual branch."""
+
+    def __init__(self, build: Builder, *, normed_input: bool = False, cross: bool = False) -> None:
+        self.config, width = build.config, build.config.width
+        self.attention_norm = None if normed_input else Norm(build, width)
+        self.attention = Attention(build)
+        if cross:
+            self.cross_norm, self.cross = Norm(build, width), Attention(build)
+        self.mlp_norm, self.mlp = Norm(build, width), MLP(build)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        pattern: Pattern,
+        angles: jax.Array | None,
+        keys: jax.Array | None,
+        *,
+        keep: jax.Array | None = None,
+        source: tuple[jax.Array, Pattern] | None = None,
+    ) -> jax.Array:
+        """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`.
+
+        `source` is the encoder's output and the pattern in which a decoder reads it.
+        """
+        inner = self.enter(self.attention_norm, x)
+        memory = self.attention.memory(inner, angles)
+        pattern = replace(pattern, dropout_keys=fold(keys, 0))
+        if keep is None:
+            mixed = self.attention.mix(inner, memory, pattern, angles)
+        elif x.shape[1] > DENSE_LIMIT:  # Scattered queries would lose the band and the fused kernels.
+            mixed = take(self.attention.mix(inner, memory, pattern, angles), keep)
+        else:
+            segments = take(pattern.query_segments, keep)
+            pattern = replace(pattern, query_segments=segments, query_index=jnp.maximum(keep, 0))
+            angles = None if angles is None else take(angles, keep)
+            mixed = self.attention.mix(take(inner, keep), memory, pattern, angles)
+        x = x if keep is None else take(x, keep)
+        cross = None if source is None else (self.cross.memory(source[0]), source[1])
+        return self.finish(x, mixed, cross, keys)
+
+    def finish(
+        self,
+        x: jax.Array,
+        mixed: jax.Array,
+        cross: tuple[tuple[jax.Array, ...], Pattern] | None,
+        keys: jax.Array | None,
+    ) -> jax.Array:
+        """Everything after self-attention has mixed its values."""
+        x = self._leave(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))
+        if cross is not None:
+            pattern = replace(cross[1], dropout_keys=fold(keys, 2))
+            mixed = self.cross.mix(self.enter(self.cross_norm, x), cross[0], pattern)
+            x = self._leave(self.cross_norm, x, self.cross.output(mixed), fold(keys, 3))
+        return self._leave(self.mlp_norm, x, self.mlp(self.enter(self.mlp_norm, x)), fold(keys, 4))
+
+    def enter(self, norm: Norm | None, x: jax.Array) -> jax.Array:
+        """A residual branch's input."""
+        return norm(x) if norm is not None and self.config.norm_placement == "pre" else x
+
+    def _leave(self, norm: Norm | None, x: jax.Array, branch: jax.Array, keys: jax.Array | None) -> jax.Array:
+        x += dropout(branch, self.config.dropout, keys)
+        return norm(x) if norm is not None and self.config.norm_placement == "post" else x

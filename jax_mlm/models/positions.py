@@ -1,0 +1,45 @@
+"""Rotary and bucketed relative positions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def rotary_angles(positions: jax.Array, size: int, base: float) -> jax.Array:
+    """Cosines and sines, `[rows, length, 2, size / 2]`, for `positions [rows, length]`."""
+    frequencies = 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    angles = positions[..., None].astype(jnp.float32) * frequencies
+    # Without the barrier, XLA evaluates the cosines again for every head of every layer.
+    return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)], -2))
+
+
+def rotate(x: jax.Array, angles: jax.Array | None) -> jax.Array:
+    """Rotates `x [rows, length, heads, size]`, pairing each entry of the first half with one of the second."""
+    if angles is None:
+        return x
+    cos, sin = angles[:, :, None, 0], angles[:, :, None, 1]
+    first, second = jnp.split(x, 2, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+def relative_bias(table: jax.Array, offsets: jax.Array, max_distance: int, causal: bool) -> jax.Array:
+    """Looks up `table [buckets, heads]` at `offsets [..., queries, keys]`: `[..., heads, queries, keys]`.
+
+    Near distances get a bucket each and far ones share logarithmically wider buckets. Without `causal`,
+    half of the buckets serve each direction.
+    """
+    count = table.shape[0] if causal else table.shape[0] // 2
+    near = count // 2
+    distances = np.arange(max_distance + 1, dtype=np.float32)
+    # In float32, as the released weights were trained: float64 moves distances that lie on a boundary.
+    growth = np.log(np.maximum(distances, near) / near) / np.float32(np.log(max_distance / near))
+    by_distance = np.where(distances < near, distances, near + growth * (count - near)).astype(np.int32)
+    edges = np.searchsorted(by_distance, np.arange(1, count))
+    distance = jnp.maximum(-offsets, 0) if causal else abs(offsets)
+    buckets = (distance[..., None] >= edges).sum(-1)
+    if not causal:
+        buckets += count * (offsets > 0)
+    # A product, not a gather, whose gradient would be a slow scatter.
+    return jnp.einsum(
+        "...qkn,nh->...hqk", jax.nn.one_hot(buckets, table.shape[0]), table, precision="highest"
+    )

@@ -1,0 +1,154 @@
+"""The embeddings, and the stack of layers that every tower is made of."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_mlm.batch import fold, segment_positions
+from jax_mlm.errors import require
+from jax_mlm.models.attention import Pattern, dropout
+from jax_mlm.models.layers import INIT_STD, Builder, Layer, Linear, Norm, take
+from jax_mlm.models.positions import relative_bias, rotary_angles
+
+
+class Embeddings(nnx.Module):
+    def __init__(self, build: Builder) -> None:
+        config = self.config = build.config
+        width = config.table_width
+        # With no norm after it, the table itself sets the scale of the residual stream.
+        std = 1.0 if config.init == "fan_in" and not config.embedding_norm else INIT_STD
+        self.tokens = build.normal((config.padded_vocab, width), std)
+        if config.positions == "learned":
+            self.positions = build.normal((config.position_offset + config.max_positions, width), std)
+        if config.token_types:
+            self.types = build.normal((config.token_types, width), std)
+        self.norm = Norm(build, width) if config.embedding_norm else None
+
+    def __call__(self, tokens: jax.Array, segments: jax.Array, types: jax.Array | None = None) -> jax.Array:
+        """`[rows, length]` ids to `[rows, length, embedding width]`. A traced id past the table gives NaN."""
+        config = self.config
+        if not isinstance(tokens, jax.core.Tracer):
+            wrong = tokens[(tokens < 0) | (tokens >= config.vocab_size)]
+            require(
+                not wrong.size, f"token ids {wrong[:3]} are outside the vocabulary of {config.vocab_size}"
+            )
+        x = jnp.take(self.tokens[...], tokens, 0)
+        if config.positions == "learned":
+            require(
+                tokens.shape[-1] <= config.max_positions,
+                f"length {tokens.shape[-1]} is past the model's {config.max_positions} positions",
+            )
+            x += self.positions[...][segment_positions(segments) + config.position_offset]
+        if config.token_types:
+            x += self.types[...][0] if types is None else jnp.take(self.types[...], types, 0)
+        return x if self.norm is None else self.norm(x)
+
+
+class Stack(nnx.Module):
+    def __init__(self, build: Builder, *, decoder: bool = False) -> None:
+        config = self.config = build.config
+        self.execution, self.causal = build.execution, config.causal or decoder
+        projected = config.table_width != config.width
+        pre_norm = config.norm_placement == "pre"
+        self.projection = Linear(build, config.table_width, config.width) if projected else None
+        if config.positions == "relative":
+            self.relative_bias = build.normal((config.relative_buckets, config.heads), config.width**-0.5)
+        normed = pre_norm and config.embedding_norm and not projected
+        count = config.decoder_layers if decoder else config.layers
+        self.layers = nnx.List(
+            Layer(build, normed_input=normed and i == 0, cross=decoder) for i in range(count)
+        )
+        self.final_norm = Norm(build, config.width) if pre_norm else None
+
+    def __call__(
+        self,
+        x: jax.Array,
+        segments: jax.Array,
+        keys: jax.Array | None = None,
+        *,
+        keep: jax.Array | None = None,
+        source: tuple[jax.Array, Pattern] | None = None,
+    ) -> jax.Array:
+        """Maps embeddings `[rows, length, ...]` to float32 hidden states `[rows, length, width]`.
+
+        Args:
+            keys: `[rows]` PRNG keys, which turn dropout on.
+            keep: `[rows, K]` positions. Only they are returned, and the last layer skips the others.
+            source: for a decoder, the encoder's output and the pattern in which it is read.
+        """
+        config, count = self.config, len(self.layers)
+        x = dropout(x, config.dropout, fold(keys, count))
+        if self.projection is not None:
+            x = self.projection(x).astype(jnp.float32)
+        angles = {}
+        if config.positions == "rotary":
+            positions = segment_positions(segments)
+            bases = {config.rotary_base, config.local_rotary_base}
+            angles = {base: rotary_angles(positions, config.head_width, base) for base in sorted(bases)}
+
+        def run(
+            layer: Layer, x: jax.Array, like: int, number: int | jax.Array, keep: jax.Array | None
+        ) -> jax.Array:
+            reach = config.reach(like)
+            apply = partial(
+                layer,
+                pattern=self.pattern(segments, segments, reach=reach),
+                angles=angles.get(config.rotary_base if reach is None else config.local_rotary_base),
+                keys=fold(keys, number),
+                keep=keep,
+                source=source,
+            )
+            return jax.checkpoint(apply)(x) if self.execution.remat else apply(x)
+
+        scanned = self._scanned(spare_last=keep is not None)
+        for i, layer in enumerate(self.layers):
+            if i not in scanned:
+                x = run(layer, x, i, i, keep if i == count - 1 else None)
+            elif i == scanned.start:
+                x = self._scan(run, x, scanned)
+        if keep is not None and count - 1 in scanned:
+            x = take(x, keep)
+        return x if self.final_norm is None else self.final_norm(x)
+
+    def pattern(
+        self,
+        query_segments: jax.Array,
+        key_segments: jax.Array,
+        query_index: jax.Array | None = None,
+        reach: int | None = None,
+    ) -> Pattern:
+        """This stack's self-attention over the given segments."""
+        config, bias = self.config, None
+        if config.positions == "relative":
+            table, distance = self.relative_bias[...], config.relative_max_distance
+            bias = partial(relative_bias, table, max_distance=distance, causal=self.causal)
+        return Pattern(
+            query_segments, key_segments, query_index, reach, self.causal, bias, config.attention_dropout
+        )
+
+    @property
+    def _period(self) -> int:
+        return 1 if self.config.window is None else self.config.global_every
+
+    def _scanned(self, spare_last: bool) -> range:
+        """The layers that run as a loop over whole groups, each group one period of the attention kinds."""
+        start = int(self.layers[0].attention_norm is None)
+        # Taking the last layer out of a longer group would unroll the whole group.
+        groups = (len(self.layers) - start - (spare_last and self._period == 1)) // self._period
+        return range(start, start + groups * self._period) if self.execution.scan and groups > 1 else range(0)
+
+    def _scan(self, run: Callable[..., jax.Array], x: jax.Array, scanned: range) -> jax.Array:
+        """Stacks the weights here, so that checkpoints and optimizer statistics stay per layer."""
+        graph, period = nnx.graphdef(self.layers[scanned.start]), self._period
+        states = [nnx.state(self.layers[i]) for i in scanned]
+        stacked = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *states[j::period]) for j in range(period)]
+
+        def run_group(x: jax.Array, group: tuple[list[nnx.State], jax.Array]) -> tuple[jax.Array, None]:
+            for j, state in enumerate(group[0]):
+                x = run(nnx.merge(graph, state), x, scanned.start + j, group[1] + j, None)
+            return x, None
+
+        return jax.lax.scan(run_group, x, (stacked, jnp.arange(scanned.start, scanned.stop, period)))[0]

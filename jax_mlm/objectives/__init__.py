@@ -1,0 +1,1 @@
+"""What is learned. Every objective runs on the same step and loop."""
