@@ -1,0 +1,64 @@
+"""The `data` section of a config."""
+
+import codecs
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from jax_mlm.errors import InputError, require, require_at_least
+
+BUILTIN = "builtin:python-docs"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How to read files. What is None is found from the file, and reported."""
+
+    format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None = None
+    field: str | None = None
+    documents: Literal["file", "line", "block"] | None = None
+    encoding: str | None = None
+    skip_broken: bool | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"encoding {self.encoding!r} is unknown; try utf-8, cp1252 or gb18030") from None
+
+
+@dataclass(frozen=True)
+class Source(ReadOptions):
+    path: str
+    weight: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.path, "path is empty")
+        require(self.weight is None or self.weight > 0, f"weight must be above 0, got {self.weight}")
+
+
+@dataclass(frozen=True)
+class DataConfig(ReadOptions):
+    train: tuple[Source, ...] = (Source(BUILTIN),)
+    validation: tuple[Source, ...] = ()
+    holdout: float = 0.01
+    tokenizer: str | None = None
+    length: int = 128
+    shuffle_blocks: int = 64
+    cache_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.train, "train names no source")
+        require(
+            len({source.weight is None for source in self.train}) == 1, "give every source a weight, or none"
+        )
+        require(all(source.weight is None for source in self.validation), "validation sources take no weight")
+        require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
+        require_at_least(self, 8, "length")
+        require_at_least(self, 1, "shuffle_blocks")
+
+    def completed(self, source: Source) -> Source:
+        """`source` with this section's read options wherever it has none of its own."""
+        unset = [option.name for option in fields(ReadOptions) if getattr(source, option.name) is None]
+        return replace(source, **{name: getattr(self, name) for name in unset})

@@ -1,0 +1,172 @@
+"""Tokenizing a source into the cache: streamed, shared among hosts, and resumable by shard.
+
+A part is cut into shards by characters alone, so the result does not depend on who does the work. A shard's
+receipt is written after its blocks, a part's after its shards, and the manifest after all parts.
+"""
+
+import hashlib
+import heapq
+import os
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+
+from jax_mlm.data.cache import Block, Cache, write_block
+from jax_mlm.data.readers.streams import Tally
+from jax_mlm.data.sources import OpenSource, Part
+from jax_mlm.errors import require
+from jax_mlm.monitor import Hosts, Monitor
+from jax_mlm.storage import Path, read_json, write_json
+from jax_mlm.tokenizer import Tokenizer
+
+SHARD_CHARACTERS = 4 << 20
+ENCODE_DOCUMENTS = 1024
+SAMPLE_PARTS = 64
+SAMPLE_PIECE = 8192
+
+
+def lot(text: str) -> float:
+    """A number in [0, 1) that the text alone decides, so copies of a document share their fate."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) / (1 << 48)
+
+
+def sample_text(
+    sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor
+) -> list[str]:
+    """About `characters` of training text, drawn evenly from up to `SAMPLE_PARTS` parts across the corpus."""
+    parts = [part for source in sources for part in source.parts]
+    parts = parts[:: -(-len(parts) // SAMPLE_PARTS) or 1]
+    kept: list[tuple[float, str]] = []
+    size, done, total = 0, 0, sum(part.size for part in parts)
+    for part in parts:
+        tally = Tally()
+        for text in part.documents(tally):
+            monitor.progress("Sampling text", done + tally.bytes_read, total)
+            if kept and lot(text) < holdout:
+                continue
+            for start in range(0, len(text), SAMPLE_PIECE):
+                piece = text[start : start + SAMPLE_PIECE]
+                # The running count keeps repeated text from being all in or all out.
+                heapq.heappush(kept, (lot(f"{size + start} {piece}"), piece))
+                size += len(piece)
+                while size > characters:
+                    size -= len(heapq.heappop(kept)[1])
+        done += part.size
+    require(kept, f"{', '.join(source.name for source in sources)}: there is no text to train on")
+    return [piece for _, piece in sorted(kept)]
+
+
+@dataclass(frozen=True)
+class Preparation:
+    source: OpenSource
+    tokenizer: Tokenizer
+    holdout: float
+    folder: Path
+    hosts: Hosts
+    monitor: Monitor
+
+    def run(self) -> Cache:
+        """Every host calls this, and gets the finished cache."""
+        if Cache.open(self.folder) is None:
+            self._tokenize_share()
+        self.hosts.barrier("shards")
+        if self.hosts.leads and Cache.open(self.folder) is None:
+            self._collect().write_manifest(self.source.name)
+        self.hosts.barrier("manifest")
+        cache = Cache.open(self.folder)
+        require(cache, f"{self.folder} is not shared by all hosts: set data.cache_dir to a bucket")
+        assert cache is not None
+        return cache
+
+    def _receipt(self, *numbers: int) -> Path:
+        return self.folder / "receipts" / ("-".join(f"{number:05d}" for number in numbers) + ".json")
+
+    def _tokenize_share(self) -> None:
+        parts, hosts = self.source.parts, self.hosts
+        # With fewer parts than hosts, several read the same part and take turns at its shards.
+        lanes = -(-hosts.count // max(len(parts), 1))
+        share = [divmod(job, lanes) for job in range(hosts.index, len(parts) * lanes, hosts.count)]
+        done, total = 0, sum(parts[number].size for number, _ in share)
+        # The tokenizer uses every core itself; these threads keep it fed while Python reads and writes.
+        workers = min(8, 1 + (os.cpu_count() or 1) // 2)
+        with ThreadPoolExecutor(workers) as pool:
+            for number, lane in share:
+                if not self._finished(number):
+                    tally, pending, count = Tally(), deque[Future](), 0
+                    for count, texts in enumerate(_shards(parts[number], tally), 1):
+                        if count % lanes == lane and not self._receipt(number, count - 1).exists():
+                            pending.append(pool.submit(self._write_shard, number, count - 1, texts))
+                        if len(pending) > workers:
+                            pending.popleft().result()
+                        self.monitor.progress("Tokenizing", done + tally.bytes_read, total, self.source.name)
+                    for future in pending:
+                        future.result()
+                    if lane == 0:
+                        counts = {"empty": tally.empty, "broken": tally.broken, "notes": tally.notes}
+                        write_json(self._receipt(number), {"shards": count, **counts})
+                done += parts[number].size
+
+    def _finished(self, part: int) -> bool:
+        if not self._receipt(part).exists():
+            return False
+        return all(
+            self._receipt(part, shard).exists() for shard in range(read_json(self._receipt(part))["shards"])
+        )
+
+    def _write_shard(self, part: int, shard: int, texts: list[str]) -> None:
+        encoded = []
+        for start in range(0, len(texts), ENCODE_DOCUMENTS):
+            encoded += self.tokenizer.encode_documents(texts[start : start + ENCODE_DOCUMENTS])
+        held = _held_out(texts, self.holdout, first=part == shard == 0)
+        blocks = []
+        for held_out in (False, True):
+            chosen = [i for i, (ids, _) in enumerate(encoded) if held[i] == held_out and len(ids)]
+            if chosen:
+                path = self.folder / f"{part:05d}-{shard:05d}{'-held' * held_out}.safetensors"
+                size = sum(len(texts[i].encode()) for i in chosen)
+                blocks.append(
+                    write_block(path, [encoded[i] for i in chosen], held_out, size, self.tokenizer.unknown_id)
+                )
+        empty = len(texts) - sum(block.documents for block in blocks)
+        write_json(
+            self._receipt(part, shard), {"empty": empty, "blocks": [asdict(block) for block in blocks]}
+        )
+
+    def _collect(self) -> Cache:
+        try:
+            with ThreadPoolExecutor(32) as pool:
+                parts = list(pool.map(read_json, map(self._receipt, range(len(self.source.parts)))))
+                paths = [
+                    self._receipt(n, shard) for n, part in enumerate(parts) for shard in range(part["shards"])
+                ]
+                shards = list(pool.map(read_json, paths))
+        except FileNotFoundError:
+            require(False, f"{self.folder} is not shared by all hosts: set data.cache_dir to a bucket")
+        notes = sum((Counter(part["notes"]) for part in parts), Counter(self.source.notes))
+        blocks = tuple(Block(**block) for shard in shards for block in shard["blocks"])
+        empty = sum(receipt["empty"] for receipt in parts + shards)
+        return Cache(self.folder, blocks, empty, sum(part["broken"] for part in parts), dict(notes))
+
+
+def _shards(part: Part, tally: Tally) -> Iterator[list[str]]:
+    texts: list[str] = []
+    size = 0
+    for text in part.documents(tally):
+        texts.append(text)
+        if (size := size + len(text)) >= SHARD_CHARACTERS:
+            yield texts
+            texts, size = [], 0
+    if texts:
+        yield texts
+
+
+def _held_out(texts: list[str], share: float, first: bool) -> list[bool]:
+    """A small corpus could be left with nothing on one side, so its first shard gives to both if it can."""
+    if not share:
+        return [False] * len(texts)
+    lots = [lot(text) for text in texts]
+    if not first:
+        return [value < share for value in lots]
+    low, high = min(lots), max(lots)
+    return [value < high and (value < share or value == low) for value in lots]

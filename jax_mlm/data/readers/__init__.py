@@ -1,0 +1,1 @@
+"""One set of file readers, for training and inference alike."""

@@ -1,0 +1,83 @@
+"""Finding the text among a record's fields."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from jax_mlm.data.readers.streams import File
+from jax_mlm.data.readers.tables import is_number
+from jax_mlm.errors import InputError, require
+
+TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")
+SAMPLE_RECORDS = 200
+_METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source)$")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MISSING = object()
+
+
+def texts_of(file: File, records: Iterator[tuple[int, Any]], unit: str = "line") -> Iterator[str]:
+    """Each record's text; "" where it is null. A record that is a string is its own text."""
+    sample = list(islice(records, SAMPLE_RECORDS))
+    objects = [record for _, record in sample if isinstance(record, dict)]
+    name = _choose(file, objects) if objects else str(file.options.field or "text")
+    for number, record in chain(sample, records):
+        text = _lookup(record, name) if isinstance(record, dict) else record
+        if isinstance(text, bytes):
+            text = text.decode("utf-8", "surrogateescape")
+        if text is _MISSING:
+            file.broken(number, f"no field {name!r}, only {list(record)}", unit)
+        elif not isinstance(text, str | None):
+            file.broken(number, f"the text is {type(text).__name__}, not a string", unit)
+        elif text and not text.isascii() and _SURROGATE.search(text):
+            file.broken(number, "the text is not valid Unicode", unit)
+        else:
+            yield text or ""
+
+
+def _lookup(record: Any, name: str) -> Any:
+    """A field by its name in any case; dots reach into nested objects."""
+    if not isinstance(record, dict):
+        return None if record is None else _MISSING
+    if name in record:
+        return record[name]
+    folded, name = {key.strip().casefold(): value for key, value in record.items()}, name.casefold()
+    head, _, rest = name.partition(".")
+    if name in folded or not rest:
+        return folded.get(name, _MISSING)
+    return _lookup(folded[head], rest) if head in folded else _MISSING
+
+
+def _choose(file: File, records: list[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for record in records for name in record))
+    named = file.options.field
+    if named is not None:
+        if any(_lookup(record, str(named)) is not _MISSING for record in records):
+            return str(named)
+        require(
+            str(named).isdigit() and 1 <= int(named) <= len(names),
+            f"{file.path} has no field {named!r}; its fields are {names}",
+        )
+        return names[int(named) - 1]
+
+    def holds_text(name: str) -> bool:
+        values = [record.get(name) for record in records]
+        return any(
+            isinstance(v, bytes) or (isinstance(v, str) and v.strip() and not is_number(v)) for v in values
+        )
+
+    usual = [name for name in names if name.strip().casefold() in TEXT_NAMES]
+    nested = any(isinstance(value, dict | list) for record in records for value in record.values())
+    candidates = (
+        [name for name in usual if name.strip().casefold() == "text"]
+        or usual
+        or [
+            name
+            for name in names
+            if not nested and holds_text(name) and not _METADATA.search(name.casefold())
+        ]
+    )
+    if len({name.strip().casefold() for name in candidates}) != 1:
+        raise InputError(f"{file.path}: which of the fields {names} holds the text? Name it with field=NAME")
+    file.note(f"text taken from the field {candidates[0]!r}")
+    return candidates[0]

@@ -1,0 +1,109 @@
+"""Which files a path names, and the texts in each."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fsspec.utils import glob_translate
+
+from jax_mlm.data.readers.fields import TEXT_NAMES, texts_of
+from jax_mlm.data.readers.json_records import json_records
+from jax_mlm.data.readers.plain import plain_documents
+from jax_mlm.data.readers.streams import File
+from jax_mlm.data.readers.tables import table_records
+from jax_mlm.errors import InputError
+from jax_mlm.storage import Path, as_path
+
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_FORMATS = {
+    **dict.fromkeys(["", "txt", "text", "md", "rst", "raw"], "text"),
+    **dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl"),
+    **dict.fromkeys(["tsv", "tab"], "tsv"),
+    **dict.fromkeys(["parquet", "pq"], "parquet"),
+    "json": "json",
+    "csv": "csv",
+}
+_ABOUT = re.compile(r"(readme|license|licence|copying)(\.\w+)?|_success|__macosx|~\$.*|\..*")
+
+
+def _format_by_name(path: Path) -> str | None:
+    stem, _, extension = _COMPRESSED.sub("", path.name.lower()).rpartition(".")
+    return _FORMATS.get(extension if stem and not extension.isdigit() else "")
+
+
+def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], list[Path]]:
+    """The files of a file, folder or glob, in a fixed order, and those of a folder that are left out."""
+    path = as_path(pattern)
+    if path.is_dir():
+        kept: list[Path] = []
+        left_out: list[Path] = []
+        for file in _walk(path):
+            about = any(_ABOUT.fullmatch(part.lower()) for part in file.relative_to(path).parts)
+            (kept if not about and (any_extension or _format_by_name(file)) else left_out).append(file)
+        return kept, left_out
+    if path.exists():
+        return [path], []
+    fixed = re.split(r"[*?[]", str(path))[0]
+    root = Path(fixed.rpartition("/")[0] or "/")
+    if fixed == str(path) or not root.is_dir():
+        return [], []
+    matches = re.compile(glob_translate(str(path)))
+    depth = None if "**" in str(path) else len(path.parts) - len(root.parts)
+    return [file for file in _walk(root, depth) if matches.match(str(file)) and file.name[0] != "."], []
+
+
+def _walk(folder: Path, depth: int | None = None) -> Iterator[Path]:
+    for child in sorted(folder.iterdir()):
+        if not child.is_dir():
+            yield child
+        elif depth != 1:
+            yield from _walk(child, None if depth is None else depth - 1)
+
+
+def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
+    """One string per record, empty ones too. `default_unit` is for plain text whose options name none."""
+    kind = file.options.format or _format_by_name(file.path)
+    if kind in (None, "text") and not file.options.format and not file.options.documents:
+        kind = _format_by_content(file.preview())
+    if kind in ("jsonl", "json"):
+        return texts_of(file, json_records(file, by_line=kind == "jsonl"))
+    if kind in ("csv", "tsv"):
+        wanted = TEXT_NAMES if file.options.field is None else [str(file.options.field).casefold()]
+        return texts_of(file, table_records(file, kind == "tsv", wanted))
+    if kind == "parquet":
+        return texts_of(file, _parquet_records(file), "row")
+    return (text for _, text in plain_documents(file, default_unit))
+
+
+def _format_by_content(file: File) -> str:
+    with file.open() as (_, raw):
+        raw.seek(0)
+        if raw.read(5) == b"PAR1\x15":
+            return "parquet"
+    first = next((piece for _, piece in file.pieces() if piece.strip()), "")
+    try:
+        return "jsonl" if isinstance(json.loads(first), dict) else "text"
+    except (ValueError, RecursionError):
+        return "text"
+
+
+def _parquet_records(file: File) -> Iterator[tuple[int, Any]]:
+    import pyarrow  # Slow to import, and seldom needed.
+    import pyarrow.parquet
+
+    number, start, size = 0, file.tally.bytes_read, file.path.stat().length
+    with file.open() as (stream, _):
+        try:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            # Other columns may be large (images, embeddings), so they stay unread where the text is known.
+            wanted = str(file.options.field or "text").casefold()
+            columns = [name for name in table.schema_arrow.names if name.casefold() == wanted] or None
+            for batch in table.iter_batches(batch_size=256, columns=columns):
+                yield from enumerate(batch.to_pylist(), number + 1)
+                number += len(batch)
+                file.tally.bytes_read = start + size * number // table.metadata.num_rows
+        except (pyarrow.ArrowException, OSError, EOFError, UnicodeError) as error:
+            if getattr(error, "errno", None):
+                raise InputError(f"{file.path}: {error}") from error
+            file.broken(number + 1, f"not Parquet, or cut short or damaged from here on ({error})", "row")

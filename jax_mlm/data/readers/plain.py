@@ -1,0 +1,39 @@
+"""Plain text: a document per file, per line or per block between blank lines."""
+
+from collections.abc import Iterator
+
+from jax_mlm.data.readers.streams import PIECE, File
+
+MAX_BLOCK_LINES = 200  # Blank lines rarer than this are accidents, not separators.
+_DESCRIPTIONS = {"file": "file", "line": "line", "block": "block between blank lines"}
+
+
+def plain_documents(file: File, default_unit: str | None) -> Iterator[tuple[int, str]]:
+    """(first line's number, document)."""
+    unit = file.options.documents or default_unit or _guess_unit(file.preview())
+    file.note(f"plain text, a document per {_DESCRIPTIONS[unit]} (documents={unit})")
+    held: list[str] = []
+    first = size = 0
+    for number, line in file.lines():
+        blank = line.isspace() or not line
+        if held or not blank:
+            first, size = (first, size + len(line)) if held else (number, len(line))
+            file.check_size(first, size)
+            if not (blank and unit == "block"):
+                held.append(line)
+        if held and (unit == "line" or (blank and unit == "block")):
+            yield first, "".join(held).rstrip("\n")
+            held = []
+    if held:
+        yield first, "".join(held).rstrip("\n")
+
+
+def _guess_unit(file: File) -> str:
+    lines = blocks = size = 0
+    after_blank = True
+    for _, line in file.lines():
+        filled = bool(line.strip())
+        lines, blocks, after_blank = lines + filled, blocks + (filled and after_blank), not filled
+        if (size := size + len(line)) > PIECE:
+            break
+    return "block" if blocks > 1 and lines <= MAX_BLOCK_LINES * blocks else "line"

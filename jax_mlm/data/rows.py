@@ -1,0 +1,105 @@
+"""Rows as a pure function of (seed, row number), so that resuming is a seek on any number of hosts.
+
+Each epoch shuffles the blocks, then the documents and rows within a window of blocks: a bucket cannot serve
+one request a row. The shuffles use RandomState, whose stream NumPy keeps the same in every version.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from jax_mlm.batch import Batch, RowLayout
+from jax_mlm.data.cache import Block, Cache, Tokens
+from jax_mlm.data.packing import Window, empty_rows, row_count
+
+Shelved = tuple[Cache, Block]
+MIXTURE_PERIOD = 1 << 16
+
+
+class Rows(Protocol):
+    layout: RowLayout
+    per_epoch: int
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        """`[len(numbers), length]` arrays. Numbers past `per_epoch` lie in later epochs."""
+
+
+def take_grouped(layout: RowLayout, groups: np.ndarray, take: Callable[[int, np.ndarray], Batch]) -> Batch:
+    """Fills rows from `take(group, which rows)`, once per group; a negative group leaves them empty."""
+    batch = empty_rows(layout, len(groups))
+    for group in np.unique(groups[groups >= 0]):
+        chosen = groups == group
+        for name, rows in take(int(group), chosen).items():
+            batch[name][chosen] = rows
+    return batch
+
+
+class ShuffledRows:
+    def __init__(
+        self, blocks: Sequence[Shelved], layout: RowLayout, seed: Sequence[int], window: int
+    ) -> None:
+        self.blocks, self.layout, self.seed, self.window = blocks, layout, seed, window
+        counts = np.array([(block.tokens, block.documents) for _, block in blocks])
+        self._rows = row_count(layout, counts[:, 0], counts[:, 1])
+        self.per_epoch = int(self._rows.sum())
+        self._windows = -(-len(blocks) // window)
+        self._pool = ThreadPoolExecutor(16, "jax_mlm_blocks")
+        # The window in use, and the next one on its way.
+        self._fetch = lru_cache(2 * window)(self._start_reading)
+        self._plan, self._window = lru_cache(2)(self._make_plan), lru_cache(1)(self._make_window)
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        epochs, within = np.divmod(numbers, self.per_epoch)
+        windows = np.empty_like(numbers)
+        for epoch in np.unique(epochs):
+            starts, chosen = self._plan(int(epoch))[1], epochs == epoch
+            window = np.searchsorted(starts, within[chosen], "right") - 1
+            windows[chosen] = epoch * self._windows + window
+            within[chosen] -= starts[window]
+        return take_grouped(
+            self.layout, windows, lambda window, chosen: self._window(window).rows(within[chosen])
+        )
+
+    def _make_plan(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each window's blocks, and its first row."""
+        order = np.random.RandomState([*self.seed, epoch]).permutation(len(self.blocks))
+        windows = np.array_split(order, self._windows)
+        return windows, np.cumsum([0] + [self._rows[blocks].sum() for blocks in windows[:-1]])
+
+    def _start_reading(self, block: int) -> Future[Tokens]:
+        cache, entry = self.blocks[block]
+        return self._pool.submit(cache.read, entry)
+
+    def _reads(self, number: int) -> list[Future[Tokens]]:
+        epoch, window = divmod(number, self._windows)
+        return [self._fetch(int(block)) for block in self._plan(epoch)[0][window]]
+
+    def _make_window(self, number: int) -> Window:
+        blocks = [read.result() for read in self._reads(number)]
+        self._reads(number + 1)
+        return Window(
+            blocks, self.layout, np.random.RandomState([*self.seed, *divmod(number, self._windows)])
+        )
+
+
+class MixedRows:
+    """Interleaves sources evenly, each taking its weight's share of the rows."""
+
+    def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
+        self.sources, self.layout = sources, sources[0].layout
+        self.per_epoch = sum(source.per_epoch for source in sources)
+        shares = np.array(weights) / sum(weights)
+        self._counts = np.maximum(1, np.round(shares * MIXTURE_PERIOD)).astype(np.int64)
+        owners = np.repeat(np.arange(len(sources)), self._counts)
+        ranks = np.concatenate([np.arange(count) for count in self._counts])
+        order = np.argsort((ranks + 0.5) / self._counts[owners], kind="stable")
+        self._owners, self._ranks = owners[order], ranks[order]
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        periods, slots = np.divmod(numbers, len(self._owners))
+        owners = self._owners[slots]
+        own = periods * self._counts[owners] + self._ranks[slots]
+        return take_grouped(self.layout, owners, lambda owner, chosen: self.sources[owner].take(own[chosen]))

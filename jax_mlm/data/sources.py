@@ -1,0 +1,114 @@
+"""A source as a list of parts that can be read independently, and as a fingerprint."""
+
+import platform
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from statistics import median
+from typing import Any
+
+from jax_mlm.data.builtin import python_documents
+from jax_mlm.data.config import BUILTIN, Source
+from jax_mlm.data.readers.fields import texts_of
+from jax_mlm.data.readers.files import find_files, read_texts
+from jax_mlm.data.readers.streams import File, Tally
+from jax_mlm.data.tfds import TfdsSplit, names_tfds
+from jax_mlm.errors import InputError
+from jax_mlm.monitor import Monitor
+from jax_mlm.storage import Path, digest, stamp
+
+PART_BYTES = 64 << 20
+PART_RECORDS = 100_000
+SMALL_FILE = 1 << 20  # Several text files of this size are documents; larger ones hold documents.
+
+
+class MissingSourceError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Part:
+    """`size` is in the unit that `read` adds to `Tally.bytes_read`."""
+
+    size: int
+    read: Callable[[Tally], Iterator[str]]
+
+    def documents(self, tally: Tally) -> Iterator[str]:
+        for text in self.read(tally):
+            if text and not text.isspace():
+                yield text
+            else:
+                tally.empty += 1
+
+
+@dataclass(frozen=True)
+class OpenSource:
+    """`fingerprint` changes whenever the text may have; `extent` (names aside) only when it surely has."""
+
+    name: str
+    parts: list[Part]
+    fingerprint: str
+    extent: str
+    notes: list[str] = field(default_factory=list)
+
+
+def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:
+    """Lists a source without reading its text. `default_unit` replaces the guess for one plain text file."""
+    options = asdict(source)
+    del options["path"], options["weight"]
+    if source.path == BUILTIN:
+        version = f"the documentation of Python {platform.python_version()}"
+        return OpenSource(source.path, [Part(1, lambda tally: python_documents())], digest(version), version)
+    if names_tfds(source.path):
+        split = TfdsSplit(source.path, monitor)
+        ranges = [
+            (start, min(start + PART_RECORDS, split.size)) for start in range(0, split.size, PART_RECORDS)
+        ]
+        parts = [
+            Part(stop - start, partial(_read_tfds, source, split, start, stop)) for start, stop in ranges
+        ]
+        folder = Path(split.builder.data_dir)
+        identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, options]
+        return OpenSource(source.path, parts, digest(identity), f"{split.size:,} records")
+    return _open_files(source, options, default_unit)
+
+
+def _open_files(source: Source, options: dict[str, Any], unit: str | None) -> OpenSource:
+    files, left_out = find_files(source.path, any_extension=source.format is not None)
+    notes = []
+    if left_out:
+        names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
+        notes.append(
+            f"left out {len(left_out)} file(s) that are hidden, notices or of unknown format: {names}"
+        )
+    if not files:
+        raise MissingSourceError(
+            "; ".join([f"{source.path}: no such file, or no file to read there", *notes])
+        )
+    with ThreadPoolExecutor(16) as pool:
+        stats = list(pool.map(stamp, files))
+    sizes = [size for size, _ in stats]
+    unit = "file" if len(files) > 1 and median(sizes) <= SMALL_FILE else unit
+    parts, start, total = [], 0, 0
+    for stop, size in enumerate(sizes, 1):
+        if (total := total + size) >= PART_BYTES or stop == len(files):
+            parts.append(Part(total, partial(_read_files, source, files[start:stop], unit)))
+            start, total = stop, 0
+    fingerprint = digest([list(map(str, files)), stats, options])
+    return OpenSource(
+        source.path, parts, fingerprint, f"{len(files):,} file(s) of {sum(sizes):,} bytes", notes
+    )
+
+
+def _read_files(source: Source, files: list[Path], unit: str | None, tally: Tally) -> Iterator[str]:
+    for path in files:
+        yield from read_texts(File(path, source, tally), unit)
+
+
+def _read_tfds(source: Source, split: TfdsSplit, start: int, stop: int, tally: Tally) -> Iterator[str]:
+    for text in texts_of(
+        File(Path(split.builder.data_dir), source, tally), split.records(start, stop), "record"
+    ):
+        tally.bytes_read += 1
+        yield text

@@ -1,0 +1,78 @@
+"""Files on a disk or in a bucket. A bucket has no renames, appends, locks or memory maps."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import uuid
+from typing import Any
+
+import fsspec
+from etils import epath
+
+from jax_mlm.errors import InputError, require
+
+Path = epath.Path
+
+
+def is_remote(path: str | os.PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def as_path(path: str | os.PathLike) -> Path:
+    """An absolute local path, or a `gs://` one."""
+    text = os.fspath(path)
+    if not is_remote(text):
+        return Path(os.path.abspath(os.path.expanduser(text)))
+    require(text.startswith("gs://"), f"{text}: only local and gs:// paths are supported")
+    require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
+    return Path(text)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Writes a file that readers see whole or not at all. An object in a bucket is so by nature."""
+    if is_remote(path):
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+
+
+def stamp(path: Path) -> tuple[int, str]:
+    """A file's size, and a mark that changes when it is written. epath's own stat drops sub-second times."""
+    if not is_remote(path):
+        status = os.stat(path)
+        return status.st_size, str(status.st_mtime_ns)
+    info = fsspec.filesystem("gcs").info(os.fspath(path))
+    return info["size"], str(info.get("crc32c") or info.get("generation"))
+
+
+def digest(value: Any) -> str:
+    """A short name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def check_format(path: Path, found: Any, supported: int) -> None:
+    require(
+        found == supported,
+        f"{path} is in format {found}, and this version reads format {supported}: upgrade jax-mlm",
+    )
