@@ -1,0 +1,104 @@
+"""Writing a folder that transformers loads."""
+
+from dataclasses import replace
+
+import numpy as np
+import safetensors.numpy
+
+from jax_mlm.errors import InputError, require
+from jax_mlm.hub.configs import ROBERTAS, export_config, family_of
+from jax_mlm.hub.families import FAMILIES
+from jax_mlm.hub.importing import GENERATOR_FOLDER, POOLING_MODES
+from jax_mlm.hub.pretrained import Pooling, Pretrained
+from jax_mlm.hub.weights import export_weights
+from jax_mlm.storage import Path, write_bytes, write_json
+
+_CARD = """---
+library_name: transformers
+tags: [jax-mlm]
+---
+
+# {architecture}
+
+A {parameters:,}-parameter model, exported from jax-mlm: {layers} layers of width {width}, a vocabulary of
+{vocabulary:,}, and texts of up to {length:,} tokens.
+
+```python
+from transformers import AutoTokenizer, {architecture}
+
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)
+model = {architecture}.from_pretrained(FOLDER)
+```
+
+This card does not know the training data, its licence or that of any model that training started from. Add
+them before you publish.
+"""
+
+
+def export_model(model: Pretrained, folder: Path) -> list[str]:
+    """Writes `model` into a new or empty folder, and returns notes on what had to be left out."""
+    require(
+        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+        f"{folder} is not empty; export to a new folder",
+    )
+    kind, notes = family_of(model.config, model.heads, model.family), []
+    if model.heads.detector and not FAMILIES[kind].detector:
+        params = {name: value for name, value in model.params.items() if not name.startswith("detector.")}
+        model = replace(model, heads=replace(model.heads, detector=False), params=params)
+        notes.append(f"The replaced-token head is left out: {kind} has none.")
+    _write(model, kind, folder)
+    if model.generator is not None:
+        try:
+            _write(model.generator, kind, folder / GENERATOR_FOLDER)
+        except InputError as error:
+            notes.append(f"The generator is left out: {error}.")
+    return notes
+
+
+def _write(model: Pretrained, kind: str, folder: Path) -> None:
+    config, tokenizer, params = model.config, model.tokenizer, dict(model.params)
+    theirs = export_config(kind, config, model.heads, tokenizer.vocabulary)
+    if kind in ROBERTAS:  # Their positions start after the padding id, wherever ours do.
+        spare = tokenizer.vocabulary.pad + 1 - config.position_offset
+        params["embeddings.positions"] = np.pad(params["embeddings.positions"], ((max(spare, 0), 0), (0, 0)))[
+            max(-spare, 0) :
+        ]
+    tensors = export_weights(FAMILIES[kind], config, model.heads, params)
+    write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
+    inputs = ["input_ids", *["token_type_ids"] * (config.token_types > 1), "attention_mask"]
+    tokenizer.save(folder, model_max_length=model.max_length, model_input_names=inputs)
+    if model.pooling is not None and model.pooling.refusal is None:
+        _write_sentence_settings(model, model.pooling, folder)
+    card = _CARD.format(
+        architecture=theirs["architectures"][0],
+        parameters=sum(tensor.size for tensor in tensors.values()),
+        layers=config.layers,
+        width=config.width,
+        vocabulary=config.vocab_size,
+        length=model.max_length,
+    )
+    write_bytes(folder / "README.md", card.encode())
+    write_json(folder / "config.json", theirs)
+
+
+def _write_sentence_settings(model: Pretrained, pooling: Pooling, folder: Path) -> None:
+    kinds = ["Transformer", "Pooling", *["Normalize"] * pooling.normalize]
+    modules = [
+        {
+            "idx": i,
+            "name": str(i),
+            "path": f"{i}_{kind}" if i else "",
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for i, kind in enumerate(kinds)
+    ]
+    modes = {f"pooling_mode_{theirs}": ours == pooling.mode for theirs, ours in POOLING_MODES.items()}
+    write_json(folder / "modules.json", modules)
+    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": model.config.width, **modes})
+    write_json(
+        folder / "sentence_bert_config.json",
+        {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase},
+    )
+    if pooling.prompt:
+        prompts = {"prompts": {"default": pooling.prompt}, "default_prompt_name": "default"}
+        write_json(folder / "config_sentence_transformers.json", prompts)

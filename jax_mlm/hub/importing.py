@@ -1,0 +1,95 @@
+"""Reading a Hugging Face or sentence-transformers model."""
+
+from dataclasses import replace
+from typing import Any
+
+from jax_mlm.errors import InputError, require
+from jax_mlm.hub.configs import check_token_head, classifier_of, import_config
+from jax_mlm.hub.families import FAMILIES
+from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
+from jax_mlm.hub.repository import Repository
+from jax_mlm.hub.weights import Tensors, import_weights, plain_names
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Heads
+
+GENERATOR_FOLDER = "generator"
+POOLING_MODES = {"cls_token": "first", "mean_tokens": "mean", "max_tokens": "max"}
+
+
+def import_model(name: str) -> Pretrained:
+    """From a folder or a Hub name."""
+    repository = Repository(name)
+    theirs = repository.json("config.json")
+    require(theirs, f"{name} is neither a run (no run.json) nor a Hugging Face model (no config.json)")
+    try:
+        config = import_config(theirs)
+    except (InputError, TypeError) as error:
+        raise InputError(f"{name}: config.json: {error}") from error
+    kind = theirs["model_type"]
+    tensors, tokenizer = plain_names(FAMILIES[kind], repository.weights()), repository.tokenizer()
+    heads = _heads(theirs, config, tensors)
+    try:
+        check_token_head(kind, config, heads)
+        params = import_weights(FAMILIES[kind], config, heads, blueprint_of(config, heads).shapes, tensors)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    require(
+        tokenizer.vocabulary.size <= config.vocab_size,
+        f"{name}: the tokenizer has {tokenizer.vocabulary.size} entries, but the model only {config.vocab_size}",
+    )
+    pooling, limit = _sentence_settings(repository)
+    limit = limit or repository.json("tokenizer_config.json").get("model_max_length") or config.max_positions
+    model = Pretrained(
+        name, config, heads, params, tokenizer, int(min(limit, config.max_positions)), pooling, kind
+    )
+    if repository.folder and repository.file(f"{GENERATOR_FOLDER}/config.json"):
+        return replace(model, generator=import_model(str(repository.folder / GENERATOR_FOLDER)))
+    return model
+
+
+def _heads(theirs: dict[str, Any], config: ModelConfig, tensors: Tensors) -> Heads:
+    """A head counts as present if any of its weights is, so that a partial one is reported."""
+    kind, architecture = theirs["model_type"], " ".join(theirs.get("architectures") or [])
+
+    def has(table: dict[str, str]) -> bool:
+        return any(name.startswith(tuple(table.values())) for name in tensors)
+
+    if "Classification" in architecture:
+        labels = theirs.get("id2label") or {str(i): f"LABEL_{i}" for i in range(theirs.get("num_labels", 2))}
+        pooling = "mean" if kind == "modernbert" and theirs.get("classifier_pooling") == "mean" else "first"
+        names = tuple(labels[key] for key in sorted(labels, key=int))
+        return Heads(
+            classifier=classifier_of(kind, config, names, None if "ForToken" in architecture else pooling)
+        )
+    family = FAMILIES[kind]
+    return Heads(tokens=has(family.tokens) or "ForMaskedLM" in architecture, detector=has(family.detector))
+
+
+def _sentence_settings(repository: Repository) -> tuple[Pooling | None, int | None]:
+    """A sentence-transformers folder's pooling and length limit."""
+    modules = repository.json("modules.json")
+    if not modules:
+        return None, None
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
+    settings = repository.json("sentence_bert_config.json")
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        return Pooling(
+            refusal=f"its modules are {kinds}, and only Transformer, Pooling and Normalize are implemented"
+        ), settings.get("max_seq_length")
+    pooling = repository.json(f"{modules[1]['path']}/config.json")
+    modes = pooling.get("pooling_mode") or [
+        key.removeprefix("pooling_mode_")
+        for key, on in pooling.items()
+        if key.startswith("pooling_mode_") and on
+    ]
+    mode = modes if isinstance(modes, str) else "+".join(modes)
+    ours: Any = (POOLING_MODES | {"cls": "first", "mean": "mean", "max": "max"}).get(mode)
+    extras = repository.json("config_sentence_transformers.json")
+    prompt = (extras.get("prompts") or {}).get(extras.get("default_prompt_name")) or ""
+    refusal = None if ours else f"its pooling is {mode!r}, and only cls, mean and max are implemented"
+    if (prompt and not pooling.get("include_prompt", True)) or extras.get("truncate_dim"):
+        refusal = "include_prompt=false and truncate_dim are not implemented"
+    lowercase = bool(settings.get("do_lower_case"))
+    return Pooling(ours or "mean", len(kinds) == 3, lowercase, prompt, refusal), settings.get(
+        "max_seq_length"
+    )

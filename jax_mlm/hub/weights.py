@@ -1,0 +1,105 @@
+"""Moving weights through a family's table. Nothing is guessed: an unknown, missing or misshapen one is an error."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_mlm.errors import require
+from jax_mlm.hub.families import Family
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Heads
+from jax_mlm.models.params import Params
+
+Tensors = dict[str, np.ndarray]
+_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
+_BY_TOKEN = ("embeddings.tokens", "token_head.bias", "output")  # Padded to `padded_vocab` on our side.
+
+
+class Place(NamedTuple):
+    """Where one of our parameters lies among theirs."""
+
+    name: str
+    part: int
+    parts: int
+    transposed: bool
+
+
+def _places(family: Family, config: ModelConfig, heads: Heads, ours: Params) -> dict[str, Place]:
+    trunk = f"{family.trunk}." if family.trunk and heads != Heads() else ""
+    table = {our: trunk + their for our, their in family.body.items()} | family.tokens | family.detector
+    if heads.classifier:
+        table |= family.sequence if heads.classifier.pooling else family.tagger
+    places = {}
+    for name in ours:
+        layer = re.findall(r"\.(\d+)\.", name)
+        pattern = re.sub(r"\.\d+\.", ".{}.", name)
+        module, _, leaf = (pattern, "", "") if pattern in table else pattern.rpartition(".")
+        theirs, _, block = table[module].format(*layer).partition("#")
+        if not config.gated_mlp:
+            theirs = theirs.replace(".wi_1", ".wi")
+        part, parts = map(int, (block or "0/1").split("/"))
+        places[name] = Place(f"{theirs}.{_LEAVES[leaf]}" if leaf else theirs, part, parts, leaf == "kernel")
+    return places
+
+
+def plain_names(family: Family, tensors: Tensors) -> Tensors:
+    """Without the trunk's prefix, which only models with a head have, and with today's names for norms."""
+    return {
+        re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", _plain(family, name))): tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _plain(family: Family, name: str) -> str:
+    return name.removeprefix(f"{family.trunk}.")
+
+
+def import_weights(
+    family: Family, config: ModelConfig, heads: Heads, shapes: Params, tensors: Tensors
+) -> Params:
+    """Our parameters from `plain_names` tensors."""
+    places = {
+        our: p._replace(name=_plain(family, p.name))
+        for our, p in _places(family, config, heads, shapes).items()
+    }
+    wanted, tensors = {place.name for place in places.values()}, dict(tensors)
+    for alias, name in family.tied.items():
+        if alias in wanted:  # transformers 5 may leave T5's own output matrix tied.
+            tensors |= {alias: tensors[name]} if alias not in tensors and name in tensors else {}
+        elif alias in tensors:
+            copy = tensors.pop(alias)
+            require(
+                np.array_equal(tensors.setdefault(name, copy), copy),
+                f"{alias} must be tied to {name}, but differs",
+            )
+    missing = sorted(wanted - tensors.keys())
+    require(not missing, f"{len(missing)} weight(s) are missing, or are not floats: {', '.join(missing[:5])}")
+    unknown = sorted(name for name in tensors.keys() - wanted if not re.fullmatch(family.unused, name))
+    require(not unknown, f"{len(unknown)} weight(s) are unknown: {', '.join(unknown[:5])}")
+
+    params = {}
+    for our, place in places.items():
+        shape = shapes[our].shape[::-1] if place.transposed else shapes[our].shape
+        rows = config.vocab_size if our in _BY_TOKEN else shape[0]
+        expected, tensor = (rows * place.parts, *shape[1:]), tensors[place.name]
+        require(
+            tensor.shape == expected,
+            f"{place.name} has shape {tensor.shape}, but the config needs {expected}",
+        )
+        tensor = tensor[place.part * rows : (place.part + 1) * rows]
+        tensor = np.pad(tensor, [(0, shape[0] - rows)] + [(0, 0)] * (tensor.ndim - 1))
+        params[our] = np.ascontiguousarray(tensor.T if place.transposed else tensor)
+    return params
+
+
+def export_weights(family: Family, config: ModelConfig, heads: Heads, params: Params) -> Tensors:
+    blocks: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+    for our, place in _places(family, config, heads, params).items():
+        tensor = np.asarray(params[our])[: config.vocab_size if our in _BY_TOKEN else None]
+        blocks[place.name][place.part] = tensor.T if place.transposed else tensor
+    return {
+        name: np.ascontiguousarray(np.concatenate([parts[n] for n in sorted(parts)]))
+        for name, parts in blocks.items()
+    }
