@@ -1,0 +1,20 @@
+# A small ModernBERT that learns in minutes on a CPU.
+model:
+  vocab_size: 4096
+  layers: 2
+  width: 128
+  heads: 4
+  mlp_width: 192
+  window: 8
+objective:
+  kind: masked
+  rate: 0.3
+data:
+  length: 128
+  holdout: 0.03
+train:
+  steps: 1200
+  batch_size: 16
+optimizer:
+  learning_rate: 3.0e-3
+  decay_share: 0.4

@@ -1,0 +1,44 @@
+"""Progress bars for a terminal."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from jax_mlm.monitor import Monitor
+
+
+class Bars(Monitor):
+    """One bar, for the task at hand, under the notes. Text is never read as markup."""
+
+    def __init__(self, bar: Progress) -> None:
+        super().__init__()
+        self._bar, self._id = bar, bar.add_task("", visible=False, detail="")
+
+    def note(self, message: str) -> None:
+        if self._task != "Training":  # Other tasks are over by the time that something is said.
+            self._bar.update(self._id, visible=False)
+        self._bar.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def progress(self, task: str, done: float, total: float, detail: str = "") -> None:
+        self._task = task
+        self._bar.update(self._id, description=task, completed=done, total=total, detail=detail, visible=True)
+
+
+@contextmanager
+def monitor_for_terminal() -> Iterator[Monitor]:
+    if not sys.stderr.isatty():
+        yield Monitor()
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=2, redirect_stdout=False
+    ) as bar:
+        yield Bars(bar)

@@ -1,0 +1,88 @@
+"""Argument parsing and exit statuses. Nothing heavy is imported until a command runs."""
+
+import argparse
+import errno
+import json
+import sys
+from collections.abc import Sequence
+
+from jax_mlm.errors import InputError, TrainingError
+
+_MODEL = "a run folder, a Hugging Face folder or a Hub name"
+
+
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    top = argparse.ArgumentParser(prog="jax-mlm", description="Train and use masked language models in JAX.")
+    subparsers = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {
+        name: subparsers.add_parser(name, help=text, description=text)
+        for name, text in {
+            "train": "train a model, or resume its run",
+            "prepare": "train the tokenizer and tokenize the corpus, as train would",
+            "plan": "compile the step for a TPU slice, with no TPU, and report memory and time",
+            "export": "write a model in Hugging Face's format",
+            "fill": "fill each [MASK] in a text",
+            "embed": "turn texts into vectors",
+            "rerank": "order documents by a cross-encoder's score for a query",
+        }.items()
+    }
+    for name, command in commands.items():
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        if name in ("train", "prepare", "plan"):
+            command.add_argument(
+                "settings",
+                nargs="*",
+                metavar="[CONFIG] key=value",
+                help="a YAML file or a shipped config's name (default: modern_tiny), then overrides such as "
+                "data.train=corpus.txt run_dir=runs/mine train.steps=500",
+            )
+        else:
+            command.add_argument("model", metavar="MODEL", help=_MODEL)
+            command.add_argument("--step", type=int, help="a run's kept step (default: the newest)")
+    commands["plan"].add_argument("--target", required=True, help="a slice, such as v5e-64")
+    commands["plan"].add_argument(
+        "--utilisation", type=float, default=0.4, help="for the hours (default: 0.4)"
+    )
+    commands["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    commands["fill"].add_argument("text", metavar="TEXT")
+    commands["fill"].add_argument("--top-k", type=int, default=5, help="candidates per mask (default: 5)")
+    commands["rerank"].add_argument("query", metavar="QUERY")
+    for command in (commands["embed"], commands["rerank"]):
+        command.add_argument("texts", nargs="*", metavar="TEXT")
+        command.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
+        command.add_argument("--field", help="the input's text field, by name or number")
+        command.add_argument(
+            "--documents",
+            choices=["line", "block", "file"],
+            help="a text per what, in plain text (default: line)",
+        )
+        command.add_argument("--encoding", help="the input's encoding, if it is not found")
+        command.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
+    commands["embed"].add_argument("--output", metavar="FILE.npy", help="write the vectors to a new file")
+    commands["rerank"].add_argument("--top-k", type=int, help="show only the best")
+    return top, commands
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    top, commands = parsers()
+    if not argv or argv[0] not in commands:
+        top.parse_args(argv)  # Prints the help or the error, and exits.
+    args = commands[argv[0]].parse_intermixed_args(argv[1:])
+    from jax_mlm.cli import commands as actions
+    from jax_mlm.cli.display import monitor_for_terminal
+
+    try:
+        with monitor_for_terminal() as monitor:
+            result, text = getattr(actions, argv[0])(args, monitor)
+        if result is not None:
+            print(json.dumps(result) if args.json else text)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 0
+    except (InputError, TrainingError, OSError) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        print(f"error: {error}{'; free some space and run the same command again' * full}", file=sys.stderr)
+        return 1 if full or isinstance(error, TrainingError) else 2
+    return 0

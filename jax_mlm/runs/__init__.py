@@ -1,0 +1,1 @@
+"""Whole jobs: configs, the training loop, run folders and trained models."""

@@ -1,0 +1,111 @@
+"""A run folder: its format, and the rule that it only ever holds one run."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import yaml
+
+from jax_mlm.errors import require
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.parsing import as_settings, flattened, read_yaml, validate
+from jax_mlm.storage import as_path, check_format, read_json, write_bytes, write_json
+from jax_mlm.tokenizer import Tokenizer, read_tokenizer
+from jax_mlm.training.checkpoints import saved_steps
+
+FORMAT = 1
+# What a resumed run may change. Its sources may move too, and are compared by content.
+ADJUSTABLE = (
+    *("run_dir", "evaluation.", "checkpoint.", "compute.", "mesh.", "distributed.", "data.cache_dir"),
+    *(f"train.{key}" for key in ("steps", "tokens", "epochs", "microbatches", "log_every", "profile_steps")),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` returns. It can be passed wherever a run's folder is wanted.
+
+    Attributes:
+        folder: the run folder.
+        step: the steps done.
+        metrics: the last held-out evaluation; empty if nothing was held out.
+    """
+
+    folder: str
+    step: int
+    metrics: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return self.folder
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = as_path(path)
+        self.checkpoints = self.path / "checkpoints"
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    @cached_property
+    def started(self) -> bool:
+        """Whether there is a checkpoint. Until then nothing can be lost, and the settings may change."""
+        return self.is_run and bool(saved_steps(self.checkpoints))
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        record = read_json(self.path / "run.json")
+        check_format(self.path / "run.json", record.get("format"), FORMAT)
+        return record
+
+    @cached_property
+    def config(self) -> RunConfig:
+        assert self.record  # Its format decides how the config is read.
+        return validate(read_yaml(self.path / "config.yaml"))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.path)
+
+    def check_usable(self) -> None:
+        require(not self.path.exists() or self.path.is_dir(), f"run_dir {self.path} is a file")
+        if self.path.exists() and not self.is_run and not (self.path / ".jax_mlm").exists():
+            others = sorted(child.name for child in self.path.iterdir() if not child.name.startswith("."))
+            require(
+                not others,
+                f"run_dir {self.path} holds other files ({', '.join(others[:3])}); name a new folder",
+            )
+
+    def check_same_run(self, config: RunConfig) -> None:
+        stored, wanted = (_identity(side) for side in (self.config, config))
+        differences = [
+            f"{key} is {stored.get(key)} there, not {value}"
+            for key, value in wanted.items()
+            if stored.get(key) != value
+        ]
+        require(not differences, self.refusal("; ".join(differences[:6])))
+
+    def refusal(self, difference: str) -> str:
+        return f"{self.path} holds a different run: {difference}. Set another run_dir, or go on from its weights with init_from"
+
+    def write(self, config: RunConfig, tokenizer: Tokenizer, record: dict[str, Any]) -> None:
+        if not self.started:
+            write_bytes(self.path / ".jax_mlm", b"")  # So that a start that is cut short can be taken up.
+            tokenizer.save(self.path)
+        write_bytes(
+            self.path / "config.yaml",
+            yaml.safe_dump(as_settings(config), sort_keys=False, allow_unicode=True).encode(),
+        )
+        write_json(self.path / "run.json", record | {"format": FORMAT})
+        (self.path / ".jax_mlm").unlink(missing_ok=True)
+
+
+def _identity(config: RunConfig) -> dict[str, Any]:
+    settings = {key: value for key, value in flattened(as_settings(config)) if not key.startswith(ADJUSTABLE)}
+    del settings["data.train"], settings["data.validation"]
+    return settings | {
+        "the list of weights in data.train": [source.weight for source in config.data.train],
+        "the number of sources in data.validation": len(config.data.validation),
+    }

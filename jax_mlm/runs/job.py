@@ -1,0 +1,160 @@
+"""Everything that comes before the first step: the config, the tokenizer, the objective and the corpus."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from jax_mlm.data.cache import Cache
+from jax_mlm.data.config import Source
+from jax_mlm.data.corpus import Corpus, Workshop, default_cache_dir, holdout_share
+from jax_mlm.data.sources import MissingSourceError, OpenSource, open_source
+from jax_mlm.errors import require
+from jax_mlm.hub.pretrained import Pretrained
+from jax_mlm.hub.repository import Repository
+from jax_mlm.monitor import Hosts, Monitor, Silent
+from jax_mlm.objectives.base import Objective
+from jax_mlm.objectives.registry import make_objective
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.folder import RunFolder
+from jax_mlm.runs.origin import inherited, read_origin, resolve
+from jax_mlm.runs.parsing import Raw, as_settings, validate
+from jax_mlm.storage import as_path, is_remote
+from jax_mlm.tokenizer import Tokenizer
+from jax_mlm.training.distributed import join
+
+
+def outline(settings: Raw) -> RunConfig:
+    """The config as far as it can be known without reading `init_from`."""
+    if not settings.get("init_from"):
+        return validate(settings)
+    return validate({key: value for key, value in settings.items() if key not in ("model", "objective")})
+
+
+def join_hosts(settings: Raw, monitor: Monitor) -> tuple[Hosts, Monitor]:
+    """This host's place in the job, and a monitor that speaks only on the first host."""
+    hosts = join(outline(settings).distributed)
+    return hosts, monitor if hosts.leads else Silent()
+
+
+@dataclass
+class Job:
+    """Each part is made when first asked for. With `resumed`, they come from that folder, or must match it."""
+
+    settings: Raw
+    hosts: Hosts
+    monitor: Monitor
+    resumed: RunFolder | None = None
+
+    @cached_property
+    def origin(self) -> Pretrained | None:
+        config = outline(self.settings)
+        return read_origin(config, self.monitor) if config.init_from and not self.resumed else None
+
+    @cached_property
+    def config(self) -> RunConfig:
+        config = outline(self.settings)
+        if self.origin is not None:
+            config = resolve(self.settings, inherited(self.origin))
+        elif self.resumed and config.init_from and config.init_from == self.resumed.config.init_from:
+            config = resolve(self.settings, as_settings(self.resumed.config))
+        if self._named_tokenizer is not None:
+            config = replace(
+                config, model=replace(config.model, vocab_size=self._named_tokenizer.vocabulary.size)
+            )
+        if self.resumed:
+            self.resumed.check_same_run(config)
+        return config
+
+    @cached_property
+    def _named_tokenizer(self) -> Tokenizer | None:
+        name = outline(self.settings).data.tokenizer
+        if name is None or not self.resumed:
+            return None if name is None else Repository(name).tokenizer()
+        stored = self.resumed.tokenizer
+        same = not as_path(name).exists() or Repository(name).tokenizer().fingerprint == stored.fingerprint
+        require(same, self.resumed.refusal(f"the tokenizer {name} is not the one that it was trained with"))
+        return stored
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self.resumed:
+            return self.resumed.tokenizer
+        data = self.config.data
+        tokenizer = self.origin.tokenizer if self.origin else self._named_tokenizer
+        if tokenizer is None:
+            sources = [self._open(source) for source in data.train + data.validation][: len(data.train)]
+            tokenizer = self.workshop.tokenizer(sources, self.config.model.vocab_size, holdout_share(data))
+        return tokenizer
+
+    @cached_property
+    def objective(self) -> Objective:
+        config = self.config
+        return make_objective(config.objective, config.model, self.tokenizer.vocabulary, config.data.length)
+
+    @cached_property
+    def workshop(self) -> Workshop:
+        config = self.config
+        # Hosts can be trusted to share only the place that holds their run folder.
+        shared = self.hosts.count > 1 or is_remote(config.run_dir)
+        default = as_path(config.run_dir).parent / "jax_mlm_cache" if shared else default_cache_dir()
+        return Workshop(as_path(config.data.cache_dir or default), self.hosts, self.monitor)
+
+    @cached_property
+    def _prepared(self) -> list[tuple[Cache, dict[str, str]]]:
+        data = self.config.data
+        shares = [holdout_share(data)] * len(data.train) + [0.0] * len(data.validation)
+        return [
+            self._prepare(n, *pair)
+            for n, pair in enumerate(zip(data.train + data.validation, shares, strict=True))
+        ]
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        corpus = Corpus(self.config.data, [cache for cache, _ in self._prepared])
+        for note in corpus.notes():
+            self.monitor.note(note)
+        return corpus
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What `run.json` keeps."""
+        family = self.resumed.record["family"] if self.resumed else self.origin and self.origin.family
+        return {"family": family, "sources": [entry for _, entry in self._prepared]}
+
+    def _open(self, source: Source) -> OpenSource:
+        return open_source(self.config.data.completed(source), self.monitor)
+
+    def _prepare(self, number: int, source: Source, holdout: float) -> tuple[Cache, dict[str, str]]:
+        stored = self.resumed.record["sources"][number] if self.resumed else None
+        try:
+            opened = self._open(source)
+        except MissingSourceError:
+            cache = (
+                Cache.open(self.workshop.folder(stored["cache"]))
+                if stored and stored["path"] == source.path
+                else None
+            )
+            if cache is None or stored is None:
+                raise
+            self.monitor.note(f"{source.path} is gone; its cached tokens are used.")
+            return cache, stored
+        if self.resumed and stored:
+            change = f"{source.path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
+            require(opened.extent == stored["extent"], self.resumed.refusal(change))
+        cache = self.workshop.cache(opened, self.tokenizer, holdout)
+        if self.resumed and stored:
+            change = f"the text of {source.path} is not the text that it was trained on"
+            require(cache.content == stored["content"], self.resumed.refusal(change))
+        return cache, {
+            "path": source.path,
+            "extent": opened.extent,
+            "content": cache.content,
+            "cache": cache.folder.name,
+        }
+
+
+def prepare(settings: Raw, monitor: Monitor) -> dict[str, Any]:
+    """Makes the tokenizer and the caches that training would, and describes them."""
+    job = Job(settings, *join_hosts(settings, monitor))
+    layout = job.objective.layout
+    return job.corpus.statistics(layout) | {"caches": [str(cache.folder) for cache in job.corpus.caches]}

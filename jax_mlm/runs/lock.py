@@ -1,0 +1,82 @@
+"""One trainer per run folder. A trainer that dies never locks its owner out."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import filelock
+
+from jax_mlm.errors import InputError, require
+from jax_mlm.storage import Path, is_remote, write_bytes
+
+BEAT_SECONDS = 5.0
+EXPIRY_BEATS = 8
+
+
+def _busy(folder: Path) -> str:
+    return f"another trainer is running in {folder}; stop it, or set another run_dir"
+
+
+@contextmanager
+def exclusive(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
+    """The system's file lock where there is one; in a bucket, or a mount of one, a heartbeat."""
+    lock = None if is_remote(folder) else _file_lock(folder)
+    if lock is None:
+        with heartbeat(folder, note):
+            yield
+        return
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _file_lock(folder: Path) -> filelock.BaseFileLock | None:
+    folder.mkdir(parents=True, exist_ok=True)
+    # filelock's own fallback, a file that merely exists, would outlive a killed trainer.
+    lock = filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(_busy(folder)) from None
+    except (NotImplementedError, OSError):
+        return None
+    return lock
+
+
+@contextmanager
+def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
+    """A file that its owner keeps changing. A newcomer watches it, so no two clocks need to agree."""
+    path, owner, done = folder / ".heartbeat", uuid.uuid4().hex, threading.Event()
+
+    def read() -> bytes:
+        try:
+            return path.read_bytes()
+        except FileNotFoundError:
+            return b""
+
+    def beat() -> None:
+        while not done.wait(BEAT_SECONDS):
+            with suppress(Exception):  # A missed beat is made up for by the next.
+                write_bytes(path, f"{owner} {time.time()}".encode())
+
+    if seen := read():
+        note(
+            f"Waiting up to {BEAT_SECONDS * EXPIRY_BEATS:.0f} s to see whether the last trainer in {folder} is alive."
+        )
+        for _ in range(EXPIRY_BEATS):
+            time.sleep(BEAT_SECONDS)
+            require(read() in (seen, b""), _busy(folder))
+    write_bytes(path, owner.encode())
+    time.sleep(BEAT_SECONDS / 2)  # Of two that start together, the later writer wins.
+    require(read() == owner.encode(), _busy(folder))
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        path.unlink(missing_ok=True)

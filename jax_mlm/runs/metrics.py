@@ -1,0 +1,95 @@
+"""`metrics.jsonl`, TensorBoard events and profiler traces."""
+
+import json
+import math
+import pathlib
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from jax_mlm.storage import Path, is_remote, write_bytes
+
+UPLOAD_SECONDS = 60.0
+Line = dict[str, Any]
+
+
+def read_metrics(folder: Path) -> list[Line]:
+    """A line that a kill cut short is left out."""
+    path, lines = folder / "metrics.jsonl", []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return lines
+
+
+def _encoded(lines: list[Line]) -> bytes:
+    def strict(value: Any) -> Any:  # JSON has no NaN.
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return "".join(
+        json.dumps({key: strict(value) for key, value in line.items()}) + "\n" for line in lines
+    ).encode()
+
+
+class MetricsLog:
+    """Forgets what was logged after the step `resumed`, since those steps are run again.
+
+    A bucket has no appends, so there the files grow on the local disk and are uploaded whole.
+    """
+
+    def __init__(self, folder: Path, resumed: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter  # It imports PyTorch where that is installed.
+        from tensorboardX.proto import event_pb2
+
+        self._folder, self._uploaded, self._event = folder, time.monotonic(), event_pb2.Event
+        self._scratch = tempfile.TemporaryDirectory() if is_remote(folder) else None
+        self._local = folder if self._scratch is None else Path(self._scratch.name)
+        kept = [line for line in read_metrics(folder) if resumed and line["step"] <= resumed]
+        write_bytes(self._local / "metrics.jsonl", _encoded(kept))
+        (self._local / "tensorboard").mkdir(exist_ok=True)
+        self._events = EventsWriter(str(self._local / "tensorboard" / "events"), f".{time.time_ns()}")
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)  # TensorBoard drops later steps.
+        self._events.write_event(
+            self._event(wall_time=time.time(), step=resumed + bool(resumed), session_log=restart)
+        )
+
+    def write(self, line: Line) -> None:
+        with (self._local / "metrics.jsonl").open("ab") as file:
+            file.write(_encoded([line]))
+        event = self._event(wall_time=time.time(), step=line["step"])
+        for name, value in line.items():
+            if name not in ("step", "split") and value is not None:
+                event.summary.value.add(tag=f"{line['split']}/{name}", simple_value=value)
+        self._events.write_event(event)
+        self._events.flush()
+        if time.monotonic() - self._uploaded > UPLOAD_SECONDS:
+            self.upload()
+
+    def upload(self) -> None:
+        self._uploaded = time.monotonic()
+        if self._scratch is not None:
+            for path in (self._local / "metrics.jsonl", *(self._local / "tensorboard").iterdir()):
+                write_bytes(self._folder / path.relative_to(self._local), path.read_bytes())
+
+    def close(self) -> None:
+        self._events.close()
+        self.upload()
+        if self._scratch is not None:
+            self._scratch.cleanup()
+
+
+@contextmanager
+def profiled(folder: Path) -> Iterator[None]:
+    """Traces the devices into `folder`, by way of the local disk because it may be in a bucket."""
+    with tempfile.TemporaryDirectory() as scratch:
+        with jax.profiler.trace(scratch):
+            yield
+        for path in pathlib.Path(scratch).rglob("*"):
+            if path.is_file():
+                write_bytes(folder / str(path.relative_to(scratch)), path.read_bytes())

@@ -1,0 +1,85 @@
+"""`init_from`: what a new run takes over from a trained model."""
+
+from dataclasses import replace
+
+from jax_mlm.errors import require
+from jax_mlm.hub.pretrained import Pretrained
+from jax_mlm.models.params import Params, renamed
+from jax_mlm.monitor import Monitor
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.folder import RunFolder
+from jax_mlm.runs.loading import read_model
+from jax_mlm.runs.parsing import Raw, as_settings, section, validate
+
+# Options that leave every weight its shape and its meaning.
+OVERRIDABLE = (
+    *("rotary_base", "local_rotary_base", "window", "global_every", "causal", "relative_max_distance"),
+    *("dropout", "attention_dropout", "norm_eps", "init"),
+)
+
+
+def read_origin(config: RunConfig, monitor: Monitor) -> Pretrained:
+    assert config.init_from
+    origin = read_model(config.init_from, config.init_step, monitor)
+    if config.init_generator:
+        origin = replace(origin, generator=read_model(config.init_generator, None, monitor))
+    return origin
+
+
+def inherited(origin: Pretrained) -> Raw:
+    """The `model` and `objective` sections that suit `origin`. A run hands on its own objective."""
+    objective: Raw = {"kind": "span_corruption" if origin.config.decoder_layers else "masked"}
+    if (folder := RunFolder(origin.name)).is_run:
+        objective = as_settings(folder.config.objective)
+    if origin.generator is not None:
+        sizes = {
+            f"generator_{name}": getattr(origin.generator.config, name)
+            for name in ("layers", "width", "heads", "mlp_width")
+        }
+        objective = (objective if objective["kind"] == "electra" else {"kind": "electra"}) | sizes
+    return {"model": as_settings(origin.config), "objective": objective}
+
+
+def resolve(settings: Raw, base: Raw) -> RunConfig:
+    """The config in which `settings` are laid over the sections from `inherited`."""
+    objective = section(settings, "objective")
+    if objective.get("kind", base["objective"]["kind"]) == base["objective"]["kind"]:
+        objective = base["objective"] | objective
+    causal = {"causal": objective["kind"] == "next_token"}
+    model = base["model"] | causal | section(settings, "model")
+    config = validate(settings | {"model": model, "objective": objective})
+    free = OVERRIDABLE + ("max_positions",) * (config.model.positions != "learned")
+    for name, value in as_settings(config.model).items():
+        require(
+            name in free or value == base["model"][name],
+            f"model.{name}={value} does not fit init_from, which has {base['model'][name]}; "
+            f"only {', '.join(free)} can differ",
+        )
+    return config
+
+
+def initial_params(origin: Pretrained, shapes: Params, monitor: Monitor) -> Params:
+    """The parameters among `shapes` that `origin` supplies. Whole heads, or a generator, may be new."""
+    params = dict(origin.params)
+    if any(name.startswith("generator.") for name in shapes):
+        params = {name: value for name, value in params.items() if not name.startswith("token_head.")}
+        if origin.generator is not None:
+            require(
+                origin.generator.heads.tokens,
+                f"{origin.generator.name} is no generator: it has no token head",
+            )
+            params |= renamed(origin.generator.params, encoder="generator", token_head="token_head")
+            if any(name.startswith("embedding_delta.") for name in shapes):
+                own, shared = (
+                    renamed(tower.params, embeddings="embeddings") for tower in (origin, origin.generator)
+                )
+                delta = {name: own[name] - shared[name] for name in own}
+                params |= shared | renamed(delta, embeddings="embedding_delta")
+    for name in shapes.keys() & params.keys():
+        require(
+            params[name].shape == shapes[name].shape,
+            f"{name} has shape {params[name].shape} in init_from, but this run needs {shapes[name].shape}",
+        )
+    if new := sorted({name.partition(".")[0] for name in shapes.keys() - params.keys()}):
+        monitor.note(f"Not in {origin.name}, so trained from the start: {', '.join(new)}.")
+    return {name: params[name] for name in shapes if name in params}

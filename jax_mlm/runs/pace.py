@@ -1,0 +1,56 @@
+"""How long a run is, and which rows each of its steps takes."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from jax_mlm.errors import require, require_at_least
+
+LENGTH_KEYS = ("steps", "tokens", "epochs")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = None
+    tokens: int | None = None
+    epochs: float | None = None
+    batch_size: int = 16
+    microbatches: int = 1
+    ramp_steps: int = 0
+    log_every: int = 50
+    profile_steps: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name in LENGTH_KEYS if getattr(self, name) is not None]
+        require(len(given) == 1, f"give exactly one of steps, tokens and epochs, not {given or 'none'}")
+        require(0 < getattr(self, given[0]) < math.inf, f"{given[0]} must be above 0")
+        require_at_least(self, 1, "batch_size", "microbatches", "log_every")
+        require_at_least(self, 0, "ramp_steps")
+        require(
+            not self.ramp_steps or self.microbatches > 1,
+            "ramp_steps adds microbatches one by one, so it needs several",
+        )
+        first, last = self.profile_steps or (1, 1)
+        require(1 <= first <= last, "profile_steps must be [first, last], counted from 1")
+
+    def active(self, step: int) -> int:
+        """The microbatches of `step` (from 0): one at first, and all of them from `ramp_steps` on."""
+        return (
+            self.microbatches
+            if step >= self.ramp_steps
+            else 1 + step * (self.microbatches - 1) // self.ramp_steps
+        )
+
+    def rows_before(self, step: int) -> int:
+        joined = (-(-n * self.ramp_steps // max(self.microbatches - 1, 1)) for n in range(self.microbatches))
+        return sum(max(step - start, 0) for start in joined) * (self.batch_size // self.microbatches)
+
+    def total_steps(self, row_length: int, rows_per_epoch: int) -> int:
+        """Epochs round up, so that every row is seen; tokens round down, so that a budget holds."""
+        if self.steps is not None:
+            return self.steps
+        if self.tokens is not None:
+            return max(
+                1, bisect_left(range(1 << 40), self.tokens // row_length + 1, key=self.rows_before) - 1
+            )
+        return bisect_left(range(1 << 40), (self.epochs or 0) * rows_per_epoch, key=self.rows_before)

@@ -1,0 +1,122 @@
+"""A job on its devices: the compiled step, the state to start from, and the rows of each step."""
+
+import jax
+import numpy as np
+
+from jax_mlm.data.packing import row_count
+from jax_mlm.errors import require
+from jax_mlm.runs.folder import RunFolder
+from jax_mlm.runs.job import Job
+from jax_mlm.runs.origin import initial_params
+from jax_mlm.training.checkpoints import Progress, read_state
+from jax_mlm.training.kernels import choose_execution
+from jax_mlm.training.optimizers import learning_rate
+from jax_mlm.training.sharding import BatchPlacement, make_mesh
+from jax_mlm.training.step import Stepper, TrainState
+
+
+class Setup:
+    """Writes the run folder only once every check has passed."""
+
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.job, self.folder, config, note = job, folder, job.config, job.monitor.note
+        mesh = make_mesh(config.mesh)
+        self.placement = BatchPlacement(mesh, config.train.batch_size, config.train.microbatches)
+        layout = job.objective.layout
+        self.rows = job.corpus.training_rows(layout, config.seed)
+        self.steps = config.train.total_steps(layout.length, self.rows.per_epoch)
+        if jax.config.jax_compilation_cache_dir is None and jax.default_backend() != "cpu":
+            jax.config.update("jax_compilation_cache_dir", str(job.workshop.root / "compiled"))
+        self.execution = choose_execution(
+            config.compute, config.model, config.data.length, jax.local_devices()[0], note
+        )
+        self.stepper = Stepper(job.objective, self.execution, config.optimizer, mesh, self.steps)
+        self._describe()
+        self.state, self.progress = self._resume() if job.resumed else self._begin()
+        self._row_offset = self.progress.rows - config.train.rows_before(self.progress.step)
+        job.hosts.barrier("read")
+        if job.hosts.leads and self.progress.step < self.steps:
+            folder.write(config, job.tokenizer, job.record | {"steps": self.steps})
+        job.hosts.barrier("written")
+        require(folder.is_run, f"run_dir {folder.path} is not shared by all hosts; use a bucket (gs://...)")
+
+    def row_numbers(self, step: int) -> np.ndarray:
+        """This host's `[microbatches, rows]` for `step`; -1 in the microbatches that a ramp has yet to add."""
+        train = self.job.config.train
+        numbers = self._row_offset + train.rows_before(step) + self.placement.local_rows
+        numbers[train.active(step) :] = -1
+        return numbers
+
+    def _begin(self) -> tuple[TrainState, Progress]:
+        config, origin, monitor = self.job.config, self.job.origin, self.job.monitor
+        if config.init_optimizer:
+            parent = RunFolder(str(config.init_from))
+            require(
+                parent.is_run,
+                "init_optimizer needs init_from to be a run: other models keep no optimizer state",
+            )
+            require(
+                parent.config.optimizer.kind == config.optimizer.kind,
+                f"init_optimizer needs optimizer.kind={parent.config.optimizer.kind}",
+            )
+            shape = [
+                (c.objective.kind, getattr(c.objective, "disentangled", None))
+                for c in (parent.config, config)
+            ]
+            require(shape[0] == shape[1], f"init_optimizer needs the objective of {parent.path}")
+            state, progress = read_state(
+                parent.checkpoints, config.init_step, self.stepper.abstract_state, monitor.note
+            )
+            monitor.note(f"Branching from step {progress.step:,} of {parent.path}, with its optimizer state.")
+            return state, Progress(rows=progress.rows)  # On the same corpus, that avoids a replay.
+        given = {} if origin is None else initial_params(origin, self.stepper.blueprint.shapes, monitor)
+        shardings = self.stepper.shardings.params
+        placed = {
+            name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__)
+            for name, x in given.items()
+        }
+        return self.stepper.init(config.seed, placed), Progress()
+
+    def _resume(self) -> tuple[TrainState, Progress]:
+        note, optimizer, planned = (
+            self.job.monitor.note,
+            self.job.config.optimizer,
+            self.folder.record["steps"],
+        )
+        state, progress = read_state(self.folder.checkpoints, None, self.stepper.abstract_state, note)
+        require(
+            progress.step <= self.steps,
+            f"{self.folder.path} is at step {progress.step:,}, past the {self.steps:,} asked for; set another run_dir",
+        )
+        note(f"Resuming from the checkpoint of step {progress.step:,}.")
+        if planned != self.steps:
+            old, new = (
+                float(learning_rate(optimizer, progress.step, steps)) for steps in (planned, self.steps)
+            )
+            note(
+                f"The run now has {self.steps:,} steps, not {planned:,}, and its schedule follows the new "
+                f"length: the next learning rate is {new:.3g} instead of {old:.3g}."
+            )
+        return state, progress
+
+    def _describe(self) -> None:
+        job, mesh, layout = self.job, self.stepper.mesh, self.rows.layout
+        parameters = sum(shape.size for shape in self.stepper.blueprint.shapes.values())
+        job.monitor.note(
+            f"Model: {parameters:,} parameters in {self.execution.dtype} on {mesh.size} x {jax.devices()[0].device_kind} "
+            f"(data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}). Run folder: {self.folder.path}"
+        )
+        rows, corpus = job.config.train.rows_before(self.steps), job.corpus.statistics(layout)
+        passes = " and ".join(
+            f"{share * rows / sum(row_count(layout, block.tokens, block.documents) for _, block in blocks):,.2f}"
+            for blocks, share in job.corpus.strands
+        )
+        job.monitor.note(
+            f"Corpus: {corpus['documents']:,} documents, {corpus['tokens']:,} tokens, {corpus['rows']:,} rows "
+            f"({corpus['packing_efficiency']:.1%} full). {self.steps:,} steps take {rows * layout.length:,} tokens: "
+            f"{passes} passes over {'it' if len(job.corpus.strands) == 1 else 'its sources'}."
+        )
+        if corpus["validation"] is None:
+            job.monitor.note(
+                "No document is held out, so there is no evaluation; set data.validation to have one."
+            )

@@ -1,0 +1,1 @@
+"""The step, its sharding, optimizers and checkpoints."""

@@ -1,0 +1,70 @@
+"""What is known about accelerators, and the `compute` section of a config."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+SCAN_FROM_LAYERS = 8
+MEMORY_ADVICE = (
+    "These keep the result and need less: a higher train.microbatches, compute.remat=true, and (for the "
+    "optimizer's state) a higher mesh.fsdp. After those, lower data.length."
+)
+
+
+class Chip(NamedTuple):
+    flops: float  # Dense bfloat16, per second.
+    memory: float  # Bytes.
+
+
+GIB = 1 << 30
+# By a part of `device_kind`; the first match holds.
+CHIPS = {
+    "TPU v4": Chip(275e12, 32 * GIB),
+    "TPU v5 lite": Chip(197e12, 16 * GIB),
+    "TPU v5": Chip(459e12, 95 * GIB),
+    "TPU v6 lite": Chip(918e12, 32 * GIB),
+    "H100 PCIe": Chip(756e12, 80 * GIB),
+    "H100 NVL": Chip(835e12, 94 * GIB),
+    "H100": Chip(989e12, 80 * GIB),
+    "A100": Chip(312e12, 40 * GIB),
+}
+
+
+@dataclass(frozen=True)
+class ComputeConfig:
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    attention: Literal["auto", "xla"] = "auto"
+    remat: bool = False
+    scan: bool | None = None
+
+
+def chip_of(device: Any) -> Chip | None:
+    return next((chip for name, chip in CHIPS.items() if name in device.device_kind), None)
+
+
+def compute_dtype(name: str, device: Any) -> Any:
+    """For "auto", bfloat16 where the hardware has it. Before Ampere (a T4, a V100) it is emulated, slowly."""
+    if name != "auto":
+        return jnp.dtype(name)
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    native = device.platform == "tpu" or (
+        device.platform == "gpu" and not (major.isdigit() and int(major) < 8)
+    )
+    return jnp.dtype("bfloat16" if native else "float32")
+
+
+def peak_flops(device: Any, dtype: Any) -> float:
+    """The data sheet's figure where we have it, and otherwise what a large matrix product reaches now."""
+    if chip := chip_of(device):
+        return chip.flops
+    size = 1024 if device.platform == "cpu" else 8192
+    matrix, square = jax.device_put(jnp.ones((size, size), dtype), device), jax.jit(lambda x: x @ x)
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        square(matrix).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,90 @@
+"""Joining the other hosts of a job. Only local evidence of a cluster starts a look-up."""
+
+import glob
+import itertools
+import os
+from dataclasses import dataclass
+
+import jax
+
+from jax_mlm.errors import require
+from jax_mlm.monitor import Hosts
+
+BARRIER_MS = 7 * 24 * 3600 * 1000  # One host may wait for another's share of a corpus. Deaths are seen apart.
+_barrier_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class DistributedConfig:
+    coordinator: str | None = None
+    processes: int | None = None
+    process: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [value is not None for value in (self.coordinator, self.processes, self.process)]
+        require(all(given) or not any(given), "give coordinator (HOST:PORT), processes and process together")
+        require(
+            not any(given) or 0 <= (self.process or 0) < (self.processes or 0),
+            "process must be from 0 to processes - 1",
+        )
+
+
+def cluster_in_sight() -> bool:
+    """A launcher's variables for several tasks, or TPU chips in this machine."""
+    # SLURM_NTASKS alone is also set in a batch script that started only this one process.
+    if any(int(os.environ.get(name) or 1) > 1 for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")):
+        return True
+    platforms = os.environ.get("JAX_PLATFORMS")
+    if (platforms and "tpu" not in platforms) or os.environ.get("TPU_WORKER_HOSTNAMES") == "localhost":
+        return False
+    from jax._src import hardware_utils  # It reads the PCI bus; JAX has no public way short of starting.
+
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def join(config: DistributedConfig) -> Hosts:
+    """Must come before anything else touches a device."""
+    if not jax.distributed.is_initialized() and (config.coordinator or cluster_in_sight()):
+        # That service would take SIGTERM away from the loop, which agrees on a last step itself.
+        jax.config.update("jax_enable_preemption_service", False)
+        if config.coordinator:
+            loopback = config.coordinator.startswith(("127.", "localhost:"))
+            jax.distributed.initialize(
+                config.coordinator,
+                config.processes,
+                config.process,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=config.coordinator if loopback else None,
+            )
+        else:
+            _join_detected()
+    if jax.process_count() == 1:
+        return Hosts()
+    from orbax.checkpoint import multihost
+
+    wait = multihost.get_barrier_sync_fn()
+    return Hosts(
+        jax.process_index(),
+        jax.process_count(),
+        lambda name: wait(key=f"jax_mlm_{name}_{next(_barrier_numbers)}", timeout_ms=BARRIER_MS),
+    )
+
+
+def _join_detected() -> None:
+    """JAX gives each Slurm or MPI task one GPU; a task that is alone on its node should have them all."""
+    alone = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1" or (
+        os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
+    )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = len(visible.split(",")) if visible else len(glob.glob("/dev/nvidia[0-9]*"))
+    own = list(range(gpus)) if gpus and (alone or gpus == 1) else None
+    try:
+        jax.distributed.initialize(local_device_ids=own)
+    except (ValueError, RuntimeError):
+        # A notebook's single TPU host has no cluster to describe, or has used its devices already.
+        if (
+            "SLURM_STEP_NUM_TASKS" in os.environ
+            or "OMPI_COMM_WORLD_SIZE" in os.environ
+            or jax.process_count() > 1
+        ):
+            raise

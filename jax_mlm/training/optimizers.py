@@ -1,0 +1,63 @@
+"""Optimizers and learning-rate schedules."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jax_mlm.errors import require, require_at_least, require_share
+from jax_mlm.models.params import Params
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    kind: Literal["adamw", "adafactor"] = "adamw"
+    learning_rate: float = 1e-3
+    schedule: Literal["linear", "cosine", "wsd", "rsqrt"] = "wsd"
+    warmup_share: float = 0.05
+    warmup_steps: int | None = None
+    decay_share: float = 0.2
+    beta1: float = 0.9
+    beta2: float = 0.98
+    eps: float = 1e-6
+    weight_decay: float = 0.01
+    clip_norm: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "learning_rate", "warmup_steps", "weight_decay")
+        require_share(self, "warmup_share", "decay_share")
+        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "beta1 and beta2 must be at least 0 and below 1")
+        require(self.eps > 0, "eps must be above 0")
+        require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be above 0, or null for none")
+
+
+def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> jax.Array:
+    """The rate for `step` (from 0) of `steps`. Neither the first step nor the last is wasted at 0."""
+    warmup = round(config.warmup_share * steps) if config.warmup_steps is None else config.warmup_steps
+    if config.schedule == "rsqrt":  # As in T5, its warm-up is flat.
+        return config.learning_rate * jnp.sqrt(max(warmup, 1) / jnp.maximum(step + 1, max(warmup, 1)))
+    decay = round(config.decay_share * steps) if config.schedule == "wsd" else steps - warmup
+    left = jnp.clip((steps - step) / max(decay, 1), 0, 1)
+    if config.schedule == "cosine":
+        left = (1 - jnp.cos(jnp.pi * left)) / 2
+    return config.learning_rate * jnp.minimum((step + 1) / max(warmup, 1), left)
+
+
+def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Gives the direction to subtract; the step multiplies it by the learning rate."""
+
+    def matrices(params: Params) -> dict[str, bool]:
+        return {name: value.ndim > 1 for name, value in params.items()}
+
+    if config.kind == "adamw":
+        scale = [optax.scale_by_adam(config.beta1, config.beta2, config.eps)]
+    else:
+        scale = [
+            optax.scale_by_factored_rms(),
+            optax.clip_by_block_rms(1.0),
+            optax.scale_by_param_block_rms(),
+        ]
+    clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]
+    return optax.chain(*clip, *scale, optax.add_decayed_weights(config.weight_decay, matrices))

@@ -1,0 +1,171 @@
+"""The one training step, and its evaluating twin.
+
+Each device runs its own rows through all microbatches with no communication, so weights are gathered once
+a step and gradients are reduced once. Each term's weights are totalled over the global batch first, which
+makes the sum of the devices' and microbatches' gradients exactly the full batch's.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_mlm.batch import Batch, fold, row_keys
+from jax_mlm.models.config import Execution
+from jax_mlm.models.params import Blueprint, Params
+from jax_mlm.objectives.base import Arrays, Objective
+from jax_mlm.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
+from jax_mlm.training.sharding import AXES, BATCH_SPEC, sharded_axis, state_shardings, state_specs
+
+REPLICATED = PartitionSpec()
+# Streams of the run's seed. Evaluation ignores the seed, so that every run is scored on the same masks.
+INIT_STREAM, ROW_STREAM, EVALUATION_SEED = 0, 1, 0
+
+
+class TrainState(NamedTuple):
+    params: Params
+    optimizer: Any
+
+
+class Stepper:
+    """An objective, an optimizer and a mesh, as compiled functions.
+
+    Batches are `[microbatches, rows, ...]`. Statistics are sums over the global batch: the objective's own,
+    "loss/TERM" and "weight/TERM" for each term, and the counts "rows" and "tokens". A batch may carry
+    "votes", whose maximum over rows comes back: that is how hosts agree to save or stop at one step.
+    """
+
+    def __init__(
+        self, objective: Objective, execution: Execution, optimizer: OptimizerConfig, mesh: Mesh, steps: int
+    ) -> None:
+        self.objective, self.mesh, self.steps, self.config = objective, mesh, steps, optimizer
+        self.blueprint = Blueprint(objective.build, objective.model, execution)
+        self.optimizer = make_optimizer(optimizer)
+        shapes = self.blueprint.shapes
+        state = TrainState(shapes, jax.eval_shape(self.optimizer.init, shapes))
+        self.shardings = state_shardings(state, mesh)
+        self.abstract_state = jax.tree.map(
+            lambda x, sharding: x.update(sharding=sharding), state, self.shardings
+        )
+        self._specs = state_specs(shapes, mesh)
+        replicated = NamedSharding(mesh, REPLICATED)
+        self.init = jax.jit(self._init, out_shardings=self.shardings)
+        self.train = jax.jit(self._train, donate_argnums=0, out_shardings=(self.shardings, replicated))
+        self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED))
+
+    def _init(self, seed: jax.Array, given: Params) -> TrainState:
+        """A new state, made in place on the mesh, in which `given` parameters replace random ones."""
+        params = self.blueprint.init(jax.random.fold_in(jax.random.key(seed), INIT_STREAM)) | given
+        return TrainState(params, self.optimizer.init(params))
+
+    def _train(
+        self, state: TrainState, batch: Batch, seed: jax.Array, step: jax.Array, active: jax.Array
+    ) -> tuple[TrainState, Arrays]:
+        """Step `step` (from 0) on the first `active` microbatches; the others must be all padding."""
+        grads, totals = self.gradients(state.params, batch, seed, step / max(self.steps - 1, 1), active)
+        rate, norm = learning_rate(self.config, step, self.steps), optax.tree.norm(grads)
+        direction, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
+        updated = TrainState(optax.tree.add_scale(state.params, -rate, direction), optimizer)
+        finite = jnp.isfinite(norm + sum(totals[f"loss/{term}"] for term in self.objective.coefficients))
+        state = optax.tree.where(finite, updated, state)
+        if "votes" in batch:
+            totals["votes"] = batch["votes"].max((0, 1))
+        return state, totals | {"learning_rate": rate, "grad_norm": norm, "finite": finite}
+
+    def gradients(
+        self, params: Params, batch: Batch, seed: Any, progress: Any, active: Any
+    ) -> tuple[Params, Arrays]:
+        """The gradient of the global batch's loss, sharded like `params`, and the statistics."""
+        return self._per_device(self._gradients, 3, (self._specs, REPLICATED))(
+            params, batch, seed, progress, active
+        )
+
+    def _per_device(self, function: Callable[..., Any], extra: int, out_specs: Any) -> Callable[..., Any]:
+        in_specs = (self._specs, BATCH_SPEC, *[REPLICATED] * extra)
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+    def _gradients(
+        self, shards: Params, batch: Batch, seed: jax.Array, progress: jax.Array, active: jax.Array
+    ) -> tuple[Params, Arrays]:
+        prepared, counts = self._prepare(
+            batch, jax.random.fold_in(jax.random.key(seed), ROW_STREAM), progress
+        )
+
+        def loss(params: Params, microbatch: tuple) -> tuple[jax.Array, Arrays]:
+            totals = self._forward(params, microbatch, training=True)
+            terms = self.objective.coefficients.items()
+            return sum(
+                c * totals[f"loss/{t}"] / jnp.maximum(counts[f"weight/{t}"], 1) for t, c in terms
+            ), totals
+
+        gradient = partial(jax.grad(loss, has_aux=True), self._gather(shards))
+        grads, totals = _accumulate(gradient, prepared, active)
+        return self._scatter(grads), jax.lax.psum(totals, AXES) | counts
+
+    def _evaluate(self, shards: Params, batch: Batch, surprisal: jax.Array) -> Arrays:
+        """The statistics without dropout, and the "text_labels" totalled under `surprisal [vocabulary]`."""
+        prepared, counts = self._prepare(batch, jax.random.key(EVALUATION_SEED), None)
+        forward = partial(self._forward, self._gather(shards), training=False)
+        totals = _accumulate(forward, prepared, len(batch["index"]))
+        labels = prepared[0]["text_labels"]
+        totals["unigram_loss"] = jnp.where(labels >= 0, surprisal[jnp.maximum(labels, 0)], 0).sum()
+        totals["unigram_tokens"] = (labels >= 0).sum()
+        return jax.lax.psum(totals, AXES) | counts
+
+    def _prepare(self, batch: Batch, key: jax.Array, progress: jax.Array | None) -> tuple[tuple, Arrays]:
+        """This device's (inputs, weights, model keys), each `[microbatches, rows, ...]`, and global counts."""
+        leading = batch["index"].shape[:2]
+        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+        keys = row_keys(key, rows["index"])
+        inputs, weights = self.objective.prepare(fold(keys, 0), rows, progress)
+        counts = {f"weight/{term}": weight.sum(dtype=jnp.float32) for term, weight in weights.items()}
+        real = rows["segments"] > 0
+        counts |= {"tokens": real.sum(), "rows": real.any(-1).sum()}
+        prepared = jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), (inputs, weights, fold(keys, 1)))
+        return prepared, jax.lax.psum(counts, AXES)
+
+    def _forward(self, params: Params, microbatch: tuple, training: bool) -> Arrays:
+        inputs, weights, keys = microbatch
+        losses, statistics = self.objective.losses(self.blueprint.bind(params), inputs, keys, training)
+        return statistics | {f"loss/{term}": (losses[term] * weights[term]).sum() for term in weights}
+
+    def _gather(self, shards: Params) -> Params:
+        def gather(name: str) -> jax.Array:
+            axis = sharded_axis(self.blueprint.shapes[name].shape, self.mesh)
+            return (
+                shards[name]
+                if axis is None
+                else jax.lax.all_gather(shards[name], "fsdp", axis=axis, tiled=True)
+            )
+
+        return {name: gather(name) for name in shards}
+
+    def _scatter(self, grads: Params) -> Params:
+        def scatter(grad: jax.Array) -> jax.Array:
+            axis = sharded_axis(grad.shape, self.mesh)
+            if axis is None:
+                return jax.lax.psum(grad, AXES)
+            return jax.lax.psum(
+                jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True), "data"
+            )
+
+        return jax.tree.map(scatter, grads)
+
+
+def _accumulate(function: Callable[[Any], Any], microbatches: Any, active: Any) -> Any:
+    """Sums `function` over the first `active` microbatches. A traced bound lets a batch ramp compile once."""
+    function = jax.jit(function)  # Traced once for both uses below.
+
+    def run(number: Any) -> Any:
+        return function(jax.tree.map(lambda x: x[number], microbatches))
+
+    if len(jax.tree.leaves(microbatches)[0]) == 1:
+        return run(0)
+    zeros = optax.tree.zeros_like(jax.eval_shape(run, 0))
+    return jax.lax.fori_loop(0, active, lambda number, total: optax.tree.add(total, run(number)), zeros)

@@ -1,0 +1,8 @@
+"""`python train.py [CONFIG] [key=value ...]`, the same as `jax-mlm train`."""
+
+import sys
+
+from jax_mlm.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
