@@ -8,11 +8,9 @@ import uuid
 from typing import Any
 
 import fsspec
-from etils import epath
+from etils.epath import Path as Path
 
 from jax_mlm.errors import InputError, require
-
-Path = epath.Path
 
 
 def is_remote(path: str | os.PathLike) -> bool:

@@ -41,7 +41,7 @@ class Tokenizer:
             known = [name for name in ((roles or {}).get(role), *names) if name and self.id(name) is not None]
             if known:
                 self.roles[role] = known[0]
-        ids = {role: backend.token_to_id(name) for role, name in self.roles.items()}
+        ids: dict[str, Any] = {role: backend.token_to_id(name) for role, name in self.roles.items()}
         sentinels: list[int] = []
         while (sentinel := self.id(f"<extra_id_{len(sentinels)}>")) is not None:
             sentinels.append(sentinel)
@@ -87,9 +87,7 @@ class Tokenizer:
         splits_words = len(set(self._literal.encode("a b", add_special_tokens=False).word_ids)) > 1
         breaks = re.compile(f"[{_UNSPACED}]" if splits_words else rf"[{_UNSPACED}]|\s")
         documents = []
-        for text, encoding in zip(
-            texts, self._literal.encode_batch(texts, add_special_tokens=False), strict=True
-        ):
+        for text, encoding in zip(texts, self._literal.encode_batch(texts, add_special_tokens=False), strict=True):
             ids = np.array(encoding.ids, np.int32)
             starts = np.diff(np.array(encoding.word_ids, np.int64), prepend=-1) != 0
             if len(ids) and not (splits_words and text.isascii()) and breaks.search(text):
@@ -101,20 +99,14 @@ class Tokenizer:
         """A Unigram model can reach "</s>" as an ordinary piece; this writes it character by character."""
         model, pieces = self.backend.model, [[i] for i in ids.tolist()]
         for at in np.flatnonzero(self._controls[ids]):
-            pieces[at] = [
-                token.id for letter in model.id_to_token(ids[at]) for token in model.tokenize(letter)
-            ]
-        flags = [
-            start and n == 0 for start, piece in zip(starts, pieces, strict=True) for n in range(len(piece))
-        ]
+            pieces[at] = [token.id for letter in model.id_to_token(ids[at]) for token in model.tokenize(letter)]
+        flags = [start and n == 0 for start, piece in zip(starts, pieces, strict=True) for n in range(len(piece))]
         return np.fromiter(chain(*pieces), np.int32), np.array(flags, bool)
 
     def closed_by_eos(self) -> "Tokenizer":
         """A copy that only appends the end-of-sequence token, as an encoder-decoder's inputs have it."""
         copy, eos = tokenizers.Tokenizer.from_str(self.backend.to_str()), self.roles["eos"]
-        copy.post_processor = processors.TemplateProcessing(
-            f"$A {eos}", f"$A {eos} $B {eos}", [(eos, self.id(eos))]
-        )
+        copy.post_processor = processors.TemplateProcessing(f"$A {eos}", f"$A {eos} $B {eos}", [(eos, self.id(eos))])
         return Tokenizer(copy, self.roles)
 
     def save(self, folder: Path, **settings: Any) -> None:
@@ -172,9 +164,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     for name in FILES[2:]:
         settings |= read_json(folder / name) if (folder / name).exists() else {}
     named = {role: settings.get(f"{role}_token") for role in USUAL_NAMES}
-    roles = {
-        role: name["content"] if isinstance(name, dict) else name for role, name in named.items() if name
-    }
+    roles = {role: name["content"] if isinstance(name, dict) else name for role, name in named.items() if name}
     try:
         text = path.read_bytes().decode("utf-8-sig")
         backend = _wordpiece(text, settings) if path.suffix == ".txt" else tokenizers.Tokenizer.from_str(text)

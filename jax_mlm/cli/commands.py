@@ -48,7 +48,8 @@ def train(args: Namespace, monitor: Monitor) -> Result:
     if run.metrics and run.metrics[job.objective.text_loss] is not None:
         name = job.objective.text_loss
         lines.append(
-            f"Held-out {name.replace('_', ' ')} {run.metrics[name]:.3f}, against a unigram loss of {run.metrics['unigram_loss']:.3f}"
+            f"Held-out {name.replace('_', ' ')} {run.metrics[name]:.3f}, "
+            f"against a unigram loss of {run.metrics['unigram_loss']:.3f}"
         )
     return {
         "run_dir": run.folder,
@@ -94,9 +95,7 @@ def plan(args: Namespace, monitor: Monitor) -> Result:
             f"{result['hours']:,.1f} hours for {result['steps']:,} steps, if utilisation is {result['utilisation']:.0%}"
         )
     if "collectives" in result:
-        rows["collectives"] = (
-            ", ".join(f"{count} {name}" for name, count in result["collectives"].items()) or "none"
-        )
+        rows["collectives"] = ", ".join(f"{count} {name}" for name, count in result["collectives"].items()) or "none"
         rows["attention"] = "Splash" if result["splash"] else "XLA"
     return result, _table(rows)
 
@@ -116,8 +115,7 @@ def fill(args: Namespace, monitor: Monitor) -> Result:
 
     masks = load(args.model, step=args.step).fill(args.text, args.top_k)
     blocks = [
-        "\n".join([f"Mask {n}", *(f"  {c.score:6.1%}  {c.text}" for c in mask)])
-        for n, mask in enumerate(masks, 1)
+        "\n".join([f"Mask {n}", *(f"  {c.score:6.1%}  {c.text}" for c in mask)]) for n, mask in enumerate(masks, 1)
     ]
     return [[asdict(candidate) for candidate in mask] for mask in masks], "\n".join(blocks)
 
@@ -130,9 +128,7 @@ def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[s
     from jax_mlm.runs.streaming import text_chunks
 
     require(bool(args.texts) != bool(args.input), "give either texts or --input PATH")
-    source = args.input and Source(
-        args.input, field=args.field, documents=args.documents, encoding=args.encoding
-    )
+    source = args.input and Source(args.input, field=args.field, documents=args.documents, encoding=args.encoding)
     chunks = text_chunks(source, monitor) if source else [args.texts]
     model = load(args.model, step=args.step, dtype=args.dtype)
 

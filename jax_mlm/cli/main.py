@@ -40,9 +40,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             command.add_argument("model", metavar="MODEL", help=_MODEL)
             command.add_argument("--step", type=int, help="a run's kept step (default: the newest)")
     commands["plan"].add_argument("--target", required=True, help="a slice, such as v5e-64")
-    commands["plan"].add_argument(
-        "--utilisation", type=float, default=0.4, help="for the hours (default: 0.4)"
-    )
+    commands["plan"].add_argument("--utilisation", type=float, default=0.4, help="for the hours (default: 0.4)")
     commands["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder")
     commands["fill"].add_argument("text", metavar="TEXT")
     commands["fill"].add_argument("--top-k", type=int, default=5, help="candidates per mask (default: 5)")

@@ -48,7 +48,5 @@ def _file_docstrings(path: pathlib.Path) -> Iterator[str]:
         return
     for node in pending:
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            yield (
-                inspect.cleandoc(ast.get_docstring(node, clean=False) or "").encode(errors="ignore").decode()
-            )
+            yield (inspect.cleandoc(ast.get_docstring(node, clean=False) or "").encode(errors="ignore").decode())
         pending += [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt)]

@@ -50,9 +50,7 @@ class DataConfig(ReadOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.train, "train names no source")
-        require(
-            len({source.weight is None for source in self.train}) == 1, "give every source a weight, or none"
-        )
+        require(len({source.weight is None for source in self.train}) == 1, "give every source a weight, or none")
         require(all(source.weight is None for source in self.validation), "validation sources take no weight")
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
         require_at_least(self, 8, "length")

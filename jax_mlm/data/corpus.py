@@ -44,11 +44,7 @@ class Workshop:
     monitor: Monitor
 
     def tokenizer(self, sources: Sequence[OpenSource], size: int, holdout: float) -> Tokenizer:
-        folder = (
-            self.root
-            / "tokenizers"
-            / digest([FORMAT, [source.fingerprint for source in sources], size, holdout])
-        )
+        folder = self.root / "tokenizers" / digest([FORMAT, [source.fingerprint for source in sources], size, holdout])
         if self.hosts.leads and not (folder / "tokenizer.json").exists():
             sample = sample_text(sources, min(size * SAMPLE_PER_ENTRY, MAX_SAMPLE), holdout, self.monitor)
             self.monitor.note(f"Training a tokenizer on {sum(map(len, sample)):,} characters.")
@@ -87,9 +83,7 @@ class Corpus:
 
     @property
     def validation_blocks(self) -> list[Shelved]:
-        return _shelved(self._training, held_out=True) + _shelved(
-            self.caches[len(self._training) :], held_out=False
-        )
+        return _shelved(self._training, held_out=True) + _shelved(self.caches[len(self._training) :], held_out=False)
 
     @property
     def strands(self) -> list[tuple[list[Shelved], float]]:
@@ -97,10 +91,7 @@ class Corpus:
         weights = [source.weight for source in self.config.train if source.weight]
         if not weights:
             return [(self.training_blocks, 1.0)]
-        return [
-            (_shelved([cache], False), w / sum(weights))
-            for cache, w in zip(self._training, weights, strict=True)
-        ]
+        return [(_shelved([cache], False), w / sum(weights)) for cache, w in zip(self._training, weights, strict=True)]
 
     def training_rows(self, layout: RowLayout, seed: int) -> Rows:
         window = self.config.shuffle_blocks
@@ -126,9 +117,7 @@ class Corpus:
         return -np.log(chances).astype(np.float32)
 
     def statistics(self, layout: RowLayout) -> dict[str, Any]:
-        passed_over = {
-            name: sum(getattr(cache, name) for cache in self.caches) for name in ("empty", "broken")
-        }
+        passed_over = {name: sum(getattr(cache, name) for cache in self.caches) for name in ("empty", "broken")}
         validation = _statistics(self.validation_blocks, layout) if self.validation_blocks else None
         return _statistics(self.training_blocks, layout) | passed_over | {"validation": validation}
 
@@ -138,9 +127,7 @@ class Corpus:
         for source, cache in zip(self.config.train + self.config.validation, self.caches, strict=True):
             own = [note + f" ({count} files)" * (count > 1) for note, count in cache.notes.items()]
             own += [
-                f"{n:,} {kind} record(s) skipped"
-                for kind, n in (("empty", cache.empty), ("broken", cache.broken))
-                if n
+                f"{n:,} {kind} record(s) skipped" for kind, n in (("empty", cache.empty), ("broken", cache.broken)) if n
             ]
             tokens, unknown, size = (
                 sum(getattr(b, n) for b in cache.blocks) for n in ("tokens", "unknown", "text_bytes")
@@ -160,8 +147,7 @@ def _shelved(caches: Sequence[Cache], held_out: bool) -> list[Shelved]:
 
 def _statistics(blocks: Sequence[Shelved], layout: RowLayout) -> dict[str, Any]:
     documents, tokens, size, unknown = (
-        sum(getattr(block, name) for _, block in blocks)
-        for name in ("documents", "tokens", "text_bytes", "unknown")
+        sum(getattr(block, name) for _, block in blocks) for name in ("documents", "tokens", "text_bytes", "unknown")
     )
     counts = np.array([(block.tokens, block.documents) for _, block in blocks]).T
     rows = int(row_count(layout, *counts).sum())

@@ -85,9 +85,7 @@ class Window:
         text_at = at + len(layout.prefix)
 
         batch = empty_rows(layout, len(low))
-        tokens, segments, word_starts = (
-            batch[name].reshape(-1) for name in ("tokens", "segments", "word_starts")
-        )
+        tokens, segments, word_starts = (batch[name].reshape(-1) for name in ("tokens", "segments", "word_starts"))
         within = _ranges(size)
         source = np.repeat(self.sources[document] + begin - self.starts[document], size) + within
         target = np.repeat(text_at, size) + within

@@ -31,9 +31,7 @@ def lot(text: str) -> float:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) / (1 << 48)
 
 
-def sample_text(
-    sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor
-) -> list[str]:
+def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor) -> list[str]:
     """About `characters` of training text, drawn evenly from up to `SAMPLE_PARTS` parts across the corpus."""
     parts = [part for source in sources for part in source.parts]
     parts = parts[:: -(-len(parts) // SAMPLE_PARTS) or 1]
@@ -110,9 +108,7 @@ class Preparation:
     def _finished(self, part: int) -> bool:
         if not self._receipt(part).exists():
             return False
-        return all(
-            self._receipt(part, shard).exists() for shard in range(read_json(self._receipt(part))["shards"])
-        )
+        return all(self._receipt(part, shard).exists() for shard in range(read_json(self._receipt(part))["shards"]))
 
     def _write_shard(self, part: int, shard: int, texts: list[str]) -> None:
         encoded = []
@@ -129,17 +125,13 @@ class Preparation:
                     write_block(path, [encoded[i] for i in chosen], held_out, size, self.tokenizer.unknown_id)
                 )
         empty = len(texts) - sum(block.documents for block in blocks)
-        write_json(
-            self._receipt(part, shard), {"empty": empty, "blocks": [asdict(block) for block in blocks]}
-        )
+        write_json(self._receipt(part, shard), {"empty": empty, "blocks": [asdict(block) for block in blocks]})
 
     def _collect(self) -> Cache:
         try:
             with ThreadPoolExecutor(32) as pool:
                 parts = list(pool.map(read_json, map(self._receipt, range(len(self.source.parts)))))
-                paths = [
-                    self._receipt(n, shard) for n, part in enumerate(parts) for shard in range(part["shards"])
-                ]
+                paths = [self._receipt(n, shard) for n, part in enumerate(parts) for shard in range(part["shards"])]
                 shards = list(pool.map(read_json, paths))
         except FileNotFoundError:
             require(False, f"{self.folder} is not shared by all hosts: set data.cache_dir to a bucket")

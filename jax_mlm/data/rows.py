@@ -38,9 +38,7 @@ def take_grouped(layout: RowLayout, groups: np.ndarray, take: Callable[[int, np.
 
 
 class ShuffledRows:
-    def __init__(
-        self, blocks: Sequence[Shelved], layout: RowLayout, seed: Sequence[int], window: int
-    ) -> None:
+    def __init__(self, blocks: Sequence[Shelved], layout: RowLayout, seed: Sequence[int], window: int) -> None:
         self.blocks, self.layout, self.seed, self.window = blocks, layout, seed, window
         counts = np.array([(block.tokens, block.documents) for _, block in blocks])
         self._rows = row_count(layout, counts[:, 0], counts[:, 1])
@@ -59,9 +57,7 @@ class ShuffledRows:
             window = np.searchsorted(starts, within[chosen], "right") - 1
             windows[chosen] = epoch * self._windows + window
             within[chosen] -= starts[window]
-        return take_grouped(
-            self.layout, windows, lambda window, chosen: self._window(window).rows(within[chosen])
-        )
+        return take_grouped(self.layout, windows, lambda window, chosen: self._window(window).rows(within[chosen]))
 
     def _make_plan(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
         """Each window's blocks, and its first row."""
@@ -80,9 +76,7 @@ class ShuffledRows:
     def _make_window(self, number: int) -> Window:
         blocks = [read.result() for read in self._reads(number)]
         self._reads(number + 1)
-        return Window(
-            blocks, self.layout, np.random.RandomState([*self.seed, *divmod(number, self._windows)])
-        )
+        return Window(blocks, self.layout, np.random.RandomState([*self.seed, *divmod(number, self._windows)]))
 
 
 class MixedRows:

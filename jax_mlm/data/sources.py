@@ -19,7 +19,6 @@ from jax_mlm.monitor import Monitor
 from jax_mlm.storage import Path, digest, stamp
 
 PART_BYTES = 64 << 20
-PART_RECORDS = 100_000
 SMALL_FILE = 1 << 20  # Several text files of this size are documents; larger ones hold documents.
 
 
@@ -62,15 +61,10 @@ def open_source(source: Source, monitor: Monitor, default_unit: str | None = Non
         return OpenSource(source.path, [Part(1, lambda tally: python_documents())], digest(version), version)
     if names_tfds(source.path):
         split = TfdsSplit(source.path, monitor)
-        ranges = [
-            (start, min(start + PART_RECORDS, split.size)) for start in range(0, split.size, PART_RECORDS)
-        ]
-        parts = [
-            Part(stop - start, partial(_read_tfds, source, split, start, stop)) for start, stop in ranges
-        ]
+        parts = [Part(shard.take, partial(_read_tfds, source, split, shard)) for shard in split.shards]
         folder = Path(split.builder.data_dir)
         identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, options]
-        return OpenSource(source.path, parts, digest(identity), f"{split.size:,} records")
+        return OpenSource(source.path, parts, digest(identity), f"{sum(part.size for part in parts):,} records")
     return _open_files(source, options, default_unit)
 
 
@@ -79,13 +73,9 @@ def _open_files(source: Source, options: dict[str, Any], unit: str | None) -> Op
     notes = []
     if left_out:
         names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
-        notes.append(
-            f"left out {len(left_out)} file(s) that are hidden, notices or of unknown format: {names}"
-        )
+        notes.append(f"left out {len(left_out)} file(s) that are hidden, notices or of unknown format: {names}")
     if not files:
-        raise MissingSourceError(
-            "; ".join([f"{source.path}: no such file, or no file to read there", *notes])
-        )
+        raise MissingSourceError("; ".join([f"{source.path}: no such file, or no file to read there", *notes]))
     with ThreadPoolExecutor(16) as pool:
         stats = list(pool.map(stamp, files))
     sizes = [size for size, _ in stats]
@@ -96,9 +86,7 @@ def _open_files(source: Source, options: dict[str, Any], unit: str | None) -> Op
             parts.append(Part(total, partial(_read_files, source, files[start:stop], unit)))
             start, total = stop, 0
     fingerprint = digest([list(map(str, files)), stats, options])
-    return OpenSource(
-        source.path, parts, fingerprint, f"{len(files):,} file(s) of {sum(sizes):,} bytes", notes
-    )
+    return OpenSource(source.path, parts, fingerprint, f"{len(files):,} file(s) of {sum(sizes):,} bytes", notes)
 
 
 def _read_files(source: Source, files: list[Path], unit: str | None, tally: Tally) -> Iterator[str]:
@@ -106,9 +94,7 @@ def _read_files(source: Source, files: list[Path], unit: str | None, tally: Tall
         yield from read_texts(File(path, source, tally), unit)
 
 
-def _read_tfds(source: Source, split: TfdsSplit, start: int, stop: int, tally: Tally) -> Iterator[str]:
-    for text in texts_of(
-        File(Path(split.builder.data_dir), source, tally), split.records(start, stop), "record"
-    ):
+def _read_tfds(source: Source, split: TfdsSplit, shard: Any, tally: Tally) -> Iterator[str]:
+    for text in texts_of(File(Path(shard.filename), source, tally), split.records(shard), "record"):
         tally.bytes_read += 1
         yield text

@@ -1,7 +1,9 @@
 """TensorFlow Datasets, named as `tfds:NAME[/CONFIG][:VERSION][@SPLIT]` or `tfds:FOLDER[@SPLIT]`."""
 
 import importlib.util
+import itertools
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from jax_mlm.errors import InputError, require
@@ -19,22 +21,26 @@ def names_tfds(path: str) -> bool:
     return (folder / "dataset_info.json").exists() and (folder / "features.json").exists()
 
 
+def has_tensorflow() -> bool:
+    return importlib.util.find_spec("tensorflow") is not None
+
+
 class TfdsSplit:
-    """A split, or a slice of one, whose records are read by range."""
+    """A split, or a slice of one, as the parts of files that it covers."""
 
     def __init__(self, path: str, monitor: Monitor) -> None:
         name, _, split = path.removeprefix(PREFIX).partition("@")
         self.split = split or "train"
         try:
             self.builder = _builder(name, monitor)
-            self.size: int = self.builder.info.splits[self.split].num_examples
+            self.shards = self.builder.info.splits[self.split].file_instructions
         except InputError:
             raise
         except Exception as error:  # TFDS raises many kinds, from KeyError to AssertionError.
             raise InputError(f"{path}: {str(error).strip().splitlines()[0][:500]}") from error
         self.format = getattr(self.builder.info.file_format, "value", "tfrecord")
         require(
-            self.format != "tfrecord" or importlib.util.find_spec("tensorflow"),
+            self.format != "tfrecord" or has_tensorflow(),
             f"{path} is stored as TFRecord, which needs TensorFlow: install the `tfrecord` extra",
         )
         require(
@@ -42,28 +48,35 @@ class TfdsSplit:
             f"{path}: ArrayRecord cannot be read from gs://; mount the bucket, or prepare it as Parquet",
         )
 
-    def records(self, start: int, stop: int) -> Iterator[tuple[int, Any]]:
-        """(number from 1, features) for this range of the split."""
-        if self.format == "tfrecord":
-            yield from enumerate(self._tfrecords(start, stop), start + 1)
-            return
-        source = self.builder.as_data_source(self.split)
-        for first in range(start, stop, READ_BATCH):
-            yield from enumerate(source.__getitems__(range(first, min(first + READ_BATCH, stop))), first + 1)
+    def records(self, shard: Any) -> Iterator[tuple[int, Any]]:
+        """(number in its file, features) for one of `shards`."""
+        # Not as_data_source: its Parquet reader ignores a slice's offsets.
+        read = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}[self.format]
+        chosen = itertools.islice(enumerate(read(shard.filename), 1), shard.skip, shard.skip + shard.take)
+        return ((number, self.builder.info.features.deserialize_example_np(raw)) for number, raw in chosen)
 
-    def _tfrecords(self, start: int, stop: int) -> Iterator[Any]:
-        import tensorflow as tf
-        import tensorflow_datasets as tfds
 
-        for kind in ("GPU", "TPU"):  # TensorFlow would otherwise claim the accelerator's memory.
-            tf.config.set_visible_devices([], kind)
-        in_order = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
-        return (
-            self.builder.as_dataset(self.split, read_config=in_order)
-            .skip(start)
-            .take(stop - start)
-            .as_numpy_iterator()
-        )
+def _array_records(path: str) -> Iterator[bytes]:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    with closing(ArrayRecordReader(path)) as reader:
+        for first in range(0, reader.num_records(), READ_BATCH):
+            yield from reader.read(first, min(first + READ_BATCH, reader.num_records()))
+
+
+def _parquet_records(path: str) -> Iterator[bytes]:
+    import pyarrow.parquet
+
+    with as_path(path).open("rb") as file:
+        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(READ_BATCH):
+            yield from batch.column(0).to_pylist()
+
+
+def _tfrecords(path: str) -> Iterator[bytes]:
+    import tensorflow as tf
+
+    tf.config.set_visible_devices([], "GPU")  # TensorFlow would otherwise claim its memory.
+    return tf.data.TFRecordDataset(path).as_numpy_iterator()
 
 
 def _builder(name: str, monitor: Monitor) -> Any:

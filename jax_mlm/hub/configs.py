@@ -25,9 +25,7 @@ def import_config(theirs: dict[str, Any]) -> ModelConfig:
     )
     family = FAMILIES[str(kind)]
     for key, value in family.assumed.items():
-        require(
-            theirs.get(key, value) == value, f"{key}={theirs.get(key)!r} is not supported, only {value!r}"
-        )
+        require(theirs.get(key, value) == value, f"{key}={theirs.get(key)!r} is not supported, only {value!r}")
     ours = family.fixed | {name: theirs.get(key, default) for name, (key, default) in family.keys.items()}
     ours["init"] = {"t5": "fan_in", "modernbert": "depth_scaled"}.get(str(kind), "fixed")
     if kind in ROBERTAS:
@@ -43,7 +41,8 @@ def import_config(theirs: dict[str, Any]) -> ModelConfig:
         ours["tied_output"] = ours["tied_output"] and theirs.get("scale_decoder_outputs", True)
         ours["attention_dropout"] = ours["dropout"]
     require(ours["activation"] in _OUR_ACTIVATIONS, f"the activation {ours['activation']!r} is not supported")
-    return ModelConfig(**ours | {"activation": _OUR_ACTIVATIONS[ours["activation"]]})
+    ours["activation"] = _OUR_ACTIVATIONS[ours["activation"]]
+    return ModelConfig(**ours)
 
 
 def _modern_options(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
@@ -73,9 +72,7 @@ def classifier_of(kind: str, config: ModelConfig, labels: tuple[str, ...], pooli
     """The head that transformers puts on this family; with no `pooling`, the one that labels tokens."""
     if kind == "modernbert":
         return ClassifierConfig(labels, pooling, config.activation, norm=True)
-    return ClassifierConfig(
-        labels, pooling, pooling and ("gelu" if kind == "electra" else "tanh"), norm=False
-    )
+    return ClassifierConfig(labels, pooling, pooling and ("gelu" if kind == "electra" else "tanh"), norm=False)
 
 
 def family_of(config: ModelConfig, heads: Heads, known: str | None = None) -> str:
@@ -100,9 +97,7 @@ def export_config(kind: str, config: ModelConfig, heads: Heads, vocabulary: Voca
     family, ours = FAMILIES[kind], asdict(config)
     ours["head_size"] = None if config.head_width * config.heads == config.width else config.head_width
     ours["embedding_width"] = None if config.table_width == config.width else config.table_width
-    needed = family.fixed | (
-        {} if kind in ROBERTAS or config.positions != "learned" else {"position_offset": 0}
-    )
+    needed = family.fixed | ({} if kind in ROBERTAS or config.positions != "learned" else {"position_offset": 0})
     for name, value in needed.items():
         require(
             ours[name] == value,

@@ -190,7 +190,7 @@ MODERNBERT = Family(
 
 
 def _t5_stack(stack: str, branches: dict[str, str]) -> dict[str, str]:
-    names = {}
+    names: dict[str, str] = {}
     for n, (ours, theirs) in enumerate(branches.items()):
         parts = {"query": "q", "key": "k", "value": "v", "output": "o"}
         parts = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if ours == "mlp" else parts
@@ -224,9 +224,7 @@ T5 = Family(
     assumed={},
     body={"embeddings.tokens": "shared.weight", "output": "lm_head.weight"}
     | _t5_stack("encoder", {"attention": "SelfAttention", "mlp": "DenseReluDense"})
-    | _t5_stack(
-        "decoder", {"attention": "SelfAttention", "cross": "EncDecAttention", "mlp": "DenseReluDense"}
-    ),
+    | _t5_stack("decoder", {"attention": "SelfAttention", "cross": "EncDecAttention", "mlp": "DenseReluDense"}),
     tied=dict.fromkeys(
         ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"], "shared.weight"
     ),

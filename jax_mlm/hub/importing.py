@@ -39,9 +39,7 @@ def import_model(name: str) -> Pretrained:
     )
     pooling, limit = _sentence_settings(repository)
     limit = limit or repository.json("tokenizer_config.json").get("model_max_length") or config.max_positions
-    model = Pretrained(
-        name, config, heads, params, tokenizer, int(min(limit, config.max_positions)), pooling, kind
-    )
+    model = Pretrained(name, config, heads, params, tokenizer, int(min(limit, config.max_positions)), pooling, kind)
     if repository.folder and repository.file(f"{GENERATOR_FOLDER}/config.json"):
         return replace(model, generator=import_model(str(repository.folder / GENERATOR_FOLDER)))
     return model
@@ -58,9 +56,7 @@ def _heads(theirs: dict[str, Any], config: ModelConfig, tensors: Tensors) -> Hea
         labels = theirs.get("id2label") or {str(i): f"LABEL_{i}" for i in range(theirs.get("num_labels", 2))}
         pooling = "mean" if kind == "modernbert" and theirs.get("classifier_pooling") == "mean" else "first"
         names = tuple(labels[key] for key in sorted(labels, key=int))
-        return Heads(
-            classifier=classifier_of(kind, config, names, None if "ForToken" in architecture else pooling)
-        )
+        return Heads(classifier=classifier_of(kind, config, names, None if "ForToken" in architecture else pooling))
     family = FAMILIES[kind]
     return Heads(tokens=has(family.tokens) or "ForMaskedLM" in architecture, detector=has(family.detector))
 
@@ -78,9 +74,7 @@ def _sentence_settings(repository: Repository) -> tuple[Pooling | None, int | No
         ), settings.get("max_seq_length")
     pooling = repository.json(f"{modules[1]['path']}/config.json")
     modes = pooling.get("pooling_mode") or [
-        key.removeprefix("pooling_mode_")
-        for key, on in pooling.items()
-        if key.startswith("pooling_mode_") and on
+        key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on
     ]
     mode = modes if isinstance(modes, str) else "+".join(modes)
     ours: Any = (POOLING_MODES | {"cls": "first", "mean": "mean", "max": "max"}).get(mode)
@@ -90,6 +84,4 @@ def _sentence_settings(repository: Repository) -> tuple[Pooling | None, int | No
     if (prompt and not pooling.get("include_prompt", True)) or extras.get("truncate_dim"):
         refusal = "include_prompt=false and truncate_dim are not implemented"
     lowercase = bool(settings.get("do_lower_case"))
-    return Pooling(ours or "mean", len(kinds) == 3, lowercase, prompt, refusal), settings.get(
-        "max_seq_length"
-    )
+    return Pooling(ours or "mean", len(kinds) == 3, lowercase, prompt, refusal), settings.get("max_seq_length")

@@ -41,12 +41,12 @@ class Repository:
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-            if self._known_absent(name):
+            # A mirror's 404 lacks the header by which the client tells a missing file from a failed request.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if (status == 404 and name != "config.json") or self._known_absent(name):
                 return None
             reason = str(error).strip().splitlines()[0]
-            raise InputError(
-                f"{self.name} is no folder here, and the Hub did not give it: {reason}"
-            ) from error
+            raise InputError(f"{self.name} is no folder here, and the Hub did not give it: {reason}") from error
 
     def _known_absent(self, name: str) -> bool:
         """Offline, the Hub's cache still remembers which files a model lacks."""

@@ -56,14 +56,9 @@ def _plain(family: Family, name: str) -> str:
     return name.removeprefix(f"{family.trunk}.")
 
 
-def import_weights(
-    family: Family, config: ModelConfig, heads: Heads, shapes: Params, tensors: Tensors
-) -> Params:
+def import_weights(family: Family, config: ModelConfig, heads: Heads, shapes: Params, tensors: Tensors) -> Params:
     """Our parameters from `plain_names` tensors."""
-    places = {
-        our: p._replace(name=_plain(family, p.name))
-        for our, p in _places(family, config, heads, shapes).items()
-    }
+    places = {our: p._replace(name=_plain(family, p.name)) for our, p in _places(family, config, heads, shapes).items()}
     wanted, tensors = {place.name for place in places.values()}, dict(tensors)
     for alias, name in family.tied.items():
         if alias in wanted:  # transformers 5 may leave T5's own output matrix tied.
@@ -100,6 +95,5 @@ def export_weights(family: Family, config: ModelConfig, heads: Heads, params: Pa
         tensor = np.asarray(params[our])[: config.vocab_size if our in _BY_TOKEN else None]
         blocks[place.name][place.part] = tensor.T if place.transposed else tensor
     return {
-        name: np.ascontiguousarray(np.concatenate([parts[n] for n in sorted(parts)]))
-        for name, parts in blocks.items()
+        name: np.ascontiguousarray(np.concatenate([parts[n] for n in sorted(parts)])) for name, parts in blocks.items()
     }

@@ -10,9 +10,7 @@ from jax_mlm.masking.checks import as_ids, check_count
 from jax_mlm.masking.selection import first_positions
 
 
-def gather_masked(
-    hidden: ArrayLike, labels: ArrayLike, max_selected: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def gather_masked(hidden: ArrayLike, labels: ArrayLike, max_selected: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Moves each row's labelled positions to the front, so that only they meet the vocabulary projection.
 
     Give `mask_tokens` the same `max_selected`: a row with more labels keeps only its first ones.

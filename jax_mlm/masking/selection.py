@@ -27,7 +27,7 @@ def lowest(scores: jax.Array, candidates: jax.Array, budget: ArrayLike, *, split
         return (candidates & (scores < cut)).sum(-1, keepdims=True)
 
     def try_bit(index: jax.Array, cut: jax.Array) -> jax.Array:
-        raised = cut | (jnp.uint32(1 << 31) >> index.astype(jnp.uint32))
+        raised = cut | (jnp.uint32(1 << 31) >> jnp.asarray(index, jnp.uint32))
         return jnp.where(count_below(raised) <= budget, raised, cut)
 
     # The first round is outside the loop, so the carry has the inputs' shape and shard_map type.

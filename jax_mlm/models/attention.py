@@ -39,9 +39,7 @@ class Pattern:
     dropout_keys: jax.Array | None = None
 
     def places(self) -> jax.Array:
-        return (
-            jnp.arange(self.query_segments.shape[1])[None] if self.query_index is None else self.query_index
-        )
+        return jnp.arange(self.query_segments.shape[1])[None] if self.query_index is None else self.query_index
 
     def offsets(self) -> jax.Array:
         """Key index minus query index, `[rows or 1, queries, keys]`."""
@@ -72,9 +70,7 @@ def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
     return jnp.where(kept, x / (1 - rate), 0)
 
 
-def xla_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, dense: Attend | None = None
-) -> jax.Array:
+def xla_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, dense: Attend | None = None) -> jax.Array:
     """Attention whose memory grows linearly with length, and its time too under a window.
 
     Args:
@@ -143,9 +139,7 @@ def _banded(
         query_segments=as_rows(_blocks(pattern.query_segments, block)),
         key_segments=with_margins(pattern.key_segments, -1),
         query_index=reach + jnp.arange(block)[None],
-        dropout_keys=None
-        if keys is None
-        else jax.vmap(lambda x: jax.random.split(x, queries.shape[1]))(keys).ravel(),
+        dropout_keys=None if keys is None else jax.vmap(lambda x: jax.random.split(x, queries.shape[1]))(keys).ravel(),
     )
     out = dense(as_rows(queries), with_margins(k), with_margins(v), band)
     return out.reshape(q.shape[0], -1, *q.shape[2:])[:, : q.shape[1]]

@@ -23,9 +23,7 @@ class ElectraPair(nnx.Module):
         self.generator, self.token_head = Stack(small), TokenHead(small)
         self.embedding_delta = _zeroed(Embeddings(build)) if disentangled else None
 
-    def propose(
-        self, tokens: jax.Array, segments: jax.Array, keep: jax.Array, keys: jax.Array | None
-    ) -> jax.Array:
+    def propose(self, tokens: jax.Array, segments: jax.Array, keep: jax.Array, keys: jax.Array | None) -> jax.Array:
         """The generator's logits `[rows, K, padded vocabulary]` at `keep [rows, K]`."""
         hidden = self.generator(self.embeddings(tokens, segments), segments, keys, keep=keep)
         return self.token_head.projection(self.embeddings.tokens[...]).padded_logits(self.token_head(hidden))

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DetectorHead, Projection, TokenHead
+from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DetectorHead, TokenHead
 from jax_mlm.models.layers import Builder
+from jax_mlm.models.projection import Projection
 from jax_mlm.models.stack import Embeddings, Stack
 
 

@@ -8,9 +8,7 @@ from jax_mlm.models.attention import DENSE_LIMIT
 from jax_mlm.models.config import ModelConfig
 
 
-def stack_flops(
-    config: ModelConfig, length: int, kept: int | None = None, source: int | None = None
-) -> float:
+def stack_flops(config: ModelConfig, length: int, kept: int | None = None, source: int | None = None) -> float:
     """`kept` positions leave the last layer. With a `source` length, the stack is the decoder."""
     inner = config.heads * config.head_width
     projection = config.width * inner

@@ -7,39 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_mlm.losses import masked_cross_entropy
-from jax_mlm.models.attention import HIDDEN, matmul
 from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm
-
-
-class Projection:
-    """Scores features against a `[padded vocabulary, width]` table. It owns no parameter."""
-
-    def __init__(self, table: jax.Array, bias: jax.Array | None, vocab_size: int) -> None:
-        self.table, self.vocab_size = table, vocab_size
-        self.bias = jnp.where(jnp.arange(len(table)) < vocab_size, 0.0 if bias is None else bias, HIDDEN)
-
-    def padded_logits(self, features: jax.Array) -> jax.Array:
-        """Float32 `[..., padded vocabulary]`, in which the padding has no probability."""
-        flat = features.reshape(-1, features.shape[-1]).astype(self.table.dtype)
-        logits = matmul("nd,vd->nv", flat, self.table, jnp.float32) + self.bias
-        return logits.reshape(*features.shape[:-1], -1)
-
-    def logits(self, features: jax.Array) -> jax.Array:
-        """Float32 `[..., vocabulary]`."""
-        return self.padded_logits(features)[..., : self.vocab_size]
-
-    def score(self, features: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The loss at each of `labels [...]`, and whether the label was the first choice."""
-        logits = self.padded_logits(features.reshape(-1, features.shape[-1]))
-        losses, right = score_logits(logits, labels.ravel())
-        return losses.reshape(labels.shape), right.reshape(labels.shape)
-
-
-def score_logits(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`Projection.score` for logits `[..., vocabulary]` that are already made."""
-    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
-    return masked_cross_entropy(logits, labels, reduction="none"), (labels >= 0) & (chosen >= logits.max(-1))
+from jax_mlm.models.projection import Projection
 
 
 class TokenHead(nnx.Module):
@@ -56,7 +25,7 @@ class TokenHead(nnx.Module):
         return self.norm(ACTIVATIONS[self.config.activation](self.dense(hidden)))
 
     def projection(self, table: jax.Array) -> Projection:
-        return Projection(table.astype(self.dtype), self.bias[...], self.config.vocab_size)
+        return Projection(table, self.bias[...], self.config.vocab_size, self.dtype)
 
 
 class DetectorHead(nnx.Module):
@@ -107,8 +76,6 @@ def pool(hidden: jax.Array, owners: jax.Array, count: int, mode: str) -> jax.Arr
     if mode == "max":
         return jax.ops.segment_max(hidden, owners, count)
     if mode == "first":
-        return hidden[
-            jnp.minimum(jax.ops.segment_min(jnp.arange(len(owners)), owners, count), len(owners) - 1)
-        ]
+        return hidden[jnp.minimum(jax.ops.segment_min(jnp.arange(len(owners)), owners, count), len(owners) - 1)]
     sizes = jax.ops.segment_sum(jnp.ones(len(owners)), owners, count)
     return jax.ops.segment_sum(hidden, owners, count) / jnp.maximum(sizes, 1)[:, None]

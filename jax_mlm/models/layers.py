@@ -19,6 +19,7 @@ from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.positions import rotate
 
 INIT_STD = 0.02
+Memory = tuple[jax.Array, ...]  # Keys and values.
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -110,22 +111,20 @@ class Attention(nnx.Module):
         inner, scale = config.heads * config.head_width, config.head_width**-0.5
         self.heads, self.attend = config.heads, build.execution.attention
         # A model that does not scale its scores starts with the scale in its query weights.
-        self.scale, gain = (scale, 1.0) if config.scale_attention else (1.0, scale)
-        self.query = Linear(build, config.width, inner, gain=gain)
+        self.scale: float = scale if config.scale_attention else 1.0
+        self.query = Linear(build, config.width, inner, gain=scale / self.scale)
         self.key = Linear(build, config.width, inner)
         self.value = Linear(build, config.width, inner)
         self.output = Linear(build, inner, config.width, writes_residual=True)
 
-    def memory(self, x: jax.Array, angles: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    def memory(self, x: jax.Array, angles: jax.Array | None = None) -> Memory:
         """Keys and values, each `[rows, length, heads, size]`, of `x [rows, length, width]`."""
         return rotate(self._by_head(self.key(x)), angles), self._by_head(self.value(x))
 
-    def mix(
-        self, x: jax.Array, memory: tuple[jax.Array, ...], pattern: Pattern, angles: jax.Array | None = None
-    ) -> jax.Array:
+    def mix(self, x: jax.Array, memory: Memory, pattern: Pattern, angles: jax.Array | None = None) -> jax.Array:
         """What `x [rows, queries, width]` reads from `memory`, before the output projection."""
         q = rotate(self._by_head(self.query(x)), angles) * self.scale
-        return self.attend(q, *memory, pattern).reshape(*x.shape[:2], -1)
+        return self.attend(q, memory[0], memory[1], pattern).reshape(*x.shape[:2], -1)
 
     def _by_head(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:2], self.heads, -1)
@@ -181,7 +180,7 @@ class Layer(nnx.Module):
         self,
         x: jax.Array,
         mixed: jax.Array,
-        cross: tuple[tuple[jax.Array, ...], Pattern] | None,
+        cross: tuple[Memory, Pattern] | None,
         keys: jax.Array | None,
     ) -> jax.Array:
         """Everything after self-attention has mixed its values."""

@@ -26,9 +26,7 @@ def renamed(params: Params, **modules: str) -> Params:
 class Blueprint:
     """A module's structure, split once. It makes parameters, and puts a module around them inside `jit`."""
 
-    def __init__(
-        self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution
-    ) -> None:
+    def __init__(self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution) -> None:
         self._make = lambda key: make(Builder(config, execution, nnx.Rngs(params=key)))
         self._graph, state = nnx.split(nnx.eval_shape(lambda: self._make(jax.random.key(0))))
         self._tree = jax.tree.structure(state)
@@ -42,4 +40,4 @@ class Blueprint:
         return parameters(self._make(key))
 
     def bind(self, params: Params) -> Any:
-        return nnx.merge(self._graph, self._tree.unflatten([params[name] for name in self.shapes]))
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, [params[name] for name in self.shapes]))

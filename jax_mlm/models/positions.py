@@ -40,6 +40,4 @@ def relative_bias(table: jax.Array, offsets: jax.Array, max_distance: int, causa
     if not causal:
         buckets += count * (offsets > 0)
     # A product, not a gather, whose gradient would be a slow scatter.
-    return jnp.einsum(
-        "...qkn,nh->...hqk", jax.nn.one_hot(buckets, table.shape[0]), table, precision="highest"
-    )
+    return jnp.einsum("...qkn,nh->...hqk", jax.nn.one_hot(buckets, table.shape[0]), table, precision="highest")

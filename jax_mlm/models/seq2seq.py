@@ -6,11 +6,9 @@ from flax import nnx
 
 from jax_mlm.batch import fold
 from jax_mlm.models.attention import Pattern
-from jax_mlm.models.heads import Projection
-from jax_mlm.models.layers import Builder
+from jax_mlm.models.layers import Builder, Memory
+from jax_mlm.models.projection import Projection
 from jax_mlm.models.stack import Embeddings, Stack
-
-Memory = tuple[jax.Array, ...]
 
 
 class EncoderDecoder(nnx.Module):
@@ -49,7 +47,7 @@ class EncoderDecoder(nnx.Module):
     def projection(self) -> Projection:
         config = self.config
         table = self.embeddings.tokens[...] * config.width**-0.5 if config.tied_output else self.output[...]
-        return Projection(table.astype(self.dtype), None, config.vocab_size)
+        return Projection(table, None, config.vocab_size, self.dtype)
 
     def generate(
         self, tokens: jax.Array, segments: jax.Array, forced: jax.Array, pad_id: int, eos_id: int
@@ -85,16 +83,12 @@ class EncoderDecoder(nnx.Module):
         """The hidden state `[rows, width]` after `token [rows]`, and the cache with its keys and values."""
         one = jnp.ones((len(token), 1), jnp.int32)
         # The causal mask hides the part of the cache that is not yet written.
-        pattern = self.decoder.pattern(
-            one, jnp.ones(cache[0][0].shape[:2], jnp.int32), jnp.full((1, 1), step)
-        )
+        pattern = self.decoder.pattern(one, jnp.ones(cache[0][0].shape[:2], jnp.int32), jnp.full((1, 1), step))
         x, updated = self.embeddings(token[:, None], one), []
         for layer, stored, source in zip(self.decoder.layers, cache, sources, strict=True):
             inner = layer.enter(layer.attention_norm, x)
             fresh = layer.attention.memory(inner)
-            updated.append(
-                tuple(old.at[:, step].set(new[:, 0]) for old, new in zip(stored, fresh, strict=True))
-            )
+            updated.append(tuple(old.at[:, step].set(new[:, 0]) for old, new in zip(stored, fresh, strict=True)))
             mixed = layer.attention.mix(inner, updated[-1], pattern)
             x = layer.finish(x, mixed, (source, Pattern(one, segments)), None)
         norm = self.decoder.final_norm

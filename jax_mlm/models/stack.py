@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jax_mlm.batch import fold, segment_positions
@@ -31,11 +32,10 @@ class Embeddings(nnx.Module):
         """`[rows, length]` ids to `[rows, length, embedding width]`. A traced id past the table gives NaN."""
         config = self.config
         if not isinstance(tokens, jax.core.Tracer):
-            wrong = tokens[(tokens < 0) | (tokens >= config.vocab_size)]
-            require(
-                not wrong.size, f"token ids {wrong[:3]} are outside the vocabulary of {config.vocab_size}"
-            )
-        x = jnp.take(self.tokens[...], tokens, 0)
+            wrong = np.setdiff1d(tokens, np.arange(config.vocab_size))
+            require(not wrong.size, f"token ids {wrong[:3]} are outside the vocabulary of {config.vocab_size}")
+        known = (tokens >= 0) & (tokens < config.vocab_size)
+        x = jnp.take(self.tokens[...], jnp.where(known, tokens, config.padded_vocab), 0)
         if config.positions == "learned":
             require(
                 tokens.shape[-1] <= config.max_positions,
@@ -58,9 +58,7 @@ class Stack(nnx.Module):
             self.relative_bias = build.normal((config.relative_buckets, config.heads), config.width**-0.5)
         normed = pre_norm and config.embedding_norm and not projected
         count = config.decoder_layers if decoder else config.layers
-        self.layers = nnx.List(
-            Layer(build, normed_input=normed and i == 0, cross=decoder) for i in range(count)
-        )
+        self.layers = nnx.List(Layer(build, normed_input=normed and i == 0, cross=decoder) for i in range(count))
         self.final_norm = Norm(build, config.width) if pre_norm else None
 
     def __call__(
@@ -89,9 +87,7 @@ class Stack(nnx.Module):
             bases = {config.rotary_base, config.local_rotary_base}
             angles = {base: rotary_angles(positions, config.head_width, base) for base in sorted(bases)}
 
-        def run(
-            layer: Layer, x: jax.Array, like: int, number: int | jax.Array, keep: jax.Array | None
-        ) -> jax.Array:
+        def run(layer: Layer, x: jax.Array, like: int, number: int | jax.Array, keep: jax.Array | None) -> jax.Array:
             reach = config.reach(like)
             apply = partial(
                 layer,
@@ -125,9 +121,7 @@ class Stack(nnx.Module):
         if config.positions == "relative":
             table, distance = self.relative_bias[...], config.relative_max_distance
             bias = partial(relative_bias, table, max_distance=distance, causal=self.causal)
-        return Pattern(
-            query_segments, key_segments, query_index, reach, self.causal, bias, config.attention_dropout
-        )
+        return Pattern(query_segments, key_segments, query_index, reach, self.causal, bias, config.attention_dropout)
 
     @property
     def _period(self) -> int:
@@ -136,8 +130,10 @@ class Stack(nnx.Module):
     def _scanned(self, spare_last: bool) -> range:
         """The layers that run as a loop over whole groups, each group one period of the attention kinds."""
         start = int(self.layers[0].attention_norm is None)
-        # Taking the last layer out of a longer group would unroll the whole group.
-        groups = (len(self.layers) - start - (spare_last and self._period == 1)) // self._period
+        # Taking the last layer out of a longer group unrolls the whole group. Only dropout makes that
+        # necessary, since its masks are drawn in the shape of what the layer computes.
+        spare_last &= self._period == 1 or self.config.dropout > 0 or self.config.attention_dropout > 0
+        groups = (len(self.layers) - start - spare_last) // self._period
         return range(start, start + groups * self._period) if self.execution.scan and groups > 1 else range(0)
 
     def _scan(self, run: Callable[..., jax.Array], x: jax.Array, scanned: range) -> jax.Array:

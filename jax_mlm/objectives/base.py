@@ -51,7 +51,7 @@ class Objective(ABC):
 
     @abstractmethod
     def losses(self, model: Any, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
-        """Each term's unreduced losses, in its weights' shape, and statistics that add up over batches."""
+        """Each term's loss summed under its weights, and statistics that add up over batches."""
 
     @abstractmethod
     def flops_per_row(self) -> float:

@@ -14,8 +14,8 @@ from jax_mlm.masking.replace import replace_tokens
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.electra import ElectraPair
 from jax_mlm.models.flops import stack_flops, token_head_flops
-from jax_mlm.models.heads import score_logits
 from jax_mlm.models.layers import Builder
+from jax_mlm.models.projection import label_scores
 from jax_mlm.objectives.base import Arrays, ratio
 from jax_mlm.objectives.masked import EVALUATION_RATE, MaskedObjective, Masking
 
@@ -39,18 +39,14 @@ class ElectraConfig(Masking):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(
-            self, 1, "generator_layers", "generator_width", "generator_heads", "generator_mlp_width"
-        )
+        require_at_least(self, 1, "generator_layers", "generator_width", "generator_heads", "generator_mlp_width")
         require_at_least(self, 0, "discriminator_weight", "temperature")
 
     def generator(self, model: ModelConfig) -> ModelConfig:
         """The discriminator's architecture, by default at the same depth and a quarter of the width."""
         width = self.generator_width or max(model.width // 4, 1)
         heads = self.generator_heads or max(model.heads * width // model.width, 1)
-        require(
-            width % heads == 0, f"generator_width ({width}) must be a multiple of generator_heads ({heads})"
-        )
+        require(width % heads == 0, f"generator_width ({width}) must be a multiple of generator_heads ({heads})")
         return replace(
             model,
             layers=self.generator_layers or model.layers,
@@ -67,9 +63,7 @@ class ElectraObjective(MaskedObjective):
     text_loss = "generator_loss"
     config: ElectraConfig
 
-    def __init__(
-        self, config: ElectraConfig, model: ModelConfig, vocabulary: Vocabulary, length: int
-    ) -> None:
+    def __init__(self, config: ElectraConfig, model: ModelConfig, vocabulary: Vocabulary, length: int) -> None:
         super().__init__(config, model, vocabulary, length)
         self.generator = config.generator(model)
         self.coefficients["replaced"] = config.discriminator_weight
@@ -83,25 +77,21 @@ class ElectraObjective(MaskedObjective):
         return inputs, weights | {"replaced": batch["segments"] > 0}
 
     def losses(self, model: Any, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
-        tokens, segments, labels, keep = (
-            inputs[name] for name in ("tokens", "segments", "text_labels", "keep")
-        )
+        tokens, segments, labels, keep = (inputs[name] for name in ("tokens", "segments", "text_labels", "keep"))
         dropout_keys, real = keys if training else None, segments > 0
 
         def sample(key: jax.Array, *row: jax.Array) -> tuple[jax.Array, jax.Array]:
             return replace_tokens(key, *row[:3], positions=row[3], temperature=self.config.temperature)
 
         proposals = model.propose(tokens, segments, keep, fold(dropout_keys, 0))
-        token_losses, right = score_logits(proposals, labels)
+        token_losses, right, _ = label_scores(proposals, labels)
         corrupted, replaced = jax.vmap(sample)(fold(keys, 1), tokens, labels, proposals, keep)
         logits = model.detect(corrupted, segments, fold(dropout_keys, 2))
-        bins = jnp.clip(jnp.floor((logits / AUC_RANGE + 1) * (AUC_BINS / 2)), 0, AUC_BINS - 1).astype(
-            jnp.int32
-        )
+        bins = jnp.clip(jnp.floor((logits / AUC_RANGE + 1) * (AUC_BINS / 2)), 0, AUC_BINS - 1).astype(jnp.int32)
         histogram = jnp.zeros((2, AUC_BINS)).at[replaced.astype(jnp.int32), bins].add(real)
         losses = {
-            "tokens": token_losses,
-            "replaced": replaced_token_loss(logits, replaced, real, reduction="none"),
+            "tokens": token_losses.sum(),
+            "replaced": replaced_token_loss(logits, replaced, real, reduction="sum"),
         }
         return losses, {"right": right.sum(), "histogram": histogram}
 

@@ -87,14 +87,10 @@ class MaskedObjective(Objective):
         inputs = {"tokens": tokens, "segments": batch["segments"], "text_labels": labels, "keep": positions}
         return inputs, {"tokens": labels != IGNORE_INDEX}
 
-    def losses(
-        self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool
-    ) -> tuple[Arrays, Arrays]:
-        hidden = model(
-            inputs["tokens"], inputs["segments"], keys=keys if training else None, keep=inputs["keep"]
-        )
-        losses, right = model.projection().score(model.token_head(hidden), inputs["text_labels"])
-        return {"tokens": losses}, {"right": right.sum()}
+    def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+        hidden = model(inputs["tokens"], inputs["segments"], keys=keys if training else None, keep=inputs["keep"])
+        scores = model.projection().score(model.token_head(hidden), inputs["text_labels"])
+        return {"tokens": scores.total}, {"right": scores.right.sum()}
 
     def flops_per_row(self) -> float:
         slots = self.slots(self.config)

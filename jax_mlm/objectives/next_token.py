@@ -22,9 +22,7 @@ class NextTokenConfig:
 
 
 class NextTokenObjective(Objective):
-    def __init__(
-        self, config: NextTokenConfig, model: ModelConfig, vocabulary: Vocabulary, length: int
-    ) -> None:
+    def __init__(self, config: NextTokenConfig, model: ModelConfig, vocabulary: Vocabulary, length: int) -> None:
         super().__init__(model, vocabulary, length)
         require(model.causal, "next-token prediction needs model.causal=true, or the model sees its answers")
 
@@ -40,12 +38,10 @@ class NextTokenObjective(Objective):
         labels = jnp.where(scored, following, IGNORE_INDEX)
         return {"tokens": tokens, "segments": segments, "text_labels": labels}, {"tokens": scored}
 
-    def losses(
-        self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool
-    ) -> tuple[Arrays, Arrays]:
+    def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
         hidden = model(inputs["tokens"], inputs["segments"], keys=keys if training else None)
-        losses, right = model.projection().score(model.token_head(hidden), inputs["text_labels"])
-        return {"tokens": losses}, {"right": right.sum()}
+        scores = model.projection().score(model.token_head(hidden), inputs["text_labels"])
+        return {"tokens": scores.total}, {"right": scores.right.sum()}
 
     def flops_per_row(self) -> float:
         return 3 * (stack_flops(self.model, self.length) + token_head_flops(self.model, self.length))

@@ -23,9 +23,7 @@ _KINDS: dict[str, tuple[Callable[..., Objective], list[tuple[str, str]]]] = {
 }
 
 
-def make_objective(
-    config: ObjectiveConfig, model: ModelConfig, vocabulary: Vocabulary, length: int
-) -> Objective:
+def make_objective(config: ObjectiveConfig, model: ModelConfig, vocabulary: Vocabulary, length: int) -> Objective:
     make, needs = _KINDS[config.kind]
     for role, description in needs:
         require(

@@ -32,13 +32,9 @@ class SpanCorruptionConfig:
 class SpanCorruptionObjective(Objective):
     text_loss = "span_loss"
 
-    def __init__(
-        self, config: SpanCorruptionConfig, model: ModelConfig, vocabulary: Vocabulary, length: int
-    ) -> None:
+    def __init__(self, config: SpanCorruptionConfig, model: ModelConfig, vocabulary: Vocabulary, length: int) -> None:
         super().__init__(model, vocabulary, length)
-        require(
-            model.decoder_layers, "span corruption needs model.decoder_layers; start from t5_tiny or t5_base"
-        )
+        require(model.decoder_layers, "span corruption needs model.decoder_layers; start from t5_tiny or t5_base")
         raw_length, self.target_length = span_lengths(length, rate=config.rate, mean_span=config.mean_span)
         spans = span_counts(raw_length, config.rate, config.mean_span)[1]
         require(
@@ -56,40 +52,32 @@ class SpanCorruptionObjective(Objective):
         pad, eos, sentinels = self.vocabulary.pad, self.vocabulary.eos, self.vocabulary.sentinels
         assert eos is not None
         rate, mean_span = self.config.rate, self.config.mean_span
-        corrupt = partial(
-            corrupt_spans, sentinel_ids=sentinels, eos_id=eos, pad_id=pad, rate=rate, mean_span=mean_span
-        )
+        corrupt = partial(corrupt_spans, sentinel_ids=sentinels, eos_id=eos, pad_id=pad, rate=rate, mean_span=mean_span)
         tokens, targets = jax.vmap(corrupt)(keys, batch["tokens"])
         inputs = {
             "tokens": tokens,
             "segments": (tokens != pad).astype(jnp.int32),
             "previous": jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=pad),
             "labels": jnp.where(targets == pad, IGNORE_INDEX, targets),
-            "text_labels": jnp.where(
-                jnp.isin(targets, jnp.array([pad, eos, *sentinels])), IGNORE_INDEX, targets
-            ),
+            "text_labels": jnp.where(jnp.isin(targets, jnp.array([pad, eos, *sentinels])), IGNORE_INDEX, targets),
         }
         return inputs, {"tokens": targets != pad}
 
-    def losses(
-        self, model: EncoderDecoder, inputs: Arrays, keys: jax.Array, training: bool
-    ) -> tuple[Arrays, Arrays]:
+    def losses(self, model: EncoderDecoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
         dropout_keys, in_span = keys if training else None, inputs["text_labels"] != IGNORE_INDEX
         encoded = model(inputs["tokens"], inputs["segments"], keys=dropout_keys)
         hidden = model.decode(encoded, inputs["segments"], inputs["previous"], keys=dropout_keys)
-        losses, right = model.projection().score(hidden, inputs["labels"])
+        total, losses, right = model.projection().score(hidden, inputs["labels"])
         spans = {
             "right": (right & in_span).sum(),
             "span_loss": (losses * in_span).sum(),
             "span_tokens": in_span.sum(),
         }
-        return {"tokens": losses}, spans
+        return {"tokens": total}, spans
 
     def flops_per_row(self) -> float:
         model, targets = self.model, self.target_length
-        decoder = (
-            stack_flops(model, targets, source=self.length) + 2 * targets * model.width * model.vocab_size
-        )
+        decoder = stack_flops(model, targets, source=self.length) + 2 * targets * model.width * model.vocab_size
         return 3 * (stack_flops(model, self.length) + decoder)
 
     def summarise(self, totals: dict[str, Any]) -> dict[str, float]:

@@ -24,9 +24,7 @@ def bucket(length: int, limit: int | None = None) -> int:
     return size if limit is None else min(size, limit)
 
 
-def pack(
-    encodings: Sequence[Any], budget: int, limit: int, pad_id: int
-) -> Iterator[tuple[list[int], Packed]]:
+def pack(encodings: Sequence[Any], budget: int, limit: int, pad_id: int) -> Iterator[tuple[list[int], Packed]]:
     """Batches of about `budget` places, or of one row, with the numbers of the texts in each.
 
     The longest text left sets a batch's length, and each row takes the longest texts that still fit.

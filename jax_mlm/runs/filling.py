@@ -39,13 +39,9 @@ class Filler:
             module = blueprint.bind(params)
             return jax.nn.softmax(module.logits(module(tokens, segments, keep=keep)))[0]
 
-        def after(
-            params: Params, tokens: jax.Array, segments: jax.Array, previous: jax.Array, at: int
-        ) -> jax.Array:
+        def after(params: Params, tokens: jax.Array, segments: jax.Array, previous: jax.Array, at: int) -> jax.Array:
             module = blueprint.bind(params)
-            return jax.nn.softmax(
-                module.logits(module.decode(module(tokens, segments), segments, previous)[0, at])
-            )
+            return jax.nn.softmax(module.logits(module.decode(module(tokens, segments), segments, previous)[0, at]))
 
         def generate(params: Params, tokens: jax.Array, segments: jax.Array, forced: jax.Array) -> jax.Array:
             return blueprint.bind(params).generate(tokens, segments, forced, vocabulary.pad, vocabulary.eos)
@@ -94,9 +90,7 @@ class Filler:
 
     def _rows(self, texts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
         length = bucket(max(map(len, texts)), self.pretrained.config.max_positions)
-        return _padded(texts, length, self.vocabulary.pad), _padded(
-            [[1] * len(ids) for ids in texts], length, 0
-        )
+        return _padded(texts, length, self.vocabulary.pad), _padded([[1] * len(ids) for ids in texts], length, 0)
 
     def _fill_spans(self, ids: list[int], sentinels: list[int], top_k: int) -> list[list[Candidate]]:
         """Each gap is filled after the best spans of the gaps before it."""
@@ -123,9 +117,7 @@ class Filler:
         for start in range(0, len(order), rows):
             chosen = order[start : start + rows]
             inputs = self._rows([texts[i] for i in chosen] + [[]] * (rows - len(chosen)))
-            generated = np.asarray(
-                self._generate(self.params, *inputs, np.full((rows, max_tokens), -1, np.int32))
-            )
+            generated = np.asarray(self._generate(self.params, *inputs, np.full((rows, max_tokens), -1, np.int32)))
             for i, ids in zip(chosen, generated.tolist(), strict=False):
                 outputs[i] = self.tokenizer.decode(
                     t for t in ids if t not in (self.vocabulary.pad, self.vocabulary.eos)

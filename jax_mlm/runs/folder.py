@@ -88,7 +88,8 @@ class RunFolder:
         require(not differences, self.refusal("; ".join(differences[:6])))
 
     def refusal(self, difference: str) -> str:
-        return f"{self.path} holds a different run: {difference}. Set another run_dir, or go on from its weights with init_from"
+        advice = "Set another run_dir, or go on from its weights with init_from"
+        return f"{self.path} holds a different run: {difference}. {advice}"
 
     def write(self, config: RunConfig, tokenizer: Tokenizer, record: dict[str, Any]) -> None:
         if not self.started:

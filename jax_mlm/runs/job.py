@@ -58,9 +58,7 @@ class Job:
         elif self.resumed and config.init_from and config.init_from == self.resumed.config.init_from:
             config = resolve(self.settings, as_settings(self.resumed.config))
         if self._named_tokenizer is not None:
-            config = replace(
-                config, model=replace(config.model, vocab_size=self._named_tokenizer.vocabulary.size)
-            )
+            config = replace(config, model=replace(config.model, vocab_size=self._named_tokenizer.vocabulary.size))
         if self.resumed:
             self.resumed.check_same_run(config)
         return config
@@ -104,8 +102,7 @@ class Job:
         data = self.config.data
         shares = [holdout_share(data)] * len(data.train) + [0.0] * len(data.validation)
         return [
-            self._prepare(n, *pair)
-            for n, pair in enumerate(zip(data.train + data.validation, shares, strict=True))
+            self._prepare(n, *pair) for n, pair in enumerate(zip(data.train + data.validation, shares, strict=True))
         ]
 
     @cached_property
@@ -130,16 +127,16 @@ class Job:
             opened = self._open(source)
         except MissingSourceError:
             cache = (
-                Cache.open(self.workshop.folder(stored["cache"]))
-                if stored and stored["path"] == source.path
-                else None
+                Cache.open(self.workshop.folder(stored["cache"])) if stored and stored["path"] == source.path else None
             )
             if cache is None or stored is None:
                 raise
             self.monitor.note(f"{source.path} is gone; its cached tokens are used.")
             return cache, stored
         if self.resumed and stored:
-            change = f"{source.path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
+            change = (
+                f"{source.path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
+            )
             require(opened.extent == stored["extent"], self.resumed.refusal(change))
         cache = self.workshop.cache(opened, self.tokenizer, holdout)
         if self.resumed and stored:

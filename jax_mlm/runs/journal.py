@@ -48,9 +48,7 @@ class Journal:
         progress.tokens += tokens
         progress.flops += flops
         progress.seconds += seconds
-        self._timed = added(
-            self._timed, {"seconds": seconds, "waited": self.waited, "tokens": tokens, "flops": flops}
-        )
+        self._timed = added(self._timed, {"seconds": seconds, "waited": self.waited, "tokens": tokens, "flops": flops})
         self.restart_clock()
         if totals["finite"]:
             self.skipped_in_a_row, self._window = 0, added(self._window, totals)
@@ -63,9 +61,7 @@ class Journal:
     def _skip(self) -> None:
         self.progress.skipped += 1
         self.skipped_in_a_row += 1
-        self.monitor.note(
-            f"Step {self.progress.step} was not finite and is skipped ({self.progress.skipped} so far)."
-        )
+        self.monitor.note(f"Step {self.progress.step} was not finite and is skipped ({self.progress.skipped} so far).")
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise TrainingError(
                 f"{self.skipped_in_a_row} steps in a row were not finite, up to step {self.progress.step}. Start "
@@ -74,24 +70,18 @@ class Journal:
 
     def _show(self, loss: float, seconds: float, tokens: int) -> None:
         now = {"loss": loss, "seconds": seconds, "tokens": tokens}
-        recent = self._recent = {
-            name: 0.9 * self._recent.get(name, value) + 0.1 * value for name, value in now.items()
-        }
+        recent = self._recent = {name: 0.9 * self._recent.get(name, value) + 0.1 * value for name, value in now.items()}
         step = self.progress.step
         left = timedelta(seconds=round((self.steps - step) * recent["seconds"]))
         speed = recent["tokens"] / recent["seconds"]
-        detail = (
-            f"step {step:,}/{self.steps:,}  loss {recent['loss']:.3f}  {speed:,.0f} tokens/s  {left} left"
-        )
+        detail = f"step {step:,}/{self.steps:,}  loss {recent['loss']:.3f}  {speed:,.0f} tokens/s  {left} left"
         self.monitor.progress("Training", step, self.steps, detail)
 
     def _log(self, learning_rate: float) -> None:
         window, timed = self._window, self._timed
         line: Line = {"loss": None}
         if window:
-            line = summarise(self.objective, window) | {
-                "grad_norm": float(window["grad_norm"] / window["finite"])
-            }
+            line = summarise(self.objective, window) | {"grad_norm": float(window["grad_norm"] / window["finite"])}
         line |= {
             "learning_rate": learning_rate,
             "tokens_per_second": float(timed["tokens"] / timed["seconds"]),

@@ -22,9 +22,7 @@ def load(model: str | os.PathLike, *, step: int | None = None, dtype: str = "flo
         step: one of a run's kept steps, instead of the newest.
         dtype: "float32", "bfloat16", or "auto" for bfloat16 where the device has it.
     """
-    require(
-        dtype in ("auto", "float32", "bfloat16"), f"dtype must be auto, float32 or bfloat16, got {dtype!r}"
-    )
+    require(dtype in ("auto", "float32", "bfloat16"), f"dtype must be auto, float32 or bfloat16, got {dtype!r}")
     return Model(read_model(os.fspath(model), step, Monitor()), dtype)
 
 

@@ -63,9 +63,7 @@ def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
                 write_bytes(path, f"{owner} {time.time()}".encode())
 
     if seen := read():
-        note(
-            f"Waiting up to {BEAT_SECONDS * EXPIRY_BEATS:.0f} s to see whether the last trainer in {folder} is alive."
-        )
+        note(f"Waiting up to {BEAT_SECONDS * EXPIRY_BEATS:.0f} s to see whether the last trainer in {folder} is alive.")
         for _ in range(EXPIRY_BEATS):
             time.sleep(BEAT_SECONDS)
             require(read() in (seen, b""), _busy(folder))

@@ -44,9 +44,7 @@ def train(
     return run_training(read_settings(config, overrides), Monitor(), on_metrics)[0]
 
 
-def run_training(
-    settings: Raw, monitor: Monitor, on_metrics: Callable[[Line], None] | None = None
-) -> tuple[Run, Job]:
+def run_training(settings: Raw, monitor: Monitor, on_metrics: Callable[[Line], None] | None = None) -> tuple[Run, Job]:
     hosts, monitor = join_hosts(settings, monitor)
     folder = RunFolder(outline(settings).run_dir)
     with ExitStack() as stack, _explained_memory():
@@ -131,9 +129,7 @@ class _Loop:
         votes = [bool(self.signals), minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes]
         batch["votes"] = np.broadcast_to(np.array(votes, np.int32), batch["index"].shape)
         batch = setup.placement.place(batch)
-        setup.state, totals = setup.stepper.train(
-            setup.state, batch, config.seed, step, config.train.active(step)
-        )
+        setup.state, totals = setup.stepper.train(setup.state, batch, config.seed, step, config.train.active(step))
         self._drain()
         self.pending = totals
 
@@ -142,9 +138,7 @@ class _Loop:
             totals, self.pending, step = jax.device_get(self.pending), None, self.progress.step + 1
             stop, save = totals.pop("votes")
             self.stop, self.save_voted = self.stop or bool(stop), bool(save)
-            self.journal.record(
-                totals, log=step % self.config.train.log_every == 0 or step == self.setup.steps
-            )
+            self.journal.record(totals, log=step % self.config.train.log_every == 0 or step == self.setup.steps)
 
     def _after(self, done: int) -> None:
         """Whatever is due once `done` steps are launched. It depends on nothing that only one host knows."""
@@ -171,9 +165,7 @@ class _Loop:
         setup, limit = self.setup, self.config.evaluation.rows
         if self.held_out is not None:
             self.journal.validated(
-                evaluate(
-                    setup.stepper, setup.placement, setup.state.params, self.held_out, limit, self.surprisal
-                )
+                evaluate(setup.stepper, setup.placement, setup.state.params, self.held_out, limit, self.surprisal)
             )
 
     def _write(self, line: Line) -> None:

@@ -32,9 +32,7 @@ def _encoded(lines: list[Line]) -> bytes:
     def strict(value: Any) -> Any:  # JSON has no NaN.
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return "".join(
-        json.dumps({key: strict(value) for key, value in line.items()}) + "\n" for line in lines
-    ).encode()
+    return "".join(json.dumps({key: strict(value) for key, value in line.items()}) + "\n" for line in lines).encode()
 
 
 class MetricsLog:
@@ -55,9 +53,7 @@ class MetricsLog:
         (self._local / "tensorboard").mkdir(exist_ok=True)
         self._events = EventsWriter(str(self._local / "tensorboard" / "events"), f".{time.time_ns()}")
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)  # TensorBoard drops later steps.
-        self._events.write_event(
-            self._event(wall_time=time.time(), step=resumed + bool(resumed), session_log=restart)
-        )
+        self._events.write_event(self._event(wall_time=time.time(), step=resumed + bool(resumed), session_log=restart))
 
     def write(self, line: Line) -> None:
         with (self._local / "metrics.jsonl").open("ab") as file:

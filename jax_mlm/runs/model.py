@@ -62,7 +62,8 @@ class Model:
 
     @cached_property
     def _generator(self) -> "Model | None":
-        return self._pretrained.generator and Model(self._pretrained.generator, self._dtype)
+        generator = self._pretrained.generator
+        return None if generator is None else Model(generator, self._dtype)
 
     def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
         """For each `[MASK]` (or the tokenizer's own mask token, or a sentinel) in `text`, the best candidates."""
@@ -75,9 +76,7 @@ class Model:
             f"{self._pretrained.name} has no decoder; generate needs a T5",
         )
         require(max_tokens >= 1, f"max_tokens must be at least 1, got {max_tokens}")
-        outputs = self._filler.generate(
-            [encoding.ids for encoding in self._encode(_strings(texts))], max_tokens
-        )
+        outputs = self._filler.generate([encoding.ids for encoding in self._encode(_strings(texts))], max_tokens)
         return outputs[0] if isinstance(texts, str) else outputs
 
     def embed(self, texts: str | Iterable[str]) -> np.ndarray:
@@ -85,9 +84,7 @@ class Model:
         pooling = self._pretrained.pooling or Pooling()
         require(pooling.refusal is None, f"{self._pretrained.name} cannot embed here: {pooling.refusal}")
         inputs = [pooling.prompt + text for text in _strings(texts)]
-        vectors = self._run(
-            [text.lower() for text in inputs] if pooling.lowercase else inputs, pooling.mode, False
-        )
+        vectors = self._run([text.lower() for text in inputs] if pooling.lowercase else inputs, pooling.mode, False)
         if pooling.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
         return vectors[0] if isinstance(texts, str) else vectors
@@ -101,9 +98,7 @@ class Model:
             "cross-encoder/ms-marco-MiniLM-L6-v2",
         )
         require(isinstance(query, str), f"the query must be a string, got {type(query).__name__}")
-        scores = self._run([(query, text) for text in _strings(documents)], str(head and head.pooling), True)[
-            :, 0
-        ]
+        scores = self._run([(query, text) for text in _strings(documents)], str(head and head.pooling), True)[:, 0]
         return [Ranked(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")]
 
     def _encode(self, inputs: Sequence[Any]) -> list[tokenizers.Encoding]:

@@ -70,9 +70,7 @@ def initial_params(origin: Pretrained, shapes: Params, monitor: Monitor) -> Para
             )
             params |= renamed(origin.generator.params, encoder="generator", token_head="token_head")
             if any(name.startswith("embedding_delta.") for name in shapes):
-                own, shared = (
-                    renamed(tower.params, embeddings="embeddings") for tower in (origin, origin.generator)
-                )
+                own, shared = (renamed(tower.params, embeddings="embeddings") for tower in (origin, origin.generator))
                 delta = {name: own[name] - shared[name] for name in own}
                 params |= shared | renamed(delta, embeddings="embedding_delta")
     for name in shapes.keys() & params.keys():

@@ -35,11 +35,7 @@ class TrainConfig:
 
     def active(self, step: int) -> int:
         """The microbatches of `step` (from 0): one at first, and all of them from `ramp_steps` on."""
-        return (
-            self.microbatches
-            if step >= self.ramp_steps
-            else 1 + step * (self.microbatches - 1) // self.ramp_steps
-        )
+        return self.microbatches if step >= self.ramp_steps else 1 + step * (self.microbatches - 1) // self.ramp_steps
 
     def rows_before(self, step: int) -> int:
         joined = (-(-n * self.ramp_steps // max(self.microbatches - 1, 1)) for n in range(self.microbatches))
@@ -50,7 +46,5 @@ class TrainConfig:
         if self.steps is not None:
             return self.steps
         if self.tokens is not None:
-            return max(
-                1, bisect_left(range(1 << 40), self.tokens // row_length + 1, key=self.rows_before) - 1
-            )
+            return max(1, bisect_left(range(1 << 40), self.tokens // row_length + 1, key=self.rows_before) - 1)
         return bisect_left(range(1 << 40), (self.epochs or 0) * rows_per_epoch, key=self.rows_before)

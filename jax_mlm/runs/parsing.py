@@ -36,9 +36,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def read_settings(config: str | os.PathLike | None, overrides: Overrides) -> Raw:
     """The file's settings with the overrides applied, not yet checked."""
-    changes = (
-        dict(flattened(overrides)) if isinstance(overrides, Mapping) else _parse_overrides(overrides or ())
-    )
+    changes = dict(flattened(overrides)) if isinstance(overrides, Mapping) else _parse_overrides(overrides or ())
     name = os.fspath(config or ("continue" if changes.get("init_from") else "modern_tiny"))
     shipped = shipped_configs()
     path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
@@ -48,11 +46,7 @@ def read_settings(config: str | os.PathLike | None, overrides: Overrides) -> Raw
         )
     settings = read_yaml(path)
     require(name != "continue" or changes.get("init_from"), "the config `continue` needs init_from=MODEL")
-    if (
-        changes.get("init_from")
-        and path.stem in shipped
-        and path.read_bytes() == shipped[path.stem].read_bytes()
-    ):
+    if changes.get("init_from") and path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes():
         # Sizes come from the source; only those that the user wrote are held against it.
         settings = {key: value for key, value in settings.items() if key != "model"}
         settings["objective"] = {
@@ -77,9 +71,7 @@ class _Loader(yaml.SafeLoader):
         keys = [key.value for key, _ in node.value]
         for key, _ in node.value:
             if keys.count(key.value) > 1:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                )
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 
@@ -154,9 +146,7 @@ def _types(cls: Any, kind: str) -> Raw:
 
 def known_keys(kind: str, cls: Any = RunConfig, prefix: str = "") -> Iterator[str]:
     for name, hint in _types(cls, kind).items():
-        yield from (
-            known_keys(kind, hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else [prefix + name]
-        )
+        yield from (known_keys(kind, hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else [prefix + name])
 
 
 def _normalised(cls: Any, settings: Raw, prefix: str, kind: str) -> Raw:

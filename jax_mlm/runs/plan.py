@@ -39,9 +39,7 @@ _OFFLINE = {
     "TPU_LOG_DIR": "disabled",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
-_COLLECTIVE = re.compile(
-    r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
-)
+_COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 
 
 def target_devices(target: str) -> list[Any]:
@@ -65,9 +63,7 @@ def lower_step(job: Job, devices: list[Any]) -> tuple[Stepper, Any]:
     if config.init_from or config.data.tokenizer:
         vocabulary = job.tokenizer.vocabulary
     else:
-        vocabulary = replace(
-            train_tokenizer([], config.model.vocab_size).vocabulary, size=config.model.vocab_size
-        )
+        vocabulary = replace(train_tokenizer([], config.model.vocab_size).vocabulary, size=config.model.vocab_size)
     objective = make_objective(config.objective, config.model, vocabulary, config.data.length)
     mesh = make_mesh(config.mesh, devices)
     placement = BatchPlacement(mesh, config.train.batch_size, config.train.microbatches)

@@ -25,7 +25,7 @@ class Setup:
         layout = job.objective.layout
         self.rows = job.corpus.training_rows(layout, config.seed)
         self.steps = config.train.total_steps(layout.length, self.rows.per_epoch)
-        if jax.config.jax_compilation_cache_dir is None and jax.default_backend() != "cpu":
+        if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
             jax.config.update("jax_compilation_cache_dir", str(job.workshop.root / "compiled"))
         self.execution = choose_execution(
             config.compute, config.model, config.data.length, jax.local_devices()[0], note
@@ -59,10 +59,7 @@ class Setup:
                 parent.config.optimizer.kind == config.optimizer.kind,
                 f"init_optimizer needs optimizer.kind={parent.config.optimizer.kind}",
             )
-            shape = [
-                (c.objective.kind, getattr(c.objective, "disentangled", None))
-                for c in (parent.config, config)
-            ]
+            shape = [(c.objective.kind, getattr(c.objective, "disentangled", None)) for c in (parent.config, config)]
             require(shape[0] == shape[1], f"init_optimizer needs the objective of {parent.path}")
             state, progress = read_state(
                 parent.checkpoints, config.init_step, self.stepper.abstract_state, monitor.note
@@ -72,8 +69,7 @@ class Setup:
         given = {} if origin is None else initial_params(origin, self.stepper.blueprint.shapes, monitor)
         shardings = self.stepper.shardings.params
         placed = {
-            name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__)
-            for name, x in given.items()
+            name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in given.items()
         }
         return self.stepper.init(config.seed, placed), Progress()
 
@@ -90,9 +86,7 @@ class Setup:
         )
         note(f"Resuming from the checkpoint of step {progress.step:,}.")
         if planned != self.steps:
-            old, new = (
-                float(learning_rate(optimizer, progress.step, steps)) for steps in (planned, self.steps)
-            )
+            old, new = (float(learning_rate(optimizer, progress.step, steps)) for steps in (planned, self.steps))
             note(
                 f"The run now has {self.steps:,} steps, not {planned:,}, and its schedule follows the new "
                 f"length: the next learning rate is {new:.3g} instead of {old:.3g}."
@@ -101,9 +95,10 @@ class Setup:
 
     def _describe(self) -> None:
         job, mesh, layout = self.job, self.stepper.mesh, self.rows.layout
+        kind = jax.devices()[0].device_kind
         parameters = sum(shape.size for shape in self.stepper.blueprint.shapes.values())
         job.monitor.note(
-            f"Model: {parameters:,} parameters in {self.execution.dtype} on {mesh.size} x {jax.devices()[0].device_kind} "
+            f"Model: {parameters:,} parameters in {self.execution.dtype} on {mesh.size} x {kind} "
             f"(data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}). Run folder: {self.folder.path}"
         )
         rows, corpus = job.config.train.rows_before(self.steps), job.corpus.statistics(layout)
@@ -117,6 +112,4 @@ class Setup:
             f"{passes} passes over {'it' if len(job.corpus.strands) == 1 else 'its sources'}."
         )
         if corpus["validation"] is None:
-            job.monitor.note(
-                "No document is held out, so there is no evaluation; set data.validation to have one."
-            )
+            job.monitor.note("No document is held out, so there is no evaluation; set data.validation to have one.")

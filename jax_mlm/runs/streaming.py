@@ -47,8 +47,6 @@ def write_vectors(name: str, chunks: Iterable[np.ndarray]) -> tuple[int, int]:
             shape = (shape[0] + len(chunk), chunk.shape[1])
         body.seek(0)
         with path.open("wb") as file:
-            np.lib.format.write_array_header_1_0(
-                file, {"descr": "<f4", "fortran_order": False, "shape": shape}
-            )
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
             shutil.copyfileobj(body, file)
     return shape

@@ -49,9 +49,7 @@ def _named(optimizer: Any) -> Params:
     """Optax's state as "mu.embeddings.tokens" and so on, without the positions in its chain."""
     return {
         ".".join(
-            str(getattr(key, "name", None) or key.key)
-            for key in path
-            if not isinstance(key, jax.tree_util.SequenceKey)
+            str(getattr(key, "name", None) or key.key) for key in path if not isinstance(key, jax.tree_util.SequenceKey)
         ): leaf
         for path, leaf in jax.tree.flatten_with_path(optimizer)[0]
     }
@@ -64,9 +62,7 @@ def _checksum(x: Any) -> Any:
 
 @jax.jit
 def _inspect(items: dict[str, Params]) -> tuple[Any, jax.Array]:
-    return jax.tree.map(_checksum, items), jnp.array(
-        [jnp.isfinite(x).all() for x in jax.tree.leaves(items)]
-    ).all()
+    return jax.tree.map(_checksum, items), jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(items)]).all()
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -87,9 +83,7 @@ def _read(folder: Path, step: int, targets: dict[str, Params | None]) -> tuple[d
             path / item, args=ocp.args.PyTreeRestore(target, restore_args=how)
         )
     on_host = None in targets.values()
-    for item, sums in jax.device_get(
-        jax.tree.map(_checksum, items) if on_host else _inspect(items)[0]
-    ).items():
+    for item, sums in jax.device_get(jax.tree.map(_checksum, items) if on_host else _inspect(items)[0]).items():
         if sums != record["checksums"][item]:
             raise ValueError(f"the checksums of its {item} do not match")
     return items, Progress(**record["progress"])
@@ -124,7 +118,7 @@ def read_state(
     if jax.process_count() > 1:
         multihost_utils.assert_equal(np.int32(progress.step), "Hosts found different whole checkpoints.")
     leaves = [items["optimizer"][name] for name in optimizer]
-    return TrainState(items["params"], jax.tree.structure(like.optimizer).unflatten(leaves)), progress
+    return TrainState(items["params"], jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)), progress
 
 
 class CheckpointWriter:

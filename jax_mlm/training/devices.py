@@ -50,9 +50,7 @@ def compute_dtype(name: str, device: Any) -> Any:
     if name != "auto":
         return jnp.dtype(name)
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    native = device.platform == "tpu" or (
-        device.platform == "gpu" and not (major.isdigit() and int(major) < 8)
-    )
+    native = device.platform == "tpu" or (device.platform == "gpu" and not (major.isdigit() and int(major) < 8))
     return jnp.dtype("bfloat16" if native else "float32")
 
 

@@ -82,9 +82,5 @@ def _join_detected() -> None:
         jax.distributed.initialize(local_device_ids=own)
     except (ValueError, RuntimeError):
         # A notebook's single TPU host has no cluster to describe, or has used its devices already.
-        if (
-            "SLURM_STEP_NUM_TASKS" in os.environ
-            or "OMPI_COMM_WORLD_SIZE" in os.environ
-            or jax.process_count() > 1
-        ):
+        if "SLURM_STEP_NUM_TASKS" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ or jax.process_count() > 1:
             raise

@@ -20,9 +20,7 @@ from jax_mlm.training.devices import SCAN_FROM_LAYERS, ComputeConfig, compute_dt
 TOLERANCE = 0.03  # Relative, in bfloat16, which itself costs about 0.005.
 
 
-def splash_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, interpret: bool = False
-) -> jax.Array:
+def splash_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, interpret: bool = False) -> jax.Array:
     """TPU. It skips the blocks outside a window, and needs a length that is a multiple of 128."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -90,9 +88,7 @@ def choose_execution(
     return Execution(dtype, attention, config.remat, deep if config.scan is None else config.scan)
 
 
-def _obstacle(
-    config: ComputeConfig, model: ModelConfig, length: int, platform: str, dtype: Any
-) -> str | None:
+def _obstacle(config: ComputeConfig, model: ModelConfig, length: int, platform: str, dtype: Any) -> str | None:
     obstacles = {
         "compute.attention=xla": config.attention == "xla",
         f"there is no fused kernel for a {platform.upper()}": platform not in KERNELS,
@@ -104,9 +100,7 @@ def _obstacle(
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
-def kernel_fault(
-    kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any
-) -> str | None:
+def kernel_fault(kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any) -> str | None:
     """Runs `kernel` beside XLA's float32 attention on packed, padded rows; says what is wrong, if anything."""
     q, k, v, cotangent = np.random.default_rng(0).normal(size=(4, 2, length, model.heads, model.head_width))
     inputs = [jnp.asarray(x, dtype) for x in (q * model.head_width**-0.5, k, v, cotangent)]

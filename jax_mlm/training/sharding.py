@@ -29,9 +29,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
     count = len(devices)
     require(count % config.fsdp == 0, f"mesh.fsdp={config.fsdp} must divide the number of devices, {count}")
-    grid = mesh_utils.create_device_mesh(
-        (count // config.fsdp, config.fsdp), devices, allow_split_physical_axes=True
-    )
+    grid = mesh_utils.create_device_mesh((count // config.fsdp, config.fsdp), devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto, AxisType.Auto))
 
 

@@ -24,6 +24,8 @@ from jax_mlm.training.sharding import AXES, BATCH_SPEC, sharded_axis, state_shar
 REPLICATED = PartitionSpec()
 # Streams of the run's seed. Evaluation ignores the seed, so that every run is scored on the same masks.
 INIT_STREAM, ROW_STREAM, EVALUATION_SEED = 0, 1, 0
+# The default schedule keeps more buffers alive, and a CPU pays for each in page faults at every step.
+CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class TrainState(NamedTuple):
@@ -48,13 +50,17 @@ class Stepper:
         shapes = self.blueprint.shapes
         state = TrainState(shapes, jax.eval_shape(self.optimizer.init, shapes))
         self.shardings = state_shardings(state, mesh)
-        self.abstract_state = jax.tree.map(
-            lambda x, sharding: x.update(sharding=sharding), state, self.shardings
-        )
+        self.abstract_state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, self.shardings)
         self._specs = state_specs(shapes, mesh)
         replicated = NamedSharding(mesh, REPLICATED)
+        options = CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
         self.init = jax.jit(self._init, out_shardings=self.shardings)
-        self.train = jax.jit(self._train, donate_argnums=0, out_shardings=(self.shardings, replicated))
+        self.train = jax.jit(
+            self._train,
+            donate_argnums=0,
+            out_shardings=(self.shardings, replicated),
+            compiler_options=options,
+        )
         self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED))
 
     def _init(self, seed: jax.Array, given: Params) -> TrainState:
@@ -76,33 +82,23 @@ class Stepper:
             totals["votes"] = batch["votes"].max((0, 1))
         return state, totals | {"learning_rate": rate, "grad_norm": norm, "finite": finite}
 
-    def gradients(
-        self, params: Params, batch: Batch, seed: Any, progress: Any, active: Any
-    ) -> tuple[Params, Arrays]:
+    def gradients(self, params: Params, batch: Batch, seed: Any, progress: Any, active: Any) -> tuple[Params, Arrays]:
         """The gradient of the global batch's loss, sharded like `params`, and the statistics."""
-        return self._per_device(self._gradients, 3, (self._specs, REPLICATED))(
-            params, batch, seed, progress, active
-        )
+        return self._per_device(self._gradients, 3, (self._specs, REPLICATED))(params, batch, seed, progress, active)
 
     def _per_device(self, function: Callable[..., Any], extra: int, out_specs: Any) -> Callable[..., Any]:
         in_specs = (self._specs, BATCH_SPEC, *[REPLICATED] * extra)
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def _gradients(
         self, shards: Params, batch: Batch, seed: jax.Array, progress: jax.Array, active: jax.Array
     ) -> tuple[Params, Arrays]:
-        prepared, counts = self._prepare(
-            batch, jax.random.fold_in(jax.random.key(seed), ROW_STREAM), progress
-        )
+        prepared, counts = self._prepare(batch, jax.random.fold_in(jax.random.key(seed), ROW_STREAM), progress)
 
-        def loss(params: Params, microbatch: tuple) -> tuple[jax.Array, Arrays]:
+        def loss(params: Params, microbatch: tuple) -> tuple[Any, Arrays]:
             totals = self._forward(params, microbatch, training=True)
             terms = self.objective.coefficients.items()
-            return sum(
-                c * totals[f"loss/{t}"] / jnp.maximum(counts[f"weight/{t}"], 1) for t, c in terms
-            ), totals
+            return sum(c * totals[f"loss/{t}"] / jnp.maximum(counts[f"weight/{t}"], 1) for t, c in terms), totals
 
         gradient = partial(jax.grad(loss, has_aux=True), self._gather(shards))
         grads, totals = _accumulate(gradient, prepared, active)
@@ -119,7 +115,7 @@ class Stepper:
         return jax.lax.psum(totals, AXES) | counts
 
     def _prepare(self, batch: Batch, key: jax.Array, progress: jax.Array | None) -> tuple[tuple, Arrays]:
-        """This device's (inputs, weights, model keys), each `[microbatches, rows, ...]`, and global counts."""
+        """This device's (inputs, model keys), each `[microbatches, rows, ...]`, and global counts."""
         leading = batch["index"].shape[:2]
         rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
         keys = row_keys(key, rows["index"])
@@ -127,22 +123,18 @@ class Stepper:
         counts = {f"weight/{term}": weight.sum(dtype=jnp.float32) for term, weight in weights.items()}
         real = rows["segments"] > 0
         counts |= {"tokens": real.sum(), "rows": real.any(-1).sum()}
-        prepared = jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), (inputs, weights, fold(keys, 1)))
+        prepared = jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), (inputs, fold(keys, 1)))
         return prepared, jax.lax.psum(counts, AXES)
 
     def _forward(self, params: Params, microbatch: tuple, training: bool) -> Arrays:
-        inputs, weights, keys = microbatch
+        inputs, keys = microbatch
         losses, statistics = self.objective.losses(self.blueprint.bind(params), inputs, keys, training)
-        return statistics | {f"loss/{term}": (losses[term] * weights[term]).sum() for term in weights}
+        return statistics | {f"loss/{term}": total for term, total in losses.items()}
 
     def _gather(self, shards: Params) -> Params:
         def gather(name: str) -> jax.Array:
             axis = sharded_axis(self.blueprint.shapes[name].shape, self.mesh)
-            return (
-                shards[name]
-                if axis is None
-                else jax.lax.all_gather(shards[name], "fsdp", axis=axis, tiled=True)
-            )
+            return shards[name] if axis is None else jax.lax.all_gather(shards[name], "fsdp", axis=axis, tiled=True)
 
         return {name: gather(name) for name in shards}
 
@@ -151,9 +143,7 @@ class Stepper:
             axis = sharded_axis(grad.shape, self.mesh)
             if axis is None:
                 return jax.lax.psum(grad, AXES)
-            return jax.lax.psum(
-                jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True), "data"
-            )
+            return jax.lax.psum(jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True), "data")
 
         return jax.tree.map(scatter, grads)
 

@@ -62,20 +62,14 @@ def _choose(file: File, records: list[dict[str, Any]]) -> str:
 
     def holds_text(name: str) -> bool:
         values = [record.get(name) for record in records]
-        return any(
-            isinstance(v, bytes) or (isinstance(v, str) and v.strip() and not is_number(v)) for v in values
-        )
+        return any(isinstance(v, bytes) or (isinstance(v, str) and v.strip() and not is_number(v)) for v in values)
 
     usual = [name for name in names if name.strip().casefold() in TEXT_NAMES]
     nested = any(isinstance(value, dict | list) for record in records for value in record.values())
     candidates = (
         [name for name in usual if name.strip().casefold() == "text"]
         or usual
-        or [
-            name
-            for name in names
-            if not nested and holds_text(name) and not _METADATA.search(name.casefold())
-        ]
+        or [name for name in names if not nested and holds_text(name) and not _METADATA.search(name.casefold())]
     )
     if len({name.strip().casefold() for name in candidates}) != 1:
         raise InputError(f"{file.path}: which of the fields {names} holds the text? Name it with field=NAME")

@@ -62,16 +62,12 @@ def _unwrapped(file: File, value: Any) -> list[Any]:
         return [value]
     wanted = str(file.options.field or "text").casefold().partition(".")[0]
     lists = [
-        name
-        for name, item in value.items()
-        if isinstance(item, list) and item and isinstance(item[0], dict | str)
+        name for name, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict | str)
     ]
     if not lists or any(name.casefold() == wanted and name not in lists for name in value):
         return [value]
     if len(lists) > 1:
-        raise InputError(
-            f"{file.path} is an object with several lists {lists}; export the one with the records"
-        )
+        raise InputError(f"{file.path} is an object with several lists {lists}; export the one with the records")
     file.note(f"records taken from the list {lists[0]!r}")
     return value[lists[0]]
 

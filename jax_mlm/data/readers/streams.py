@@ -25,13 +25,13 @@ else:
 
 MAX_RECORD = 64 << 20  # Characters; the longest books are a quarter of this.
 PIECE = 1 << 20
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 _DECOMPRESSORS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: zstd.open(file, options=_LONG_WINDOW),
 }
-_LONG_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, OSError)
 _MARKS = [
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -69,9 +69,7 @@ class File:
     def broken(self, line: int, problem: str, unit: str = "line") -> None:
         """Raises, unless broken records are to be skipped and counted."""
         message = f"{self.path}, {unit} {line}: {problem}"
-        require(
-            self.options.skip_broken, f"{message}. Mend it, or pass over such records with skip_broken=true"
-        )
+        require(self.options.skip_broken, f"{message}. Mend it, or pass over such records with skip_broken=true")
         if not self.tally.broken:
             self.note(f"skipped {message}")
         self.tally.broken += 1
@@ -126,9 +124,7 @@ class File:
 
     def check_size(self, line: int, size: int) -> None:
         if size > MAX_RECORD:
-            raise InputError(
-                f"{self.path}, line {line}: a record is past the limit of {MAX_RECORD:,} characters"
-            )
+            raise InputError(f"{self.path}, line {line}: a record is past the limit of {MAX_RECORD:,} characters")
 
     def _encoding(self, stream: IO[bytes]) -> str | None:
         head = stream.read(4096)

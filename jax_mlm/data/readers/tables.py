@@ -45,9 +45,7 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
         if number == header_line or not any(map(str.strip, cells)) or (names and _names(cells) == names):
             continue
         if names and any(map(str.strip, cells[len(names) :])):
-            file.broken(
-                number, f"{len(cells)} cells under {len(names)} columns; is a {delimiter!r} not quoted?"
-            )
+            file.broken(number, f"{len(cells)} cells under {len(names)} columns; is a {delimiter!r} not quoted?")
             continue
         yield number, dict(zip(names or map(str, range(1, len(cells) + 1)), cells, strict=False))
 
@@ -121,9 +119,7 @@ def _names(cells: list[str]) -> list[str]:
     names = [cell.strip() for cell in cells]
     while names and not names[-1]:
         names.pop()
-    return [
-        name if name and names.count(name) == 1 else f"{name} {i}".strip() for i, name in enumerate(names, 1)
-    ]
+    return [name if name and names.count(name) == 1 else f"{name} {i}".strip() for i, name in enumerate(names, 1)]
 
 
 def is_number(text: str) -> bool:

@@ -1,0 +1,20 @@
+# The baseline: modern_tiny's encoder under a causal mask, predicting each next token.
+model:
+  vocab_size: 4096
+  layers: 2
+  width: 128
+  heads: 4
+  mlp_width: 192
+  window: 8
+  causal: true
+objective:
+  kind: next_token
+data:
+  length: 128
+  holdout: 0.03
+train:
+  steps: 800
+  batch_size: 16
+optimizer:
+  learning_rate: 3.0e-3
+  decay_share: 0.4

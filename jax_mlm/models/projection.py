@@ -1,0 +1,93 @@
+"""The vocabulary projection, and a cross-entropy through it that never holds all the logits."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_mlm.models.attention import HIDDEN, matmul
+
+CHUNK = 2048  # Positions at a time: enough that adding up the table's gradient is cheap beside the products.
+
+
+class Scores(NamedTuple):
+    """Only `total` has a gradient. `losses` and `right` (the label came first) have the labels' shape."""
+
+    total: jax.Array
+    losses: jax.Array
+    right: jax.Array
+
+
+class Projection:
+    """Scores features against a float32 `[padded vocabulary, width]` table. It owns no parameter."""
+
+    def __init__(self, table: jax.Array, bias: jax.Array | None, vocab_size: int, dtype: jnp.dtype) -> None:
+        self.table, self.vocab_size, self.dtype = table, vocab_size, dtype
+        self.bias = jnp.where(jnp.arange(len(table)) < vocab_size, jnp.float32(0) if bias is None else bias, HIDDEN)
+
+    def padded_logits(self, features: jax.Array) -> jax.Array:
+        """Float32 `[..., padded vocabulary]`, in which the padding has no probability."""
+        flat = features.reshape(-1, features.shape[-1]).astype(self.dtype)
+        return _logits(flat, self.table, self.bias).reshape(*features.shape[:-1], -1)
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        """Float32 `[..., vocabulary]`."""
+        return self.padded_logits(features)[..., : self.vocab_size]
+
+    def score(self, features: jax.Array, labels: jax.Array) -> Scores:
+        """The cross-entropy of `features [..., width]` at `labels [...]`; a negative label is not scored."""
+        count = labels.size
+        chunks = -(-count // CHUNK)
+        size = count if chunks == 1 else -(-count // (8 * chunks)) * 8
+        spare = chunks * size - count
+        flat = jnp.pad(features.reshape(count, -1).astype(self.dtype), ((0, spare), (0, 0)))
+        padded = jnp.pad(labels.ravel(), (0, spare), constant_values=-1)
+        total, *each = _score(flat.reshape(chunks, size, -1), self.table, self.bias, padded.reshape(chunks, size))
+        return Scores(total, *(jax.lax.stop_gradient(x).ravel()[:count].reshape(labels.shape) for x in each))
+
+
+def _logits(features: jax.Array, table: jax.Array, bias: jax.Array) -> jax.Array:
+    return matmul("nd,vd->nv", features, table.astype(features.dtype), jnp.float32) + bias
+
+
+def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For `logits [..., vocabulary]`: the losses, whether each label came first, and the log normalisers."""
+    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
+    top = jax.lax.stop_gradient(logits.max(-1))
+    normaliser = top + jnp.log(jnp.exp(logits - top[..., None]).sum(-1))
+    return jnp.where(labels >= 0, normaliser - chosen, 0), (labels >= 0) & (chosen >= top), normaliser
+
+
+@jax.custom_vjp
+def _score(features: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
+    losses, right = jax.lax.map(lambda x: label_scores(_logits(x[0], table, bias), x[1])[:2], (features, labels))
+    return losses.sum(), losses, right
+
+
+def _forward(features: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array) -> tuple[tuple, tuple]:
+    """The sum's gradient is known up to one factor, so each chunk gives its share now and is then dropped."""
+    weights = table.astype(features.dtype)
+
+    def add_chunk(sums: tuple, chunk: tuple) -> tuple[tuple, tuple]:
+        x, labels = chunk
+        logits = _logits(x, weights, bias)
+        losses, right, normaliser = label_scores(logits, labels)
+        normaliser = jnp.where(labels >= 0, normaliser, jnp.inf)
+        error = jnp.exp(logits - normaliser[:, None]) - (jnp.arange(len(table)) == labels[:, None])
+        error = error.astype(x.dtype)
+        to_table = matmul("nv,nd->vd", error, x, jnp.float32)
+        # A product, because XLA's CPU code for a column sum takes longer than the whole table's gradient.
+        to_bias = matmul("n,nv->v", (labels >= 0).astype(x.dtype), error, jnp.float32)
+        sums = sums[0] + to_table, sums[1] + to_bias
+        return sums, (matmul("nv,vd->nd", error, weights), losses, right)
+
+    zeros = jnp.zeros_like(table), jnp.zeros_like(bias)
+    sums, (to_features, losses, right) = jax.lax.scan(add_chunk, zeros, (features, labels), unroll=len(labels) == 1)
+    return (losses.sum(), losses, right), (to_features, *sums)
+
+
+def _backward(gradients: tuple, cotangents: tuple) -> tuple:
+    return *((cotangents[0] * gradient).astype(gradient.dtype) for gradient in gradients), None
+
+
+_score.defvjp(_forward, _backward)

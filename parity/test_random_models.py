@@ -1,0 +1,245 @@
+"""Small random models of each family: losses and gradients, and the way back out."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+import transformers as hf
+from helpers import sentences, settings
+
+from jax_mlm import load, replaced_token_loss, train
+from jax_mlm.cli.main import main
+from jax_mlm.hub.exporting import export_model
+from jax_mlm.hub.families import FAMILIES
+from jax_mlm.hub.importing import import_model
+from jax_mlm.hub.pretrained import blueprint_of
+from jax_mlm.hub.weights import export_weights
+from jax_mlm.masking.gather import gather_labels
+from jax_mlm.monitor import Silent
+from jax_mlm.runs.loading import read_model
+from jax_mlm.storage import as_path
+from jax_mlm.tokenizer import train_tokenizer
+
+TOKENIZER = train_tokenizer(sentences(20), 400)
+SIZES = {
+    "vocab_size": 403,
+    "hidden_size": 24,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "intermediate_size": 40,
+}
+T5_SIZES = {
+    "vocab_size": 403,
+    "d_model": 24,
+    "d_kv": 8,
+    "d_ff": 40,
+    "num_layers": 2,
+    "num_decoder_layers": 3,
+    "num_heads": 2,
+}
+T5_SIZES |= {"relative_attention_max_distance": 40, "decoder_start_token_id": 0}
+MODERN = SIZES | {
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "cls_token_id": 1,
+    "eos_token_id": 2,
+    "sep_token_id": 2,
+    "local_attention": 8,
+}
+CASES = {
+    "bert": (hf.BertForMaskedLM, SIZES),
+    "roberta": (hf.RobertaForMaskedLM, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
+    "xlm-roberta": (hf.XLMRobertaForMaskedLM, SIZES | {"pad_token_id": 0}),
+    "electra generator": (hf.ElectraForMaskedLM, SIZES | {"embedding_size": 16}),
+    "electra discriminator": (hf.ElectraForPreTraining, SIZES | {"embedding_size": 24}),
+    "modernbert": (hf.ModernBertForMaskedLM, MODERN),
+    "modernbert with biases": (
+        hf.ModernBertForMaskedLM,
+        MODERN
+        | dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
+        | {"global_attn_every_n_layers": 2},
+    ),
+    "t5 1.0": (hf.T5ForConditionalGeneration, T5_SIZES),
+    "t5 1.1": (
+        hf.T5ForConditionalGeneration,
+        T5_SIZES | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    ),
+}
+RNG = np.random.default_rng(0)
+REAL = np.arange(100) < np.array([[100], [37]])
+TOKENS = RNG.integers(104, 400, (2, 100)) * REAL
+LABELS = np.where(REAL & (RNG.random((2, 100)) < 0.2), RNG.integers(104, 400, (2, 100)), -100)
+TARGETS = np.where(np.arange(50) < np.array([[20], [50]]), TOKENS[:1, :50], -100)
+
+
+def saved(cls, options, folder):
+    torch.manual_seed(0)
+    model = cls(cls.config_class(**options)).eval()
+    if options.get("tie_word_embeddings") is False:
+        model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach().clone())
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    TOKENIZER.save(as_path(folder))
+    return model
+
+
+def reloaded(cls, folder):
+    model, report = cls.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def their_outputs(model):
+    labels = (
+        TARGETS if model.config.is_encoder_decoder else LABELS >= 0 if "PreTraining" in type(model).__name__ else LABELS
+    )
+    return model(torch.tensor(TOKENS), attention_mask=torch.tensor(REAL).long(), labels=torch.tensor(labels).long())
+
+
+def our_loss(pretrained, params):
+    """As training computes it: the gathered last layer and the chunked projection."""
+    model = blueprint_of(pretrained.config, pretrained.heads).bind(params)
+    if pretrained.config.decoder_layers:
+        previous = np.pad(np.maximum(TARGETS, 0)[:, :-1], ((0, 0), (1, 0)))
+        hidden = model.decode(model(TOKENS, REAL), REAL.astype(int), previous)
+        return model.projection().score(hidden, TARGETS).total / (TARGETS >= 0).sum()
+    if pretrained.heads.detector:
+        return replaced_token_loss(model.detector(model(TOKENS, REAL)), LABELS >= 0, REAL)
+    labels, keep = gather_labels(jnp.asarray(LABELS), 40)
+    return (
+        model.projection().score(model.token_head(model(TOKENS, REAL, keep=keep)), labels).total / (LABELS >= 0).sum()
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_loss_and_every_gradient_match(case, tmp_path):
+    theirs = saved(*CASES[case], tmp_path / "theirs")
+    ours, expected = import_model(str(tmp_path / "theirs")), their_outputs(theirs).loss
+    expected.backward()
+    loss, grads = jax.jit(jax.value_and_grad(lambda params: our_loss(ours, params)))(ours.params)
+    assert loss == pytest.approx(expected.item(), abs=1e-4)
+    found, parameters = (
+        export_weights(FAMILIES[ours.family], ours.config, ours.heads, grads),
+        dict(theirs.named_parameters()),
+    )
+    assert found.keys() == parameters.keys()
+    for name, gradient in found.items():
+        np.testing.assert_allclose(gradient, parameters[name].grad.numpy(), atol=1e-5, rtol=1e-4, err_msg=name)
+    export_model(ours, as_path(tmp_path / "back"))
+    assert their_outputs(reloaded(type(theirs), tmp_path / "back")).loss.item() == pytest.approx(
+        expected.item(), abs=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (hf.BertForSequenceClassification, SIZES),
+        (hf.RobertaForSequenceClassification, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
+        (hf.ElectraForSequenceClassification, SIZES),
+        (hf.ModernBertForSequenceClassification, MODERN | {"classifier_pooling": "mean"}),
+    ],
+)
+def test_each_familys_reranker_matches_and_exports(cls, options, tmp_path):
+    saved(cls, options | {"num_labels": 1}, tmp_path / "theirs")
+    assert main(["export", str(tmp_path / "theirs"), str(tmp_path / "back")]) == 0
+    documents, tokenizer = sentences(5), hf.AutoTokenizer.from_pretrained(tmp_path / "back")
+    inputs = tokenizer(["The cat"] * 5, documents, padding=True, return_tensors="pt")
+    expected = reloaded(cls, tmp_path / "back")(**inputs).logits[:, 0].detach().numpy()
+    ranked = load(tmp_path / "theirs").rerank("The cat", documents)
+    assert [item.index for item in ranked] == np.argsort(-expected).tolist()
+    np.testing.assert_allclose([item.score for item in ranked], np.sort(expected)[::-1], atol=1e-4)
+
+
+SMALL_ELECTRA = {
+    "model__embedding_width": 12,
+    "objective__generator_width": 8,
+    "objective__disentangled": True,
+}
+TRAINED = {
+    "bert_tiny": ({}, "BertForMaskedLM"),
+    "roberta_base": ({"model__position_offset": 2}, "RobertaForMaskedLM"),
+    "modern_tiny": ({"model__layers": 2, "model__rotary_base": 500}, "ModernBertForMaskedLM"),
+    "electra_small": (SMALL_ELECTRA, "ElectraForPreTraining"),
+    "electra_tiny": ({"objective__generator_width": 8}, "ModernBertModel"),
+    "t5_tiny": ({"model__decoder_layers": 1}, "T5ForConditionalGeneration"),
+    "t5_base": ({"model__decoder_layers": 1}, "T5ForConditionalGeneration"),
+}
+
+
+def assert_same_outputs(ours, folder):
+    theirs = reloaded(getattr(hf, json.loads((folder / "config.json").read_text())["architectures"][0]), folder)
+    text = "The [MASK] barks in the garden, and the cat purrs."
+    inputs = hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
+    ids, model = (
+        inputs.input_ids.numpy(),
+        blueprint_of(ours.config, ours.heads).bind(jax.device_put(ours.params)),
+    )
+    assert ids[0].tolist() == ours.tokenizer.backend.encode(text).ids
+    if ours.config.decoder_layers:
+        inputs["decoder_input_ids"] = inputs.input_ids
+        found = model.logits(model.decode(model(ids), np.ones_like(ids), ids))
+    else:
+        head = {"MaskedLM": "logits", "Training": "detector"}.get(type(theirs).__name__[-8:])
+        found = getattr(model, head)(model(ids)) if head else model(ids)
+    np.testing.assert_allclose(found, theirs(**inputs)[0].detach().numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize("config", TRAINED)
+def test_a_model_trained_here_gives_the_same_outputs_there(config, tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
+    changes, architecture = TRAINED[config]
+    brief = {
+        "train__steps": 3,
+        "train__microbatches": 1,
+        "optimizer__learning_rate": 0.02,
+        "data__holdout": 0,
+    }
+    run = train(config, settings(tmp_path / "text.txt", tmp_path / "run", **brief, **changes))
+    assert main(["export", run.folder, str(tmp_path / "out")]) == 0
+    assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == [architecture]
+    ours = read_model(run.folder, None, Silent())
+    assert_same_outputs(ours, tmp_path / "out")
+    if config == "electra_small":
+        assert_same_outputs(ours.generator, tmp_path / "out/generator")
+    again = import_model(str(tmp_path / "out")).params
+    assert {name.partition(".")[0] for name in ours.params.keys() - again.keys()} <= {"detector"}
+    for name, value in again.items():  # Less the table's padding, and RoBERTa's unused first positions.
+        rows = slice(420) if len(value) == 512 and "positions" not in name else slice(-len(value) + 1, None)
+        np.testing.assert_array_equal(value[rows], ours.params[name][rows], err_msg=name)
+
+
+def test_electra_continues_from_two_released_towers(tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
+    saved(hf.ElectraForPreTraining, SIZES | {"embedding_size": 16}, tmp_path / "big")
+    saved(hf.ElectraForMaskedLM, SIZES | {"embedding_size": 16, "hidden_size": 8}, tmp_path / "small")
+    sources = {
+        "init_from": tmp_path / "big",
+        "init_generator": tmp_path / "small",
+        "objective.disentangled": True,
+    }
+    still = {
+        "data.train": tmp_path / "text.txt",
+        "data.length": 32,
+        "train.steps": 1,
+        "optimizer.learning_rate": 0,
+    }
+    assert (
+        main(
+            [
+                "export",
+                train(None, {"run_dir": tmp_path / "run"} | sources | still).folder,
+                str(tmp_path / "out"),
+            ]
+        )
+        == 0
+    )
+    for before, after in (("big", "out"), ("small", "out/generator")):
+        before, after = (safetensors.numpy.load_file(tmp_path / name / "model.safetensors") for name in (before, after))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), before, after)

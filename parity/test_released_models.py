@@ -1,0 +1,163 @@
+"""Released weights on real sentences, in float32. `-s` prints the largest differences."""
+
+import jax
+import numpy as np
+import pytest
+import sentence_transformers as st
+import torch
+import transformers as hf
+
+from jax_mlm import load
+from jax_mlm.batch import fold, row_keys
+from jax_mlm.cli.main import main
+from jax_mlm.data.builtin import python_documents
+from jax_mlm.data.loader import assemble
+from jax_mlm.monitor import Silent
+from jax_mlm.runs.loop import run_training
+from jax_mlm.runs.parsing import read_settings
+from jax_mlm.training.step import EVALUATION_SEED
+
+TINY = "google/bert_uncased_L-2_H-128_A-2"
+SENTENCES = [
+    "The capital of France is Paris.",
+    "Zoë's café opened in 1998, and it hasn't closed since!",
+    "  Water boils at a lower temperature on a mountain than it does beside the sea. ",
+    "你好",
+]
+base = pytest.mark.base
+
+
+@pytest.fixture(scope="module")
+def long_text():
+    return max(python_documents(), key=len)
+
+
+def assert_near(name, found, expected):
+    difference = np.abs(np.asarray(found) - np.asarray(expected)).max()
+    print(f"\n{name}: {difference:.1e}")
+    assert difference < 1e-3
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        TINY,
+        *(
+            pytest.param(n, marks=base)
+            for n in (
+                "google-bert/bert-base-uncased",
+                "FacebookAI/roberta-base",
+                "answerdotai/ModernBERT-base",
+            )
+        ),
+    ],
+)
+@torch.no_grad()
+def test_masked_models(name, long_text):
+    ours, theirs, tokenizer = (
+        load(name),
+        hf.AutoModelForMaskedLM.from_pretrained(name),
+        hf.AutoTokenizer.from_pretrained(name),
+    )
+    texts = [tokenizer(text).input_ids for text in SENTENCES]
+    assert texts == [ours.tokenizer.encode(text).ids for text in SENTENCES]
+    logits = jax.jit(lambda module, *inputs: module.logits(module(*inputs))[0])
+    packed = logits(ours.module, np.concatenate(texts)[None], np.repeat(1 + np.arange(4), list(map(len, texts)))[None])
+    assert_near(
+        f"{name}, packed against separate",
+        packed,
+        torch.cat([theirs(torch.tensor([ids])).logits[0] for ids in texts]),
+    )
+
+    ids = tokenizer(long_text, truncation=True, max_length=min(1024, ours.max_length), return_tensors="pt").input_ids
+    assert ids.shape[1] in (512, 1024)
+    hidden = jax.jit(lambda module, ids: module(ids))(ours.module, ids.numpy())
+    assert_near(f"{name}, hidden states at {ids.shape[1]}", hidden, theirs.base_model(ids)[0])
+
+    expected = hf.pipeline("fill-mask", theirs, tokenizer=tokenizer)(
+        f"The capital of France is {tokenizer.mask_token}."
+    )
+    [found] = ours.fill("The capital of France is [MASK].")
+    assert [(c.token_id, c.token) for c in found] == [(c["token"], c["token_str"].strip()) for c in expected]
+    assert_near(f"{name}, probabilities", [c.score for c in found], [c["score"] for c in expected])
+
+
+@base
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+@torch.no_grad()
+def test_t5(name, long_text):
+    ours, theirs, tokenizer = (
+        load(name),
+        hf.T5ForConditionalGeneration.from_pretrained(name),
+        hf.AutoTokenizer.from_pretrained(name),
+    )
+    prompts = [
+        *(f"translate English to German: {text.strip()}" for text in SENTENCES[:3]),
+        f"summarize: {long_text[:900]}",
+    ]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    generated = theirs.generate(**inputs, max_new_tokens=40, do_sample=False, num_beams=1)
+    assert ours.generate(prompts, 40) == [
+        text.strip() for text in tokenizer.batch_decode(generated, skip_special_tokens=True)
+    ]
+    logits = jax.jit(lambda model, ids, real, previous: model.logits(model.decode(model(ids, real), real, previous)))
+    found = logits(ours.module, inputs.input_ids.numpy(), inputs.attention_mask.numpy(), generated.numpy())
+    assert_near(f"{name}, logits", found, theirs(**inputs, decoder_input_ids=generated).logits)
+
+    gapped = tokenizer("The <extra_id_0> walks in the park.", return_tensors="pt")
+    first = theirs(**gapped, decoder_input_ids=torch.tensor([[0, gapped.input_ids[0, 1]]])).logits[0, 1].topk(3).indices
+    assert [c.token_id for c in ours.fill("The <extra_id_0> walks in the park.", 3)[0]] == first.tolist()
+
+
+def test_embeddings_and_their_export(long_text, tmp_path):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*SENTENCES, "", long_text]
+    with pytest.warns(UserWarning, match="cut off at 256"):
+        found = load(name).embed(texts)
+    assert_near(name, found, st.SentenceTransformer(name).encode(texts))
+    assert main(["export", name, str(tmp_path)]) == 0
+    assert_near(f"{name}, exported", found, st.SentenceTransformer(str(tmp_path)).encode(texts))
+
+
+def test_reranking(long_text, capsys):
+    name, query, texts = (
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "why does water boil sooner up high",
+        [*SENTENCES, long_text],
+    )
+    expected = st.CrossEncoder(name).predict([(query, text) for text in texts], activation_fn=torch.nn.Identity())
+    with pytest.warns(UserWarning, match="cut off at 512"):
+        ranked = load(name).rerank(query, texts)
+    assert ranked[0].index == 2
+    assert main(["rerank", name, query, *SENTENCES, "--top-k", "1"]) == 0 and "Water boils" in capsys.readouterr().out
+    assert_near(name, [item.score for item in ranked], expected[[item.index for item in ranked]])
+
+
+@torch.no_grad()
+def test_continuing_starts_from_transformers_loss_and_lowers_it(tmp_path, request):
+    overrides = {
+        "init_from": TINY,
+        "run_dir": tmp_path,
+        "data.length": 128,
+        "train.steps": 40,
+        "evaluation.rows": 64,
+    }
+    overrides |= {"data.train": request.config.getoption("--corpus") or "builtin:python-docs"}
+    lines = []
+    run, job = run_training(read_settings(None, overrides), Silent(), lines.append)
+    rows = job.corpus.validation_rows(job.objective.layout)
+    batch = assemble(rows, np.arange(min(64, rows.per_epoch)))
+    keys = fold(row_keys(jax.random.key(EVALUATION_SEED), batch["index"]), 0)
+    inputs = jax.device_get(job.objective.prepare(keys, batch, None)[0])
+    labels = np.full((len(keys), 129), -100)
+    np.put_along_axis(labels, inputs["keep"], inputs["text_labels"], 1)  # Unused slots land in the spare column.
+    theirs, total = hf.AutoModelForMaskedLM.from_pretrained(TINY), 0.0
+    for tokens, segments, wanted in zip(inputs["tokens"], inputs["segments"], labels[:, :128], strict=True):
+        for piece in (segments == n for n in set(segments) - {0}):
+            logits = theirs(torch.tensor(tokens[piece]).long()[None]).logits[0]
+            total += torch.nn.functional.cross_entropy(logits, torch.tensor(wanted[piece]), reduction="sum").item()
+    print(
+        f"\nheld-out loss: {lines[0]['loss']:.5f} here, {total / (labels >= 0).sum():.5f} there, "
+        f"then {run.metrics['loss']:.5f}"
+    )
+    assert lines[0]["loss"] == pytest.approx(total / (labels >= 0).sum(), abs=1e-4)
+    assert run.metrics["loss"] < lines[0]["loss"]

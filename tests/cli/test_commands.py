@@ -1,0 +1,76 @@
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, arguments, assert_close, settings
+from rich.console import Console
+from rich.progress import Progress
+
+from jax_mlm import load
+from jax_mlm.cli.display import Bars
+from jax_mlm.cli.main import main
+
+
+@pytest.fixture
+def result(capsys):
+    def run(*words):
+        capsys.readouterr()
+        assert main([*map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_train_and_prepare_print_their_results(result, finished, corpus):
+    overrides = arguments(settings(corpus, finished.folder))
+    trained, prepared = result("train", *overrides), result("prepare", "modern_tiny", *overrides)
+    assert trained["validation"] == finished.metrics and "[MASK]" in trained["examples"][0]["text"]
+    encodings = load(finished).tokenizer.encode_batch(corpus.read_text().split("\n"), add_special_tokens=False)
+    assert prepared["tokens"] + prepared["validation"]["tokens"] == sum(map(len, encodings))
+    assert prepared["documents"] + prepared["validation"]["documents"] == 150
+
+
+def test_fill_and_embed(result, finished, tmp_path):
+    model = load(finished)
+    assert (
+        result("fill", finished.folder, "--top-k", 1, "The [MASK].")[0][0]["token"]
+        == model.fill("The [MASK].")[0][0].token
+    )
+    (tmp_path / "a.csv").write_text("id;text\n1;The cat\n2;\n3;The dog\n")
+    expected = model.embed(["The cat", "", "The dog"])
+    assert_close(np.array(result("embed", finished.folder, "--input", tmp_path / "a.csv")), expected)
+    assert result("embed", finished.folder, "The cat", "", "The dog", "--output", tmp_path / "v.npy")["texts"] == 3
+    assert_close(np.load(tmp_path / "v.npy"), expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["train", "train.step=1"], "train.steps"),
+        (["train", "data.train=absent.txt"], "absent.txt: no such file"),
+        (["train", "train.batch_size=12"], "multiple of"),
+        (["train", "mesh.fsdp=3"], "must divide"),
+        (["train", "data.tokenizer=absent.json"], "absent.json"),
+        (["fill", "./absent", "[MASK]"], "no such file or folder"),
+        (["plan", "--target", "v9"], "v5e-64"),
+    ],
+)
+def test_bad_input_exits_with_2_and_a_message(words, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 2
+    out, err = capsys.readouterr()
+    assert not out and message in err
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from jax_mlm.cli.main import parsers; parsers(); assert 'jax' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_notes_are_not_read_as_markup():
+    console = Console(file=io.StringIO())
+    Bars(Progress(console=console)).note("[/bold] [MASK] :smile:")
+    assert console.file.getvalue() == "[/bold] [MASK] :smile:\n"

@@ -1,0 +1,47 @@
+"""Eight simulated devices, no cloud look-ups, no network, and nothing written outside temporary folders."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    NO_GCE_CHECK="true",
+    ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+    HF_HUB_OFFLINE="1",
+    # The models are tiny, so the time goes into compiling them.
+    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
+)
+scratch = tempfile.mkdtemp(prefix="jax_mlm_tests_")
+atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+os.environ.update(
+    XDG_CACHE_HOME=scratch,
+    JAX_COMPILATION_CACHE_DIR=f"{scratch}/compiled",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
+)
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
+from helpers import sentences, settings  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text("\n".join(sentences(150)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(corpus, tmp_path_factory):
+    """A masked run of ten steps that keeps steps 4, 8 and 10. Tests that change it work on a copy."""
+    from jax_mlm import train
+
+    return train(None, settings(corpus, tmp_path_factory.mktemp("finished") / "run"))

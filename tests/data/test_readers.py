@@ -1,0 +1,195 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from jax_mlm import InputError
+from jax_mlm.data.config import Source
+from jax_mlm.data.readers import json_records, streams
+from jax_mlm.data.readers.streams import Tally, zstd
+from jax_mlm.data.sources import open_source
+from jax_mlm.monitor import Silent
+
+TEXTS = ["Café “Zoë”, open; late.", 'She said "no", twice.', "Two lines,\nin one text."]
+RECORDS = [{"id": i, "title": f"Title {i}", "text": text} for i, text in enumerate(TEXTS)]
+COMPRESSORS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": zstd.compress,
+}
+
+
+def table(delimiter=",", header=("id", "title", "text")):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *(r.values() for r in RECORDS)])
+    return out.getvalue()
+
+
+FILES = {
+    "txt": "\n\n".join(TEXTS) + "\n",
+    "jsonl": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS),
+    "json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "csv": table(),
+    "tsv": table("\t"),
+}
+
+
+def read(path, content=None, tally=None, **options):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    parts = open_source(Source(str(path), **options), Silent()).parts
+    return [text for part in parts for text in part.documents(tally or Tally())]
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("kind", FILES)
+def test_every_format_and_compression(kind, suffix, tmp_path):
+    assert read(tmp_path / f"my 文本 [1].{kind}{suffix}".upper(), COMPRESSORS[suffix](FILES[kind].encode())) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("kind", FILES)
+def test_files_as_windows_saves_them(kind, encoding, tmp_path):
+    assert read(tmp_path / f"a.{kind}", f"\n{FILES[kind]}\n\n".replace("\n", "\r\n").encode(encoding)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", table(";")),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.csv", "My export, March,\n,,\n" + table() + ",,\n"),
+        ("a.csv", table(header=("ID", "Title", " TEXT "))),
+        ("a.csv", table(header=("id", "label", "review"))),
+        ("a.csv", table() + "7,Empty,\n"),
+        ("a.jsonl", FILES["jsonl"].replace('"text"', '"Text"', 1) + '{"text": null}\n{"text": " "}'),
+        ("a.jsonl", FILES["json"]),
+        ("a.json", FILES["jsonl"]),
+        ("a.json", json.dumps(TEXTS)),
+        ("a.json", json.dumps({"version": "1.0", "data": RECORDS})),
+        ("wiki_00", FILES["jsonl"]),
+    ],
+)
+def test_ordinary_variants(name, content, tmp_path):
+    assert read(tmp_path / name, content) == TEXTS
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([*RECORDS, {"id": 9}]), tmp_path / "a.parquet", row_group_size=2
+    )
+    assert read(tmp_path / "a.parquet") == TEXTS
+    with pytest.raises(InputError, match="cut short"):
+        read(tmp_path / "b.parquet", (tmp_path / "a.parquet").read_bytes()[:-20])
+
+
+def test_values_and_lines_may_straddle_what_is_read_at_once(tmp_path, monkeypatch):
+    for size in (2, 7, 31):
+        monkeypatch.setattr(streams, "PIECE", size)
+        monkeypatch.setattr(json_records, "PIECE", size)
+        assert read(tmp_path / "a.json", json.dumps(RECORDS)) == read(tmp_path / "a.csv", FILES["csv"]) == TEXTS
+
+
+def test_stray_quotes_in_a_tsv_are_text(tmp_path):
+    texts = ['"It opens but never closes', "Plain words", 'Ends with one"', '"Whole" and more']
+    content = "".join(f"{i}\t{text}\t4.5" + "\textra" * (i % 2) + "\n" for i, text in enumerate(texts))
+    assert read(tmp_path / "a.tsv", content, field="2") == texts
+
+
+def test_fields_can_be_named_nested_or_numbered(tmp_path):
+    assert read(tmp_path / "a.jsonl", '{"meta": {"Body": "deep"}, "text": "top"}', field="meta.body") == ["deep"]
+    assert read(tmp_path / "a.csv", table(), field="2") == ["Title 0", "Title 1", "Title 2"]
+
+
+def test_plain_text_says_how_it_was_split(tmp_path):
+    tally = Tally()
+    assert read(tmp_path / "a.txt", "one\ntwo\n\n", tally) == ["one", "two"]
+    assert list(tally.notes) == ["plain text, a document per line (documents=line)"]
+    assert read(tmp_path / "a.txt", "one\ntwo\n\nthree", documents="line") == ["one", "two", "three"]
+    assert read(tmp_path / "a.txt", documents="file") == ["one\ntwo\n\nthree"]
+
+
+def test_folders_and_globs(tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in ("b.txt", "a.txt", "deep/c.txt", "README.md", ".hidden.txt", "logo.png"):
+        (tmp_path / name).write_text(f"{name}\nmore\n")
+    assert read(tmp_path) == read(tmp_path / "**" / "*.txt") == ["a.txt\nmore", "b.txt\nmore", "deep/c.txt\nmore"]
+    assert read(tmp_path / "*.txt") == ["a.txt\nmore", "b.txt\nmore"]
+    assert "left out 3 file(s)" in open_source(Source(str(tmp_path)), Silent()).notes[0]
+    with pytest.raises(InputError, match="no such file"):
+        read(tmp_path / "*.csv")
+
+
+BROKEN = [
+    ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: not valid JSON"),
+    ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n{"text": "c"}\n', "line 2: no field 'text'"),
+    ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n{"text": "c"}\n', "line 2: the text is list"),
+    (
+        "a.jsonl",
+        '{"text": "a"}\n{"text": "\\ud800"}\n{"text": "c"}\n',
+        "line 2: the text is not valid Unicode",
+    ),
+    (
+        "a.jsonl",
+        '{"text": "a"}\n{"text": ' + "[" * 100_000 + '}\n{"text": "c"}\n',
+        "line 2: nested past the limit",
+    ),
+    (
+        "a.jsonl",
+        b'{"text": "a", "x": "\xc3\xa9"}\n{"text": "\xe9"}\n{"text": "c"}\n',
+        "line 2: the bytes are not valid UTF-8",
+    ),
+    ("a.csv", "id,text\n1,a\n2,b, unquoted\n3,c\n", "line 3: 3 cells under 2 columns"),
+    ("a.csv", 'id,text\n1,a\n2,"b" stray\n3,c\n', "line 3: a quote is stray"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_a_broken_record_is_an_error_or_is_counted(name, content, message, tmp_path):
+    with pytest.raises(InputError, match=f"{name}, {message}"):
+        read(tmp_path / name, content)
+    tally = Tally()
+    assert read(tmp_path / name, None, tally, skip_broken=True) == ["a", "c"] and tally.broken == 1
+
+
+@pytest.mark.parametrize("suffix", list(COMPRESSORS)[1:])
+def test_a_truncated_archive_is_an_error(suffix, tmp_path):
+    data = COMPRESSORS[suffix]("".join(f'{{"text": "line {i}"}}\n' for i in range(30_000)).encode())
+    with pytest.raises(InputError, match=r"line \d+: the archive is cut short"):
+        read(tmp_path / f"a.jsonl{suffix}", data[: len(data) * 2 // 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"question": "why so", "answer": "because"}', r"\['question', 'answer'\]"),
+        ("a.json", FILES["json"][:-30], "line 1[45]: not valid JSON"),
+        ("a.json", FILES["json"][:-1], "cut short"),
+        ("a.txt", "Привет, мир".encode("cp1251"), "encoding=cp1251"),
+        ("a.txt", "café\n".encode("cp1252") + "café\n".encode(), "line 2 is UTF-8 but line 1 is not"),
+        ("a.csv", b"PK\x03\x04" + bytes(50), "zip"),
+        ("a.txt", bytes(range(256)) + bytes(100), "binary"),
+    ],
+)
+def test_what_is_ambiguous_or_wrong_is_explained(name, content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name, content)
+
+
+def test_a_named_encoding_is_used(tmp_path):
+    assert read(tmp_path / "a.txt", "Привет".encode("cp1251"), encoding="cp1251") == ["Привет"]
+
+
+@pytest.mark.parametrize("kind", ["txt", "jsonl", "json"])
+def test_a_record_past_the_limit_is_refused(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "MAX_RECORD", 2 << 20)
+    with pytest.raises(InputError, match="line 1: a record is past the limit"):
+        read(tmp_path / f"a.{kind}", '{"text": "' + "x" * (9 << 20))

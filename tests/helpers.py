@@ -1,0 +1,150 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jax_mlm.batch import Vocabulary
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.objectives.electra import ElectraConfig
+from jax_mlm.objectives.masked import MaskedConfig
+from jax_mlm.objectives.next_token import NextTokenConfig
+from jax_mlm.objectives.registry import make_objective
+from jax_mlm.objectives.span_corruption import SpanCorruptionConfig
+
+ROOT = Path(__file__).parent.parent
+PAD, CLS, SEP, MASK = range(4)
+SENTINELS = (20, 21, 22, 23)
+VOCABULARY = Vocabulary(24, PAD, MASK, SEP, (PAD, CLS, SEP, MASK, *SENTINELS), SENTINELS, (CLS,), (SEP,))
+
+MODERN = ModelConfig(vocab_size=24, layers=2, width=16, heads=2, mlp_width=24, window=4)
+BERT = replace(
+    MODERN,
+    gated_mlp=False,
+    bias=True,
+    norm_placement="post",
+    positions="learned",
+    window=None,
+    token_types=2,
+    max_positions=256,
+)
+ROBERTA = replace(BERT, position_offset=2, token_types=1)
+T5 = replace(
+    MODERN,
+    decoder_layers=1,
+    window=None,
+    norm="rms",
+    embedding_norm=False,
+    positions="relative",
+    scale_attention=False,
+    activation="gelu_tanh",
+)
+OBJECTIVES = {
+    "masked": (MaskedConfig(0.3), MODERN),
+    "electra": (ElectraConfig(0.3, generator_width=8, generator_layers=1), MODERN),
+    "span_corruption": (SpanCorruptionConfig(rate=0.3), T5),
+    "next_token": (NextTokenConfig(), replace(MODERN, causal=True)),
+}
+
+
+def objective_of(kind, length=16, **model_changes):
+    config, model = OBJECTIVES[kind]
+    return make_objective(config, replace(model, **model_changes), VOCABULARY, length)
+
+
+def random_params(blueprint, seed=0):
+    """Every parameter away from its initial value, so that a misplaced bias or scale shows."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: (rng.normal(size=s.shape) * 0.2 + name.endswith("scale")).astype(np.float32)
+        for name, s in blueprint.shapes.items()
+    }
+
+
+def rows_of(lengths, length, seed=0, first=0):
+    """A `[rows, ...]` batch with one text of each length, frames included; 0 is a row of padding."""
+    tokens = np.random.default_rng(seed).integers(4, 20, (len(lengths), length), np.int32)
+    real = np.arange(length) < np.array(lengths)[:, None]
+    tokens[:, 0], tokens[np.arange(len(lengths)), np.array(lengths) - 1] = CLS, SEP
+    index = np.stack([np.zeros(len(lengths)), first + np.arange(len(lengths))], -1).astype(np.uint32)
+    return {"tokens": tokens * real, "segments": real.astype(np.int32), "word_starts": real, "index": index}
+
+
+def split(batch, microbatches):
+    return {name: x.reshape(microbatches, -1, *x.shape[1:]) for name, x in batch.items()}
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=tolerance, rtol=tolerance), found, expected)
+
+
+def sentences(count, seed=0):
+    """Made-up text in which each animal has its own sound, so context predicts words."""
+    rng = random.Random(seed)
+    sounds = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "bee": "hums", "frog": "croaks"}
+    places = ["garden", "barn", "forest", "field", "kitchen", "river"]
+    return [
+        " ".join(
+            f"The {a} {sounds[a]} in the {rng.choice(places)}." for a in rng.choices(list(sounds), k=rng.randint(2, 3))
+        )
+        for _ in range(count)
+    ]
+
+
+def settings(corpus, run_dir, **changes):
+    """Overrides for a run of a few seconds. In `changes`, two underscores stand for a dot."""
+    model = {"vocab_size": 420, "layers": 1, "width": 16, "heads": 2, "mlp_width": 16, "dropout": 0.1}
+    return {
+        "run_dir": str(run_dir),
+        **{f"model.{key}": value for key, value in model.items()},
+        "data.train": str(corpus),
+        "data.length": 64,
+        "data.holdout": 0.15,
+        "train.steps": 10,
+        "train.batch_size": 16,
+        "train.log_every": 1,
+        "checkpoint.every": 4,
+        **{key.replace("__", "."): value for key, value in changes.items()},
+    }
+
+
+def arguments(overrides):
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in overrides.items()]
+
+
+def start_training(overrides, config="modern_tiny", devices=8, **options):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | options.pop("env", {})
+    command = [sys.executable, str(ROOT / "train.py"), config, *arguments(overrides)]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+
+
+def output_of(process, status=0):
+    try:
+        output = process.communicate(timeout=300)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def logged(run, split="train", name="loss"):
+    lines = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [line[name] for line in lines if line["split"] == split]
+
+
+def weights(run, step=None):
+    from jax_mlm.runs.folder import RunFolder
+    from jax_mlm.training.checkpoints import read_params
+
+    return read_params(RunFolder(run).checkpoints, step, print)
+
+
+def assert_same_weights(run, other):
+    jax.tree.map(np.testing.assert_array_equal, weights(run), weights(other))

@@ -1,0 +1,91 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close
+
+from jax_mlm.models.attention import Pattern, dense_attention, xla_attention
+from jax_mlm.models.positions import relative_bias
+from jax_mlm.training.kernels import cudnn_attention, splash_attention
+
+BACKENDS = {
+    "xla": xla_attention,
+    "splash": partial(splash_attention, interpret=True),
+    "cudnn's call, on xla": partial(cudnn_attention, implementation="xla"),
+}
+
+
+def inputs(length, size=8):
+    q, k, v = np.random.default_rng(0).normal(size=(3, 2, length, 2, size)).astype("f")
+    segments = np.zeros((2, length), np.int32)
+    segments[0, : length // 3], segments[0, length // 3 : -7], segments[1, :3] = 1, 2, 1
+    return q / size**0.5, k, v, jnp.asarray(segments)
+
+
+def with_gradients(attend, q, k, v, pattern):
+    @jax.jit
+    def run(*qkv):
+        out, backward = jax.vjp(lambda *qkv: attend(*qkv, pattern), *qkv)
+        return out, backward(jnp.sin(v))
+
+    return run(q, k, v)
+
+
+def test_dense_attention_matches_a_loop():
+    q, k, v, segments = inputs(20)
+    found = dense_attention(q, k, v, Pattern(segments, segments, reach=3))
+    for row, i, head in np.ndindex(2, 20, 2):
+        seen = (np.asarray(segments)[row] == int(segments[row, i])) & (abs(np.arange(20) - i) <= 3)
+        weights = np.exp(k[row, seen, head] @ q[row, i, head])
+        assert_close(np.asarray(found)[row, i, head], weights @ v[row, seen, head] / weights.sum())
+
+
+@pytest.mark.parametrize(("reach", "causal"), [(None, False), (64, False), (None, True), (5, True)])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_back_ends_match_dense_attention(backend, reach, causal):
+    q, k, v, segments = inputs(384, 64) if backend == "splash" else inputs(600)
+    pattern = Pattern(segments, segments, reach=reach, causal=causal)
+    assert_close(
+        with_gradients(BACKENDS[backend], q, k, v, pattern),
+        with_gradients(dense_attention, q, k, v, pattern),
+        5e-5,
+    )
+
+
+def test_blocks_keep_the_relative_bias():
+    q, k, v, segments = inputs(600)
+    bias = partial(relative_bias, jnp.asarray(q[0, :32, :, 0]), max_distance=128, causal=False)
+    pattern = Pattern(segments, segments, bias=bias)
+    assert_close(with_gradients(xla_attention, q, k, v, pattern), with_gradients(dense_attention, q, k, v, pattern))
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "dense"])
+def test_a_window_of_128_reaches_64_and_not_65(backend):
+    q, k, v, _ = inputs(384, 64)
+    ones, moved = jnp.ones((2, 384), jnp.int32), v.copy()
+    moved[:, 200] += 1
+    attend = jax.jit(lambda v: BACKENDS.get(backend, dense_attention)(q, k, v, Pattern(ones, ones, reach=64)))
+    assert np.flatnonzero((attend(v) != attend(moved)).any((0, 2, 3))).tolist() == list(range(136, 265))
+
+
+@pytest.mark.parametrize("reach", [None, 4])
+def test_dropout_keeps_the_mean_in_blocks_and_bands(reach):
+    q, k, _, segments = inputs(600)
+    pattern = Pattern(segments, segments, reach=reach, dropout=0.5)
+    out = xla_attention(q, k, np.ones_like(k), replace(pattern, dropout_keys=jax.random.split(jax.random.key(0), 2)))
+    assert out.mean() == pytest.approx(1, abs=0.04) and out.std() > 0.02
+
+
+@pytest.mark.parametrize("reach", [None, 64])
+def test_memory_grows_linearly_and_a_windows_work_too(reach):
+    def cost(length):
+        x, segments = jax.ShapeDtypeStruct((1, length, 2, 16), "f"), jax.ShapeDtypeStruct((1, length), "i")
+        step = jax.grad(lambda x, s: xla_attention(x, x, x, Pattern(s, s, reach=reach)).sum())
+        compiled = jax.jit(step).lower(x, segments).compile()
+        return np.array([compiled.memory_analysis().temp_size_in_bytes, compiled.cost_analysis()["flops"]])
+
+    memory, work = cost(8192) / cost(2048)
+    assert memory < 4.5 and (reach is None or work < 4.5)

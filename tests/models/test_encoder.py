@@ -1,0 +1,117 @@
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import BERT, MODERN, ROBERTA, assert_close, random_params
+
+from jax_mlm import InputError, masked_cross_entropy
+from jax_mlm.batch import segment_positions
+from jax_mlm.hub.pretrained import blueprint_of
+from jax_mlm.models import projection
+from jax_mlm.models.config import Execution
+from jax_mlm.models.encoder import Heads
+
+TOKENS = np.random.default_rng(0).integers(4, 20, (1, 600), np.int32)
+FAMILIES = pytest.mark.parametrize("config", [MODERN, BERT, ROBERTA], ids=["modern", "bert", "roberta"])
+
+
+def built(config, **execution):
+    blueprint = blueprint_of(config, Heads(tokens=True), Execution(**execution))
+    return blueprint, jax.tree.map(jnp.asarray, random_params(blueprint))
+
+
+def forward(config):
+    blueprint, params = built(config)
+    return jax.jit(lambda *args, **options: blueprint.bind(params)(*args, **options))
+
+
+@FAMILIES
+def test_packed_equals_separate_and_neighbours_do_not_matter(config):
+    model, tokens, segments = forward(config), TOKENS[:, :16], np.array([[1] * 7 + [2] * 7 + [0] * 2])
+    packed = model(tokens, segments)
+    assert_close(packed[:, :14], np.concatenate([model(tokens[:, :7]), model(tokens[:, 7:14])], 1))
+    np.testing.assert_array_equal(model(np.where(segments == 2, tokens, 5), segments)[:, 7:14], packed[:, 7:14])
+
+
+def test_robertas_positions_restart_after_the_padding_id():
+    segments = jnp.array([[1, 1, 1, 2, 2]])
+    assert (segment_positions(segments) + ROBERTA.position_offset).tolist() == [[2, 3, 4, 2, 3]]
+    blueprint, params = built(ROBERTA)
+    gradient = jax.jit(jax.grad(lambda p: jnp.sin(blueprint.bind(p)(TOKENS[:, :5], segments)).sum()))(params)
+    assert np.flatnonzero(gradient["embeddings.positions"].any(-1)).tolist() == [2, 3, 4]
+
+
+def test_lengths_and_ids_past_the_tables_are_errors():
+    blueprint, params = built(ROBERTA)
+    with pytest.raises(InputError, match="past the model's 256 positions"):
+        blueprint.bind(params)(TOKENS[:, :257])
+    with pytest.raises(InputError, match="outside the vocabulary of 24"):
+        blueprint.bind(params)(np.array([[5, 24]]))
+    assert np.isnan(forward(ROBERTA)(np.array([[5, 24]]))).all()  # Under jit, where nothing can be raised.
+
+
+@pytest.mark.parametrize(("config", "length"), [(MODERN, 16), (BERT, 16), (MODERN, 600)])
+def test_the_last_layers_shortcut_is_exact(config, length):
+    model, keep = forward(config), np.array([[1, 7, 15]])
+    assert_close(model(TOKENS[:, :length], keep=keep), model(TOKENS[:, :length])[:, keep[0]])
+
+
+def test_a_later_token_never_changes_an_earlier_causal_output():
+    model, tokens = forward(replace(MODERN, causal=True)), TOKENS[:, :96]
+    for place in (1, 40, 95):
+        changed = (model(tokens) != model(np.where(np.arange(96) == place, 3, tokens))).any((0, 2))
+        assert changed[place] and not changed[:place].any()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_padding_under_a_window_stays_finite(dtype):
+    blueprint, params = built(replace(MODERN, window=128), dtype=dtype)
+    segments = np.zeros((2, 256), np.int32)
+    segments[0, :3] = 1
+
+    def loss(params):
+        model = blueprint.bind(params)
+        hidden = model(TOKENS[:, :256] * segments, segments)
+        return model.projection().score(model.token_head(hidden), jnp.where(segments > 0, 5, -100)).total, hidden
+
+    result = jax.jit(jax.value_and_grad(loss, has_aux=True))(params)
+    assert all(x.dtype == jnp.float32 and np.isfinite(x).all() for x in jax.tree.leaves(result))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [replace(MODERN, layers=5, global_every=2), replace(BERT, layers=3, dropout=0.2, attention_dropout=0.2)],
+    ids=["modern", "bert"],
+)
+def test_scan_and_remat_change_neither_names_nor_gradients(config):
+    def gradient(**execution):
+        blueprint, params = built(config, **execution)
+        options = {"keys": jax.random.split(jax.random.key(0), 1), "keep": np.array([[2, 5]])}
+        traced = jax.jit(jax.grad(lambda p: jnp.sin(blueprint.bind(p)(TOKENS[:, :8], **options)).sum())).trace(params)
+        assert (" scan[" in str(traced.jaxpr)) == bool(execution)
+        return traced.lower().compile()(params)
+
+    assert_close(gradient(scan=True, remat=True), gradient(), 1e-4)
+
+
+@pytest.mark.parametrize("chunk", [16, 2048])
+def test_the_chunked_loss_is_the_plain_one(chunk, monkeypatch):
+    monkeypatch.setattr(projection, "CHUNK", chunk)
+    rng = np.random.default_rng(0)
+    arrays = [jnp.asarray(rng.normal(size=shape), "f") for shape in ((3, 15, 8), (128, 8), (128,))]
+    labels = np.where(rng.random((3, 15)) < 0.7, rng.integers(0, 100, (3, 15)), -100)
+
+    def plain(x, table, bias):
+        logits = (x @ table.T + bias)[..., :100]
+        losses = masked_cross_entropy(logits, labels, reduction="none")
+        return 3 * losses.sum(), (losses, logits.argmax(-1) == labels)
+
+    def chunked(x, table, bias):
+        total, *each = projection.Projection(table, bias, 100, jnp.float32).score(x, labels)
+        return 3 * total, tuple(each)
+
+    found, expected = (jax.jit(jax.value_and_grad(f, (0, 1, 2), has_aux=True))(*arrays) for f in (chunked, plain))
+    assert_close(found, expected, 2e-5)
+    assert_close(jax.jit(chunked)(*arrays), expected[0])

@@ -1,0 +1,117 @@
+import math
+
+import pytest
+from helpers import VOCABULARY
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jax_mlm import InputError
+from jax_mlm.batch import Vocabulary
+from jax_mlm.models.config import Execution
+from jax_mlm.models.params import Blueprint
+from jax_mlm.objectives.registry import make_objective
+from jax_mlm.runs.pace import TrainConfig
+from jax_mlm.runs.parsing import as_settings, read_settings, shipped_configs, validate
+
+
+def parsed(*overrides, config=None):
+    return validate(read_settings(config, overrides))
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue"}))
+def test_shipped_configs_are_valid_and_survive_storing(name):
+    config = parsed(config=name)
+    assert validate(as_settings(config)) == config and config.data.tokenizer is None
+    assert config.train.batch_size % (8 * config.train.microbatches) == 0 and config.model.attention_dropout == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("bert_base", 109_514_298),
+        ("roberta_base", 124_697_433),
+        ("modernbert_base", 149_655_232),
+        ("t5_base", 222_903_552),
+    ],
+)
+def test_base_models_have_the_released_ones_sizes(name, published):
+    config = parsed(config=name)
+    model, vocabulary = config.model, Vocabulary(**vars(VOCABULARY) | {"sentinels": tuple(range(100))})
+    shapes = Blueprint(make_objective(config.objective, model, vocabulary, 512).build, model, Execution()).shapes
+    padding = (model.padded_vocab - model.vocab_size) * (model.width + 1)
+    unused_position = 768 * (name == "roberta_base")  # Their padding id is 1, and ours 0.
+    assert sum(shape.size for shape in shapes.values()) - padding + unused_position == published
+
+
+def test_overrides_are_typed_by_their_key():
+    config = parsed(
+        "optimizer.learning_rate=1e-4",
+        "train.tokens=3e6",
+        "run_dir=2024",
+        "data.field=no",
+        "model.window=null",
+    )
+    assert (config.optimizer.learning_rate, config.train.tokens, config.train.steps) == (
+        1e-4,
+        3_000_000,
+        None,
+    )
+    assert (config.run_dir, config.data.field, config.model.window) == ("2024", "no", None)
+
+
+def test_sources_as_a_path_a_list_or_a_mixture(tmp_path):
+    assert [source.path for source in parsed("data.train=[a.txt, b.txt]").data.train] == ["a.txt", "b.txt"]
+    (tmp_path / "mine.yaml").write_text(
+        "data:\n  train:\n    - {path: a, weight: 3, field: 2}\n    - {path: b, weight: 1e0}\n"
+    )
+    config = parsed(config=tmp_path / "mine.yaml")
+    assert [(s.weight, s.field) for s in config.data.train] == [
+        (3, "2"),
+        (1, None),
+    ] and config.run_dir == "runs/mine"
+    assert validate(read_settings(None, {"data": {"train": tmp_path}})).data.train[0].path == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=5", "unknown key train.step; the nearest is train.steps"),
+        ("batch_size=5", "the nearest is train.batch_size"),
+        ("trian.steps=5", "unknown key trian.steps; the nearest is train.steps"),
+        ("lr=1", "the nearest is optimizer.learning_rate"),
+        ("data.train=[{path: a, wieght: 1}]", "the nearest is data.train.weight"),
+        ("train.steps=many", "train.steps: input should be a valid integer"),
+        ("train.steps=0", "train: steps must be above 0"),
+        ("objective.rate=15", "objective: rate must be between 0 and 1"),
+        ("objective.kind=bart", "objective.kind must be one of"),
+        ("optimizer.learning_rate=nan", "must be finite"),
+        ("model.heads=3", "must be a multiple of heads"),
+        ("train=5", "train is a section"),
+        ("steps", "key=value"),
+    ],
+)
+def test_bad_settings_are_named(override, message):
+    with pytest.raises(InputError, match=message):
+        parsed(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("seed: [", "line 1"), ("- 1", "keys and values"), ("seed: 1\nseed: 2", "repeated")]
+)
+def test_bad_files_are_named(text, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        parsed(config=tmp_path / "a.yaml")
+    with pytest.raises(InputError, match="the nearest is bert_base"):
+        parsed(config="bert-base")
+
+
+@given(st.integers(2, 6), st.integers(0, 30), st.integers(0, 50))
+def test_the_row_cursor_is_the_sum_of_the_ramp(microbatches, ramp, step):
+    config = TrainConfig(steps=1, batch_size=4 * microbatches, microbatches=microbatches, ramp_steps=ramp)
+    assert config.rows_before(step) == sum(4 * config.active(earlier) for earlier in range(step))
+
+
+def test_lengths_in_tokens_and_epochs():
+    assert TrainConfig(tokens=3_100_000).total_steps(128, 1) == 3_100_000 // 2048
+    assert TrainConfig(epochs=2.5).total_steps(128, 100) == math.ceil(250 / 16)

@@ -1,0 +1,75 @@
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close, logged, sentences, settings
+from scipy import special
+
+from jax_mlm import InputError, load, train
+from jax_mlm.cli.main import main
+
+
+@pytest.fixture(scope="module")
+def model(finished):
+    return load(finished)
+
+
+def alone(model, text):
+    """The hidden states of one text, with no packing or padding."""
+    return np.asarray(jax.jit(lambda ids: model.module(ids))(np.array([model.tokenizer.encode(text).ids])))[0]
+
+
+def test_fill_gives_the_modules_probabilities(model):
+    text = "The [MASK] purrs in the [MASK]."
+    places = np.flatnonzero(np.array(model.tokenizer.encode(text).tokens) == " [MASK]")
+    chances = special.softmax(model.module.logits(alone(model, text)[places]), -1)
+    for candidates, row in zip(model.fill(text, 3), chances, strict=True):
+        assert [c.token_id for c in candidates] == np.argsort(-row)[:3].tolist()
+        assert_close([c.score for c in candidates], list(np.sort(row)[::-1][:3]))
+    with pytest.raises(InputError, match="nothing to fill"):
+        model.fill("No gap.")
+
+
+def test_packed_embeddings_equal_separate_ones_in_few_compilations(model):
+    texts = ["", "cat", *sentences(400, seed=1)]
+    vectors = model.embed(texts)
+    assert_close(vectors[[0, 1, 2, 401]], np.stack([alone(model, texts[i]).mean(0) for i in (0, 1, 2, 401)]))
+    assert_close(model.embed(texts[::-3]), vectors[::-3])
+    assert model._pooled._cache_size() <= 2 and model.embed([]).shape == (0, 16)
+
+
+def test_cut_off_texts_are_counted(model):
+    before = model.truncated
+    with pytest.warns(UserWarning, match="1 of 2 texts were cut off at 64 tokens"):
+        model.embed(["short", "very long " * 100])
+    assert model.truncated == before + 1
+
+
+def test_a_model_says_what_it_cannot_do(model):
+    for call, message in (
+        (lambda: model.rerank("a", ["b"]), "no reranker"),
+        (lambda: model.generate("a"), "no decoder"),
+        (lambda: model.embed(["a", None]), "text 1 is NoneType"),
+    ):
+        with pytest.raises(InputError, match=message):
+            call()
+
+
+def test_continuing_starts_from_the_weights_and_then_needs_no_source(finished, corpus, tmp_path):
+    assert main(["export", finished.folder, str(tmp_path / "source")]) == 0
+    overrides = {
+        key: value for key, value in settings(corpus, tmp_path / "run").items() if not key.startswith("model.")
+    }
+    overrides |= {
+        "init_from": str(tmp_path / "source"),
+        "train.microbatches": 1,
+        "train.steps": 2,
+        "model.max_positions": 99,
+    }
+    with pytest.raises(InputError, match=r"model\.width=32 does not fit init_from, which has 16"):
+        train(None, overrides | {"model.width": 32})
+    run = train(None, overrides)
+    assert logged(run, "validation")[0] == pytest.approx(finished.metrics["loss"], abs=1e-5)
+    shutil.rmtree(tmp_path / "source")
+    assert train(None, overrides).step == 2 and load(run).embed(["cat"]).shape == (1, 16)

@@ -1,0 +1,206 @@
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_same_weights, logged, sentences, settings, weights
+
+from jax_mlm import InputError, load, train
+from jax_mlm.errors import TrainingError
+from jax_mlm.runs import lock
+from jax_mlm.storage import as_path
+
+
+def stop_after(step):
+    """The signal comes while a later step is already on its way."""
+    return lambda line: line["split"] == "train" and line["step"] == step and os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return Path(shutil.copytree(finished, tmp_path / "run"))
+
+
+def test_a_run_logs_each_step_and_keeps_its_newest_checkpoints(finished):
+    assert logged(finished, name="step") == list(range(1, 11)) and logged(finished, "validation", "step") == [
+        0,
+        2,
+        4,
+        6,
+        8,
+        10,
+    ]
+    assert sorted(os.listdir(Path(finished) / "checkpoints")) == ["10", "4", "8"]
+    assert finished.metrics["loss"] < logged(finished, "validation")[0] and finished.metrics["unigram_loss"] > 1
+    assert np.all(np.diff(logged(finished, name="flops")) > 0) and min(logged(finished, name="mfu")) > 0
+    [events] = (Path(finished) / "tensorboard").iterdir()
+    assert events.read_bytes().count(b"train/loss") == 10
+
+
+@pytest.mark.parametrize("config", ["electra_tiny", "t5_tiny", "causal_tiny"])
+def test_every_objective_resumes_bitwise_and_can_be_used(config, corpus, tmp_path):
+    extra = {"electra_tiny": {"objective__generator_width": 8}, "t5_tiny": {"model__decoder_layers": 1}}.get(config, {})
+    extra |= {
+        "mesh__fsdp": 2,
+        "train__microbatches": 2,
+        "train__ramp_steps": 5,
+        "evaluation__every": 10,
+        "checkpoint__every": None,
+    }
+    whole, stopped = (
+        train(config, settings(corpus, tmp_path / "whole", **extra)),
+        settings(corpus, tmp_path / "b", **extra),
+    )
+    with pytest.raises(SystemExit) as exit_:
+        train(config, stopped, on_metrics=stop_after(1))
+    assert exit_.value.code == 143 and os.listdir(tmp_path / "b" / "checkpoints") == ["4"]
+    resumed = train(config, stopped)
+    assert_same_weights(whole, resumed)
+    assert logged(whole) == logged(resumed)
+    model = load(whole)
+    assert model.embed(["The cat purrs."]).shape == (1, 16)
+    if config == "causal_tiny":
+        with pytest.raises(InputError, match="cannot fill"):
+            model.fill("The [MASK].")
+    else:
+        assert [len(mask) for mask in model.fill("The [MASK] barks in the <mask>.", 2)] == [2, 2]
+
+
+def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp_path):
+    results = []
+    for size in (8, 16):
+        changes = {
+            "init_from": finished.folder,
+            "evaluation__rows": 11,
+            "train__batch_size": size,
+            "train__steps": 1,
+        }
+        run = train(
+            "modern_tiny",
+            settings(corpus, tmp_path / str(size), data__validation=str(corpus), seed=size, **changes),
+        )
+        results.append(
+            [logged(run, "validation", name)[0] for name in ("loss", "accuracy", "unigram_loss", "scored_per_sequence")]
+        )
+    assert_close(*results)
+    assert results[0][-1] * 11 == pytest.approx(round(results[0][-1] * 11))
+
+
+def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(copy, finished, corpus, capsys):
+    assert train(None, settings(corpus, copy)).metrics == finished.metrics and "is finished" in capsys.readouterr().err
+    run = train(
+        None,
+        settings(corpus, copy, train__steps=12, mesh__fsdp=8, checkpoint__keep=2, train__profile_steps=[11, 11]),
+    )
+    assert (
+        logged(run, name="step") == list(range(1, 13)) and "schedule follows the new length" in capsys.readouterr().err
+    )
+    assert sorted(os.listdir(copy / "checkpoints")) == ["10", "12"] and list(copy.rglob("*.xplane.pb"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model__width": 32}, "model.width is 16 there, not 32"),
+        ({"seed": 1}, "seed is 0 there"),
+        ({"objective__kind": "electra"}, "objective.kind is masked"),
+        ({"data__train": __file__}, r"test_training\.py has 1 file"),
+        ({"train__steps": 5}, "past the 5 asked for"),
+    ],
+)
+def test_a_different_run_is_refused_and_changes_nothing(changes, message, copy, corpus):
+    before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    with pytest.raises(InputError, match=message):
+        train(None, settings(corpus, copy, **changes))
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_corpus_may_move_or_go_but_not_change(copy, corpus, tmp_path):
+    moved = tmp_path / "moved.txt"
+    moved.write_text(corpus.read_text().replace("cat", "cow", 1))
+    with pytest.raises(InputError, match="not the text that it was trained on"):
+        train(None, settings(moved, copy))
+    shutil.copy(corpus, moved)
+    shutil.rmtree(copy / "checkpoints" / "10")
+    train(None, settings(moved, copy))
+    moved.unlink()
+    shutil.rmtree(copy / "checkpoints" / "10")
+    assert train(None, settings(moved, copy)).step == 10
+
+
+def test_a_folder_with_other_files_is_refused(corpus, tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(InputError, match=r"holds other files \(thesis\.tex"):
+        train(None, settings(corpus, tmp_path))
+
+
+@pytest.mark.parametrize("damage", ["zeroed", "deleted", "checksum"])
+def test_a_damaged_newest_checkpoint_gives_way_to_the_last_whole_one(damage, copy, finished, corpus, capsys):
+    newest = copy / "checkpoints" / "10"
+    for path in [path for path in (newest / "optimizer").rglob("d/*") if path.is_file()]:
+        if damage == "zeroed":
+            path.write_bytes(bytes(path.stat().st_size))
+        elif damage == "deleted":
+            path.unlink()
+    if damage == "checksum":
+        shutil.copy(copy / "checkpoints/8/progress/metadata", newest / "progress/metadata")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 11, "spl')
+    run = train(None, settings(corpus, copy))
+    assert "step 10 is damaged" in capsys.readouterr().err
+    assert_same_weights(run, finished)
+    assert logged(run) == logged(finished)
+
+
+def test_a_series_of_non_finite_steps_stops_the_run_and_is_not_saved(corpus, tmp_path):
+    with pytest.raises(TrainingError, match="10 steps in a row were not finite"):
+        train(
+            None,
+            settings(corpus, tmp_path / "run", optimizer__learning_rate=1e30, train__steps=30, checkpoint__every=1),
+        )
+    assert logged(tmp_path / "run", name="skipped_steps")[-1] == 9 and logged(tmp_path / "run")[-1] is None
+    assert os.listdir(tmp_path / "run" / "checkpoints") == ["1"]
+    assert all(np.isfinite(value).all() for value in weights(tmp_path / "run").values())
+
+
+def test_out_of_memory_names_the_settings(corpus, tmp_path):
+    def exhaust(line):
+        raise ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 TiB")
+
+    with pytest.raises(TrainingError, match=r"train\.microbatches, compute\.remat"):
+        train(None, settings(corpus, tmp_path / "run"), on_metrics=exhaust)
+
+
+def test_a_second_trainer_is_refused(copy, corpus):
+    with lock.exclusive(as_path(copy), print), pytest.raises(InputError, match="another trainer"):
+        train(None, settings(corpus, copy))
+
+
+def test_a_live_heartbeat_refuses_and_a_dead_one_expires(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    folder = as_path(tmp_path)
+    (folder / ".heartbeat").write_text("a trainer that was killed")
+    with (
+        lock.heartbeat(folder, print),
+        pytest.raises(InputError, match="another trainer"),
+        lock.heartbeat(folder, print),
+    ):
+        pass
+    assert not (folder / ".heartbeat").exists()
+
+
+def test_a_corpus_smaller_than_a_batch_trains(tmp_path, capsys):
+    (tmp_path / "one.txt").write_text(sentences(1)[0])
+    run = train(None, settings(tmp_path / "one.txt", tmp_path / "run"))
+    assert run.step == 10 and run.metrics == {} and "160.00 passes" in capsys.readouterr().err
+
+
+def test_a_branch_with_its_optimizer_goes_on_as_the_parent_would(finished, corpus, tmp_path):
+    changes = {"init_from": finished.folder, "init_step": 8, "init_optimizer": True, "train__steps": 2}
+    branch = train(
+        "modern_tiny",
+        settings(corpus, tmp_path / "run", optimizer__decay_share=1, optimizer__learning_rate=1.5e-3, **changes),
+    )
+    assert_close(weights(branch), weights(finished), 1e-6)
