@@ -8,6 +8,7 @@ import uuid
 from typing import Any
 
 import fsspec
+import fsspec.config
 from etils.epath import Path as Path
 
 from jax_mlm.errors import InputError, require
@@ -24,6 +25,8 @@ def as_path(path: str | os.PathLike) -> Path:
         return Path(os.path.abspath(os.path.expanduser(text)))
     require(text.startswith("gs://"), f"{text}: only local and gs:// paths are supported")
     require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
+    # gcsfs remembers listings for ever, which would hide what other hosts write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return Path(text)
 
 

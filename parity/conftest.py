@@ -5,6 +5,7 @@ import os
 import pytest
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Nearly all of the time is compilation.
 
 
 def pytest_addoption(parser):

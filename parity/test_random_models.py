@@ -126,9 +126,9 @@ def test_the_loss_and_every_gradient_match(case, tmp_path):
     assert loss == pytest.approx(expected.item(), abs=1e-4)
     found, parameters = (
         export_weights(FAMILIES[ours.family], ours.config, ours.heads, grads),
-        dict(theirs.named_parameters()),
+        dict(theirs.named_parameters(remove_duplicate=False)),
     )
-    assert found.keys() == parameters.keys()
+    assert {id(parameters[name]) for name in found} == set(map(id, theirs.parameters()))
     for name, gradient in found.items():
         np.testing.assert_allclose(gradient, parameters[name].grad.numpy(), atol=1e-5, rtol=1e-4, err_msg=name)
     export_model(ours, as_path(tmp_path / "back"))
