@@ -20,7 +20,7 @@ import numpy as np
 VOCAB, LAYERS, WIDTH, HEADS, ROWS, LENGTH, RATE = 30_522, 4, 256, 4, 32, 128, 0.15
 MLP = {"bert": 1024, "modernbert": 384}
 PAD, CLS, SEP, MASK = range(4)
-WARM_UP, TIMED = 2, 6
+WARM_UP, TIMED_SECONDS = 2, 15
 
 
 def full_rows() -> np.ndarray:
@@ -90,10 +90,10 @@ def peer(family: str) -> Callable[[int], float]:
 
 
 def measure(step: Callable[[int], float]) -> dict[str, float]:
-    seconds = []
-    for number in range(WARM_UP + TIMED):
+    seconds: list[float] = []
+    while sum(seconds[WARM_UP:]) < TIMED_SECONDS:
         start = time.perf_counter()
-        assert np.isfinite(step(number))
+        assert np.isfinite(step(len(seconds)))
         seconds.append(time.perf_counter() - start)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"tokens/s": ROWS * LENGTH / statistics.median(seconds[WARM_UP:]), "peak MB": peak / 1e6}

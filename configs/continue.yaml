@@ -5,7 +5,7 @@ data:
 train:
   epochs: 1
   batch_size: 32
-  microbatches: 4
+  device_tokens: 4096
   log_every: 10
 optimizer:
   learning_rate: 5.0e-5

@@ -25,7 +25,7 @@ data:
 train:
   steps: 1000000
   batch_size: 128
-  microbatches: 1
+  device_tokens: 32768
   log_every: 100
 optimizer:
   learning_rate: 5.0e-4

@@ -17,7 +17,7 @@ data:
 train:
   tokens: 1700000000000
   batch_size: 4608
-  microbatches: 18
+  device_tokens: 8192
   log_every: 20
 optimizer:
   learning_rate: 8.0e-4
@@ -27,5 +27,3 @@ optimizer:
 evaluation:
   every: 2000
   rows: 4608
-compute:
-  remat: true

@@ -83,7 +83,7 @@ def plan(args: Namespace, monitor: Monitor) -> Result:
     result = plan(_settings(args), args.target, args.utilisation, monitor)
     used = "more than all" if result["memory_gib"] is None else f"{result['memory_gib']:.1f}"
     rows = {
-        "target": f"{result['target']}, {result['chips']} chips",
+        "target": f"{result['target']}, {result['chips']} chips, {result['microbatches']} microbatch(es) a step",
         "memory per chip": f"{used} of {result['capacity_gib']:.0f} GiB: "
         + ("fits" if result["fits"] else f"does not fit. {result['advice']}"),
         "parameters": f"{result['parameters']:,}",

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -63,6 +64,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A result is not lost to a terminal's encoding.
     top, commands = parsers()
     if not argv or argv[0] not in commands:
         top.parse_args(argv)  # Prints the help or the error, and exits.

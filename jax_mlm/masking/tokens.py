@@ -111,7 +111,7 @@ def _mask(
     # Both words together stay uniform over the vocabulary even where one is confined to a narrow range.
     random_ids = _ordinary_ids(scores ^ actions, jnp.append(special_ids, mask_id), vocab)
 
-    selected = ~(tokens[..., None] == special_ids).any(-1)
+    selected = (tokens != special_ids.reshape(-1, *[1] * tokens.ndim)).all(0)
     if special is not None:
         selected &= ~special.astype(bool)
     if word_ids is not None:
@@ -146,8 +146,8 @@ def _word_starts(word_ids: jax.Array) -> jax.Array:
 
 def _ordinary_ids(bits: jax.Array, excluded: jax.Array, vocab: jax.Array) -> jax.Array:
     """Maps random words to ids below `vocab` that are not in `excluded`, uniformly."""
-    unused = jnp.iinfo(jnp.int32).max
-    excluded = jnp.unique(excluded, size=excluded.size, fill_value=unused)
-    rank = (bits % (vocab - (excluded < vocab).sum()).astype(jnp.uint32)).astype(jnp.int32)
-    ordinary_before = excluded - jnp.arange(excluded.size, dtype=jnp.int32)
-    return rank + (rank[..., None] >= ordinary_before).sum(-1, dtype=jnp.int32)
+    first = ~jnp.tril(excluded[:, None] == excluded, -1).any(-1)
+    ordinary_before = excluded - (first & (excluded < excluded[:, None])).sum(-1, dtype=jnp.int32)
+    rank = (bits % (vocab - first.sum()).astype(jnp.uint32)).astype(jnp.int32)
+    thresholds = jnp.where(first, ordinary_before, vocab).reshape(-1, *[1] * rank.ndim)
+    return rank + (rank >= thresholds).sum(0, dtype=jnp.int32)

@@ -94,9 +94,21 @@ def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) 
     scores = matmul("bqhd,bkhd->bhqk", q, k, jnp.float32)
     if pattern.bias is not None:
         scores += pattern.bias(pattern.offsets())
-    weights = jax.nn.softmax(jnp.where(pattern.visible()[:, None], scores, HIDDEN))
+    weights = _softmax(jnp.where(pattern.visible()[:, None], scores, HIDDEN))
     weights = dropout(weights, pattern.dropout, pattern.dropout_keys)
     return matmul("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array) -> jax.Array:
+    """Its derivative needs only its result, which the product with the values keeps anyway."""
+    return jax.nn.softmax(scores)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    weights = _softmax(primals[0])
+    return weights, weights * (tangents[0] - (weights * tangents[0]).sum(-1, keepdims=True))
 
 
 def _blocks(x: jax.Array, size: int, fill: int = 0) -> jax.Array:

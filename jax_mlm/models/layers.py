@@ -22,9 +22,11 @@ INIT_STD = 0.02
 Memory = tuple[jax.Array, ...]  # Keys and values.
 
 
+@jax.checkpoint  # Keeps one array for the backward pass instead of three.
 def _gelu(x: jax.Array) -> jax.Array:
-    # jax.nn.gelu goes through erfc, which is several times slower.
-    return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+    # jax.nn.gelu goes through erfc, which is slower. In bfloat16, 1 + erf would cancel.
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

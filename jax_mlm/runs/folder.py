@@ -18,7 +18,10 @@ FORMAT = 1
 # What a resumed run may change. Its sources may move too, and are compared by content.
 ADJUSTABLE = (
     *("run_dir", "evaluation.", "checkpoint.", "compute.", "mesh.", "distributed.", "data.cache_dir"),
-    *(f"train.{key}" for key in ("steps", "tokens", "epochs", "microbatches", "log_every", "profile_steps")),
+    *(
+        f"train.{key}"
+        for key in ("steps", "tokens", "epochs", "microbatches", "device_tokens", "log_every", "profile_steps")
+    ),
 )
 
 

@@ -129,7 +129,7 @@ class _Loop:
         votes = [bool(self.signals), minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes]
         batch["votes"] = np.broadcast_to(np.array(votes, np.int32), batch["index"].shape)
         batch = setup.placement.place(batch)
-        setup.state, totals = setup.stepper.train(setup.state, batch, config.seed, step, config.train.active(step))
+        setup.state, totals = setup.stepper.train(setup.state, batch, config.seed, step, setup.pace.active(step))
         self._drain()
         self.pending = totals
 

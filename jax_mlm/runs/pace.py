@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_mlm.errors import require, require_at_least
 
@@ -16,6 +16,7 @@ class TrainConfig:
     epochs: float | None = None
     batch_size: int = 16
     microbatches: int = 1
+    device_tokens: int | None = None
     ramp_steps: int = 0
     log_every: int = 50
     profile_steps: tuple[int, int] | None = None
@@ -24,14 +25,24 @@ class TrainConfig:
         given = [name for name in LENGTH_KEYS if getattr(self, name) is not None]
         require(len(given) == 1, f"give exactly one of steps, tokens and epochs, not {given or 'none'}")
         require(0 < getattr(self, given[0]) < math.inf, f"{given[0]} must be above 0")
-        require_at_least(self, 1, "batch_size", "microbatches", "log_every")
+        require_at_least(self, 1, "batch_size", "microbatches", "device_tokens", "log_every")
+        require(self.microbatches == 1 or not self.device_tokens, "give microbatches or device_tokens, not both")
         require_at_least(self, 0, "ramp_steps")
         require(
-            not self.ramp_steps or self.microbatches > 1,
+            not self.ramp_steps or self.microbatches > 1 or self.device_tokens,
             "ramp_steps adds microbatches one by one, so it needs several",
         )
         first, last = self.profile_steps or (1, 1)
         require(1 <= first <= last, "profile_steps must be [first, last], counted from 1")
+
+    def on(self, devices: int, length: int) -> "TrainConfig":
+        """With `device_tokens` turned into the fewest microbatches that keep to it, one row at the least."""
+        if self.device_tokens is None:
+            return self
+        rows = max(self.batch_size // devices, 1)
+        at_once = max(n for n in range(1, rows + 1) if rows % n == 0 and (n == 1 or n * length <= self.device_tokens))
+        ramp_steps = self.ramp_steps if at_once < rows else 0
+        return replace(self, microbatches=rows // at_once, device_tokens=None, ramp_steps=ramp_steps)
 
     def active(self, step: int) -> int:
         """The microbatches of `step` (from 0): one at first, and all of them from `ramp_steps` on."""

@@ -24,7 +24,11 @@ Overrides = Mapping[str, Any] | Iterable[str] | None
 
 OBJECTIVES: dict[str, Any] = {cls.kind: cls for cls in typing.get_args(ObjectiveConfig)}
 # Setting one key of a group replaces whichever of them the file has.
-_ALTERNATIVES = {"train": LENGTH_KEYS, "optimizer": ("warmup_share", "warmup_steps")}
+_ALTERNATIVES = [
+    ("train", LENGTH_KEYS),
+    ("train", ("microbatches", "device_tokens")),
+    ("optimizer", ("warmup_share", "warmup_steps")),
+]
 _VALIDATOR = pydantic.TypeAdapter(RunConfig)
 
 
@@ -106,7 +110,7 @@ def section(settings: Raw, name: str) -> Raw:
 
 def with_changes(settings: Raw, changes: Raw) -> Raw:
     settings = deepcopy(settings)
-    for name, keys in _ALTERNATIVES.items():
+    for name, keys in _ALTERNATIVES:
         if any(changes.get(f"{name}.{key}") is not None for key in keys):
             settings[name] = {key: value for key, value in section(settings, name).items() if key not in keys}
     if changes.get("objective.kind") not in (None, section(settings, "objective").get("kind", "masked")):

@@ -66,13 +66,12 @@ def lower_step(job: Job, devices: list[Any]) -> tuple[Stepper, Any]:
         vocabulary = replace(train_tokenizer([], config.model.vocab_size).vocabulary, size=config.model.vocab_size)
     objective = make_objective(config.objective, config.model, vocabulary, config.data.length)
     mesh = make_mesh(config.mesh, devices)
-    placement = BatchPlacement(mesh, config.train.batch_size, config.train.microbatches)
+    pace = config.train.on(mesh.size, config.data.length)
+    placement = BatchPlacement(mesh, pace.batch_size, pace.microbatches)
     execution = choose_execution(
         config.compute, config.model, config.data.length, devices[0], job.monitor.note, check=False
     )
-    stepper = Stepper(
-        objective, execution, config.optimizer, mesh, config.train.total_steps(objective.layout.length, 1)
-    )
+    stepper = Stepper(objective, execution, config.optimizer, mesh, pace.total_steps(objective.layout.length, 1))
     rows = empty_rows(objective.layout, 1) | {
         "index": np.zeros((1, 2), np.uint32),
         "votes": np.zeros((1, 2), np.int32),
@@ -87,7 +86,7 @@ def lower_step(job: Job, devices: list[Any]) -> tuple[Stepper, Any]:
 def plan(settings: Raw, target: str, utilisation: float, monitor: Monitor) -> dict[str, Any]:
     require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
     devices, job = target_devices(target), Job(settings, Hosts(), monitor)
-    chip, train = chip_of(devices[0]), job.config.train
+    chip, train = chip_of(devices[0]), job.config.train.on(len(devices), job.config.data.length)
     assert chip is not None
     stepper, traced = lower_step(job, devices)
     row_flops = stepper.objective.flops_per_row()
@@ -95,6 +94,7 @@ def plan(settings: Raw, target: str, utilisation: float, monitor: Monitor) -> di
     result: dict[str, Any] = {
         "target": target,
         "chips": len(devices),
+        "microbatches": train.microbatches,
         "parameters": sum(shape.size for shape in stepper.blueprint.shapes.values()),
         "flops_per_step": row_flops * train.batch_size,
         "steps": None if train.epochs else stepper.steps,  # Epochs depend on the corpus.

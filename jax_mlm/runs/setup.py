@@ -21,10 +21,11 @@ class Setup:
     def __init__(self, job: Job, folder: RunFolder) -> None:
         self.job, self.folder, config, note = job, folder, job.config, job.monitor.note
         mesh = make_mesh(config.mesh)
-        self.placement = BatchPlacement(mesh, config.train.batch_size, config.train.microbatches)
+        self.pace = config.train.on(mesh.size, config.data.length)
+        self.placement = BatchPlacement(mesh, self.pace.batch_size, self.pace.microbatches)
         layout = job.objective.layout
         self.rows = job.corpus.training_rows(layout, config.seed)
-        self.steps = config.train.total_steps(layout.length, self.rows.per_epoch)
+        self.steps = self.pace.total_steps(layout.length, self.rows.per_epoch)
         if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
             jax.config.update("jax_compilation_cache_dir", str(job.workshop.root / "compiled"))
         self.execution = choose_execution(
@@ -33,7 +34,7 @@ class Setup:
         self.stepper = Stepper(job.objective, self.execution, config.optimizer, mesh, self.steps)
         self._describe()
         self.state, self.progress = self._resume() if job.resumed else self._begin()
-        self._row_offset = self.progress.rows - config.train.rows_before(self.progress.step)
+        self._row_offset = self.progress.rows - self.pace.rows_before(self.progress.step)
         job.hosts.barrier("read")
         if job.hosts.leads and self.progress.step < self.steps:
             folder.write(config, job.tokenizer, job.record | {"steps": self.steps})
@@ -42,9 +43,8 @@ class Setup:
 
     def row_numbers(self, step: int) -> np.ndarray:
         """This host's `[microbatches, rows]` for `step`; -1 in the microbatches that a ramp has yet to add."""
-        train = self.job.config.train
-        numbers = self._row_offset + train.rows_before(step) + self.placement.local_rows
-        numbers[train.active(step) :] = -1
+        numbers = self._row_offset + self.pace.rows_before(step) + self.placement.local_rows
+        numbers[self.pace.active(step) :] = -1
         return numbers
 
     def _begin(self) -> tuple[TrainState, Progress]:
@@ -99,9 +99,10 @@ class Setup:
         parameters = sum(shape.size for shape in self.stepper.blueprint.shapes.values())
         job.monitor.note(
             f"Model: {parameters:,} parameters in {self.execution.dtype} on {mesh.size} x {kind} "
-            f"(data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}). Run folder: {self.folder.path}"
+            f"(data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), {self.pace.microbatches} microbatch(es) a step. "
+            f"Run folder: {self.folder.path}"
         )
-        rows, corpus = job.config.train.rows_before(self.steps), job.corpus.statistics(layout)
+        rows, corpus = self.pace.rows_before(self.steps), job.corpus.statistics(layout)
         passes = " and ".join(
             f"{share * rows / sum(row_count(layout, block.tokens, block.documents) for _, block in blocks):,.2f}"
             for blocks, share in job.corpus.strands

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 SCAN_FROM_LAYERS = 8
 MEMORY_ADVICE = (
-    "These keep the result and need less: a higher train.microbatches, compute.remat=true, and (for the "
-    "optimizer's state) a higher mesh.fsdp. After those, lower data.length."
+    "These keep the result and need less: a lower train.device_tokens or higher train.microbatches, "
+    "compute.remat=true, and (for the optimizer's state) a higher mesh.fsdp. After those, lower data.length."
 )
 
 

@@ -145,7 +145,7 @@ class Stepper:
                 return jax.lax.psum(grad, AXES)
             return jax.lax.psum(jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True), "data")
 
-        return jax.tree.map(scatter, grads)
+        return grads if self.mesh.size == 1 else jax.tree.map(scatter, grads)  # XLA would keep the copies.
 
 
 def _accumulate(function: Callable[[Any], Any], microbatches: Any, active: Any) -> Any:

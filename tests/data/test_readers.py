@@ -70,6 +70,7 @@ def test_files_as_windows_saves_them(kind, encoding, tmp_path):
         ("a.csv", table(header=("ID", "Title", " TEXT "))),
         ("a.csv", table(header=("id", "label", "review"))),
         ("a.csv", table() + "7,Empty,\n"),
+        ("a.csv", table(header=("id", " title", " text")).replace(',"', ', "')),
         ("a.jsonl", FILES["jsonl"].replace('"text"', '"Text"', 1) + '{"text": null}\n{"text": " "}'),
         ("a.jsonl", FILES["json"]),
         ("a.json", FILES["jsonl"]),

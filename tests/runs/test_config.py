@@ -115,3 +115,11 @@ def test_the_row_cursor_is_the_sum_of_the_ramp(microbatches, ramp, step):
 def test_lengths_in_tokens_and_epochs():
     assert TrainConfig(tokens=3_100_000).total_steps(128, 1) == 3_100_000 // 2048
     assert TrainConfig(epochs=2.5).total_steps(128, 100) == math.ceil(250 / 16)
+
+
+@pytest.mark.parametrize(
+    ("devices", "length", "microbatches"), [(8, 1024, 72), (256, 1024, 3), (256, 16384, 18), (256, 128, 1)]
+)
+def test_microbatches_follow_from_the_tokens_that_a_device_holds(devices, length, microbatches):
+    assert parsed(config="modernbert_base").train.on(devices, length).microbatches == microbatches
+    assert parsed("train.microbatches=2", config="modernbert_base").train.on(devices, length).microbatches == 2

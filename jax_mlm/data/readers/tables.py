@@ -32,7 +32,8 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
     file.note(f"table with the columns {names}" if names else "table without a header: columns are 1, 2, ...")
 
     lines = (line for number, line in file.lines() if number >= start)
-    reader = _reader(lines, delimiter, quoted, strict=True)
+    padded = bool(names) and f"{delimiter} " in sample[header_line - 1]  # Typed by hand, as in "id, text".
+    reader = _reader(lines, delimiter, quoted, strict=True, skipinitialspace=padded)
     while True:
         number = start + reader.line_num
         try:
@@ -50,9 +51,9 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
         yield number, dict(zip(names or map(str, range(1, len(cells) + 1)), cells, strict=False))
 
 
-def _reader(lines: Iterable[str], delimiter: str, quoted: bool, strict: bool) -> Any:
+def _reader(lines: Iterable[str], delimiter: str, quoted: bool, **dialect: Any) -> Any:
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict)  # type: ignore[arg-type]
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, **dialect)  # type: ignore[arg-type]
 
 
 def _sample_rows(lines: list[str], delimiter: str, quoted: bool) -> list[Row]:
