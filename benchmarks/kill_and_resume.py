@@ -1,4 +1,4 @@
-"""Kills a run with SIGKILL at random moments, and checks that it ends as an undisturbed one does, bit for bit.
+"""Kills a run with SIGKILL at random moments, and checks that it ends as an undisturbed one, bit for bit.
 
     python benchmarks/kill_and_resume.py [--kills 20] [key=value ...]
 
@@ -7,7 +7,9 @@ half-written checkpoint behind.
 """
 
 import argparse
+import itertools
 import json
+import os
 import random
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jax_mlm.data.builtin import python_documents
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.training.checkpoints import read_params
 
@@ -40,7 +43,15 @@ def main() -> None:
     args, chance = parser.parse_args(), random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
         calm, killed, torn = Path(scratch, "calm"), Path(scratch, "killed"), 0
-        every = [f"train.steps={12 * args.kills}", "train.log_every=1", "checkpoint.every=2"]
+        chosen = "".join(f"{text}\n" for text in itertools.islice(python_documents(), 500))
+        Path(scratch, "text.txt").write_text(chosen, "utf-8")
+        os.environ |= {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/compiled", "XDG_CACHE_HOME": scratch}
+        every = [
+            f"data.train={scratch}/text.txt",
+            f"train.steps={12 * args.kills}",
+            "train.log_every=1",
+            "checkpoint.every=2",
+        ]
         command = [sys.executable, str(TRAIN), *SMALL, *every, *args.overrides]
         subprocess.run([*command, f"run_dir={calm}"], check=True, capture_output=True)
         for number in range(1, args.kills + 1):

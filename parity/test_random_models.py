@@ -9,8 +9,8 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers as hf
-from helpers import sentences, settings
 
+from helpers import sentences, settings
 from jax_mlm import load, replaced_token_loss, train
 from jax_mlm.cli.main import main
 from jax_mlm.hub.exporting import export_model

@@ -25,6 +25,7 @@ os.environ.update(
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
+
 from helpers import sentences, settings  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from scipy import special
 
+from helpers import assert_close
 from jax_mlm import masked_cross_entropy, replaced_token_loss
 
 RNG = np.random.default_rng(0)

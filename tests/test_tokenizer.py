@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import tokenizers
-from helpers import sentences
 from tokenizers import models, pre_tokenizers
 
+from helpers import sentences
 from jax_mlm import InputError
 from jax_mlm.storage import Path
 from jax_mlm.tokenizer import Tokenizer, read_tokenizer, train_tokenizer

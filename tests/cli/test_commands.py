@@ -5,10 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, arguments, assert_close, settings
 from rich.console import Console
 from rich.progress import Progress
 
+from helpers import ROOT, arguments, assert_close, settings
 from jax_mlm import load
 from jax_mlm.cli.display import Bars
 from jax_mlm.cli.main import main

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import sentences
 
+from helpers import sentences
 from jax_mlm import InputError
 from jax_mlm.data import prepare, sources
 from jax_mlm.data.builtin import python_documents

@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import CLS, PAD, SEP
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from helpers import CLS, PAD, SEP
 from jax_mlm.batch import RowLayout
 from jax_mlm.data.cache import Tokens
 from jax_mlm.data.loader import assemble, batches

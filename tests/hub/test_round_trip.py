@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy as st
-from helpers import BERT, MODERN, ROBERTA, T5, random_params, sentences
 
+from helpers import BERT, MODERN, ROBERTA, T5, random_params, sentences
 from jax_mlm import InputError, load
 from jax_mlm.hub.configs import export_config, family_of
 from jax_mlm.hub.exporting import export_model

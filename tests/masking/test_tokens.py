@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import CLS, MASK, PAD, ROOT, SEP
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from scipy import stats
 
+from helpers import CLS, MASK, PAD, ROOT, SEP
 from jax_mlm import gather_masked, mask_tokens
 from jax_mlm.masking.selection import lowest
 

@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close
 
+from helpers import assert_close
 from jax_mlm.models.attention import Pattern, dense_attention, xla_attention
 from jax_mlm.models.positions import relative_bias
 from jax_mlm.training.kernels import cudnn_attention, splash_attention

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import BERT, MODERN, ROBERTA, assert_close, random_params
 
+from helpers import BERT, MODERN, ROBERTA, assert_close, random_params
 from jax_mlm import InputError, masked_cross_entropy
 from jax_mlm.batch import segment_positions
 from jax_mlm.hub.pretrained import blueprint_of

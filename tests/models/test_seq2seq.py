@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from helpers import PAD, SEP, T5, random_params, rows_of
 
+from helpers import PAD, SEP, T5, random_params, rows_of
 from jax_mlm.hub.pretrained import blueprint_of
 from jax_mlm.models.encoder import Heads
 

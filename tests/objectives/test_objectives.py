@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
+
 from helpers import (
     MASK,
     MODERN,
@@ -15,8 +17,6 @@ from helpers import (
     random_params,
     rows_of,
 )
-from scipy import stats
-
 from jax_mlm import InputError
 from jax_mlm.hub.pretrained import blueprint_of
 from jax_mlm.models.config import Execution

@@ -1,10 +1,10 @@
 import math
 
 import pytest
-from helpers import VOCABULARY
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import VOCABULARY
 from jax_mlm import InputError
 from jax_mlm.batch import Vocabulary
 from jax_mlm.models.config import Execution

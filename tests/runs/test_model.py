@@ -3,9 +3,9 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from helpers import assert_close, logged, sentences, settings
 from scipy import special
 
+from helpers import assert_close, logged, sentences, settings
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
 

@@ -5,8 +5,8 @@ import socket
 import time
 
 import numpy as np
-from helpers import assert_close, assert_same_weights, logged, output_of, settings, start_training, weights
 
+from helpers import assert_close, assert_same_weights, logged, output_of, settings, start_training, weights
 from jax_mlm import train
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_weights, logged, sentences, settings, weights
 
+from helpers import assert_close, assert_same_weights, logged, sentences, settings, weights
 from jax_mlm import InputError, load, train
 from jax_mlm.errors import TrainingError
 from jax_mlm.runs import lock

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
-from helpers import MODERN, T5
 
+from helpers import MODERN, T5
 from jax_mlm.models.attention import xla_attention
 from jax_mlm.training import distributed, kernels
 from jax_mlm.training.devices import ComputeConfig, chip_of, compute_dtype

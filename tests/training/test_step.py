@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import MODERN, OBJECTIVES, VOCABULARY, assert_close, objective_of, random_params, rows_of, split
 
+from helpers import MODERN, OBJECTIVES, VOCABULARY, assert_close, objective_of, random_params, rows_of, split
 from jax_mlm import masked_cross_entropy
 from jax_mlm.batch import fold, row_keys
 from jax_mlm.models.config import Execution
