@@ -2,8 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 
 LINE_SECONDS = 15.0
 
@@ -31,14 +30,19 @@ class Silent(Monitor):
         pass
 
 
-@dataclass(frozen=True)
 class Hosts:
-    """The processes of a job. `barrier(name)` returns once all of them have called it."""
+    """The processes of a job: here just one. `training.distributed` has the version for several."""
 
-    index: int = 0
-    count: int = 1
-    barrier: Callable[[str], None] = lambda name: None
+    index, count = 0, 1
 
     @property
     def leads(self) -> bool:
         return self.index == 0
+
+    def barrier(self, name: str, value: str = "") -> list[str]:
+        """Waits until all hosts have called it, and returns their values in order."""
+        return [value]
+
+    def sharing_errors(self) -> AbstractContextManager[None]:
+        """An error that leaves this context on one host is raised by the others' next barrier."""
+        return nullcontext()

@@ -77,3 +77,17 @@ def check_format(path: Path, found: Any, supported: int) -> None:
         found == supported,
         f"{path} is in format {found}, and this version reads format {supported}: upgrade jax-mlm",
     )
+
+
+def walk(folder: Path, depth: int | None = None) -> list[Path]:
+    """The files below `folder`, in order. In a bucket that is one listing, less its folder markers."""
+    if is_remote(folder):
+        names = fsspec.filesystem("gcs").find(os.fspath(folder), maxdepth=depth)
+        return sorted(Path(f"gs://{name}") for name in names if not name.endswith("/"))
+    files = []
+    for child in sorted(folder.iterdir()):
+        if not child.is_dir():
+            files.append(child)
+        elif depth != 1:
+            files += walk(child, None if depth is None else depth - 1)
+    return files

@@ -16,7 +16,7 @@ from jax_mlm.errors import InputError, require
 from jax_mlm.storage import Path, digest, read_json, write_bytes, write_json
 
 SENTINELS = 100
-FILES = ("tokenizer.json", "vocab.txt", "tokenizer_config.json", "special_tokens_map.json")
+FILES = ("tokenizer.json", "vocab.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # Where a tokenizer's files do not say which token plays a role, these names do.
 USUAL_NAMES = {
     "pad": ("[PAD]", "<pad>"),
@@ -161,19 +161,22 @@ def read_tokenizer(path: Path) -> Tokenizer:
         )
         path = found[0]
     settings: dict[str, Any] = {}
-    for name in FILES[2:]:
+    for name in FILES[2:4]:
         settings |= read_json(folder / name) if (folder / name).exists() else {}
+    added = read_json(folder / FILES[4]) if (folder / FILES[4]).exists() else {}
     named = {role: settings.get(f"{role}_token") for role in USUAL_NAMES}
     roles = {role: name["content"] if isinstance(name, dict) else name for role, name in named.items() if name}
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        backend = _wordpiece(text, settings) if path.suffix == ".txt" else tokenizers.Tokenizer.from_str(text)
+        backend = _wordpiece(text, settings, added) if path.suffix == ".txt" else tokenizers.Tokenizer.from_str(text)
         return Tokenizer(backend, roles)
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise InputError(f"{path} is not a tokenizer.json or a WordPiece vocab.txt: {error}") from error
 
 
-def _wordpiece(text: str, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+def _wordpiece(text: str, settings: dict[str, Any], added: dict[str, int]) -> tokenizers.Tokenizer:
+    kind = (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
+    require(re.fullmatch(r"(Bert|DistilBert|Electra)Tokenizer", kind), f"{kind} splits text in a way of its own")
     entries = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
     cased = any(entry.isalpha() and not entry.islower() and entry.isascii() for entry in entries)
     bert = tokenizers.BertWordPieceTokenizer(
@@ -182,4 +185,10 @@ def _wordpiece(text: str, settings: dict[str, Any]) -> tokenizers.Tokenizer:
         strip_accents=settings.get("strip_accents"),
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
     )
-    return tokenizers.Tokenizer.from_str(bert.to_str())
+    backend = tokenizers.Tokenizer.from_str(bert.to_str())
+    extras = {i: {"content": name} for name, i in added.items()}
+    extras |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
+    for i, token in sorted(extras.items()):
+        backend.add_tokens([AddedToken(**token)])
+        require(backend.token_to_id(token["content"]) == i, f"the added token {token['content']!r} cannot have id {i}")
+    return backend

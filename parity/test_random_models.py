@@ -222,7 +222,6 @@ def test_electra_continues_from_two_released_towers(tmp_path):
     sources = {
         "init_from": tmp_path / "big",
         "init_generator": tmp_path / "small",
-        "objective.disentangled": True,
     }
     still = {
         "data.train": tmp_path / "text.txt",

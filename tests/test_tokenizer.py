@@ -81,3 +81,12 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(InputError, match="is not a tokenizer"):
         read_tokenizer(Path(tmp_path))
+
+
+def test_a_vocab_file_gets_its_added_tokens_and_no_other_algorithm(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na")
+    (tmp_path / "added_tokens.json").write_text('{"covid19": 6}')
+    assert read_tokenizer(Path(tmp_path)).backend.encode("a COVID19").ids == [2, 5, 6, 3]
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+    with pytest.raises(InputError, match="BertJapaneseTokenizer"):
+        read_tokenizer(Path(tmp_path))

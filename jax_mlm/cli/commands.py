@@ -128,9 +128,12 @@ def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[s
     from jax_mlm.runs.streaming import text_chunks
 
     require(bool(args.texts) != bool(args.input), "give either texts or --input PATH")
-    source = args.input and Source(args.input, field=args.field, documents=args.documents, encoding=args.encoding)
+    source = args.input and Source(
+        args.input, field=args.field, documents=args.documents, encoding=args.encoding, skip_broken=args.skip_broken
+    )
     chunks = text_chunks(source, monitor) if source else [args.texts]
     model = load(args.model, step=args.step, dtype=args.dtype)
+    model.max_length = args.max_length or model.max_length
 
     def counted() -> Iterator[list[str]]:
         with warnings.catch_warnings(action="ignore", category=TruncationWarning):

@@ -56,6 +56,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             help="a text per what, in plain text (default: line)",
         )
         command.add_argument("--encoding", help="the input's encoding, if it is not found")
+        command.add_argument("--skip-broken", action="store_true", help="pass over broken records, which get no result")
+        command.add_argument("--max-length", type=int, help="cut texts off here (default: the model's limit)")
         command.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
     commands["embed"].add_argument("--output", metavar="FILE.npy", help="write the vectors to a new file")
     commands["rerank"].add_argument("--top-k", type=int, help="show only the best")

@@ -1,6 +1,5 @@
 """The `data` section of a config."""
 
-import codecs
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
@@ -21,7 +20,7 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "a".encode(self.encoding or "utf-8")
         except LookupError:
             raise InputError(f"encoding {self.encoding!r} is unknown; try utf-8, cp1252 or gb18030") from None
 

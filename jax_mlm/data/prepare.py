@@ -32,9 +32,9 @@ def lot(text: str) -> float:
 
 
 def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor) -> list[str]:
-    """About `characters` of training text, drawn evenly from up to `SAMPLE_PARTS` parts across the corpus."""
-    parts = [part for source in sources for part in source.parts]
-    parts = parts[:: -(-len(parts) // SAMPLE_PARTS) or 1]
+    """About `characters` of training text, drawn evenly from some `SAMPLE_PARTS` parts across the corpus."""
+    stride = -(-sum(len(source.parts) for source in sources) // SAMPLE_PARTS) or 1
+    parts = [part for source in sources for part in source.parts[::stride]]
     kept: list[tuple[float, str]] = []
     size, done, total = 0, 0, sum(part.size for part in parts)
     for part in parts:

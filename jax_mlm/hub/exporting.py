@@ -11,6 +11,7 @@ from jax_mlm.hub.families import FAMILIES
 from jax_mlm.hub.importing import GENERATOR_FOLDER, POOLING_MODES
 from jax_mlm.hub.pretrained import Pooling, Pretrained
 from jax_mlm.hub.weights import export_weights
+from jax_mlm.models.encoder import Heads
 from jax_mlm.storage import Path, write_bytes, write_json
 
 _CARD = """---
@@ -46,6 +47,13 @@ def export_model(model: Pretrained, folder: Path) -> list[str]:
         params = {name: value for name, value in model.params.items() if not name.startswith("detector.")}
         model = replace(model, heads=replace(model.heads, detector=False), params=params)
         notes.append(f"The replaced-token head is left out: {kind} has none.")
+    if model.pooling is not None:
+        require(
+            model.pooling.refusal is None,
+            f"{model.name} would embed differently once exported: {model.pooling.refusal}",
+        )
+    if model.heads == Heads() and kind in ("bert", *ROBERTAS):
+        notes.append("There is no pooler: load it with add_pooling_layer=False, or ignore pooler_output.")
     _write(model, kind, folder)
     if model.generator is not None:
         try:
@@ -67,7 +75,7 @@ def _write(model: Pretrained, kind: str, folder: Path) -> None:
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
     inputs = ["input_ids", *["token_type_ids"] * (config.token_types > 1), "attention_mask"]
     tokenizer.save(folder, model_max_length=model.max_length, model_input_names=inputs)
-    if model.pooling is not None and model.pooling.refusal is None:
+    if model.pooling is not None:
         _write_sentence_settings(model, model.pooling, folder)
     card = _CARD.format(
         architecture=theirs["architectures"][0],

@@ -34,19 +34,21 @@ class Repository:
     def file(self, name: str) -> Path | None:
         if self.folder is not None:
             return self.folder / name if (self.folder / name).exists() else None
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import constants, errors, hf_hub_download
 
         try:
             return Path(hf_hub_download(self.name, name))
         except errors.RemoteEntryNotFoundError:
             return None
-        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        except errors.HFValidationError:
+            raise InputError(f"{self.name}: no such file or folder") from None
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
             # A mirror's 404 lacks the header by which the client tells a missing file from a failed request.
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if (status == 404 and name != "config.json") or self._known_absent(name):
+            if ((status == 404 or constants.HF_HUB_OFFLINE) and name != "config.json") or self._known_absent(name):
                 return None
             reason = str(error).strip().splitlines()[0]
-            raise InputError(f"{self.name} is no folder here, and the Hub did not give it: {reason}") from error
+            raise InputError(f"{self.name} is no folder here, and the Hub did not give its {name}: {reason}") from error
 
     def _known_absent(self, name: str) -> bool:
         """Offline, the Hub's cache still remembers which files a model lacks."""

@@ -45,7 +45,8 @@ def mask_tokens(
         mask_prob: the share of selected positions that become `mask_id`.
         random_prob: the share that become a random ordinary token. The rest stay as they are.
         word_ids: `[..., length]` integers. A run of equal ids is selected whole or not at all; -1 never.
-        exact: select max(1, round(rate x selectable positions)) per row. Whole words may fall short.
+        exact: select max(1, round(rate x selectable positions)) per row. Whole words may fall short
+            of that, and exceed it only to select one word.
         max_selected: a cap per row. Positions over it are neither corrupted nor labelled.
 
     Returns:
@@ -58,6 +59,8 @@ def mask_tokens(
     [-100, 7, 8, -100, -100]
     """
     tokens = as_ids("tokens", tokens)
+    if not isinstance(special_ids, Iterable):
+        raise TypeError(f"special_ids must be a sequence of ids, such as (0, 1, 2), got {special_ids!r}")
     reserved = special_ids if isinstance(special_ids, jax.Array) else list(special_ids)
     _check_ids(mask_id, vocab, reserved)
     for name, share in (("rate", rate), ("mask_prob", mask_prob), ("random_prob", random_prob)):
@@ -76,7 +79,7 @@ def mask_tokens(
         word_ids = as_ids("word_ids", word_ids)
         chex.assert_equal_shape([tokens, word_ids], custom_message="word_ids needs the shape of tokens")
     ids = (mask_id, vocab, as_ids("special_ids", reserved))
-    return _mask(key, tokens, ids, (rate, mask_prob, random_prob), special, word_ids, exact, max_selected)
+    return mask_runs(key, tokens, ids, (rate, mask_prob, random_prob), special, word_ids, exact, max_selected)
 
 
 def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
@@ -94,17 +97,20 @@ def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
         raise ValueError(f"mask_id and special_ids leave no ordinary token in the vocabulary of {vocab}")
 
 
-@partial(jax.jit, static_argnames=("exact", "max_selected"))
-def _mask(
+@partial(jax.jit, static_argnames=("exact", "max_selected", "trim"))
+def mask_runs(
     key: jax.Array,
     tokens: jax.Array,
-    ids: tuple[jax.Array, jax.Array, jax.Array],
-    shares: tuple[jax.Array, jax.Array, jax.Array],
+    ids: tuple[Any, Any, jax.Array],
+    shares: tuple[Any, Any, Any],
     special: jax.Array | None,
     word_ids: jax.Array | None,
     exact: bool,
     max_selected: int | None,
+    trim: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
+    """`mask_tokens` without its checks. With `trim`, the run that overflows a count is cut, not left out."""
+    whole = word_ids is not None and not trim
     mask_id, vocab, special_ids = (jnp.asarray(value, jnp.int32) for value in ids)
     rate, mask_prob, random_prob = (jnp.asarray(share, jnp.float32) for share in shares)
     scores, actions = jax.random.bits(key, (2, *tokens.shape), jnp.uint32)
@@ -120,11 +126,14 @@ def _mask(
     budget: ArrayLike | None = max_selected
     if exact:
         count = target_count(rate, selected.sum(-1, keepdims=True))
+        if whole:  # One word, even if it is longer than the count.
+            least = jnp.min(scores, -1, keepdims=True, where=selected, initial=jnp.uint32(0xFFFFFFFF))
+            count = jnp.maximum(count, (count > 0) * (selected & (scores == least)).sum(-1, keepdims=True))
         budget = count if budget is None else jnp.minimum(count, budget)
     else:
         selected &= _unit(scores) < rate
     if budget is not None:
-        selected = lowest(scores, selected, budget, split_ties=word_ids is None)
+        selected = lowest(scores, selected, budget, split_ties=not whole)
 
     action = _unit(actions)
     hidden = jnp.where(action < mask_prob + random_prob, random_ids, tokens)

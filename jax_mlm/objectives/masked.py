@@ -10,7 +10,7 @@ from jax_mlm.batch import Batch, Vocabulary
 from jax_mlm.errors import require, require_at_least, require_share
 from jax_mlm.losses import IGNORE_INDEX
 from jax_mlm.masking.gather import gather_labels
-from jax_mlm.masking.tokens import mask_tokens
+from jax_mlm.masking.tokens import mask_runs
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Encoder, Heads
 from jax_mlm.models.flops import stack_flops, token_head_flops
@@ -63,24 +63,13 @@ class MaskedObjective(Objective):
         if progress is not None and config.final_rate is not None:
             rate += progress * (config.final_rate - config.rate)
         slots, mask_id = self.slots(config), vocabulary.mask
-        assert mask_id is not None
 
         def mask_row(key: jax.Array, row: Batch) -> tuple[jax.Array, jax.Array]:
             key, span_key = jax.random.split(key)
-            return mask_tokens(
-                key,
-                row["tokens"],
-                mask_id,
-                vocabulary.size,
-                rate,
-                row["segments"] == 0,
-                special_ids=vocabulary.special,
-                mask_prob=config.mask_prob,
-                random_prob=config.random_prob,
-                word_ids=_groups(config, span_key, row),
-                exact=True,
-                max_selected=slots,
-            )
+            ids = mask_id, vocabulary.size, jnp.array(vocabulary.special, jnp.int32)
+            shares, runs = (rate, config.mask_prob, config.random_prob), _groups(config, span_key, row)
+            padding, trim = row["segments"] == 0, not config.whole_words
+            return mask_runs(key, row["tokens"], ids, shares, padding, runs, True, slots, trim)
 
         tokens, labels = jax.vmap(mask_row)(keys, batch)
         labels, positions = gather_labels(labels, slots)

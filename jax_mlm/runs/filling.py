@@ -50,7 +50,6 @@ class Filler:
 
     def fill(self, text: str, top_k: int) -> list[list[Candidate]]:
         config, name = self.pretrained.config, self.pretrained.name
-        require(isinstance(text, str), f"fill takes one string, got {type(text).__name__}")
         require(top_k >= 1, f"top_k must be at least 1, got {top_k}")
         require(not config.causal, f"{name} predicts next tokens, so it cannot fill masks")
         require(
@@ -82,7 +81,8 @@ class Filler:
         return re.sub(r"\[MASK\]|<mask>", lambda _: next(own), text)
 
     def _best(self, chances: np.ndarray, count: int) -> list[int]:
-        return np.argsort(-chances[: self.vocabulary.size], kind="stable")[:count].tolist()
+        order = np.argsort(-chances[: self.vocabulary.size], kind="stable")
+        return order[~np.isin(order, self.vocabulary.sentinels)][:count].tolist()
 
     def _candidate(self, span: list[int], chances: np.ndarray) -> Candidate:
         token, text = (self.tokenizer.decode(ids).strip() for ids in (span[:1], span))

@@ -10,7 +10,7 @@ import yaml
 from jax_mlm.errors import require
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.parsing import as_settings, flattened, read_yaml, validate
-from jax_mlm.storage import as_path, check_format, read_json, write_bytes, write_json
+from jax_mlm.storage import as_path, check_format, read_json, walk, write_bytes, write_json
 from jax_mlm.tokenizer import Tokenizer, read_tokenizer
 from jax_mlm.training.checkpoints import saved_steps
 
@@ -75,7 +75,7 @@ class RunFolder:
     def check_usable(self) -> None:
         require(not self.path.exists() or self.path.is_dir(), f"run_dir {self.path} is a file")
         if self.path.exists() and not self.is_run and not (self.path / ".jax_mlm").exists():
-            others = sorted(child.name for child in self.path.iterdir() if not child.name.startswith("."))
+            others = [file.name for file in walk(self.path, 2) if not file.name.startswith(".")]
             require(
                 not others,
                 f"run_dir {self.path} holds other files ({', '.join(others[:3])}); name a new folder",

@@ -1,6 +1,8 @@
 """Everything that comes before the first step: the config, the tokenizer, the objective and the corpus."""
 
-from dataclasses import dataclass, replace
+import json
+import re
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +10,7 @@ from jax_mlm.data.cache import Cache
 from jax_mlm.data.config import Source
 from jax_mlm.data.corpus import Corpus, Workshop, default_cache_dir, holdout_share
 from jax_mlm.data.sources import MissingSourceError, OpenSource, open_source
+from jax_mlm.data.tfds import PREFIX as TFDS_PREFIX
 from jax_mlm.errors import require
 from jax_mlm.hub.pretrained import Pretrained
 from jax_mlm.hub.repository import Repository
@@ -55,7 +58,11 @@ class Job:
         config = outline(self.settings)
         if self.origin is not None:
             config = resolve(self.settings, inherited(self.origin))
-        elif self.resumed and config.init_from and config.init_from == self.resumed.config.init_from:
+        elif self.resumed and config.init_from:
+            first = self.resumed.config.init_from
+            require(
+                config.init_from == first, self.resumed.refusal(f"init_from is {first} there, not {config.init_from}")
+            )
             config = resolve(self.settings, as_settings(self.resumed.config))
         if self._named_tokenizer is not None:
             config = replace(config, model=replace(config.model, vocab_size=self._named_tokenizer.vocabulary.size))
@@ -95,6 +102,7 @@ class Job:
         # Hosts can be trusted to share only the place that holds their run folder.
         shared = self.hosts.count > 1 or is_remote(config.run_dir)
         default = as_path(config.run_dir).parent / "jax_mlm_cache" if shared else default_cache_dir()
+        require(not re.fullmatch("gs://[^/]*/?", config.run_dir), "run_dir must be a folder within the bucket")
         return Workshop(as_path(config.data.cache_dir or default), self.hosts, self.monitor)
 
     @cached_property
@@ -115,24 +123,48 @@ class Job:
     @property
     def record(self) -> dict[str, Any]:
         """What `run.json` keeps."""
-        family = self.resumed.record["family"] if self.resumed else self.origin and self.origin.family
-        return {"family": family, "sources": [entry for _, entry in self._prepared]}
+        record: dict[str, Any] = {"family": None, "pooling": None, "max_length": self.config.data.length}
+        if self.resumed:
+            record = self.resumed.record
+        elif origin := self.origin:
+            pooling, length = origin.pooling and asdict(origin.pooling), max(origin.max_length, self.config.data.length)
+            record = {"family": origin.family, "pooling": pooling, "max_length": length}
+        return record | {"sources": [entry for _, entry in self._prepared]}
 
     def _open(self, source: Source) -> OpenSource:
-        return open_source(self.config.data.completed(source), self.monitor)
+        """The source as the first host sees it. That host goes first, since opening may prepare a dataset."""
+        reports, opened = [], None
+        for leaders_turn in (True, False):
+            if self.hosts.leads == leaders_turn:
+                try:
+                    opened = open_source(self.config.data.completed(source), self.monitor)
+                    report = [opened.fingerprint, opened.extent]
+                except MissingSourceError as error:
+                    report = ["", str(error)]
+            reports = self.hosts.barrier("source", json.dumps(report) if self.hosts.leads or not leaders_turn else "")
+        fingerprints, extents = zip(*map(json.loads, reports), strict=True)
+        if opened is None or "" in fingerprints:
+            raise MissingSourceError(extents[fingerprints.index("")])
+        require(len(set(extents)) == 1, f"{source.path} differs between hosts: {' or '.join(set(extents))}")
+        return replace(opened, fingerprint=fingerprints[0])
 
     def _prepare(self, number: int, source: Source, holdout: float) -> tuple[Cache, dict[str, str]]:
-        stored = self.resumed.record["sources"][number] if self.resumed else None
+        stored = self.resumed.record["sources"][number] if self.resumed else {}
+        kept = None
+        if stored.get("path") == source.path:
+            first = as_path(stored["cache"])
+            kept = Cache.open(self.workshop.folder(first.name)) or Cache.open(first)
+        if not all(self.hosts.barrier("kept", "yes" if kept else "")):
+            kept = None
+        if kept and source.path.startswith(TFDS_PREFIX):  # Opening it on a new machine would download it again.
+            return kept, stored
         try:
             opened = self._open(source)
         except MissingSourceError:
-            cache = (
-                Cache.open(self.workshop.folder(stored["cache"])) if stored and stored["path"] == source.path else None
-            )
-            if cache is None or stored is None:
+            if kept is None:
                 raise
             self.monitor.note(f"{source.path} is gone; its cached tokens are used.")
-            return cache, stored
+            return kept, stored
         if self.resumed and stored:
             change = (
                 f"{source.path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
@@ -146,12 +178,13 @@ class Job:
             "path": source.path,
             "extent": opened.extent,
             "content": cache.content,
-            "cache": cache.folder.name,
+            "cache": str(cache.folder),
         }
 
 
 def prepare(settings: Raw, monitor: Monitor) -> dict[str, Any]:
     """Makes the tokenizer and the caches that training would, and describes them."""
     job = Job(settings, *join_hosts(settings, monitor))
-    layout = job.objective.layout
-    return job.corpus.statistics(layout) | {"caches": [str(cache.folder) for cache in job.corpus.caches]}
+    with job.hosts.sharing_errors():
+        layout = job.objective.layout
+        return job.corpus.statistics(layout) | {"caches": [str(cache.folder) for cache in job.corpus.caches]}

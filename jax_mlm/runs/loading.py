@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jax_mlm.errors import require
 from jax_mlm.hub.importing import import_model
-from jax_mlm.hub.pretrained import Pretrained
+from jax_mlm.hub.pretrained import Pooling, Pretrained
 from jax_mlm.models.electra import split_towers
 from jax_mlm.models.encoder import Heads
 from jax_mlm.monitor import Monitor
@@ -42,15 +42,9 @@ def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
     config, params = folder.config, read_params(folder.checkpoints, step, monitor.note)
     seq2seq = bool(config.model.decoder_layers)
     tokenizer = folder.tokenizer.closed_by_eos() if seq2seq else folder.tokenizer
-    model = Pretrained(
-        name,
-        config.model,
-        Heads(tokens=not seq2seq),
-        params,
-        tokenizer,
-        config.data.length,
-        family=folder.record["family"],
-    )
+    heads, record = Heads(tokens=not seq2seq), folder.record
+    pooling = record["pooling"] and Pooling(**record["pooling"])
+    model = Pretrained(name, config.model, heads, params, tokenizer, record["max_length"], pooling, record["family"])
     if not isinstance(config.objective, ElectraConfig):
         return model
     discriminator, generator = split_towers(params)

@@ -1,5 +1,6 @@
 """One trainer per run folder. A trainer that dies never locks its owner out."""
 
+import os
 import threading
 import time
 import uuid
@@ -60,6 +61,9 @@ def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
     def beat() -> None:
         while not done.wait(BEAT_SECONDS):
             with suppress(Exception):  # A missed beat is made up for by the next.
+                if not (found := read()).startswith(owner.encode()) and found:
+                    note(f"error: this trainer stalled, and {_busy(folder)}")
+                    os._exit(1)  # Without a last save, which would land in the other's run.
                 write_bytes(path, f"{owner} {time.time()}".encode())
 
     if seen := read():

@@ -47,7 +47,7 @@ def train(
 def run_training(settings: Raw, monitor: Monitor, on_metrics: Callable[[Line], None] | None = None) -> tuple[Run, Job]:
     hosts, monitor = join_hosts(settings, monitor)
     folder = RunFolder(outline(settings).run_dir)
-    with ExitStack() as stack, _explained_memory():
+    with hosts.sharing_errors(), ExitStack() as stack, _explained_memory():
         if hosts.leads:
             folder.check_usable()
             stack.enter_context(exclusive(folder.path, monitor.note))

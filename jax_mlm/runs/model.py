@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
+from jax_mlm.data.readers.fields import SURROGATE
 from jax_mlm.errors import require
 from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
 from jax_mlm.models.config import Execution
@@ -21,6 +22,7 @@ from jax_mlm.runs.filling import Candidate, Filler
 from jax_mlm.training.devices import compute_dtype
 
 CHUNK_TEXTS = 8192
+MIN_LENGTH = 8  # Room for a pair's special tokens and some text.
 BATCH_PLACES = {"cpu": 2048}  # Elsewhere 16,384.
 
 
@@ -67,7 +69,7 @@ class Model:
 
     def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
         """For each `[MASK]` (or the tokenizer's own mask token, or a sentinel) in `text`, the best candidates."""
-        return (self._generator or self)._filler.fill(text, top_k)
+        return (self._generator or self)._filler.fill(_strings([text])[0], top_k)
 
     def generate(self, texts: str | Iterable[str], max_tokens: int = 64) -> Any:
         """An encoder-decoder's greedy output: a string for a string, and a list for a list."""
@@ -97,12 +99,13 @@ class Model:
             f"{self._pretrained.name} is no reranker: that needs a sequence classifier with one output, such as "
             "cross-encoder/ms-marco-MiniLM-L6-v2",
         )
-        require(isinstance(query, str), f"the query must be a string, got {type(query).__name__}")
+        [query] = _strings([query])
         scores = self._run([(query, text) for text in _strings(documents)], str(head and head.pooling), True)[:, 0]
         return [Ranked(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")]
 
     def _encode(self, inputs: Sequence[Any]) -> list[tokenizers.Encoding]:
         backend = self._pretrained.tokenizer.backend
+        require(self.max_length >= MIN_LENGTH, f"max_length must be at least {MIN_LENGTH}, got {self.max_length}")
         backend.enable_truncation(self.max_length)
         try:
             encodings = backend.encode_batch_fast(inputs)
@@ -137,4 +140,5 @@ def _strings(texts: str | Iterable[str]) -> list[str]:
     texts = [texts] if isinstance(texts, str) else list(texts)
     for number, text in enumerate(texts):
         require(isinstance(text, str), f"text {number} is {type(text).__name__}, not a string")
+        require(not SURROGATE.search(text), f"text {number} is not valid Unicode; is the terminal not set to UTF-8?")
     return texts

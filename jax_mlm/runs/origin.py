@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from jax_mlm.errors import require
 from jax_mlm.hub.pretrained import Pretrained
 from jax_mlm.models.params import Params, renamed
@@ -23,6 +25,12 @@ def read_origin(config: RunConfig, monitor: Monitor) -> Pretrained:
     origin = read_model(config.init_from, config.init_step, monitor)
     if config.init_generator:
         origin = replace(origin, generator=read_model(config.init_generator, None, monitor))
+    if generator := origin.generator:
+        require(generator.heads.tokens, f"{generator.name} is no generator: it has no token head")
+        require(
+            generator.tokenizer.backend.get_vocab() == origin.tokenizer.backend.get_vocab(),
+            f"{generator.name} and {origin.name} have different vocabularies",
+        )
     return origin
 
 
@@ -37,6 +45,10 @@ def inherited(origin: Pretrained) -> Raw:
             for name in ("layers", "width", "heads", "mlp_width")
         }
         objective = (objective if objective["kind"] == "electra" else {"kind": "electra"}) | sizes
+        # Towers whose embeddings differ keep both sets only if they are disentangled.
+        own, shared = (renamed(tower.params, embeddings="embeddings") for tower in (origin, origin.generator))
+        if not all(np.array_equal(own[name], shared.get(name, ())) for name in own):
+            objective["disentangled"] = True
     return {"model": as_settings(origin.config), "objective": objective}
 
 
@@ -55,6 +67,15 @@ def resolve(settings: Raw, base: Raw) -> RunConfig:
             f"model.{name}={value} does not fit init_from, which has {base['model'][name]}; "
             f"only {', '.join(free)} can differ",
         )
+    for name, value in base["objective"].items():
+        wanted = getattr(config.objective, name, value)
+        require(
+            not name.startswith("generator_") or wanted == value,
+            f"objective.{name}={wanted} does not fit init_from, which has {value}",
+        )
+    require(
+        not config.init_generator or config.objective.kind == "electra", "init_generator needs objective.kind=electra"
+    )
     return config
 
 
@@ -64,13 +85,11 @@ def initial_params(origin: Pretrained, shapes: Params, monitor: Monitor) -> Para
     if any(name.startswith("generator.") for name in shapes):
         params = {name: value for name, value in params.items() if not name.startswith("token_head.")}
         if origin.generator is not None:
-            require(
-                origin.generator.heads.tokens,
-                f"{origin.generator.name} is no generator: it has no token head",
-            )
             params |= renamed(origin.generator.params, encoder="generator", token_head="token_head")
             if any(name.startswith("embedding_delta.") for name in shapes):
                 own, shared = (renamed(tower.params, embeddings="embeddings") for tower in (origin, origin.generator))
+                fit = {name: x.shape for name, x in own.items()} == {name: x.shape for name, x in shared.items()}
+                require(fit, "the generator's embeddings must have the shapes of the discriminator's")
                 delta = {name: own[name] - shared[name] for name in own}
                 params |= shared | renamed(delta, embeddings="embedding_delta")
     for name in shapes.keys() & params.keys():
@@ -80,4 +99,6 @@ def initial_params(origin: Pretrained, shapes: Params, monitor: Monitor) -> Para
         )
     if new := sorted({name.partition(".")[0] for name in shapes.keys() - params.keys()}):
         monitor.note(f"Not in {origin.name}, so trained from the start: {', '.join(new)}.")
+    if unused := sorted({name.partition(".")[0] for name in params.keys() - shapes.keys()}):
+        monitor.note(f"In {origin.name}, but not part of this run: {', '.join(unused)}.")
     return {name: params[name] for name in shapes if name in params}

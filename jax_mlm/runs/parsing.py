@@ -49,8 +49,12 @@ def read_settings(config: str | os.PathLike | None, overrides: Overrides) -> Raw
             f"{name} is no file and no shipped config{_suggestion(name, shipped)}; those are {', '.join(shipped)}"
         )
     settings = read_yaml(path)
-    require(name != "continue" or changes.get("init_from"), "the config `continue` needs init_from=MODEL")
-    if changes.get("init_from") and path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes():
+    is_shipped = path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes()
+    if not changes.get("init_from"):
+        require(not is_shipped or path.stem != "continue", "the config `continue` needs init_from=MODEL")
+    elif not is_shipped:  # Often the config of the run that this one branches from.
+        settings["data"] = section(settings, "data") | {"tokenizer": None}
+    else:
         # Sizes come from the source; only those that the user wrote are held against it.
         settings = {key: value for key, value in settings.items() if key != "model"}
         settings["objective"] = {
@@ -94,6 +98,7 @@ def _parse_overrides(overrides: Iterable[str]) -> Raw:
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         require(equals and key, f"{override!r} is not of the form key=value")
+        require(key not in changes or not key.startswith("data."), f"{key} is given twice; write a list as [a,b]")
         structured = text in ("null", "~") or re.fullmatch(r"\[.*\]|\{.*\}", text, re.DOTALL)
         try:
             changes |= flattened({key.lstrip("-"): yaml.safe_load(text) if structured else text})
@@ -160,6 +165,8 @@ def _normalised(cls: Any, settings: Raw, prefix: str, kind: str) -> Raw:
         key = f"{prefix}{name}"
         if name not in types:
             key = next(flattened({key: value}), [key])[0]
+            kinds = [other for other in OBJECTIVES if key in known_keys(other)]
+            require(not kinds, f"{key} needs objective.kind={' or '.join(kinds)}")
             known = known_keys(kind, Source, prefix) if cls is Source else known_keys(kind)
             raise InputError(f"unknown key {key}{_suggestion(key, known)}")
         options = typing.get_args(types[name]) or (types[name],)
@@ -172,7 +179,7 @@ def _normalised(cls: Any, settings: Raw, prefix: str, kind: str) -> Raw:
                 for item in items
             ]
         elif str in options and isinstance(value, os.PathLike | int | float):
-            value = str(value)
+            value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         elif int in options and isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
             value = float(value)
         require(

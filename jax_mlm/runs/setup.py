@@ -40,6 +40,7 @@ class Setup:
             folder.write(config, job.tokenizer, job.record | {"steps": self.steps})
         job.hosts.barrier("written")
         require(folder.is_run, f"run_dir {folder.path} is not shared by all hosts; use a bucket (gs://...)")
+        job.hosts.barrier("ready")
 
     def row_numbers(self, step: int) -> np.ndarray:
         """This host's `[microbatches, rows]` for `step`; -1 in the microbatches that a ramp has yet to add."""
@@ -62,7 +63,7 @@ class Setup:
             shape = [(c.objective.kind, getattr(c.objective, "disentangled", None)) for c in (parent.config, config)]
             require(shape[0] == shape[1], f"init_optimizer needs the objective of {parent.path}")
             state, progress = read_state(
-                parent.checkpoints, config.init_step, self.stepper.abstract_state, monitor.note
+                parent.checkpoints, config.init_step, self.stepper.abstract_state, self.job.hosts, monitor.note
             )
             monitor.note(f"Branching from step {progress.step:,} of {parent.path}, with its optimizer state.")
             return state, Progress(rows=progress.rows)  # On the same corpus, that avoids a replay.
@@ -79,7 +80,7 @@ class Setup:
             self.job.config.optimizer,
             self.folder.record["steps"],
         )
-        state, progress = read_state(self.folder.checkpoints, None, self.stepper.abstract_state, note)
+        state, progress = read_state(self.folder.checkpoints, None, self.stepper.abstract_state, self.job.hosts, note)
         require(
             progress.step <= self.steps,
             f"{self.folder.path} is at step {progress.step:,}, past the {self.steps:,} asked for; set another run_dir",

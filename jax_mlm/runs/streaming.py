@@ -32,6 +32,8 @@ def text_chunks(source: Source, monitor: Monitor) -> Iterator[list[str]]:
         require(count, f"{source.path} has no text")
         for note in (*opened.notes, *tally.notes):
             monitor.note(f"{source.path}: {note}")
+        if tally.broken:
+            monitor.note(f"{source.path}: {tally.broken:,} broken record(s) skipped")
 
     return chunks()
 

@@ -1,21 +1,26 @@
 """Orbax checkpoints: flat dictionaries under our own names, with checksums, restorable on any mesh."""
 
+import re
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from jax.experimental import multihost_utils
 
 from jax_mlm.errors import InputError, TrainingError, require, require_at_least
 from jax_mlm.models.params import Params
-from jax_mlm.storage import Path
+from jax_mlm.monitor import Hosts
+from jax_mlm.storage import Path, read_json
 from jax_mlm.training.step import TrainState
 
-T = TypeVar("T")
+_PASSING_FAULT = re.compile(
+    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
+    r"|(\w*Connect\w*|Timeout|Permission|Memory|Http)Error)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -70,53 +75,53 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(ocp.utils.checkpoint_steps(folder), reverse=True) if folder.exists() else []
 
 
-def _read(folder: Path, step: int, targets: dict[str, Params | None]) -> tuple[dict[str, Params], Progress]:
-    """Items into their targets' shardings, or as NumPy arrays where the target is None."""
-    path, items = folder / str(step), {}
-    with ocp.Checkpointer(ocp.JsonCheckpointHandler()) as reader:
-        record = reader.restore(path / "progress")
+def _restore(path: Path, targets: dict[str, Params | None]) -> tuple[dict[str, Params], dict[str, Any]]:
+    """Items in their targets' shardings, or as NumPy arrays where the target is None. It runs no collective."""
+    record, items = read_json(path / "progress" / "metadata"), {}
     for item, target in targets.items():
-        sums = record["checksums"][item]
-        how = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in sums}
+        how = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in record["checksums"][item]}
         how = how if target is None else ocp.checkpoint_utils.construct_restore_args(target)
-        items[item] = ocp.PyTreeCheckpointHandler().restore(
-            path / item, args=ocp.args.PyTreeRestore(target, restore_args=how)
-        )
-    on_host = None in targets.values()
-    for item, sums in jax.device_get(jax.tree.map(_checksum, items) if on_host else _inspect(items)[0]).items():
-        if sums != record["checksums"][item]:
-            raise ValueError(f"the checksums of its {item} do not match")
-    return items, Progress(**record["progress"])
+        args = ocp.args.PyTreeRestore(target, restore_args=how)
+        items[item] = ocp.PyTreeCheckpointHandler().restore(path / item, args=args)
+    return items, record
 
 
-def _newest_whole(folder: Path, only: int | None, read: Callable[[int], T], note: Callable[[str], None]) -> T:
+def _read(
+    folder: Path, only: int | None, targets: dict[str, Params | None], hosts: Hosts, note: Callable[[str], None]
+) -> tuple[dict[str, Params], Progress]:
+    """The newest whole checkpoint. Each host reads its own shards, so they fall back together."""
     steps = saved_steps(folder)
     require(steps, f"{folder} holds no checkpoint yet")
     require(only is None or only in steps, f"{folder} has no step {only}; it keeps {sorted(steps)}")
     for step in steps if only is None else [only]:
         try:
-            return read(step)
-        except jax.errors.JaxRuntimeError:  # The device's fault, such as its memory, not the files'.
-            raise
+            (items, record), fault = _restore(folder / str(step), targets), ""
         except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
-            note(f"The checkpoint of step {step} is damaged ({str(error).strip()[:160]}).")
+            chain = "".join(traceback.format_exception(error))
+            if _PASSING_FAULT.search(chain):  # No proof of damage, so nothing may be given up.
+                raise TrainingError(f"Step {step} of {folder} could not be read; try again.\n{chain[-400:]}") from error
+            fault = f"{type(error).__name__} on reading it"
+        if not (fault := max(hosts.barrier("restore", fault))):
+            on_host = None in targets.values()
+            sums = jax.device_get(jax.tree.map(_checksum, items) if on_host else _inspect(items)[0])
+            if all(sums[item] == record["checksums"][item] for item in items):
+                return items, Progress(**record["progress"])
+        note(f"The checkpoint of step {step} is damaged ({fault or 'its checksums do not match'}).")
     raise InputError(f"{folder} has no whole checkpoint; to start again, use another run_dir")
 
 
 def read_params(folder: Path, step: int | None, note: Callable[[str], None]) -> Params:
     """NumPy parameters of `step`, or of the newest whole checkpoint."""
-    return _newest_whole(folder, step, lambda step: _read(folder, step, {"params": None})[0]["params"], note)
+    return _read(folder, step, {"params": None}, Hosts(), note)[0]["params"]
 
 
 def read_state(
-    folder: Path, step: int | None, like: TrainState, note: Callable[[str], None]
+    folder: Path, step: int | None, like: TrainState, hosts: Hosts, note: Callable[[str], None]
 ) -> tuple[TrainState, Progress]:
     """The state in the shapes and shardings of `like`."""
     optimizer = _named(like.optimizer)
     targets: dict[str, Params | None] = {"params": like.params, "optimizer": optimizer}
-    items, progress = _newest_whole(folder, step, lambda step: _read(folder, step, targets), note)
-    if jax.process_count() > 1:
-        multihost_utils.assert_equal(np.int32(progress.step), "Hosts found different whole checkpoints.")
+    items, progress = _read(folder, step, targets, hosts, note)
     leaves = [items["optimizer"][name] for name in optimizer]
     return TrainState(items["params"], jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)), progress
 

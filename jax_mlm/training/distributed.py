@@ -3,15 +3,47 @@
 import glob
 import itertools
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
-from jax_mlm.errors import require
+from jax_mlm.errors import InputError, require
 from jax_mlm.monitor import Hosts
 
-BARRIER_MS = 7 * 24 * 3600 * 1000  # One host may wait for another's share of a corpus. Deaths are seen apart.
 _barrier_numbers = itertools.count()
+
+
+class Cluster(Hosts):
+    """Barriers on JAX's key-value store. They have no time limit, since one host may wait hours for another's
+    share of a corpus; a host that dies is noticed by JAX's heartbeat."""
+
+    def __init__(self) -> None:
+        from jax._src.distributed import global_state  # JAX has no public handle on the store.
+
+        self.index, self.count = jax.process_index(), jax.process_count()
+        self._store: Any = global_state.client
+        self._errors = f"jax_mlm/errors/{next(_barrier_numbers)}"
+
+    def barrier(self, name: str, value: str = "") -> list[str]:
+        folder, pause = f"jax_mlm/{name}/{next(_barrier_numbers)}", 0.005
+        self._store.key_value_set(f"{folder}/{self.index:06d}", value)
+        while len(values := self._store.key_value_dir_get(folder)) < self.count:
+            for _, message in self._store.key_value_dir_get(self._errors):
+                raise InputError(message)
+            time.sleep(pause := min(2 * pause, 1.0))
+        return [value for _, value in sorted(values)]
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._store.key_value_set(f"{self._errors}/{self.index}", f"on host {self.index}: {error}")
+            raise
 
 
 @dataclass(frozen=True)
@@ -58,16 +90,7 @@ def join(config: DistributedConfig) -> Hosts:
             )
         else:
             _join_detected()
-    if jax.process_count() == 1:
-        return Hosts()
-    from orbax.checkpoint import multihost
-
-    wait = multihost.get_barrier_sync_fn()
-    return Hosts(
-        jax.process_index(),
-        jax.process_count(),
-        lambda name: wait(key=f"jax_mlm_{name}_{next(_barrier_numbers)}", timeout_ms=BARRIER_MS),
-    )
+    return Hosts() if jax.process_count() == 1 else Cluster()
 
 
 def _join_detected() -> None:

@@ -1,6 +1,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,7 +67,9 @@ def test_the_cache_holds_the_tokenizers_output_however_many_hosts_share_the_work
         "_write_shard",
         lambda self, *job: (done.append((self.hosts.index, *job[:2])), write(self, *job)),
     )
-    hosts = [Hosts(i, count, lambda name: barrier.wait()) for i in range(count)]
+    hosts = [
+        SimpleNamespace(index=i, count=count, leads=not i, barrier=lambda name: barrier.wait()) for i in range(count)
+    ]
     with ThreadPoolExecutor(count) as pool:
         caches = list(
             pool.map(lambda host: cached(tmp_path / "*.jsonl", tmp_path / "cache", tokenizer, hosts=host), hosts)

@@ -194,3 +194,30 @@ def test_a_record_past_the_limit_is_refused(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "MAX_RECORD", 2 << 20)
     with pytest.raises(InputError, match="line 1: a record is past the limit"):
         read(tmp_path / f"a.{kind}", '{"text": "' + "x" * (9 << 20))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.json", '{"id": 1, "body": "An article", "tags": ["news", "sport"]}', ["An article"]),
+        ("a.csv", "label,message\nimage,A cat\ntext,Hello there\nimage,A dog\n", ["A cat", "Hello there", "A dog"]),
+        ("a.tsv", 'id\ttext\n1\t"I never.\n2\tHe left.\n3\tIt ends."\n', ['"I never.', "He left.", 'It ends."']),
+        ("a.csv", "id,headline\n" + "0,Story | 2024\n" * 9, ["Story | 2024"] * 9),
+    ],
+)
+def test_data_is_not_taken_for_structure(name, content, expected, tmp_path):
+    assert read(tmp_path / name, content) == expected
+
+
+@pytest.mark.parametrize("suffix", list(COMPRESSORS)[1:])
+def test_every_stream_of_an_archive_is_read_or_reported(suffix, tmp_path):
+    stream = COMPRESSORS[suffix](b"some words\n")
+    assert read(tmp_path / f"a.txt{suffix}", stream * 3) == ["some words"] * 3
+    with pytest.raises(InputError, match="damaged"):
+        read(tmp_path / f"a.txt{suffix}", stream + b"\xff" + stream[1:] + stream)
+
+
+def test_an_unclosed_quote_counts_every_line_that_it_swallows(tmp_path):
+    tally = Tally()
+    assert read(tmp_path / "a.csv", 'id,text\n1,a\n2,"b\n' + "3,c\n" * 50, tally, skip_broken=True) == ["a"]
+    assert tally.broken == 51

@@ -107,7 +107,7 @@ def test_what_cannot_be_opened_is_refused_with_the_way_out(tmp_path):
         load(tmp_path)
     with pytest.raises(InputError, match="no such file or folder"):
         load(tmp_path / "typo")
-    with pytest.raises(InputError, match="the Hub did not give it"):
+    with pytest.raises(InputError, match="the Hub did not give its config"):
         load("some-team/some-model")
 
 
@@ -145,3 +145,5 @@ def test_sentence_settings_survive_and_an_unknown_module_is_refused(tmp_path):
     (tmp_path / "modules.json").write_text(json.dumps([*modules[:2], {"type": "sentence_transformers.models.Dense"}]))
     with pytest.raises(InputError, match="Dense"):
         load(tmp_path).embed(["text"])
+    with pytest.raises(InputError, match="would embed differently"):
+        export_model(import_model(str(tmp_path)), as_path(tmp_path / "again"))

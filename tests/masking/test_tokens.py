@@ -91,10 +91,11 @@ def test_properties(data, rate, exact, cap, words):
     selected, open_ = labels != -100, (tokens != PAD) & ((word_ids >= 0) | (not words))
     np.testing.assert_array_equal(np.where(selected, labels, inputs), tokens)
     assert not (selected & ~open_).any() and (inputs[selected] >= MASK).all() and selected.sum() <= (cap or 24)
+    runs = np.cumsum(np.diff(word_ids, prepend=-2) != 0) if words else np.arange(24)
     if exact:
-        assert selected.sum() <= max(1, rate * open_.sum() + 0.51)
+        assert selected.sum() <= rate * open_.sum() + 0.51 or len(set(runs[selected])) == 1
+        assert selected.any() or cap or rate < 1e-6 or not open_.any()
     if words:
-        runs = np.cumsum(np.diff(word_ids, prepend=-2) != 0)
         assert all(len(set(selected[(runs == run) & open_])) <= 1 for run in runs)
 
 

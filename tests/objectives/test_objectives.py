@@ -55,7 +55,7 @@ def test_words_and_spans_are_selected_together(whole_words, mean_span, run):
     config = MaskedConfig(0.1, mask_prob=1, random_prob=0, whole_words=whole_words, mean_span=mean_span)
     batch = rows_of([602] * 64, 602) | {"word_starts": np.tile(np.arange(602) % 3 == 1, (64, 1))}
     selected = prepared(make_objective(config, MODERN, VOCABULARY, 602), batch)[0]["tokens"][:, 1:-1] == MASK
-    assert 0.09 < selected.mean() <= 0.1
+    assert 0.09 < selected.mean() <= 0.1 and (whole_words or (selected.sum(-1) == 60).all())
     assert selected.sum() / (np.diff(selected.astype(int), prepend=0) == 1).sum() == pytest.approx(run / 0.9, rel=0.15)
     assert not whole_words or np.isin(selected.reshape(64, -1, 3).sum(-1), (0, 3)).all()
 

@@ -78,6 +78,7 @@ def test_sources_as_a_path_a_list_or_a_mixture(tmp_path):
         ("train.step=5", "unknown key train.step; the nearest is train.steps"),
         ("batch_size=5", "the nearest is train.batch_size"),
         ("trian.steps=5", "unknown key trian.steps; the nearest is train.steps"),
+        ("objective.generator_width=8", "needs objective.kind=electra"),
         ("lr=1", "the nearest is optimizer.learning_rate"),
         ("data.train=[{path: a, wieght: 1}]", "the nearest is data.train.weight"),
         ("train.steps=many", "train.steps: input should be a valid integer"),

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -8,6 +9,11 @@ from scipy import special
 from helpers import assert_close, logged, sentences, settings
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
+from jax_mlm.hub.exporting import export_model
+from jax_mlm.hub.pretrained import Pooling
+from jax_mlm.monitor import Silent
+from jax_mlm.runs.loading import read_model
+from jax_mlm.storage import as_path
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +30,7 @@ def test_fill_gives_the_modules_probabilities(model):
     text = "The [MASK] purrs in the [MASK]."
     places = np.flatnonzero(np.array(model.tokenizer.encode(text).tokens) == " [MASK]")
     chances = special.softmax(model.module.logits(alone(model, text)[places]), -1)
+    chances[:, 4:104] = 0  # Sentinels are never offered.
     for candidates, row in zip(model.fill(text, 3), chances, strict=True):
         assert [c.token_id for c in candidates] == np.argsort(-row)[:3].tolist()
         assert_close([c.score for c in candidates], list(np.sort(row)[::-1][:3]))
@@ -49,6 +56,7 @@ def test_cut_off_texts_are_counted(model):
 def test_a_model_says_what_it_cannot_do(model):
     for call, message in (
         (lambda: model.rerank("a", ["b"]), "no reranker"),
+        (lambda: model.fill("caf\udce9 [MASK]"), "not valid Unicode"),
         (lambda: model.generate("a"), "no decoder"),
         (lambda: model.embed(["a", None]), "text 1 is NoneType"),
     ):
@@ -73,3 +81,12 @@ def test_continuing_starts_from_the_weights_and_then_needs_no_source(finished, c
     assert logged(run, "validation")[0] == pytest.approx(finished.metrics["loss"], abs=1e-5)
     shutil.rmtree(tmp_path / "source")
     assert train(None, overrides).step == 2 and load(run).embed(["cat"]).shape == (1, 16)
+
+
+def test_continuing_keeps_the_length_limit_and_the_pooling(finished, corpus, tmp_path):
+    source = replace(read_model(finished.folder, None, Silent()), max_length=100, pooling=Pooling("first", True))
+    export_model(source, as_path(tmp_path / "source"))
+    changes = {"init_from": tmp_path / "source", "optimizer__learning_rate": 0, "train__steps": 1, "data__holdout": 0}
+    model = load(train("modern_tiny", settings(corpus, tmp_path / "run", **changes)))
+    assert model.max_length == 100
+    assert_close(model.embed(["The cat"]), load(tmp_path / "source").embed(["The cat"]))

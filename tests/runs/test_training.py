@@ -198,9 +198,19 @@ def test_a_corpus_smaller_than_a_batch_trains(tmp_path, capsys):
 
 
 def test_a_branch_with_its_optimizer_goes_on_as_the_parent_would(finished, corpus, tmp_path):
-    changes = {"init_from": finished.folder, "init_step": 8, "init_optimizer": True, "train__steps": 2}
+    changes = {"init_from": finished, "init_step": 8, "init_optimizer": True, "train__steps": 2}
     branch = train(
         "modern_tiny",
         settings(corpus, tmp_path / "run", optimizer__decay_share=1, optimizer__learning_rate=1.5e-3, **changes),
     )
     assert_close(weights(branch), weights(finished), 1e-6)
+
+
+def test_a_passing_read_error_costs_no_checkpoint(copy, corpus, monkeypatch):
+    def unreachable(*args):
+        raise ConnectionError("503")
+
+    monkeypatch.setattr("jax_mlm.training.checkpoints._restore", unreachable)
+    with pytest.raises(TrainingError, match="try again"):
+        train(None, settings(corpus, copy, train__steps=12))
+    assert sorted(os.listdir(copy / "checkpoints")) == ["10", "4", "8"]

@@ -18,7 +18,8 @@ def test_prepare_train_kill_and_resume_on_a_host_with_an_empty_disk(corpus, tmp_
             return variables | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "TMPDIR"], str(tmp_path / name))
 
         bucket.objects["text/corpus.txt"] = corpus.read_bytes(), 1
-        overrides = settings("gs://bucket/text/*.txt", "gs://bucket/runs/one", **changes)
+        bucket.objects |= dict.fromkeys(["text/", "runs/one/"], (b"", 1))  # As "Create folder" leaves them.
+        overrides = settings("gs://bucket/text", "gs://bucket/runs/one", **changes)
         command = [sys.executable, "-m", "jax_mlm", "prepare", "--json", *arguments(overrides)]
         assert json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | new_host("a")))["documents"] > 100
         cache = {name: entry for name, entry in bucket.objects.items() if "jax_mlm_cache" in name}

@@ -12,7 +12,7 @@ from jax_mlm.errors import InputError, require
 TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")
 SAMPLE_RECORDS = 200
 _METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source)$")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 _MISSING = object()
 
 
@@ -29,7 +29,7 @@ def texts_of(file: File, records: Iterator[tuple[int, Any]], unit: str = "line")
             file.broken(number, f"no field {name!r}, only {list(record)}", unit)
         elif not isinstance(text, str | None):
             file.broken(number, f"the text is {type(text).__name__}, not a string", unit)
-        elif text and not text.isascii() and _SURROGATE.search(text):
+        elif text and not text.isascii() and SURROGATE.search(text):
             file.broken(number, "the text is not valid Unicode", unit)
         else:
             yield text or ""

@@ -12,8 +12,8 @@ from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.plain import plain_documents
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import table_records
-from jax_mlm.errors import InputError
-from jax_mlm.storage import Path, as_path
+from jax_mlm.errors import InputError, require
+from jax_mlm.storage import Path, as_path, walk
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _FORMATS = {
@@ -36,12 +36,7 @@ def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], l
     """The files of a file, folder or glob, in a fixed order, and those of a folder that are left out."""
     path = as_path(pattern)
     if path.is_dir():
-        kept: list[Path] = []
-        left_out: list[Path] = []
-        for file in _walk(path):
-            about = any(_ABOUT.fullmatch(part.lower()) for part in file.relative_to(path).parts)
-            (kept if not about and (any_extension or _format_by_name(file)) else left_out).append(file)
-        return kept, left_out
+        return _without_notices(walk(path), path, any_extension)
     if path.exists():
         return [path], []
     fixed = re.split(r"[*?[]", str(path))[0]
@@ -50,15 +45,19 @@ def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], l
         return [], []
     matches = re.compile(glob_translate(str(path)))
     depth = None if "**" in str(path) else len(path.parts) - len(root.parts)
-    return [file for file in _walk(root, depth) if matches.match(str(file)) and file.name[0] != "."], []
+    return _without_notices([file for file in walk(root, depth) if matches.match(str(file))], root, True)
 
 
-def _walk(folder: Path, depth: int | None = None) -> Iterator[Path]:
-    for child in sorted(folder.iterdir()):
-        if not child.is_dir():
-            yield child
-        elif depth != 1:
-            yield from _walk(child, None if depth is None else depth - 1)
+def _without_notices(files: list[Path], root: Path, any_extension: bool) -> tuple[list[Path], list[Path]]:
+    """Also leaves out run folders, so that a run may lie among its own sources."""
+    runs = {file.parent for file in files if file.name == "run.json" and (file.parent / "config.yaml").exists()}
+    kept: list[Path] = []
+    left_out: list[Path] = []
+    for file in files:
+        about = any(_ABOUT.fullmatch(part.lower()) for part in file.relative_to(root).parts)
+        if not any(file.is_relative_to(run) for run in runs):
+            (kept if not about and (any_extension or _format_by_name(file)) else left_out).append(file)
+    return kept, left_out
 
 
 def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
@@ -73,6 +72,10 @@ def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
         return texts_of(file, table_records(file, kind == "tsv", wanted))
     if kind == "parquet":
         return texts_of(file, _parquet_records(file), "row")
+    require(
+        file.options.field is None or file.options.format or file.options.documents,
+        f"{file.path} is read as plain text, which has no field {file.options.field!r}; set format (csv, json, ...)",
+    )
     return (text for _, text in plain_documents(file, default_unit))
 
 

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from jax_mlm.data.readers.fields import TEXT_NAMES
 from jax_mlm.data.readers.streams import PIECE, File
 from jax_mlm.errors import InputError
 
+MAX_METADATA = 200  # Characters; a longer string beside a list may itself be the text.
 _TOO_DEEP = "nested past the limit of about 1,000 levels"
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(strict=False)  # A raw tab inside a string can mean only one thing.
@@ -60,11 +62,14 @@ def _unwrapped(file: File, value: Any) -> list[Any]:
     """The records of {"version": 1, "data": [{...}, ...]}, which would otherwise pass for one record."""
     if not isinstance(value, dict):
         return [value]
-    wanted = str(file.options.field or "text").casefold().partition(".")[0]
-    lists = [
-        name for name, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict | str)
-    ]
-    if not lists or any(name.casefold() == wanted and name not in lists for name in value):
+    wanted = [file.options.field.casefold().partition(".")[0]] if file.options.field else TEXT_NAMES
+    if any(name.casefold() in wanted and not isinstance(item, list) for name, item in value.items()):
+        return [value]
+    lists = [name for name, item in value.items() if isinstance(item, list) and item]
+    # A list of strings beside other fields is more often tags than texts.
+    kinds = (dict, str) if len(value) == 1 else dict
+    prose = any(isinstance(item, str) and len(item) > MAX_METADATA for item in value.values())
+    if prose or not (lists := [name for name in lists if isinstance(value[name][0], kinds)]):
         return [value]
     if len(lists) > 1:
         raise InputError(f"{file.path} is an object with several lists {lists}; export the one with the records")
@@ -116,6 +121,8 @@ class _Scanner:
                 if not (ran_out and self._extend()):
                     self.line += further
                     raise self.error(error.msg) from None
+            except ValueError as error:
+                raise self.error(str(error)) from None
             else:
                 line = self.line
                 self._move(end)

@@ -85,7 +85,11 @@ class File:
             magic = raw.read(10)
             raw.seek(0)
             openers = [opener for pattern, opener in _DECOMPRESSORS.items() if re.match(pattern, magic)]
-            yield (openers[0](raw) if openers else raw), raw
+            stream = openers[0](raw) if openers else raw
+            if isinstance(stream, bz2.BZ2File | lzma.LZMAFile):
+                # These take a damaged later stream for trailing garbage, and end in silence.
+                stream._buffer.raw._trailing_error = ()  # type: ignore[union-attr]
+            yield stream, raw
 
     def pieces(self) -> Iterator[tuple[int, str]]:
         """(line number, text up to a line's end or `PIECE` characters), with every line end as "\\n"."""
@@ -161,12 +165,14 @@ class _Mender:
         if self.western_from and clean:
             raise InputError(
                 f"{self.file.path}: line {number} is UTF-8 but line {self.western_from} is not. Mend the file, "
-                "or set encoding=utf-8 with skip_broken=true"
+                "or set encoding=cp1252, or encoding=utf-8 with skip_broken=true"
             )
         if clean:
             return piece.removeprefix("\ufeff")  # Joined files carry their marks along.
         if not self.guessed or self.seen_utf8 or _DECODED.search(piece):
-            self.file.broken(number, f"the bytes are not valid {self.file.options.encoding or 'UTF-8'}")
+            self.file.broken(
+                number, f"the bytes are not valid {self.file.options.encoding or 'UTF-8'} (is it encoding=cp1252?)"
+            )
             return "\n" * piece.endswith("\n")
         require(
             not _NOT_WESTERN.search(piece),

@@ -25,7 +25,7 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     sample = [line for _, line in islice(file.preview().lines(), SAMPLE_LINES)]
     delimiter = _delimiter(sample, "\t" if tabs else ",", wanted)
-    quoted = delimiter != "\t" or _uses_quoting(file.preview())
+    quoted = delimiter != "\t" or (_uses_quoting(file.preview()) and not _joins_whole_rows(sample))
     header_line, names, start = _header(_sample_rows(sample, delimiter, quoted), wanted)
     if above := sum(bool(line.strip(delimiter + " \n")) for line in sample[: start - 1]):
         file.note(f"{above} line(s) above the table left out")
@@ -41,7 +41,9 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
         except StopIteration:
             return
         except csv.Error as error:
-            file.broken(number, f"a quote is stray or never closed ({error})")
+            last = start + reader.line_num - 1
+            file.broken(number, f"a quote is stray or never closed, up to line {last} ({error})")
+            file.tally.broken += last - number
             continue
         if number == header_line or not any(map(str.strip, cells)) or (names and _names(cells) == names):
             continue
@@ -67,20 +69,28 @@ def _sample_rows(lines: list[str], delimiter: str, quoted: bool) -> list[Row]:
 
 def _named_row(rows: list[Row], wanted: Collection[str]) -> Row | None:
     """The first row that names a wanted column, and nothing that could only be data."""
-    for row in rows[:HEADER_WITHIN]:
+    headers = set()  # The widths of earlier rows that would do as a header.
+    for number, row in enumerate(rows[:HEADER_WITHIN]):
         cells = [cell.strip() for cell in row[1] if cell.strip()]
-        if any(cell.casefold() in wanted for cell in cells) and not any(map(is_number, cells)):
+        named = any(cell.casefold() in wanted for cell in cells) and not any(map(is_number, cells))
+        plain = all(map(_NAME.fullmatch, cells))
+        data_above = any(len(earlier) == len(row[1]) == sum(map(bool, earlier)) > 1 for _, earlier in rows[:number])
+        if named and (len(cells) == 1 or len(cells) not in headers) and (plain or not data_above):
             return row
+        if plain:
+            headers.add(len(cells))
     return None
 
 
 def _delimiter(lines: list[str], default: str, wanted: Collection[str]) -> str:
-    def evidence(delimiter: str) -> tuple[bool, bool]:
+    def evidence(delimiter: str) -> tuple[bool, float]:
+        """Whether it finds the header, and the share of rows that it splits."""
         rows = _sample_rows(lines, delimiter, delimiter != "\t")
         named = _named_row(rows, wanted)
         if named is not None:
             return True, len(named[1]) > 1
-        return False, bool(rows) and sum(len(cells) > 1 for _, cells in rows) >= 0.7 * len(rows)
+        share = sum(len(cells) > 1 for _, cells in rows) / max(len(rows), 1)
+        return False, share if share >= 0.7 else 0
 
     # Prose is full of commas but seldom of the others, so they go first. Ties go to the earliest.
     best = max(("\t", ";", "|", ",") if default == "," else ("\t",), key=evidence)
@@ -88,6 +98,13 @@ def _delimiter(lines: list[str], default: str, wanted: Collection[str]) -> str:
         best = max((";", ","), key=evidence)
         return best if all(evidence(best)) else default
     return best if evidence(best)[1] else default
+
+
+def _joins_whole_rows(lines: list[str]) -> bool:
+    """Whether each line is a whole row, so that quotes which span lines are only dialogue."""
+    filled = [line for line in lines if line.strip()]
+    tabs = {line.count("\t") for line in filled}
+    return len(tabs) == 1 and tabs != {0} and len(_sample_rows(filled, "\t", True)) < len(filled)
 
 
 def _uses_quoting(file: File) -> bool:

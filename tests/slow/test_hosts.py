@@ -1,0 +1,34 @@
+"""Faults that only one of two hosts sees."""
+
+import shutil
+import socket
+
+from helpers import assert_close, logged, output_of, settings, start_training
+
+
+def on_two_hosts(overrides, status, corpora):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = {"distributed.coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "distributed.processes": 2}
+    own = [{"distributed.process": i, "data.train": str(corpus)} for i, corpus in enumerate(corpora)]
+    hosts = [start_training(overrides | cluster | changes, devices=1) for changes in own]
+    try:
+        return [output_of(host, status) for host in hosts]
+    finally:
+        hosts[1].kill()
+
+
+def test_own_copies_of_the_corpus_and_one_hosts_damaged_shard(corpus, tmp_path):
+    copies = [shutil.copy(corpus, tmp_path / name) for name in ("a.txt", "b.txt")]
+    overrides = settings(corpus, tmp_path / "run", mesh__fsdp=2)
+    on_two_hosts(overrides, 0, copies)
+    losses = logged(tmp_path / "run")
+    for path in (tmp_path / "run").glob("checkpoints/10/params/ocdbt.process_1/d/*"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert "step 10 is damaged" in on_two_hosts(overrides, 0, copies)[0]
+    assert_close(logged(tmp_path / "run"), losses, 0)
+
+
+def test_one_hosts_error_ends_both_with_its_message(corpus, tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    assert all("holds other files" in output for output in on_two_hosts(settings(corpus, tmp_path), 2, [corpus] * 2))
