@@ -5,7 +5,6 @@ import os
 import pytest
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Nearly all of the time is compilation.
 
 
 def pytest_addoption(parser):
@@ -19,6 +18,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
+    if not config.getoption("--base"):  # With small models, nearly all of the time is compilation.
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     config.addinivalue_line("markers", "base: needs a base-size model")
 
 

@@ -1,5 +1,7 @@
 """Released weights on real sentences, in float32. `-s` prints the largest differences."""
 
+import copy
+
 import jax
 import numpy as np
 import pytest
@@ -38,6 +40,23 @@ def assert_near(name, found, expected):
     assert difference < 1e-3
 
 
+def assert_near_or_as_exact(name, found, theirs, compute):
+    """Within 1e-3 at each position, bar a few at which float32 itself cannot do that.
+
+    ModernBERT-base has such positions: there, transformers in float32 is as far from itself in float64.
+    """
+    expected = compute(theirs).numpy()
+    differences = np.abs(np.asarray(found) - expected).max(-1).ravel()
+    print(
+        f"\n{name}: {differences.max():.1e} (median {np.median(differences):.1e}, {(differences >= 1e-3).sum()} over)"
+    )
+    if differences.max() >= 1e-3:
+        exact = compute(copy.deepcopy(theirs).double()).numpy()
+        ours, own = np.abs(np.asarray(found) - exact).max(), np.abs(expected - exact).max()
+        print(f"{name}, from float64: {ours:.1e} here, {own:.1e} there")
+        assert (differences >= 1e-3).sum() <= 3 and ours < max(1e-3, 3 * own)
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -63,16 +82,19 @@ def test_masked_models(name, long_text):
     assert texts == [ours.tokenizer.encode(text).ids for text in SENTENCES]
     logits = jax.jit(lambda module, *inputs: module.logits(module(*inputs))[0])
     packed = logits(ours.module, np.concatenate(texts)[None], np.repeat(1 + np.arange(4), list(map(len, texts)))[None])
-    assert_near(
+    assert_near_or_as_exact(
         f"{name}, packed against separate",
         packed,
-        torch.cat([theirs(torch.tensor([ids])).logits[0] for ids in texts]),
+        theirs,
+        lambda model: torch.cat([model(torch.tensor([ids])).logits[0] for ids in texts]),
     )
 
     ids = tokenizer(long_text, truncation=True, max_length=min(1024, ours.max_length), return_tensors="pt").input_ids
     assert ids.shape[1] in (512, 1024)
     hidden = jax.jit(lambda module, ids: module(ids))(ours.module, ids.numpy())
-    assert_near(f"{name}, hidden states at {ids.shape[1]}", hidden, theirs.base_model(ids)[0])
+    assert_near_or_as_exact(
+        f"{name}, hidden states at {ids.shape[1]}", hidden, theirs, lambda model: model.base_model(ids)[0]
+    )
 
     expected = hf.pipeline("fill-mask", theirs, tokenizer=tokenizer)(
         f"The capital of France is {tokenizer.mask_token}."
@@ -93,13 +115,12 @@ def test_t5(name, long_text):
     )
     prompts = [
         *(f"translate English to German: {text.strip()}" for text in SENTENCES[:3]),
-        f"summarize: {long_text[:900]}",
+        f"summarize: {long_text[:900].strip()}",
     ]
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")
     generated = theirs.generate(**inputs, max_new_tokens=40, do_sample=False, num_beams=1)
-    assert ours.generate(prompts, 40) == [
-        text.strip() for text in tokenizer.batch_decode(generated, skip_special_tokens=True)
-    ]
+    written = [[token for token in row if token not in (0, 1)] for row in generated.tolist()]  # "<unk>" stays.
+    assert ours.generate(prompts, 40) == [text.strip() for text in tokenizer.batch_decode(written)]
     logits = jax.jit(lambda model, ids, real, previous: model.logits(model.decode(model(ids, real), real, previous)))
     found = logits(ours.module, inputs.input_ids.numpy(), inputs.attention_mask.numpy(), generated.numpy())
     assert_near(f"{name}, logits", found, theirs(**inputs, decoder_input_ids=generated).logits)

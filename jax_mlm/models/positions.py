@@ -7,7 +7,8 @@ import numpy as np
 
 def rotary_angles(positions: jax.Array, size: int, base: float) -> jax.Array:
     """Cosines and sines, `[rows, length, 2, size / 2]`, for `positions [rows, length]`."""
-    frequencies = 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    # Rounded as PyTorch rounds them: position 1,000 multiplies a last bit's error by 1,000.
+    frequencies = 1 / (base ** (np.arange(0, size, 2) / size)).astype(np.float32)
     angles = positions[..., None].astype(jnp.float32) * frequencies
     # Without the barrier, XLA evaluates the cosines again for every head of every layer.
     return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)], -2))
