@@ -28,12 +28,7 @@ LENGTH, ROWS, STEPS = 1024, 256, 800
 
 
 def start_prepare(corpus: Path, tokenizer: Path, cache: Path) -> subprocess.Popen:
-    settings = [
-        f"data.train={corpus}",
-        f"data.tokenizer={tokenizer}",
-        f"data.cache_dir={cache}",
-        "data.holdout=0",
-    ]
+    settings = [f"data.train={corpus}", f"data.tokenizer={tokenizer}", f"data.cache_dir={cache}", "data.holdout=0"]
     command = [sys.executable, "-m", "jax_mlm", "prepare", *settings]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 

@@ -48,12 +48,7 @@ def ours(family: str) -> Callable[[int], float]:
     def step(number: int) -> float:
         nonlocal state
         index = np.arange(2 * ROWS, dtype=np.uint32).reshape(1, ROWS, 2) + number
-        batch = {
-            "tokens": tokens,
-            "segments": np.ones_like(tokens),
-            "word_starts": tokens > 0,
-            "index": index,
-        }
+        batch = {"tokens": tokens, "segments": np.ones_like(tokens), "word_starts": tokens > 0, "index": index}
         state, totals = stepper.train(state, placement.place(batch), 0, number, 1)
         return float(totals["loss/tokens"] / totals["weight/tokens"])
 
@@ -71,10 +66,7 @@ def peer(family: str) -> Callable[[int], float]:
     else:
         ids = {"bos_token_id": CLS, "cls_token_id": CLS, "eos_token_id": SEP, "sep_token_id": SEP}
         model = hf.ModernBertForMaskedLM(hf.ModernBertConfig(**sizes, **ids, sparse_prediction=True))
-    optimizer, tokens = (
-        torch.optim.AdamW(model.parameters(), 1e-4, fused=True),
-        torch.tensor(full_rows()).long(),
-    )
+    optimizer, tokens = (torch.optim.AdamW(model.parameters(), 1e-4, fused=True), torch.tensor(full_rows()).long())
 
     def step(number: int) -> float:
         selected, action = (torch.rand(tokens.shape) < RATE) & (tokens > MASK), torch.rand(tokens.shape)

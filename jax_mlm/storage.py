@@ -74,8 +74,7 @@ def digest(value: Any) -> str:
 
 def check_format(path: Path, found: Any, supported: int) -> None:
     require(
-        found == supported,
-        f"{path} is in format {found}, and this version reads format {supported}: upgrade jax-mlm",
+        found == supported, f"{path} is in format {found}, and this version reads format {supported}: upgrade jax-mlm"
     )
 
 

@@ -157,11 +157,7 @@ def test_each_familys_reranker_matches_and_exports(cls, options, tmp_path):
     np.testing.assert_allclose([item.score for item in ranked], np.sort(expected)[::-1], atol=1e-4)
 
 
-SMALL_ELECTRA = {
-    "model__embedding_width": 12,
-    "objective__generator_width": 8,
-    "objective__disentangled": True,
-}
+SMALL_ELECTRA = {"model__embedding_width": 12, "objective__generator_width": 8, "objective__disentangled": True}
 TRAINED = {
     "bert_tiny": ({}, "BertForMaskedLM"),
     "roberta_base": ({"model__position_offset": 2}, "RobertaForMaskedLM"),
@@ -177,10 +173,7 @@ def assert_same_outputs(ours, folder):
     theirs = reloaded(getattr(hf, json.loads((folder / "config.json").read_text())["architectures"][0]), folder)
     text = "The [MASK] barks in the garden, and the cat purrs."
     inputs = hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
-    ids, model = (
-        inputs.input_ids.numpy(),
-        blueprint_of(ours.config, ours.heads).bind(jax.device_put(ours.params)),
-    )
+    ids, model = (inputs.input_ids.numpy(), blueprint_of(ours.config, ours.heads).bind(jax.device_put(ours.params)))
     assert ids[0].tolist() == ours.tokenizer.backend.encode(text).ids
     if ours.config.decoder_layers:
         inputs["decoder_input_ids"] = inputs.input_ids
@@ -195,12 +188,7 @@ def assert_same_outputs(ours, folder):
 def test_a_model_trained_here_gives_the_same_outputs_there(config, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
     changes, architecture = TRAINED[config]
-    brief = {
-        "train__steps": 3,
-        "train__microbatches": 1,
-        "optimizer__learning_rate": 0.02,
-        "data__holdout": 0,
-    }
+    brief = {"train__steps": 3, "train__microbatches": 1, "optimizer__learning_rate": 0.02, "data__holdout": 0}
     run = train(config, settings(tmp_path / "text.txt", tmp_path / "run", **brief, **changes))
     assert main(["export", run.folder, str(tmp_path / "out")]) == 0
     assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == [architecture]
@@ -219,24 +207,10 @@ def test_electra_continues_from_two_released_towers(tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
     saved(hf.ElectraForPreTraining, SIZES | {"embedding_size": 16}, tmp_path / "big")
     saved(hf.ElectraForMaskedLM, SIZES | {"embedding_size": 16, "hidden_size": 8}, tmp_path / "small")
-    sources = {
-        "init_from": tmp_path / "big",
-        "init_generator": tmp_path / "small",
-    }
-    still = {
-        "data.train": tmp_path / "text.txt",
-        "data.length": 32,
-        "train.steps": 1,
-        "optimizer.learning_rate": 0,
-    }
+    sources = {"init_from": tmp_path / "big", "init_generator": tmp_path / "small"}
+    still = {"data.train": tmp_path / "text.txt", "data.length": 32, "train.steps": 1, "optimizer.learning_rate": 0}
     assert (
-        main(
-            [
-                "export",
-                train(None, {"run_dir": tmp_path / "run"} | sources | still).folder,
-                str(tmp_path / "out"),
-            ]
-        )
+        main(["export", train(None, {"run_dir": tmp_path / "run"} | sources | still).folder, str(tmp_path / "out")])
         == 0
     )
     for before, after in (("big", "out"), ("small", "out/generator")):

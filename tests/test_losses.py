@@ -49,8 +49,7 @@ def test_an_axis_gives_the_global_mean_and_its_gradient():
     assert_close(jax.pmap(loss, "i")(LOGITS, LABELS), np.full(8, expected))
     sharded = jax.shard_map(loss, mesh=Mesh(jax.devices(), "i"), in_specs=P("i"), out_specs=P())
     assert_close(
-        jax.jit(jax.value_and_grad(sharded))(LOGITS, LABELS),
-        jax.value_and_grad(masked_cross_entropy)(LOGITS, LABELS),
+        jax.jit(jax.value_and_grad(sharded))(LOGITS, LABELS), jax.value_and_grad(masked_cross_entropy)(LOGITS, LABELS)
     )
 
 

@@ -21,10 +21,7 @@ def kinds(tmp_path_factory):
     )
     unigram.add_special_tokens(special)
     unsplit = tokenizers.Tokenizer.from_str(unigram.to_str())
-    unigram.pre_tokenizer, unsplit.pre_tokenizer = (
-        pre_tokenizers.Metaspace(),
-        pre_tokenizers.Metaspace(split=False),
-    )
+    unigram.pre_tokenizer, unsplit.pre_tokenizer = (pre_tokenizers.Metaspace(), pre_tokenizers.Metaspace(split=False))
     trained = train_tokenizer(sentences(50), 400)
     return {
         "wordpiece": read_tokenizer(path),
@@ -60,11 +57,7 @@ def test_a_trained_tokenizer_is_lossless_and_survives_saving(kinds, tmp_path):
     loaded, text = read_tokenizer(Path(tmp_path)), " Ünïcode\t 猫 😀\n"
     assert loaded.vocabulary == kinds["bytes"].vocabulary and loaded.fingerprint == kinds["bytes"].fingerprint
     assert loaded.decode(loaded.encode_documents([text])[0][0]) == text
-    assert (loaded.vocabulary.prefix, loaded.vocabulary.suffix, len(loaded.vocabulary.sentinels)) == (
-        (1,),
-        (2,),
-        100,
-    )
+    assert (loaded.vocabulary.prefix, loaded.vocabulary.suffix, len(loaded.vocabulary.sentinels)) == ((1,), (2,), 100)
 
 
 def test_sentinels_are_found_by_name_after_tokens_are_added(kinds):

@@ -51,12 +51,7 @@ def train(args: Namespace, monitor: Monitor) -> Result:
             f"Held-out {name.replace('_', ' ')} {run.metrics[name]:.3f}, "
             f"against a unigram loss of {run.metrics['unigram_loss']:.3f}"
         )
-    return {
-        "run_dir": run.folder,
-        "step": run.step,
-        "validation": run.metrics,
-        "examples": examples,
-    }, "\n".join(lines)
+    return {"run_dir": run.folder, "step": run.step, "validation": run.metrics, "examples": examples}, "\n".join(lines)
 
 
 def prepare(args: Namespace, monitor: Monitor) -> Result:

@@ -51,9 +51,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         command.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
         command.add_argument("--field", help="the input's text field, by name or number")
         command.add_argument(
-            "--documents",
-            choices=["line", "block", "file"],
-            help="a text per what, in plain text (default: line)",
+            "--documents", choices=["line", "block", "file"], help="a text per what, in plain text (default: line)"
         )
         command.add_argument("--encoding", help="the input's encoding, if it is not found")
         command.add_argument("--skip-broken", action="store_true", help="pass over broken records, which get no result")

@@ -55,10 +55,7 @@ def _modern_options(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, A
     options = {"local_rotary_base": ours["local_rotary_base"] or ours["rotary_base"]}
     for name, kind in (("rotary_base", "full_attention"), ("local_rotary_base", "sliding_attention")):
         rope = (theirs.get("rope_parameters") or {}).get(kind) or {}
-        require(
-            rope.get("rope_type", "default") == "default",
-            f"rope_type={rope.get('rope_type')} is not supported",
-        )
+        require(rope.get("rope_type", "default") == "default", f"rope_type={rope.get('rope_type')} is not supported")
         if "rope_theta" in rope:
             options[name] = rope["rope_theta"]
     if kinds := theirs.get("layer_types"):
@@ -104,22 +101,14 @@ def export_config(kind: str, config: ModelConfig, heads: Heads, vocabulary: Voca
             f"model.{name}={ours[name]} has no Hugging Face equivalent: the nearest architecture, {kind}, "
             f"has {name}={value}",
         )
-    require(
-        config.positions != "learned" or config.token_types,
-        f"model.token_types=0 has no equivalent in {kind}",
-    )
+    require(config.positions != "learned" or config.token_types, f"model.token_types=0 has no equivalent in {kind}")
     check_token_head(kind, config, heads)
     ours |= {"head_size": config.head_width, "embedding_width": config.table_width}
     ours["activation"] = activation = _THEIR_ACTIVATIONS[config.activation]
     theirs = {key: ours[name] for name, (key, _) in family.keys.items()}
     theirs |= {"model_type": kind, "architectures": [family.prefix + _class_suffix(kind, heads)]}
     first, last = (ids[0] if ids else None for ids in (vocabulary.prefix, vocabulary.suffix))
-    theirs |= {
-        "pad_token_id": vocabulary.pad,
-        "bos_token_id": first,
-        "eos_token_id": last,
-        "dtype": "float32",
-    }
+    theirs |= {"pad_token_id": vocabulary.pad, "bos_token_id": first, "eos_token_id": last, "dtype": "float32"}
     if kind in ROBERTAS:
         theirs["max_position_embeddings"] += vocabulary.pad + 1
     elif kind == "modernbert":
@@ -132,18 +121,11 @@ def export_config(kind: str, config: ModelConfig, heads: Heads, vocabulary: Voca
             "model.activation=gelu has no equivalent in a gated T5; it has gelu_tanh",
         )
         mlp = "gated-" + activation.removesuffix("_new") if config.gated_mlp else activation
-        theirs |= {
-            "feed_forward_proj": mlp,
-            "is_encoder_decoder": True,
-            "decoder_start_token_id": vocabulary.pad,
-        }
+        theirs |= {"feed_forward_proj": mlp, "is_encoder_decoder": True, "decoder_start_token_id": vocabulary.pad}
         theirs |= {"bos_token_id": None, "eos_token_id": vocabulary.eos}
     if heads.classifier:
         labels = heads.classifier.labels
-        theirs |= {
-            "id2label": dict(enumerate(labels)),
-            "label2id": {name: i for i, name in enumerate(labels)},
-        }
+        theirs |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
         if kind == "modernbert":
             theirs["classifier_pooling"] = "mean" if heads.classifier.pooling == "mean" else "cls"
     return theirs

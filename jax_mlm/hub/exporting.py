@@ -92,20 +92,14 @@ def _write(model: Pretrained, kind: str, folder: Path) -> None:
 def _write_sentence_settings(model: Pretrained, pooling: Pooling, folder: Path) -> None:
     kinds = ["Transformer", "Pooling", *["Normalize"] * pooling.normalize]
     modules = [
-        {
-            "idx": i,
-            "name": str(i),
-            "path": f"{i}_{kind}" if i else "",
-            "type": f"sentence_transformers.models.{kind}",
-        }
+        {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
         for i, kind in enumerate(kinds)
     ]
     modes = {f"pooling_mode_{theirs}": ours == pooling.mode for theirs, ours in POOLING_MODES.items()}
     write_json(folder / "modules.json", modules)
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": model.config.width, **modes})
     write_json(
-        folder / "sentence_bert_config.json",
-        {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase},
+        folder / "sentence_bert_config.json", {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase}
     )
     if pooling.prompt:
         prompts = {"prompts": {"default": pooling.prompt}, "default_prompt_name": "default"}

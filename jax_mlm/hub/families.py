@@ -105,10 +105,7 @@ ROBERTA = replace(
         "token_head.bias": "lm_head.bias",
     },
     sequence={"classifier.dense": "classifier.dense", "classifier.output": "classifier.out_proj"},
-    tied={
-        "lm_head.decoder.weight": "embeddings.word_embeddings.weight",
-        "lm_head.decoder.bias": "lm_head.bias",
-    },
+    tied={"lm_head.decoder.weight": "embeddings.word_embeddings.weight", "lm_head.decoder.bias": "lm_head.bias"},
 )
 
 ELECTRA = replace(
@@ -132,11 +129,7 @@ ELECTRA = replace(
     unused=r"embeddings_project\..*",
 )
 
-_MODERN_HEAD = {
-    "classifier.dense": "head.dense",
-    "classifier.norm": "head.norm",
-    "classifier.output": "classifier",
-}
+_MODERN_HEAD = {"classifier.dense": "head.dense", "classifier.norm": "head.norm", "classifier.output": "classifier"}
 MODERNBERT = Family(
     prefix="ModernBert",
     trunk="model",
@@ -178,11 +171,7 @@ MODERNBERT = Family(
             },
         ),
     },
-    tokens={
-        "token_head.dense": "head.dense",
-        "token_head.norm": "head.norm",
-        "token_head.bias": "decoder.bias",
-    },
+    tokens={"token_head.dense": "head.dense", "token_head.norm": "head.norm", "token_head.bias": "decoder.bias"},
     sequence=_MODERN_HEAD,
     tagger=_MODERN_HEAD,
     tied={"decoder.weight": "embeddings.tok_embeddings.weight"},

@@ -66,8 +66,7 @@ def import_weights(family: Family, config: ModelConfig, heads: Heads, shapes: Pa
         elif alias in tensors:
             copy = tensors.pop(alias)
             require(
-                np.array_equal(tensors.setdefault(name, copy), copy),
-                f"{alias} must be tied to {name}, but differs",
+                np.array_equal(tensors.setdefault(name, copy), copy), f"{alias} must be tied to {name}, but differs"
             )
     missing = sorted(wanted - tensors.keys())
     require(not missing, f"{len(missing)} weight(s) are missing, or are not floats: {', '.join(missing[:5])}")
@@ -79,10 +78,7 @@ def import_weights(family: Family, config: ModelConfig, heads: Heads, shapes: Pa
         shape = shapes[our].shape[::-1] if place.transposed else shapes[our].shape
         rows = config.vocab_size if our in _BY_TOKEN else shape[0]
         expected, tensor = (rows * place.parts, *shape[1:]), tensors[place.name]
-        require(
-            tensor.shape == expected,
-            f"{place.name} has shape {tensor.shape}, but the config needs {expected}",
-        )
+        require(tensor.shape == expected, f"{place.name} has shape {tensor.shape}, but the config needs {expected}")
         tensor = tensor[place.part * rows : (place.part + 1) * rows]
         tensor = np.pad(tensor, [(0, shape[0] - rows)] + [(0, 0)] * (tensor.ndim - 1))
         params[our] = np.ascontiguousarray(tensor.T if place.transposed else tensor)

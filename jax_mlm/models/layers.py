@@ -179,11 +179,7 @@ class Layer(nnx.Module):
         return self.finish(x, mixed, cross, keys)
 
     def finish(
-        self,
-        x: jax.Array,
-        mixed: jax.Array,
-        cross: tuple[Memory, Pattern] | None,
-        keys: jax.Array | None,
+        self, x: jax.Array, mixed: jax.Array, cross: tuple[Memory, Pattern] | None, keys: jax.Array | None
     ) -> jax.Array:
         """Everything after self-attention has mixed its values."""
         x = self._leave(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))

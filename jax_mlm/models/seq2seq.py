@@ -17,11 +17,7 @@ class EncoderDecoder(nnx.Module):
     def __init__(self, build: Builder) -> None:
         config = self.config = build.config
         self.dtype = build.execution.dtype
-        self.embeddings, self.encoder, self.decoder = (
-            Embeddings(build),
-            Stack(build),
-            Stack(build, decoder=True),
-        )
+        self.embeddings, self.encoder, self.decoder = (Embeddings(build), Stack(build), Stack(build, decoder=True))
         if not config.tied_output:
             self.output = build.normal((config.padded_vocab, config.width), config.width**-0.5)
 
@@ -73,12 +69,7 @@ class EncoderDecoder(nnx.Module):
         return jax.lax.while_loop(lambda carry: (carry[0] < steps) & ~carry[2].all(), advance, start)[3]
 
     def _decode_one(
-        self,
-        token: jax.Array,
-        step: jax.Array,
-        cache: list[Memory],
-        sources: list[Memory],
-        segments: jax.Array,
+        self, token: jax.Array, step: jax.Array, cache: list[Memory], sources: list[Memory], segments: jax.Array
     ) -> tuple[jax.Array, list[Memory]]:
         """The hidden state `[rows, width]` after `token [rows]`, and the cache with its keys and values."""
         one = jnp.ones((len(token), 1), jnp.int32)

@@ -68,11 +68,7 @@ class SpanCorruptionObjective(Objective):
         encoded = model(inputs["tokens"], inputs["segments"], keys=dropout_keys)
         hidden = model.decode(encoded, inputs["segments"], inputs["previous"], keys=dropout_keys)
         total, losses, right = model.projection().score(hidden, inputs["labels"])
-        spans = {
-            "right": (right & in_span).sum(),
-            "span_loss": (losses * in_span).sum(),
-            "span_tokens": in_span.sum(),
-        }
+        spans = {"right": (right & in_span).sum(), "span_loss": (losses * in_span).sum(), "span_tokens": in_span.sum()}
         return {"tokens": total}, spans
 
     def flops_per_row(self) -> float:

@@ -54,8 +54,7 @@ class RunConfig:
             "init_generator, init_step and init_optimizer need init_from",
         )
         require(
-            not (self.init_from and self.data.tokenizer),
-            "init_from brings its tokenizer: leave out data.tokenizer",
+            not (self.init_from and self.data.tokenizer), "init_from brings its tokenizer: leave out data.tokenizer"
         )
         require(
             self.model.positions != "learned" or self.data.length <= self.model.max_positions,

@@ -30,11 +30,7 @@ def held_out_examples(job: Job, count: int = 5) -> list[dict[str, Any]]:
             start, end = whole[random.integers(len(whole))]
             masked = f"{text[:start]}[MASK]{text[end:]}"
             examples.append(
-                {
-                    "text": masked,
-                    "answer": text[start:end],
-                    "guesses": [c.text for c in model.fill(masked, 3)[0]],
-                }
+                {"text": masked, "answer": text[start:end], "guesses": [c.text for c in model.fill(masked, 3)[0]]}
             )
         if len(examples) == count:
             break

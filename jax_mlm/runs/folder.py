@@ -76,10 +76,7 @@ class RunFolder:
         require(not self.path.exists() or self.path.is_dir(), f"run_dir {self.path} is a file")
         if self.path.exists() and not self.is_run and not (self.path / ".jax_mlm").exists():
             others = [file.name for file in walk(self.path, 2) if not file.name.startswith(".")]
-            require(
-                not others,
-                f"run_dir {self.path} holds other files ({', '.join(others[:3])}); name a new folder",
-            )
+            require(not others, f"run_dir {self.path} holds other files ({', '.join(others[:3])}); name a new folder")
 
     def check_same_run(self, config: RunConfig) -> None:
         stored, wanted = (_identity(side) for side in (self.config, config))
@@ -99,8 +96,7 @@ class RunFolder:
             write_bytes(self.path / ".jax_mlm", b"")  # So that a start that is cut short can be taken up.
             tokenizer.save(self.path)
         write_bytes(
-            self.path / "config.yaml",
-            yaml.safe_dump(as_settings(config), sort_keys=False, allow_unicode=True).encode(),
+            self.path / "config.yaml", yaml.safe_dump(as_settings(config), sort_keys=False, allow_unicode=True).encode()
         )
         write_json(self.path / "run.json", record | {"format": FORMAT})
         (self.path / ".jax_mlm").unlink(missing_ok=True)

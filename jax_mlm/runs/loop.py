@@ -77,12 +77,7 @@ class _Loop:
 
     def __init__(self, setup: Setup, on_metrics: Callable[[Line], None] | None) -> None:
         job, self.setup, self.on_metrics = setup.job, setup, on_metrics
-        self.config, self.hosts, self.monitor, self.progress = (
-            job.config,
-            job.hosts,
-            job.monitor,
-            setup.progress,
-        )
+        self.config, self.hosts, self.monitor, self.progress = (job.config, job.hosts, job.monitor, setup.progress)
         self.held_out = job.corpus.validation_rows(job.objective.layout)
         self.surprisal = job.corpus.surprisal(job.config.model.vocab_size)
         # Simulated devices share one processor.

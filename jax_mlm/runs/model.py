@@ -73,10 +73,7 @@ class Model:
 
     def generate(self, texts: str | Iterable[str], max_tokens: int = 64) -> Any:
         """An encoder-decoder's greedy output: a string for a string, and a list for a list."""
-        require(
-            self._pretrained.config.decoder_layers,
-            f"{self._pretrained.name} has no decoder; generate needs a T5",
-        )
+        require(self._pretrained.config.decoder_layers, f"{self._pretrained.name} has no decoder; generate needs a T5")
         require(max_tokens >= 1, f"max_tokens must be at least 1, got {max_tokens}")
         outputs = self._filler.generate([encoding.ids for encoding in self._encode(_strings(texts))], max_tokens)
         return outputs[0] if isinstance(texts, str) else outputs

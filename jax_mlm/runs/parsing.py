@@ -124,10 +124,7 @@ def with_changes(settings: Raw, changes: Raw) -> Raw:
         *parents, leaf = key.split(".")
         target = settings
         for parent in parents:
-            require(
-                isinstance(target.get(parent) or {}, dict),
-                f"unknown key {key}: {parent} has no keys of its own",
-            )
+            require(isinstance(target.get(parent) or {}, dict), f"unknown key {key}: {parent} has no keys of its own")
             target[parent] = target = target.get(parent) or {}
         target[leaf] = value
     return settings
@@ -182,14 +179,8 @@ def _normalised(cls: Any, settings: Raw, prefix: str, kind: str) -> Raw:
             value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         elif int in options and isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
             value = float(value)
-        require(
-            not (isinstance(value, bool) and {int, float} & set(options)),
-            f"{key} must be a number, got {value}",
-        )
-        require(
-            float not in options or str(value).lower().lstrip("+-.") not in ("nan", "inf"),
-            f"{key} must be finite",
-        )
+        require(not (isinstance(value, bool) and {int, float} & set(options)), f"{key} must be a number, got {value}")
+        require(float not in options or str(value).lower().lstrip("+-.") not in ("nan", "inf"), f"{key} must be finite")
         result[name] = value
     return result
 

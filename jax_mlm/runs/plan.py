@@ -72,10 +72,7 @@ def lower_step(job: Job, devices: list[Any]) -> tuple[Stepper, Any]:
         config.compute, config.model, config.data.length, devices[0], job.monitor.note, check=False
     )
     stepper = Stepper(objective, execution, config.optimizer, mesh, pace.total_steps(objective.layout.length, 1))
-    rows = empty_rows(objective.layout, 1) | {
-        "index": np.zeros((1, 2), np.uint32),
-        "votes": np.zeros((1, 2), np.int32),
-    }
+    rows = empty_rows(objective.layout, 1) | {"index": np.zeros((1, 2), np.uint32), "votes": np.zeros((1, 2), np.int32)}
     batch = {
         name: jax.ShapeDtypeStruct((*placement.shape, x.shape[1]), x.dtype, sharding=placement.sharding)
         for name, x in rows.items()

@@ -52,10 +52,7 @@ class Setup:
         config, origin, monitor = self.job.config, self.job.origin, self.job.monitor
         if config.init_optimizer:
             parent = RunFolder(str(config.init_from))
-            require(
-                parent.is_run,
-                "init_optimizer needs init_from to be a run: other models keep no optimizer state",
-            )
+            require(parent.is_run, "init_optimizer needs init_from to be a run: other models keep no optimizer state")
             require(
                 parent.config.optimizer.kind == config.optimizer.kind,
                 f"init_optimizer needs optimizer.kind={parent.config.optimizer.kind}",
@@ -75,11 +72,7 @@ class Setup:
         return self.stepper.init(config.seed, placed), Progress()
 
     def _resume(self) -> tuple[TrainState, Progress]:
-        note, optimizer, planned = (
-            self.job.monitor.note,
-            self.job.config.optimizer,
-            self.folder.record["steps"],
-        )
+        note, optimizer, planned = (self.job.monitor.note, self.job.config.optimizer, self.folder.record["steps"])
         state, progress = read_state(self.folder.checkpoints, None, self.stepper.abstract_state, self.job.hosts, note)
         require(
             progress.step <= self.steps,

@@ -52,19 +52,11 @@ def cudnn_attention(
     return xla_attention(q, k, v, pattern, dense)
 
 
-KERNELS: dict[str, tuple[str, Attend]] = {
-    "tpu": ("Splash", splash_attention),
-    "gpu": ("cuDNN", cudnn_attention),
-}
+KERNELS: dict[str, tuple[str, Attend]] = {"tpu": ("Splash", splash_attention), "gpu": ("cuDNN", cudnn_attention)}
 
 
 def choose_execution(
-    config: ComputeConfig,
-    model: ModelConfig,
-    length: int,
-    device: Any,
-    note: Callable[[str], None],
-    check: bool = True,
+    config: ComputeConfig, model: ModelConfig, length: int, device: Any, note: Callable[[str], None], check: bool = True
 ) -> Execution:
     """Picks a kernel for each kind of layer, the same on all hosts. `check=False` is for absent devices."""
     dtype, chosen = compute_dtype(config.dtype, device), {}

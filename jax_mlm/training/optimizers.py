@@ -54,10 +54,6 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     if config.kind == "adamw":
         scale = [optax.scale_by_adam(config.beta1, config.beta2, config.eps)]
     else:
-        scale = [
-            optax.scale_by_factored_rms(),
-            optax.clip_by_block_rms(1.0),
-            optax.scale_by_param_block_rms(),
-        ]
+        scale = [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
     clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]
     return optax.chain(*clip, *scale, optax.add_decayed_weights(config.weight_decay, matrices))

@@ -56,10 +56,7 @@ class Stepper:
         options = CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
         self.init = jax.jit(self._init, out_shardings=self.shardings)
         self.train = jax.jit(
-            self._train,
-            donate_argnums=0,
-            out_shardings=(self.shardings, replicated),
-            compiler_options=options,
+            self._train, donate_argnums=0, out_shardings=(self.shardings, replicated), compiler_options=options
         )
         self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED))
 

@@ -17,11 +17,7 @@ from jax_mlm.monitor import Hosts, Silent
 from jax_mlm.storage import Path
 from jax_mlm.tokenizer import train_tokenizer
 
-TEXTS = [f"{i} {text}" for i, text in enumerate(sentences(200))] + [
-    "مرحبا بالعالم",
-    "สวัสดีชาวโลก",
-    "你好，世界",
-]
+TEXTS = [f"{i} {text}" for i, text in enumerate(sentences(200))] + ["مرحبا بالعالم", "สวัสดีชาวโลก", "你好，世界"]
 
 
 @pytest.fixture(scope="module")

@@ -18,13 +18,7 @@ from jax_mlm.monitor import Silent
 
 TEXTS = ["Café “Zoë”, open; late.", 'She said "no", twice.', "Two lines,\nin one text."]
 RECORDS = [{"id": i, "title": f"Title {i}", "text": text} for i, text in enumerate(TEXTS)]
-COMPRESSORS = {
-    "": bytes,
-    ".gz": gzip.compress,
-    ".bz2": bz2.compress,
-    ".xz": lzma.compress,
-    ".zst": zstd.compress,
-}
+COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd.compress}
 
 
 def table(delimiter=",", header=("id", "title", "text")):
@@ -133,16 +127,8 @@ BROKEN = [
     ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: not valid JSON"),
     ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n{"text": "c"}\n', "line 2: no field 'text'"),
     ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n{"text": "c"}\n', "line 2: the text is list"),
-    (
-        "a.jsonl",
-        '{"text": "a"}\n{"text": "\\ud800"}\n{"text": "c"}\n',
-        "line 2: the text is not valid Unicode",
-    ),
-    (
-        "a.jsonl",
-        '{"text": "a"}\n{"text": ' + "[" * 100_000 + '}\n{"text": "c"}\n',
-        "line 2: nested past the limit",
-    ),
+    ("a.jsonl", '{"text": "a"}\n{"text": "\\ud800"}\n{"text": "c"}\n', "line 2: the text is not valid Unicode"),
+    ("a.jsonl", '{"text": "a"}\n{"text": ' + "[" * 100_000 + '}\n{"text": "c"}\n', "line 2: nested past the limit"),
     (
         "a.jsonl",
         b'{"text": "a", "x": "\xc3\xa9"}\n{"text": "\xe9"}\n{"text": "c"}\n',

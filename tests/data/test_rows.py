@@ -88,10 +88,7 @@ def test_a_row_depends_on_its_number_and_the_seed_alone():
         return ShuffledRows(shelf([[300, 50, 700]] * 6), FRAMED, (seed,), 2)
 
     count = made(0).per_epoch
-    whole, some = (
-        made(0).take(np.arange(2 * count))["tokens"],
-        np.random.default_rng(0).permutation(2 * count)[:20],
-    )
+    whole, some = (made(0).take(np.arange(2 * count))["tokens"], np.random.default_rng(0).permutation(2 * count)[:20])
     np.testing.assert_array_equal(made(0).take(some)["tokens"], whole[some])
     assert (whole[:count] != whole[count:]).any(-1).mean() > 0.8
     assert (whole[:count] != made(1).take(np.arange(count))["tokens"]).any(-1).mean() > 0.8

@@ -52,11 +52,7 @@ def edit_json(path, **changes):
 def test_importing_an_export_is_exact(config, heads, tmp_path):
     model, again = exported(tmp_path, config, heads), import_model(str(tmp_path))
     assert_same(again.params, model.params)
-    assert (replace(again.config, init=config.init), again.heads, again.max_length) == (
-        model.config,
-        heads,
-        64,
-    )
+    assert (replace(again.config, init=config.init), again.heads, again.max_length) == (model.config, heads, 64)
 
 
 def test_shards_half_precision_and_old_names(tmp_path):

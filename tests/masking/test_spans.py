@@ -31,12 +31,7 @@ def rebuilt(inputs, targets):
 
 @pytest.mark.parametrize(
     ("length", "rate", "mean", "expected"),
-    [
-        (512, 0.15, 3, (568, 114)),
-        (1024, 0.15, 3, (1137, 229)),
-        (64, 0.2, 2, (70, 22)),
-        (64, 0.2, 1, (63, 27)),
-    ],
+    [(512, 0.15, 3, (568, 114)), (1024, 0.15, 3, (1137, 229)), (64, 0.2, 2, (70, 22)), (64, 0.2, 1, (63, 27))],
 )
 def test_t5s_table(length, rate, mean, expected):
     assert span_lengths(length, rate=rate, mean_span=mean) == expected

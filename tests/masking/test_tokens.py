@@ -28,20 +28,9 @@ def within_four_errors(hits, share):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_only_ordinary_positions_are_selected(exact):
-    assert mask(KEY, [CLS, 7, 8, SEP, PAD, PAD], rate=1, exact=exact)[1].tolist() == [
-        -100,
-        7,
-        8,
-        -100,
-        -100,
-        -100,
-    ]
+    assert mask(KEY, [CLS, 7, 8, SEP, PAD, PAD], rate=1, exact=exact)[1].tolist() == [-100, 7, 8, -100, -100, -100]
     assert (mask(KEY, [CLS, SEP, PAD], rate=1, exact=exact)[1] == -100).all()
-    assert mask_tokens(KEY, [7, 8, 9], MASK, 20, 1.0, [True, False, True], exact=exact)[1].tolist() == [
-        -100,
-        8,
-        -100,
-    ]
+    assert mask_tokens(KEY, [7, 8, 9], MASK, 20, 1.0, [True, False, True], exact=exact)[1].tolist() == [-100, 8, -100]
 
 
 def test_an_exact_count_is_berts():
@@ -85,8 +74,7 @@ def test_properties(data, rate, exact, cap, words):
     word_ids = np.array(data.draw(st.lists(st.integers(-1, 1), min_size=24, max_size=24)))
     key = jax.random.key(data.draw(st.integers(0, 1000)))
     inputs, labels = map(
-        np.asarray,
-        mask(key, tokens, rate=rate, exact=exact, max_selected=cap, word_ids=word_ids if words else None),
+        np.asarray, mask(key, tokens, rate=rate, exact=exact, max_selected=cap, word_ids=word_ids if words else None)
     )
     selected, open_ = labels != -100, (tokens != PAD) & ((word_ids >= 0) | (not words))
     np.testing.assert_array_equal(np.where(selected, labels, inputs), tokens)
@@ -155,10 +143,7 @@ def test_wrong_arguments_are_named(changes, message):
 
 @pytest.mark.parametrize("slots", [2, 12, 40])
 def test_gathering_matches_indexing(slots):
-    labels, hidden = (
-        np.asarray(mask(KEY, TOKENS)[1]),
-        np.random.default_rng(0).normal(size=(8, 32, 3)).astype("f"),
-    )
+    labels, hidden = (np.asarray(mask(KEY, TOKENS)[1]), np.random.default_rng(0).normal(size=(8, 32, 3)).astype("f"))
     for row, (found, found_labels, positions) in enumerate(
         zip(*jax.device_get(gather_masked(hidden, labels, slots)), strict=True)
     ):

@@ -49,9 +49,7 @@ def test_back_ends_match_dense_attention(backend, reach, causal):
     q, k, v, segments = inputs(384, 64) if backend == "splash" else inputs(600)
     pattern = Pattern(segments, segments, reach=reach, causal=causal)
     assert_close(
-        with_gradients(BACKENDS[backend], q, k, v, pattern),
-        with_gradients(dense_attention, q, k, v, pattern),
-        5e-5,
+        with_gradients(BACKENDS[backend], q, k, v, pattern), with_gradients(dense_attention, q, k, v, pattern), 5e-5
     )
 
 

@@ -16,10 +16,7 @@ def shifted(targets):
 
 def test_cached_decoding_equals_uncached():
     blueprint = blueprint_of(replace(T5, decoder_layers=2, tied_output=False), Heads())
-    model, batch = (
-        blueprint.bind(jax.tree.map(jnp.asarray, random_params(blueprint))),
-        rows_of([16, 9, 4, 12], 16),
-    )
+    model, batch = (blueprint.bind(jax.tree.map(jnp.asarray, random_params(blueprint))), rows_of([16, 9, 4, 12], 16))
     tokens, segments = batch["tokens"], batch["segments"]
     choose = jax.jit(lambda out: model.logits(model.decode(model(tokens, segments), segments, shifted(out))).argmax(-1))
     expected = np.zeros((4, 20), np.int32)
@@ -39,10 +36,7 @@ def test_it_learns_a_task_that_only_the_input_can_solve():
         optax.adam(optax.linear_schedule(1e-2, 0, 800)),
     )
     tokens = np.random.default_rng(0).integers(4, 20, (801, 64, 3), np.int32)
-    targets, ones = (
-        np.stack([tokens.max(-1), tokens.min(-1), np.full((801, 64), SEP)], -1),
-        jnp.ones((64, 3), int),
-    )
+    targets, ones = (np.stack([tokens.max(-1), tokens.min(-1), np.full((801, 64), SEP)], -1), jnp.ones((64, 3), int))
 
     def loss(params, tokens, targets):
         model = blueprint.bind(params)

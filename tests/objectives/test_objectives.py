@@ -6,17 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from helpers import (
-    MASK,
-    MODERN,
-    OBJECTIVES,
-    T5,
-    VOCABULARY,
-    assert_close,
-    objective_of,
-    random_params,
-    rows_of,
-)
+from helpers import MASK, MODERN, OBJECTIVES, T5, VOCABULARY, assert_close, objective_of, random_params, rows_of
 from jax_mlm import InputError
 from jax_mlm.hub.pretrained import blueprint_of
 from jax_mlm.models.config import Execution
@@ -61,10 +51,7 @@ def test_words_and_spans_are_selected_together(whole_words, mean_span, run):
 
 
 def test_next_token_targets_stay_inside_a_document():
-    batch = {
-        "tokens": np.array([[1, 7, 8, 2, 9, 10, 0, 0]]),
-        "segments": np.array([[1, 1, 1, 1, 2, 2, 0, 0]]),
-    }
+    batch = {"tokens": np.array([[1, 7, 8, 2, 9, 10, 0, 0]]), "segments": np.array([[1, 1, 1, 1, 2, 2, 0, 0]])}
     assert prepared(objective_of("next_token", 8), batch)[0]["text_labels"].tolist() == [
         [7, 8, -100, -100, 10, -100, -100, -100]
     ]

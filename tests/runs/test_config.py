@@ -45,17 +45,9 @@ def test_base_models_have_the_released_ones_sizes(name, published):
 
 def test_overrides_are_typed_by_their_key():
     config = parsed(
-        "optimizer.learning_rate=1e-4",
-        "train.tokens=3e6",
-        "run_dir=2024",
-        "data.field=no",
-        "model.window=null",
+        "optimizer.learning_rate=1e-4", "train.tokens=3e6", "run_dir=2024", "data.field=no", "model.window=null"
     )
-    assert (config.optimizer.learning_rate, config.train.tokens, config.train.steps) == (
-        1e-4,
-        3_000_000,
-        None,
-    )
+    assert (config.optimizer.learning_rate, config.train.tokens, config.train.steps) == (1e-4, 3_000_000, None)
     assert (config.run_dir, config.data.field, config.model.window) == ("2024", "no", None)
 
 
@@ -65,10 +57,7 @@ def test_sources_as_a_path_a_list_or_a_mixture(tmp_path):
         "data:\n  train:\n    - {path: a, weight: 3, field: 2}\n    - {path: b, weight: 1e0}\n"
     )
     config = parsed(config=tmp_path / "mine.yaml")
-    assert [(s.weight, s.field) for s in config.data.train] == [
-        (3, "2"),
-        (1, None),
-    ] and config.run_dir == "runs/mine"
+    assert [(s.weight, s.field) for s in config.data.train] == [(3, "2"), (1, None)] and config.run_dir == "runs/mine"
     assert validate(read_settings(None, {"data": {"train": tmp_path}})).data.train[0].path == str(tmp_path)
 
 

@@ -71,15 +71,9 @@ def test_every_objective_resumes_bitwise_and_can_be_used(config, corpus, tmp_pat
 def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp_path):
     results = []
     for size in (8, 16):
-        changes = {
-            "init_from": finished.folder,
-            "evaluation__rows": 11,
-            "train__batch_size": size,
-            "train__steps": 1,
-        }
+        changes = {"init_from": finished.folder, "evaluation__rows": 11, "train__batch_size": size, "train__steps": 1}
         run = train(
-            "modern_tiny",
-            settings(corpus, tmp_path / str(size), data__validation=str(corpus), seed=size, **changes),
+            "modern_tiny", settings(corpus, tmp_path / str(size), data__validation=str(corpus), seed=size, **changes)
         )
         results.append(
             [logged(run, "validation", name)[0] for name in ("loss", "accuracy", "unigram_loss", "scored_per_sequence")]
@@ -91,8 +85,7 @@ def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp
 def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(copy, finished, corpus, capsys):
     assert train(None, settings(corpus, copy)).metrics == finished.metrics and "is finished" in capsys.readouterr().err
     run = train(
-        None,
-        settings(corpus, copy, train__steps=12, mesh__fsdp=8, checkpoint__keep=2, train__profile_steps=[11, 11]),
+        None, settings(corpus, copy, train__steps=12, mesh__fsdp=8, checkpoint__keep=2, train__profile_steps=[11, 11])
     )
     assert (
         logged(run, name="step") == list(range(1, 13)) and "schedule follows the new length" in capsys.readouterr().err

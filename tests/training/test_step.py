@@ -31,10 +31,7 @@ def state_of(stepper):
 
 def test_microbatches_with_1_9_and_0_targets_give_the_plain_gradient_and_update():
     objective = MaskedObjective(MaskedConfig(0.3), MODERN, VOCABULARY, 32)
-    stepper, batch = (
-        stepper_of(objective, schedule="rsqrt", learning_rate=0.01, eps=1e-3),
-        rows_of([5, 32, 0], 32),
-    )
+    stepper, batch = (stepper_of(objective, schedule="rsqrt", learning_rate=0.01, eps=1e-3), rows_of([5, 32, 0], 32))
     keys = fold(row_keys(jax.random.fold_in(jax.random.key(7), ROW_STREAM), batch["index"]), 0)
     inputs, weights = objective.prepare(keys, batch, 0.0)
     assert weights["tokens"].sum(-1).tolist() == [1, 9, 0]
@@ -98,10 +95,7 @@ def test_lengths_rates_and_a_ramp_compile_once_and_a_bad_step_changes_nothing():
 
 
 def test_masks_differ_between_rows_and_far_into_a_run():
-    objective, batch = (
-        objective_of("masked", 64),
-        jax.tree.map(lambda x: np.repeat(x, 4, 0), rows_of([64], 64)),
-    )
+    objective, batch = (objective_of("masked", 64), jax.tree.map(lambda x: np.repeat(x, 4, 0), rows_of([64], 64)))
     index = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.uint32)
     kept = objective.prepare(row_keys(jax.random.key(0), index), batch, 0.0)[0]["keep"]
     assert len(np.unique(kept, axis=0)) == 4

@@ -146,10 +146,7 @@ class File:
         even, odd = head[0::2].count(0), head[1::2].count(0)
         if max(even, odd) > 8 * min(even, odd) and even + odd > max(1, len(head) // 20):
             return "utf-16-be" if even > odd else "utf-16-le"
-        require(
-            even + odd < max(2, len(head) // 100),
-            f"{self.path} is binary, not text; if it is text, set encoding",
-        )
+        require(even + odd < max(2, len(head) // 100), f"{self.path} is binary, not text; if it is text, set encoding")
         return None
 
 
