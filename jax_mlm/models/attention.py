@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,8 +59,21 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, Pattern], jax.Array]
 
 def matmul(spec: str, a: jax.Array, b: jax.Array, out_dtype: Any = None) -> jax.Array:
     """An einsum in which float32 means float32: accelerators would otherwise round its inputs."""
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out_dtype)
+    if a.dtype == jnp.float32:
+        return jnp.einsum(spec, a, b, precision="highest")
+    return jnp.einsum(spec, a, b) if out_dtype is None else _widening(spec, out_dtype, a, b)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _widening(spec: str, out_dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Narrows the gradient of its wide result, or the backward products would run in float32."""
+    return jnp.einsum(spec, a, b, preferred_element_type=out_dtype)
+
+
+_widening.defvjp(
+    lambda spec, out_dtype, a, b: (_widening(spec, out_dtype, a, b), (a, b)),
+    lambda spec, _, inputs, grad: jax.vjp(partial(jnp.einsum, spec), *inputs)[1](grad.astype(inputs[0].dtype)),
+)
 
 
 def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:

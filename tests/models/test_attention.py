@@ -87,3 +87,10 @@ def test_memory_grows_linearly_and_a_windows_work_too(reach):
 
     memory, work = cost(8192) / cost(2048)
     assert memory < 4.5 and (reach is None or work < 4.5)
+
+
+def test_bfloat16_is_close_to_float32_forwards_and_backwards():
+    *qkv, segments = inputs(64)
+    narrow = with_gradients(xla_attention, *(jnp.asarray(x, jnp.bfloat16) for x in qkv), Pattern(segments, segments))
+    wide = with_gradients(xla_attention, *qkv, Pattern(segments, segments))
+    assert_close(jax.tree.map(lambda x: x.astype("f"), narrow), wide, 0.06)
