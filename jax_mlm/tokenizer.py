@@ -33,10 +33,10 @@ _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U
 class Tokenizer:
     """Attributes: `backend`, the `tokenizers.Tokenizer`; `roles`, such as {"mask": "[MASK]"}; `vocabulary`."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, roles: dict[str, str] | None = None) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, roles: dict[str, str] | None = None, tidy: bool = False) -> None:
         backend.no_padding()
         backend.no_truncation()
-        self.backend, self.roles = backend, {}
+        self.backend, self.tidy, self.roles = backend, tidy, {}
         for role, names in USUAL_NAMES.items():
             known = [name for name in ((roles or {}).get(role), *names) if name and self.id(name) is not None]
             if known:
@@ -69,7 +69,9 @@ class Tokenizer:
         return self.backend.token_to_id(token)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.backend.decode([int(i) for i in ids], skip_special_tokens=False)
+        """With `tidy` (a model's clean_up_tokenization_spaces), punctuation loses the space before it."""
+        text = self.backend.decode([int(i) for i in ids], skip_special_tokens=False)
+        return re.sub(r" (?=[.?!,]|n't|'(m|s|ve|re))", "", text.replace(" ' ", "'")) if self.tidy else text
 
     @cached_property
     def fingerprint(self) -> str:
@@ -107,12 +109,17 @@ class Tokenizer:
         """A copy that only appends the end-of-sequence token, as an encoder-decoder's inputs have it."""
         copy, eos = tokenizers.Tokenizer.from_str(self.backend.to_str()), self.roles["eos"]
         copy.post_processor = processors.TemplateProcessing(f"$A {eos}", f"$A {eos} $B {eos}", [(eos, self.id(eos))])
-        return Tokenizer(copy, self.roles)
+        return Tokenizer(copy, self.roles, self.tidy)
 
     def save(self, folder: Path, **settings: Any) -> None:
         """Writes files that transformers' AutoTokenizer reads too."""
         names = {f"{role}_token": name for role, name in self.roles.items()}
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", **names, **settings}
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": self.tidy,
+            **names,
+            **settings,
+        }
         write_json(folder / "tokenizer_config.json", config)
         write_bytes(folder / "tokenizer.json", self.backend.to_str().encode())
 
@@ -169,7 +176,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     try:
         text = path.read_bytes().decode("utf-8-sig")
         backend = _wordpiece(text, settings, added) if path.suffix == ".txt" else tokenizers.Tokenizer.from_str(text)
-        return Tokenizer(backend, roles)
+        return Tokenizer(backend, roles, bool(settings.get("clean_up_tokenization_spaces")))
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise InputError(f"{path} is not a tokenizer.json or a WordPiece vocab.txt: {error}") from error
 

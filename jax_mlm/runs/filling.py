@@ -78,7 +78,8 @@ class Filler:
             if self.pretrained.config.decoder_layers
             else itertools.repeat(self.tokenizer.roles.get("mask", ""))
         )
-        return re.sub(r"\[MASK\]|<mask>", lambda _: next(own), text)
+        text = re.sub(r"\[MASK\]|<mask>", lambda _: next(own), text)
+        return re.sub(r"\s+(?=<extra_id_\d+>)", "", text)  # Some tokenizers would make a token of that space.
 
     def _best(self, chances: np.ndarray, count: int) -> list[int]:
         order = np.argsort(-chances[: self.vocabulary.size], kind="stable")
