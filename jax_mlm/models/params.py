@@ -36,6 +36,10 @@ class Blueprint:
             for name, leaf in zip(names, jax.tree.leaves(state), strict=True)
         }
 
+    @property
+    def parameter_count(self) -> int:
+        return sum(shape.size for shape in self.shapes.values())
+
     def init(self, key: jax.Array) -> Params:
         return parameters(self._make(key))
 

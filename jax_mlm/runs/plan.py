@@ -92,7 +92,7 @@ def plan(settings: Raw, target: str, utilisation: float, monitor: Monitor) -> di
         "target": target,
         "chips": len(devices),
         "microbatches": train.microbatches,
-        "parameters": sum(shape.size for shape in stepper.blueprint.shapes.values()),
+        "parameters": stepper.blueprint.parameter_count,
         "flops_per_step": row_flops * train.batch_size,
         "steps": None if train.epochs else stepper.steps,  # Epochs depend on the corpus.
         "utilisation": utilisation,

@@ -90,7 +90,7 @@ class Setup:
     def _describe(self) -> None:
         job, mesh, layout = self.job, self.stepper.mesh, self.rows.layout
         kind = jax.devices()[0].device_kind
-        parameters = sum(shape.size for shape in self.stepper.blueprint.shapes.values())
+        parameters = self.stepper.blueprint.parameter_count
         job.monitor.note(
             f"Model: {parameters:,} parameters in {self.execution.dtype} on {mesh.size} x {kind} "
             f"(data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), {self.pace.microbatches} microbatch(es) a step. "
