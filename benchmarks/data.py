@@ -19,7 +19,7 @@ import numpy as np
 
 from jax_mlm.batch import RowLayout
 from jax_mlm.data.cache import Block, Cache, Tokens
-from jax_mlm.data.loader import batches
+from jax_mlm.data.loader import assemble, batches
 from jax_mlm.data.rows import ShuffledRows
 from jax_mlm.storage import as_path
 from jax_mlm.tokenizer import train_tokenizer
@@ -58,7 +58,9 @@ class Slow:
 def time_loader(cache: Cache, delay: float, first: int, steps: int) -> float:
     rows = ShuffledRows([(Slow(cache, delay), b) for b in cache.blocks], RowLayout(LENGTH, 0, (1,), (2,)), (0,), 64)
     start = time.perf_counter()
-    with batches(rows, range(first, first + steps), lambda step: step * ROWS + np.arange(ROWS)[None]) as stream:
+    with batches(
+        range(first, first + steps), lambda step: assemble(rows, step * ROWS + np.arange(ROWS)[None])
+    ) as stream:
         assert sum(1 for _ in stream) == steps
         return time.perf_counter() - start
 

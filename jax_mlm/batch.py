@@ -15,11 +15,15 @@ import jax
 import jax.numpy as jnp
 
 Batch = dict[str, Any]
+AXES = ("data", "fsdp")  # The mesh's. Rows are split over both.
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The ids that an objective needs, apart from the tokenizer that they come from."""
+    """The ids that an objective needs, apart from the tokenizer that they come from.
+
+    A text stands between `prefix` and `suffix`. A pair is parted by `middle`, and its second text has `pair_type`.
+    """
 
     size: int
     pad: int
@@ -29,6 +33,8 @@ class Vocabulary:
     sentinels: tuple[int, ...] = ()
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
+    middle: tuple[int, ...] = ()
+    pair_type: int = 0
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ class Monitor:
         print(message, file=sys.stderr, flush=True)
 
     def progress(self, task: str, done: float, total: float, detail: str = "") -> None:
+        """`total` is 0 where it is not known."""
         now = time.monotonic()
         if task != self._task:
             self._task, self._printed = task, now
         if now - self._printed >= LINE_SECONDS:
             self._printed = now
-            self.note(f"{task} {done / max(total, 1):4.0%}  {detail}".rstrip())
+            share = f" {done / total:4.0%}" if total else ""
+            self.note(f"{task}{share}  {detail}".rstrip())
 
 
 class Silent(Monitor):

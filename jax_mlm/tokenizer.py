@@ -27,7 +27,7 @@ USUAL_NAMES = {
     "eos": ("</s>", "[SEP]", "<eos>", "<|endoftext|>"),
 }
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts in which spaces do not part words.
-_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 
 
 class Tokenizer:
@@ -50,6 +50,7 @@ class Tokenizer:
         probe = backend.encode("a")
         added = probe.special_tokens_mask
         start = added.index(0) if 0 in added else sum(added) // 2
+        pair, size = backend.encode("a", "a"), added.count(0)
         marked = [i for i, token in backend.get_added_tokens_decoder().items() if token.special]
         self.vocabulary = Vocabulary(
             size=max(backend.get_vocab().values(), default=0) + 1,
@@ -59,7 +60,9 @@ class Tokenizer:
             special=tuple(sorted({*ids.values(), *sentinels, *marked})),
             sentinels=tuple(sentinels),
             prefix=tuple(probe.ids[:start]),
-            suffix=tuple(probe.ids[start + added.count(0) :]),
+            suffix=tuple(probe.ids[start + size :]),
+            middle=tuple(pair.ids[start + size : len(pair) - len(probe) + start]),
+            pair_type=max(pair.type_ids, default=0),
         )
         self.unknown_id = ids.get("unk")
         self._controls = np.zeros(self.vocabulary.size, bool)
@@ -87,7 +90,7 @@ class Tokenizer:
     def encode_documents(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each text's ids, with no control token among them, and which of them begin a word."""
         splits_words = len(set(self._literal.encode("a b", add_special_tokens=False).word_ids)) > 1
-        breaks = re.compile(f"[{_UNSPACED}]" if splits_words else rf"[{_UNSPACED}]|\s")
+        breaks = re.compile(f"[{UNSPACED}]" if splits_words else rf"[{UNSPACED}]|\s")
         documents = []
         for text, encoding in zip(texts, self._literal.encode_batch(texts, add_special_tokens=False), strict=True):
             ids = np.array(encoding.ids, np.int32)
@@ -96,6 +99,17 @@ class Tokenizer:
                 starts |= _starts_at(breaks, text, encoding.offsets)
             documents.append(self._spell_out(ids, starts) if self._controls[ids].any() else (ids, starts))
         return documents
+
+    def encode(self, texts: Sequence[str], words: bool = False) -> list[np.ndarray]:
+        """Each text's ids, with no control token among them. With `words`, none is left without a token."""
+        distinct, known = list(dict.fromkeys(texts)), {}
+        unknown = [self.vocabulary.pad if self.unknown_id is None else self.unknown_id]
+        encodings = self._literal.encode_batch_fast(distinct, add_special_tokens=False)
+        for text, encoding in zip(distinct, encodings, strict=True):
+            ids = np.array(encoding.ids or unknown * words, np.int32)
+            spelled = len(encoding) and self._controls[ids].any()
+            known[text] = self._spell_out(ids, np.zeros(len(ids), bool))[0] if spelled else ids
+        return [known[text] for text in texts]
 
     def _spell_out(self, ids: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A Unigram model can reach "</s>" as an ordinary piece; this writes it character by character."""
@@ -109,6 +123,13 @@ class Tokenizer:
         """A copy that only appends the end-of-sequence token, as an encoder-decoder's inputs have it."""
         copy, eos = tokenizers.Tokenizer.from_str(self.backend.to_str()), self.roles["eos"]
         copy.post_processor = processors.TemplateProcessing(f"$A {eos}", f"$A {eos} $B {eos}", [(eos, self.id(eos))])
+        return Tokenizer(copy, self.roles, self.tidy)
+
+    def for_words(self) -> "Tokenizer":
+        """A copy that reads a lone word as it would after a space, which byte-level BPE otherwise does not."""
+        copy = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        if isinstance(copy.pre_tokenizer, pre_tokenizers.ByteLevel):
+            copy.pre_tokenizer.add_prefix_space = True
         return Tokenizer(copy, self.roles, self.tidy)
 
     def save(self, folder: Path, **settings: Any) -> None:

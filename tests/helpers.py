@@ -148,3 +148,57 @@ def weights(run, step=None):
 
 def assert_same_weights(run, other):
     jax.tree.map(np.testing.assert_array_equal, weights(run), weights(other))
+
+
+def write_beir(folder, queries, documents, relevant):
+    """A BEIR folder whose train and test splits are the same."""
+    (folder / "qrels").mkdir(parents=True)
+    for name, texts in (("queries", queries), ("corpus", documents)):
+        lines = (json.dumps({"_id": key, "title": "", "text": text}) for key, text in texts.items())
+        (folder / f"{name}.jsonl").write_text("\n".join(lines))
+    judged = "".join(f"{query}\t{key}\t1\r\n" for query, keys in relevant.items() for key in keys)
+    for split in ("train", "test"):
+        (folder / f"qrels/{split}.tsv").write_text("query-id\tcorpus-id\tscore\r\n" + judged)
+    return folder
+
+
+def write_tasks(folder):
+    """Easy data for each task, by its config's name."""
+    words = [sentence.split(".")[0].split() for sentence in sentences(64)]
+    rows = "".join(f"{' '.join(w)},{'pet' if w[1] in ('cat', 'dog') else 'wild <b>'}\n" for w in words)
+    (folder / "classify.csv").write_text("text,label\n" + rows)
+    tags = ["O", "B-animal", "O", "O", "O", "B-place"]
+    (folder / "tag.conll").write_text(
+        "\n".join("".join(f"{a} {b}\n" for a, b in zip(w, tags, strict=True)) for w in words)
+    )
+    (folder / "seq2seq.tsv").write_text("source\ttarget\n" + "".join(f"{' '.join(w)}\t{w[1]}\n" for w in words))
+    sounds = {w[1]: w[2] for w in words}
+    beir = write_beir(
+        folder / "beir",
+        {a: f"The {a}" for a in sounds},
+        {s: f"It {s}." for s in sounds.values()},
+        {a: [s] for a, s in sounds.items()},
+    )
+    return {
+        "classify": folder / "classify.csv",
+        "tag": folder / "tag.conll",
+        "seq2seq": folder / "seq2seq.tsv",
+        "embed": beir,
+        "rerank": beir,
+    }
+
+
+def tuning(origin, data, run_dir, **changes):
+    """Overrides that fine-tune `origin` in a few seconds, validating on the training data."""
+    return {
+        "run_dir": str(run_dir),
+        "init_from": os.fspath(origin),
+        "data.train": str(data),
+        "data.validation": str(data),
+        "data.length": 32,
+        "train.steps": 40,
+        "train.batch_size": 12,
+        "optimizer.learning_rate": 0.02,
+        "evaluation.every": 20,
+        **{key.replace("__", "."): value for key, value in changes.items()},
+    }

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -31,6 +30,7 @@ def _table(rows: dict[str, Any]) -> str:
 
 def train(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.runs.examples import held_out_examples
+    from jax_mlm.runs.journal import listed
     from jax_mlm.runs.loop import run_training
 
     run, job = run_training(_settings(args), monitor)
@@ -45,7 +45,9 @@ def train(args: Namespace, monitor: Monitor) -> Result:
             f"    guesses: {', '.join(example['guesses'])}  (it was: {example['answer']})",
         ]
     lines += ["", f"Done: {run.step:,} steps, in {run.folder}"]
-    if run.metrics and run.metrics[job.objective.text_loss] is not None:
+    if run.metrics and job.config.is_task:
+        lines.append(f"Best, and what load and export use, is step {run.metrics['step']:,}: {listed(run.metrics)}")
+    elif run.metrics and run.metrics[job.objective.text_loss] is not None:
         name = job.objective.text_loss
         lines.append(
             f"Held-out {name.replace('_', ' ')} {run.metrics[name]:.3f}, "
@@ -58,14 +60,15 @@ def prepare(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.runs.job import prepare
 
     result = prepare(_settings(args), monitor)
-    held = result["validation"]
+    held, full = result["validation"], result["packing_efficiency"]
+    unit, rows = ("examples", {}) if full is None else ("documents", {"rows": f"{result['rows']:,}, {full:.2%} full"})
     return result, _table(
-        {name: f"{result[name]:,}" for name in ("documents", "tokens", "rows")}
+        {unit: f"{result['documents']:,}", "tokens": f"{result['tokens']:,}"}
+        | rows
         | {
-            "packing efficiency": f"{result['packing_efficiency']:.2%}",
             "bytes per token": f"{result['bytes_per_token']:.2f}",
             "unknown tokens": f"{result['unknown_share']:.2%}",
-            "held out": f"{held['documents']:,} documents, {held['tokens']:,} tokens" if held else "nothing",
+            "held out": f"{held['documents']:,} {unit}, {held['tokens']:,} tokens" if held else "nothing",
             "skipped": f"{result['empty']:,} empty and {result['broken']:,} broken records",
             "cache": ", ".join(result["caches"]),
         }
@@ -115,46 +118,52 @@ def fill(args: Namespace, monitor: Monitor) -> Result:
     return [[asdict(candidate) for candidate in mask] for mask in masks], "\n".join(blocks)
 
 
-def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[str]]]:
-    """The model, and the texts in chunks. Cut-off texts are reported once, at the end."""
+def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[Any]]]:
+    """The model, and its inputs in chunks."""
     from jax_mlm.data.config import Source
-    from jax_mlm.runs.loading import load
-    from jax_mlm.runs.model import TruncationWarning
-    from jax_mlm.runs.streaming import text_chunks
+    from jax_mlm.runs.loading import read_model
+    from jax_mlm.runs.model import Model
+    from jax_mlm.runs.streaming import input_chunks
 
     require(bool(args.texts) != bool(args.input), "give either texts or --input PATH")
-    source = args.input and Source(
-        args.input, field=args.field, documents=args.documents, encoding=args.encoding, skip_broken=args.skip_broken
-    )
-    chunks = text_chunks(source, monitor) if source else [args.texts]
-    model = load(args.model, step=args.step, dtype=args.dtype)
+    pretrained, kind, chunks = read_model(args.model, args.step, monitor), "text", iter([args.texts])
+    if "pairs" in args and (head := pretrained.heads.classifier):
+        kind = "words" if not head.pooling else "pairs" if args.pairs or pretrained.texts == 2 else "text"
+    if args.input:
+        options = {name: getattr(args, name) for name in ("documents", "encoding", "skip_broken")}
+        chunks = input_chunks(Source(args.input, field=tuple(args.field or ()) or None, **options), monitor, kind)
+    elif kind == "pairs":
+        require(len(args.texts) % 2 == 0, f"{args.model} reads pairs, so give the texts two by two")
+        chunks = iter([list(zip(args.texts[::2], args.texts[1::2], strict=True))])
+    model = Model(pretrained, args.dtype)
     model.max_length = args.max_length or model.max_length
 
-    def counted() -> Iterator[list[str]]:
-        with warnings.catch_warnings(action="ignore", category=TruncationWarning):
+    def counted() -> Iterator[list[Any]]:
+        with model.counting_cuts(monitor):
             yield from chunks
-        if model.truncated:
-            monitor.note(f"{model.truncated:,} text(s) were cut off at {model.max_length:,} tokens.")
 
     return model, counted()
+
+
+def _print_streamed(lines: Iterator[str], as_array: bool) -> Result:
+    """A line per result; with `as_array` they are JSON, wrapped into one array."""
+    first = next(lines, "")
+    sys.stdout.write("[" * as_array + first)
+    sys.stdout.writelines(f"{',' * as_array}\n{line}" for line in lines)
+    print("]" * as_array)
+    return None, ""
 
 
 def embed(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.runs.streaming import write_vectors
 
     model, chunks = _stream(args, monitor)
-    vectors = map(model.embed, chunks)
+    vectors = (model.embed(texts, role=args.role) for texts in chunks)
     if args.output:
         count, width = write_vectors(args.output, vectors)
         result = {"output": args.output, "texts": count, "width": width, "truncated": model.truncated}
         return result, f"Wrote {count:,} vectors of width {width} to {args.output}"
-    # Streamed: a line per text, which --json wraps into one array.
-    rows = (json.dumps(row.tolist()) for chunk in vectors for row in chunk)
-    first = next(rows, "")
-    sys.stdout.write("[" * args.json + first)
-    sys.stdout.writelines(f"{',' * args.json}\n{row}" for row in rows)
-    print("]" * args.json)
-    return None, ""
+    return _print_streamed((json.dumps(row.tolist()) for chunk in vectors for row in chunk), args.json)
 
 
 def rerank(args: Namespace, monitor: Monitor) -> Result:
@@ -165,8 +174,32 @@ def rerank(args: Namespace, monitor: Monitor) -> Result:
     for texts in chunks:
         best += [
             (-item.score, seen + item.index, " ".join(texts[item.index][:100].split()))
-            for item in model.rerank(args.query, texts)
+            for item in model.rerank(args.query, texts, windows=args.windows)
         ]
         best, seen = sorted(best)[: args.top_k], seen + len(texts)
     result = [{"index": index, "score": -score} for score, index, _ in best]
     return result, "\n".join(f"{-score:8.3f}  {index:>5}  {start}" for score, index, start in best)
+
+
+def predict(args: Namespace, monitor: Monitor) -> Result:
+    model, chunks = _stream(args, monitor)
+
+    def line(result: Any) -> str:
+        if args.json:
+            return json.dumps(result, default=asdict)
+        if isinstance(result, str):
+            return " ".join(result.split())
+        if isinstance(result, list):
+            return "".join(f"{tagged.word}\t{tagged.label}\n" for tagged in result)
+        return f"{result.score:.4f}" if result.label is None else f"{result.label}\t{result.score:.4f}"
+
+    return _print_streamed((line(result) for inputs in chunks for result in model.predict(inputs)), args.json)
+
+
+def evaluate(args: Namespace, monitor: Monitor) -> Result:
+    from jax_mlm.runs.assessment import assess
+
+    result = assess(args.model, args.step, args.settings, monitor)
+    return result, _table(
+        {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}
+    )

@@ -24,7 +24,9 @@ class Bars(Monitor):
 
     def progress(self, task: str, done: float, total: float, detail: str = "") -> None:
         self._task = task
-        self._bar.update(self._id, description=task, completed=done, total=total, detail=detail, visible=True)
+        self._bar.update(
+            self._id, description=task, completed=done * bool(total), total=total or 1, detail=detail, visible=True
+        )
 
 
 @contextmanager

@@ -18,13 +18,15 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands = {
         name: subparsers.add_parser(name, help=text, description=text)
         for name, text in {
-            "train": "train a model, or resume its run",
+            "train": "pre-train or fine-tune a model, or resume its run",
             "prepare": "train the tokenizer and tokenize the corpus, as train would",
             "plan": "compile the step for a TPU slice, with no TPU, and report memory and time",
+            "evaluate": "score a model on held-out text, a labelled set or a retrieval set",
             "export": "write a model in Hugging Face's format",
             "fill": "fill each [MASK] in a text",
             "embed": "turn texts into vectors",
             "rerank": "order documents by a cross-encoder's score for a query",
+            "predict": "label texts with a classifier, or their words with a tagger",
         }.items()
     }
     for name, command in commands.items():
@@ -39,17 +41,21 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             )
         else:
             command.add_argument("model", metavar="MODEL", help=_MODEL)
-            command.add_argument("--step", type=int, help="a run's kept step (default: the newest)")
+            command.add_argument(
+                "--step", type=int, help="a run's kept step (default: the newest, or a fine-tuned run's best)"
+            )
     commands["plan"].add_argument("--target", required=True, help="a slice, such as v5e-64")
     commands["plan"].add_argument("--utilisation", type=float, default=0.4, help="for the hours (default: 0.4)")
     commands["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder")
     commands["fill"].add_argument("text", metavar="TEXT")
     commands["fill"].add_argument("--top-k", type=int, default=5, help="candidates per mask (default: 5)")
     commands["rerank"].add_argument("query", metavar="QUERY")
-    for command in (commands["embed"], commands["rerank"]):
+    for command in (commands["embed"], commands["rerank"], commands["predict"]):
         command.add_argument("texts", nargs="*", metavar="TEXT")
         command.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
-        command.add_argument("--field", help="the input's text field, by name or number")
+        command.add_argument(
+            "--field", action="append", help="the input's text field, by name or number; twice for a pair"
+        )
         command.add_argument(
             "--documents", choices=["line", "block", "file"], help="a text per what, in plain text (default: line)"
         )
@@ -59,6 +65,15 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         command.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
     commands["embed"].add_argument("--output", metavar="FILE.npy", help="write the vectors to a new file")
     commands["rerank"].add_argument("--top-k", type=int, help="show only the best")
+    commands["embed"].add_argument("--role", choices=["query", "document"], help="add the model's prefix for it")
+    commands["rerank"].add_argument("--windows", action="store_true", help="score a long document by its best part")
+    commands["predict"].add_argument("--pairs", action="store_true", help="take the texts two by two")
+    commands["evaluate"].add_argument(
+        "settings",
+        nargs="*",
+        metavar="key=value",
+        help="data.validation=PATH (default: a run's own), reranker=MODEL, ...",
+    )
     return top, commands
 
 

@@ -1,18 +1,21 @@
 """The token cache's format: blocks of documents, and a manifest that is written last.
 
-A block is a safetensors file with `tokens` (no special ones), `lengths` (one per document) and
-`word_starts` (one packed bit per token).
+A block is a safetensors file with `tokens` (no special ones) and `lengths` (one per text). A block of documents
+adds `word_starts` (one packed bit per token), and one of examples `counts` (their texts) and `labels` (JSON).
 """
 
+import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from jax_mlm.errors import require
+from jax_mlm.examples import Example
 from jax_mlm.storage import Path, check_format, digest, read_json, write_bytes, write_json
 
 FORMAT = 1
@@ -27,7 +30,10 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """A block's entry in the manifest. The counts alone give its rows at any length."""
+    """A block's entry in the manifest. The counts alone give its rows at any length.
+
+    In a block of examples, `documents` counts those, and the last three fields survey them.
+    """
 
     file: str
     held_out: bool
@@ -36,27 +42,46 @@ class Block:
     text_bytes: int
     unknown: int
     crc32: int
+    labels: Sequence[str] = ()
+    fewest_texts: int = 1
+    most_texts: int = 1
 
 
-def write_block(
-    path: Path,
-    documents: Sequence[tuple[np.ndarray, np.ndarray]],
-    held_out: bool,
-    text_bytes: int,
-    unknown_id: int | None,
-) -> Block:
-    """Stores `documents`, each a pair of ids and word starts."""
-    tokens, starts = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
-    data = safetensors.numpy.save(
-        {
-            "tokens": tokens.astype(np.uint16 if tokens.max() < 1 << 16 else np.uint32),
-            "lengths": np.array([len(ids) for ids, _ in documents], np.uint32),
-            "word_starts": np.packbits(starts),
-        }
-    )
+def write_block(path: Path, records: Sequence[Any], held_out: bool, text_bytes: int, unknown_id: int | None) -> Block:
+    """Stores documents, each a pair of ids and word starts, or tokenized examples."""
+    survey: tuple[Any, ...] = ()
+    arrays: dict[str, np.ndarray]
+    if isinstance(records[0], Example):
+        texts, counts = [text for record in records for text in record.texts], [len(r.texts) for r in records]
+        labels = json.dumps([record.labels for record in records]).encode()
+        arrays = {"counts": np.array(counts, np.uint32), "labels": np.frombuffer(labels, np.uint8)}
+        survey = sorted({label for record in records for label in record.labels}), min(counts), max(counts)
+    else:
+        texts, starts = map(list, zip(*records, strict=True))
+        arrays = {"word_starts": np.packbits(np.concatenate(starts))}
+    tokens = np.concatenate(texts)
+    arrays["tokens"] = tokens.astype(np.uint16 if tokens.max(initial=0) < 1 << 16 else np.uint32)
+    data = safetensors.numpy.save(arrays | {"lengths": np.array(list(map(len, texts)), np.uint32)})
     write_bytes(path, data)
     unknown = 0 if unknown_id is None else int((tokens == unknown_id).sum())
-    return Block(path.name, held_out, len(documents), len(tokens), text_bytes, unknown, zlib.crc32(data))
+    return Block(path.name, held_out, len(records), len(tokens), text_bytes, unknown, zlib.crc32(data), *survey)
+
+
+class StoredExamples:
+    """A block's examples, cut out of its arrays as they are asked for."""
+
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        self._tokens, self._labels = arrays["tokens"], json.loads(arrays["labels"].tobytes())
+        self._texts, self._bounds = (
+            np.append(0, arrays[name].cumsum(dtype=np.int64)) for name in ("counts", "lengths")
+        )
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, number: int) -> Example:
+        bounds = self._bounds[self._texts[number] : self._texts[number + 1] + 1].tolist()
+        return Example([self._tokens[start:stop] for start, stop in pairwise(bounds)], self._labels[number])
 
 
 @dataclass(frozen=True)
@@ -89,6 +114,14 @@ class Cache:
         return digest([(block.held_out, block.tokens, block.crc32) for block in self.blocks])
 
     def read(self, block: Block) -> Tokens:
+        arrays = self._arrays(block)
+        starts = np.unpackbits(arrays["word_starts"], count=block.tokens).view(bool)
+        return Tokens(arrays["tokens"], arrays["lengths"].astype(np.int64), starts)
+
+    def read_examples(self, block: Block) -> StoredExamples:
+        return StoredExamples(self._arrays(block))
+
+    def _arrays(self, block: Block) -> dict[str, np.ndarray]:
         path = self.folder / block.file
         try:
             data = path.read_bytes()
@@ -98,6 +131,4 @@ class Cache:
             zlib.crc32(data) == block.crc32,
             f"{path} is missing or damaged: delete the folder {self.folder}, and it is prepared again",
         )
-        arrays = safetensors.numpy.load(data)
-        starts = np.unpackbits(arrays["word_starts"], count=block.tokens).view(bool)
-        return Tokens(arrays["tokens"], arrays["lengths"].astype(np.int64), starts)
+        return safetensors.numpy.load(data)

@@ -13,7 +13,8 @@ class ReadOptions:
     """How to read files. What is None is found from the file, and reported."""
 
     format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None = None
-    field: str | None = None
+    field: str | tuple[str, ...] | None = None
+    label: str | None = None
     documents: Literal["file", "line", "block"] | None = None
     encoding: str | None = None
     skip_broken: bool | None = None
@@ -23,6 +24,10 @@ class ReadOptions:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
             raise InputError(f"encoding {self.encoding!r} is unknown; try utf-8, cp1252 or gb18030") from None
+
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        return (self.field,) if isinstance(self.field, str) else self.field or ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class DataConfig(ReadOptions):
     holdout: float = 0.01
     tokenizer: str | None = None
     length: int = 128
+    negatives_from: str | None = None
+    negatives: int = 4
     shuffle_blocks: int = 64
     cache_dir: str | None = None
 
@@ -53,7 +60,7 @@ class DataConfig(ReadOptions):
         require(all(source.weight is None for source in self.validation), "validation sources take no weight")
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
         require_at_least(self, 8, "length")
-        require_at_least(self, 1, "shuffle_blocks")
+        require_at_least(self, 1, "negatives", "shuffle_blocks")
 
     def completed(self, source: Source) -> Source:
         """`source` with this section's read options wherever it has none of its own."""

@@ -11,11 +11,12 @@ import numpy as np
 from jax_mlm.batch import RowLayout
 from jax_mlm.data.cache import FORMAT, Cache
 from jax_mlm.data.config import DataConfig
-from jax_mlm.data.packing import filled_places, row_count
+from jax_mlm.data.packing import filled_places
 from jax_mlm.data.prepare import Preparation, sample_text
-from jax_mlm.data.rows import MixedRows, Rows, Shelved, ShuffledRows
+from jax_mlm.data.rows import MixedRows, Rows, Shelved, ShuffledRows, block_rows
 from jax_mlm.data.sources import OpenSource
 from jax_mlm.errors import require
+from jax_mlm.examples import Survey
 from jax_mlm.monitor import Hosts, Monitor
 from jax_mlm.storage import Path, as_path, digest
 from jax_mlm.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
@@ -93,15 +94,27 @@ class Corpus:
             return [(self.training_blocks, 1.0)]
         return [(_shelved([cache], False), w / sum(weights)) for cache, w in zip(self._training, weights, strict=True)]
 
-    def training_rows(self, layout: RowLayout, seed: int) -> Rows:
+    def training_rows(self, layout: RowLayout | None, seed: int) -> Rows:
         window = self.config.shuffle_blocks
         rows = [ShuffledRows(blocks, layout, (seed, n), window) for n, (blocks, _) in enumerate(self.strands)]
         return rows[0] if len(rows) == 1 else MixedRows(rows, [share for _, share in self.strands])
 
-    def validation_rows(self, layout: RowLayout) -> Rows | None:
+    def validation_rows(self, layout: RowLayout | None) -> Rows | None:
         """The same for every seed."""
         blocks = self.validation_blocks
         return ShuffledRows(blocks, layout, (0,), self.config.shuffle_blocks) if blocks else None
+
+    def surveys(self) -> list[Survey]:
+        """Of all training examples, then of each validation source's."""
+        groups = [self._training, *([cache] for cache in self.caches[len(self._training) :])]
+        return [
+            Survey(
+                tuple(sorted({label for block in blocks for label in block.labels})),
+                min(block.fewest_texts for block in blocks),
+                max(block.most_texts for block in blocks),
+            )
+            for blocks in ([block for cache in group for block in cache.blocks] for group in groups)
+        ]
 
     def surprisal(self, vocab_size: int) -> np.ndarray:
         """Each token's loss `[vocab_size]` for a model that knows only the training frequencies (add-one)."""
@@ -116,7 +129,7 @@ class Corpus:
                 chances += share * counts / np.sum(counts)
         return -np.log(chances).astype(np.float32)
 
-    def statistics(self, layout: RowLayout) -> dict[str, Any]:
+    def statistics(self, layout: RowLayout | None) -> dict[str, Any]:
         passed_over = {name: sum(getattr(cache, name) for cache in self.caches) for name in ("empty", "broken")}
         validation = _statistics(self.validation_blocks, layout) if self.validation_blocks else None
         return _statistics(self.training_blocks, layout) | passed_over | {"validation": validation}
@@ -145,17 +158,18 @@ def _shelved(caches: Sequence[Cache], held_out: bool) -> list[Shelved]:
     return [(cache, block) for cache in caches for block in cache.blocks if block.held_out == held_out]
 
 
-def _statistics(blocks: Sequence[Shelved], layout: RowLayout) -> dict[str, Any]:
+def _statistics(blocks: Sequence[Shelved], layout: RowLayout | None) -> dict[str, Any]:
     documents, tokens, size, unknown = (
         sum(getattr(block, name) for _, block in blocks) for name in ("documents", "tokens", "text_bytes", "unknown")
     )
     counts = np.array([(block.tokens, block.documents) for _, block in blocks]).T
-    rows = int(row_count(layout, *counts).sum())
+    rows = int(block_rows(blocks, layout).sum())
+    filled = None if layout is None else float(filled_places(layout, *counts).sum()) / (rows * layout.length)
     return {
         "documents": documents,
         "tokens": tokens,
         "rows": rows,
-        "packing_efficiency": float(filled_places(layout, *counts).sum()) / (rows * layout.length),
+        "packing_efficiency": filled,
         "bytes_per_token": size / tokens,
         "unknown_share": unknown / tokens,
     }

@@ -15,15 +15,15 @@ PREFETCH = 8
 def assemble(rows: Rows, numbers: np.ndarray) -> Batch:
     """The rows with these numbers, in their shape `[microbatches, rows]`. -1 gives a row of padding."""
     flat = numbers.ravel().astype(np.int64)
-    batch = take_grouped(rows.layout, np.minimum(flat, 0), lambda _, chosen: rows.take(flat[chosen]))
+    batch = take_grouped(rows, np.minimum(flat, 0), lambda _, chosen: rows.take(flat[chosen]))
     batch["index"] = np.stack(np.divmod(np.maximum(flat, 0), 1 << 32), -1).astype(np.uint32)
     return {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}
 
 
 @contextmanager
-def batches(rows: Rows, steps: range, numbers: Callable[[int], np.ndarray]) -> Iterator[Iterator[Batch]]:
-    """One batch for each of `steps`, whose row numbers come from `numbers(step)`."""
-    dataset = grain.MapDataset.source(steps).map(lambda step: assemble(rows, numbers(step)))
+def batches(steps: range, make: Callable[[int], Batch]) -> Iterator[Iterator[Batch]]:
+    """`make(step)` for each of `steps`."""
+    dataset = grain.MapDataset.source(steps).map(make)
     # One thread: steps must reach the window of blocks in order.
     iterator = iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=PREFETCH)))
     try:

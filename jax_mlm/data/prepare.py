@@ -11,11 +11,13 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from jax_mlm.data.cache import Block, Cache, write_block
 from jax_mlm.data.readers.streams import Tally
 from jax_mlm.data.sources import OpenSource, Part
 from jax_mlm.errors import require
+from jax_mlm.examples import Example
 from jax_mlm.monitor import Hosts, Monitor
 from jax_mlm.storage import Path, read_json, write_json
 from jax_mlm.tokenizer import Tokenizer
@@ -31,6 +33,10 @@ def lot(text: str) -> float:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) / (1 << 48)
 
 
+def _texts(record: str | Example) -> Sequence[str]:
+    return [record] if isinstance(record, str) else record.texts
+
+
 def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor) -> list[str]:
     """About `characters` of training text, drawn evenly from some `SAMPLE_PARTS` parts across the corpus."""
     stride = -(-sum(len(source.parts) for source in sources) // SAMPLE_PARTS) or 1
@@ -39,7 +45,7 @@ def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, 
     size, done, total = 0, 0, sum(part.size for part in parts)
     for part in parts:
         tally = Tally()
-        for text in part.documents(tally):
+        for text in (" ".join(_texts(record)) for record in part.documents(tally)):
             monitor.progress("Sampling text", done + tally.bytes_read, total)
             if kept and lot(text) < holdout:
                 continue
@@ -92,9 +98,9 @@ class Preparation:
             for number, lane in share:
                 if not self._finished(number):
                     tally, pending, count = Tally(), deque[Future](), 0
-                    for count, texts in enumerate(_shards(parts[number], tally), 1):
+                    for count, records in enumerate(_shards(parts[number], tally), 1):
                         if count % lanes == lane and not self._receipt(number, count - 1).exists():
-                            pending.append(pool.submit(self._write_shard, number, count - 1, texts))
+                            pending.append(pool.submit(self._write_shard, number, count - 1, records))
                         if len(pending) > workers:
                             pending.popleft().result()
                         self.monitor.progress("Tokenizing", done + tally.bytes_read, total, self.source.name)
@@ -110,21 +116,27 @@ class Preparation:
             return False
         return all(self._receipt(part, shard).exists() for shard in range(read_json(self._receipt(part))["shards"]))
 
-    def _write_shard(self, part: int, shard: int, texts: list[str]) -> None:
+    def _encode(self, records: list[Any]) -> list[Any]:
+        """Each record with its texts as ids; None for a document that has no token."""
+        if isinstance(records[0], str):
+            return [document if len(document[0]) else None for document in self.tokenizer.encode_documents(records)]
+        ids = iter(self.tokenizer.encode([text for record in records for text in record.texts], words=True))
+        return [Example([next(ids) for _ in record.texts], record.labels) for record in records]
+
+    def _write_shard(self, part: int, shard: int, records: list[Any]) -> None:
         encoded = []
-        for start in range(0, len(texts), ENCODE_DOCUMENTS):
-            encoded += self.tokenizer.encode_documents(texts[start : start + ENCODE_DOCUMENTS])
-        held = _held_out(texts, self.holdout, first=part == shard == 0)
+        for start in range(0, len(records), ENCODE_DOCUMENTS):
+            encoded += self._encode(records[start : start + ENCODE_DOCUMENTS])
+        held = _held_out(list(map(_key, records)), self.holdout, first=part == shard == 0)
         blocks = []
         for held_out in (False, True):
-            chosen = [i for i, (ids, _) in enumerate(encoded) if held[i] == held_out and len(ids)]
-            if chosen:
+            if chosen := [i for i, record in enumerate(encoded) if held[i] == held_out and record]:
                 path = self.folder / f"{part:05d}-{shard:05d}{'-held' * held_out}.safetensors"
-                size = sum(len(texts[i].encode()) for i in chosen)
+                size = sum(len(text.encode()) for i in chosen for text in _texts(records[i]))
                 blocks.append(
                     write_block(path, [encoded[i] for i in chosen], held_out, size, self.tokenizer.unknown_id)
                 )
-        empty = len(texts) - sum(block.documents for block in blocks)
+        empty = len(records) - sum(block.documents for block in blocks)
         write_json(self._receipt(part, shard), {"empty": empty, "blocks": [asdict(block) for block in blocks]})
 
     def _collect(self) -> Cache:
@@ -141,16 +153,22 @@ class Preparation:
         return Cache(self.folder, blocks, empty, sum(part["broken"] for part in parts), dict(notes))
 
 
-def _shards(part: Part, tally: Tally) -> Iterator[list[str]]:
-    texts: list[str] = []
+def _shards(part: Part, tally: Tally) -> Iterator[list[Any]]:
+    records: list[Any] = []
     size = 0
-    for text in part.documents(tally):
-        texts.append(text)
-        if (size := size + len(text)) >= SHARD_CHARACTERS:
-            yield texts
-            texts, size = [], 0
-    if texts:
-        yield texts
+    for record in part.documents(tally):
+        records.append(record)
+        if (size := size + sum(map(len, _texts(record)))) >= SHARD_CHARACTERS:
+            yield records
+            records, size = [], 0
+    if records:
+        yield records
+
+
+def _key(record: str | Example) -> str:
+    """What decides a record's side: a whole tagged sentence, or the first text, so that a query stays together."""
+    tagged = isinstance(record, Example) and len(record.labels) == len(record.texts)
+    return " ".join(_texts(record)[: None if tagged else 1])
 
 
 def _held_out(texts: list[str], share: float, first: bool) -> list[bool]:

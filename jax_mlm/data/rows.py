@@ -7,12 +7,12 @@ one request a row. The shuffles use RandomState, whose stream NumPy keeps the sa
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from jax_mlm.batch import Batch, RowLayout
-from jax_mlm.data.cache import Block, Cache, Tokens
+from jax_mlm.data.cache import Block, Cache, StoredExamples
 from jax_mlm.data.packing import Window, empty_rows, row_count
 
 Shelved = tuple[Cache, Block]
@@ -20,28 +20,53 @@ MIXTURE_PERIOD = 1 << 16
 
 
 class Rows(Protocol):
-    layout: RowLayout
     per_epoch: int
 
     def take(self, numbers: np.ndarray) -> Batch:
-        """`[len(numbers), length]` arrays. Numbers past `per_epoch` lie in later epochs."""
+        """`[len(numbers), ...]` arrays. Numbers past `per_epoch` lie in later epochs."""
+
+    def empty(self, count: int) -> Batch:
+        """Rows of padding."""
 
 
-def take_grouped(layout: RowLayout, groups: np.ndarray, take: Callable[[int, np.ndarray], Batch]) -> Batch:
+def take_grouped(rows: Rows, groups: np.ndarray, take: Callable[[int, np.ndarray], Batch]) -> Batch:
     """Fills rows from `take(group, which rows)`, once per group; a negative group leaves them empty."""
-    batch = empty_rows(layout, len(groups))
+    batch = rows.empty(len(groups))
     for group in np.unique(groups[groups >= 0]):
         chosen = groups == group
-        for name, rows in take(int(group), chosen).items():
-            batch[name][chosen] = rows
+        for name, taken in take(int(group), chosen).items():
+            batch[name][chosen] = taken
     return batch
 
 
+def block_rows(blocks: Sequence[Shelved], layout: RowLayout | None) -> np.ndarray:
+    """How many rows each block gives."""
+    tokens, documents = np.array([(block.tokens, block.documents) for _, block in blocks]).T
+    return documents if layout is None else row_count(layout, tokens, documents)
+
+
+class ExampleWindow:
+    """Blocks of examples in an order drawn from `random`."""
+
+    def __init__(self, blocks: Sequence[StoredExamples], random: np.random.RandomState) -> None:
+        self.blocks, self.starts = blocks, np.cumsum([0, *map(len, blocks)])
+        self.order = random.permutation(self.starts[-1])
+
+    def rows(self, numbers: np.ndarray) -> Batch:
+        places = self.order[numbers]
+        blocks = np.searchsorted(self.starts, places, "right") - 1
+        examples = (
+            self.blocks[block][place] for block, place in zip(blocks, places - self.starts[blocks], strict=True)
+        )
+        return {"examples": np.fromiter(examples, object, len(numbers))}
+
+
 class ShuffledRows:
-    def __init__(self, blocks: Sequence[Shelved], layout: RowLayout, seed: Sequence[int], window: int) -> None:
+    """With no `layout`, the blocks hold examples, and a row is one of them under the name "examples"."""
+
+    def __init__(self, blocks: Sequence[Shelved], layout: RowLayout | None, seed: Sequence[int], window: int) -> None:
         self.blocks, self.layout, self.seed, self.window = blocks, layout, seed, window
-        counts = np.array([(block.tokens, block.documents) for _, block in blocks])
-        self._rows = row_count(layout, counts[:, 0], counts[:, 1])
+        self._rows = block_rows(blocks, layout)
         self.per_epoch = int(self._rows.sum())
         self._windows = -(-len(blocks) // window)
         self._pool = ThreadPoolExecutor(16, "jax_mlm_blocks")
@@ -57,7 +82,10 @@ class ShuffledRows:
             window = np.searchsorted(starts, within[chosen], "right") - 1
             windows[chosen] = epoch * self._windows + window
             within[chosen] -= starts[window]
-        return take_grouped(self.layout, windows, lambda window, chosen: self._window(window).rows(within[chosen]))
+        return take_grouped(self, windows, lambda window, chosen: self._window(window).rows(within[chosen]))
+
+    def empty(self, count: int) -> Batch:
+        return {"examples": np.empty(count, object)} if self.layout is None else empty_rows(self.layout, count)
 
     def _make_plan(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
         """Each window's blocks, and its first row."""
@@ -65,25 +93,26 @@ class ShuffledRows:
         windows = np.array_split(order, self._windows)
         return windows, np.cumsum([0] + [self._rows[blocks].sum() for blocks in windows[:-1]])
 
-    def _start_reading(self, block: int) -> Future[Tokens]:
+    def _start_reading(self, block: int) -> Future[Any]:
         cache, entry = self.blocks[block]
-        return self._pool.submit(cache.read, entry)
+        return self._pool.submit(cache.read_examples if self.layout is None else cache.read, entry)
 
-    def _reads(self, number: int) -> list[Future[Tokens]]:
+    def _reads(self, number: int) -> list[Future[Any]]:
         epoch, window = divmod(number, self._windows)
         return [self._fetch(int(block)) for block in self._plan(epoch)[0][window]]
 
-    def _make_window(self, number: int) -> Window:
+    def _make_window(self, number: int) -> Window | ExampleWindow:
         blocks = [read.result() for read in self._reads(number)]
         self._reads(number + 1)
-        return Window(blocks, self.layout, np.random.RandomState([*self.seed, *divmod(number, self._windows)]))
+        random = np.random.RandomState([*self.seed, *divmod(number, self._windows)])
+        return ExampleWindow(blocks, random) if self.layout is None else Window(blocks, self.layout, random)
 
 
 class MixedRows:
     """Interleaves sources evenly, each taking its weight's share of the rows."""
 
     def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
-        self.sources, self.layout = sources, sources[0].layout
+        self.sources = sources
         self.per_epoch = sum(source.per_epoch for source in sources)
         shares = np.array(weights) / sum(weights)
         self._counts = np.maximum(1, np.round(shares * MIXTURE_PERIOD)).astype(np.int64)
@@ -96,4 +125,7 @@ class MixedRows:
         periods, slots = np.divmod(numbers, len(self._owners))
         owners = self._owners[slots]
         own = periods * self._counts[owners] + self._ranks[slots]
-        return take_grouped(self.layout, owners, lambda owner, chosen: self.sources[owner].take(own[chosen]))
+        return take_grouped(self, owners, lambda owner, chosen: self.sources[owner].take(own[chosen]))
+
+    def empty(self, count: int) -> Batch:
+        return self.sources[0].empty(count)

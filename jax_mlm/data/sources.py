@@ -20,6 +20,7 @@ from jax_mlm.storage import Path, digest, stamp
 
 PART_BYTES = 64 << 20
 SMALL_FILE = 1 << 20  # Several text files of this size are documents; larger ones hold documents.
+Reader = Callable[[File], Iterator[Any]]
 
 
 class MissingSourceError(InputError):
@@ -28,15 +29,15 @@ class MissingSourceError(InputError):
 
 @dataclass(frozen=True)
 class Part:
-    """`size` is in the unit that `read` adds to `Tally.bytes_read`."""
+    """`read` gives texts or examples. `size` is in the unit that it adds to `Tally.bytes_read`."""
 
     size: int
-    read: Callable[[Tally], Iterator[str]]
+    read: Callable[[Tally], Iterator[Any]]
 
-    def documents(self, tally: Tally) -> Iterator[str]:
-        for text in self.read(tally):
-            if text and not text.isspace():
-                yield text
+    def documents(self, tally: Tally) -> Iterator[Any]:
+        for record in self.read(tally):
+            if not isinstance(record, str) or (record and not record.isspace()):
+                yield record
             else:
                 tally.empty += 1
 
@@ -54,8 +55,6 @@ class OpenSource:
 
 def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:
     """Lists a source without reading its text. `default_unit` replaces the guess for one plain text file."""
-    options = asdict(source)
-    del options["path"], options["weight"]
     if source.path == BUILTIN:
         version = f"the documentation of Python {platform.python_version()}"
         return OpenSource(source.path, [Part(1, lambda tally: python_documents())], digest(version), version)
@@ -63,13 +62,24 @@ def open_source(source: Source, monitor: Monitor, default_unit: str | None = Non
         split = TfdsSplit(source.path, monitor)
         parts = [Part(shard.take, partial(_read_tfds, source, split, shard)) for shard in split.shards]
         folder = Path(split.builder.data_dir)
-        identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, options]
+        identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, _options(source)]
         return OpenSource(source.path, parts, digest(identity), f"{sum(part.size for part in parts):,} records")
-    return _open_files(source, options, default_unit)
+
+    def reader(sizes: list[int]) -> Reader:
+        many_small = len(sizes) > 1 and median(sizes) <= SMALL_FILE
+        return partial(read_texts, default_unit="file" if many_small else default_unit)
+
+    return open_files(source, reader)
 
 
-def _open_files(source: Source, options: dict[str, Any], unit: str | None) -> OpenSource:
-    files, left_out = find_files(source.path, any_extension=source.format is not None)
+def _options(source: Source) -> dict[str, Any]:
+    """The read options that are set, so that a new option leaves old caches valid."""
+    return {name: value for name, value in asdict(source).items() if name not in ("path", "weight") and value}
+
+
+def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extension: bool = False) -> OpenSource:
+    """`reader` chooses how to read the files, given their sizes."""
+    files, left_out = find_files(source.path, any_extension or source.format is not None)
     notes = []
     if left_out:
         names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
@@ -79,19 +89,18 @@ def _open_files(source: Source, options: dict[str, Any], unit: str | None) -> Op
     with ThreadPoolExecutor(16) as pool:
         stats = list(pool.map(stamp, files))
     sizes = [size for size, _ in stats]
-    unit = "file" if len(files) > 1 and median(sizes) <= SMALL_FILE else unit
-    parts, start, total = [], 0, 0
+    read, parts, start, total = reader(sizes), [], 0, 0
     for stop, size in enumerate(sizes, 1):
         if (total := total + size) >= PART_BYTES or stop == len(files):
-            parts.append(Part(total, partial(_read_files, source, files[start:stop], unit)))
+            parts.append(Part(total, partial(_read_files, source, files[start:stop], read)))
             start, total = stop, 0
-    fingerprint = digest([list(map(str, files)), stats, options])
+    fingerprint = digest([list(map(str, files)), stats, _options(source)])
     return OpenSource(source.path, parts, fingerprint, f"{len(files):,} file(s) of {sum(sizes):,} bytes", notes)
 
 
-def _read_files(source: Source, files: list[Path], unit: str | None, tally: Tally) -> Iterator[str]:
+def _read_files(source: Source, files: list[Path], read: Reader, tally: Tally) -> Iterator[Any]:
     for path in files:
-        yield from read_texts(File(path, source, tally), unit)
+        yield from read(File(path, source, tally))
 
 
 def _read_tfds(source: Source, split: TfdsSplit, shard: Any, tally: Tally) -> Iterator[str]:

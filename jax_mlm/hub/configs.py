@@ -126,6 +126,8 @@ def export_config(kind: str, config: ModelConfig, heads: Heads, vocabulary: Voca
     if heads.classifier:
         labels = heads.classifier.labels
         theirs |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
+        if len(labels) == 1:  # A CrossEncoder would otherwise squash the score that `rerank` gives raw.
+            theirs["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
         if kind == "modernbert":
             theirs["classifier_pooling"] = "mean" if heads.classifier.pooling == "mean" else "cls"
     return theirs

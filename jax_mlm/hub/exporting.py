@@ -8,7 +8,7 @@ import safetensors.numpy
 from jax_mlm.errors import InputError, require
 from jax_mlm.hub.configs import ROBERTAS, export_config, family_of
 from jax_mlm.hub.families import FAMILIES
-from jax_mlm.hub.importing import GENERATOR_FOLDER, POOLING_MODES
+from jax_mlm.hub.importing import GENERATOR_FOLDER, MULTI_LABEL, POOLING_MODES
 from jax_mlm.hub.pretrained import Pooling, Pretrained
 from jax_mlm.hub.weights import export_weights
 from jax_mlm.models.encoder import Heads
@@ -53,7 +53,7 @@ def export_model(model: Pretrained, folder: Path) -> list[str]:
             f"{model.name} would embed differently once exported: {model.pooling.refusal}",
         )
     if model.heads == Heads() and kind in ("bert", *ROBERTAS):
-        notes.append("There is no pooler: load it with add_pooling_layer=False, or ignore pooler_output.")
+        notes.append("There is no pooler, of which transformers warns; embeddings do not use it.")
     _write(model, kind, folder)
     if model.generator is not None:
         try:
@@ -66,6 +66,8 @@ def export_model(model: Pretrained, folder: Path) -> list[str]:
 def _write(model: Pretrained, kind: str, folder: Path) -> None:
     config, tokenizer, params = model.config, model.tokenizer, dict(model.params)
     theirs = export_config(kind, config, model.heads, tokenizer.vocabulary)
+    if model.multi_label:
+        theirs["problem_type"] = MULTI_LABEL
     if kind in ROBERTAS:  # Their positions start after the padding id, wherever ours do.
         spare = tokenizer.vocabulary.pad + 1 - config.position_offset
         params["embeddings.positions"] = np.pad(params["embeddings.positions"], ((max(spare, 0), 0), (0, 0)))[
@@ -101,6 +103,7 @@ def _write_sentence_settings(model: Pretrained, pooling: Pooling, folder: Path) 
     write_json(
         folder / "sentence_bert_config.json", {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase}
     )
-    if pooling.prompt:
-        prompts = {"prompts": {"default": pooling.prompt}, "default_prompt_name": "default"}
-        write_json(folder / "config_sentence_transformers.json", prompts)
+    prompts = {"default": pooling.prompt, "query": pooling.query_prefix, "document": pooling.document_prefix}
+    if prompts := {name: prompt for name, prompt in prompts.items() if prompt}:
+        default = "default" if pooling.prompt else None
+        write_json(folder / "config_sentence_transformers.json", {"prompts": prompts, "default_prompt_name": default})

@@ -13,6 +13,7 @@ from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Heads
 
 GENERATOR_FOLDER = "generator"
+MULTI_LABEL = "multi_label_classification"
 POOLING_MODES = {"cls_token": "first", "mean_tokens": "mean", "max_tokens": "max"}
 
 
@@ -40,6 +41,10 @@ def import_model(name: str) -> Pretrained:
     pooling, limit = _sentence_settings(repository)
     limit = limit or repository.json("tokenizer_config.json").get("model_max_length") or config.max_positions
     model = Pretrained(name, config, heads, params, tokenizer, int(min(limit, config.max_positions)), pooling, kind)
+    if kind == "bert" and {"pooler.dense.weight", "pooler.dense.bias"} <= tensors.keys():
+        pooler = {"kernel": tensors["pooler.dense.weight"].T, "bias": tensors["pooler.dense.bias"]}
+        model = replace(model, spare={f"classifier.dense.{leaf}": value for leaf, value in pooler.items()})
+    model = replace(model, multi_label=theirs.get("problem_type") == MULTI_LABEL)
     if repository.folder and repository.file(f"{GENERATOR_FOLDER}/config.json"):
         return replace(model, generator=import_model(str(repository.folder / GENERATOR_FOLDER)))
     return model
@@ -79,9 +84,13 @@ def _sentence_settings(repository: Repository) -> tuple[Pooling | None, int | No
     mode = modes if isinstance(modes, str) else "+".join(modes)
     ours: Any = (POOLING_MODES | {"cls": "first", "mean": "mean", "max": "max"}).get(mode)
     extras = repository.json("config_sentence_transformers.json")
-    prompt = (extras.get("prompts") or {}).get(extras.get("default_prompt_name")) or ""
+    prompts = extras.get("prompts") or {}
+    prompt = prompts.get(extras.get("default_prompt_name")) or ""
+    prefixes = prompts.get("query") or "", prompts.get("document") or prompts.get("passage") or ""
     refusal = None if ours else f"its pooling is {mode!r}, and only cls, mean and max are implemented"
-    if (prompt and not pooling.get("include_prompt", True)) or extras.get("truncate_dim"):
+    if (any((prompt, *prefixes)) and not pooling.get("include_prompt", True)) or extras.get("truncate_dim"):
         refusal = "include_prompt=false and truncate_dim are not implemented"
     lowercase = bool(settings.get("do_lower_case"))
-    return Pooling(ours or "mean", len(kinds) == 3, lowercase, prompt, refusal), settings.get("max_seq_length")
+    return Pooling(ours or "mean", len(kinds) == 3, lowercase, prompt, refusal, *prefixes), settings.get(
+        "max_seq_length"
+    )

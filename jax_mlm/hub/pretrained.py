@@ -1,6 +1,6 @@
 """A trained model in memory, whether it comes from a run or from Hugging Face's format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from jax_mlm.models.config import Execution, ModelConfig
@@ -19,11 +19,19 @@ class Pooling:
     lowercase: bool = False
     prompt: str = ""
     refusal: str | None = None
+    query_prefix: str = ""
+    document_prefix: str = ""
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """`family` is a Hugging Face model type, where one is known; `generator` is ELECTRA's other tower."""
+    """Attributes:
+    family: a Hugging Face model type, where one is known.
+    generator: ELECTRA's other tower.
+    spare: weights that no head uses, but that a new classifier starts from (BERT's pooler).
+    texts: how many texts a classifier was trained to read at once, where that is known.
+    multi_label: whether a classifier's labels each have a probability of their own.
+    """
 
     name: str
     config: ModelConfig
@@ -34,6 +42,9 @@ class Pretrained:
     pooling: Pooling | None = None
     family: str | None = None
     generator: "Pretrained | None" = None
+    spare: Params = field(default_factory=dict)
+    texts: int | None = None
+    multi_label: bool = False
 
 
 def blueprint_of(config: ModelConfig, heads: Heads, execution: Execution = Execution()) -> Blueprint:  # noqa: B008

@@ -29,3 +29,8 @@ def stack_flops(config: ModelConfig, length: int, kept: int | None = None, sourc
 
 def token_head_flops(config: ModelConfig, positions: int) -> float:
     return 2.0 * positions * config.table_width * (config.width + config.vocab_size)
+
+
+def seq2seq_flops(config: ModelConfig, length: int, targets: int) -> float:
+    decoder = stack_flops(config, targets, source=length) + 2 * targets * config.width * config.vocab_size
+    return stack_flops(config, length) + decoder

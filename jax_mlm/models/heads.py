@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_mlm.models.attention import dropout
 from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm
 from jax_mlm.models.projection import Projection
 
@@ -55,27 +56,14 @@ class ClassifierConfig:
 
 class ClassifierHead(nnx.Module):
     def __init__(self, build: Builder, config: ClassifierConfig) -> None:
-        self.config, width = config, build.config.width
+        self.config, self.dropout, width = config, build.config.dropout, build.config.width
         self.dense = Linear(build, width, width) if config.activation else None
         self.norm = Norm(build, width) if config.norm else None
         self.output = Linear(build, width, len(config.labels), bias=True)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Pooled or per-token states `[..., width]` to float32 `[..., labels]`."""
+    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+        """Pooled or per-token states `[rows, ..., width]` to float32 `[rows, ..., labels]`; `keys` turn dropout on."""
         if self.dense is not None:
             x = ACTIVATIONS[str(self.config.activation)](self.dense(x))
-        return self.output(x if self.norm is None else self.norm(x)).astype(jnp.float32)
-
-
-def pool(hidden: jax.Array, owners: jax.Array, count: int, mode: str) -> jax.Array:
-    """One vector per text, `[count, width]`, by "first", "mean" or "max".
-
-    `owners [rows, length]` numbers the text of each position of `hidden [rows, length, width]`; -1 is padding.
-    """
-    hidden, owners = hidden.reshape(-1, hidden.shape[-1]), owners.ravel()
-    if mode == "max":
-        return jax.ops.segment_max(hidden, owners, count)
-    if mode == "first":
-        return hidden[jnp.minimum(jax.ops.segment_min(jnp.arange(len(owners)), owners, count), len(owners) - 1)]
-    sizes = jax.ops.segment_sum(jnp.ones(len(owners)), owners, count)
-    return jax.ops.segment_sum(hidden, owners, count) / jnp.maximum(sizes, 1)[:, None]
+        x = dropout(x if self.norm is None else self.norm(x), self.dropout, keys)
+        return self.output(x).astype(jnp.float32)

@@ -9,6 +9,7 @@ from flax import nnx
 from jax_mlm.batch import Batch, RowLayout, Vocabulary
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.layers import Builder
+from jax_mlm.scoring import ratio
 
 Arrays = dict[str, jax.Array]
 
@@ -60,8 +61,3 @@ class Objective(ABC):
     def summarise(self, totals: dict[str, Any]) -> dict[str, float]:
         """Metrics beyond the loss, from the summed statistics and each term's "loss/" and "weight/"."""
         return {"accuracy": ratio(totals["right"], totals["weight/tokens"])}
-
-
-def ratio(total: Any, count: Any) -> float:
-    """A mean in which the mean of nothing is 0."""
-    return float(total / count) if count else 0.0

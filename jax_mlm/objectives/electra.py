@@ -16,8 +16,9 @@ from jax_mlm.models.electra import ElectraPair
 from jax_mlm.models.flops import stack_flops, token_head_flops
 from jax_mlm.models.layers import Builder
 from jax_mlm.models.projection import label_scores
-from jax_mlm.objectives.base import Arrays, ratio
+from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.masked import EVALUATION_RATE, MaskedObjective, Masking
+from jax_mlm.scoring import ratio
 
 # The AUC comes from histograms of the logits, which add up over batches and devices.
 AUC_BINS = 1024

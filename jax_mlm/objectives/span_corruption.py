@@ -12,10 +12,11 @@ from jax_mlm.errors import require, require_at_least
 from jax_mlm.losses import IGNORE_INDEX
 from jax_mlm.masking.spans import corrupt_spans, span_counts, span_lengths
 from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.flops import stack_flops
+from jax_mlm.models.flops import seq2seq_flops
 from jax_mlm.models.layers import Builder
 from jax_mlm.models.seq2seq import EncoderDecoder
-from jax_mlm.objectives.base import Arrays, Objective, ratio
+from jax_mlm.objectives.base import Arrays, Objective
+from jax_mlm.scoring import ratio
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,7 @@ class SpanCorruptionObjective(Objective):
         return {"tokens": total}, spans
 
     def flops_per_row(self) -> float:
-        model, targets = self.model, self.target_length
-        decoder = stack_flops(model, targets, source=self.length) + 2 * targets * model.width * model.vocab_size
-        return 3 * (stack_flops(model, self.length) + decoder)
+        return 3 * seq2seq_flops(self.model, self.length, self.target_length)
 
     def summarise(self, totals: dict[str, Any]) -> dict[str, float]:
         count = totals["span_tokens"]

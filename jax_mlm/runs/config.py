@@ -9,7 +9,7 @@ from jax_mlm.data.config import DataConfig
 from jax_mlm.errors import require, require_at_least
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.objectives.masked import MaskedConfig
-from jax_mlm.objectives.registry import ObjectiveConfig
+from jax_mlm.objectives.registry import TASKS, ObjectiveConfig
 from jax_mlm.runs.pace import TrainConfig
 from jax_mlm.training.checkpoints import CheckpointConfig
 from jax_mlm.training.devices import ComputeConfig
@@ -22,6 +22,7 @@ from jax_mlm.training.sharding import MeshConfig
 class EvaluationConfig:
     every: int | None = None
     rows: int = 1024
+    metric: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "every", "rows")
@@ -61,3 +62,18 @@ class RunConfig:
             f"data.length={self.data.length} is past the model's {self.model.max_positions} learned positions "
             "(model.max_positions)",
         )
+        require(
+            not self.data.negatives_from or self.objective.kind in ("embed", "rerank"),
+            "data.negatives_from is for embed and rerank",
+        )
+        if self.is_task:
+            require(
+                not self.train.ramp_steps and not self.init_optimizer,
+                "train.ramp_steps and init_optimizer are for pre-training",
+            )
+        else:
+            require(self.evaluation.metric is None, "evaluation.metric picks the best checkpoint in fine-tuning only")
+
+    @property
+    def is_task(self) -> bool:
+        return self.objective.kind in TASKS

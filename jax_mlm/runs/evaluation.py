@@ -8,7 +8,9 @@ import numpy as np
 from jax_mlm.data.loader import assemble
 from jax_mlm.data.rows import Rows
 from jax_mlm.models.params import Params
-from jax_mlm.objectives.base import Objective, ratio
+from jax_mlm.objectives.base import Objective
+from jax_mlm.objectives.task import Task
+from jax_mlm.scoring import ratio
 from jax_mlm.training.sharding import BatchPlacement
 from jax_mlm.training.step import Stepper
 
@@ -23,8 +25,10 @@ def added(totals: Totals, more: Totals) -> Totals:
 def summarise(objective: Objective, totals: Totals) -> dict[str, float]:
     terms = objective.coefficients.items()
     loss = sum(c * ratio(totals[f"loss/{term}"], totals[f"weight/{term}"]) for term, c in terms)
-    scored = ratio(totals[f"weight/{objective.scored_term}"], totals["rows"])
-    return {"loss": loss, **objective.summarise(totals), "scored_per_sequence": scored}
+    metrics = {"loss": loss, **objective.summarise(totals)}
+    if not isinstance(objective, Task):
+        metrics["scored_per_sequence"] = ratio(totals[f"weight/{objective.scored_term}"], totals["rows"])
+    return metrics
 
 
 def evaluate(

@@ -15,7 +15,7 @@ DOCUMENTS = 200
 
 def held_out_examples(job: Job, count: int = 5) -> list[dict[str, Any]]:
     """Each has the `text` with one word masked at random, the `answer`, and the model's `guesses`."""
-    if job.config.model.causal or not job.corpus.validation_blocks:
+    if job.config.is_task or job.config.model.causal or not job.corpus.validation_blocks:
         return []
     model, random, examples = load(job.config.run_dir), np.random.default_rng(0), []
     for text in _sentences(job, random):

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from jax_mlm.errors import require
 from jax_mlm.hub.pretrained import Pretrained
 from jax_mlm.models.params import Blueprint, Params
-from jax_mlm.runs.batching import bucket
+from jax_mlm.runs.inference import bucket
 
 GENERATION_ROWS = 16
 MAX_SPAN = 12
@@ -89,7 +90,7 @@ class Filler:
         token, text = (self.tokenizer.decode(ids).strip() for ids in (span[:1], span))
         return Candidate(span[0], token, float(chances[span[0]]), text)
 
-    def _rows(self, texts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    def _rows(self, texts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         length = bucket(max(map(len, texts)), self.pretrained.config.max_positions)
         return _padded(texts, length, self.vocabulary.pad), _padded([[1] * len(ids) for ids in texts], length, 0)
 
@@ -112,7 +113,7 @@ class Filler:
             written += [token for token in spans[0] if token not in self.vocabulary.special]
         return results
 
-    def generate(self, texts: Sequence[Sequence[int]], max_tokens: int) -> list[str]:
+    def generate(self, texts: Sequence[Any], max_tokens: int) -> list[str]:
         order, outputs = sorted(range(len(texts)), key=lambda i: len(texts[i])), [""] * len(texts)
         rows = 1 if len(texts) == 1 else GENERATION_ROWS
         for start in range(0, len(order), rows):
@@ -126,5 +127,5 @@ class Filler:
         return outputs
 
 
-def _padded(rows: Sequence[Sequence[int]], length: int, fill: int) -> np.ndarray:
+def _padded(rows: Sequence[Any], length: int, fill: int) -> np.ndarray:
     return np.array([[*row, *[fill] * (length - len(row))] for row in rows], np.int32)

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from jax_mlm.errors import require
+from jax_mlm.models.heads import ClassifierConfig
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.parsing import as_settings, flattened, read_yaml, validate
 from jax_mlm.storage import as_path, check_format, read_json, walk, write_bytes, write_json
@@ -17,7 +18,16 @@ from jax_mlm.training.checkpoints import saved_steps
 FORMAT = 1
 # What a resumed run may change. Its sources may move too, and are compared by content.
 ADJUSTABLE = (
-    *("run_dir", "evaluation.", "checkpoint.", "compute.", "mesh.", "distributed.", "data.cache_dir"),
+    *(
+        "run_dir",
+        "evaluation.every",
+        "evaluation.rows",
+        "checkpoint.",
+        "compute.",
+        "mesh.",
+        "distributed.",
+        "data.cache_dir",
+    ),
     *(
         f"train.{key}"
         for key in ("steps", "tokens", "epochs", "microbatches", "device_tokens", "log_every", "profile_steps")
@@ -32,7 +42,7 @@ class Run:
     Attributes:
         folder: the run folder.
         step: the steps done.
-        metrics: the last held-out evaluation; empty if nothing was held out.
+        metrics: the last held-out evaluation, or in fine-tuning the best; empty if nothing was held out.
     """
 
     folder: str
@@ -67,6 +77,11 @@ class RunFolder:
     def config(self) -> RunConfig:
         assert self.record  # Its format decides how the config is read.
         return validate(read_yaml(self.path / "config.yaml"))
+
+    @property
+    def classifier(self) -> ClassifierConfig | None:
+        head = self.record.get("classifier")
+        return head and ClassifierConfig(**head | {"labels": tuple(head["labels"])})
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

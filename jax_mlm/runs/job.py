@@ -17,10 +17,12 @@ from jax_mlm.hub.repository import Repository
 from jax_mlm.monitor import Hosts, Monitor, Silent
 from jax_mlm.objectives.base import Objective
 from jax_mlm.objectives.registry import make_objective
+from jax_mlm.objectives.task import Task
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.folder import RunFolder
-from jax_mlm.runs.origin import inherited, read_origin, resolve
-from jax_mlm.runs.parsing import Raw, as_settings, validate
+from jax_mlm.runs.origin import inherited, read_origin, resolve, with_pooling
+from jax_mlm.runs.parsing import Raw, as_settings, section, validate
+from jax_mlm.runs.tasks import brief_of, check_examples, open_task_source, task_record
 from jax_mlm.storage import as_path, is_remote
 from jax_mlm.tokenizer import Tokenizer
 from jax_mlm.training.distributed import join
@@ -30,7 +32,8 @@ def outline(settings: Raw) -> RunConfig:
     """The config as far as it can be known without reading `init_from`."""
     if not settings.get("init_from"):
         return validate(settings)
-    return validate({key: value for key, value in settings.items() if key not in ("model", "objective")})
+    kind = section(settings, "objective").get("kind", "masked")
+    return validate({key: value for key, value in settings.items() if key != "model"} | {"objective": {"kind": kind}})
 
 
 def join_hosts(settings: Raw, monitor: Monitor) -> tuple[Hosts, Monitor]:
@@ -57,7 +60,7 @@ class Job:
     def config(self) -> RunConfig:
         config = outline(self.settings)
         if self.origin is not None:
-            config = resolve(self.settings, inherited(self.origin))
+            config = resolve(with_pooling(self.settings, self.origin.pooling), inherited(self.origin))
         elif self.resumed and config.init_from:
             first = self.resumed.config.init_from
             require(
@@ -87,14 +90,22 @@ class Job:
         data = self.config.data
         tokenizer = self.origin.tokenizer if self.origin else self._named_tokenizer
         if tokenizer is None:
-            sources = [self._open(source) for source in data.train + data.validation][: len(data.train)]
+            # A mistyped validation path should not have to wait for the tokenizer.
+            sources = [self._open(number) for number in range(len(data.train + data.validation))][: len(data.train)]
             tokenizer = self.workshop.tokenizer(sources, self.config.model.vocab_size, holdout_share(data))
-        return tokenizer
+        return tokenizer.for_words() if self.config.objective.kind == "tag" else tokenizer
 
     @cached_property
     def objective(self) -> Objective:
-        config = self.config
-        return make_objective(config.objective, config.model, self.tokenizer.vocabulary, config.data.length)
+        config, brief = self.config, None
+        if config.is_task:
+            brief = brief_of(
+                config, self.corpus.surveys()[0], self.origin, self.resumed.classifier if self.resumed else None
+            )
+        objective = make_objective(config.objective, config.model, self.tokenizer.vocabulary, config.data.length, brief)
+        if isinstance(objective, Task):
+            check_examples(config, self.corpus, objective)
+        return objective
 
     @cached_property
     def workshop(self) -> Workshop:
@@ -129,15 +140,21 @@ class Job:
         elif origin := self.origin:
             pooling, length = origin.pooling and asdict(origin.pooling), max(origin.max_length, self.config.data.length)
             record = {"family": origin.family, "pooling": pooling, "max_length": length}
+        if isinstance(self.objective, Task):
+            record = record | task_record(self.config, self.objective, self.corpus.surveys()[0])
         return record | {"sources": [entry for _, entry in self._prepared]}
 
-    def _open(self, source: Source) -> OpenSource:
+    def _open(self, number: int) -> OpenSource:
         """The source as the first host sees it. That host goes first, since opening may prepare a dataset."""
-        reports, opened = [], None
+        data, reports, opened = self.config.data, [], None
+        source = data.completed((data.train + data.validation)[number])
         for leaders_turn in (True, False):
             if self.hosts.leads == leaders_turn:
                 try:
-                    opened = open_source(self.config.data.completed(source), self.monitor)
+                    if self.config.is_task:
+                        opened = open_task_source(self.config, source, number >= len(data.train), self.monitor)
+                    else:
+                        opened = open_source(source, self.monitor)
                     report = [opened.fingerprint, opened.extent]
                 except MissingSourceError as error:
                     report = ["", str(error)]
@@ -159,11 +176,12 @@ class Job:
         if kept and source.path.startswith(TFDS_PREFIX):  # Opening it on a new machine would download it again.
             return kept, stored
         try:
-            opened = self._open(source)
-        except MissingSourceError:
+            opened = self._open(number)
+        except MissingSourceError as error:
             if kept is None:
                 raise
-            self.monitor.note(f"{source.path} is gone; its cached tokens are used.")
+            gone = self.config.data.negatives_from if "negatives_from" in str(error) else source.path
+            self.monitor.note(f"{gone} is gone; its cached tokens are used.")
             return kept, stored
         if self.resumed and stored:
             change = (
@@ -186,5 +204,5 @@ def prepare(settings: Raw, monitor: Monitor) -> dict[str, Any]:
     """Makes the tokenizer and the caches that training would, and describes them."""
     job = Job(settings, *join_hosts(settings, monitor))
     with job.hosts.sharing_errors():
-        layout = job.objective.layout
+        layout = None if isinstance(job.objective, Task) else job.objective.layout
         return job.corpus.statistics(layout) | {"caches": [str(cache.folder) for cache in job.corpus.caches]}

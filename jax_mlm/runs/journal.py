@@ -14,6 +14,14 @@ from jax_mlm.training.checkpoints import Progress
 MAX_SKIPPED_IN_A_ROW = 10
 
 
+def listed(metrics: Line) -> str:
+    """A validation line's scores, for people."""
+    counts = ("step", "split", "tokens", "flops", "seconds")
+    return ", ".join(
+        f"{name} {value:.4f}" for name, value in metrics.items() if name not in counts and value is not None
+    )
+
+
 class Journal:
     """Sums the steps between two log lines. Speeds leave out compilation, evaluation and saving."""
 
@@ -94,6 +102,9 @@ class Journal:
 
     def validated(self, metrics: dict[str, float]) -> None:
         self.write(self._stamped("validation", metrics))
+        if "unigram_loss" not in metrics:
+            self.monitor.note(f"Step {self.progress.step:,}: validation {listed(metrics)}")
+            return
         name = self.objective.text_loss
         gap = metrics["unigram_loss"] - metrics[name]
         auc = f", AUC {metrics['auc']:.3f}" if "auc" in metrics else ""

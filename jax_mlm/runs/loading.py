@@ -19,7 +19,7 @@ def load(model: str | os.PathLike, *, step: int | None = None, dtype: str = "flo
 
     Args:
         model: a folder, a Hub name, or what `train` returned.
-        step: one of a run's kept steps, instead of the newest.
+        step: one of a run's kept steps, instead of the newest (or, after fine-tuning, the best).
         dtype: "float32", "bfloat16", or "auto" for bfloat16 where the device has it.
     """
     require(dtype in ("auto", "float32", "bfloat16"), f"dtype must be auto, float32 or bfloat16, got {dtype!r}")
@@ -42,11 +42,11 @@ def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
     config, params = folder.config, read_params(folder.checkpoints, step, monitor.note)
     seq2seq = bool(config.model.decoder_layers)
     tokenizer = folder.tokenizer.closed_by_eos() if seq2seq else folder.tokenizer
-    heads, record = Heads(tokens=not seq2seq), folder.record
+    heads, record = Heads(tokens=not (seq2seq or config.is_task), classifier=folder.classifier), folder.record
     pooling = record["pooling"] and Pooling(**record["pooling"])
     model = Pretrained(name, config.model, heads, params, tokenizer, record["max_length"], pooling, record["family"])
     if not isinstance(config.objective, ElectraConfig):
-        return model
+        return replace(model, texts=record.get("texts"))
     discriminator, generator = split_towers(params)
     small = replace(model, config=config.objective.generator(config.model), params=generator)
     return replace(model, heads=Heads(detector=True), params=discriminator, generator=small)

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -11,9 +12,9 @@ import numpy as np
 
 from jax_mlm.batch import Batch
 from jax_mlm.data.loader import batches
-from jax_mlm.errors import TrainingError
+from jax_mlm.errors import TrainingError, require
 from jax_mlm.monitor import Monitor
-from jax_mlm.runs.evaluation import evaluate
+from jax_mlm.objectives.task import Task
 from jax_mlm.runs.folder import Run, RunFolder
 from jax_mlm.runs.job import Job, join_hosts, outline
 from jax_mlm.runs.journal import Journal
@@ -59,6 +60,7 @@ def run_training(settings: Raw, monitor: Monitor, on_metrics: Callable[[Line], N
         else:
             monitor.note(f"{folder.path} is finished; to train on, raise train.steps.")
     held_out = [line for line in read_metrics(folder.path) if line["split"] == "validation"]
+    held_out = [line for line in held_out if setup.progress.best_step in (None, line["step"])]
     return Run(str(folder.path), setup.progress.step, held_out[-1] if held_out else {}), job
 
 
@@ -78,8 +80,6 @@ class _Loop:
     def __init__(self, setup: Setup, on_metrics: Callable[[Line], None] | None) -> None:
         job, self.setup, self.on_metrics = setup.job, setup, on_metrics
         self.config, self.hosts, self.monitor, self.progress = (job.config, job.hosts, job.monitor, setup.progress)
-        self.held_out = job.corpus.validation_rows(job.objective.layout)
-        self.surprisal = job.corpus.surprisal(job.config.model.vocab_size)
         # Simulated devices share one processor.
         chips = self.hosts.count if jax.default_backend() == "cpu" else jax.device_count()
         peak = chips * peak_flops(jax.local_devices()[0], setup.execution.dtype)
@@ -97,7 +97,7 @@ class _Loop:
             self.writer = stack.enter_context(
                 closing(CheckpointWriter(setup.folder.checkpoints, self.config.checkpoint, first))
             )
-            stream = stack.enter_context(batches(setup.rows, range(first, setup.steps), setup.row_numbers))
+            stream = stack.enter_context(batches(range(first, setup.steps), setup.feed.batch))
             self.trace = stack.enter_context(ExitStack())
             if first == 0:
                 self._validate()
@@ -123,8 +123,8 @@ class _Loop:
         minutes = config.checkpoint.minutes
         votes = [bool(self.signals), minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes]
         batch["votes"] = np.broadcast_to(np.array(votes, np.int32), batch["index"].shape)
-        batch = setup.placement.place(batch)
-        setup.state, totals = setup.stepper.train(setup.state, batch, config.seed, step, setup.pace.active(step))
+        batch, active = setup.feed.place(batch, step)
+        setup.state, totals = setup.stepper.train(setup.state, batch, config.seed, step, active)
         self._drain()
         self.pending = totals
 
@@ -147,7 +147,7 @@ class _Loop:
         if profiled_out:
             self.trace.close()
         if validate:
-            self._validate()
+            save = self._validate() or save
         # A state that has stopped giving finite steps must not push good checkpoints out.
         if done == steps or self.stop or (save and not self.journal.skipped_in_a_row):
             if self.log is not None:
@@ -156,12 +156,21 @@ class _Loop:
             self.saved_at, self.save_voted = time.monotonic(), False
         self.journal.restart_clock()
 
-    def _validate(self) -> None:
-        setup, limit = self.setup, self.config.evaluation.rows
-        if self.held_out is not None:
-            self.journal.validated(
-                evaluate(setup.stepper, setup.placement, setup.state.params, self.held_out, limit, self.surprisal)
-            )
+    def _validate(self) -> bool:
+        """Whether this step is a fine-tuning run's best so far. The untrained start has no checkpoint to keep."""
+        setup, progress = self.setup, self.progress
+        if (metrics := setup.feed.validate(setup.stepper, setup.state.params)) is None:
+            return False
+        self.journal.validated(metrics)
+        if not isinstance(task := setup.job.objective, Task):
+            return False
+        name = self.config.evaluation.metric or task.metric
+        require(name in metrics, f"evaluation.metric must be one of {', '.join(metrics)}, got {name!r}")
+        score = -metrics[name] if name == "loss" else metrics[name]
+        healthy = progress.step > 0 and math.isfinite(score) and not self.journal.skipped_in_a_row
+        if best := healthy and (progress.best_score is None or score > progress.best_score):
+            progress.best_step, progress.best_score = progress.step, score
+        return best
 
     def _write(self, line: Line) -> None:
         if self.log is not None:

@@ -1,29 +1,32 @@
 """Using a trained model."""
 
+import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
 from jax_mlm.data.readers.fields import SURROGATE
 from jax_mlm.errors import require
+from jax_mlm.examples import Piece, framed, word_windows
 from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
 from jax_mlm.models.config import Execution
-from jax_mlm.models.heads import pool
-from jax_mlm.models.params import Params
-from jax_mlm.runs.batching import Packed, pack, slots
+from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.monitor import Monitor
 from jax_mlm.runs.filling import Candidate, Filler
+from jax_mlm.runs.inference import Runner
+from jax_mlm.tokenizer import UNSPACED
 from jax_mlm.training.devices import compute_dtype
 
 CHUNK_TEXTS = 8192
 MIN_LENGTH = 8  # Room for a pair's special tokens and some text.
-BATCH_PLACES = {"cpu": 2048}  # Elsewhere 16,384.
+_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}!-/:-@\[-`{{-~\u2010-\u205e\u3001-\u303f]+|\S")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,24 @@ class Ranked:
     """A document's place in the list that was given, and its raw logit."""
 
     index: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The likeliest label with its probability, and every label's. A model with one output has only a `score`."""
+
+    label: str | None
+    score: float
+    probabilities: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """A word's likeliest tag, and its probability."""
+
+    word: str
+    label: str
     score: float
 
 
@@ -44,18 +65,21 @@ class Model:
     Attributes:
         module: the Flax NNX module. Call it on `(tokens, segments)` for hidden states.
         tokenizer: its `tokenizers.Tokenizer`.
+        labels: a classifier's or tagger's label names.
         max_length: the tokens at which a text is cut off.
         truncated: how many texts have been cut off so far.
     """
 
     def __init__(self, pretrained: Pretrained, dtype: str) -> None:
-        self._pretrained, self._dtype = pretrained, dtype
+        self._pretrained, self._dtype, self._head = pretrained, dtype, pretrained.heads.classifier
+        self._vocabulary = pretrained.tokenizer.vocabulary
         execution = Execution(compute_dtype(dtype, jax.local_devices()[0]))
         self._blueprint = blueprint_of(pretrained.config, pretrained.heads, execution)
         self._params = jax.device_put(pretrained.params)
         self._filler = Filler(pretrained, self._blueprint, self._params)
-        self._pooled = jax.jit(self._pool, static_argnames=("mode", "classify"))
+        self._runner = Runner(self._blueprint, self._params, self._vocabulary.pad)
         self.tokenizer = tokenizers.Tokenizer.from_str(pretrained.tokenizer.backend.to_str())
+        self.labels = self._head.labels if self._head else ()
         self.max_length, self.truncated = pretrained.max_length, 0
 
     @cached_property
@@ -75,62 +99,142 @@ class Model:
         """An encoder-decoder's greedy output: a string for a string, and a list for a list."""
         require(self._pretrained.config.decoder_layers, f"{self._pretrained.name} has no decoder; generate needs a T5")
         require(max_tokens >= 1, f"max_tokens must be at least 1, got {max_tokens}")
-        outputs = self._filler.generate([encoding.ids for encoding in self._encode(_strings(texts))], max_tokens)
+        outputs = self._filler.generate([piece.ids for piece in self._pieces(_strings(texts))], max_tokens)
         return outputs[0] if isinstance(texts, str) else outputs
 
-    def embed(self, texts: str | Iterable[str]) -> np.ndarray:
-        """Float32 `[len(texts), width]`: the mean over tokens, or what a sentence-transformers folder says."""
+    def embed(self, texts: str | Iterable[str], *, role: str | None = None) -> np.ndarray:
+        """Float32 `[len(texts), width]`: the mean over tokens, unless the model has a pooling of its own.
+
+        The `role` "query" or "document" adds the prefix that the model has for it, if any.
+        """
         pooling = self._pretrained.pooling or Pooling()
         require(pooling.refusal is None, f"{self._pretrained.name} cannot embed here: {pooling.refusal}")
-        inputs = [pooling.prompt + text for text in _strings(texts)]
-        vectors = self._run([text.lower() for text in inputs] if pooling.lowercase else inputs, pooling.mode, False)
+        prefixes = {None: "", "query": pooling.query_prefix, "document": pooling.document_prefix}
+        require(role in prefixes, f"role must be query or document, got {role!r}")
+        inputs = [(prefixes[role] or pooling.prompt) + text for text in _strings(texts)]
+        inputs = [text.lower() for text in inputs] if pooling.lowercase else inputs
+        vectors = np.zeros((len(inputs), self._pretrained.config.width), np.float32)
+        for at in range(0, len(inputs), CHUNK_TEXTS):
+            pieces = self._pieces(inputs[at : at + CHUNK_TEXTS])
+            vectors[at : at + CHUNK_TEXTS] = self._runner.pooled(pieces, self.max_length, pooling.mode, False)
         if pooling.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
-        """A cross-encoder's ranking of `documents`, best first."""
-        head = self._pretrained.heads.classifier
+    def rerank(self, query: str, documents: Iterable[str], *, windows: bool = False) -> list[Ranked]:
+        """A cross-encoder's ranking of `documents`, best first.
+
+        With `windows`, a long document is not cut off: it gets the best score of its half-overlapping parts.
+        """
         require(
-            head and head.pooling and len(head.labels) == 1,
+            self._head and self._head.pooling and len(self.labels) == 1,
             f"{self._pretrained.name} is no reranker: that needs a sequence classifier with one output, such as "
             "cross-encoder/ms-marco-MiniLM-L6-v2",
         )
-        [query] = _strings([query])
-        scores = self._run([(query, text) for text in _strings(documents)], str(head and head.pooling), True)[:, 0]
+        [query], texts = _strings([query]), _strings(documents)
+        if windows:
+            pieces, owners = self._windows(query, texts)
+        else:
+            pieces, owners = self._pieces([query] * len(texts), texts), list(range(len(texts)))
+        scores = np.full(len(texts), -np.inf)
+        np.maximum.at(scores, np.array(owners, int), self._logits(pieces)[:, 0])
         return [Ranked(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")]
 
-    def _encode(self, inputs: Sequence[Any]) -> list[tokenizers.Encoding]:
-        backend = self._pretrained.tokenizer.backend
+    def predict(self, inputs: str | Iterable[Any]) -> Any:
+        """A `Prediction` for each text or (text, text) pair; from a tagger, a list of `Tagged` words for each.
+
+        A tagger takes a sentence as a list of words, or as a string that is split at spaces and punctuation.
+        A T5 gives its text. One string gives one result, not a list.
+        """
+        name, head = self._pretrained.name, self._head
+        if self._pretrained.config.decoder_layers:
+            return self.generate(inputs)
+        require(head, f"{name} is no classifier or tagger; `jax-mlm train classify init_from={name}` makes one")
+        assert head is not None
+        items = [inputs] if isinstance(inputs, str) else list(inputs)
+        for number, item in enumerate(items):
+            require(
+                isinstance(item, str | Sequence | np.ndarray), f"text {number} is {type(item).__name__}, not a string"
+            )
+        results = self._classify(items, head) if head.pooling else self._tag(items)
+        return results[0] if isinstance(inputs, str) else results
+
+    @contextmanager
+    def counting_cuts(self, monitor: Monitor) -> Iterator[None]:
+        """Reports cut-off texts once, at the end, instead of warning of each chunk."""
+        with warnings.catch_warnings(action="ignore", category=TruncationWarning):
+            yield
+        if self.truncated:
+            monitor.note(f"{self.truncated:,} text(s) were cut off at {self.max_length:,} tokens.")
+
+    def _classify(self, items: list[Any], head: ClassifierConfig) -> list[Prediction]:
+        texts = [_strings(item) for item in items]
+        sizes, wanted = set(map(len, texts)), self._pretrained.texts
+        require(sizes <= {1} or sizes == {2}, "give texts, or (text, text) pairs")
+        advice = "pairs: give a list of (text, text), or --pairs" if wanted == 2 else "single texts, not pairs"
+        require(not wanted or sizes <= {wanted}, f"{self._pretrained.name} was trained on {advice}")
+        logits = self._logits(self._pieces(*zip(*texts, strict=True)) if texts else [])
+        if len(self.labels) == 1:
+            return [Prediction(None, float(score), {}) for score in logits[:, 0]]
+        chances = 1 / (1 + np.exp(-logits)) if self._pretrained.multi_label else _softmax(logits)
+        return [
+            Prediction(self.labels[row.argmax()], float(row.max()), dict(zip(self.labels, row.tolist(), strict=True)))
+            for row in chances
+        ]
+
+    def _tag(self, items: list[Any]) -> list[list[Tagged]]:
+        sentences = [_WORD.findall(_strings(item)[0]) if isinstance(item, str) else _strings(item) for item in items]
+        ids = iter(self._pretrained.tokenizer.encode([word for words in sentences for word in words], words=True))
+        windows = [
+            w for words in sentences for w in word_windows(self._vocabulary, self._limit, [next(ids) for _ in words])
+        ]
+        if not windows:
+            return [[] for _ in sentences]
+        chances = _softmax(self._runner.at_places([w[0] for w in windows], [w[1] for w in windows], self._limit))
+        best = zip(chances.argmax(-1).tolist(), chances.max(-1).tolist(), strict=True)
+        return [
+            [Tagged(word, self.labels[label], score) for word, (label, score) in zip(words, best, strict=False)]
+            for words in sentences
+        ]
+
+    @property
+    def _limit(self) -> int:
         require(self.max_length >= MIN_LENGTH, f"max_length must be at least {MIN_LENGTH}, got {self.max_length}")
-        backend.enable_truncation(self.max_length)
-        try:
-            encodings = backend.encode_batch_fast(inputs)
-        finally:
-            backend.no_truncation()
-        if cut := sum(bool(encoding.overflowing) for encoding in encodings):
+        return self.max_length
+
+    def _ids(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """As transformers does, this takes a "[SEP]" or a sentinel in the text for that token."""
+        encodings = self._pretrained.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def _pieces(self, *columns: Sequence[str]) -> list[Piece]:
+        pieces = [framed(self._vocabulary, self._limit, *ids) for ids in zip(*map(self._ids, columns), strict=True)]
+        if cut := sum(piece.cut for piece in pieces):
             self.truncated += cut
-            message = f"{cut:,} of {len(inputs):,} texts were cut off at {self.max_length:,} tokens"
-            warnings.warn(message, TruncationWarning, stacklevel=4)
-        return encodings
+            message = f"{cut:,} of {len(pieces):,} texts were cut off at {self.max_length:,} tokens"
+            warnings.warn(message, TruncationWarning, stacklevel=3)
+        return pieces
 
-    def _run(self, inputs: Sequence[Any], mode: str, classify: bool) -> np.ndarray:
-        config, pad = self._pretrained.config, self._pretrained.tokenizer.vocabulary.pad
-        out = np.zeros((len(inputs), 1 if classify else config.width), np.float32)
-        budget = BATCH_PLACES.get(jax.default_backend(), 16_384)
-        for start in range(0, len(inputs), CHUNK_TEXTS):
-            batches = pack(self._encode(inputs[start : start + CHUNK_TEXTS]), budget, self.max_length, pad)
-            results = [(texts, self._pooled(self._params, batch, mode, classify)) for texts, batch in batches]
-            for texts, result in results:
-                out[start + np.array(texts)] = np.asarray(result)[: len(texts)]
-        return out
+    def _windows(self, query: str, documents: Sequence[str]) -> tuple[list[Piece], list[int]]:
+        """Pairs of the query with parts of documents, and each one's document."""
+        [asked], pieces, owners = self._ids([query]), [], []
+        room = self._limit - len(framed(self._vocabulary, self._limit, asked[:0], asked[:0]).ids)
+        room -= min(len(asked), room // 2)
+        for owner, ids in enumerate(self._ids(documents)):
+            for start in [*range(0, len(ids) - room, max(room // 2, 1)), max(len(ids) - room, 0)]:
+                pieces.append(framed(self._vocabulary, self._limit, asked, ids[start : start + room]))
+                owners.append(owner)
+        return pieces, owners
 
-    def _pool(self, params: Params, batch: Packed, mode: str, classify: bool) -> jax.Array:
-        module, config = self._blueprint.bind(params), self._pretrained.config
-        # With a single type there is nothing to tell a pair's two texts by.
-        encode = partial(module, types=batch.types) if config.token_types > 1 else module
-        pooled = pool(encode(batch.tokens, batch.owners + 1), jnp.asarray(batch.owners), slots(batch), mode)
-        return module.classifier(pooled) if classify else pooled
+    def _logits(self, pieces: Sequence[Piece]) -> np.ndarray:
+        if not pieces:
+            return np.zeros((0, len(self.labels)), np.float32)
+        return self._runner.pooled(pieces, self.max_length, str(self._head and self._head.pooling), True)
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
 
 
 def _strings(texts: str | Iterable[str]) -> list[str]:

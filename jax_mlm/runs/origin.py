@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from jax_mlm.errors import require
-from jax_mlm.hub.pretrained import Pretrained
+from jax_mlm.hub.pretrained import Pooling, Pretrained
+from jax_mlm.models.heads import ClassifierConfig
 from jax_mlm.models.params import Params, renamed
 from jax_mlm.monitor import Monitor
+from jax_mlm.objectives.registry import TASKS
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.loading import read_model
@@ -35,9 +37,9 @@ def read_origin(config: RunConfig, monitor: Monitor) -> Pretrained:
 
 
 def inherited(origin: Pretrained) -> Raw:
-    """The `model` and `objective` sections that suit `origin`. A run hands on its own objective."""
+    """The `model` and `objective` sections that suit `origin`. A pre-training run hands on its objective."""
     objective: Raw = {"kind": "span_corruption" if origin.config.decoder_layers else "masked"}
-    if (folder := RunFolder(origin.name)).is_run:
+    if (folder := RunFolder(origin.name)).is_run and not folder.config.is_task:
         objective = as_settings(folder.config.objective)
     if origin.generator is not None:
         sizes = {
@@ -52,12 +54,21 @@ def inherited(origin: Pretrained) -> Raw:
     return {"model": as_settings(origin.config), "objective": objective}
 
 
+def with_pooling(settings: Raw, pooling: Pooling | None) -> Raw:
+    """An embedding model that is trained further keeps its pooling and prefixes, unless `settings` name others."""
+    objective = section(settings, "objective")
+    if pooling is None or objective.get("kind") != "embed":
+        return settings
+    prefixes = {name: getattr(pooling, name) or pooling.prompt for name in ("query_prefix", "document_prefix")}
+    return settings | {"objective": {"pooling": pooling.mode} | prefixes | objective}
+
+
 def resolve(settings: Raw, base: Raw) -> RunConfig:
     """The config in which `settings` are laid over the sections from `inherited`."""
     objective = section(settings, "objective")
     if objective.get("kind", base["objective"]["kind"]) == base["objective"]["kind"]:
         objective = base["objective"] | objective
-    causal = {"causal": objective["kind"] == "next_token"}
+    causal = {} if objective["kind"] in TASKS else {"causal": objective["kind"] == "next_token"}
     model = base["model"] | causal | section(settings, "model")
     config = validate(settings | {"model": model, "objective": objective})
     free = OVERRIDABLE + ("max_positions",) * (config.model.positions != "learned")
@@ -79,9 +90,13 @@ def resolve(settings: Raw, base: Raw) -> RunConfig:
     return config
 
 
-def initial_params(origin: Pretrained, shapes: Params, monitor: Monitor) -> Params:
+def initial_params(
+    origin: Pretrained, shapes: Params, monitor: Monitor, head: ClassifierConfig | None = None
+) -> Params:
     """The parameters among `shapes` that `origin` supplies. Whole heads, or a generator, may be new."""
-    params = dict(origin.params)
+    params = dict(origin.params) | ({} if head is None else _classifier_start(origin, head))
+    if head is not None and (earlier := origin.heads.classifier) and not _same_outputs(earlier, head):
+        params = {name: value for name, value in params.items() if not name.startswith("classifier.output.")}
     if any(name.startswith("generator.") for name in shapes):
         params = {name: value for name, value in params.items() if not name.startswith("token_head.")}
         if origin.generator is not None:
@@ -102,3 +117,16 @@ def initial_params(origin: Pretrained, shapes: Params, monitor: Monitor) -> Para
     if unused := sorted({name.partition(".")[0] for name in params.keys() - shapes.keys()}):
         monitor.note(f"In {origin.name}, but not part of this run: {', '.join(unused)}.")
     return {name: params[name] for name in shapes if name in params}
+
+
+def _same_outputs(own: ClassifierConfig, head: ClassifierConfig) -> bool:
+    same_labels = own.labels == head.labels or len(own.labels) == len(head.labels) == 1
+    return same_labels and own.pooling == head.pooling
+
+
+def _classifier_start(origin: Pretrained, head: ClassifierConfig) -> Params:
+    """As in transformers, a new classifier's hidden layer is BERT's pooler or ModernBERT's token transform."""
+    if not head.norm:
+        return origin.spare if head.activation else {}
+    shared = renamed(origin.params, token_head="classifier") if origin.config.table_width == origin.config.width else {}
+    return {name: value for name, value in shared.items() if name != "classifier.bias"}

@@ -7,7 +7,8 @@ import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import pydantic
 import yaml
@@ -20,6 +21,7 @@ from jax_mlm.runs.pace import LENGTH_KEYS
 from jax_mlm.storage import Path, as_path
 
 Raw = dict[str, Any]
+Config = TypeVar("Config")
 Overrides = Mapping[str, Any] | Iterable[str] | None
 
 OBJECTIVES: dict[str, Any] = {cls.kind: cls for cls in typing.get_args(ObjectiveConfig)}
@@ -29,7 +31,7 @@ _ALTERNATIVES = [
     ("train", ("microbatches", "device_tokens")),
     ("optimizer", ("warmup_share", "warmup_steps")),
 ]
-_VALIDATOR = pydantic.TypeAdapter(RunConfig)
+_adapter: Any = cache(pydantic.TypeAdapter)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -40,7 +42,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def read_settings(config: str | os.PathLike | None, overrides: Overrides) -> Raw:
     """The file's settings with the overrides applied, not yet checked."""
-    changes = dict(flattened(overrides)) if isinstance(overrides, Mapping) else _parse_overrides(overrides or ())
+    changes = parse_overrides(overrides)
     name = os.fspath(config or ("continue" if changes.get("init_from") else "modern_tiny"))
     shipped = shipped_configs()
     path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
@@ -92,10 +94,12 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield f"{prefix}{key}", value
 
 
-def _parse_overrides(overrides: Iterable[str]) -> Raw:
+def parse_overrides(overrides: Overrides) -> Raw:
     """Values stay text until their key's type is known, so that a folder may be named 2024 or "no"."""
+    if isinstance(overrides, Mapping):
+        return dict(flattened(overrides))
     changes: Raw = {}
-    for override in [overrides] if isinstance(overrides, str) else overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides or ():
         key, equals, text = override.partition("=")
         require(equals and key, f"{override!r} is not of the form key=value")
         require(key not in changes or not key.startswith("data."), f"{key} is given twice; write a list as [a,b]")
@@ -136,8 +140,13 @@ def validate(settings: Raw) -> RunConfig:
     require(kind in OBJECTIVES, f"objective.kind must be one of {', '.join(OBJECTIVES)}, got {kind!r}")
     if not any(section(settings, "train").get(key) is not None for key in LENGTH_KEYS):
         settings["train"] = section(settings, "train") | {"steps": RunConfig.train.steps}
+    return checked(RunConfig, settings, kind)
+
+
+def checked(cls: type[Config], settings: Raw, kind: str = "masked") -> Config:
+    """Any config class from plain settings. `kind` says which objective's keys are known."""
     try:
-        return _VALIDATOR.validate_python(_normalised(RunConfig, settings, "", kind))
+        return _adapter(cls).validate_python(_normalised(cls, settings, "", kind, cls))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"] if part != kind)
@@ -155,26 +164,28 @@ def known_keys(kind: str, cls: Any = RunConfig, prefix: str = "") -> Iterator[st
         yield from (known_keys(kind, hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else [prefix + name])
 
 
-def _normalised(cls: Any, settings: Raw, prefix: str, kind: str) -> Raw:
+def _normalised(cls: Any, settings: Raw, prefix: str, kind: str, top: Any) -> Raw:
     """Refuses unknown keys, and spells out the shorthands that pydantic does not know."""
     types, result = _types(cls, kind), {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if name not in types:
             key = next(flattened({key: value}), [key])[0]
-            kinds = [other for other in OBJECTIVES if key in known_keys(other)]
+            kinds = [other for other in OBJECTIVES if key in known_keys(other, top)]
             require(not kinds, f"{key} needs objective.kind={' or '.join(kinds)}")
-            known = known_keys(kind, Source, prefix) if cls is Source else known_keys(kind)
+            known = known_keys(kind, Source, prefix) if cls is Source else known_keys(kind, top)
             raise InputError(f"unknown key {key}{_suggestion(key, known)}")
         options = typing.get_args(types[name]) or (types[name],)
         if dataclasses.is_dataclass(types[name]):
-            value = _normalised(types[name], section(settings, name), f"{key}.", kind)
+            value = _normalised(types[name], section(settings, name), f"{key}.", kind, top)
         elif Source in options:
             items = value if isinstance(value, list | tuple) else [] if value is None else [value]
             value = [
-                _normalised(Source, item if isinstance(item, dict) else {"path": item}, f"{key}.", kind)
+                _normalised(Source, item if isinstance(item, dict) else {"path": item}, f"{key}.", kind, top)
                 for item in items
             ]
+        elif tuple[str, ...] in options and isinstance(value, list | tuple):
+            value = list(map(str, value))
         elif str in options and isinstance(value, os.PathLike | int | float):
             value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         elif int in options and isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
@@ -196,4 +207,4 @@ def _suggestion(wrong: str, known: Iterable[str]) -> str:
 
 def as_settings(config: Any) -> Raw:
     """A config, or one section, as plain data with every default."""
-    return pydantic.TypeAdapter(type(config)).dump_python(config, mode="json")
+    return _adapter(type(config)).dump_python(config, mode="json")

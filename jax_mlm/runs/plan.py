@@ -14,7 +14,7 @@ from jax_mlm.data.packing import empty_rows
 from jax_mlm.errors import require
 from jax_mlm.monitor import Hosts, Monitor
 from jax_mlm.objectives.registry import make_objective
-from jax_mlm.runs.job import Job
+from jax_mlm.runs.job import Job, outline
 from jax_mlm.runs.parsing import Raw
 from jax_mlm.tokenizer import train_tokenizer
 from jax_mlm.training.devices import GIB, MEMORY_ADVICE, chip_of
@@ -82,6 +82,7 @@ def lower_step(job: Job, devices: list[Any]) -> tuple[Stepper, Any]:
 
 def plan(settings: Raw, target: str, utilisation: float, monitor: Monitor) -> dict[str, Any]:
     require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
+    require(not outline(settings).is_task, "plan is for pre-training; a task's rows depend on its examples")
     devices, job = target_devices(target), Job(settings, Hosts(), monitor)
     chip, train = chip_of(devices[0]), job.config.train.on(len(devices), job.config.data.length)
     assert chip is not None

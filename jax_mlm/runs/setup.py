@@ -1,17 +1,17 @@
-"""A job on its devices: the compiled step, the state to start from, and the rows of each step."""
+"""A job on its devices: the compiled step, the state to start from, and its feed."""
 
 import jax
-import numpy as np
 
-from jax_mlm.data.packing import row_count
 from jax_mlm.errors import require
+from jax_mlm.objectives.task import Task
+from jax_mlm.runs.feeds import feed_of
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.job import Job
 from jax_mlm.runs.origin import initial_params
 from jax_mlm.training.checkpoints import Progress, read_state
 from jax_mlm.training.kernels import choose_execution
 from jax_mlm.training.optimizers import learning_rate
-from jax_mlm.training.sharding import BatchPlacement, make_mesh
+from jax_mlm.training.sharding import make_mesh
 from jax_mlm.training.step import Stepper, TrainState
 
 
@@ -21,11 +21,8 @@ class Setup:
     def __init__(self, job: Job, folder: RunFolder) -> None:
         self.job, self.folder, config, note = job, folder, job.config, job.monitor.note
         mesh = make_mesh(config.mesh)
-        self.pace = config.train.on(mesh.size, config.data.length)
-        self.placement = BatchPlacement(mesh, self.pace.batch_size, self.pace.microbatches)
-        layout = job.objective.layout
-        self.rows = job.corpus.training_rows(layout, config.seed)
-        self.steps = self.pace.total_steps(layout.length, self.rows.per_epoch)
+        self.feed = feed_of(job, mesh)
+        self.steps = self.feed.steps
         if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
             jax.config.update("jax_compilation_cache_dir", str(job.workshop.root / "compiled"))
         self.execution = choose_execution(
@@ -34,19 +31,13 @@ class Setup:
         self.stepper = Stepper(job.objective, self.execution, config.optimizer, mesh, self.steps)
         self._describe()
         self.state, self.progress = self._resume() if job.resumed else self._begin()
-        self._row_offset = self.progress.rows - self.pace.rows_before(self.progress.step)
+        self.feed.seek(self.progress)
         job.hosts.barrier("read")
         if job.hosts.leads and self.progress.step < self.steps:
             folder.write(config, job.tokenizer, job.record | {"steps": self.steps})
         job.hosts.barrier("written")
         require(folder.is_run, f"run_dir {folder.path} is not shared by all hosts; use a bucket (gs://...)")
         job.hosts.barrier("ready")
-
-    def row_numbers(self, step: int) -> np.ndarray:
-        """This host's `[microbatches, rows]` for `step`; -1 in the microbatches that a ramp has yet to add."""
-        numbers = self._row_offset + self.pace.rows_before(step) + self.placement.local_rows
-        numbers[self.pace.active(step) :] = -1
-        return numbers
 
     def _begin(self) -> tuple[TrainState, Progress]:
         config, origin, monitor = self.job.config, self.job.origin, self.job.monitor
@@ -64,7 +55,10 @@ class Setup:
             )
             monitor.note(f"Branching from step {progress.step:,} of {parent.path}, with its optimizer state.")
             return state, Progress(rows=progress.rows)  # On the same corpus, that avoids a replay.
-        given = {} if origin is None else initial_params(origin, self.stepper.blueprint.shapes, monitor)
+        head = self.job.objective.heads.classifier if isinstance(self.job.objective, Task) else None
+        given = {} if origin is None else initial_params(origin, self.stepper.blueprint.shapes, monitor, head)
+        if origin is None and config.is_task:
+            monitor.note("With no init_from, the weights start at random.")
         shardings = self.stepper.shardings.params
         placed = {
             name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in given.items()
@@ -88,23 +82,14 @@ class Setup:
         return state, progress
 
     def _describe(self) -> None:
-        job, mesh, layout = self.job, self.stepper.mesh, self.rows.layout
+        job, mesh = self.job, self.stepper.mesh
         kind = jax.devices()[0].device_kind
         parameters = self.stepper.blueprint.parameter_count
         job.monitor.note(
             f"Model: {parameters:,} parameters in {self.execution.dtype} on {mesh.size} x {kind} "
-            f"(data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), {self.pace.microbatches} microbatch(es) a step. "
-            f"Run folder: {self.folder.path}"
+            f"(data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), {self.feed.pace.microbatches} microbatch(es) "
+            f"a step. Run folder: {self.folder.path}"
         )
-        rows, corpus = self.pace.rows_before(self.steps), job.corpus.statistics(layout)
-        passes = " and ".join(
-            f"{share * rows / sum(row_count(layout, block.tokens, block.documents) for _, block in blocks):,.2f}"
-            for blocks, share in job.corpus.strands
-        )
-        job.monitor.note(
-            f"Corpus: {corpus['documents']:,} documents, {corpus['tokens']:,} tokens, {corpus['rows']:,} rows "
-            f"({corpus['packing_efficiency']:.1%} full). {self.steps:,} steps take {rows * layout.length:,} tokens: "
-            f"{passes} passes over {'it' if len(job.corpus.strands) == 1 else 'its sources'}."
-        )
-        if corpus["validation"] is None:
-            job.monitor.note("No document is held out, so there is no evaluation; set data.validation to have one.")
+        job.monitor.note(self.feed.describe())
+        if not job.corpus.validation_blocks:
+            job.monitor.note("Nothing is held out, so there is no evaluation; set data.validation to have one.")

@@ -2,27 +2,39 @@
 
 import itertools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from jax_mlm.data.config import Source
+from jax_mlm.data.example_sources import read_examples
 from jax_mlm.data.readers.streams import Tally
-from jax_mlm.data.sources import open_source
+from jax_mlm.data.sources import open_files, open_source
 from jax_mlm.errors import require
 from jax_mlm.monitor import Monitor
 from jax_mlm.storage import as_path
 
 CHUNK = 1024
+_CONLL = re.compile(r"\.(conllu?|iob2?|bio)(\.\w+)?$", re.IGNORECASE)
 
 
-def text_chunks(source: Source, monitor: Monitor) -> Iterator[list[str]]:
-    """One text per record, empty ones too, so that results line up with the file. Blank lines are no records."""
-    opened = open_source(source, monitor, default_unit="line")
+def input_chunks(source: Source, monitor: Monitor, kind: str = "text") -> Iterator[list[Any]]:
+    """One input per record, empty ones too, so that results line up with the file. Blank lines are no records.
 
-    def chunks() -> Iterator[list[str]]:
+    An input is a text. With the `kind` "pairs" it is two, and with "words" it is a list if the file is CoNLL.
+    """
+    if kind == "pairs" or (kind == "words" and _CONLL.search(source.path)):
+        read = partial(read_examples, kind="tag" if kind == "words" else "seq2seq")
+        opened = open_files(source, lambda _: lambda file: (example.texts for example in read(file)))
+    else:
+        opened = open_source(source, monitor, default_unit="line")
+
+    def chunks() -> Iterator[list[Any]]:
         tally, total, count = Tally(), sum(part.size for part in opened.parts), 0
         texts = (text for part in opened.parts for text in part.read(tally))
         while chunk := list(itertools.islice(texts, CHUNK)):
@@ -30,10 +42,8 @@ def text_chunks(source: Source, monitor: Monitor) -> Iterator[list[str]]:
             yield chunk
             count += len(chunk)
         require(count, f"{source.path} has no text")
-        for note in (*opened.notes, *tally.notes):
+        for note in (*opened.notes, *tally.remarks()):
             monitor.note(f"{source.path}: {note}")
-        if tally.broken:
-            monitor.note(f"{source.path}: {tally.broken:,} broken record(s) skipped")
 
     return chunks()
 

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -40,7 +40,10 @@ class CheckpointConfig:
 
 @dataclass
 class Progress:
-    """Where a run stands. `rows` is the data cursor; `skipped` counts non-finite steps."""
+    """Where a run stands. `rows` is the data cursor; `skipped` counts non-finite steps.
+
+    In fine-tuning, `best_step` has the best validation metric so far, `best_score` (negated, if it is a loss).
+    """
 
     step: int = 0
     rows: int = 0
@@ -48,6 +51,8 @@ class Progress:
     flops: float = 0.0
     seconds: float = 0.0
     skipped: int = 0
+    best_step: int | None = None
+    best_score: float | None = None
 
 
 def _named(optimizer: Any) -> Params:
@@ -111,8 +116,14 @@ def _read(
 
 
 def read_params(folder: Path, step: int | None, note: Callable[[str], None]) -> Params:
-    """NumPy parameters of `step`, or of the newest whole checkpoint."""
-    return _read(folder, step, {"params": None}, Hosts(), note)[0]["params"]
+    """NumPy parameters of `step`. By default, of the best step if the run keeps one, or else of the newest."""
+    items, progress = _read(folder, step, {"params": None}, Hosts(), note)
+    if step is None and progress.best_step not in (None, progress.step):
+        try:
+            return read_params(folder, progress.best_step, note)
+        except InputError:
+            note(f"The best step, {progress.best_step}, cannot be read, so step {progress.step} is used.")
+    return items["params"]
 
 
 def read_state(
@@ -126,16 +137,26 @@ def read_state(
     return TrainState(items["params"], jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)), progress
 
 
+@dataclass
+class _Retention:
+    """Orbax's preservation policy: the newest steps, the multiples of `keep_every`, and the best."""
+
+    config: CheckpointConfig
+    best: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps, every = [checkpoint.step for checkpoint in checkpoints], self.config.keep_every
+        kept = {*sorted(steps)[-self.config.keep :], self.best}
+        return [step in kept or bool(every and step % every == 0) for step in steps]
+
+
 class CheckpointWriter:
     """Saves in the background. Steps after `resumed` were found damaged, and make way."""
 
     def __init__(self, folder: Path, config: CheckpointConfig, resumed: int) -> None:
-        self.folder = folder
+        self.folder, self._retention = folder, _Retention(config)
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=config.keep,
-            keep_period=config.keep_every,
-            cleanup_tmp_directories=True,
-            lightweight_initialize=True,
+            preservation_policy=self._retention, cleanup_tmp_directories=True, lightweight_initialize=True
         )
         self._manager = ocp.CheckpointManager(folder, options=options)
         for step in self._manager.all_steps():
@@ -149,6 +170,7 @@ class CheckpointWriter:
             raise TrainingError(
                 f"The state at step {progress.step} is not finite and was not saved: lower optimizer.learning_rate"
             )
+        self._retention.best = progress.best_step
         record = {"progress": asdict(progress), "checksums": jax.tree.map(int, checksums)}
         args = {item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items()}
         self._guarded(

@@ -10,10 +10,9 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.batch import Batch
+from jax_mlm.batch import AXES, Batch
 from jax_mlm.errors import require, require_at_least
 
-AXES = ("data", "fsdp")
 BATCH_SPEC = PartitionSpec(None, AXES)  # [microbatches, rows, ...]
 
 

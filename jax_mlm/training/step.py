@@ -3,6 +3,9 @@
 Each device runs its own rows through all microbatches with no communication, so weights are gathered once
 a step and gradients are reduced once. Each term's weights are totalled over the global batch first, which
 makes the sum of the devices' and microbatches' gradients exactly the full batch's.
+
+A contrastive loss does not split by rows. There a first pass keeps only each microbatch's vectors, the loss gives
+their gradient, and a second pass with the same keys carries it back to the parameters.
 """
 
 from collections.abc import Callable
@@ -14,12 +17,13 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.batch import Batch, fold, row_keys
+from jax_mlm.batch import AXES, Batch, fold, row_keys
 from jax_mlm.models.config import Execution
 from jax_mlm.models.params import Blueprint, Params
 from jax_mlm.objectives.base import Arrays, Objective
+from jax_mlm.objectives.task import Contrastive
 from jax_mlm.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
-from jax_mlm.training.sharding import AXES, BATCH_SPEC, sharded_axis, state_shardings, state_specs
+from jax_mlm.training.sharding import BATCH_SPEC, sharded_axis, state_shardings, state_specs
 
 REPLICATED = PartitionSpec()
 # Streams of the run's seed. Evaluation ignores the seed, so that every run is scored on the same masks.
@@ -91,24 +95,47 @@ class Stepper:
         self, shards: Params, batch: Batch, seed: jax.Array, progress: jax.Array, active: jax.Array
     ) -> tuple[Params, Arrays]:
         prepared, counts = self._prepare(batch, jax.random.fold_in(jax.random.key(seed), ROW_STREAM), progress)
+        params, objective = self._gather(shards), self.objective
 
-        def loss(params: Params, microbatch: tuple) -> tuple[Any, Arrays]:
-            totals = self._forward(params, microbatch, training=True)
-            terms = self.objective.coefficients.items()
+        def weighted(totals: Arrays) -> tuple[Any, Arrays]:
+            terms = objective.coefficients.items()
             return sum(c * totals[f"loss/{t}"] / jnp.maximum(counts[f"weight/{t}"], 1) for t, c in terms), totals
 
-        gradient = partial(jax.grad(loss, has_aux=True), self._gather(shards))
-        grads, totals = _accumulate(gradient, prepared, active)
+        if isinstance(objective, Contrastive) and len(batch["index"]) > 1:
+
+            def represent(params: Params, microbatch: tuple) -> jax.Array:
+                return objective.represent(self.blueprint.bind(params), *microbatch)
+
+            vectors = jax.lax.map(partial(represent, params), prepared)
+            pulls, totals = jax.grad(lambda x: weighted(_named(*objective.contrast(x, prepared[0]))), has_aux=True)(
+                vectors
+            )
+            pulled = jax.grad(lambda params, part: jnp.vdot(represent(params, part[0]), part[1]))
+            grads = _accumulate(partial(pulled, params), (prepared, pulls), active)
+        else:
+            gradient = jax.grad(lambda params, part: weighted(self._forward(params, part, True)), has_aux=True)
+            grads, totals = _accumulate(partial(gradient, params), prepared, active)
         return self._scatter(grads), jax.lax.psum(totals, AXES) | counts
 
-    def _evaluate(self, shards: Params, batch: Batch, surprisal: jax.Array) -> Arrays:
-        """The statistics without dropout, and the "text_labels" totalled under `surprisal [vocabulary]`."""
+    def _evaluate(self, shards: Params, batch: Batch, surprisal: jax.Array | None) -> Arrays:
+        """The statistics without dropout, and the "text_labels" totalled under `surprisal [vocabulary]`.
+
+        A statistic named "predictions" is not summed, but comes back `[microbatches, rows, ...]`.
+        """
         prepared, counts = self._prepare(batch, jax.random.key(EVALUATION_SEED), None)
-        forward = partial(self._forward, self._gather(shards), training=False)
-        totals = _accumulate(forward, prepared, len(batch["index"]))
-        labels = prepared[0]["text_labels"]
-        totals["unigram_loss"] = jnp.where(labels >= 0, surprisal[jnp.maximum(labels, 0)], 0).sum()
-        totals["unigram_tokens"] = (labels >= 0).sum()
+        params, objective, inputs = self._gather(shards), self.objective, prepared[0]
+        if isinstance(objective, Contrastive):
+            vectors = jax.lax.map(lambda part: objective.represent(self.blueprint.bind(params), part, None), inputs)
+            totals = _named(*objective.contrast(vectors, inputs))
+        else:
+            each = jax.lax.map(partial(self._forward, params, training=False), prepared)
+            if "predictions" in each:
+                counts["predictions"] = jax.lax.all_gather(each.pop("predictions"), AXES, axis=1, tiled=True)
+            totals = {name: values.sum(0) for name, values in each.items()}
+        if surprisal is not None:
+            labels = inputs["text_labels"]
+            totals["unigram_loss"] = jnp.where(labels >= 0, surprisal[jnp.maximum(labels, 0)], 0).sum()
+            totals["unigram_tokens"] = (labels >= 0).sum()
         return jax.lax.psum(totals, AXES) | counts
 
     def _prepare(self, batch: Batch, key: jax.Array, progress: jax.Array | None) -> tuple[tuple, Arrays]:
@@ -125,8 +152,7 @@ class Stepper:
 
     def _forward(self, params: Params, microbatch: tuple, training: bool) -> Arrays:
         inputs, keys = microbatch
-        losses, statistics = self.objective.losses(self.blueprint.bind(params), inputs, keys, training)
-        return statistics | {f"loss/{term}": total for term, total in losses.items()}
+        return _named(*self.objective.losses(self.blueprint.bind(params), inputs, keys, training))
 
     def _gather(self, shards: Params) -> Params:
         def gather(name: str) -> jax.Array:
@@ -143,6 +169,10 @@ class Stepper:
             return jax.lax.psum(jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True), "data")
 
         return grads if self.mesh.size == 1 else jax.tree.map(scatter, grads)  # XLA would keep the copies.
+
+
+def _named(losses: Arrays, statistics: Arrays) -> Arrays:
+    return statistics | {f"loss/{term}": total for term, total in losses.items()}
 
 
 def _accumulate(function: Callable[[Any], Any], microbatches: Any, active: Any) -> Any:

@@ -97,7 +97,7 @@ def test_a_row_depends_on_its_number_and_the_seed_alone():
 def test_step_1_000_000_reads_no_earlier_data():
     reads = []
     rows = ShuffledRows(shelf([[5000]] * 1000, reads=reads), FRAMED, (0,), 4)
-    with batches(rows, range(1_000_000, 1_000_001), lambda step: 8 * step + np.arange(8)[None]) as stream:
+    with batches(range(1_000_000, 1_000_001), lambda step: assemble(rows, 8 * step + np.arange(8)[None])) as stream:
         assert next(stream)["index"][0, 0].tolist() == [0, 8_000_000]
     assert len(reads) <= 8  # This window and the next.
 

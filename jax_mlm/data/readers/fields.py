@@ -11,21 +11,21 @@ from jax_mlm.errors import InputError, require
 
 TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")
 SAMPLE_RECORDS = 200
-_METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source)$")
+METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source)$")
 SURROGATE = re.compile("[\ud800-\udfff]")
-_MISSING = object()
+MISSING = object()
 
 
 def texts_of(file: File, records: Iterator[tuple[int, Any]], unit: str = "line") -> Iterator[str]:
     """Each record's text; "" where it is null. A record that is a string is its own text."""
     sample = list(islice(records, SAMPLE_RECORDS))
     objects = [record for _, record in sample if isinstance(record, dict)]
-    name = _choose(file, objects) if objects else str(file.options.field or "text")
+    name = _choose(file, objects) if objects else (*file.options.field_names, "text")[0]
     for number, record in chain(sample, records):
-        text = _lookup(record, name) if isinstance(record, dict) else record
+        text = lookup(record, name) if isinstance(record, dict) else record
         if isinstance(text, bytes):
             text = text.decode("utf-8", "surrogateescape")
-        if text is _MISSING:
+        if text is MISSING:
             file.broken(number, f"no field {name!r}, only {list(record)}", unit)
         elif not isinstance(text, str | None):
             file.broken(number, f"the text is {type(text).__name__}, not a string", unit)
@@ -35,30 +35,35 @@ def texts_of(file: File, records: Iterator[tuple[int, Any]], unit: str = "line")
             yield text or ""
 
 
-def _lookup(record: Any, name: str) -> Any:
+def lookup(record: Any, name: str) -> Any:
     """A field by its name in any case; dots reach into nested objects."""
     if not isinstance(record, dict):
-        return None if record is None else _MISSING
+        return None if record is None else MISSING
     if name in record:
         return record[name]
     folded, name = {key.strip().casefold(): value for key, value in record.items()}, name.casefold()
     head, _, rest = name.partition(".")
     if name in folded or not rest:
-        return folded.get(name, _MISSING)
-    return _lookup(folded[head], rest) if head in folded else _MISSING
+        return folded.get(name, MISSING)
+    return lookup(folded[head], rest) if head in folded else MISSING
+
+
+def named_field(file: File, records: list[dict[str, Any]], name: str) -> str:
+    """The field that the user named, or numbered from 1."""
+    names = list(dict.fromkeys(key for record in records for key in record))
+    if any(lookup(record, name) is not MISSING for record in records):
+        return next((key for key in names if name not in names and key.strip().casefold() == name.casefold()), name)
+    require(
+        name.isdigit() and 1 <= int(name) <= len(names), f"{file.path} has no field {name!r}; its fields are {names}"
+    )
+    return names[int(name) - 1]
 
 
 def _choose(file: File, records: list[dict[str, Any]]) -> str:
     names = list(dict.fromkeys(name for record in records for name in record))
-    named = file.options.field
-    if named is not None:
-        if any(_lookup(record, str(named)) is not _MISSING for record in records):
-            return str(named)
-        require(
-            str(named).isdigit() and 1 <= int(named) <= len(names),
-            f"{file.path} has no field {named!r}; its fields are {names}",
-        )
-        return names[int(named) - 1]
+    if named := file.options.field_names:
+        require(len(named) == 1, f"data.field names {len(named)} fields, and this reads one text a record")
+        return named_field(file, records, named[0])
 
     def holds_text(name: str) -> bool:
         values = [record.get(name) for record in records]
@@ -69,7 +74,7 @@ def _choose(file: File, records: list[dict[str, Any]]) -> str:
     candidates = (
         [name for name in usual if name.strip().casefold() == "text"]
         or usual
-        or [name for name in names if not nested and holds_text(name) and not _METADATA.search(name.casefold())]
+        or [name for name in names if not nested and holds_text(name) and not METADATA.search(name.casefold())]
     )
     if len({name.strip().casefold() for name in candidates}) != 1:
         raise InputError(f"{file.path}: which of the fields {names} holds the text? Name it with field=NAME")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from fsspec.utils import glob_translate
@@ -60,18 +60,31 @@ def _without_notices(files: list[Path], root: Path, any_extension: bool) -> tupl
     return kept, left_out
 
 
-def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
-    """One string per record, empty ones too. `default_unit` is for plain text whose options name none."""
+def format_of(file: File) -> str:
     kind = file.options.format or _format_by_name(file.path)
     if kind in (None, "text") and not file.options.format and not file.options.documents:
-        kind = _format_by_content(file.preview())
-    if kind in ("jsonl", "json"):
-        return texts_of(file, json_records(file, by_line=kind == "jsonl"))
-    if kind in ("csv", "tsv"):
-        wanted = TEXT_NAMES if file.options.field is None else [str(file.options.field).casefold()]
-        return texts_of(file, table_records(file, kind == "tsv", wanted))
-    if kind == "parquet":
-        return texts_of(file, _parquet_records(file), "row")
+        return _format_by_content(file.preview())
+    return kind or "text"
+
+
+def read_records(
+    file: File, form: str, wanted: Collection[str], only: str | None = None
+) -> tuple[Iterator[tuple[int, Any]], str]:
+    """Numbered records, and what the numbers count.
+
+    A table's header is known by the lower-case names `wanted`. If there is a column `only`, no other need be read.
+    """
+    if form == "parquet":
+        return _parquet_records(file, only), "row"
+    tabular = form in ("csv", "tsv")
+    return table_records(file, form == "tsv", wanted) if tabular else json_records(file, form == "jsonl"), "line"
+
+
+def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
+    """One string per record, empty ones too. `default_unit` is for plain text whose options name none."""
+    named = [name.casefold() for name in file.options.field_names]
+    if (form := format_of(file)) != "text":
+        return texts_of(file, *read_records(file, form, named or TEXT_NAMES, (*named, "text")[0]))
     require(
         file.options.field is None or file.options.format or file.options.documents,
         f"{file.path} is read as plain text, which has no field {file.options.field!r}; set format (csv, json, ...)",
@@ -91,7 +104,7 @@ def _format_by_content(file: File) -> str:
         return "text"
 
 
-def _parquet_records(file: File) -> Iterator[tuple[int, Any]]:
+def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
@@ -100,8 +113,7 @@ def _parquet_records(file: File) -> Iterator[tuple[int, Any]]:
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             # Other columns may be large (images, embeddings), so they stay unread where the text is known.
-            wanted = str(file.options.field or "text").casefold()
-            columns = [name for name in table.schema_arrow.names if name.casefold() == wanted] or None
+            columns = [name for name in table.schema_arrow.names if name.casefold() == only] or None
             for batch in table.iter_batches(batch_size=256, columns=columns):
                 yield from enumerate(batch.to_pylist(), number + 1)
                 number += len(batch)

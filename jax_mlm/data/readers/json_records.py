@@ -62,7 +62,7 @@ def _unwrapped(file: File, value: Any) -> list[Any]:
     """The records of {"version": 1, "data": [{...}, ...]}, which would otherwise pass for one record."""
     if not isinstance(value, dict):
         return [value]
-    wanted = [file.options.field.casefold().partition(".")[0]] if file.options.field else TEXT_NAMES
+    wanted = [name.casefold().partition(".")[0] for name in file.options.field_names] or TEXT_NAMES
     if any(name.casefold() in wanted and not isinstance(item, list) for name, item in value.items()):
         return [value]
     lists = [name for name, item in value.items() if isinstance(item, list) and item]

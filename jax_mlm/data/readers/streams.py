@@ -54,6 +54,10 @@ class Tally:
     broken: int = 0
     bytes_read: int = 0
 
+    def remarks(self) -> list[str]:
+        skipped = {"empty": self.empty, "broken": self.broken}
+        return [*self.notes, *(f"{count:,} {kind} record(s) skipped" for kind, count in skipped.items() if count)]
+
 
 @dataclass
 class File:

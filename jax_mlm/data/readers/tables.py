@@ -127,7 +127,10 @@ def _header(rows: list[Row], wanted: Collection[str]) -> tuple[int, list[str], i
         filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
         wide = Counter(filled).most_common(1)[0][0] > 1
         row = next(row for row, count in zip(rows, filled, strict=True) if count > 1 or not wide)
-        if not all(_NAME.fullmatch(cell.strip()) for cell in row[1] if cell.strip()):
+        # A cell that comes again in its column is a value, such as a label, unless the whole header does.
+        others = [cells for _, cells in rows if cells != row[1]]
+        again = any(a == b != "" for cells in others for a, b in zip(row[1], cells, strict=False))
+        if again or not all(_NAME.fullmatch(cell.strip()) for cell in row[1] if cell.strip()):
             row = None
     return (0, [], 1) if row is None else (row[0], _names(row[1]), row[0])
 

@@ -1,0 +1,151 @@
+"""A source of fine-tuning examples: labelled texts, tagged sentences, or queries with their documents."""
+
+import random
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+from jax_mlm.data.config import BUILTIN, Source
+from jax_mlm.data.readers.beir import Beir, read_run
+from jax_mlm.data.readers.columns import USUAL_NAMES, examples_of, tagged_of
+from jax_mlm.data.readers.conll import conll_sentences
+from jax_mlm.data.readers.files import find_files, format_of, read_records
+from jax_mlm.data.readers.streams import File, Tally
+from jax_mlm.data.sources import OpenSource, Part, open_files
+from jax_mlm.errors import require
+from jax_mlm.examples import Example
+from jax_mlm.storage import Path, digest, stamp
+
+MINING_DEPTH = 30  # Negatives are drawn from this many of the best-ranked documents, or from twice their number.
+Rankings = dict[str, list[str]]
+Search = Callable[[Mapping[str, str], Iterable[tuple[str, str]], int], Rankings]
+# By task: how many text fields an example has, and whether it has a label (None: it may).
+SHAPES: dict[str, tuple[range, bool | None]] = {
+    "classify": (range(1, 3), True),
+    "similarity": (range(2, 3), True),
+    "embed": (range(2, 1000), None),
+    "rerank": (range(2, 1000), None),
+    "seq2seq": (range(2, 3), False),
+}
+
+
+@dataclass(frozen=True)
+class Mining:
+    """Where `count` hard negatives a query come from: a TREC run, or a search. `identity` names that origin."""
+
+    origin: Path | Search
+    identity: object
+    count: int
+
+
+def read_examples(file: File, kind: str) -> Iterator[Example]:
+    form = format_of(file)
+    if kind == "tag":
+        structured = form in ("json", "jsonl", "parquet")
+        return tagged_of(file, *read_records(file, form, ())) if structured else conll_sentences(file)
+    named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
+    records = read_records(file, "tsv" if form == "text" else form, [*named, *USUAL_NAMES])
+    return examples_of(file, *records, *SHAPES[kind])
+
+
+def open_examples(
+    source: Source, kind: str, splits: tuple[str, ...], mining: Mining | None = None, prefixes: tuple[str, ...] = ()
+) -> OpenSource:
+    """Lists a source without reading it.
+
+    Args:
+        splits: those to look for in a BEIR folder.
+        prefixes: put before an example's first text, and before its others.
+    """
+    require(source.path != BUILTIN, "fine-tuning needs examples: set data.train")
+    if beir := Beir.find(source.path, source, splits):
+        require(kind in ("embed", "rerank"), f"{source.path} is a BEIR folder, which suits only embed and rerank")
+        stamps = [stamp(file) for file in beir.files]
+        size, identity = sum(size for size, _ in stamps), [str(beir.qrels), stamps, source.encoding, source.skip_broken]
+        parts, notes = [Part(size, partial(_judged_pairs, beir, mining))], [f"BEIR, judged by {beir.qrels.name}"]
+        opened = OpenSource(source.path, parts, digest(identity), f"{size:,} bytes", notes)
+    else:
+        _check_one_split(source.path)
+        opened = open_files(source, lambda _: partial(read_examples, kind=kind), any_extension=kind == "tag")
+        if mining:
+            require(callable(mining.origin), "a TREC run names documents by id, so it needs a BEIR folder")
+            whole = Part(sum(part.size for part in opened.parts), partial(_mined_pairs, opened.parts, mining))
+            opened = replace(opened, parts=[whole])
+    parts = [Part(part.size, partial(_finished, source.path, part, kind, prefixes)) for part in opened.parts]
+    mined = None if mining is None else [mining.identity, mining.count]
+    return replace(opened, parts=parts, fingerprint=digest([opened.fingerprint, kind, mined, prefixes]))
+
+
+def _check_one_split(path: str) -> None:
+    files = find_files(path, any_extension=True)[0]
+    training, others = (
+        [file.name for file in files if re.search(pattern, file.name.lower())]
+        for pattern in (r"train(ing)?(?![a-z])", r"(?<![a-z])(dev|test|valid|validation)(?![a-z])")
+    )
+    if others := [name for name in others if name not in training]:
+        require(not training, f"{path} holds both {training[:1]} and {others[:1]}: name the files of one split")
+
+
+def _finished(name: str, part: Part, kind: str, prefixes: tuple[str, ...], tally: Tally) -> Iterator[Example]:
+    for texts, labels in part.read(tally):
+        if kind == "embed" and labels:
+            require(
+                labels[0] in ("0", "1", "false", "true"),
+                f"{name}: embed learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}",
+            )
+            if labels[0] in ("0", "false"):
+                tally.notes["pairs labelled 0 left out"] = 1
+                continue
+            labels = ()
+        if not texts or (kind != "tag" and not all(map(str.strip, texts))):
+            tally.empty += 1
+        elif prefixes:
+            yield Example([prefixes[bool(n)] + text for n, text in enumerate(texts)], labels)
+        else:
+            yield Example(texts, labels)
+
+
+def _judged_pairs(beir: Beir, mining: Mining | None, tally: Tally) -> Iterator[Example]:
+    beir = beir.counted_in(tally)
+    relevant = {query: [key for key, grade in judged.items() if grade > 0] for query, judged in beir.grades.items()}
+    ranked = _ranked(mining, beir.queries, beir.documents(), relevant)
+    pairs = [(query, key) for query, keys in relevant.items() for key in keys]
+    chosen = [(query, [key, *_negatives(mining, ranked, relevant, query, key)]) for query, key in pairs]
+    texts = beir.texts({key for _, keys in chosen for key in keys})
+    for query, (positive, *others) in chosen:
+        known = {texts[key] for key in relevant[query]} | {""}  # A copy of a positive is no negative.
+        yield Example([beir.queries[query], texts[positive], *(texts[k] for k in others if texts[k] not in known)])
+
+
+def _mined_pairs(parts: list[Part], mining: Mining, tally: Tally) -> Iterator[Example]:
+    """Adds negatives from among the source's other documents. A text is its own id."""
+    examples, relevant = [example for part in parts for example in part.read(tally)], defaultdict(list)
+    require(not any(example.labels for example in examples), "negatives are mined for pairs without labels")
+    for (query, positive, *_), _ in examples:
+        relevant[query].append(positive)
+    documents = dict.fromkeys(text for example in examples for text in example.texts[1:] if text.strip())
+    ranked = _ranked(mining, {query: query for query in relevant}, zip(documents, documents, strict=True), relevant)
+    for texts, _ in examples:
+        mined = _negatives(mining, ranked, relevant, texts[0], texts[1])
+        yield Example([texts[0], *dict.fromkeys(chain(texts[1:], mined))])
+
+
+def _ranked(
+    mining: Mining | None, queries: Mapping[str, str], documents: Iterable[tuple[str, str]], relevant: Rankings
+) -> Rankings:
+    if mining is None:
+        return {}
+    depth = max(MINING_DEPTH, 2 * mining.count) + min(max(map(len, relevant.values()), default=0), MINING_DEPTH)
+    origin = mining.origin
+    return origin(queries, documents, depth) if callable(origin) else read_run(origin, queries, depth)
+
+
+def _negatives(mining: Mining | None, ranked: Rankings, relevant: Rankings, query: str, positive: str) -> list[str]:
+    if mining is None:
+        return []
+    pool = [key for key in ranked.get(query, ()) if key not in relevant[query]][: max(MINING_DEPTH, 2 * mining.count)]
+    draws = random.Random(f"{query} {positive}")
+    return sorted(pool, key=lambda _: draws.random())[: mining.count]

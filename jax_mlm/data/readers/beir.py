@@ -1,0 +1,112 @@
+"""Retrieval sets in BEIR's layout, and rankings in TREC's run format."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from jax_mlm.data.config import ReadOptions
+from jax_mlm.data.readers.json_records import json_records
+from jax_mlm.data.readers.streams import File, Tally
+from jax_mlm.data.readers.tables import is_number, table_records
+from jax_mlm.errors import InputError, require
+from jax_mlm.storage import Path, as_path
+
+
+@dataclass(frozen=True)
+class Beir:
+    """A folder with `corpus.jsonl`, `queries.jsonl` and `qrels/SPLIT.tsv`, and one of its splits."""
+
+    qrels: Path
+    options: ReadOptions
+    tally: Tally
+
+    @classmethod
+    def find(cls, name: str, options: ReadOptions, splits: tuple[str, ...]) -> "Beir | None":
+        """From FOLDER, FOLDER@SPLIT or a qrels file. The first of `splits` that exists is the default."""
+        path = as_path(name)
+        if path.parent.name == "qrels" and path.is_file():
+            return cls(path, options, Tally())
+        if not path.exists() and "@" in path.name:
+            stem, _, split = path.name.rpartition("@")
+            path, splits = path.with_name(stem), (split,)
+        if not path.is_dir() or not (path / "qrels").is_dir():
+            return None
+        known = {file.name.partition(".")[0]: file for file in sorted((path / "qrels").iterdir())}
+        split = next((split for split in splits if split in known), "")
+        require(split, f"{path} has no qrels for {' or '.join(splits)}; write {path}@SPLIT with one of {list(known)}")
+        return cls(known[split], options, Tally())
+
+    @cached_property
+    def files(self) -> list[Path]:
+        folder, files = self.qrels.parent.parent, [self.qrels]
+        for stem in ("queries", "corpus"):
+            found = sorted(file for file in folder.iterdir() if file.name.startswith(f"{stem}.jsonl"))
+            require(found, f"{folder} has qrels but no {stem}.jsonl")
+            files.append(found[0])
+        return files
+
+    @cached_property
+    def grades(self) -> dict[str, dict[str, float]]:
+        """Each query's judged documents."""
+        file, grades = File(self.qrels, self.options, self.tally), defaultdict[str, dict[str, float]](dict)
+        for number, record in table_records(file, True, ("query-id", "corpus-id", "score")):
+            cells = [cell.strip() for cell in record.values() if cell.strip()]
+            cells = cells[0].split() if len(cells) == 1 else cells
+            try:
+                query, document, grade = cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC's have 4.
+                grades[query][document] = float(grade)
+            except ValueError:
+                file.broken(number, "expected a query's id, a document's id and a grade")
+        require(grades, f"{self.qrels} judges nothing")
+        return dict(grades)
+
+    @cached_property
+    def queries(self) -> dict[str, str]:
+        """The judged queries' texts."""
+        return self._select(self.files[1], self.grades, "query")
+
+    def documents(self) -> Iterator[tuple[str, str]]:
+        """(id, title and text), streamed."""
+        return self._texts(self.files[2])
+
+    def texts(self, ids: Collection[str]) -> dict[str, str]:
+        return self._select(self.files[2], ids, "document")
+
+    def counted_in(self, tally: Tally) -> "Beir":
+        return replace(self, tally=tally)
+
+    def _select(self, path: Path, ids: Collection[str], what: str) -> dict[str, str]:
+        found = {key: text for key, text in self._texts(path) if key in ids}
+        if missing := [key for key in ids if key not in found]:
+            raise InputError(f"{path} lacks {len(missing):,} {what} id(s) that are asked for, such as {missing[0]!r}")
+        return found
+
+    def _texts(self, path: Path) -> Iterator[tuple[str, str]]:
+        file = File(path, self.options, self.tally)
+        for number, record in json_records(file, by_line=True):
+            record = record if isinstance(record, dict) else {}
+            key, parts = record.get("_id", record.get("id")), [record.get(name) or "" for name in ("title", "text")]
+            if key is None or "text" not in record or not all(isinstance(part, str) for part in parts):
+                file.broken(number, 'a record needs "_id" and "text"')
+            else:
+                yield str(key), " ".join(parts).strip()
+
+
+def read_run(path: Path, queries: Collection[str], depth: int) -> dict[str, list[str]]:
+    """The best `depth` documents of each of `queries`, from lines of `query Q0 document rank score name`."""
+    file, scored = File(path, ReadOptions(), Tally()), defaultdict[str, list[tuple[float, str]]](list)
+    for number, line in file.lines():
+        if not (cells := line.split()):
+            continue
+        require(
+            len(cells) == 6 and is_number(cells[4]) and "," not in cells[4],
+            f"{path}, line {number}: a TREC run has lines of `query Q0 document rank score name`",
+        )
+        if cells[0] in queries:
+            best = scored[cells[0]]
+            best.append((-float(cells[4]), cells[2]))
+            if len(best) > 2 * depth:
+                best[:] = sorted(best)[:depth]
+    require(scored, f"{path} ranks none of these queries, whose ids are like {next(iter(queries))!r}")
+    return {query: [document for _, document in sorted(best)[:depth]] for query, best in scored.items()}

@@ -1,0 +1,71 @@
+"""Running an encoder over texts of any lengths, packed into a few fixed shapes."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jax_mlm.batch import Batch
+from jax_mlm.examples import Piece, Pile, slot_order, token_places
+from jax_mlm.models.params import Blueprint, Params
+
+SHORTEST_ROW = 64
+MOST_SLOTS, PLACES_PER_SLOT = 32, 4
+BATCH_PLACES = {"cpu": 1024}  # Elsewhere 16,384.
+
+
+def bucket(length: int, limit: int | None = None) -> int:
+    """The power of two that holds `length`, but no more than `limit`."""
+    size = max(SHORTEST_ROW, 1 << (length - 1).bit_length())
+    return size if limit is None else min(size, limit)
+
+
+class Runner:
+    def __init__(self, blueprint: Blueprint, params: Params, pad: int) -> None:
+        self._params, self._pad = params, pad
+
+        def run(params: Params, batch: Batch, pooling: str | None, classify: bool) -> jax.Array:
+            module = blueprint.bind(params)
+            states = module.pooled(batch, pooling) if pooling else module(batch["tokens"], batch["segments"])
+            return module.classifier(states) if classify else states
+
+        self._run = jax.jit(run, static_argnames=("pooling", "classify"))
+
+    def pooled(self, pieces: Sequence[Piece], limit: int, pooling: str, classify: bool) -> np.ndarray:
+        """`[len(pieces), size]`: each piece's vector, or the classifier's logits for it."""
+        outputs = [
+            (np.sort(batch["piece"][batch["piece"] >= 0]), _flat(result)[slot_order(batch)])
+            for batch, result in self._results(pieces, limit, pooling, classify)
+        ]
+        numbers, values = map(np.concatenate, zip(*outputs, strict=True))
+        return values[np.argsort(numbers)]
+
+    def at_places(self, pieces: Sequence[Piece], places: Sequence[np.ndarray], limit: int) -> np.ndarray:
+        """`[places of all pieces, labels]`: a tagger's logits."""
+        found: dict[int, np.ndarray] = {}
+        for batch, result in self._results(pieces, limit, None, True):
+            numbers = np.sort(batch["piece"][batch["piece"] >= 0])
+            own = [places[number] for number in numbers]
+            logits = _flat(result)[token_places(batch, own)]
+            found.update(zip(numbers, np.split(logits, np.cumsum(list(map(len, own)))[:-1]), strict=True))
+        return np.concatenate([found[number] for number in range(len(pieces))])
+
+    def _results(
+        self, pieces: Sequence[Piece], limit: int, pooling: str | None, classify: bool
+    ) -> Iterator[tuple[Batch, jax.Array]]:
+        """The longest piece left sets a batch's length. The next batch is packed while one runs."""
+        pile, budget, running = Pile(pieces), BATCH_PLACES.get(jax.default_backend(), 16_384), None
+        few = sum(pile.lengths) <= budget // 4
+        while pile.lengths:
+            length = bucket(pile.lengths[-1], limit)
+            slots = min(length // PLACES_PER_SLOT, MOST_SLOTS)
+            batch = pile.pack(length, slots, self._pad, rows=1 if few else max(budget // length, 1))
+            previous, running = running, (batch, self._run(self._params, batch, pooling, classify))
+            if previous:
+                yield previous
+        if running:
+            yield running
+
+
+def _flat(result: jax.Array) -> np.ndarray:
+    return np.asarray(result).reshape(-1, result.shape[-1])

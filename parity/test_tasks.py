@@ -1,0 +1,129 @@
+"""Fine-tuned models in transformers and sentence-transformers, and our metrics against the field's libraries."""
+
+import numpy as np
+import pytest
+import pytrec_eval
+import sentence_transformers as st
+import torch
+import transformers as hf
+from seqeval import metrics as seqeval
+from sklearn import metrics as sklearn
+
+from helpers import sentences, settings, tuning, write_tasks
+from jax_mlm import load, train
+from jax_mlm.cli.main import main
+from jax_mlm.scoring import class_metrics, ranking_metrics, tag_metrics
+
+TEXTS = [*sentences(3), "Unknown wörds, " * 30]
+BERT = "google/bert_uncased_L-2_H-128_A-2"
+
+
+@pytest.fixture(scope="module")
+def modern(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("modern")
+    (folder / "text.txt").write_text("\n".join(sentences(100)))
+    return train(None, settings(folder / "text.txt", folder / "run", train__steps=2, data__holdout=0))
+
+
+@pytest.fixture(params=["bert", "modern"])
+def tuned(request, tmp_path):
+    def tune(task, **changes):
+        origin = BERT if request.param == "bert" else request.getfixturevalue("modern")
+        brief = {"train__steps": 2, "optimizer__learning_rate": 1e-3, "data__validation": None, "data__holdout": 0}
+        run = train(task, tuning(origin, write_tasks(tmp_path)[task], tmp_path / "run", **brief, **changes))
+        assert main(["export", run.folder, str(tmp_path / "out")]) == 0
+        return load(run), str(tmp_path / "out")
+
+    return tune
+
+
+def their_chances(cls, folder, *inputs, **options):
+    model, report = cls.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    encoded = hf.AutoTokenizer.from_pretrained(folder)(*inputs, return_tensors="pt", **options)
+    return model.config.id2label, encoded, model(**encoded).logits.softmax(-1).detach().numpy()
+
+
+@pytest.mark.filterwarnings("ignore:.*cut off")
+def test_transformers_classifies_alike(tuned):
+    ours, folder = tuned("classify")
+    names, _, expected = their_chances(
+        hf.AutoModelForSequenceClassification, folder, TEXTS, padding=True, truncation=True
+    )
+    assert names == {0: "pet", 1: "wild <b>"}
+    np.testing.assert_allclose([list(p.probabilities.values()) for p in ours.predict(TEXTS)], expected, atol=1e-5)
+
+
+def test_transformers_tags_alike(tuned):
+    (ours, folder), words = tuned("tag"), ["The", "catfish", "purrs", ",", "in", "Rome"]
+    names, encoded, expected = their_chances(
+        hf.AutoModelForTokenClassification, folder, words, is_split_into_words=True
+    )
+    expected, [found] = expected[0, [encoded.word_ids().index(n) for n in range(len(words))]], ours.predict([words])
+    assert [word.label for word in found] == [names[n] for n in expected.argmax(-1)]
+    np.testing.assert_allclose([word.score for word in found], expected.max(-1), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*cut off")
+def test_sentence_transformers_embeds_alike(tuned, request):
+    pooling = "first" if "modern" in request.node.name else "mean"
+    ours, folder = tuned(
+        "embed", objective__query_prefix="q: ", objective__document_prefix="d: ", objective__pooling=pooling
+    )
+    theirs = st.SentenceTransformer(folder)
+    for role, encode in ((None, theirs.encode), ("query", theirs.encode_query), ("document", theirs.encode_document)):
+        for model in (ours, load(folder)):
+            np.testing.assert_allclose(model.embed(TEXTS, role=role), encode(TEXTS), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*cut off")
+def test_sentence_transformers_reranks_alike(tuned, modern):
+    ours, folder = tuned("rerank", data__negatives_from=modern.folder)
+    expected = st.CrossEncoder(folder).predict([("The cat", text) for text in TEXTS])
+    found = sorted(ours.rerank("The cat", TEXTS), key=lambda item: item.index)
+    np.testing.assert_allclose([item.score for item in found], expected, atol=1e-4)
+
+
+def test_a_new_classifier_starts_from_berts_pooler(tmp_path):
+    still = {"train__steps": 1, "optimizer__learning_rate": 0, "data__validation": None, "data__holdout": 0}
+    run = train("classify", tuning(BERT, write_tasks(tmp_path)["classify"], tmp_path / "run", **still))
+    with torch.no_grad():
+        expected = hf.AutoModel.from_pretrained(BERT).pooler.dense.weight.T.numpy()
+        np.testing.assert_array_equal(load(run).module.classifier.dense.kernel[...], expected)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_class_metrics_are_scikit_learns(classes):
+    truth, guesses = np.random.default_rng(0).integers(0, min(classes, 4), (2, 200))
+    assert class_metrics(truth, guesses, classes) == pytest.approx(
+        {
+            "accuracy": sklearn.accuracy_score(truth, guesses),
+            "f1": sklearn.f1_score(truth, guesses, average="binary" if classes == 2 else "macro"),
+            "matthews": sklearn.matthews_corrcoef(truth, guesses),
+        }
+    )
+
+
+@pytest.mark.parametrize("prefixes", ["BI", "BIES"])
+def test_entity_metrics_are_seqevals(prefixes):
+    tags = ["O", *(f"{prefix}-{kind}" for prefix in prefixes for kind in ("x", "creative-work"))]
+    truth, guesses = np.random.default_rng(0).choice(tags, (2, 300, 6)).tolist()
+    scorers = {"accuracy": "accuracy", "entity_f1": "f1", "entity_precision": "precision", "entity_recall": "recall"}
+    expected = {name: getattr(seqeval, f"{scorer}_score")(truth, guesses) for name, scorer in scorers.items()}
+    assert tag_metrics(truth, np.ravel(guesses), tags) == pytest.approx(expected)
+
+
+def test_ranking_metrics_are_trec_evals():
+    rng = np.random.default_rng(0)
+    rankings = {f"q{n}": list(map(str, rng.permutation(150)[:120])) for n in range(40)}
+    grades = {q: {str(d): int(rng.integers(3)) for d in rng.permutation(150)[: rng.integers(1, 30)]} for q in rankings}
+
+    def expected(measure, depth):
+        run = {query: {key: -float(n) for n, key in enumerate(keys[:depth])} for query, keys in rankings.items()}
+        return np.mean(
+            [[*row.values()] for row in pytrec_eval.RelevanceEvaluator(grades, {measure}).evaluate(run).values()]
+        )
+
+    assert list(ranking_metrics(rankings, grades).values()) == pytest.approx(
+        [expected("ndcg_cut.10", 120), expected("recip_rank", 10), expected("recall.100", 120)]
+    )

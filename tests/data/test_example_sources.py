@@ -1,0 +1,138 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from helpers import write_beir
+from jax_mlm import InputError
+from jax_mlm.data.config import Source
+from jax_mlm.data.example_sources import Mining, open_examples
+from jax_mlm.data.readers.streams import Tally
+from jax_mlm.storage import as_path
+
+
+def read(path, kind, mining=None, prefixes=(), **options):
+    opened = open_examples(Source(str(path), **options), kind, ("train",), mining, prefixes)
+    return [(list(texts), list(labels)) for part in opened.parts for texts, labels in part.read(Tally())]
+
+
+def written(folder, name, text):
+    (folder / name).write_bytes(text.encode())
+    return folder / name
+
+
+SINGLE = [(["good film"], ["1"]), (["bad film"], ["0"]), (["fine film"], ["1"])]
+PAIRS = [(['a "b', "c d"], ["4.5"]), (["e f", 'g "h'], ["5"])]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "expected"),
+    [
+        ("a.tsv", "sentence\tlabel\ngood film\t1\nbad film\t0\nfine film\t1\n", {}, SINGLE),
+        ("a.csv", "id,stars,review\r\n7,1.0,good film\r\n8,0.0,bad film\r\n9,1.0,fine film\r\n", {}, SINGLE),
+        ("a.txt", "1\tgood film\n0\tbad film\n1\tfine film\n", {}, SINGLE),
+        (
+            "a.csv",
+            "good film,up\nbad film,no\nso so,up\n",
+            {},
+            [(["good film"], ["up"]), (["bad film"], ["no"]), (["so so"], ["up"])],
+        ),
+        ("a.jsonl", '{"x": {"y": "hi"}, "ok": true}\n', {"field": "x.y", "label": "ok"}, [(["hi"], ["true"])]),
+        (
+            "a.tsv",
+            'news\t01\t4.5\ta "b\tc d\nweb\t02\t5.000\te f\tg "h\turl\turl\nweb\t03\t5.000\t \tx y\n',
+            {},
+            PAIRS,
+        ),
+        ("a.tsv", '1\t4.5\ta "b\tc d\n2\t5\te f\tg "h\n', {"field": ("3", "4"), "label": "2"}, PAIRS),
+        ("a.csv", 'sentence1;sentence2;score\n"a ""b";c d;4,5\ne f;"g ""h";5\n', {}, PAIRS),
+    ],
+)
+def test_labelled_texts_are_found(tmp_path, name, text, options, expected):
+    assert read(written(tmp_path, name, text), "classify", **options) == expected
+
+
+def test_parquet_keeps_the_label_beside_a_text_column(tmp_path):
+    table = pyarrow.table({"text": [texts[0] for texts, _ in SINGLE], "label": [1, 0, 1]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", "classify") == SINGLE
+
+
+TAGGED = [(["#fun", "in", "Rome"], ["O", "O", "B-LOC"]), (["Hi"], ["O"])]
+CONLLU = "# text = x\n" + "".join(
+    "\t".join([number, word, "_", tag, tag.lower(), *"_____"]) + "\n" * (1 + (word == "Rome"))
+    for number, word, tag in [
+        ("1-2", "both", "_"),
+        ("1", "#fun", "O"),
+        ("2", "in", "O"),
+        ("2.1", "no", "O"),
+        ("3", "Rome", "B-LOC"),
+        ("1", "Hi", "O"),
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.conll", "#fun\tO\r\nin\tO\r\nRome\tB-LOC\r\n\t\r\nHi\tO"),
+        ("a.annotated", "-DOCSTART- -X- O\n\n#fun NN O\nin IN O\nRome NNP B-LOC\n\n\nHi UH O\n"),
+        ("a.tsv", "word\ttag\n#fun\tO\nin\tO\nRome\tB-LOC\n\nHi\tO\n"),
+        ("a.conllu", CONLLU),
+        ("a.jsonl", "\n".join(json.dumps({"id": 1, "tokens": words, "ner": tags}) for words, tags in TAGGED)),
+    ],
+)
+def test_tagged_sentences_are_read(tmp_path, name, text):
+    assert read(written(tmp_path, name, text), "tag") == TAGGED
+
+
+def test_pairs_triples_and_named_fields(tmp_path):
+    path = written(tmp_path, "a.jsonl", '{"query": "q", "pos": ["a", "b"], "neg": ["c", "d"]}\n')
+    assert read(path, "embed", prefixes=("Q ", "D ")) == [(["Q q", f"D {p}", "D c", "D d"], []) for p in "ab"]
+    path = written(tmp_path, "b.csv", "body,title\nlong,short\nuntitled,\n")
+    assert read(path, "embed", field=("title", "body")) == [(["short", "long"], [])]
+    path = written(tmp_path, "c.csv", "query,passage,label\nq,yes,1\nq,no,0\n")
+    assert read(path, "embed") == [(["q", "yes"], [])]
+    assert read(path, "rerank") == [(["q", "yes"], ["1"]), (["q", "no"], ["0"])]
+
+
+def test_negatives_come_from_a_run_or_a_search_and_are_never_positives(tmp_path):
+    folder = write_beir(tmp_path / "set", {"q": "cat"}, {"a": "one", "b": "two", "c": "three", "d": "one"}, {"q": "ab"})
+    assert read(folder, "embed") == [(["cat", "one"], []), (["cat", "two"], [])]
+    run = written(tmp_path, "run.txt", "".join(f"q Q0 {key} 1 0.{n} x\n" for n, key in enumerate("abcd")))
+    expected = [(["cat", "one", "three"], []), (["cat", "two", "three"], [])]
+    assert read(f"{folder}@test", "rerank", Mining(as_path(run), 0, 4)) == expected
+
+    def search(queries, documents, depth):
+        return dict.fromkeys(queries, [key for key, _ in documents])  # noqa: RUF024
+
+    assert read(folder, "rerank", Mining(search, 0, 4)) == expected
+    pairs = written(tmp_path, "a.csv", "query,positive\ncat,one\ncat,two\ndog,three\n")
+    assert read(pairs, "rerank", Mining(search, 0, 4))[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "text", "message"),
+    [
+        ("classify", "a.csv", "text,topic,mood\na b,x,y\n", "holds the label"),
+        ("classify", "a.csv", "text,label\na b,x\nc d,\n", "line 3: 'label' must hold one label"),
+        ("classify", "a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' must hold one label"),
+        ("classify", "a.csv", "text;score\na b;1,250\n", "decimals or thousands"),
+        ("embed", "a.csv", "text\na b\n", r"data.field=\[title,body\]"),
+        ("embed", "a.csv", "a b,c d,2.5\n", "labels must be 0 or 1"),
+        ("tag", "a.conll", "a\tO\nb\nc\tO\n", "line 2: 1 columns"),
+        ("tag", "a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: 2 words, but 1 tags"),
+        ("tag", "a.jsonl", '{"tokens": ["a"], "pos": ["X"], "ner": ["O"]}', "list of tags"),
+    ],
+)
+def test_what_is_unclear_or_broken_is_named(tmp_path, kind, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read(written(tmp_path, name, text), kind)
+
+
+def test_a_folder_with_several_splits_is_not_trained_on_whole(tmp_path):
+    for name in ("train.tsv", "dev.tsv"):
+        written(tmp_path, name, "text\tlabel\na b\t1\n")
+    with pytest.raises(InputError, match="one split"):
+        read(tmp_path, "classify")

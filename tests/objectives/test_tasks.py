@@ -1,0 +1,134 @@
+"""Each task's packed, sharded step against a plain loss over unpacked examples."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from helpers import BERT, CLS, SEP, T5, VOCABULARY, assert_close, random_params, split
+from jax_mlm.examples import Example, Survey
+from jax_mlm.models.config import Execution
+from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.objectives.registry import make_objective
+from jax_mlm.objectives.task import Brief
+from jax_mlm.runs.parsing import OBJECTIVES
+from jax_mlm.training.optimizers import OptimizerConfig
+from jax_mlm.training.sharding import MeshConfig, make_mesh
+from jax_mlm.training.step import Stepper
+
+A, B, C, D, E, F = (np.arange(4 + n, 6 + n + n % 3) for n in range(6))
+LENGTH = 16
+entropy = optax.softmax_cross_entropy_with_integer_labels
+
+
+def stepper_for(kind, examples, devices, model=None):
+    labels = tuple(sorted({label for example in examples for label in example.labels}))
+    head = ClassifierConfig((), None if kind == "tag" else "first", None if kind == "tag" else "tanh", False)
+    brief = Brief(Survey(labels, 1, max(len(example.texts) for example in examples)), len(examples) + 1, head)
+    model = model or replace(T5 if kind == "seq2seq" else BERT, layers=1)
+    task = make_objective(OBJECTIVES[kind](), model, replace(VOCABULARY, middle=(SEP,), pair_type=1), LENGTH, brief)
+    return Stepper(
+        task, Execution(), OptimizerConfig(), make_mesh(MeshConfig(min(devices, 2)), jax.devices()[:devices]), 1
+    )
+
+
+def step(stepper, examples, microbatches):
+    batch = stepper.objective.collate(examples)
+    spare = 8 - len(batch["tokens"])
+    batch = {
+        name: np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), constant_values=-(name == "piece"))
+        for name, x in batch.items()
+    }
+    batch["index"] = np.arange(16, dtype=np.uint32).reshape(8, 2)
+    params, term = random_params(stepper.blueprint), stepper.objective.scored_term
+    grads, totals = jax.jit(stepper.gradients)(params, split(batch, microbatches), 0, 0.0, microbatches)
+    return jax.device_get((totals[f"loss/{term}"] / totals[f"weight/{term}"], grads))
+
+
+def states(model, inputs):
+    """One padded row per text or pair: the hidden states, and the attention mask."""
+    tokens, types, mask = np.zeros((3, len(inputs), LENGTH), int)
+    for row, texts in enumerate(inputs):
+        ids = [CLS, *(token for text in texts for token in (*text, SEP))]
+        tokens[row, : len(ids)], types[row, len(texts[0]) + 2 :], mask[row, : len(ids)] = ids, 1, 1
+    return model(tokens, mask, types=types), mask
+
+
+def scores(model, inputs):
+    return model.classifier(states(model, inputs)[0][:, 0])
+
+
+def embedding_loss(model):
+    hidden, mask = states(model, [[text] for text in (A, A, B, C, D, E, F)])
+    vectors = (hidden * mask[..., None]).sum(1)
+    vectors /= jnp.linalg.norm(vectors, axis=-1, keepdims=True)
+    # C and D both answer A, and C counts once although three examples have it.
+    logits = 20 * vectors[:3] @ vectors[3:].T - 1e9 * np.array([[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0]])
+    return entropy(logits, np.array([0, 1, 0])).mean()
+
+
+def listwise_loss(model):
+    logits = scores(model, [(A, B), (A, C), (A, D), (E, F), (E, A)])[:, 0]
+    return -(jax.nn.log_softmax(logits[:3])[0] + jax.nn.log_softmax(logits[3:])[0]) / 2
+
+
+def tagging_loss(model):
+    hidden = states(model, [[np.concatenate([A, B, C])], [D]])[0]
+    return entropy(
+        model.classifier(hidden[np.array([0, 0, 0, 1]), np.array([1, 3, 6, 1])]), np.array([0, 1, 1, 0])
+    ).mean()
+
+
+def seq2seq_loss(model):
+    tokens, targets = np.array([[*A, SEP, 0], [*B, SEP]]), np.array([[*E, SEP], [*D, SEP, 0]])
+    hidden = model.decode(model(tokens, tokens > 0), (tokens > 0) * 1, np.pad(targets[:, :-1], ((0, 0), (1, 0))))
+    return entropy(model.logits(hidden), targets).mean(where=targets > 0)
+
+
+PAIRS = [(A, B), (C, D), (A, D), (F, E)]
+TRIPLES = [Example([A, C, E]), Example([A, D, C]), Example([B, C, F])]
+
+
+def labelled(*labels):
+    return [Example(pair, [label]) for pair, label in zip(PAIRS, labels, strict=True)]
+
+
+CASES = {
+    "classes": (
+        "classify",
+        labelled("10", "9", "9", "2"),
+        lambda m: entropy(scores(m, PAIRS), np.array([2, 1, 1, 0])).mean(),
+    ),
+    "numbers": (
+        "classify",
+        labelled("0.5", "2", "1", "0"),
+        lambda m: ((scores(m, PAIRS)[:, 0] - np.array([0.5, 2, 1, 0])) ** 2).mean(),
+    ),
+    "grades": (
+        "rerank",
+        labelled("2", "0", "1", "0"),
+        lambda m: optax.sigmoid_binary_cross_entropy(scores(m, PAIRS)[:, 0], np.array([1, 0, 0.5, 0])).mean(),
+    ),
+    "lists": ("rerank", [Example([A, B, C, D]), Example([E, F, A])], listwise_loss),
+    "tags": ("tag", [Example([A, B, C], "xyy"), Example([D], "x")], tagging_loss),
+    "embeddings": ("embed", TRIPLES, embedding_loss),
+    "texts": ("seq2seq", [Example([A, E]), Example([B, D])], seq2seq_loss),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_microbatches_on_four_devices_give_the_plain_loss_and_gradient(case):
+    kind, examples, plain = CASES[case]
+    stepper = stepper_for(kind, examples, 4)
+    expected = jax.jit(jax.value_and_grad(lambda p: plain(stepper.blueprint.bind(p))))(random_params(stepper.blueprint))
+    assert_close(step(stepper, examples, 2), expected, 1e-4)
+
+
+def test_cached_and_uncached_contrastive_gradients_agree_under_dropout():
+    model = replace(BERT, layers=1, dropout=0.2, attention_dropout=0.2)
+    uncached, cached = (step(stepper_for("embed", TRIPLES, n, model), TRIPLES, m) for n, m in ((1, 1), (2, 4)))
+    assert_close(cached, uncached)
+    assert np.abs(uncached[1]["encoder.layers.0.mlp.up.kernel"]).max() > 1e-3
