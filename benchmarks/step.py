@@ -1,113 +1,77 @@
-"""Our training step beside transformers' on PyTorch, on the same work, each in a process of its own.
+"""Our training step and loader beside transformers' step on PyTorch, on the same work.
 
-    python benchmarks/step.py [bert | modernbert] [--rounds 3]
+    python benchmarks/step.py [bert | modernbert] [--length 128] [--rounds 3]
 
-The work: 4 layers x 256, 4 heads, a vocabulary of 30,522, 32 full rows of 128, 15% masking inside the timed
-step, float32, AdamW with clipping, no dropout. It needs `torch` and `transformers`.
+The work: 4 layers x 256, 4 heads, a vocabulary of 30,522, 4,096 tokens a step in full rows, 15% masking inside the
+timed step, float32, AdamW with clipping, no dropout. It needs `torch` and `transformers`.
 """
 
-import argparse
-import json
-import resource
-import statistics
-import subprocess
-import sys
-import time
-from collections.abc import Callable
+import tempfile
+from functools import partial
 
 import numpy as np
 
-VOCAB, LAYERS, WIDTH, HEADS, ROWS, LENGTH, RATE = 30_522, 4, 256, 4, 32, 128, 0.15
-MLP = {"bert": 1024, "modernbert": 384}
-PAD, CLS, SEP, MASK = range(4)
-WARM_UP, TIMED_SECONDS = 2, 15
+from harness import Figures, compare, median_seconds, parser_for, peak_megabytes
+
+TOKENS, RATE, SECONDS = 4096, 0.15, 10
+SIZES = {"vocab_size": 30_522, "layers": 4, "width": 256, "heads": 4, "init": "fixed"}
+BERT = {"gated_mlp": False, "bias": True, "norm_placement": "post", "positions": "learned", "token_types": 2}
+MODELS = {
+    "bert": SIZES | BERT | {"mlp_width": 1024, "max_positions": 512},
+    "modernbert": SIZES | {"mlp_width": 384, "window": 128},
+}
 
 
-def full_rows() -> np.ndarray:
-    tokens = np.random.default_rng(0).integers(4, VOCAB, (ROWS, LENGTH), np.int32)
-    tokens[:, 0], tokens[:, -1] = CLS, SEP
-    return tokens
+def ours(family: str, length: int) -> Figures:
+    import jax
 
-
-def ours(family: str) -> Callable[[int], float]:
     from jax_mlm.batch import Vocabulary
+    from jax_mlm.data.cache import Cache, write_block
+    from jax_mlm.data.loader import assemble, batches
+    from jax_mlm.data.rows import ShuffledRows
     from jax_mlm.models.config import Execution, ModelConfig
     from jax_mlm.objectives.masked import MaskedConfig, MaskedObjective
+    from jax_mlm.storage import as_path
     from jax_mlm.training.optimizers import OptimizerConfig
     from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
     from jax_mlm.training.step import Stepper
 
-    bert = {"gated_mlp": False, "bias": True, "norm_placement": "post", "positions": "learned"}
-    options = bert | {"max_positions": 512, "token_types": 2} if family == "bert" else {"window": 128}
-    model = ModelConfig(VOCAB, LAYERS, width=WIDTH, heads=HEADS, mlp_width=MLP[family], init="fixed", **options)
-    vocabulary = Vocabulary(VOCAB, PAD, MASK, special=(PAD, CLS, SEP, MASK), prefix=(CLS,), suffix=(SEP,))
-    objective, mesh = MaskedObjective(MaskedConfig(RATE), model, vocabulary, LENGTH), make_mesh(MeshConfig())
+    model, count = ModelConfig(**MODELS[family]), TOKENS // length
+    vocabulary = Vocabulary(model.vocab_size, 0, 3, special=(0, 1, 2, 3), prefix=(1,), suffix=(2,))
+    objective, mesh = MaskedObjective(MaskedConfig(RATE), model, vocabulary, length), make_mesh(MeshConfig())
     stepper = Stepper(objective, Execution(), OptimizerConfig(learning_rate=1e-4), mesh, 1000)
-    placement, state, tokens = BatchPlacement(mesh, ROWS, 1), stepper.init(0, {}), full_rows()[None]
+    placement, state = BatchPlacement(mesh, count, 1), stepper.init(0, {})
+    with tempfile.TemporaryDirectory() as folder:
+        text = np.random.default_rng(0).integers(4, model.vocab_size, 100 * count * (length - 2))
+        block = write_block(as_path(folder) / "block", [(text, text > 0)], False, 0, None)
+        rows = ShuffledRows([(Cache(as_path(folder), (block,), 0, 0, {}), block)], objective.layout, (0,), 1)
+        with batches(range(1000), lambda step: assemble(rows, step * count + placement.local_rows)) as stream:
 
-    def step(number: int) -> float:
-        nonlocal state
-        index = np.arange(2 * ROWS, dtype=np.uint32).reshape(1, ROWS, 2) + number
-        batch = {"tokens": tokens, "segments": np.ones_like(tokens), "word_starts": tokens > 0, "index": index}
-        state, totals = stepper.train(state, placement.place(batch), 0, number, 1)
-        return float(totals["loss/tokens"] / totals["weight/tokens"])
+            def step() -> None:
+                nonlocal state
+                state, totals = stepper.train(state, placement.place(next(stream)), 0, 0, 1)
+                assert totals["finite"] and totals["tokens"] == TOKENS
 
-    return step
-
-
-def peer(family: str) -> Callable[[int], float]:
-    import torch
-    import transformers as hf
-
-    sizes = {"vocab_size": VOCAB, "num_hidden_layers": LAYERS, "hidden_size": WIDTH, "pad_token_id": PAD}
-    sizes |= {"num_attention_heads": HEADS, "intermediate_size": MLP[family]}
-    if family == "bert":
-        model = hf.BertForMaskedLM(hf.BertConfig(**sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0))
-    else:
-        ids = {"bos_token_id": CLS, "cls_token_id": CLS, "eos_token_id": SEP, "sep_token_id": SEP}
-        model = hf.ModernBertForMaskedLM(hf.ModernBertConfig(**sizes, **ids, sparse_prediction=True))
-    optimizer, tokens = (torch.optim.AdamW(model.parameters(), 1e-4, fused=True), torch.tensor(full_rows()).long())
-
-    def step(number: int) -> float:
-        selected, action = (torch.rand(tokens.shape) < RATE) & (tokens > MASK), torch.rand(tokens.shape)
-        hidden = torch.where(action < 0.9, torch.randint_like(tokens, 4, VOCAB), tokens).masked_fill(action < 0.8, MASK)
-        loss = model(torch.where(selected, hidden, tokens), labels=tokens.masked_fill(~selected, -100)).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return step
+            seconds = median_seconds(step, SECONDS)
+    figures = {"tokens/s": TOKENS / seconds, "peak MB": peak_megabytes()}
+    matrix, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda x: x @ x)
+    peak = 2 * 2048**3 / median_seconds(lambda: square(matrix).block_until_ready(), 2)
+    share = count * objective.flops_per_row() / seconds / peak
+    return figures | {"large product, GFLOP/s": peak / 1e9, "the step's share of that": share}
 
 
-def measure(step: Callable[[int], float]) -> dict[str, float]:
-    seconds: list[float] = []
-    while sum(seconds[WARM_UP:]) < TIMED_SECONDS:
-        start = time.perf_counter()
-        assert np.isfinite(step(len(seconds)))
-        seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"tokens/s": ROWS * LENGTH / statistics.median(seconds[WARM_UP:]), "peak MB": peak / 1e6}
+def theirs(family: str, length: int) -> Figures:
+    from peer import training_step
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("family", nargs="?", choices=list(MLP), default="bert")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--side", choices=["jax_mlm", "transformers"], help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.side:
-        print(json.dumps(measure((ours if args.side == "jax_mlm" else peer)(args.family))))
-        return
-    results: dict[str, list[dict[str, float]]] = {"jax_mlm": [], "transformers": []}
-    for _ in range(args.rounds):
-        for side, found in results.items():
-            found.append(json.loads(subprocess.check_output([sys.executable, __file__, args.family, "--side", side])))
-    for name in ("tokens/s", "peak MB"):
-        mine, theirs = (statistics.median(result[name] for result in found) for found in results.values())
-        print(f"{name:>9}: jax_mlm {mine:,.0f}, transformers {theirs:,.0f}, ratio {mine / theirs:.2f}")
+    seconds = median_seconds(training_step(MODELS[family], TOKENS // length, length, RATE), SECONDS, warm_up=1)
+    return {"tokens/s": TOKENS / seconds, "peak MB": peak_megabytes()}
 
 
 if __name__ == "__main__":
-    main()
+    parser = parser_for(__doc__)
+    parser.add_argument("family", nargs="?", choices=list(MODELS), default="bert")
+    parser.add_argument("--length", type=int, choices=[128, 512, 1024, 4096], default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    work = args.family, args.length
+    compare(args, {"jax_mlm": partial(ours, *work), "transformers": partial(theirs, *work)}, args.rounds)

@@ -18,7 +18,7 @@ def test_every_key_is_documented_with_its_default():
     rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
     assert rows.keys() == {key for kind in OBJECTIVES for key in known_keys(kind)}
     defaults = {}
-    for kind in ("electra", "masked"):
+    for kind in reversed(OBJECTIVES):
         defaults |= flattened(as_settings(validate({"run_dir": "runs/CONFIG", "objective": {"kind": kind}})))
     defaults["data.train"] = defaults["data.train"][0]["path"]
     assert {key: yaml.safe_load(text.strip("`")) for key, text in rows.items()} == defaults

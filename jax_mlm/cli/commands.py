@@ -30,6 +30,7 @@ def _table(rows: dict[str, Any]) -> str:
 
 def train(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.runs.examples import held_out_examples
+    from jax_mlm.runs.folder import RunFolder
     from jax_mlm.runs.journal import listed
     from jax_mlm.runs.loop import run_training
 
@@ -37,7 +38,7 @@ def train(args: Namespace, monitor: Monitor) -> Result:
     if not job.hosts.leads:
         return None, ""
     # Reading the checkpoint back is a collective on several hosts, and the others have left.
-    examples = held_out_examples(job) if job.hosts.count == 1 else []
+    examples = held_out_examples(RunFolder(run)) if job.hosts.count == 1 and not job.config.is_task else []
     lines = ["", "Held-out sentences, each with one word masked:"] * bool(examples)
     for example in examples:
         lines += [
@@ -122,7 +123,7 @@ def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[A
     """The model, and its inputs in chunks."""
     from jax_mlm.data.config import Source
     from jax_mlm.runs.loading import read_model
-    from jax_mlm.runs.model import Model
+    from jax_mlm.runs.model import Model, counting_cuts
     from jax_mlm.runs.streaming import input_chunks
 
     require(bool(args.texts) != bool(args.input), "give either texts or --input PATH")
@@ -139,7 +140,7 @@ def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[A
     model.max_length = args.max_length or model.max_length
 
     def counted() -> Iterator[list[Any]]:
-        with model.counting_cuts(monitor):
+        with counting_cuts(model, monitor):
             yield from chunks
 
     return model, counted()
@@ -203,3 +204,11 @@ def evaluate(args: Namespace, monitor: Monitor) -> Result:
     return result, _table(
         {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}
     )
+
+
+def report(args: Namespace, monitor: Monitor) -> Result:
+    from jax_mlm.runs.report import write_report
+
+    warnings = write_report(args.runs, args.output, monitor)
+    lines = [f"{name}: {message}" for name, messages in warnings.items() for message in messages]
+    return {"output": args.output, "warnings": warnings}, "\n".join([*lines, f"Wrote {args.output}"])

@@ -22,6 +22,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             "prepare": "train the tokenizer and tokenize the corpus, as train would",
             "plan": "compile the step for a TPU slice, with no TPU, and report memory and time",
             "evaluate": "score a model on held-out text, a labelled set or a retrieval set",
+            "report": "write an HTML page that compares runs",
             "export": "write a model in Hugging Face's format",
             "fill": "fill each [MASK] in a text",
             "embed": "turn texts into vectors",
@@ -39,13 +40,15 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
                 help="a YAML file or a shipped config's name (default: modern_tiny), then overrides such as "
                 "data.train=corpus.txt run_dir=runs/mine train.steps=500",
             )
-        else:
+        elif name != "report":
             command.add_argument("model", metavar="MODEL", help=_MODEL)
             command.add_argument(
                 "--step", type=int, help="a run's kept step (default: the newest, or a fine-tuned run's best)"
             )
     commands["plan"].add_argument("--target", required=True, help="a slice, such as v5e-64")
     commands["plan"].add_argument("--utilisation", type=float, default=0.4, help="for the hours (default: 0.4)")
+    commands["report"].add_argument("runs", nargs="+", metavar="RUN")
+    commands["report"].add_argument("--output", default="report.html", metavar="FILE", help="default: report.html")
     commands["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder")
     commands["fill"].add_argument("text", metavar="TEXT")
     commands["fill"].add_argument("--top-k", type=int, default=5, help="candidates per mask (default: 5)")

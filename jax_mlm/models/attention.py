@@ -1,5 +1,6 @@
 """Attention in plain XLA: dense for short rows, in blocks for long ones. Fused kernels share its signature."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -80,8 +81,18 @@ def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
     """Drops entries of `x [rows, ...]`, each row by its own key."""
     if keys is None or rate == 0:
         return x
-    kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
-    return jnp.where(kept, x / (1 - rate), 0)
+    words = jax.random.key_data(keys).reshape(len(x), -1, *[1] * (x.ndim - 1))
+    place = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+    # A hash of the key and the place fuses with its neighbours; Threefry's rounds cost more than a small model.
+    bits = _mixed(_mixed(place + words[:, 0]) ^ words[:, 1])
+    return jnp.where(bits >= jnp.uint32(rate * (1 << 32)), x / (1 - rate), 0)
+
+
+def _mixed(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: each bit of a 32-bit word flips about half of the result's."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
 
 
 def xla_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, dense: Attend | None = None) -> jax.Array:

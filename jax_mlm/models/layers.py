@@ -38,16 +38,19 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+class Normal(nnx.Param):
+    """A weight that holds its standard deviation until `Blueprint.init` draws it."""
+
+
 @dataclass(frozen=True)
 class Builder:
     """What every module needs to make its parameters."""
 
     config: ModelConfig
     execution: Execution
-    rngs: nnx.Rngs
 
     def normal(self, shape: tuple[int, ...], std: float) -> nnx.Param:
-        return nnx.Param(std * jax.random.normal(self.rngs.params(), shape, jnp.float32))
+        return Normal(jnp.full(shape, std, jnp.float32))
 
 
 class Linear(nnx.Module):

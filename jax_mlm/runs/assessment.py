@@ -15,7 +15,7 @@ from jax_mlm.hub.pretrained import Pretrained
 from jax_mlm.monitor import Monitor
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.loading import load, read_model
-from jax_mlm.runs.model import Model
+from jax_mlm.runs.model import Model, counting_cuts
 from jax_mlm.runs.parsing import Overrides, as_settings, checked, parse_overrides, with_changes
 from jax_mlm.runs.perplexity import language_metrics
 from jax_mlm.runs.retrieval import Results, rerank, search, unit
@@ -68,7 +68,7 @@ def assess(name: str, step: int | None, overrides: Overrides, monitor: Monitor) 
         return {"task": task} | language_metrics(pretrained, text, *sizes, config.dtype, monitor)
     model = Model(pretrained, config.dtype)
     model.max_length = config.max_length or model.max_length
-    with model.counting_cuts(monitor):
+    with counting_cuts(model, monitor):
         if task == "retrieval":
             return {"task": task} | _retrieval(model, pretrained, sources, config, monitor)
         examples = [example for source in sources for example in _examples(source, task, monitor)]
@@ -155,7 +155,7 @@ def _retrieval(
         if config.reranker:  # Before the search, so that a wrong name costs nothing.
             second = load(config.reranker, dtype=config.dtype)
             second.rerank("", [])
-            stack.enter_context(second.counting_cuts(monitor))
+            stack.enter_context(counting_cuts(second, monitor))
         monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
         results = search(model, beir.queries, beir.documents(), max(RECALL_CUTOFF, config.rerank_depth), monitor)
         metrics: dict[str, Any] = {"queries": len(results)} | _scored(results, beir)

@@ -33,6 +33,10 @@ class Feed(ABC):
     def seek(self, progress: Progress) -> None:  # noqa: B027
         """Takes up the data where `progress` stands."""
 
+    def first_params(self) -> Params:
+        """Parameters that a new model takes from the data."""
+        return {}
+
     @abstractmethod
     def batch(self, step: int) -> Batch:
         """`[microbatches, rows, ...]` arrays on the host. It may be called on another thread."""
@@ -67,6 +71,12 @@ class TextFeed(Feed):
 
     def seek(self, progress: Progress) -> None:
         self._offset = progress.rows - self.pace.rows_before(progress.step)
+
+    def first_params(self) -> Params:
+        """With the tokens' frequencies in its output bias, a model need not spend its body on learning them."""
+        config = self.job.config
+        bias = np.pad(self._surprisal.mean() - self._surprisal, (0, config.model.padded_vocab - len(self._surprisal)))
+        return {"token_head.bias": bias} if config.train.unigram_start and not config.model.decoder_layers else {}
 
     def batch(self, step: int) -> Batch:
         numbers = self._offset + self.pace.rows_before(step) + self.placement.local_rows

@@ -7,8 +7,8 @@ from datetime import timedelta
 from jax_mlm.errors import TrainingError
 from jax_mlm.monitor import Monitor
 from jax_mlm.objectives.base import Objective
+from jax_mlm.runs.diagnosis import Line, diagnose
 from jax_mlm.runs.evaluation import Totals, added, summarise
-from jax_mlm.runs.metrics import Line
 from jax_mlm.training.checkpoints import Progress
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -16,7 +16,7 @@ MAX_SKIPPED_IN_A_ROW = 10
 
 def listed(metrics: Line) -> str:
     """A validation line's scores, for people."""
-    counts = ("step", "split", "tokens", "flops", "seconds")
+    counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence")
     return ", ".join(
         f"{name} {value:.4f}" for name, value in metrics.items() if name not in counts and value is not None
     )
@@ -38,6 +38,7 @@ class Journal:
         self.write, self.monitor = write, monitor
         self.skipped_in_a_row, self.waited = 0, 0.0
         self._flops_per_row = objective.flops_per_row()
+        self._lines, self._warned = list[Line](), set[str]()
         self._window: Totals = {}
         self._timed: Totals = {}
         self._clock = time.perf_counter()
@@ -98,23 +99,30 @@ class Journal:
             "skipped_steps": self.progress.skipped,
         }
         self._window, self._timed = {}, {}
-        self.write(self._stamped("train", line))
+        self._enter("train", line)
 
     def validated(self, metrics: dict[str, float]) -> None:
-        self.write(self._stamped("validation", metrics))
-        if "unigram_loss" not in metrics:
-            self.monitor.note(f"Step {self.progress.step:,}: validation {listed(metrics)}")
-            return
-        name = self.objective.text_loss
-        gap = metrics["unigram_loss"] - metrics[name]
-        auc = f", AUC {metrics['auc']:.3f}" if "auc" in metrics else ""
-        self.monitor.note(
-            f"Step {self.progress.step:,}: held-out {name.replace('_', ' ')} {metrics[name]:.3f}, {abs(gap):.3f} "
-            f"{'below' if gap > 0 else 'above'} the unigram loss of {metrics['unigram_loss']:.3f}; "
-            f"accuracy {metrics['accuracy']:.1%}{auc}"
-        )
+        message = f"validation {listed(metrics)}"
+        if "unigram_loss" in metrics:
+            name = self.objective.text_loss
+            gap = metrics["unigram_loss"] - metrics[name]
+            auc = f", AUC {metrics['auc']:.3f}" if "auc" in metrics else ""
+            message = (
+                f"held-out {name.replace('_', ' ')} {metrics[name]:.3f}, {abs(gap):.3f} "
+                f"{'below' if gap > 0 else 'above'} the unigram loss of {metrics['unigram_loss']:.3f}; "
+                f"accuracy {metrics['accuracy']:.1%}{auc}"
+            )
+        self.monitor.note(f"Step {self.progress.step:,}: {message}")
+        self._enter("validation", metrics)
 
-    def _stamped(self, split: str, metrics: Line) -> Line:
-        progress = self.progress
+    def _enter(self, split: str, metrics: Line) -> None:
+        """Writes a line, and warns of each fault once."""
+        progress, lines = self.progress, self._lines
         spent = {"tokens": progress.tokens, "flops": progress.flops, "seconds": progress.seconds}
-        return {"step": progress.step, "split": split, **metrics, **spent}
+        lines.append({"step": progress.step, "split": split, **metrics, **spent})
+        self.write(lines[-1])
+        if split == "validation" or len(lines) % (1 + len(lines) // 100) == 0:  # A long history is slow to read.
+            for kind, message in diagnose(lines).items():
+                if kind not in self._warned:
+                    self._warned.add(kind)
+                    self.monitor.note(f"Warning: {message}")

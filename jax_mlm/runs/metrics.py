@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
+from jax_mlm.runs.diagnosis import Line
 from jax_mlm.storage import Path, is_remote, write_bytes
 
 UPLOAD_SECONDS = 60.0
-Line = dict[str, Any]
 
 
 def read_metrics(folder: Path) -> list[Line]:

@@ -1,5 +1,6 @@
 """Using a trained model."""
 
+import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +16,14 @@ import tokenizers
 from jax_mlm.data.readers.fields import SURROGATE
 from jax_mlm.errors import require
 from jax_mlm.examples import Piece, framed, word_windows
+from jax_mlm.hub.exporting import export_model
 from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
 from jax_mlm.models.config import Execution
 from jax_mlm.models.heads import ClassifierConfig
 from jax_mlm.monitor import Monitor
 from jax_mlm.runs.filling import Candidate, Filler
 from jax_mlm.runs.inference import Runner
+from jax_mlm.storage import as_path
 from jax_mlm.tokenizer import UNSPACED
 from jax_mlm.training.devices import compute_dtype
 
@@ -159,13 +162,9 @@ class Model:
         results = self._classify(items, head) if head.pooling else self._tag(items)
         return results[0] if isinstance(inputs, str) else results
 
-    @contextmanager
-    def counting_cuts(self, monitor: Monitor) -> Iterator[None]:
-        """Reports cut-off texts once, at the end, instead of warning of each chunk."""
-        with warnings.catch_warnings(action="ignore", category=TruncationWarning):
-            yield
-        if self.truncated:
-            monitor.note(f"{self.truncated:,} text(s) were cut off at {self.max_length:,} tokens.")
+    def export(self, folder: str | os.PathLike) -> list[str]:
+        """Writes a new folder in Hugging Face's format, and returns notes on what had to be left out."""
+        return export_model(self._pretrained, as_path(folder))
 
     def _classify(self, items: list[Any], head: ClassifierConfig) -> list[Prediction]:
         texts = [_strings(item) for item in items]
@@ -230,6 +229,15 @@ class Model:
         if not pieces:
             return np.zeros((0, len(self.labels)), np.float32)
         return self._runner.pooled(pieces, self.max_length, str(self._head and self._head.pooling), True)
+
+
+@contextmanager
+def counting_cuts(model: Model, monitor: Monitor) -> Iterator[None]:
+    """Reports cut-off texts once, at the end, instead of warning of each chunk."""
+    with warnings.catch_warnings(action="ignore", category=TruncationWarning):
+        yield
+    if model.truncated:
+        monitor.note(f"{model.truncated:,} text(s) were cut off at {model.max_length:,} tokens.")
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ class TrainConfig:
     microbatches: int = 1
     device_tokens: int | None = None
     ramp_steps: int = 0
+    unigram_start: bool = False
     log_every: int = 50
     profile_steps: tuple[int, int] | None = None
 

@@ -57,6 +57,7 @@ class Setup:
             return state, Progress(rows=progress.rows)  # On the same corpus, that avoids a replay.
         head = self.job.objective.heads.classifier if isinstance(self.job.objective, Task) else None
         given = {} if origin is None else initial_params(origin, self.stepper.blueprint.shapes, monitor, head)
+        given = self.feed.first_params() | given
         if origin is None and config.is_task:
             monitor.note("With no init_from, the weights start at random.")
         shardings = self.stepper.shardings.params

@@ -21,6 +21,7 @@ from jax_mlm.objectives.embed import EmbedConfig
 from jax_mlm.objectives.task import Brief, Task
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.loading import load
+from jax_mlm.runs.model import counting_cuts
 from jax_mlm.runs.retrieval import search
 from jax_mlm.scoring import as_number, check_known
 from jax_mlm.storage import as_path, stamp, walk
@@ -56,7 +57,7 @@ def _search(
 ) -> dict[str, list[str]]:
     monitor.note(f"Mining negatives with {name}.")
     model = load(name, dtype="auto")
-    with model.counting_cuts(monitor):
+    with counting_cuts(model, monitor):
         return {query: list(found) for query, found in search(model, queries, documents, depth, monitor).items()}
 
 

@@ -92,8 +92,10 @@ def _obstacle(config: ComputeConfig, model: ModelConfig, length: int, platform: 
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
-def kernel_fault(kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any) -> str | None:
-    """Runs `kernel` beside XLA's float32 attention on packed, padded rows; says what is wrong, if anything."""
+def kernel_fault(
+    kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any, reference: Attend = xla_attention
+) -> str | None:
+    """Runs `kernel` beside a float32 `reference` on packed, padded rows; says what is wrong, if anything."""
     q, k, v, cotangent = np.random.default_rng(0).normal(size=(4, 2, length, model.heads, model.head_width))
     inputs = [jnp.asarray(x, dtype) for x in (q * model.head_width**-0.5, k, v, cotangent)]
     segments = np.ones((2, length), np.int32)
@@ -109,6 +111,6 @@ def kernel_fault(kernel: Attend, model: ModelConfig, length: int, reach: int | N
         found = jax.device_get(jax.jit(partial(run, kernel, dtype))(segments, *inputs))
     except Exception as error:  # Whatever a kernel's compiler raises, XLA can still do the work.
         return f"{type(error).__name__}: {str(error).strip()[:200]}"
-    expected = jax.device_get(jax.jit(partial(run, xla_attention, jnp.float32))(segments, *inputs))
+    expected = jax.device_get(jax.jit(partial(run, reference, jnp.float32))(segments, *inputs))
     worst = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)])
     return None if worst <= TOLERANCE else f"it is {worst:.1%} off the reference"

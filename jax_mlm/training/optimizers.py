@@ -9,11 +9,12 @@ import optax
 
 from jax_mlm.errors import require, require_at_least, require_share
 from jax_mlm.models.params import Params
+from jax_mlm.training.muon import muon
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    kind: Literal["adamw", "adafactor"] = "adamw"
+    kind: Literal["adamw", "muon", "adafactor"] = "adamw"
     learning_rate: float = 1e-3
     schedule: Literal["linear", "cosine", "wsd", "rsqrt"] = "wsd"
     warmup_share: float = 0.05
@@ -51,9 +52,9 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     def matrices(params: Params) -> dict[str, bool]:
         return {name: value.ndim > 1 for name, value in params.items()}
 
-    if config.kind == "adamw":
-        scale = [optax.scale_by_adam(config.beta1, config.beta2, config.eps)]
-    else:
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+    scale = [muon(adam) if config.kind == "muon" else adam]
+    if config.kind == "adafactor":
         scale = [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
     clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]
     return optax.chain(*clip, *scale, optax.add_decayed_weights(config.weight_decay, matrices))

@@ -66,7 +66,7 @@ class Stepper:
 
     def _init(self, seed: jax.Array, given: Params) -> TrainState:
         """A new state, made in place on the mesh, in which `given` parameters replace random ones."""
-        params = self.blueprint.init(jax.random.fold_in(jax.random.key(seed), INIT_STREAM)) | given
+        params = self.blueprint.init(jax.random.fold_in(jax.random.key(seed), INIT_STREAM), given)
         return TrainState(params, self.optimizer.init(params))
 
     def _train(

@@ -39,12 +39,7 @@ PAIRS = [(['a "b', "c d"], ["4.5"]), (["e f", 'g "h'], ["5"])]
             [(["good film"], ["up"]), (["bad film"], ["no"]), (["so so"], ["up"])],
         ),
         ("a.jsonl", '{"x": {"y": "hi"}, "ok": true}\n', {"field": "x.y", "label": "ok"}, [(["hi"], ["true"])]),
-        (
-            "a.tsv",
-            'news\t01\t4.5\ta "b\tc d\nweb\t02\t5.000\te f\tg "h\turl\turl\nweb\t03\t5.000\t \tx y\n',
-            {},
-            PAIRS,
-        ),
+        ("a.tsv", 'news\t01\t4.5\ta "b\tc d\nweb\t02\t5.000\te f\tg "h\turl\turl\nweb\t03\t5.000\t \tx y\n', {}, PAIRS),
         ("a.tsv", '1\t4.5\ta "b\tc d\n2\t5\te f\tg "h\n', {"field": ("3", "4"), "label": "2"}, PAIRS),
         ("a.csv", 'sentence1;sentence2;score\n"a ""b";c d;4,5\ne f;"g ""h";5\n', {}, PAIRS),
     ],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_close
-from jax_mlm.models.attention import Pattern, dense_attention, xla_attention
+from jax_mlm.models.attention import Pattern, dense_attention, dropout, xla_attention
 from jax_mlm.models.positions import relative_bias
 from jax_mlm.training.kernels import cudnn_attention, splash_attention
 
@@ -94,3 +94,11 @@ def test_bfloat16_is_close_to_float32_forwards_and_backwards():
     narrow = with_gradients(xla_attention, *(jnp.asarray(x, jnp.bfloat16) for x in qkv), Pattern(segments, segments))
     wide = with_gradients(xla_attention, *qkv, Pattern(segments, segments))
     assert_close(jax.tree.map(lambda x: x.astype("f"), narrow), wide, 0.06)
+
+
+def test_dropout_has_its_rate_and_no_pattern_across_places_or_rows():
+    kept = np.asarray(dropout(np.ones((64, 128, 128), np.float32), 0.1, jax.random.split(jax.random.key(0), 64)))
+    assert set(np.unique(kept)) == {0, np.float32(1 / 0.9)}
+    noise = ((kept == 0) - 0.1) / 0.3
+    for moment in (noise, *(noise * np.roll(noise, shift, axis) for axis in range(3) for shift in (1, 2, 16))):
+        assert abs(moment.mean()) < 4 / noise.size**0.5

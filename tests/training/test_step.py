@@ -13,7 +13,7 @@ from jax_mlm.models.config import Execution
 from jax_mlm.objectives.masked import MaskedConfig, MaskedObjective
 from jax_mlm.runs.evaluation import summarise
 from jax_mlm.runs.parsing import read_settings, validate
-from jax_mlm.training.optimizers import OptimizerConfig, learning_rate
+from jax_mlm.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
 from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.training.step import ROW_STREAM, Stepper, TrainState
 
@@ -120,3 +120,22 @@ def test_with_fsdp_over_8_each_device_holds_at_most_15_percent(name):
 def test_schedules(schedule, expected):
     config = OptimizerConfig(learning_rate=1, schedule=schedule, warmup_share=0.1, decay_share=0.2)
     assert_close(learning_rate(config, np.array([0, 9, 10, 55, 99]), 100), np.array(expected))
+
+
+def test_muon_takes_the_hidden_matrices_as_optax_would_and_leaves_the_rest_to_adam():
+    shapes = {"a.layers.0.up.kernel": (4, 6), "a.layers.1.up.kernel": (4, 6), "a.layers.0.down.kernel": (6, 4)}
+    rng, hidden = np.random.default_rng(0), list(shapes)
+    shapes |= {"embeddings.tokens": (8, 4), "a.layers.0.up.bias": (6,)}
+    steps = [{name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()} for _ in range(3)]
+
+    def last_update(optimizer, names):
+        state = optimizer.init(params := {name: steps[0][name] for name in names})
+        for grads in steps:
+            update, state = jax.jit(optimizer.update)({name: grads[name] for name in names}, state, params)
+        return update
+
+    ours = last_update(make_optimizer(OptimizerConfig("muon", weight_decay=0, clip_norm=None)), shapes)
+    # Optax corrects the momentum's bias, which turns the direction a little in the first steps.
+    theirs = last_update(optax.contrib.muon(-1.0, consistent_rms=0.4), hidden)
+    assert_close({name: ours.pop(name) for name in hidden}, theirs, 0.15)
+    assert_close(ours, last_update(optax.scale_by_adam(0.9, 0.98, 1e-6), ours))

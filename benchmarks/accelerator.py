@@ -1,0 +1,137 @@
+"""Checks each attention back end against the reference, and times the base configs on whatever device there is.
+
+    python benchmarks/accelerator.py [CONFIG ...] [--tokens 16384] [--layers N]
+
+In a clone it needs only jax, flax, optax and chex. On a GPU or CPU it also times transformers, if that is installed.
+Rows are random tokens, a step is one microbatch of `--tokens` on each device, and the optimizer is AdamW.
+"""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import typing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml  # Flax brings it.
+
+from harness import Figures, median_seconds, parser_for, run_side
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+CONFIGS = ["bert_base", "roberta_base", "modernbert_base", "electra_base", "t5_base"]
+SECONDS, STEPS_AT_ONCE = 5, 4
+
+
+def ours(settings: dict[str, Any], tokens: int, attention: Any) -> Figures:
+    import jax
+    import numpy as np
+
+    from jax_mlm.batch import Vocabulary
+    from jax_mlm.models.config import ModelConfig
+    from jax_mlm.objectives.registry import ObjectiveConfig, make_objective
+    from jax_mlm.training.devices import ComputeConfig, peak_flops
+    from jax_mlm.training.kernels import choose_execution
+    from jax_mlm.training.optimizers import OptimizerConfig
+    from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
+    from jax_mlm.training.step import Stepper
+
+    model, length, device = ModelConfig(**settings["model"]), settings["data"]["length"], jax.devices()[0]
+    [kind] = (cls for cls in typing.get_args(ObjectiveConfig) if cls.kind == settings["objective"]["kind"])
+    vocabulary = Vocabulary(model.vocab_size, 0, 3, 2, tuple(range(104)), tuple(range(4, 104)), (1,), (2,))
+    objective, mesh = make_objective(kind(**settings["objective"]), model, vocabulary, length), make_mesh(MeshConfig())
+    compute = replace(ComputeConfig(**settings.get("compute", {})), attention=attention)
+    execution = choose_execution(compute, model, length, device, partial(print, "   ", file=sys.stderr))
+    stepper, rows = Stepper(objective, execution, OptimizerConfig(), mesh, 1000), mesh.size * max(tokens // length, 1)
+    ids = np.random.default_rng(0).integers(104, model.vocab_size, (1, rows, objective.layout.length), np.int32)
+    index = np.arange(2 * rows, dtype=np.uint32).reshape(1, rows, 2)
+    batch = {"tokens": ids, "segments": np.ones_like(ids), "word_starts": ids > 0, "index": index}
+    batch, state = BatchPlacement(mesh, rows, 1).place(batch), stepper.init(0, {})
+
+    def steps() -> None:
+        nonlocal state
+        for _ in range(STEPS_AT_ONCE):
+            state, totals = stepper.train(state, batch, 0, 0, 1)
+        assert totals["finite"]
+
+    speed = STEPS_AT_ONCE * rows / mesh.size / median_seconds(steps, SECONDS, warm_up=1)
+    share = speed * objective.flops_per_row() / peak_flops(device, execution.dtype)
+    return {"tokens/s": speed * length, "utilisation": share}
+
+
+def theirs(settings: dict[str, Any], tokens: int, platform: str) -> Figures:
+    import torch
+
+    from peer import training_step
+
+    if platform == "gpu" and not torch.cuda.is_available():
+        return {}
+    length, rate = settings["data"]["length"], settings["objective"].get("rate", 0.15)
+    rows, device = max(tokens // length, 1), "cuda" if platform == "gpu" else "cpu"
+    return {
+        "tokens/s": rows
+        * length
+        / median_seconds(training_step(settings["model"], rows, length, rate, device), SECONDS)
+    }
+
+
+def check_attention() -> list[str]:
+    """Prints how each back end compares with dense float32 attention, and returns the platform and the device."""
+    import jax
+
+    from jax_mlm.models.attention import dense_attention, xla_attention
+    from jax_mlm.models.config import ModelConfig
+    from jax_mlm.training.devices import compute_dtype
+    from jax_mlm.training.kernels import KERNELS, kernel_fault
+
+    device = jax.devices()[0]
+    fused = [KERNELS[device.platform]] if device.platform in KERNELS else []
+    for name, kernel in [("XLA", xla_attention), *fused]:
+        for reach in (None, 64):
+            fault = kernel_fault(kernel, ModelConfig(), 1024, reach, compute_dtype("auto", device), dense_attention)
+            print(f"{name}, {'global' if reach is None else 'windowed'}: {fault or 'matches'}", file=sys.stderr)
+    return [device.platform, f"{jax.device_count()} x {device.device_kind}"]
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("configs", nargs="*", default=CONFIGS)
+    parser.add_argument("--tokens", type=int, default=16384, help="on each device, in a step")
+    parser.add_argument("--layers", type=int, help="fewer layers, for a quick look")
+    args = parser.parse_args()
+
+    def settings_of(name: str) -> dict[str, Any]:
+        settings = yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())
+        settings["model"] |= {"layers": args.layers} if args.layers else {}
+        return settings
+
+    if args.side:  # Only children touch the device, which one process holds at a time.
+        side, *work = args.side.split()
+        run = {"jax_mlm": ours, "transformers": theirs}.get(side)
+        print(json.dumps(run(settings_of(work[0]), args.tokens, work[1]) if run else check_attention()))
+        return
+    platform, devices = run_side("check")
+    print(f"{devices}; figures are for one device")
+    for name in args.configs:
+        sides = [("jax_mlm", attention) for attention in ("xla", "auto")[: 1 + (platform != "cpu")]]
+        if (
+            settings_of(name)["objective"]["kind"] == "masked"
+            and platform != "tpu"
+            and importlib.util.find_spec("transformers")
+        ):
+            sides.append(("transformers", platform))
+        for side, option in sides:
+            try:
+                found = run_side(f"{side} {name} {option}")
+                line = f"{found['tokens/s']:,.0f} tokens/s" if found else "PyTorch does not see the GPU"
+                line += f", {found['utilisation']:.0%} utilisation" if "utilisation" in found else ""
+            except subprocess.CalledProcessError:
+                line = "failed; if it ran out of memory, lower --tokens"
+            print(f"{name}, {side} ({option}): {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""What the benchmarks share: sides that run in turn, each in a process of its own."""
+
+import argparse
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Figures = dict[str, float]
+
+
+def parser_for(doc: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    return parser
+
+
+def run_side(side: str, *more: str) -> Any:
+    """Runs this script again with `--side`, and returns the JSON on its last line."""
+    return json.loads(subprocess.check_output([sys.executable, *sys.argv, "--side", side, *more]).splitlines()[-1])
+
+
+def compare(args: argparse.Namespace, sides: dict[str, Callable[[], Figures]], rounds: int) -> None:
+    """Prints the median of each figure, and the first side's ratio to the second."""
+    if args.side:
+        print(json.dumps(sides[args.side]()))
+        return
+    results = [{side: run_side(side) for side in sides} for _ in range(rounds)]
+    for name in dict.fromkeys(name for side in sides for name in results[0][side]):
+        found = {side: [result[side][name] for result in results] for side in sides if name in results[0][side]}
+        medians = [statistics.median(values) for values in found.values()]
+        line = ", ".join(
+            f"{side} {median:,.{4 if median < 10 else 1}f}" for side, median in zip(found, medians, strict=True)
+        )
+        if len(found) == 2:
+            each = " ".join(f"{ours / theirs:.2f}" for ours, theirs in zip(*found.values(), strict=True))
+            line += f"; ratio {medians[0] / medians[1]:.2f} (rounds: {each})"
+        print(f"{name}: {line}", flush=True)
+
+
+def median_seconds(work: Callable[[], Any], budget: float, warm_up: int = 2, least: int = 3) -> float:
+    seconds: list[float] = []
+    while sum(seconds[warm_up:]) < budget or len(seconds) < warm_up + least:
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[warm_up:])
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def torch_update(optimizer: Any, parameters: Sequence[Any], loss: Any) -> float:
+    """The peer's backward pass and clipped update."""
+    import torch
+
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()

@@ -1,0 +1,46 @@
+"""transformers' twin of one of our masked models, at its fastest settings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers as hf
+
+from harness import torch_update
+
+PAD, CLS, SEP, MASK = range(4)
+
+
+def masked_model(model: dict[str, Any]) -> Any:
+    """From the `model` section of a config: a BERT if its positions are learned, or else a ModernBERT."""
+    sizes = {"vocab_size": model["vocab_size"], "num_hidden_layers": model["layers"], "hidden_size": model["width"]}
+    sizes |= {"num_attention_heads": model["heads"], "intermediate_size": model["mlp_width"], "pad_token_id": PAD}
+    if model.get("positions") == "learned":
+        dropout = {"hidden_dropout_prob": model.get("dropout", 0.0), "attention_probs_dropout_prob": 0.0}
+        return hf.BertForMaskedLM(hf.BertConfig(**sizes, **dropout))
+    ids = {"bos_token_id": CLS, "cls_token_id": CLS, "eos_token_id": SEP, "sep_token_id": SEP}
+    config = hf.ModernBertConfig(**sizes, **ids, local_attention=model["window"], sparse_prediction=True)
+    return hf.ModernBertForMaskedLM(config)
+
+
+def training_step(
+    config: dict[str, Any], rows: int, length: int, rate: float, device: str = "cpu"
+) -> Callable[[], float]:
+    """Masks full rows of random tokens and trains on them: in float32 on a CPU, and in bfloat16 on a GPU."""
+    model, vocab = masked_model(config).to(device), config["vocab_size"]
+    parameters = list(model.parameters())
+    optimizer, tokens = (
+        torch.optim.AdamW(parameters, 1e-4, fused=True),
+        torch.randint(4, vocab, (rows, length), device=device),
+    )
+    tokens[:, 0], tokens[:, -1] = CLS, SEP
+
+    def step() -> float:
+        draw, action = torch.rand((2, rows, length), device=device)
+        selected = (draw < rate) & (tokens > MASK)
+        hidden = torch.where(action < 0.9, torch.randint_like(tokens, 4, vocab), tokens).masked_fill(action < 0.8, MASK)
+        with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
+            loss = model(torch.where(selected, hidden, tokens), labels=tokens.masked_fill(~selected, -100)).loss
+        return torch_update(optimizer, parameters, loss)
+
+    return step

@@ -1,0 +1,119 @@
+"""What each objective buys: pre-training at equal FLOPs, then the same fine-tuning for all.
+
+    python benchmarks/study.py DATA OUT [--flops 6e12] [--seeds 3]
+
+DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. OUT gets the runs, `study.md` and `study.svg`; the same
+command again goes on where it stopped. All models are `modern_tiny`'s encoder with its optimizer. It needs matplotlib.
+"""
+
+import argparse
+import json
+import statistics
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from jax_mlm import train
+from jax_mlm.data.config import Source
+from jax_mlm.data.example_sources import open_examples
+from jax_mlm.data.readers.streams import Tally
+from jax_mlm.monitor import Hosts, Silent
+from jax_mlm.runs.assessment import assess
+from jax_mlm.runs.job import Job
+from jax_mlm.runs.parsing import read_settings
+
+# A config, and its share of the FLOPs.
+ARMS = {
+    "Masked": ("modern_tiny", 1.0),
+    "ELECTRA": ("electra_tiny", 1.0),
+    "ELECTRA, a quarter": ("electra_tiny", 0.25),
+    "Next token": ("causal_tiny", 1.0),
+    "Untrained": ("modern_tiny", 0.0),
+}
+TASKS = {"tag": "Part of speech, 1,000 sentences", "classify": "SST-2", "embed": "SciFact nDCG@10"}
+SENTENCES = 1000
+
+
+def few_sentences(data: Path, out: Path) -> Path:
+    """Sentences spread evenly over EWT's training set, which is ordered by genre."""
+    [part] = open_examples(Source(str(data / "ud_english_ewt/en_ewt-ud-train.conllu")), "tag", ()).parts
+    lines = (
+        json.dumps({"words": words, "tags": tags}) for words, tags in islice(part.read(Tally()), 0, 12 * SENTENCES, 12)
+    )
+    if not (path := out / "sentences.jsonl").exists():
+        path.write_text("\n".join(lines))
+    return path
+
+
+def pretrained(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that start a task from this arm's model."""
+    config, share = ARMS[arm]
+    text = {name: str(args.data / f"wikipedia_en/{name}.jsonl.gz") for name in ("train", "validation")}
+    settings = {"seed": seed, "data": text, "evaluation.rows": 256, "evaluation.every": 10**9}
+    job = Job(read_settings(config, settings), Hosts(), Silent())
+    if not share:
+        if not (args.out / "tokenizer.json").exists():
+            job.tokenizer.save(args.out)
+        return {"model": job.settings["model"], "data.tokenizer": str(args.out / "tokenizer.json")}
+    steps = round(share * args.flops / job.objective.flops_per_row() / job.config.train.batch_size)
+    folder = args.out / f"{config}-{share}-{seed}"
+    return {"init_from": train(config, settings | {"run_dir": folder, "train.steps": steps}).folder}
+
+
+def score(task: str, arm: str, seed: int, args: argparse.Namespace) -> float:
+    """The score of the last step: the validation sets pick nothing."""
+    data, folder = args.data, args.out / "{}-{}-{}-{}".format(*ARMS[arm], seed, task)
+    recipes = {
+        "tag": (few_sentences(data, args.out), data / "ud_english_ewt/en_ewt-ud-dev.conllu", {"train.epochs": 4}),
+        "classify": (data / "sst2/train.tsv", data / "sst2/dev.tsv", {"train.steps": 300}),
+        "embed": (data / "scifact", None, {"train.epochs": 2, "data.length": 128, "data.holdout": 0}),
+    }
+    training, validation, recipe = recipes[task]
+    recipe |= {"data.train": training, "data.validation": validation, "evaluation.every": 10**9}
+    recipe |= {"run_dir": folder, "seed": seed, "optimizer.learning_rate": 2e-3}
+    run = train(task, pretrained(arm, seed, args) | recipe)
+    if task == "embed":
+        return assess(run.folder, None, {"data.validation": str(training)}, Silent())["ndcg@10"]
+    return run.metrics["accuracy"]
+
+
+def write_results(scores: dict[str, list[float]], arms: list[str], tasks: list[str], out: Path) -> None:
+    from matplotlib.figure import Figure
+
+    def cell(values: list[float]) -> str:
+        return f"{statistics.mean(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+
+    rows = [["Pre-training", *(TASKS[task] for task in tasks)], ["---"] * (1 + len(tasks))]
+    rows += [[arm, *(cell(scores[f"{task} {arm}"]) for task in tasks)] for arm in arms]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    (out / "study.md").write_text(table)
+    print(table)
+    figure = Figure((3 * len(tasks) + 1, 2.4), layout="constrained")
+    for axes, task in zip(figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0], tasks, strict=True):
+        for arm in reversed(arms):
+            values = scores[f"{task} {arm}"]
+            axes.plot(values, [arm] * len(values), "o-", alpha=0.7)
+        axes.set_title(TASKS[task], fontsize=10)
+    figure.savefig(out / "study.svg")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--flops", type=float, default=6e12)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    scores = {
+        f"{task} {arm}": [100 * score(task, arm, seed, args) for seed in range(args.seeds)]
+        for arm in args.arms
+        for task in args.tasks
+    }
+    write_results(scores, args.arms, args.tasks, args.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""How long `modern_tiny` needs for the held-out loss that transformers' ModernBERT reaches in two minutes.
+
+    python benchmarks/time_to_quality.py TRAIN VALIDATION [key=value ...]
+
+Both have the same tokenizer, rows, masks and parameter count. The peer's masks are made off its clock, its schedule
+ends with its time, and it takes the best of three learning rates on the first seed. A schedule needs its length
+beforehand, so we try longer and longer runs, each in a new process, and count the first that reaches the peer's loss.
+Our clock includes initialisation and compilation; neither side's includes tokenizing or evaluation.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_mlm.batch import fold, row_keys
+from jax_mlm.data.loader import assemble, batches
+from jax_mlm.monitor import Hosts, Silent
+from jax_mlm.runs.folder import RunFolder
+from jax_mlm.runs.job import Job
+from jax_mlm.runs.parsing import as_settings, parse_overrides, read_settings
+from jax_mlm.runs.setup import Setup
+from jax_mlm.training.step import EVALUATION_SEED, ROW_STREAM
+
+from harness import Figures, parser_for, run_side, torch_update
+
+RATES, HELD_OUT_ROWS, PEER_ROWS, GROWTH = (1e-3, 3e-3, 6e-3), 256, 16, 1.25
+
+
+def job_of(args: argparse.Namespace, **changes: Any) -> Job:
+    fixed = {"data.train": args.train, "data.validation": args.validation, "evaluation.rows": HELD_OUT_ROWS}
+    job = Job(read_settings("modern_tiny", parse_overrides(args.settings) | fixed | changes), Hosts(), Silent())
+    assert job.corpus
+    return job
+
+
+def ours(args: argparse.Namespace, seed: int, steps: int) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        job, start = job_of(args, seed=seed, run_dir=folder, train={"steps": steps}), time.perf_counter()
+        setup = Setup(job, RunFolder(folder))
+        state = setup.state
+        with batches(range(steps), setup.feed.batch) as stream:
+            for step, rows in enumerate(stream):
+                batch, active = setup.feed.place(rows, step)
+                state = jax.block_until_ready(setup.stepper.train(state, batch, seed, step, active))[0]
+                if step == 0:
+                    first = time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        return {"seconds": seconds, "start-up": first, "loss": setup.feed.validate(setup.stepper, state.params)["loss"]}
+
+
+def theirs(args: argparse.Namespace, seed: int, rate: float) -> Figures:
+    import torch
+
+    from peer import masked_model
+
+    job = job_of(args)
+    objective, corpus, prepare = job.objective, job.corpus, jax.jit(job.objective.prepare)
+
+    def masked(rows: Any, first: int, key: jax.Array, progress: float | None) -> dict[str, Any]:
+        batch = assemble(rows, first + np.arange(PEER_ROWS))
+        inputs = jax.device_get(prepare(fold(row_keys(key, batch["index"]), 0), batch, progress)[0])
+        labels = np.full((PEER_ROWS, objective.length + 1), -100)  # An unused slot, -1, lands in the spare column.
+        np.put_along_axis(labels, inputs["keep"], inputs["text_labels"], 1)
+        return {"input_ids": torch.tensor(inputs["tokens"]).long(), "labels": torch.tensor(labels[:, :-1])}
+
+    torch.manual_seed(seed)
+    model = masked_model(as_settings(job.config.model) | {"window": args.peer_window})
+    parameters, rows = list(model.parameters()), corpus.training_rows(objective.layout, seed)
+    optimizer = torch.optim.AdamW(parameters, rate, (0.9, 0.98), 1e-6, 0.01, fused=True)
+    spent, steps, key = 0.0, 0, jax.random.fold_in(jax.random.key(seed), ROW_STREAM)
+    while spent < args.seconds:
+        done = spent / args.seconds
+        batch, start = masked(rows, steps * PEER_ROWS, key, done), time.perf_counter()
+        optimizer.param_groups[0]["lr"] = rate * min(done / 0.05 + 0.02, 1, (1 - done) / 0.4)
+        torch_update(optimizer, parameters, model(**batch).loss)
+        spent, steps = spent + time.perf_counter() - start, steps + 1
+    rows, key = corpus.validation_rows(objective.layout), jax.random.key(EVALUATION_SEED)
+    held_out = [masked(rows, first, key, None) for first in range(0, HELD_OUT_ROWS, PEER_ROWS)]
+    with torch.no_grad():
+        losses = [model.eval()(**batch).loss.item() for batch in held_out]
+    loss = np.average(losses, weights=[(batch["labels"] >= 0).sum() for batch in held_out])
+    return {"loss": loss, "steps": steps, "parameters": model.num_parameters()}
+
+
+def attempt(side: str, seed: int, setting: float) -> Figures:
+    result = run_side(json.dumps([side, seed, setting]))
+    print(f"{side}, seed {seed}, {setting}: " + ", ".join(f"{name} {x:,.6g}" for name, x in result.items()), flush=True)
+    return result
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("train")
+    parser.add_argument("validation")
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--peer-window", type=int, default=128, help="ModernBERT's own is 128")
+    args = parser.parse_intermixed_args()
+    if args.side:
+        side, *work = json.loads(args.side)
+        print(json.dumps({"jax_mlm": ours, "transformers": theirs}[side](args, *work)))
+        return
+    trials = {rate: attempt("transformers", 0, rate) for rate in RATES}
+    best = min(RATES, key=lambda rate: trials[rate]["loss"])
+    shares, steps = [], round(trials[best]["steps"] / 4)
+    for seed in range(3):
+        target = (attempt("transformers", seed, best) if seed else trials[best])["loss"]
+        while (result := attempt("jax_mlm", seed, steps))["loss"] > target:
+            steps = round(steps * GROWTH)
+        shares.append(result["seconds"] / args.seconds)
+    print(f"Share of the peer's time: median {statistics.median(shares):.2f} of {[round(x, 2) for x in shares]}")
+
+
+if __name__ == "__main__":
+    main()

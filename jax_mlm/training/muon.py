@@ -1,0 +1,59 @@
+"""Muon: momentum that is made orthogonal, for the hidden matrices.
+
+Optax has one too, but its state would put Optax's own structure into checkpoints, and it compiles an iteration for
+each matrix where this compiles one for each shape.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jax_mlm.models.params import Params
+
+MOMENTUM = 0.95
+UPDATE_RMS = 0.4  # Twice what Adam's updates usually have, so that one learning rate suits both.
+ITERATIONS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalised(matrices: jax.Array) -> jax.Array:
+    """Newton-Schulz steps that bring the singular values of each of `[n, rows, columns]` near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    a, b, c = COEFFICIENTS
+
+    def improve(_: Any, x: jax.Array) -> jax.Array:
+        gram = x @ x.mT
+        return a * x + (b * gram + c * gram @ gram) @ x
+
+    return jax.lax.fori_loop(
+        0, ITERATIONS, improve, matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-8)
+    )
+
+
+def muon(other: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Embeddings, output layers, norms and biases are left to `other`."""
+    momentum = optax.trace(MOMENTUM, nesterov=True)
+
+    def parted(tree: Params) -> tuple[Params, Params]:
+        hidden = {name: x for name, x in tree.items() if ".layers." in name and x.ndim == 2}
+        return hidden, {name: x for name, x in tree.items() if name not in hidden}
+
+    def init(params: Any) -> Any:
+        hidden, rest = parted(params)
+        return momentum.init(hidden), other.init(rest)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        hidden, rest = parted(grads)
+        (smooth, first), (steps, second) = momentum.update(hidden, state[0]), other.update(rest, state[1])
+        by_shape, updates = defaultdict(list), dict(steps)  # type: ignore[arg-type]
+        for name, grad in hidden.items():
+            by_shape[grad.shape].append(name)
+        for shape, names in by_shape.items():
+            directions = orthogonalised(jnp.stack([smooth[name] for name in names]))  # type: ignore[index,call-overload]
+            updates.update(zip(names, UPDATE_RMS * max(shape) ** 0.5 * directions, strict=True))
+        return updates, (first, second)
+
+    return optax.GradientTransformation(init, update)
