@@ -101,14 +101,13 @@ class Tokenizer:
         return documents
 
     def encode(self, texts: Sequence[str], words: bool = False) -> list[np.ndarray]:
-        """Each text's ids, with no control token among them. With `words`, none is left without a token."""
-        distinct, known = list(dict.fromkeys(texts)), {}
-        unknown = [self.vocabulary.pad if self.unknown_id is None else self.unknown_id]
-        encodings = self._literal.encode_batch_fast(distinct, add_special_tokens=False)
-        for text, encoding in zip(distinct, encodings, strict=True):
-            ids = np.array(encoding.ids or unknown * words, np.int32)
-            spelled = len(encoding) and self._controls[ids].any()
-            known[text] = self._spell_out(ids, np.zeros(len(ids), bool))[0] if spelled else ids
+        """Each text's ids. As in transformers, a "[SEP]" in it is that token. With `words`, none is left empty."""
+        distinct = list(dict.fromkeys(texts))
+        unknown = [self.vocabulary.pad if self.unknown_id is None else self.unknown_id] * words
+        encodings = self.backend.encode_batch_fast(distinct, add_special_tokens=False)
+        known = {
+            text: np.array(found.ids or unknown, np.int32) for text, found in zip(distinct, encodings, strict=True)
+        }
         return [known[text] for text in texts]
 
     def _spell_out(self, ids: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -127,3 +127,34 @@ def test_ranking_metrics_are_trec_evals():
     assert list(ranking_metrics(rankings, grades).values()) == pytest.approx(
         [expected("ndcg_cut.10", 120), expected("recip_rank", 10), expected("recall.100", 120)]
     )
+
+
+def test_a_classifier_on_our_own_electra_exports_as_an_electra(tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
+    brief = {"train__steps": 1, "train__microbatches": 1, "data__holdout": 0, "objective__generator_width": 8}
+    origin = train(
+        "electra_base",
+        settings(
+            tmp_path / "text.txt",
+            tmp_path / "electra",
+            **brief,
+            model__embedding_width=16,
+            objective__generator_heads=1,
+        ),
+    )
+    ours = load(
+        train(
+            "classify",
+            tuning(
+                origin,
+                write_tasks(tmp_path)["classify"],
+                tmp_path / "run",
+                train__steps=3,
+                data__validation=None,
+                data__holdout=0,
+            ),
+        )
+    )
+    ours.export(tmp_path / "out")
+    expected = their_chances(hf.ElectraForSequenceClassification, tmp_path / "out", TEXTS[0])[2]
+    np.testing.assert_allclose([list(ours.predict(TEXTS[0]).probabilities.values())], expected, atol=1e-5)

@@ -164,6 +164,7 @@ def write_beir(folder, queries, documents, relevant):
 
 def write_tasks(folder):
     """Easy data for each task, by its config's name."""
+    folder.mkdir(exist_ok=True)
     words = [sentence.split(".")[0].split() for sentence in sentences(64)]
     rows = "".join(f"{' '.join(w)},{'pet' if w[1] in ('cat', 'dog') else 'wild <b>'}\n" for w in words)
     (folder / "classify.csv").write_text("text,label\n" + rows)

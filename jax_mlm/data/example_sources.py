@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 
 from jax_mlm.data.config import BUILTIN, Source
 from jax_mlm.data.readers.beir import Beir, read_run
@@ -15,11 +15,13 @@ from jax_mlm.data.readers.conll import conll_sentences
 from jax_mlm.data.readers.files import find_files, format_of, read_records
 from jax_mlm.data.readers.streams import File, Tally
 from jax_mlm.data.sources import OpenSource, Part, open_files
+from jax_mlm.data.tfds import names_tfds
 from jax_mlm.errors import require
 from jax_mlm.examples import Example
 from jax_mlm.storage import Path, digest, stamp
 
 MINING_DEPTH = 30  # Negatives are drawn from this many of the best-ranked documents, or from twice their number.
+STRUCTURED = ("json", "jsonl", "parquet")
 Rankings = dict[str, list[str]]
 Search = Callable[[Mapping[str, str], Iterable[tuple[str, str]], int], Rankings]
 # By task: how many text fields an example has, and whether it has a label (None: it may).
@@ -42,10 +44,12 @@ class Mining:
 
 
 def read_examples(file: File, kind: str) -> Iterator[Example]:
+    """`kind` is one of `SHAPES`, "tag", or "words" for sentences without tags."""
     form = format_of(file)
-    if kind == "tag":
-        structured = form in ("json", "jsonl", "parquet")
-        return tagged_of(file, *read_records(file, form, ())) if structured else conll_sentences(file)
+    if kind in ("tag", "words"):
+        if form in STRUCTURED:
+            return tagged_of(file, *read_records(file, form, ()), tagged=kind == "tag")
+        return conll_sentences(file, tagged=kind == "tag")
     named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
     records = read_records(file, "tsv" if form == "text" else form, [*named, *USUAL_NAMES])
     return examples_of(file, *records, *SHAPES[kind])
@@ -61,11 +65,14 @@ def open_examples(
         prefixes: put before an example's first text, and before its others.
     """
     require(source.path != BUILTIN, "fine-tuning needs examples: set data.train")
+    require(not names_tfds(source.path), f"{source.path}: TFDS serves only pre-training; export the examples to a file")
     if beir := Beir.find(source.path, source, splits):
         require(kind in ("embed", "rerank"), f"{source.path} is a BEIR folder, which suits only embed and rerank")
         stamps = [stamp(file) for file in beir.files]
         size, identity = sum(size for size, _ in stamps), [str(beir.qrels), stamps, source.encoding, source.skip_broken]
         parts, notes = [Part(size, partial(_judged_pairs, beir, mining))], [f"BEIR, judged by {beir.qrels.name}"]
+        if splits[:1] == ("dev",) and beir.qrels.name.startswith("test"):
+            notes.append("Warning: the test split picks the best checkpoint, which flatters later scores on it")
         opened = OpenSource(source.path, parts, digest(identity), f"{size:,} bytes", notes)
     else:
         _check_one_split(source.path)
@@ -80,10 +87,12 @@ def open_examples(
 
 
 def _check_one_split(path: str) -> None:
-    files = find_files(path, any_extension=True)[0]
+    files = [file.parts for file in find_files(path, any_extension=True)[0]]
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*files, strict=False))))
+    names = ["/".join(parts[shared:]) for parts in files]
     training, others = (
-        [file.name for file in files if re.search(pattern, file.name.lower())]
-        for pattern in (r"train(ing)?(?![a-z])", r"(?<![a-z])(dev|test|valid|validation)(?![a-z])")
+        [name for name in names if re.search(pattern, name.lower())]
+        for pattern in (r"train(ing)?(?![a-z])", r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
     )
     if others := [name for name in others if name not in training]:
         require(not training, f"{path} holds both {training[:1]} and {others[:1]}: name the files of one split")
@@ -94,7 +103,8 @@ def _finished(name: str, part: Part, kind: str, prefixes: tuple[str, ...], tally
         if kind == "embed" and labels:
             require(
                 labels[0] in ("0", "1", "false", "true"),
-                f"{name}: embed learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}",
+                f"{name}: embed learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}; "
+                "data.label= leaves them out",
             )
             if labels[0] in ("0", "false"):
                 tally.notes["pairs labelled 0 left out"] = 1

@@ -24,7 +24,11 @@ Reader = Callable[[File], Iterator[Any]]
 
 
 class MissingSourceError(InputError):
-    pass
+    """`gone` names what is missing, where that is not the source itself."""
+
+    def __init__(self, message: str, gone: str | None = None) -> None:
+        super().__init__(message)
+        self.gone = gone
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,9 @@ def open_source(source: Source, monitor: Monitor, default_unit: str | None = Non
 
 def _options(source: Source) -> dict[str, Any]:
     """The read options that are set, so that a new option leaves old caches valid."""
-    return {name: value for name, value in asdict(source).items() if name not in ("path", "weight") and value}
+    return {
+        name: value for name, value in asdict(source).items() if name not in ("path", "weight") and value is not None
+    }
 
 
 def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extension: bool = False) -> OpenSource:

@@ -125,6 +125,11 @@ def export_config(kind: str, config: ModelConfig, heads: Heads, vocabulary: Voca
         theirs |= {"bos_token_id": None, "eos_token_id": vocabulary.eos}
     if heads.classifier:
         labels = heads.classifier.labels
+        theirs_is_ours = heads.classifier == classifier_of(kind, config, labels, heads.classifier.pooling)
+        require(
+            theirs_is_ours and (kind == "modernbert" or heads.classifier.pooling != "mean"),
+            f"this classifier's head has no equivalent in {kind}",
+        )
         theirs |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
         if len(labels) == 1:  # A CrossEncoder would otherwise squash the score that `rerank` gives raw.
             theirs["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}

@@ -31,6 +31,7 @@ class Pretrained:
     spare: weights that no head uses, but that a new classifier starts from (BERT's pooler).
     texts: how many texts a classifier was trained to read at once, where that is known.
     multi_label: whether a classifier's labels each have a probability of their own.
+    target_length: the most tokens that a T5 was trained to write.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Pretrained:
     spare: Params = field(default_factory=dict)
     texts: int | None = None
     multi_label: bool = False
+    target_length: int = 64
 
 
 def blueprint_of(config: ModelConfig, heads: Heads, execution: Execution = Execution()) -> Blueprint:  # noqa: B008

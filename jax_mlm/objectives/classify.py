@@ -34,9 +34,10 @@ def label_names(brief: Brief) -> tuple[str, ...]:
     labels = brief.survey.labels
     require(len(labels) > 1, f"every training example has the label {labels[0]!r}, so there is nothing to learn")
     require(len(labels) <= MAX_CLASSES, f"there are {len(labels):,} different labels; is data.label the right field?")
-    if set(labels) <= set(brief.head.labels):
+    numbered, known = _numbers(labels) is not None, set(brief.head.labels)
+    if set(labels) == known or (set(labels) < known and not numbered):  # Fewer numbers are another scale.
         return brief.head.labels
-    return tuple(sorted(labels, key=float)) if _numbers(labels) is not None else labels
+    return tuple(sorted(labels, key=float)) if numbered else labels
 
 
 def _numbers(labels: Sequence[str]) -> np.ndarray | None:
@@ -50,7 +51,12 @@ def classification(
     config: ClassifyConfig, model: ModelConfig, vocabulary: Vocabulary, length: int, brief: Brief
 ) -> Task:
     """Labels are scores if they are all numbers and some have a fraction, unless the config says."""
-    numbers = _numbers(brief.survey.labels)
+    labels = brief.survey.labels
+    numbers, odd = _numbers(labels), [label for label in labels if _numbers([label]) is None]
+    require(
+        config.regression is not None or not 0 < 2 * len(odd) <= len(labels) > 2,
+        f"most labels are numbers, but not {odd[:3]}: mend those, or set objective.regression=false if they are classes",
+    )
     regression = numbers is not None and (numbers % 1).any() if config.regression is None else config.regression
     return (Regress if regression else Classify)(model, vocabulary, length, brief)
 

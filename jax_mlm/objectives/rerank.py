@@ -60,7 +60,7 @@ class Listwise(Contrastive):
                 pieces.append(framed(self.vocabulary, self.length, query, document))
                 places.append(number * self.documents + rank)
         place = np.array(places, np.int32)
-        return pieces, {"place": place, "scored": place % self.documents == 0}
+        return pieces, {"place": place, "scored": place % self.documents == 1}  # Once for each list with a choice.
 
     def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
         return model.classifier(model.pooled(inputs, str(self.head.pooling), fold(keys, 0)), fold(keys, 1))
@@ -70,4 +70,4 @@ class Listwise(Contrastive):
             own_share(tabled(x, inputs, self.batch_size * self.documents).reshape(self.batch_size, -1))
             for x in (vectors, jnp.ones_like(vectors))
         )
-        return self._choose(jnp.where(present > 0, scores, HIDDEN), jnp.zeros(len(scores), int), present[:, 0] > 0)
+        return self._choose(jnp.where(present > 0, scores, HIDDEN), jnp.zeros(len(scores), int), present[:, 1] > 0)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jax_mlm.batch import Batch, Vocabulary, fold
-from jax_mlm.examples import Example, Piece, token_places, word_windows
+from jax_mlm.examples import Example, Piece, Pile, token_places, word_windows
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Encoder, Heads
 from jax_mlm.objectives.base import Arrays
@@ -45,8 +45,9 @@ class Tag(Task):
         return [piece for piece, _ in self._windows(examples)], {}
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        batch = super().collate(examples)
-        places = token_places(batch, [starts for _, starts in self._windows(examples)])
+        pieces, starts = zip(*self._windows(examples), strict=True)
+        batch = Pile(pieces).pack(self.length, self.slots, self.vocabulary.pad)
+        places = token_places(batch, starts)
         target, scored = np.zeros_like(batch["tokens"]), np.zeros(batch["tokens"].shape, bool)
         target.flat[places] = [self._numbers[tag] for example in examples for tag in example.labels]
         scored.flat[places] = True

@@ -1,6 +1,5 @@
 """`jax-mlm evaluate`: scoring a trained model on the data that the user names."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -9,11 +8,15 @@ from jax_mlm.data.config import DataConfig, Source
 from jax_mlm.data.example_sources import open_examples
 from jax_mlm.data.readers.beir import Beir
 from jax_mlm.data.readers.streams import Tally
+from jax_mlm.data.sources import open_source
 from jax_mlm.errors import InputError, require, require_at_least
 from jax_mlm.examples import Example
 from jax_mlm.hub.pretrained import Pretrained
-from jax_mlm.monitor import Monitor
+from jax_mlm.models.config import Execution
+from jax_mlm.monitor import Hosts, Monitor, Silent
+from jax_mlm.runs.feeds import feed_of
 from jax_mlm.runs.folder import RunFolder
+from jax_mlm.runs.job import Job
 from jax_mlm.runs.loading import load, read_model
 from jax_mlm.runs.model import Model, counting_cuts
 from jax_mlm.runs.parsing import Overrides, as_settings, checked, parse_overrides, with_changes
@@ -30,6 +33,8 @@ from jax_mlm.scoring import (
     tag_metrics,
 )
 from jax_mlm.storage import as_path, write_bytes
+from jax_mlm.training.sharding import MeshConfig, make_mesh
+from jax_mlm.training.step import Stepper
 
 _SPLITS = ("test", "dev", "validation")
 
@@ -56,24 +61,49 @@ def assess(name: str, step: int | None, overrides: Overrides, monitor: Monitor) 
     """Without `data.validation`, a run is scored on its own."""
     changes, folder = parse_overrides(overrides), RunFolder(name)
     require("data.train" not in changes, "evaluate reads data.validation, not data.train")
-    own = folder.is_run and "data.validation" not in changes
-    config = checked(AssessmentConfig, with_changes({"data": as_settings(folder.config.data)} if own else {}, changes))
+    own, stored = (
+        folder.is_run and "data.validation" not in changes,
+        as_settings(folder.config.data) if folder.is_run else {},
+    )
+    kind = folder.config.objective.kind if folder.is_run else None
+    if not own:  # Another file of a task's data has the same fields.
+        stored = {key: stored[key] for key in ("field", "label") if kind in ("classify", "tag", "seq2seq")}
+    config = checked(AssessmentConfig, with_changes({"data": stored}, changes))
     pretrained, sources = read_model(name, step, monitor), [config.data.completed(s) for s in config.data.validation]
     task = config.task or _task_for(pretrained, sources, folder)
+    if own and folder.config.is_task and (not sources or kind == "rerank" or (kind, task) == ("embed", "similarity")):
+        require(not changes, f"{', '.join(changes)} needs data.validation")
+        return {"task": kind} | _as_in_training(pretrained, folder, monitor)
     require(sources or (own and task == "language"), f"name the data to score {name} on: data.validation=PATH")
     require(task == "retrieval" or not (config.reranker or config.run_file), "reranker and run_file need a BEIR folder")
     if task == "language":
         text = folder if own else replace(config.data, validation=tuple(sources))
         sizes = config.max_length, config.rows, config.positions
         return {"task": task} | language_metrics(pretrained, text, *sizes, config.dtype, monitor)
+    head = pretrained.heads.classifier
+    own_task = head and ("classify" if head.pooling else "tag")
+    require(task not in ("classify", "tag") or task == own_task, f"{name} has no head for task={task}")
     model = Model(pretrained, config.dtype)
     model.max_length = config.max_length or model.max_length
     with counting_cuts(model, monitor):
         if task == "retrieval":
             return {"task": task} | _retrieval(model, pretrained, sources, config, monitor)
         examples = [example for source in sources for example in _examples(source, task, monitor)]
+        given = {label for example in examples for label in example.labels}
+        numbered = {str(number): label for number, label in enumerate(model.labels)}
+        if not folder.is_run and len(numbered) > 1 and given <= numbered.keys() - set(model.labels):
+            monitor.note(f"The labels are read as the model numbers them: {numbered}")
+            examples = [Example(texts, [numbered[label] for label in labels]) for texts, labels in examples]
         scorer = {"classify": _classify, "tag": _tag, "similarity": _similarity, "seq2seq": _seq2seq}[task]
         return {"task": task, "examples": len(examples)} | scorer(model, examples, sources[0].path)
+
+
+def _as_in_training(model: Pretrained, folder: RunFolder, monitor: Monitor) -> dict[str, Any]:
+    job, mesh = Job(as_settings(folder.config), Hosts(), monitor, folder), make_mesh(MeshConfig())
+    stepper = Stepper(job.objective, Execution(), job.config.optimizer, mesh, 1)
+    metrics = feed_of(job, mesh).validate(stepper, model.params)
+    require(metrics, f"{model.name} held nothing out; name the data to score it on: data.validation=PATH")
+    return dict(metrics or {})
 
 
 def _task_for(model: Pretrained, sources: list[Source], folder: RunFolder) -> str:
@@ -84,29 +114,31 @@ def _task_for(model: Pretrained, sources: list[Source], folder: RunFolder) -> st
         return "classify" if head.pooling else "tag"
     if model.config.decoder_layers:
         tuned = folder.is_run and folder.config.objective.kind == "seq2seq"
-        return "seq2seq" if tuned or (sources and _first(sources[0], "seq2seq", titled=False)) else "language"
+        paired = sources and _holds(sources[0], "seq2seq") and not _holds(sources[0], "language")
+        return "seq2seq" if tuned or paired else "language"
     fills = model.heads.tokens or model.generator
-    return "language" if fills and not (sources and _first(sources[0], "similarity")) else "similarity"
+    return "language" if fills and not (sources and _holds(sources[0], "similarity")) else "similarity"
 
 
-def _first(source: Source, task: str, titled: bool = True) -> bool:
-    """Whether the source begins with an example of this task. Without `titled`, a "text" field speaks against it."""
+def _holds(source: Source, task: str) -> bool:
+    """Whether the source begins with something that this task can read."""
     try:
-        tally = Tally()
-        example = next(open_examples(source, task, _SPLITS).parts[0].read(tally))
-        list(map(as_number, example.labels))
+        opened = open_source(source, Silent()) if task == "language" else open_examples(source, task, _SPLITS)
+        first = next(opened.parts[0].read(Tally()))
+        if task == "similarity":
+            as_number(first.labels[0])
     except (InputError, StopIteration):
         return False
-    return titled or bool(source.field) or not any("'text'" in note for note in tally.notes)
+    return True
 
 
-def _examples(source: Source, task: str, monitor: Monitor) -> Iterator[Example]:
-    opened, tally, count = open_examples(source, task, _SPLITS), Tally(), 0
-    for count, example in enumerate((example for part in opened.parts for example in part.read(tally)), 1):  # noqa: B007
-        yield example
+def _examples(source: Source, task: str, monitor: Monitor) -> list[Example]:
+    opened, tally = open_examples(source, task, _SPLITS), Tally()
+    examples = [example for part in opened.parts for example in part.read(tally)]
     for note in (*opened.notes, *tally.remarks()):
         monitor.note(f"{source.path}: {note}")
-    require(count, f"{source.path} has no example")
+    require(examples, f"{source.path} has no example")
+    return examples
 
 
 def _classify(model: Model, examples: list[Example], path: str) -> dict[str, float]:
@@ -115,8 +147,6 @@ def _classify(model: Model, examples: list[Example], path: str) -> dict[str, flo
         scores = list(map(as_number, truth))
         return correlations(scores, [p.score for p in model.predict([example.texts for example in examples])])
     numbers = {name: number for number, name in enumerate(labels)}
-    if not numbers.keys() & set(truth):  # Data sets often give a model's labels by number.
-        numbers |= {str(number): number for number in range(len(labels))}
     check_known(truth, list(numbers), path)
     guesses = [numbers[p.label] for p in model.predict([example.texts for example in examples])]
     return class_metrics([numbers[label] for label in truth], guesses, len(labels))

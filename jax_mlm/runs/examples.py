@@ -57,7 +57,7 @@ def _answers(model: Model, folder: RunFolder, shelved: Shelved, random: np.rando
     stored, kind = shelved[0].read_examples(shelved[1]), folder.config.objective.kind
     chosen = [stored[number] for number in random.permutation(len(stored))[:CANDIDATES]]
     inputs = [[folder.tokenizer.decode(ids).strip() for ids in example.texts] for example in chosen]
-    documents = [texts[-1 if len(texts) < 2 else 1] for texts in inputs]
+    documents = [document for texts in inputs for document in texts[1:2]]
     for texts, (_, labels) in zip(inputs[:COUNT], chosen, strict=False):
         text, answer = texts[0], " ".join(labels) or texts[1]
         if kind == "tag":

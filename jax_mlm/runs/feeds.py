@@ -186,6 +186,10 @@ class ExampleFeed(Feed):
             lines.append(
                 f"{len(head.labels):,} labels: {', '.join(head.labels[:20])}{', ...' * (len(head.labels) > 20)}"
             )
+            if "-1" in head.labels and len(head.labels) > 3:
+                lines.append("If the label -1 means unlabelled, take those examples out.")
+            if not head.pooling and all(map(str.isdigit, head.labels)):
+                lines.append("The tags are numbers; entity scores need their names, such as B-PER.")
         elif head:
             lines.append("The model gives one score.")
         if cut := sum(piece.cut for piece in pieces):

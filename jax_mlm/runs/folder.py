@@ -119,6 +119,8 @@ class RunFolder:
 
 def _identity(config: RunConfig) -> dict[str, Any]:
     settings = {key: value for key, value in flattened(as_settings(config)) if not key.startswith(ADJUSTABLE)}
+    if config.is_task:  # Scores on other rows would not compare with the best so far.
+        settings["evaluation.rows"] = config.evaluation.rows
     del settings["data.train"], settings["data.validation"]
     return settings | {
         "the list of weights in data.train": [source.weight for source in config.data.train],

@@ -22,7 +22,7 @@ from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.origin import inherited, read_origin, resolve, with_pooling
 from jax_mlm.runs.parsing import Raw, as_settings, section, validate
-from jax_mlm.runs.tasks import brief_of, check_examples, open_task_source, task_record
+from jax_mlm.runs.tasks import brief_of, check_examples, open_task_source, task_family, task_record
 from jax_mlm.storage import as_path, is_remote
 from jax_mlm.tokenizer import Tokenizer
 from jax_mlm.training.distributed import join
@@ -142,6 +142,7 @@ class Job:
             record = {"family": origin.family, "pooling": pooling, "max_length": length}
         if isinstance(self.objective, Task):
             record = record | task_record(self.config, self.objective, self.corpus.surveys()[0])
+            record["family"] = record["family"] or task_family(self.config, self.origin)
         return record | {"sources": [entry for _, entry in self._prepared]}
 
     def _open(self, number: int) -> OpenSource:
@@ -155,13 +156,13 @@ class Job:
                         opened = open_task_source(self.config, source, number >= len(data.train), self.monitor)
                     else:
                         opened = open_source(source, self.monitor)
-                    report = [opened.fingerprint, opened.extent]
+                    report: list[Any] = [opened.fingerprint, opened.extent]
                 except MissingSourceError as error:
-                    report = ["", str(error)]
+                    report = ["", [str(error), error.gone]]
             reports = self.hosts.barrier("source", json.dumps(report) if self.hosts.leads or not leaders_turn else "")
         fingerprints, extents = zip(*map(json.loads, reports), strict=True)
         if opened is None or "" in fingerprints:
-            raise MissingSourceError(extents[fingerprints.index("")])
+            raise MissingSourceError(*extents[fingerprints.index("")])
         require(len(set(extents)) == 1, f"{source.path} differs between hosts: {' or '.join(set(extents))}")
         return replace(opened, fingerprint=fingerprints[0])
 
@@ -180,8 +181,7 @@ class Job:
         except MissingSourceError as error:
             if kept is None:
                 raise
-            gone = self.config.data.negatives_from if "negatives_from" in str(error) else source.path
-            self.monitor.note(f"{gone} is gone; its cached tokens are used.")
+            self.monitor.note(f"{error.gone or source.path} is gone; its cached tokens are used.")
             return kept, stored
         if self.resumed and stored:
             change = (

@@ -46,7 +46,11 @@ def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
     pooling = record["pooling"] and Pooling(**record["pooling"])
     model = Pretrained(name, config.model, heads, params, tokenizer, record["max_length"], pooling, record["family"])
     if not isinstance(config.objective, ElectraConfig):
-        return replace(model, texts=record.get("texts"))
+        return replace(
+            model,
+            texts=record.get("texts"),
+            target_length=getattr(config.objective, "target_length", model.target_length),
+        )
     discriminator, generator = split_towers(params)
     small = replace(model, config=config.objective.generator(config.model), params=generator)
     return replace(model, heads=Heads(detector=True), params=discriminator, generator=small)

@@ -166,8 +166,8 @@ class _Loop:
             return False
         name = self.config.evaluation.metric or task.metric
         require(name in metrics, f"evaluation.metric must be one of {', '.join(metrics)}, got {name!r}")
-        score = -metrics[name] if name == "loss" else metrics[name]
-        healthy = progress.step > 0 and math.isfinite(score) and not self.journal.skipped_in_a_row
+        score = [0.0 if name == "loss" else metrics[name], -metrics["loss"]]
+        healthy = progress.step > 0 and math.isfinite(sum(score)) and not self.journal.skipped_in_a_row
         if best := healthy and (progress.best_score is None or score > progress.best_score):
             progress.best_step, progress.best_score = progress.step, score
         return best

@@ -24,7 +24,7 @@ from jax_mlm.monitor import Monitor
 from jax_mlm.runs.filling import Candidate, Filler
 from jax_mlm.runs.inference import Runner
 from jax_mlm.storage import as_path
-from jax_mlm.tokenizer import UNSPACED
+from jax_mlm.tokenizer import UNSPACED, Tokenizer
 from jax_mlm.training.devices import compute_dtype
 
 CHUNK_TEXTS = 8192
@@ -75,7 +75,7 @@ class Model:
 
     def __init__(self, pretrained: Pretrained, dtype: str) -> None:
         self._pretrained, self._dtype, self._head = pretrained, dtype, pretrained.heads.classifier
-        self._vocabulary = pretrained.tokenizer.vocabulary
+        self._vocabulary, self._encode = pretrained.tokenizer.vocabulary, pretrained.tokenizer.encode
         execution = Execution(compute_dtype(dtype, jax.local_devices()[0]))
         self._blueprint = blueprint_of(pretrained.config, pretrained.heads, execution)
         self._params = jax.device_put(pretrained.params)
@@ -93,6 +93,10 @@ class Model:
     def _generator(self) -> "Model | None":
         generator = self._pretrained.generator
         return None if generator is None else Model(generator, self._dtype)
+
+    @cached_property
+    def _by_word(self) -> Tokenizer:
+        return self._pretrained.tokenizer.for_words()
 
     def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
         """For each `[MASK]` (or the tokenizer's own mask token, or a sentinel) in `text`, the best candidates."""
@@ -151,7 +155,7 @@ class Model:
         """
         name, head = self._pretrained.name, self._head
         if self._pretrained.config.decoder_layers:
-            return self.generate(inputs)
+            return self.generate(inputs, self._pretrained.target_length)
         require(head, f"{name} is no classifier or tagger; `jax-mlm train classify init_from={name}` makes one")
         assert head is not None
         items = [inputs] if isinstance(inputs, str) else list(inputs)
@@ -183,7 +187,7 @@ class Model:
 
     def _tag(self, items: list[Any]) -> list[list[Tagged]]:
         sentences = [_WORD.findall(_strings(item)[0]) if isinstance(item, str) else _strings(item) for item in items]
-        ids = iter(self._pretrained.tokenizer.encode([word for words in sentences for word in words], words=True))
+        ids = iter(self._by_word.encode([word for words in sentences for word in words], words=True))
         windows = [
             w for words in sentences for w in word_windows(self._vocabulary, self._limit, [next(ids) for _ in words])
         ]
@@ -201,13 +205,8 @@ class Model:
         require(self.max_length >= MIN_LENGTH, f"max_length must be at least {MIN_LENGTH}, got {self.max_length}")
         return self.max_length
 
-    def _ids(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """As transformers does, this takes a "[SEP]" or a sentinel in the text for that token."""
-        encodings = self._pretrained.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
-
     def _pieces(self, *columns: Sequence[str]) -> list[Piece]:
-        pieces = [framed(self._vocabulary, self._limit, *ids) for ids in zip(*map(self._ids, columns), strict=True)]
+        pieces = [framed(self._vocabulary, self._limit, *ids) for ids in zip(*map(self._encode, columns), strict=True)]
         if cut := sum(piece.cut for piece in pieces):
             self.truncated += cut
             message = f"{cut:,} of {len(pieces):,} texts were cut off at {self.max_length:,} tokens"
@@ -216,10 +215,10 @@ class Model:
 
     def _windows(self, query: str, documents: Sequence[str]) -> tuple[list[Piece], list[int]]:
         """Pairs of the query with parts of documents, and each one's document."""
-        [asked], pieces, owners = self._ids([query]), [], []
+        [asked], pieces, owners = self._encode([query]), [], []
         room = self._limit - len(framed(self._vocabulary, self._limit, asked[:0], asked[:0]).ids)
         room -= min(len(asked), room // 2)
-        for owner, ids in enumerate(self._ids(documents)):
+        for owner, ids in enumerate(self._encode(documents)):
             for start in [*range(0, len(ids) - room, max(room // 2, 1)), max(len(ids) - room, 0)]:
                 pieces.append(framed(self._vocabulary, self._limit, asked, ids[start : start + room]))
                 owners.append(owner)

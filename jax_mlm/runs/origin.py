@@ -59,6 +59,10 @@ def with_pooling(settings: Raw, pooling: Pooling | None) -> Raw:
     objective = section(settings, "objective")
     if pooling is None or objective.get("kind") != "embed":
         return settings
+    require(
+        not pooling.refusal or "pooling" in objective,
+        f"init_from cannot embed here as it is ({pooling.refusal}); objective.pooling trains it to",
+    )
     prefixes = {name: getattr(pooling, name) or pooling.prompt for name in ("query_prefix", "document_prefix")}
     return settings | {"objective": {"pooling": pooling.mode} | prefixes | objective}
 

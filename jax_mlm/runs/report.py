@@ -85,7 +85,7 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
         "one tokenizer and objective. Time leaves out compilation, evaluation and saving.</p>",
         f'<div class="charts">{"".join(_chart(runs, *axes) for axes in _CHARTS)}</div>',
         _differences(runs),
-        "<h2>Predictions on held-out text</h2>",
+        '<h2>Predictions on held-out text</h2><p class="note">By the best checkpoint, or the newest.</p>',
         *(_predictions(run, monitor) for run in runs),
         "</body></html>\n",
     ]

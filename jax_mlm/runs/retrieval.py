@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 
 from jax_mlm.data.readers.beir import Beir
+from jax_mlm.errors import require
 from jax_mlm.monitor import Monitor
 from jax_mlm.runs.model import Model
 
@@ -43,6 +44,7 @@ def search(
             scores[rows] = np.take_along_axis(both, best, 1)
         done += len(chunk)
         monitor.progress("Searching", done, 0, f"{done:,} documents")
+    require(done, "the corpus has no document")
     return {query: _ordered(zip(ids[n], scores[n].tolist(), strict=True)) for query, n in numbers.items()}
 
 

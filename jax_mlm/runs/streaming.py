@@ -2,35 +2,48 @@
 
 import itertools
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jax_mlm.data.config import Source
-from jax_mlm.data.example_sources import read_examples
-from jax_mlm.data.readers.streams import Tally
+from jax_mlm.data.example_sources import STRUCTURED, read_examples
+from jax_mlm.data.readers.columns import WORD_NAMES
+from jax_mlm.data.readers.conll import is_conll
+from jax_mlm.data.readers.fields import lookup
+from jax_mlm.data.readers.files import format_of, read_records, read_texts
+from jax_mlm.data.readers.streams import File, Tally
 from jax_mlm.data.sources import open_files, open_source
 from jax_mlm.errors import require
 from jax_mlm.monitor import Monitor
 from jax_mlm.storage import as_path
 
 CHUNK = 1024
-_CONLL = re.compile(r"\.(conllu?|iob2?|bio)(\.\w+)?$", re.IGNORECASE)
+
+
+def _pairs(file: File) -> Iterator[Any]:
+    return (example.texts for example in read_examples(file, "seq2seq"))
+
+
+def _sentences(file: File) -> Iterator[Any]:
+    if (form := format_of(file)) in STRUCTURED:
+        first = next(read_records(file.preview(), form, ())[0], (0, None))[1]
+        split = any(isinstance(lookup(first, name), list) for name in file.options.field_names or WORD_NAMES)
+    else:
+        split = form == "text" and not file.options.documents and is_conll(file)
+    return (example.texts for example in read_examples(file, "words")) if split else read_texts(file, "line")
 
 
 def input_chunks(source: Source, monitor: Monitor, kind: str = "text") -> Iterator[list[Any]]:
     """One input per record, empty ones too, so that results line up with the file. Blank lines are no records.
 
-    An input is a text. With the `kind` "pairs" it is two, and with "words" it is a list if the file is CoNLL.
+    An input is a text. With the `kind` "pairs" it is two, and with "words" a list where the file has such lists.
     """
-    if kind == "pairs" or (kind == "words" and _CONLL.search(source.path)):
-        read = partial(read_examples, kind="tag" if kind == "words" else "seq2seq")
-        opened = open_files(source, lambda _: lambda file: (example.texts for example in read(file)))
+    if kind in ("pairs", "words"):
+        opened = open_files(source, lambda _: _pairs if kind == "pairs" else _sentences)
     else:
         opened = open_source(source, monitor, default_unit="line")
 

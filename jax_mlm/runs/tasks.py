@@ -18,6 +18,7 @@ from jax_mlm.models.encoder import Heads
 from jax_mlm.models.heads import ClassifierConfig
 from jax_mlm.monitor import Monitor
 from jax_mlm.objectives.embed import EmbedConfig
+from jax_mlm.objectives.rerank import Listwise
 from jax_mlm.objectives.task import Brief, Task
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.loading import load
@@ -45,7 +46,7 @@ def _mining(config: RunConfig, monitor: Monitor) -> Mining | None:
     try:
         Repository(name)
     except InputError as error:
-        raise MissingSourceError(f"data.negatives_from: {error}") from error
+        raise MissingSourceError(f"data.negatives_from: {error}", name) from error
     identity: Any = (
         [(str(file), stamp(file)) for file in walk(path, 1) if file.name[0] != "."] if path.exists() else name
     )
@@ -61,10 +62,14 @@ def _search(
         return {query: list(found) for query, found in search(model, queries, documents, depth, monitor).items()}
 
 
+def task_family(config: RunConfig, origin: Pretrained | None) -> str:
+    return family_of(config.model, origin.heads, origin.family) if origin else family_of(config.model, Heads())
+
+
 def brief_of(config: RunConfig, survey: Survey, origin: Pretrained | None, stored: ClassifierConfig | None) -> Brief:
     """The head is the `stored` one, or the starting model's if it suits, or else a new one for its family."""
     by_token = config.objective.kind == "tag"
-    family = family_of(config.model, origin.heads, origin.family) if origin else family_of(config.model, Heads())
+    family = task_family(config, origin)
     head = stored or (origin.heads.classifier if origin else None)
     if head is None or (head.pooling is None) != by_token:
         pooling = "mean" if family == "modernbert" or config.model.causal else "first"
@@ -85,6 +90,10 @@ def check_examples(config: RunConfig, corpus: Corpus, task: Task) -> None:
         require(bool(block.labels) == bool(training.labels), f"{source.path} has no labels, or is alone in having them")
     head = task.heads.classifier
     for source, survey in zip(config.data.validation, others, strict=True):
+        require(
+            survey.most > 2 or not isinstance(task, Listwise),
+            f"{source.path} has no negatives to rank its documents against",
+        )
         if head and len(head.labels) > 1:
             check_known(survey.labels, head.labels, source.path)
         elif head:

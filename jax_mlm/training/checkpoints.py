@@ -42,7 +42,7 @@ class CheckpointConfig:
 class Progress:
     """Where a run stands. `rows` is the data cursor; `skipped` counts non-finite steps.
 
-    In fine-tuning, `best_step` has the best validation metric so far, `best_score` (negated, if it is a loss).
+    In fine-tuning, `best_step` has the highest `best_score` so far: the validation metric, then minus the loss.
     """
 
     step: int = 0
@@ -52,7 +52,7 @@ class Progress:
     seconds: float = 0.0
     skipped: int = 0
     best_step: int | None = None
-    best_score: float | None = None
+    best_score: list[float] | None = None
 
 
 def _named(optimizer: Any) -> Params:

@@ -9,6 +9,8 @@ from jax_mlm import InputError
 from jax_mlm.data.config import Source
 from jax_mlm.data.example_sources import Mining, open_examples
 from jax_mlm.data.readers.streams import Tally
+from jax_mlm.monitor import Silent
+from jax_mlm.runs.streaming import input_chunks
 from jax_mlm.storage import as_path
 
 
@@ -38,6 +40,8 @@ PAIRS = [(['a "b', "c d"], ["4.5"]), (["e f", 'g "h'], ["5"])]
             {},
             [(["good film"], ["up"]), (["bad film"], ["no"]), (["so so"], ["up"])],
         ),
+        ("a.csv", "id,place,text,target\n1,New York,good film,1\n2,,bad film,0\n3,Le Mans,fine film,1\n", {}, SINGLE),
+        ("a.tsv", "Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t5\t6\ta b\tc d\n", {}, [(["a b", "c d"], ["1"])]),
         ("a.jsonl", '{"x": {"y": "hi"}, "ok": true}\n', {"field": "x.y", "label": "ok"}, [(["hi"], ["true"])]),
         ("a.tsv", 'news\t01\t4.5\ta "b\tc d\nweb\t02\t5.000\te f\tg "h\turl\turl\nweb\t03\t5.000\t \tx y\n', {}, PAIRS),
         ("a.tsv", '1\t4.5\ta "b\tc d\n2\t5\te f\tg "h\n', {"field": ("3", "4"), "label": "2"}, PAIRS),
@@ -52,6 +56,9 @@ def test_parquet_keeps_the_label_beside_a_text_column(tmp_path):
     table = pyarrow.table({"text": [texts[0] for texts, _ in SINGLE], "label": [1, 0, 1]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet", "classify") == SINGLE
+    about = json.dumps({"info": {"features": {"label": {"names": ["bad", "good"], "_type": "ClassLabel"}}}})
+    pyarrow.parquet.write_table(table.replace_schema_metadata({"huggingface": about}), tmp_path / "a.parquet")
+    assert [labels for _, labels in read(tmp_path / "a.parquet", "classify")] == [["good"], ["bad"], ["good"]]
 
 
 TAGGED = [(["#fun", "in", "Rome"], ["O", "O", "B-LOC"]), (["Hi"], ["O"])]
@@ -75,6 +82,7 @@ CONLLU = "# text = x\n" + "".join(
         ("a.annotated", "-DOCSTART- -X- O\n\n#fun NN O\nin IN O\nRome NNP B-LOC\n\n\nHi UH O\n"),
         ("a.tsv", "word\ttag\n#fun\tO\nin\tO\nRome\tB-LOC\n\nHi\tO\n"),
         ("a.conllu", CONLLU),
+        ("a.iob2", "# id = 1\n1\t#fun\tO\tann\n2\tin\tO\t-\n3\tRome\tB-LOC\tann\n\n1\tHi\tO\t-\n"),
         ("a.jsonl", "\n".join(json.dumps({"id": 1, "tokens": words, "ner": tags}) for words, tags in TAGGED)),
     ],
 )
@@ -85,7 +93,9 @@ def test_tagged_sentences_are_read(tmp_path, name, text):
 def test_pairs_triples_and_named_fields(tmp_path):
     path = written(tmp_path, "a.jsonl", '{"query": "q", "pos": ["a", "b"], "neg": ["c", "d"]}\n')
     assert read(path, "embed", prefixes=("Q ", "D ")) == [(["Q q", f"D {p}", "D c", "D d"], []) for p in "ab"]
-    path = written(tmp_path, "b.csv", "body,title\nlong,short\nuntitled,\n")
+    path = written(tmp_path, "a.csv", "neg_doc,pos_doc,query\nc,a,q\n")
+    assert read(path, "embed") == [(["q", "a", "c"], [])]
+    path = written(tmp_path, "b.csv", "body,title,score\nlong,short,7\nuntitled,,8\n")
     assert read(path, "embed", field=("title", "body")) == [(["short", "long"], [])]
     path = written(tmp_path, "c.csv", "query,passage,label\nq,yes,1\nq,no,0\n")
     assert read(path, "embed") == [(["q", "yes"], [])]
@@ -111,6 +121,9 @@ def test_negatives_come_from_a_run_or_a_search_and_are_never_positives(tmp_path)
     ("kind", "name", "text", "message"),
     [
         ("classify", "a.csv", "text,topic,mood\na b,x,y\n", "holds the label"),
+        ("classify", "a.csv", "id,text\n1,a b\n", "holds the label"),
+        ("classify", "a.tsv", "a b\t3\nc d\t8,20\n", "several labels"),
+        ("embed", "a.csv", "body,title\na b,c d\n", "hold the texts"),
         ("classify", "a.csv", "text,label\na b,x\nc d,\n", "line 3: 'label' must hold one label"),
         ("classify", "a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' must hold one label"),
         ("classify", "a.csv", "text;score\na b;1,250\n", "decimals or thousands"),
@@ -126,8 +139,24 @@ def test_what_is_unclear_or_broken_is_named(tmp_path, kind, name, text, message)
         read(written(tmp_path, name, text), kind)
 
 
-def test_a_folder_with_several_splits_is_not_trained_on_whole(tmp_path):
-    for name in ("train.tsv", "dev.tsv"):
+@pytest.mark.parametrize("names", [("train.tsv", "val.tsv"), ("eng.train", "eng.testa"), ("train/a.tsv", "test/a.tsv")])
+def test_a_folder_with_several_splits_is_not_trained_on_whole(tmp_path, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         written(tmp_path, name, "text\tlabel\na b\t1\n")
     with pytest.raises(InputError, match="one split"):
         read(tmp_path, "classify")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.annotated", "Hi\tO\nyou\tO\n\nGo\tO\n", [["Hi", "you"], ["Go"]]),
+        ("a.conll", "Hi\nyou\n\nGo\n", [["Hi", "you"], ["Go"]]),
+        ("a.jsonl", '{"tokens": ["Hi", "you"]}', [["Hi", "you"]]),
+        ("a.jsonl", '{"text": "Hi you"}', ["Hi you"]),
+        ("a.txt", "Hi you\nGo on\n", ["Hi you", "Go on"]),
+    ],
+)
+def test_a_tagger_reads_words_or_sentences_without_tags(tmp_path, name, text, expected):
+    assert list(input_chunks(Source(str(written(tmp_path, name, text))), Silent(), "words")) == [expected]

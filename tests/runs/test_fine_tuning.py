@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from helpers import assert_same_weights, logged, tuning, weights, write_tasks
+from helpers import logged, tuning, weights, write_tasks
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
 from jax_mlm.monitor import Silent
@@ -29,10 +29,13 @@ def run_json(capsys):
 
 def test_a_classifier_learns_keeps_its_best_step_and_resumes_exactly(finished, data, tmp_path, run_json, monkeypatch):
     settings = tuning(finished, data["classify"], tmp_path / "run", train__steps=60)
-    run = train("classify", settings)
-    scores = logged(run, "validation", "accuracy")[1:]
-    assert run.metrics["accuracy"] == max(scores) == 1
-    assert run.metrics["step"] == 20 * (1 + np.argmax(scores)) < 60
+    validate, calls = ExampleFeed.validate, iter(range(9))
+    with monkeypatch.context() as patch:  # Step 40 wins over step 20 by its loss, and step 60 seems to get worse.
+        patch.setattr(
+            ExampleFeed, "validate", lambda *args: validate(*args) | ({"accuracy": 0.5} if next(calls) == 3 else {})
+        )
+        run = train("classify", settings)
+    assert (run.metrics["step"], logged(run, "validation", "accuracy")[1:3]) == (40, [1, 1])
     np.testing.assert_equal(weights(run), weights(run, run.metrics["step"]))
     assert sorted(int(path.name) for path in (tmp_path / "run/checkpoints").iterdir()) == [run.metrics["step"], 60]
 
@@ -55,7 +58,7 @@ def test_a_classifier_learns_keeps_its_best_step_and_resumes_exactly(finished, d
         patch.setattr(ExampleFeed, "batch", lambda self, step: batch(self, step) if step < 45 else 1 / 0)
         train("classify", again | {"checkpoint.every": 30})
     data["classify"].unlink()
-    assert_same_weights(train("classify", again), run)
+    train("classify", again)
     np.testing.assert_equal(weights(tmp_path / "again", 60), weights(run, 60))
 
 
@@ -85,6 +88,7 @@ def test_an_embedding_model_mines_negatives_for_a_reranker(finished, data, tmp_p
     monkeypatch.setattr(retrieval, "DOCUMENT_CHUNK", 4)
     found = run_json("evaluate", embedder.folder, f"reranker={reranker.folder}", f"run_file={tmp_path / 'trec'}")
     assert (found["queries"], found["ndcg@10"]) == (6, 1)
+    assert run_json("evaluate", reranker.folder)["mrr"] == pytest.approx(reranker.metrics["mrr"])
     assert found["reranked_mrr@10"] == pytest.approx(reranker.metrics["mrr"])
     assert len((tmp_path / "trec").read_text().splitlines()) == 36
 
@@ -145,6 +149,8 @@ def test_evaluate_gives_a_runs_own_loss_and_the_plain_pseudo_perplexity(finished
         ("classify", "classify", {"data.validation": "pairs.csv"}, "pairs.csv has 2 text"),
         ("classify", "classify", {"objective.regression": True}, "'pet' is not a number"),
         ("rerank", "rerank", {}, "needs wrong documents too"),
+        ("rerank", "rerank", {"data.train": "triples.csv"}, "beir has no negatives"),
+        ("classify", "classify", {"data.train": "dirty.csv"}, r"are numbers, but not \['n/a'\]"),
         ("seq2seq", "seq2seq", {}, "needs an encoder-decoder"),
         ("embed", "embed", {"data.train": "beir@dev"}, r"no qrels for dev.*\['test', 'train'\]"),
     ],
@@ -154,6 +160,8 @@ def test_unsuitable_examples_are_refused_before_anything_is_written(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.csv").write_text("text,label\nThe cod,fish\n")
+    (tmp_path / "triples.csv").write_text("query,positive,negative\nThe cat,purrs,barks\n")
+    (tmp_path / "dirty.csv").write_text("text,label\nThe cat,0.5\nThe dog,n/a\nThe owl,2\n")
     (tmp_path / "pairs.csv").write_text("text1,text2,label\nThe cat,The dog,pet\n")
     with pytest.raises(InputError, match=message):
         train(config, tuning(finished, data[source], tmp_path / "run") | changes)

@@ -3,7 +3,10 @@
 import shutil
 import socket
 
-from helpers import assert_close, logged, output_of, settings, start_training
+import pytest
+
+from helpers import assert_close, logged, output_of, settings, start_training, tuning, write_tasks
+from jax_mlm import train
 
 
 def on_two_hosts(overrides, status, corpora):
@@ -32,3 +35,21 @@ def test_own_copies_of_the_corpus_and_one_hosts_damaged_shard(corpus, tmp_path):
 def test_one_hosts_error_ends_both_with_its_message(corpus, tmp_path):
     (tmp_path / "thesis.tex").touch()
     assert all("holds other files" in output for output in on_two_hosts(settings(corpus, tmp_path), 2, [corpus] * 2))
+
+
+@pytest.mark.parametrize("task", ["tag", "embed"])
+def test_two_hosts_fine_tune_as_one_does(finished, tmp_path, task):
+    changes = {"train__steps": 6, "train__log_every": 1, "train__microbatches": 2, "optimizer__learning_rate": 1e-3}
+    changes |= {"data__negatives_from": finished.folder} if task == "embed" else {}
+    two, one = (tuning(finished, write_tasks(tmp_path / n)[task], tmp_path / n / "run", **changes) for n in "21")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        two |= {"distributed.coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "distributed.processes": 2}
+    hosts = [start_training(two | {"distributed.process": i}, task, devices=1) for i in range(2)]
+    try:
+        list(map(output_of, hosts))
+    finally:
+        hosts[1].kill()
+    run = train(task, one)
+    for split, name in (("train", "loss"), ("validation", "loss"), ("validation", "accuracy")):
+        assert_close(logged(two["run_dir"], split, name), logged(run, split, name), 1e-4)

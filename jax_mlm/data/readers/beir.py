@@ -10,7 +10,10 @@ from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.streams import File, Tally
 from jax_mlm.data.readers.tables import is_number, table_records
 from jax_mlm.errors import InputError, require
+from jax_mlm.scoring import as_number
 from jax_mlm.storage import Path, as_path
+
+_COLUMNS = ("query-id", "corpus-id", "score")
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,13 @@ class Beir:
     def grades(self) -> dict[str, dict[str, float]]:
         """Each query's judged documents."""
         file, grades = File(self.qrels, self.options, self.tally), defaultdict[str, dict[str, float]](dict)
-        for number, record in table_records(file, True, ("query-id", "corpus-id", "score")):
-            cells = [cell.strip() for cell in record.values() if cell.strip()]
+        for number, record in table_records(file, True, _COLUMNS):
+            named = [cell for name in _COLUMNS for key, cell in record.items() if key.casefold() == name]
+            cells = [cell.strip() for cell in (named if len(named) == 3 else record.values()) if cell.strip()]
             cells = cells[0].split() if len(cells) == 1 else cells
             try:
                 query, document, grade = cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC's have 4.
-                grades[query][document] = float(grade)
+                grades[query][document] = as_number(grade)
             except ValueError:
                 file.broken(number, "expected a query's id, a document's id and a grade")
         require(grades, f"{self.qrels} judges nothing")

@@ -12,16 +12,19 @@ from jax_mlm.errors import InputError, require
 from jax_mlm.examples import Example
 
 Records = Iterator[tuple[int, Any]]
-LABEL_NAMES = ("label", "labels", "gold_label", "class", "category", "sentiment", "score", "relevance", "rating")
+GRADE_NAMES = ("label", "score", "relevance")
+LABEL_NAMES = (*GRADE_NAMES, "labels", "gold_label", "class", "category", "sentiment", "rating", "target", "quality")
 PAIR_NAMES = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
     *(("text1", "text2"), ("text_a", "text_b"), ("text", "text_pair"), ("source", "target"), ("input", "output")),
-    *(("query", "positive"), ("query", "pos"), ("anchor", "positive"), ("question", "answer")),
-    *(("query", "document"), ("query", "passage"), ("query", "text")),
+    *(("question", "passage"), ("question", "answer"), ("query", "document"), ("query", "passage"), ("query", "text")),
+    ("#1 string", "#2 string"),
 )
-USUAL_NAMES = (*TEXT_NAMES, *LABEL_NAMES, *chain(*PAIR_NAMES))
+QUERY_NAMES = ("query", "anchor", "question")
+USUAL_NAMES = (*TEXT_NAMES, *LABEL_NAMES, *QUERY_NAMES, *chain(*PAIR_NAMES))
 WORD_NAMES = ("tokens", "words")
-_NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_?\d+)?")
+_POSITIVE = re.compile(r"(^|_)pos(itive)?s?(?![a-z])")
+_NEGATIVE = re.compile(r"(^|_)neg(ative)?s?(?![a-z])")
 _WHOLE = re.compile(r"([-+]?\d+)\.0+")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
 
@@ -36,6 +39,7 @@ class _Columns:
         require(self.sample, f"{file.path} has no records with fields")
         self.names = list(dict.fromkeys(name for record in self.sample for name in record))
         self.by_name = {name.strip().casefold(): name for name in self.names}
+        self.headed = "1" not in self.names
 
     def values(self, name: str) -> list[Any]:
         return [value for record in self.sample if (value := lookup(record, name)) not in (MISSING, None, "")]
@@ -46,35 +50,48 @@ class _Columns:
         varied = len(values) < 10 or 10 * len(set(wordy)) > len(values)  # Labels may have spaces too.
         return 2 * len(wordy) > len(self.sample) and varied and not METADATA.search(name.casefold())
 
-    def texts(self, label: str | None) -> list[str]:
+    def matching(self, pattern: re.Pattern) -> list[str]:
+        return [name for key, name in self.by_name.items() if pattern.search(key) and not METADATA.search(key)]
+
+    def texts(self, label: str | None, counts: range, labelled: bool | None) -> list[str]:
+        """Where the order matters, only names that tell it will do, or else a table that has no names."""
         if named := self.file.options.field_names:
             return [named_field(self.file, self.sample, name) for name in named]
-        for pair in PAIR_NAMES:
-            if all(name in self.by_name and self.by_name[name] != label for name in pair):
-                negatives = [name for key, name in self.by_name.items() if _NEGATIVE.fullmatch(key)]
-                return [self.by_name[name] for name in pair] + negatives
-        rest = [name for name in self.names if name != label]
-        usual = [name for name in rest if name.strip().casefold() in TEXT_NAMES]
-        found = [name for name in rest if name in usual or self.is_prose(name)]
-        return found or (rest if len(rest) == 1 else [])
+        rest = {key: name for key, name in self.by_name.items() if name != label}
+        queries, positives = [rest[key] for key in QUERY_NAMES if key in rest], self.matching(_POSITIVE)
+        pairs = [[rest[key] for key in pair] for pair in PAIR_NAMES if set(pair) <= rest.keys()]
+        pairs = [queries + positives] * (len(queries) == len(positives) == 1) + pairs
+        if pairs:
+            return pairs[0] + self.matching(_NEGATIVE) * (len(counts) > 2)
+        usual = [name for key, name in rest.items() if key in TEXT_NAMES]
+        if 1 in counts and (len(usual) == 1 or len(rest) == 1):
+            return usual or list(rest.values())
+        return [name for name in rest.values() if self.is_prose(name)] if labelled or not self.headed else []
 
-    def usual_label(self) -> str | None:
-        if self.file.options.label is not None:
-            return named_field(self.file, self.sample, self.file.options.label)
-        usual = [self.by_name[name] for name in LABEL_NAMES if name in self.by_name]
-        return usual[0] if len(usual) == 1 or "label" in self.by_name else None
+    def usual_label(self, labelled: bool | None) -> str | None:
+        """A task that can do without labels takes only grades, and only beside texts that it found itself."""
+        named = self.file.options.label
+        if named is not None or labelled is False:
+            return named_field(self.file, self.sample, named) if named and labelled is not False else None
+        names = LABEL_NAMES if labelled else GRADE_NAMES[: 1 if self.file.options.field_names else None]
+        usual = [self.by_name[name] for name in names if name in self.by_name]
+        usual = [name for name in usual if labelled or self.is_grade(name)]
+        return usual[0] if len(usual) == 1 or (usual and usual[0] == self.by_name.get("label")) else None
+
+    def is_grade(self, name: str) -> bool:
+        return all(is_number(text) or text in ("true", "false") for text in map(label_text, self.values(name)))
 
     def remaining_label(self, texts: list[str]) -> str | None:
-        """The only other column, less ids; or the only one with fractions."""
+        """The only other column, less ids; or, in a table without names, the only one with fractions."""
 
-        def counts_rows(name: str) -> bool:
+        def is_id(name: str) -> bool:
             values = list(map(str, self.values(name)))
-            return len(set(values)) == len(values) > 10 and all(map(str.isdigit, values))
+            counts_rows = len(set(values)) == len(values) > 10 and all(map(str.isdigit, values))
+            return counts_rows or bool(re.search(r"(^|[\W_])(id|idx|index|url)$|^unnamed", name.casefold()))
 
         rest = [name for name in self.names if name not in texts and 2 * len(self.values(name)) > len(self.sample)]
-        if len(rest) > 1:
-            rest = [name for name in rest if not METADATA.search(name.casefold()) and not counts_rows(name)]
-        if len(rest) > 1:
+        rest = [name for name in rest if not is_id(name)]
+        if len(rest) > 1 and not self.headed:
             rest = [n for n in rest if any(re.fullmatch(r"-?\d+[.,]\d+", str(v).strip()) for v in self.values(n))]
         return rest[0] if len(rest) == 1 else None
 
@@ -83,19 +100,22 @@ class _Columns:
 
 
 def examples_of(file: File, records: Records, unit: str, texts: range, labelled: bool | None) -> Iterator[Example]:
-    """Examples from a number of text fields in `texts`. With `labelled=None`, a label is taken if one is named."""
+    """Examples from a number of text fields in `texts`. With `labelled=None`, a label is optional."""
     columns = _Columns(file, records)
-    label = columns.usual_label()
-    fields = columns.texts(label)
+    label = columns.usual_label(labelled)
+    fields = columns.texts(label, texts, labelled)
     if file.options.field_names:
         wanted = " or ".join(map(str, texts[:3]))
         require(len(fields) in texts, f"data.field names {len(fields)} field(s), and this task takes {wanted}")
     elif len(fields) not in texts:
         raise columns.unclear("hold the texts", "them, as in data.field=" + ("text" if 1 in texts else "[title,body]"))
-    if label in fields or labelled is False:
+    if label in fields:
         label = None
-    if label is None and (labelled or (labelled is None and "1" in columns.names and len(fields) == 2)):
+    if label is None and labelled:
         label = columns.remaining_label(fields)
+    elif labelled is None and file.options.label is None and not columns.headed and len(fields) == 2:
+        label = columns.remaining_label(fields)
+        label = label if label and columns.is_grade(label) else None
     if label is None and labelled:
         raise columns.unclear("holds the label", "it with data.label")
     file.note(f"texts taken from {fields}" + f", and labels from {label!r}" * (label is not None))
@@ -123,31 +143,30 @@ def examples_of(file: File, records: Records, unit: str, texts: range, labelled:
                 yield Example([text or "" for text in group[:2]] + negatives, labels)
 
 
-def tagged_of(file: File, records: Records, unit: str) -> Iterator[Example]:
-    """Sentences from records that hold a list of words and a list of tags."""
+def tagged_of(file: File, records: Records, unit: str, tagged: bool) -> Iterator[Example]:
+    """Sentences from records that hold a list of words and, if `tagged`, a list of tags."""
     columns = _Columns(file, records)
     lists = [name for name in columns.names if any(isinstance(value, list) for value in columns.values(name))]
     usual = [name for name in lists if name.casefold() in WORD_NAMES]
     words = [named_field(file, columns.sample, name) for name in file.options.field_names] or usual
-    if len(words) != 1:
+    if len(words) != 1 or words[0] not in lists:
         raise columns.unclear("holds the list of words", "it with data.field")
-    named = file.options.label
-    tags = (
-        [name for name in lists if name not in words] if named is None else [named_field(file, columns.sample, named)]
-    )
+    tags = [name for name in lists if name not in words] if tagged else words
+    if file.options.label:
+        tags = [named_field(file, columns.sample, file.options.label)]
     if len(tags) != 1:
         raise columns.unclear("holds the list of tags", "it with data.label")
-    file.note(f"words taken from {words[0]!r}, and tags from {tags[0]!r}")
+    file.note(f"words taken from {words[0]!r}" + f", and tags from {tags[0]!r}" * tagged)
     for number, record in columns.records:
         texts, labels = lookup(record, words[0]), lookup(record, tags[0])
         if not (isinstance(texts, list) and isinstance(labels, list)):
-            file.broken(number, f"{words[0]!r} and {tags[0]!r} must be lists", unit)
-        elif len(texts) != (count := sum(bool(label_text(label)) for label in labels)) or count != len(labels):
+            file.broken(number, "the words and the tags must be lists", unit)
+        elif tagged and not (count := sum(bool(label_text(tag)) for tag in labels)) == len(texts) == len(labels):
             file.broken(number, f"{len(texts)} words, but {count} tags", unit)
         elif problem := _wrong_text(texts):
             file.broken(number, problem, unit)
         else:
-            yield Example(texts, list(map(label_text, labels)))
+            yield Example(texts, list(map(label_text, labels)) * tagged)
 
 
 def label_text(value: Any) -> str:
@@ -162,8 +181,9 @@ def _has_decimal_commas(file: File, values: list[Any]) -> bool:
     if not written or not all(map(_DECIMAL_COMMA.fullmatch, written)):
         return False
     require(
-        not all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value) for value in written),
-        f"{file.path}: the comma in the label {written[0]!r} may mark decimals or thousands; write a point or none",
+        file.semicolons and not all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value) for value in written),
+        f"{file.path}: the comma in the label {written[0]!r} may mark decimals or thousands, or part several labels. "
+        "An example has one label, and a score needs a decimal point",
     )
     return True
 

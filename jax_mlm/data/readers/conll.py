@@ -3,67 +3,93 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 from jax_mlm.data.readers.streams import File
 from jax_mlm.errors import require
 from jax_mlm.examples import Example
+from jax_mlm.scoring import names_entities
 
 CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 SAMPLE_LINES = 2000
 _HEADER_WORDS = ("word", "token", "form")
+_EXTENSION = re.compile(r"\.(conllu?|iob2?|bio)(\.\w+)?$", re.IGNORECASE)
 
 
-def conll_sentences(file: File) -> Iterator[Example]:
-    """By default the words are the first column and the tags the last; in CoNLL-U, FORM and UPOS."""
-    sample = [line.strip() for _, line in islice(file.preview().lines(), SAMPLE_LINES) if line.strip()]
-    plain = [line for line in sample if not line.startswith("#")] or sample or [""]
-    separator = "\t" if 2 * sum("\t" in line for line in plain) > len(plain) else " "
+class _Layout:
+    """A file's columns, judged by its first lines."""
 
-    def cells_of(line: str) -> list[str]:
-        return [cell.strip(" ") for cell in re.split("\t" if separator == "\t" else "[ \t]+", line.strip(" \t\n"))]
+    def __init__(self, file: File) -> None:
+        sample = [line.strip() for _, line in islice(file.preview().lines(), SAMPLE_LINES)]
+        lines = [line for line in sample if line and not line.startswith(("#", "-DOCSTART-"))] or [""]
+        self.tabs = 2 * sum("\t" in line for line in lines) > len(lines)
+        self.width = Counter(len(self.cells(line)) for line in lines).most_common(1)[0][0]
+        first, *others = rows = [cells for line in lines if len(cells := self.cells(line)) == self.width]
+        self.regular = len(rows) == len(lines) > 1 and (self.tabs or (self.width > 1 and "" in sample))
+        self.universal = self.width == len(CONLLU) and re.fullmatch(r"\d+(-\d+)?", first[0]) is not None
+        self.headed = first[0].casefold() in _HEADER_WORDS and all(first[-1] != cells[-1] for cells in others)
+        self.names = CONLLU if self.universal else tuple(map(str.casefold, first)) if self.headed else ()
+        counting = all(a[0].isdigit() and b[0] in ("0", "1", str(int(a[0]) + 1)) for a, b in pairwise(rows))
+        self.word = 2 if self.universal or (counting and others and self.width > 2) else 1
+        entities = [
+            n + 1 for n in range(self.word, self.width) if names_entities(row[n] for row in rows[self.headed :])
+        ]
+        self.tag = 4 if self.universal else entities[0] if len(entities) == 1 and self.word == 2 else self.width
 
-    width = Counter(len(cells_of(line)) for line in plain).most_common(1)[0][0]
+    def cells(self, line: str) -> list[str]:
+        return [cell.strip(" ") for cell in re.split("\t" if self.tabs else "[ \t]+", line.strip(" \t\n"))]
+
+    def column(self, file: File, name: str) -> int:
+        if name.casefold() in self.names:
+            return self.names.index(name.casefold())
+        known = f"1 to {self.width}" + f", or {', '.join(self.names)}" * bool(self.names)
+        require(
+            name.isdigit() and 1 <= int(name) <= self.width,
+            f"{file.path} has no column {name!r}; its columns are {known}",
+        )
+        return int(name) - 1
+
+
+def is_conll(file: File) -> bool:
+    """By its name, or because all its lines have the same columns."""
+    if _EXTENSION.search(file.path.name):
+        return True
+    layout = _Layout(file)
+    return layout.regular and (layout.tabs or layout.width <= 4)
+
+
+def conll_sentences(file: File, tagged: bool) -> Iterator[Example]:
+    """By default the words are the first column that does not count them, and the tags the last; in CoNLL-U, UPOS."""
+    layout, named = _Layout(file), file.options.field_names
     require(
-        width > 1 or not sample, f"{file.path} is not CoNLL: a line needs a word and a tag, parted by a tab or space"
+        layout.width > 1 or not tagged,
+        f"{file.path} is not CoNLL: a line needs a word and a tag, parted by a tab or space",
     )
-    first = [cell.casefold() for cell in cells_of(plain[0])]
-    universal = width == len(CONLLU) and re.fullmatch(r"\d+(-\d+)?", first[0]) is not None
-    headed = (
-        not universal
-        and first[0] in _HEADER_WORDS
-        and sum(cells_of(line)[-1] == cells_of(plain[0])[-1] for line in plain) == 1
+    require(len(named) <= 1, "a tagger reads one column of words; data.field names several")
+    word, tag = (
+        layout.column(file, named[0] if named else str(layout.word)),
+        layout.column(file, file.options.label or str(layout.tag)),
     )
-    names = CONLLU if universal else tuple(first) if headed else ()
-    require(len(file.options.field_names) <= 1, "a tagger reads one column of words; data.field names several")
-    word = _column(file, next(iter(file.options.field_names), "form" if universal else "1"), names, width)
-    tag = _column(file, file.options.label or ("upos" if universal else str(width)), names, width)
-    file.note(f"CoNLL{'-U' * universal}: words taken from column {word + 1}, and tags from column {tag + 1} of {width}")
+    file.note(
+        f"CoNLL of {layout.width} columns: words taken from column {word + 1}" + f", and tags from {tag + 1}" * tagged
+    )
 
-    words, tags, whole = list[str](), list[str](), True
+    words, tags, whole, header = list[str](), list[str](), True, layout.headed
     for number, line in file.lines():
-        cells = cells_of(line)
+        cells = layout.cells(line)
         if not line.strip() or cells[0] == "-DOCSTART-":
             if words and whole:
-                yield Example(words, tags)
+                yield Example(words, tags * tagged)
             words, tags, whole = [], [], True
-        elif line.startswith("#") and (universal or len(cells) != width):  # Elsewhere "#" may begin a word.
+        elif line.startswith("#") and (layout.word == 2 or len(cells) != layout.width):  # Or else it begins a word.
             continue
-        elif headed:
-            headed = False
-        elif len(cells) != width or not cells[tag]:
-            file.broken(number, f"{sum(map(bool, cells))} columns, where other lines have {width}")
+        elif header:
+            header = False
+        elif len(cells) != layout.width or not cells[tag]:
+            file.broken(number, f"{sum(map(bool, cells))} columns, where other lines have {layout.width}")
             whole = False
-        elif not universal or cells[0].isdigit():  # Not a range of words (3-4) or an empty node (8.1).
+        elif not layout.universal or cells[0].isdigit():  # Not a range of words (3-4) or an empty node (8.1).
             words.append(cells[word])
             tags.append(cells[tag])
     if words and whole:
-        yield Example(words, tags)
-
-
-def _column(file: File, name: str, names: tuple[str, ...], width: int) -> int:
-    if name.casefold() in names:
-        return names.index(name.casefold())
-    known = f"1 to {width}" + f", or {', '.join(names)}" * bool(names)
-    require(name.isdigit() and 1 <= int(name) <= width, f"{file.path} has no column {name!r}; its columns are {known}")
-    return int(name) - 1
+        yield Example(words, tags * tagged)

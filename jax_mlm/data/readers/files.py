@@ -114,11 +114,27 @@ def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             # Other columns may be large (images, embeddings), so they stay unread where the text is known.
             columns = [name for name in table.schema_arrow.names if name.casefold() == only] or None
+            classes = {} if only else _class_names(table.schema_arrow.metadata or {})
             for batch in table.iter_batches(batch_size=256, columns=columns):
-                yield from enumerate(batch.to_pylist(), number + 1)
+                records = (r | {k: _named(r[k], v) for k, v in classes.items()} for r in batch.to_pylist())
+                yield from enumerate(records, number + 1)
                 number += len(batch)
                 file.tally.bytes_read = start + size * number // table.metadata.num_rows
         except (pyarrow.ArrowException, OSError, EOFError, UnicodeError) as error:
             if getattr(error, "errno", None):
                 raise InputError(f"{file.path}: {error}") from error
             file.broken(number + 1, f"not Parquet, or cut short or damaged from here on ({error})", "row")
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+    """Hugging Face's data sets store labels as numbers, and their names beside the table."""
+    features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    inner = {name: kind.get("feature", kind) for name, kind in features.items() if isinstance(kind, dict)}
+    return {name: kind["names"] for name, kind in inner.items() if "names" in kind}
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    """None for their -1, which means unlabelled."""
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    return names[value] if value in range(len(names)) else None

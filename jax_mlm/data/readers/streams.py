@@ -61,11 +61,12 @@ class Tally:
 
 @dataclass
 class File:
-    """A file, how to read it, and where to count what happens."""
+    """A file, how to read it, and where to count what happens. The table reader sets `semicolons`."""
 
     path: Path
     options: ReadOptions
     tally: Tally
+    semicolons: bool = False
 
     def note(self, message: str) -> None:
         self.tally.notes[message] += 1

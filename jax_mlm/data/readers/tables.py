@@ -11,7 +11,7 @@ from jax_mlm.data.readers.streams import MAX_RECORD, File
 
 SAMPLE_LINES = 2000
 HEADER_WITHIN = 20  # Rows
-_NAME = re.compile(r"[^\W\d][\w.#/()%-]*( [\w.#/()%:-]+){0,2}(?<!\.)|Unnamed: \d+")
+_NAME = re.compile(r"(#(?=\d)|[^\W\d])[\w.#/()%-]*( [\w.#/()%:-]+){0,2}(?<!\.)|Unnamed: \d+")
 _BARE_QUOTE = re.compile(r'[^"]*[^"\t]"')
 
 Row = tuple[int, list[str]]
@@ -25,6 +25,7 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     sample = [line for _, line in islice(file.preview().lines(), SAMPLE_LINES)]
     delimiter = _delimiter(sample, "\t" if tabs else ",", wanted)
+    file.semicolons = delimiter == ";"
     quoted = delimiter != "\t" or (_uses_quoting(file.preview()) and not _joins_whole_rows(sample))
     header_line, names, start = _header(_sample_rows(sample, delimiter, quoted), wanted)
     if above := sum(bool(line.strip(delimiter + " \n")) for line in sample[: start - 1]):

@@ -1,0 +1,65 @@
+"""What a release promises: its public surface stays, and what it stored still opens.
+
+Lines may be added to `released/surface.txt`, but never changed or removed. The files under `released/format_1` are
+never made again; a new format gets a folder of its own.
+"""
+
+import dataclasses
+import inspect
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import jax_mlm
+from helpers import ROOT, logged
+from jax_mlm.cli.main import parsers
+from jax_mlm.runs import assessment, filling, folder, model
+from jax_mlm.runs.parsing import OBJECTIVES, known_keys, shipped_configs
+
+RELEASED = ROOT / "tests/released"
+
+
+def signature(name, function):
+    """A line for each parameter, so that adding one changes no other."""
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        where = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else place
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"{name}({where}: {parameter.name}{default})"
+
+
+def surface():
+    for name in jax_mlm.__all__:
+        yield f"jax_mlm.{name}"
+        if inspect.isfunction(value := getattr(jax_mlm, name)):
+            yield from signature(name, value)
+    for name, value in vars(model.Model).items():
+        if not name.startswith("_"):
+            yield from signature(f"Model.{name}", value) if inspect.isfunction(value) else [f"Model.{name}"]
+    for cls in (folder.Run, filling.Candidate, model.Ranked, model.Prediction, model.Tagged):
+        yield from (f"{cls.__name__}.{field.name}" for field in dataclasses.fields(cls))
+    for name, command in parsers()[1].items():
+        yield from (f"jax-mlm {name} {(action.option_strings or [action.dest])[-1]}" for action in command._actions)
+    yield from (f"config {name}" for name in shipped_configs())
+    yield from (f"key {key}" for kind in OBJECTIVES for key in known_keys(kind))
+    yield from (f"evaluate key {key}" for key in known_keys("masked", assessment.AssessmentConfig) if "." not in key)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert set(surface()) == set((RELEASED / "surface.txt").read_text().splitlines())
+
+
+@pytest.mark.parametrize("name", ["masked", "classifier"])
+def test_a_format_1_run_opens_resumes_from_its_cache_and_gives_the_recorded_outputs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "format_1", tmp_path / "copy"))
+    recorded, opened = json.loads((tmp_path / "copy/outputs.json").read_text())[name], jax_mlm.load(name)
+    np.testing.assert_allclose(opened.embed(recorded["text"]), recorded["embedding"], atol=1e-4)
+    best = opened.fill(recorded["text"])[0][0] if name == "masked" else opened.predict(recorded["text"])
+    assert dataclasses.astuple(best)[0] == recorded["best"]
+    assert best.score == pytest.approx(recorded["score"], abs=1e-4)
+    assert opened.tokenizer.encode(recorded["text"]).ids == recorded["ids"]
+    assert (opened.max_length, opened.truncated, list(opened.labels)) == (32, 0, recorded["labels"])
+
+    jax_mlm.train(f"{name}/config.yaml", {"train.steps": 12})  # The source files are gone.
+    np.testing.assert_allclose(logged(name), recorded["losses"], atol=1e-4)
