@@ -1,4 +1,4 @@
-# A class or a number for a text or a pair. The rate suits a base-size model; tiny ones want about 2e-4.
+# A class or a number for a text or a pair.
 objective:
   kind: classify
 data:
@@ -9,7 +9,7 @@ train:
   batch_size: 32
   device_tokens: 4096
 optimizer:
-  learning_rate: 3.0e-5
+  base_rate: 3.0e-5
   schedule: linear
   warmup_share: 0.06
   beta2: 0.999

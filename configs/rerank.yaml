@@ -1,4 +1,4 @@
-# A cross-encoder that scores a document for a query. The rate suits a base-size model; tiny ones want about 3e-4.
+# A cross-encoder that scores a document for a query.
 objective:
   kind: rerank
 data:
@@ -9,7 +9,7 @@ train:
   batch_size: 16
   device_tokens: 16384
 optimizer:
-  learning_rate: 3.0e-5
+  base_rate: 3.0e-5
   schedule: linear
   warmup_share: 0.06
   beta2: 0.999

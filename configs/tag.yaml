@@ -1,4 +1,4 @@
-# A tag for each word. The rate suits a base-size model; tiny ones want about 3e-4.
+# A tag for each word.
 objective:
   kind: tag
 data:
@@ -9,7 +9,7 @@ train:
   batch_size: 32
   device_tokens: 4096
 optimizer:
-  learning_rate: 5.0e-5
+  base_rate: 5.0e-5
   schedule: linear
   warmup_share: 0.06
   beta2: 0.999

@@ -129,6 +129,7 @@ def test_ranking_metrics_are_trec_evals():
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*cut off")
 def test_a_classifier_on_our_own_electra_exports_as_an_electra(tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
     brief = {"train__steps": 1, "train__microbatches": 1, "data__holdout": 0, "objective__generator_width": 8}
@@ -156,5 +157,5 @@ def test_a_classifier_on_our_own_electra_exports_as_an_electra(tmp_path):
         )
     )
     ours.export(tmp_path / "out")
-    expected = their_chances(hf.ElectraForSequenceClassification, tmp_path / "out", TEXTS[0])[2]
+    expected = their_chances(hf.ElectraForSequenceClassification, tmp_path / "out", TEXTS[0], truncation=True)[2]
     np.testing.assert_allclose([list(ours.predict(TEXTS[0]).probabilities.values())], expected, atol=1e-5)

@@ -29,10 +29,10 @@ def _table(rows: dict[str, Any]) -> str:
 
 
 def train(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.examples import held_out_examples
     from jax_mlm.runs.folder import RunFolder
     from jax_mlm.runs.journal import listed
     from jax_mlm.runs.loop import run_training
+    from jax_mlm.runs.samples import held_out_examples
 
     run, job = run_training(_settings(args), monitor)
     if not job.hosts.leads:

@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 
 from jax_mlm.data.config import BUILTIN, Source
 from jax_mlm.data.readers.beir import Beir, read_run
 from jax_mlm.data.readers.columns import USUAL_NAMES, examples_of, tagged_of
 from jax_mlm.data.readers.conll import conll_sentences
-from jax_mlm.data.readers.files import find_files, format_of, read_records
+from jax_mlm.data.readers.files import find_files, format_of, read_records, read_texts
+from jax_mlm.data.readers.passages import cloze_pairs
 from jax_mlm.data.readers.streams import File, Tally
 from jax_mlm.data.sources import OpenSource, Part, open_files
 from jax_mlm.data.tfds import names_tfds
@@ -50,9 +51,16 @@ def read_examples(file: File, kind: str) -> Iterator[Example]:
         if form in STRUCTURED:
             return tagged_of(file, *read_records(file, form, ()), tagged=kind == "tag")
         return conll_sentences(file, tagged=kind == "tag")
+    if kind == "embed" and (len(file.options.field_names) == 1 or (form == "text" and not _has_tabs(file))):
+        file.note("text without pairs: each query is a sentence, and its document the passage around it")
+        return (pair for text in read_texts(file) for pair in cloze_pairs(text))
     named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
     records = read_records(file, "tsv" if form == "text" else form, [*named, *USUAL_NAMES])
     return examples_of(file, *records, *SHAPES[kind])
+
+
+def _has_tabs(file: File) -> bool:
+    return all("\t" in line.strip() for _, line in islice(file.preview().lines(), 20) if line.strip())
 
 
 def open_examples(

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_mlm.batch import Batch
-from jax_mlm.models.attention import HIDDEN, matmul
 from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DetectorHead, TokenHead
 from jax_mlm.models.layers import Builder
 from jax_mlm.models.projection import Projection
@@ -57,25 +55,9 @@ class Encoder(nnx.Module):
         segments = jnp.ones_like(tokens, jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
         return self.encoder(self.embeddings(tokens, segments, types), segments, keys, keep=keep)
 
-    def pooled(self, batch: Batch, mode: str, keys: jax.Array | None = None) -> jax.Array:
-        """`[rows, slots, width]`, a vector for each packed text (see `examples`), by "first", "mean" or "max"."""
-        tokens, segments = batch["tokens"], batch["segments"]
-        members = segments[:, None, :] == jnp.arange(1, batch["piece"].shape[1] + 1)[:, None]
-        types = batch["types"] if self.config.token_types > 1 else None
-        hidden = self(tokens, segments, types=types, keys=keys, keep=members.argmax(-1) if mode == "first" else None)
-        return hidden if mode == "first" else pool(hidden, members, mode)
-
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Float32 `[..., vocabulary]` from hidden states `[..., width]`."""
         return self.projection().logits(self.token_head(hidden))
 
     def projection(self) -> Projection:
         return self.token_head.projection(self.embeddings.tokens[...])
-
-
-def pool(hidden: jax.Array, members: jax.Array, mode: str) -> jax.Array:
-    """The "mean" or "max" of `hidden [rows, length, width]` over each of `members [rows, slots, length]`."""
-    sizes = members.sum(-1, keepdims=True)
-    if mode == "max":
-        return jnp.where(sizes > 0, jnp.where(members[..., None], hidden[:, None], HIDDEN).max(2), 0)
-    return matmul("bsl,blw->bsw", members.astype(hidden.dtype), hidden) / jnp.maximum(sizes, 1)

@@ -22,11 +22,16 @@ class EncoderDecoder(nnx.Module):
             self.output = build.normal((config.padded_vocab, config.width), config.width**-0.5)
 
     def __call__(
-        self, tokens: jax.Array, segments: jax.Array | None = None, *, keys: jax.Array | None = None
+        self,
+        tokens: jax.Array,
+        segments: jax.Array | None = None,
+        *,
+        keys: jax.Array | None = None,
+        keep: jax.Array | None = None,
     ) -> jax.Array:
-        """The encoder's hidden states `[rows, length, width]`; `segments` is 1 at real tokens, 0 at padding."""
+        """The encoder's hidden states `[rows, length, width]`; the arguments are as for `Encoder`."""
         segments = jnp.ones_like(tokens, jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
-        return self.encoder(self.embeddings(tokens, segments), segments, fold(keys, 0))
+        return self.encoder(self.embeddings(tokens, segments), segments, fold(keys, 0), keep=keep)
 
     def decode(
         self, encoded: jax.Array, segments: jax.Array, previous: jax.Array, *, keys: jax.Array | None = None

@@ -15,6 +15,7 @@ from jax_mlm.examples import Example, Piece, framed, slot_order
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Encoder, Heads
 from jax_mlm.models.flops import stack_flops
+from jax_mlm.models.pooling import pooled
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.task import Brief, Task
 from jax_mlm.scoring import as_number, class_metrics, correlations
@@ -55,7 +56,7 @@ def classification(
     numbers, odd = _numbers(labels), [label for label in labels if _numbers([label]) is None]
     require(
         config.regression is not None or not 0 < 2 * len(odd) <= len(labels) > 2,
-        f"most labels are numbers, but not {odd[:3]}: mend those, or set objective.regression=false if they are classes",
+        f"most labels are numbers, but not {odd[:3]}: mend those, or for classes set objective.regression=false",
     )
     regression = numbers is not None and (numbers % 1).any() if config.regression is None else config.regression
     return (Regress if regression else Classify)(model, vocabulary, length, brief)
@@ -85,8 +86,8 @@ class Classify(Task):
 
     def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
         dropout_keys = keys if training else None
-        pooled = model.pooled(inputs, str(self.head.pooling), fold(dropout_keys, 0))
-        losses, predictions = self._loss(model.classifier(pooled, fold(dropout_keys, 1)), inputs["target"])
+        vectors = pooled(model, inputs, str(self.head.pooling), fold(dropout_keys, 0))
+        losses, predictions = self._loss(model.classifier(vectors, fold(dropout_keys, 1)), inputs["target"])
         total = jnp.where(inputs["scored"], losses, 0).sum()
         return {"examples": total}, {} if training else {"predictions": predictions}
 

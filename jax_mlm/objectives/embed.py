@@ -14,6 +14,7 @@ from jax_mlm.examples import Example, Piece, framed
 from jax_mlm.models.attention import HIDDEN, matmul
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Encoder
+from jax_mlm.models.pooling import pooled
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.task import Brief, Contrastive, own_share, tabled
 
@@ -56,8 +57,8 @@ class Embed(Contrastive):
         return queries + [piece for _, piece in documents.values()], values
 
     def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
-        pooled = model.pooled(inputs, self.config.pooling, keys)
-        return pooled * jax.lax.rsqrt(jnp.square(pooled).sum(-1, keepdims=True) + 1e-24)
+        vectors = pooled(model, inputs, self.config.pooling, keys)
+        return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)
 
     def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         count = self.batch_size

@@ -15,6 +15,7 @@ from jax_mlm.examples import Example, Piece, framed
 from jax_mlm.models.attention import HIDDEN
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Encoder, Heads
+from jax_mlm.models.pooling import pooled
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.classify import SCORE, Regress
 from jax_mlm.objectives.task import Brief, Contrastive, Task, own_share, tabled
@@ -63,7 +64,7 @@ class Listwise(Contrastive):
         return pieces, {"place": place, "scored": place % self.documents == 1}  # Once for each list with a choice.
 
     def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
-        return model.classifier(model.pooled(inputs, str(self.head.pooling), fold(keys, 0)), fold(keys, 1))
+        return model.classifier(pooled(model, inputs, str(self.head.pooling), fold(keys, 0)), fold(keys, 1))
 
     def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         scores, present = (

@@ -8,18 +8,17 @@ from jax_mlm.data.config import DataConfig, Source
 from jax_mlm.data.example_sources import open_examples
 from jax_mlm.data.readers.beir import Beir
 from jax_mlm.data.readers.streams import Tally
-from jax_mlm.data.sources import open_source
 from jax_mlm.errors import InputError, require, require_at_least
 from jax_mlm.examples import Example
 from jax_mlm.hub.pretrained import Pretrained
 from jax_mlm.models.config import Execution
-from jax_mlm.monitor import Hosts, Monitor, Silent
+from jax_mlm.monitor import Hosts, Monitor
 from jax_mlm.runs.feeds import feed_of
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.job import Job
 from jax_mlm.runs.loading import load, read_model
 from jax_mlm.runs.model import Model, counting_cuts
-from jax_mlm.runs.parsing import Overrides, as_settings, checked, parse_overrides, with_changes
+from jax_mlm.runs.parsing import Overrides, Raw, as_settings, checked, parse_overrides, with_changes
 from jax_mlm.runs.perplexity import language_metrics
 from jax_mlm.runs.retrieval import Results, rerank, search, unit
 from jax_mlm.scoring import (
@@ -60,15 +59,8 @@ class AssessmentConfig:
 def assess(name: str, step: int | None, overrides: Overrides, monitor: Monitor) -> dict[str, Any]:
     """Without `data.validation`, a run is scored on its own."""
     changes, folder = parse_overrides(overrides), RunFolder(name)
-    require("data.train" not in changes, "evaluate reads data.validation, not data.train")
-    own, stored = (
-        folder.is_run and "data.validation" not in changes,
-        as_settings(folder.config.data) if folder.is_run else {},
-    )
+    own, config = folder.is_run and "data.validation" not in changes, _configured(folder, changes)
     kind = folder.config.objective.kind if folder.is_run else None
-    if not own:  # Another file of a task's data has the same fields.
-        stored = {key: stored[key] for key in ("field", "label") if kind in ("classify", "tag", "seq2seq")}
-    config = checked(AssessmentConfig, with_changes({"data": stored}, changes))
     pretrained, sources = read_model(name, step, monitor), [config.data.completed(s) for s in config.data.validation]
     task = config.task or _task_for(pretrained, sources, folder)
     if own and folder.config.is_task and (not sources or kind == "rerank" or (kind, task) == ("embed", "similarity")):
@@ -89,13 +81,29 @@ def assess(name: str, step: int | None, overrides: Overrides, monitor: Monitor) 
         if task == "retrieval":
             return {"task": task} | _retrieval(model, pretrained, sources, config, monitor)
         examples = [example for source in sources for example in _examples(source, task, monitor)]
-        given = {label for example in examples for label in example.labels}
-        numbered = {str(number): label for number, label in enumerate(model.labels)}
-        if not folder.is_run and len(numbered) > 1 and given <= numbered.keys() - set(model.labels):
-            monitor.note(f"The labels are read as the model numbers them: {numbered}")
-            examples = [Example(texts, [numbered[label] for label in labels]) for texts, labels in examples]
+        examples = examples if folder.is_run else _with_label_names(examples, model.labels, monitor)
         scorer = {"classify": _classify, "tag": _tag, "similarity": _similarity, "seq2seq": _seq2seq}[task]
         return {"task": task, "examples": len(examples)} | scorer(model, examples, sources[0].path)
+
+
+def _configured(folder: RunFolder, changes: Raw) -> AssessmentConfig:
+    """A run lends its `data` section. For another file it lends only the fields, which a task's files share."""
+    require("data.train" not in changes, "evaluate reads data.validation, not data.train")
+    data = as_settings(folder.config.data) if folder.is_run else {}
+    if data and "data.validation" in changes:
+        labelled = folder.config.objective.kind in ("classify", "tag", "seq2seq")
+        data = {key: data[key] for key in ("field", "label") if labelled}
+    return checked(AssessmentConfig, with_changes({"data": data}, changes))
+
+
+def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: Monitor) -> list[Example]:
+    """Data sets often give a released model's labels by their numbers."""
+    numbered = {str(number): name for number, name in enumerate(names)}
+    given = {label for example in examples for label in example.labels}
+    if len(names) < 2 or not given <= numbered.keys() - set(names):
+        return examples
+    monitor.note(f"The labels are read as the model numbers them: {numbered}")
+    return [Example(texts, [numbered[label] for label in labels]) for texts, labels in examples]
 
 
 def _as_in_training(model: Pretrained, folder: RunFolder, monitor: Monitor) -> dict[str, Any]:
@@ -114,8 +122,7 @@ def _task_for(model: Pretrained, sources: list[Source], folder: RunFolder) -> st
         return "classify" if head.pooling else "tag"
     if model.config.decoder_layers:
         tuned = folder.is_run and folder.config.objective.kind == "seq2seq"
-        paired = sources and _holds(sources[0], "seq2seq") and not _holds(sources[0], "language")
-        return "seq2seq" if tuned or paired else "language"
+        return "seq2seq" if tuned or (sources and _holds(sources[0], "seq2seq")) else "language"
     fills = model.heads.tokens or model.generator
     return "language" if fills and not (sources and _holds(sources[0], "similarity")) else "similarity"
 
@@ -123,8 +130,7 @@ def _task_for(model: Pretrained, sources: list[Source], folder: RunFolder) -> st
 def _holds(source: Source, task: str) -> bool:
     """Whether the source begins with something that this task can read."""
     try:
-        opened = open_source(source, Silent()) if task == "language" else open_examples(source, task, _SPLITS)
-        first = next(opened.parts[0].read(Tally()))
+        first = next(open_examples(source, task, _SPLITS).parts[0].read(Tally()))
         if task == "similarity":
             as_number(first.labels[0])
     except (InputError, StopIteration):

@@ -63,7 +63,7 @@ def _overfitting(train: Sequence[Line], held_out: Sequence[Line]) -> str:
     if len(held_out) < 3:
         return ""
     losses = _losses(held_out)
-    best = held_out[losses.argmin()]["step"]
+    best = held_out[int(losses.argmin())]["step"]
     before = [line for line in train if line["step"] <= best][-SMOOTHING:] or train[:1]
     fitting = before and np.median(_losses(train[-SMOOTHING:])) < np.median(_losses(before))
     if not fitting or losses[-1] <= 1.05 * losses.min() + 0.02:

@@ -15,9 +15,9 @@ from jax_mlm.data.rows import block_rows
 from jax_mlm.examples import Example
 from jax_mlm.models.params import Params
 from jax_mlm.objectives.task import Contrastive, Task
-from jax_mlm.runs.evaluation import added, evaluate, summarise
 from jax_mlm.runs.job import Job
 from jax_mlm.runs.pace import TrainConfig
+from jax_mlm.runs.validation import added, evaluate, summarise
 from jax_mlm.training.checkpoints import Progress
 from jax_mlm.training.sharding import BatchPlacement
 from jax_mlm.training.step import Stepper

@@ -8,6 +8,7 @@ import numpy as np
 from jax_mlm.batch import Batch
 from jax_mlm.examples import Piece, Pile, slot_order, token_places
 from jax_mlm.models.params import Blueprint, Params
+from jax_mlm.models.pooling import pooled
 
 SHORTEST_ROW = 64
 MOST_SLOTS, PLACES_PER_SLOT = 32, 4
@@ -26,7 +27,7 @@ class Runner:
 
         def run(params: Params, batch: Batch, pooling: str | None, classify: bool) -> jax.Array:
             module = blueprint.bind(params)
-            states = module.pooled(batch, pooling) if pooling else module(batch["tokens"], batch["segments"])
+            states = pooled(module, batch, pooling) if pooling else module(batch["tokens"], batch["segments"])
             return module.classifier(states) if classify else states
 
         self._run = jax.jit(run, static_argnames=("pooling", "classify"))

@@ -69,6 +69,7 @@ class Job:
             config = resolve(self.settings, as_settings(self.resumed.config))
         if self._named_tokenizer is not None:
             config = replace(config, model=replace(config.model, vocab_size=self._named_tokenizer.vocabulary.size))
+        config = replace(config, optimizer=config.optimizer.at(config.model.width))
         if self.resumed:
             self.resumed.check_same_run(config)
         return config

@@ -8,7 +8,7 @@ from jax_mlm.errors import TrainingError
 from jax_mlm.monitor import Monitor
 from jax_mlm.objectives.base import Objective
 from jax_mlm.runs.diagnosis import Line, diagnose
-from jax_mlm.runs.evaluation import Totals, added, summarise
+from jax_mlm.runs.validation import Totals, added, summarise
 from jax_mlm.training.checkpoints import Progress
 
 MAX_SKIPPED_IN_A_ROW = 10

@@ -29,6 +29,7 @@ OBJECTIVES: dict[str, Any] = {cls.kind: cls for cls in typing.get_args(Objective
 _ALTERNATIVES = [
     ("train", LENGTH_KEYS),
     ("train", ("microbatches", "device_tokens")),
+    ("optimizer", ("learning_rate", "base_rate")),
     ("optimizer", ("warmup_share", "warmup_steps")),
 ]
 _adapter: Any = cache(pydantic.TypeAdapter)

@@ -14,11 +14,11 @@ from jax_mlm.hub.pretrained import Pretrained, blueprint_of
 from jax_mlm.models.config import Execution
 from jax_mlm.models.params import Params
 from jax_mlm.monitor import Hosts, Monitor, Silent
-from jax_mlm.runs.evaluation import evaluate
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.job import Job
 from jax_mlm.runs.origin import initial_params
 from jax_mlm.runs.parsing import as_settings
+from jax_mlm.runs.validation import evaluate
 from jax_mlm.training.devices import compute_dtype
 from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.training.step import Stepper

@@ -15,11 +15,11 @@ from matplotlib.ticker import EngFormatter
 from jax_mlm.errors import InputError, require
 from jax_mlm.monitor import Monitor
 from jax_mlm.runs.diagnosis import Line, diagnose, text_loss
-from jax_mlm.runs.examples import held_out_examples
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.journal import listed
 from jax_mlm.runs.metrics import read_metrics
 from jax_mlm.runs.parsing import as_settings, flattened
+from jax_mlm.runs.samples import held_out_examples
 from jax_mlm.storage import as_path, write_bytes
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b")

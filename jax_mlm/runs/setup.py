@@ -89,7 +89,7 @@ class Setup:
         job.monitor.note(
             f"Model: {parameters:,} parameters in {self.execution.dtype} on {mesh.size} x {kind} "
             f"(data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), {self.feed.pace.microbatches} microbatch(es) "
-            f"a step. Run folder: {self.folder.path}"
+            f"a step, learning rate {job.config.optimizer.learning_rate:.3g}. Run folder: {self.folder.path}"
         )
         job.monitor.note(self.feed.describe())
         if not job.corpus.validation_blocks:

@@ -1,6 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -11,11 +11,14 @@ from jax_mlm.errors import require, require_at_least, require_share
 from jax_mlm.models.params import Params
 from jax_mlm.training.muon import muon
 
+BASE_WIDTH = 768
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     kind: Literal["adamw", "muon", "adafactor"] = "adamw"
     learning_rate: float = 1e-3
+    base_rate: float | None = None
     schedule: Literal["linear", "cosine", "wsd", "rsqrt"] = "wsd"
     warmup_share: float = 0.05
     warmup_steps: int | None = None
@@ -27,11 +30,16 @@ class OptimizerConfig:
     clip_norm: float | None = 1.0
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "learning_rate", "warmup_steps", "weight_decay")
+        require_at_least(self, 0, "learning_rate", "base_rate", "warmup_steps", "weight_decay")
         require_share(self, "warmup_share", "decay_share")
         require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "beta1 and beta2 must be at least 0 and below 1")
         require(self.eps > 0, "eps must be above 0")
         require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be above 0, or null for none")
+
+    def at(self, width: int) -> "OptimizerConfig":
+        """With `base_rate` turned into a learning rate. Adam's best rate falls about as the width grows."""
+        rate = self.learning_rate if self.base_rate is None else self.base_rate * BASE_WIDTH / width
+        return replace(self, learning_rate=rate, base_rate=None)
 
 
 def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> jax.Array:

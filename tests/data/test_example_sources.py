@@ -102,6 +102,17 @@ def test_pairs_triples_and_named_fields(tmp_path):
     assert read(path, "rerank") == [(["q", "yes"], ["1"]), (["q", "no"], ["0"])]
 
 
+def test_plain_text_becomes_pairs_that_hold_each_sentence_once(tmp_path):
+    parts = [f"Sentence {n} is about as long\nas the others." for n in range(40)]
+    pairs = read(
+        written(tmp_path, "a.md", " ".join(parts) + "\n\nA title\n\none two three four five six seven eight"), "embed"
+    )
+    assert len(pairs) == 4 and pairs[-1] == (["one two three four", "five six seven eight"], [])
+    assert all(query.count(".") == 1 and query not in rest for (query, rest), _ in pairs[:-1])
+    assert sorted(int(w) for texts, _ in pairs for w in " ".join(texts).split() if w.isdigit()) == list(range(40))
+    assert read(written(tmp_path, "b.txt", "a query\tits answer.\n"), "embed") == [(["a query", "its answer."], [])]
+
+
 def test_negatives_come_from_a_run_or_a_search_and_are_never_positives(tmp_path):
     folder = write_beir(tmp_path / "set", {"q": "cat"}, {"a": "one", "b": "two", "c": "three", "d": "one"}, {"q": "ab"})
     assert read(folder, "embed") == [(["cat", "one"], []), (["cat", "two"], [])]

@@ -15,6 +15,7 @@ from jax_mlm.hub.exporting import export_model
 from jax_mlm.hub.importing import import_model
 from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
 from jax_mlm.models.encoder import Heads
+from jax_mlm.objectives.registry import TASKS
 from jax_mlm.runs.parsing import read_settings, shipped_configs, validate
 from jax_mlm.storage import as_path
 from jax_mlm.tokenizer import train_tokenizer
@@ -127,7 +128,7 @@ def test_an_export_overwrites_nothing(tmp_path):
         exported(tmp_path)
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "causal_tiny"}))
+@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "causal_tiny", *TASKS}))
 def test_every_shipped_config_has_an_equivalent(name):
     model, heads = validate(read_settings(name, [])).model, Heads(detector="electra" in name)
     theirs = export_config(family_of(model, heads), model, heads, TOKENIZER.vocabulary)

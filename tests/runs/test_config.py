@@ -9,7 +9,9 @@ from jax_mlm import InputError
 from jax_mlm.batch import Vocabulary
 from jax_mlm.models.config import Execution
 from jax_mlm.models.params import Blueprint
+from jax_mlm.monitor import Hosts, Silent
 from jax_mlm.objectives.registry import make_objective
+from jax_mlm.runs.job import Job
 from jax_mlm.runs.pace import TrainConfig
 from jax_mlm.runs.parsing import as_settings, read_settings, shipped_configs, validate
 
@@ -113,3 +115,11 @@ def test_lengths_in_tokens_and_epochs():
 def test_microbatches_follow_from_the_tokens_that_a_device_holds(devices, length, microbatches):
     assert parsed(config="modernbert_base").train.on(devices, length).microbatches == microbatches
     assert parsed("train.microbatches=2", config="modernbert_base").train.on(devices, length).microbatches == 2
+
+
+def test_a_tasks_rate_follows_the_width_unless_one_is_given():
+    def rate(*overrides):
+        return Job(read_settings("tag", overrides), Hosts(), Silent()).config.optimizer.learning_rate
+
+    assert (rate("model.width=768"), rate("model.width=128")) == pytest.approx((5e-5, 3e-4))
+    assert rate("model.width=128", "optimizer.learning_rate=0.1") == 0.1

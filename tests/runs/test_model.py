@@ -43,7 +43,7 @@ def test_packed_embeddings_equal_separate_ones_in_few_compilations(model):
     vectors = model.embed(texts)
     assert_close(vectors[[0, 1, 2, 401]], np.stack([alone(model, texts[i]).mean(0) for i in (0, 1, 2, 401)]))
     assert_close(model.embed(texts[::-3]), vectors[::-3])
-    assert model._pooled._cache_size() <= 2 and model.embed([]).shape == (0, 16)
+    assert model._runner._run._cache_size() <= 2 and model.embed([]).shape == (0, 16)
 
 
 def test_cut_off_texts_are_counted(model):

@@ -11,8 +11,8 @@ from jax_mlm import masked_cross_entropy
 from jax_mlm.batch import fold, row_keys
 from jax_mlm.models.config import Execution
 from jax_mlm.objectives.masked import MaskedConfig, MaskedObjective
-from jax_mlm.runs.evaluation import summarise
 from jax_mlm.runs.parsing import read_settings, validate
+from jax_mlm.runs.validation import summarise
 from jax_mlm.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
 from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.training.step import ROW_STREAM, Stepper, TrainState
