@@ -42,12 +42,16 @@ def compare(args: argparse.Namespace, sides: dict[str, Callable[[], Figures]], r
         print(f"{name}: {line}", flush=True)
 
 
+def seconds_of(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 def median_seconds(work: Callable[[], Any], budget: float, warm_up: int = 2, least: int = 3) -> float:
     seconds: list[float] = []
     while sum(seconds[warm_up:]) < budget or len(seconds) < warm_up + least:
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(seconds_of(work))
     return statistics.median(seconds[warm_up:])
 
 

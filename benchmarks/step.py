@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import Figures, compare, median_seconds, parser_for, peak_megabytes
+from harness import Figures, compare, median_seconds, parser_for, peak_megabytes, seconds_of
 
 TOKENS, RATE, SECONDS = 4096, 0.15, 10
 SIZES = {"vocab_size": 30_522, "layers": 4, "width": 256, "heads": 4, "init": "fixed"}
@@ -52,12 +52,13 @@ def ours(family: str, length: int) -> Figures:
                 state, totals = stepper.train(state, placement.place(next(stream)), 0, 0, 1)
                 assert totals["finite"] and totals["tokens"] == TOKENS
 
-            seconds = median_seconds(step, SECONDS)
-    figures = {"tokens/s": TOKENS / seconds, "peak MB": peak_megabytes()}
-    matrix, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda x: x @ x)
-    peak = 2 * 2048**3 / median_seconds(lambda: square(matrix).block_until_ready(), 2)
-    share = count * objective.flops_per_row() / seconds / peak
-    return figures | {"large product, GFLOP/s": peak / 1e9, "the step's share of that": share}
+            figures = {"tokens/s": TOKENS / median_seconds(step, SECONDS), "peak MB": peak_megabytes()}
+            matrix, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda x: x @ x)
+            square(matrix).block_until_ready()
+            # In turn, because a shared machine's speed drifts within seconds.
+            turns = [(seconds_of(step), seconds_of(lambda: square(matrix).block_until_ready())) for _ in range(3)]
+    step_speed, peak = np.array([count * objective.flops_per_row(), 2 * 2048**3]) / np.median(turns, 0)
+    return figures | {"large product, GFLOP/s": peak / 1e9, "the step's share of that": step_speed / peak}
 
 
 def theirs(family: str, length: int) -> Figures:

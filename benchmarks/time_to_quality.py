@@ -108,8 +108,9 @@ def main() -> None:
         return
     trials = {rate: attempt("transformers", 0, rate) for rate in RATES}
     best = min(RATES, key=lambda rate: trials[rate]["loss"])
-    shares, steps = [], round(trials[best]["steps"] / 4)
+    shares = []
     for seed in range(3):
+        steps = round(trials[best]["steps"] / 5)
         target = (attempt("transformers", seed, best) if seed else trials[best])["loss"]
         while (result := attempt("jax_mlm", seed, steps))["loss"] > target:
             steps = round(steps * GROWTH)

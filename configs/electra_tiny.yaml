@@ -5,7 +5,7 @@ model:
   width: 128
   heads: 4
   mlp_width: 192
-  window: 8
+  window: 4
 objective:
   kind: electra
   generator_layers: 1
@@ -16,6 +16,8 @@ data:
 train:
   steps: 1200
   batch_size: 16
+  unigram_start: true
 optimizer:
-  learning_rate: 1.0e-3
-  decay_share: 0.4
+  kind: muon
+  learning_rate: 2.5e-3
+  decay_share: 0.3

@@ -5,7 +5,7 @@ model:
   width: 128
   heads: 4
   mlp_width: 192
-  window: 8
+  window: 4
 objective:
   kind: masked
   rate: 0.3
@@ -13,8 +13,10 @@ data:
   length: 128
   holdout: 0.03
 train:
-  steps: 1200
+  steps: 800
   batch_size: 16
+  unigram_start: true
 optimizer:
-  learning_rate: 3.0e-3
-  decay_share: 0.4
+  kind: muon
+  learning_rate: 5.0e-3
+  decay_share: 0.3

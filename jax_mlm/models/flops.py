@@ -17,8 +17,8 @@ def stack_flops(config: ModelConfig, length: int, kept: int | None = None, sourc
     total = float(length * config.width * config.table_width * (config.table_width != config.width))
     for layer in range(layers):
         outputs = kept if kept is not None and layer == layers - 1 else length
-        queries = outputs if length <= DENSE_LIMIT else length
         reach = config.reach(layer)
+        queries = outputs if length <= DENSE_LIMIT or reach is None else length
         seen: float = length if reach is None else min(length, 2 * reach + 1)
         seen = (seen + 1) / 2 if config.causal or source is not None else seen
         total += (2 * length + queries + outputs) * projection + 2 * queries * seen * inner + outputs * mlp

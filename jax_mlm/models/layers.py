@@ -170,7 +170,7 @@ class Layer(nnx.Module):
         pattern = replace(pattern, dropout_keys=fold(keys, 0))
         if keep is None:
             mixed = self.attention.mix(inner, memory, pattern, angles)
-        elif x.shape[1] > DENSE_LIMIT:  # Scattered queries would lose the band and the fused kernels.
+        elif x.shape[1] > DENSE_LIMIT and pattern.reach is not None:  # Scattered queries would lose the band.
             mixed = take(self.attention.mix(inner, memory, pattern, angles), keep)
         else:
             segments = take(pattern.query_segments, keep)

@@ -194,7 +194,7 @@ def test_a_branch_with_its_optimizer_goes_on_as_the_parent_would(finished, corpu
     changes = {"init_from": finished, "init_step": 8, "init_optimizer": True, "train__steps": 2}
     branch = train(
         "modern_tiny",
-        settings(corpus, tmp_path / "run", optimizer__decay_share=1, optimizer__learning_rate=1.5e-3, **changes),
+        settings(corpus, tmp_path / "run", optimizer__decay_share=1, optimizer__learning_rate=5e-3 * 2 / 3, **changes),
     )
     assert_close(weights(branch), weights(finished), 1e-6)
 
@@ -207,3 +207,9 @@ def test_a_passing_read_error_costs_no_checkpoint(copy, corpus, monkeypatch):
     with pytest.raises(TrainingError, match="try again"):
         train(None, settings(corpus, copy, train__steps=12))
     assert sorted(os.listdir(copy / "checkpoints")) == ["10", "4", "8"]
+
+
+def test_the_output_bias_starts_as_the_unigram_model(corpus, tmp_path):
+    run = train(None, settings(corpus, tmp_path / "run", train__steps=1, optimizer__learning_rate=0))
+    assert run.metrics["loss"] == pytest.approx(run.metrics["unigram_loss"], abs=0.05)
+    assert run.metrics["loss"] < np.log(420) - 1
