@@ -1,9 +1,9 @@
 """What each objective buys: pre-training at equal FLOPs, then the same fine-tuning for all.
 
-    python benchmarks/study.py DATA OUT [--flops 6e12] [--seeds 3]
+    python benchmarks/study.py DATA OUT [--flops 2e12] [--seeds 3]
 
 DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. OUT gets the runs, `study.md` and `study.svg`; the same
-command again goes on where it stopped. All models are `modern_tiny`'s encoder with its optimizer. It needs matplotlib.
+command again goes on where it stopped. All models are `modern_tiny`'s encoder.
 """
 
 import argparse
@@ -63,6 +63,8 @@ def pretrained(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
 def score(task: str, arm: str, seed: int, args: argparse.Namespace) -> float:
     """The score of the last step: the validation sets pick nothing."""
     data, folder = args.data, args.out / "{}-{}-{}-{}".format(*ARMS[arm], seed, task)
+    if (kept := folder / "score.json").exists():
+        return json.loads(kept.read_text())
     recipes = {
         "tag": (few_sentences(data, args.out), data / "ud_english_ewt/en_ewt-ud-dev.conllu", {"train.epochs": 4}),
         "classify": (data / "sst2/train.tsv", data / "sst2/dev.tsv", {"train.steps": 300}),
@@ -73,8 +75,11 @@ def score(task: str, arm: str, seed: int, args: argparse.Namespace) -> float:
     recipe |= {"run_dir": folder, "seed": seed, "optimizer.learning_rate": 2e-3}
     run = train(task, pretrained(arm, seed, args) | recipe)
     if task == "embed":
-        return assess(run.folder, None, {"data.validation": str(training)}, Silent())["ndcg@10"]
-    return run.metrics["accuracy"]
+        result = assess(run.folder, None, {"data.validation": str(training)}, Silent())["ndcg@10"]
+    else:
+        result = run.metrics["accuracy"]
+    kept.write_text(json.dumps(result))
+    return result
 
 
 def write_results(scores: dict[str, list[float]], arms: list[str], tasks: list[str], out: Path) -> None:
@@ -101,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--flops", type=float, default=6e12)
+    parser.add_argument("--flops", type=float, default=2e12)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))

@@ -52,7 +52,9 @@ def test_lengths_and_ids_past_the_tables_are_errors():
     assert np.isnan(forward(ROBERTA)(np.array([[5, 24]]))).all()  # Under jit, where nothing can be raised.
 
 
-@pytest.mark.parametrize(("config", "length"), [(MODERN, 16), (BERT, 16), (MODERN, 600), (replace(MODERN, window=None), 600)])
+@pytest.mark.parametrize(
+    ("config", "length"), [(MODERN, 16), (BERT, 16), (MODERN, 600), (replace(MODERN, window=None), 600)]
+)
 def test_the_last_layers_shortcut_is_exact(config, length):
     model, keep = forward(config), np.array([[1, 7, 15]])
     assert_close(model(TOKENS[:, :length], keep=keep), model(TOKENS[:, :length])[:, keep[0]])
