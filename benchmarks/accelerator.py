@@ -1,6 +1,6 @@
 """Checks each attention back end against the reference, and times the base configs on whatever device there is.
 
-    python benchmarks/accelerator.py [CONFIG ...] [--tokens 16384] [--layers N]
+    python benchmarks/accelerator.py [CONFIG ...] [--tokens N] [--layers N]
 
 In a clone it needs only jax, flax, optax and chex. On a GPU or CPU it also times transformers, if that is installed.
 Rows are random tokens, a step is one microbatch of `--tokens` on each device, and the optimizer is AdamW.
@@ -71,11 +71,9 @@ def theirs(settings: dict[str, Any], tokens: int, platform: str) -> Figures:
         return {}
     length, rate = settings["data"]["length"], settings["objective"].get("rate", 0.15)
     rows, device = max(tokens // length, 1), "cuda" if platform == "gpu" else "cpu"
-    return {
-        "tokens/s": rows
-        * length
-        / median_seconds(training_step(settings["model"], rows, length, rate, device), SECONDS)
-    }
+    step = training_step(settings["model"], rows, length, rate, device)
+    seconds = median_seconds(lambda: [step() for _ in range(STEPS_AT_ONCE)][-1].item(), SECONDS, warm_up=1)
+    return {"tokens/s": STEPS_AT_ONCE * rows * length / seconds}
 
 
 def check_attention() -> list[str]:
@@ -99,7 +97,7 @@ def check_attention() -> list[str]:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("configs", nargs="*", default=CONFIGS)
-    parser.add_argument("--tokens", type=int, default=16384, help="on each device, in a step")
+    parser.add_argument("--tokens", type=int, help="on each device, in a step (default: the config's device_tokens)")
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick look")
     args = parser.parse_args()
 
@@ -111,7 +109,11 @@ def main() -> None:
     if args.side:  # Only children touch the device, which one process holds at a time.
         side, *work = args.side.split()
         run = {"jax_mlm": ours, "transformers": theirs}.get(side)
-        print(json.dumps(run(settings_of(work[0]), args.tokens, work[1]) if run else check_attention()))
+        if run is None:
+            print(json.dumps(check_attention()))
+        else:
+            settings = settings_of(work[0])
+            print(json.dumps(run(settings, args.tokens or settings["train"].get("device_tokens", 8192), work[1])))
         return
     platform, devices = run_side("check")
     print(f"{devices}; figures are for one device")

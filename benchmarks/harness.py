@@ -59,7 +59,7 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def torch_update(optimizer: Any, parameters: Sequence[Any], loss: Any) -> float:
+def torch_update(optimizer: Any, parameters: Sequence[Any], loss: Any) -> Any:
     """The peer's backward pass and clipped update."""
     import torch
 
@@ -67,4 +67,4 @@ def torch_update(optimizer: Any, parameters: Sequence[Any], loss: Any) -> float:
     torch.nn.utils.clip_grad_norm_(parameters, 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    return loss.item()
+    return loss.detach()

@@ -1,4 +1,4 @@
-"""transformers' twin of one of our masked models, at its fastest settings."""
+"""transformers' twin of one of our masked models, on eager PyTorch with fused AdamW."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ def masked_model(model: dict[str, Any]) -> Any:
 
 def training_step(
     config: dict[str, Any], rows: int, length: int, rate: float, device: str = "cpu"
-) -> Callable[[], float]:
+) -> Callable[[], Any]:
     """Masks full rows of random tokens and trains on them: in float32 on a CPU, and in bfloat16 on a GPU."""
     model, vocab = masked_model(config).to(device), config["vocab_size"]
     parameters = list(model.parameters())
@@ -35,7 +35,7 @@ def training_step(
     )
     tokens[:, 0], tokens[:, -1] = CLS, SEP
 
-    def step() -> float:
+    def step() -> Any:
         draw, action = torch.rand((2, rows, length), device=device)
         selected = (draw < rate) & (tokens > MASK)
         hidden = torch.where(action < 0.9, torch.randint_like(tokens, 4, vocab), tokens).masked_fill(action < 0.8, MASK)

@@ -74,5 +74,7 @@ if __name__ == "__main__":
     parser.add_argument("--length", type=int, choices=[128, 512, 1024, 4096], default=128)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    if args.length > MODELS[args.family].get("max_positions", args.length):
+        parser.error("BERT has 512 positions; name modernbert")
     work = args.family, args.length
     compare(args, {"jax_mlm": partial(ours, *work), "transformers": partial(theirs, *work)}, args.rounds)

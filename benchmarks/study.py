@@ -2,8 +2,8 @@
 
     python benchmarks/study.py DATA OUT [--flops 2e12] [--seeds 3]
 
-DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. OUT gets the runs, `study.md` and `study.svg`; the same
-command again goes on where it stopped. All models are `modern_tiny`'s encoder.
+DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. OUT/FLOPS gets the runs, `study.md` and `study.svg`; the
+same command again goes on where it stopped. All models are `modern_tiny`'s encoder.
 """
 
 import argparse
@@ -111,6 +111,7 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
     args = parser.parse_args()
+    args.out /= f"{args.flops:g}"
     args.out.mkdir(parents=True, exist_ok=True)
     scores = {
         f"{task} {arm}": [100 * score(task, arm, seed, args) for seed in range(args.seeds)]

@@ -107,12 +107,14 @@ def main() -> None:
         print(json.dumps({"jax_mlm": ours, "transformers": theirs}[side](args, *work)))
         return
     trials = {rate: attempt("transformers", 0, rate) for rate in RATES}
-    best = min(RATES, key=lambda rate: trials[rate]["loss"])
+    best = min(RATES, key=lambda rate: np.nan_to_num(trials[rate]["loss"], nan=np.inf))
     shares = []
     for seed in range(3):
         steps = round(trials[best]["steps"] / 5)
         target = (attempt("transformers", seed, best) if seed else trials[best])["loss"]
-        while (result := attempt("jax_mlm", seed, steps))["loss"] > target:
+        while not (result := attempt("jax_mlm", seed, steps))["loss"] <= target:
+            if result["seconds"] > 2 * args.seconds:
+                raise SystemExit(f"Seed {seed} does not reach {target:.3f} in twice the peer's time.")
             steps = round(steps * GROWTH)
         shares.append(result["seconds"] / args.seconds)
     print(f"Share of the peer's time: median {statistics.median(shares):.2f} of {[round(x, 2) for x in shares]}")

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jax_mlm.errors import InputError
+    from jax_mlm.errors import InputError, TrainingError, TruncationWarning
     from jax_mlm.losses import IGNORE_INDEX, masked_cross_entropy, replaced_token_loss
     from jax_mlm.masking.gather import gather_masked
     from jax_mlm.masking.replace import replace_tokens
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "IGNORE_INDEX": "losses",
     "InputError": "errors",
+    "TrainingError": "errors",
+    "TruncationWarning": "errors",
     "corrupt_spans": "masking.spans",
     "gather_masked": "masking.gather",
     "load": "runs.loading",
@@ -30,6 +32,8 @@ _HOMES = {
 __all__ = [
     "IGNORE_INDEX",
     "InputError",
+    "TrainingError",
+    "TruncationWarning",
     "corrupt_spans",
     "gather_masked",
     "load",

@@ -9,6 +9,10 @@ class TrainingError(RuntimeError):
     """A run cannot go on: it diverged, or ran out of memory or disk. The message says what helps."""
 
 
+class TruncationWarning(UserWarning):
+    """Some texts were longer than the model's limit."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

@@ -108,6 +108,7 @@ def settings(corpus, run_dir, **changes):
         "train.steps": 10,
         "train.batch_size": 16,
         "train.log_every": 1,
+        "optimizer.kind": "adamw",  # It compiles faster than Muon.
         "checkpoint.every": 4,
         **{key.replace("__", "."): value for key, value in changes.items()},
     }

@@ -15,6 +15,9 @@ import pytest
 import jax_mlm
 from helpers import ROOT, logged
 from jax_mlm.cli.main import parsers
+from jax_mlm.data.config import Source
+from jax_mlm.models.encoder import Encoder
+from jax_mlm.models.seq2seq import EncoderDecoder
 from jax_mlm.runs import assessment, filling, folder, model
 from jax_mlm.runs.parsing import OBJECTIVES, known_keys, shipped_configs
 
@@ -37,10 +40,18 @@ def surface():
     for name, value in vars(model.Model).items():
         if not name.startswith("_"):
             yield from signature(f"Model.{name}", value) if inspect.isfunction(value) else [f"Model.{name}"]
-    for cls in (folder.Run, filling.Candidate, model.Ranked, model.Prediction, model.Tagged):
+    for method in (
+        Encoder.__call__,
+        Encoder.logits,
+        EncoderDecoder.__call__,
+        EncoderDecoder.decode,
+        EncoderDecoder.logits,
+    ):
+        yield from signature(f"module {method.__qualname__}", method)
+    for cls in (Source, folder.Run, filling.Candidate, model.Ranked, model.Prediction, model.Tagged):
         yield from (f"{cls.__name__}.{field.name}" for field in dataclasses.fields(cls))
     for name, command in parsers()[1].items():
-        yield from (f"jax-mlm {name} {(action.option_strings or [action.dest])[-1]}" for action in command._actions)
+        yield from (f"jax-mlm {name} {(action.option_strings or [action.dest])[-1]}" for action in command._actions[1:])
     yield from (f"config {name}" for name in shipped_configs())
     yield from (f"key {key}" for kind in OBJECTIVES for key in known_keys(kind))
     yield from (f"evaluate key {key}" for key in known_keys("masked", assessment.AssessmentConfig) if "." not in key)

@@ -19,12 +19,13 @@ def text_loss(line: Line) -> float | None:
 def diagnose(lines: Sequence[Line]) -> dict[str, str]:
     """A warning in plain words for each of "plateau", "diverging", "overfitting" and "waiting" that holds now."""
     train, held_out = ([line for line in lines if line["split"] == split] for split in ("train", "validation"))
+    diverging = _diverging(train, held_out)
     held_out = [line for line in held_out if text_loss(line) is not None]
-    diverging = _diverging(train)
+    overfitting = not diverging and _overfitting(train, held_out)
     found = {
         "diverging": diverging,
-        "plateau": not diverging and _plateau(held_out),
-        "overfitting": not diverging and _overfitting(train, held_out),
+        "plateau": not diverging and not overfitting and _plateau(held_out),
+        "overfitting": overfitting,
         "waiting": _waiting(train),
     }
     return {kind: message for kind, message in found.items() if message}
@@ -40,17 +41,17 @@ def _plateau(held_out: Sequence[Line]) -> str:
     loss, unigram = _losses(held_out)[-1], held_out[-1]["unigram_loss"]
     if loss < unigram - PLATEAU_GAP:
         return ""
+    advice = "" if "span_loss" in held_out[-1] else " Rotary positions and a narrow model.window leave it sooner."
     return (
-        f"The run is on the plateau: its held-out loss, {loss:.2f}, is hardly better than the {unigram:.2f} that "
-        "word frequencies alone give, so the model makes little use of context yet. Train longer; rotary positions "
-        "and a narrow model.window leave the plateau sooner."
+        f"The run is on the plateau: its held-out loss is {loss:.2f}, where word frequencies alone give "
+        f"{unigram:.2f}, so the model makes little use of context yet. Train longer.{advice}"
     )
 
 
-def _diverging(train: Sequence[Line]) -> str:
+def _diverging(train: Sequence[Line], held_out: Sequence[Line]) -> str:
     advice = "Lower optimizer.learning_rate, or lengthen the warm-up."
-    if train and text_loss(train[-1]) is None:
-        return f"The run is diverging: its last steps were not finite. {advice}"
+    if any(lines and lines[-1]["loss"] is None for lines in (train, held_out)):
+        return f"The run is diverging: its last loss is not finite. {advice}"
     if len(train) < 2 * SMOOTHING:
         return ""
     smooth = np.median(np.lib.stride_tricks.sliding_window_view(_losses(train), SMOOTHING), -1)

@@ -23,6 +23,7 @@ class Candidate:
     """A token for a gap, with its probability.
 
     `text` is all that fills the gap: the token, and for an encoder-decoder the rest of its greedy span.
+    White space alone is written in quotes.
     """
 
     token_id: int
@@ -87,7 +88,8 @@ class Filler:
         return order[~np.isin(order, self.vocabulary.sentinels)][:count].tolist()
 
     def _candidate(self, span: list[int], chances: np.ndarray) -> Candidate:
-        token, text = (self.tokenizer.decode(ids).strip() for ids in (span[:1], span))
+        token, text = (self.tokenizer.decode(ids) for ids in (span[:1], span))
+        token, text = token.strip() or repr(token), text.strip() or repr(text)  # White space would show as nothing.
         return Candidate(span[0], token, float(chances[span[0]]), text)
 
     def _rows(self, texts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -64,6 +64,13 @@ class Journal:
             self._show(summarise(self.objective, totals)["loss"], seconds, tokens)
         else:
             self._skip()
+        if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            self._window = {}  # The last line has no loss, which tells a report that the run diverged.
+            self._log(float(totals["learning_rate"]))
+            raise TrainingError(
+                f"{self.skipped_in_a_row} steps in a row were not finite, up to step {progress.step}. Start "
+                "a run with a lower optimizer.learning_rate or a longer warm-up; init_from can name this one"
+            )
         if log:
             self._log(float(totals["learning_rate"]))
 
@@ -71,11 +78,6 @@ class Journal:
         self.progress.skipped += 1
         self.skipped_in_a_row += 1
         self.monitor.note(f"Step {self.progress.step} was not finite and is skipped ({self.progress.skipped} so far).")
-        if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            raise TrainingError(
-                f"{self.skipped_in_a_row} steps in a row were not finite, up to step {self.progress.step}. Start "
-                "a run with a lower optimizer.learning_rate or a longer warm-up; init_from can name this one"
-            )
 
     def _show(self, loss: float, seconds: float, tokens: int) -> None:
         now = {"loss": loss, "seconds": seconds, "tokens": tokens}

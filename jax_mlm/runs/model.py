@@ -14,7 +14,7 @@ import numpy as np
 import tokenizers
 
 from jax_mlm.data.readers.fields import SURROGATE
-from jax_mlm.errors import require
+from jax_mlm.errors import TruncationWarning, require
 from jax_mlm.examples import Piece, framed, word_windows
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
@@ -56,10 +56,6 @@ class Tagged:
     word: str
     label: str
     score: float
-
-
-class TruncationWarning(UserWarning):
-    """Some texts were longer than the model's limit."""
 
 
 class Model:

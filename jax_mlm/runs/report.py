@@ -78,11 +78,12 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
         _table(
             ["Run", "Objective", "Steps", "Tokens", "FLOPs", "Time", "Tokens/s", "Last validation"], map(_summary, runs)
         ),
-        *(alerts or ['<p class="note">No run is on the plateau, diverging, overfitting or waiting for data.</p>']),
+        *(alerts or ['<p class="note">The metrics so far show no plateau, divergence, overfitting or waiting.</p>']),
         f"<h2>Loss and throughput</h2><p>{' '.join(run.label for run in runs)}</p>",
         '<p class="note">Dots are the held-out loss, and faint lines the training loss, which is higher where more is '
         "masked. A dashed line is the unigram loss: what lies below it comes from context. Losses compare only under "
-        "one tokenizer and objective. Time leaves out compilation, evaluation and saving.</p>",
+        "one tokenizer and objective; ELECTRA's is its generator's, and T5's that of its spans. "
+        "Time leaves out compilation, evaluation and saving.</p>",
         f'<div class="charts">{"".join(_chart(runs, *axes) for axes in _CHARTS)}</div>',
         _differences(runs),
         '<h2>Predictions on held-out text</h2><p class="note">By the best checkpoint, or the newest.</p>',
@@ -152,7 +153,7 @@ def _chart(runs: Sequence[_Shown], across: str, label: str, losses: bool) -> str
 def _differences(runs: Sequence[_Shown]) -> str:
     settings = [dict(flattened(as_settings(run.folder.config))) for run in runs]
     for own in settings:
-        own |= {key: ", ".join(source["path"] for source in own[key]) for key in ("data.train", "data.validation")}
+        own |= {key: ", ".join(map(_described, own[key])) for key in ("data.train", "data.validation")}
     rows = [
         [key, *values]
         for key in dict.fromkeys(key for own in settings for key in own if key != "run_dir")
@@ -161,15 +162,25 @@ def _differences(runs: Sequence[_Shown]) -> str:
     return "<h2>Settings that differ</h2>" + _table(["Key", *(run.label for run in runs)], rows) if rows else ""
 
 
+def _described(source: dict[str, Any]) -> str:
+    options = (f"{key}={value}" for key, value in source.items() if key != "path" and value is not None)
+    return " ".join([source["path"], *options])
+
+
 def _predictions(run: _Shown, monitor: Monitor) -> str:
     try:
-        examples, reason = (
-            held_out_examples(run.folder),
-            "it needs a checkpoint, held-out text in its cache, and gaps or labels to predict",
-        )
+        examples, reason = held_out_examples(run.folder), _obstacle(run.folder)
     except InputError as error:
         examples, reason = [], str(error)
         monitor.note(f"{run.name}: {error}")
     rows = [(example["text"], example["answer"], ", ".join(example["guesses"])) for example in examples]
     body = _table(["Text", "Answer", "Model"], rows) if rows else f'<p class="note">None: {escape(reason)}.</p>'
     return f"<h3>{run.label}</h3>{body}"
+
+
+def _obstacle(folder: RunFolder) -> str:
+    """Why a run would have no predictions to show."""
+    if not folder.started:
+        return "it has no checkpoint yet"
+    gone = [source["cache"] for source in folder.record["sources"] if not as_path(source["cache"]).exists()]
+    return f"its cache, {gone[0]}, is gone" if gone else "it has no held-out text with gaps or labels to predict"

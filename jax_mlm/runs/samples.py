@@ -44,7 +44,7 @@ def _filled(model: Model, folder: RunFolder, shelved: Shelved, random: np.random
         whole = [
             (a, b)
             for a, b in spans
-            if text[a:b].isalpha() and not re.search(r"\w", text[a - 1 : a] + text[b : b + 1], re.ASCII)
+            if text[a:b].isalpha() and not re.search(r"[\w'’]", text[a - 1 : a] + text[b : b + 1], re.ASCII)
         ]
         if whole and len(encoding) + 4 <= folder.config.data.length:
             start, end = whole[random.integers(len(whole))]

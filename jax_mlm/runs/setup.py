@@ -10,9 +10,11 @@ from jax_mlm.runs.job import Job
 from jax_mlm.runs.origin import initial_params
 from jax_mlm.training.checkpoints import Progress, read_state
 from jax_mlm.training.kernels import choose_execution
-from jax_mlm.training.optimizers import learning_rate
+from jax_mlm.training.optimizers import BASE_WIDTH, learning_rate
 from jax_mlm.training.sharding import make_mesh
 from jax_mlm.training.step import Stepper, TrainState
+
+CONTINUING_RATE = 5e-5  # At BASE_WIDTH.
 
 
 class Setup:
@@ -60,6 +62,9 @@ class Setup:
         given = self.feed.first_params() | given
         if origin is None and config.is_task:
             monitor.note("With no init_from, the weights start at random.")
+        rate, usual = config.optimizer.learning_rate, CONTINUING_RATE * BASE_WIDTH / config.model.width
+        if origin is not None and rate > 10 * usual:
+            monitor.note(f"A learning rate of {rate:.3g} is high for a trained model; about {usual:.0e} is usual.")
         shardings = self.stepper.shardings.params
         placed = {
             name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in given.items()

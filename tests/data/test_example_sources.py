@@ -107,7 +107,8 @@ def test_plain_text_becomes_pairs_that_hold_each_sentence_once(tmp_path):
     pairs = read(
         written(tmp_path, "a.md", " ".join(parts) + "\n\nA title\n\none two three four five six seven eight"), "embed"
     )
-    assert len(pairs) == 4 and pairs[-1] == (["one two three four", "five six seven eight"], [])
+    assert [rest.count(".") + 1 for (_, rest), _ in pairs[:-1]] == [12, 12, 12, 4]  # Passages of 500 characters.
+    assert pairs[-1] == (["one two three four", "five six seven eight"], [])
     assert all(query.count(".") == 1 and query not in rest for (query, rest), _ in pairs[:-1])
     assert sorted(int(w) for texts, _ in pairs for w in " ".join(texts).split() if w.isdigit()) == list(range(40))
     assert read(written(tmp_path, "b.txt", "a query\tits answer.\n"), "embed") == [(["a query", "its answer."], [])]

@@ -31,7 +31,9 @@ FALLING = [7, 6.5, 6, 5.5, 5, 4.5]
         (history([7] * 6, [8, 6.9, 6.8, 6.8]), ["plateau"]),
         (history([6, 5, 5, 7, 8, 9], [8, 5, 7, 9]), ["diverging"]),
         (history([6, None], [8]), ["diverging"]),
+        (history(FALLING, [8, 6, None]), ["diverging"]),
         (history(FALLING, [8, 5, 5.3, 5.8]), ["overfitting"]),
+        (history(FALLING, [8, 5, 7, 8.5]), ["overfitting"]),  # Above the unigram loss, but on no plateau.
         (history(FALLING, [8, 6, 5, 4.6], waited=4), ["waiting"]),
     ],
 )

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -41,7 +42,10 @@ def test_a_run_logs_each_step_and_keeps_its_newest_checkpoints(finished):
 
 @pytest.mark.parametrize("config", ["electra_tiny", "t5_tiny", "causal_tiny"])
 def test_every_objective_resumes_bitwise_and_can_be_used(config, corpus, tmp_path):
-    extra = {"electra_tiny": {"objective__generator_width": 8}, "t5_tiny": {"model__decoder_layers": 1}}.get(config, {})
+    extra = {
+        "electra_tiny": {"objective__generator_width": 8, "optimizer__kind": "muon"},
+        "t5_tiny": {"model__decoder_layers": 1},
+    }.get(config, {})
     extra |= {
         "mesh__fsdp": 2,
         "train__microbatches": 2,
@@ -68,10 +72,11 @@ def test_every_objective_resumes_bitwise_and_can_be_used(config, corpus, tmp_pat
         assert [len(mask) for mask in model.fill("The [MASK] barks in the <mask>.", 2)] == [2, 2]
 
 
-def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp_path):
+def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp_path, capsys):
     results = []
     for size in (8, 16):
         changes = {"init_from": finished.folder, "evaluation__rows": 11, "train__batch_size": size, "train__steps": 1}
+        changes["optimizer__learning_rate"] = size / 500
         run = train(
             "modern_tiny", settings(corpus, tmp_path / str(size), data__validation=str(corpus), seed=size, **changes)
         )
@@ -79,6 +84,7 @@ def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp
             [logged(run, "validation", name)[0] for name in ("loss", "accuracy", "unigram_loss", "scored_per_sequence")]
         )
     assert_close(*results)
+    assert re.findall(r"rate of (\S+) is high", capsys.readouterr().err) == ["0.032"]
     assert results[0][-1] * 11 == pytest.approx(round(results[0][-1] * 11))
 
 
@@ -151,9 +157,16 @@ def test_a_series_of_non_finite_steps_stops_the_run_and_is_not_saved(corpus, tmp
     with pytest.raises(TrainingError, match="10 steps in a row were not finite"):
         train(
             None,
-            settings(corpus, tmp_path / "run", optimizer__learning_rate=1e30, train__steps=30, checkpoint__every=1),
+            settings(
+                corpus,
+                tmp_path / "run",
+                optimizer__learning_rate=1e30,
+                train__steps=30,
+                checkpoint__every=1,
+                train__log_every=50,
+            ),
         )
-    assert logged(tmp_path / "run", name="skipped_steps")[-1] == 9 and logged(tmp_path / "run")[-1] is None
+    assert logged(tmp_path / "run", name="skipped_steps") == [10] and logged(tmp_path / "run")[-1] is None
     assert os.listdir(tmp_path / "run" / "checkpoints") == ["1"]
     assert all(np.isfinite(value).all() for value in weights(tmp_path / "run").values())
 
@@ -210,6 +223,8 @@ def test_a_passing_read_error_costs_no_checkpoint(copy, corpus, monkeypatch):
 
 
 def test_the_output_bias_starts_as_the_unigram_model(corpus, tmp_path):
-    run = train(None, settings(corpus, tmp_path / "run", train__steps=1, optimizer__learning_rate=0))
+    run = train(
+        None, settings(corpus, tmp_path / "run", train__steps=1, optimizer__learning_rate=0, train__unigram_start=True)
+    )
     assert run.metrics["loss"] == pytest.approx(run.metrics["unigram_loss"], abs=0.05)
-    assert run.metrics["loss"] < np.log(420) - 1
+    assert run.metrics["loss"] < np.log(420) - 1 and np.isfinite(weights(run)["token_head.bias"]).all()
