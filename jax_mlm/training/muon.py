@@ -18,22 +18,24 @@ UPDATE_RMS = 0.4  # Twice what Adam's updates usually have, so that one learning
 ITERATIONS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 
 
-def orthogonalised(matrices: jax.Array) -> jax.Array:
-    """Newton-Schulz steps that bring the singular values of each of `[n, rows, columns]` near 1."""
+def orthogonalised(matrices: jax.Array, dtype: Any) -> jax.Array:
+    """Newton-Schulz steps that bring the singular values of each of `[n, rows, columns]` near 1.
+
+    They aim only roughly, so their products can run in a narrow `dtype`.
+    """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
+        return orthogonalised(matrices.mT, dtype).mT
     a, b, c = COEFFICIENTS
 
     def improve(_: Any, x: jax.Array) -> jax.Array:
         gram = x @ x.mT
         return a * x + (b * gram + c * gram @ gram) @ x
 
-    return jax.lax.fori_loop(
-        0, ITERATIONS, improve, matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-8)
-    )
+    scaled = matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-8)
+    return jax.lax.fori_loop(0, ITERATIONS, improve, scaled.astype(dtype)).astype(matrices.dtype)
 
 
-def muon(other: optax.GradientTransformation) -> optax.GradientTransformation:
+def muon(other: optax.GradientTransformation, dtype: Any) -> optax.GradientTransformation:
     """Embeddings, output layers, norms and biases are left to `other`."""
     momentum = optax.trace(MOMENTUM, nesterov=True)
 
@@ -52,7 +54,7 @@ def muon(other: optax.GradientTransformation) -> optax.GradientTransformation:
         for name, grad in hidden.items():
             by_shape[grad.shape].append(name)
         for shape, names in by_shape.items():
-            directions = orthogonalised(jnp.stack([smooth[name] for name in names]))  # type: ignore[index,call-overload]
+            directions = orthogonalised(jnp.stack([smooth[name] for name in names]), dtype)  # type: ignore[index,call-overload]
             updates.update(zip(names, UPDATE_RMS * max(shape) ** 0.5 * directions, strict=True))
         return updates, (first, second)
 

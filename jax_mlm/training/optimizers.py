@@ -54,14 +54,14 @@ def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> jax.Array:
     return config.learning_rate * jnp.minimum((step + 1) / max(warmup, 1), left)
 
 
-def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    """Gives the direction to subtract; the step multiplies it by the learning rate."""
+def make_optimizer(config: OptimizerConfig, dtype: Any = jnp.float32) -> optax.GradientTransformation:
+    """Gives the direction to subtract; the step multiplies it by the learning rate. `dtype` is for products."""
 
     def matrices(params: Params) -> dict[str, bool]:
         return {name: value.ndim > 1 for name, value in params.items()}
 
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-    scale = [muon(adam) if config.kind == "muon" else adam]
+    scale = [muon(adam, dtype) if config.kind == "muon" else adam]
     if config.kind == "adafactor":
         scale = [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
     clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]

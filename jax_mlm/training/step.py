@@ -50,7 +50,7 @@ class Stepper:
     ) -> None:
         self.objective, self.mesh, self.steps, self.config = objective, mesh, steps, optimizer
         self.blueprint = Blueprint(objective.build, objective.model, execution)
-        self.optimizer = make_optimizer(optimizer)
+        self.optimizer = make_optimizer(optimizer, execution.dtype)
         shapes = self.blueprint.shapes
         state = TrainState(shapes, jax.eval_shape(self.optimizer.init, shapes))
         self.shardings = state_shardings(state, mesh)

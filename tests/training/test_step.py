@@ -13,6 +13,7 @@ from jax_mlm.models.config import Execution
 from jax_mlm.objectives.masked import MaskedConfig, MaskedObjective
 from jax_mlm.runs.parsing import read_settings, validate
 from jax_mlm.runs.validation import summarise
+from jax_mlm.training.muon import orthogonalised
 from jax_mlm.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
 from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.training.step import ROW_STREAM, Stepper, TrainState
@@ -139,3 +140,10 @@ def test_muon_takes_the_hidden_matrices_as_optax_would_and_leaves_the_rest_to_ad
     theirs = last_update(optax.contrib.muon(-1.0, consistent_rms=0.4), hidden)
     assert_close({name: ours.pop(name) for name in hidden}, theirs, 0.15)
     assert_close(ours, last_update(optax.scale_by_adam(0.9, 0.98, 1e-6), ours))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_muon_brings_singular_values_near_1(dtype):
+    matrices = np.random.default_rng(0).normal(size=(2, 48, 32)).astype(np.float32)
+    left, _, right = np.linalg.svd(matrices, full_matrices=False)
+    assert_close(left.mT @ orthogonalised(matrices, dtype) @ right.mT, np.stack([np.eye(32)] * 2), 0.35)
