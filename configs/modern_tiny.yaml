@@ -13,7 +13,7 @@ data:
   length: 128
   holdout: 0.03
 train:
-  steps: 800
+  steps: 650
   batch_size: 16
   unigram_start: true
 optimizer:
