@@ -1,9 +1,10 @@
 """What each objective buys: pre-training at equal FLOPs, then the same fine-tuning for all.
 
-    python benchmarks/study.py DATA OUT [--flops 2e12] [--seeds 3]
+    python benchmarks/study.py DATA OUT [--flops 4e12] [--seeds 3]
 
 DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. OUT/FLOPS gets the runs, `study.md` and `study.svg`; the
-same command again goes on where it stopped. All models are `modern_tiny`'s encoder.
+same command again goes on where it stopped. All models have `modern_tiny`'s encoder and optimizer, and their own
+config's masking rate. The FLOPs are the model's, without the optimizer's.
 """
 
 import argparse
@@ -30,6 +31,8 @@ ARMS = {
     "Next token": ("causal_tiny", 1.0),
     "Untrained": ("modern_tiny", 0.0),
 }
+RECIPE = {"model.window": 4, "optimizer.kind": "muon", "optimizer.decay_share": 0.3, "train.unigram_start": True}
+RATES = {"modern_tiny": 5e-3, "electra_tiny": 2.5e-3, "causal_tiny": 5e-3}
 TASKS = {"tag": "Part of speech, 1,000 sentences", "classify": "SST-2", "embed": "SciFact nDCG@10"}
 SENTENCES = 1000
 
@@ -50,6 +53,7 @@ def pretrained(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     config, share = ARMS[arm]
     text = {name: str(args.data / f"wikipedia_en/{name}.jsonl.gz") for name in ("train", "validation")}
     settings = {"seed": seed, "data": text, "evaluation.rows": 256, "evaluation.every": 10**9}
+    settings |= RECIPE | {"optimizer.learning_rate": RATES[config]}
     job = Job(read_settings(config, settings), Hosts(), Silent())
     if not share:
         if not (args.out / "tokenizer.json").exists():
@@ -106,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--flops", type=float, default=2e12)
+    parser.add_argument("--flops", type=float, default=4e12)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))

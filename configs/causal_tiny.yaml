@@ -1,11 +1,11 @@
-# The baseline: modern_tiny's encoder under a causal mask, predicting each next token.
+# The baseline: a small ModernBERT under a causal mask, predicting each next token.
 model:
   vocab_size: 4096
   layers: 2
   width: 128
   heads: 4
   mlp_width: 192
-  window: 4
+  window: 8
   causal: true
 objective:
   kind: next_token
@@ -15,8 +15,6 @@ data:
 train:
   steps: 800
   batch_size: 16
-  unigram_start: true
 optimizer:
-  kind: muon
-  learning_rate: 5.0e-3
-  decay_share: 0.3
+  learning_rate: 3.0e-3
+  decay_share: 0.4

@@ -5,7 +5,7 @@ model:
   width: 128
   heads: 4
   mlp_width: 192
-  window: 4
+  window: 8
 objective:
   kind: electra
   generator_layers: 1
@@ -16,8 +16,6 @@ data:
 train:
   steps: 1200
   batch_size: 16
-  unigram_start: true
 optimizer:
-  kind: muon
-  learning_rate: 2.5e-3
-  decay_share: 0.3
+  learning_rate: 1.0e-3
+  decay_share: 0.4
