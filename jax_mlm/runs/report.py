@@ -1,6 +1,7 @@
 """One self-contained HTML page that compares runs. Users' text is escaped, and never reaches a chart."""
 
 import io
+import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -155,11 +156,18 @@ def _differences(runs: Sequence[_Shown]) -> str:
     for own in settings:
         own |= {key: ", ".join(map(_described, own[key])) for key in ("data.train", "data.validation")}
     rows = [
-        [key, *values]
+        [key, *(_written(own[key]) if key in own else "" for own in settings)]
         for key in dict.fromkeys(key for own in settings for key in own if key != "run_dir")
-        if len(set(values := [str(own.get(key, "")) for own in settings])) > 1
+        if len({_written(own[key]) for own in settings if key in own}) > 1
     ]
     return "<h2>Settings that differ</h2>" + _table(["Key", *(run.label for run in runs)], rows) if rows else ""
+
+
+def _written(value: Any) -> str:
+    """As on the command line."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _described(source: dict[str, Any]) -> str:
