@@ -177,7 +177,8 @@ def _described(source: dict[str, Any]) -> str:
 
 def _predictions(run: _Shown, monitor: Monitor) -> str:
     try:
-        examples, reason = held_out_examples(run.folder), _obstacle(run.folder)
+        examples = held_out_examples(run.folder)
+        reason = "" if examples else _obstacle(run.folder)
     except InputError as error:
         examples, reason = [], str(error)
         monitor.note(f"{run.name}: {error}")

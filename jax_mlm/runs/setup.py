@@ -10,11 +10,11 @@ from jax_mlm.runs.job import Job
 from jax_mlm.runs.origin import initial_params
 from jax_mlm.training.checkpoints import Progress, read_state
 from jax_mlm.training.kernels import choose_execution
-from jax_mlm.training.optimizers import BASE_WIDTH, learning_rate
+from jax_mlm.training.optimizers import OptimizerConfig, learning_rate
 from jax_mlm.training.sharding import make_mesh
 from jax_mlm.training.step import Stepper, TrainState
 
-CONTINUING_RATE = 5e-5  # At BASE_WIDTH.
+USUAL = OptimizerConfig(base_rate=5e-5)  # For a model that is already trained.
 
 
 class Setup:
@@ -62,7 +62,7 @@ class Setup:
         given = self.feed.first_params() | given
         if origin is None and config.is_task:
             monitor.note("With no init_from, the weights start at random.")
-        rate, usual = config.optimizer.learning_rate, CONTINUING_RATE * BASE_WIDTH / config.model.width
+        rate, usual = config.optimizer.learning_rate, USUAL.at(config.model.width).learning_rate
         if origin is not None and rate > 10 * usual:
             monitor.note(f"A learning rate of {rate:.3g} is high for a trained model; about {usual:.0e} is usual.")
         shardings = self.stepper.shardings.params
