@@ -31,7 +31,9 @@ ARMS = {
     "Next token": ("causal_tiny", 1.0),
     "Untrained": ("modern_tiny", 0.0),
 }
-RECIPE = {"model.window": 4, "optimizer.kind": "muon", "optimizer.decay_share": 0.3, "train.unigram_start": True}
+# The same for every arm, in place of the configs' own. `model.init=local` was tuned on masking, and would favour it.
+RECIPE = {"model.window": 4, "model.init": "fan_in", "train.unigram_start": True}
+RECIPE |= {"optimizer.kind": "muon", "optimizer.decay_share": 0.3}
 RATES = {"modern_tiny": 5e-3, "electra_tiny": 2.5e-3, "causal_tiny": 5e-3}
 TASKS = {"tag": "Part of speech, 1,000 sentences", "classify": "SST-2", "embed": "SciFact nDCG@10"}
 SENTENCES = 1000

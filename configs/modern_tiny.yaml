@@ -6,6 +6,7 @@ model:
   heads: 4
   mlp_width: 192
   window: 4
+  init: local
 objective:
   kind: masked
   rate: 0.3

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax_mlm.batch import fold
 
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
+FUSED_LIMIT = 4096  # The same for a kernel that keeps no scores, but takes a dense mask.
 QUERY_BLOCK = 256
 MIN_BAND_BLOCK = 32
 HIDDEN = -1e30  # Finite, so that a query with no key to see gives no NaN.
@@ -95,6 +96,11 @@ def _mixed(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
+def needs_all_queries(length: int, reach: int | None) -> bool:
+    """Whether a band over a whole row is cheaper than a few scattered queries, which would each read every key."""
+    return reach is not None and length > DENSE_LIMIT
+
+
 def xla_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, dense: Attend | None = None) -> jax.Array:
     """Attention whose memory grows linearly with length, and its time too under a window.
 
@@ -106,12 +112,12 @@ def xla_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, de
     Returns:
         The shape and type of `q`.
     """
-    dense = dense or dense_attention
+    dense, limit = (dense_attention, DENSE_LIMIT) if dense is None else (dense, FUSED_LIMIT)
     if pattern.reach is not None and pattern.query_index is None:
         block = max(pattern.reach, MIN_BAND_BLOCK)
         if 2 * (block + 2 * pattern.reach) <= k.shape[1]:
             return _banded(dense, q, k, v, pattern, block, pattern.reach)
-    return dense(q, k, v, pattern) if q.shape[1] <= DENSE_LIMIT else _blocked(dense, q, k, v, pattern)
+    return dense(q, k, v, pattern) if q.shape[1] <= limit else _blocked(dense, q, k, v, pattern)
 
 
 def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:

@@ -1,12 +1,15 @@
 """What a model is (`ModelConfig`), and how it is run (`Execution`)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 
 from jax_mlm.errors import require, require_at_least
 from jax_mlm.models.attention import Attend, xla_attention
+from jax_mlm.models.positions import rotate
 
 # Aligned for matrix units and divisible by any usual mesh. It is part of the checkpoint format.
 VOCAB_MULTIPLE = 128
@@ -46,7 +49,7 @@ class ModelConfig:
     tied_output: bool = True
     dropout: float = 0.0
     attention_dropout: float = 0.0
-    init: Literal["fan_in", "fixed", "depth_scaled"] = "fan_in"
+    init: Literal["fan_in", "local", "fixed", "depth_scaled"] = "fan_in"
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "vocab_size", "layers", "width", "embedding_width", "heads", "head_size")
@@ -85,9 +88,17 @@ class ModelConfig:
     def padded_vocab(self) -> int:
         return -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
+    @property
+    def fan_in(self) -> bool:
+        return self.init in ("fan_in", "local")
+
     def reach(self, layer: int) -> int | None:
         """How far to each side a layer sees; None for a global layer."""
         return None if self.window is None or layer % self.global_every == 0 else self.window // 2
+
+    def base_of(self, layer: int) -> float:
+        """A layer's rotary base."""
+        return self.rotary_base if self.reach(layer) is None else self.local_rotary_base
 
 
 @dataclass(frozen=True)
@@ -98,3 +109,4 @@ class Execution:
     attention: Attend = xla_attention
     remat: bool = False
     scan: bool = False
+    rotate: Callable[[jax.Array, jax.Array], jax.Array] = rotate

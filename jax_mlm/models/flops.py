@@ -4,7 +4,7 @@ Only needed work counts: the keys inside a window or before a causal query, the 
 recomputation. Training costs three forward passes.
 """
 
-from jax_mlm.models.attention import DENSE_LIMIT
+from jax_mlm.models.attention import needs_all_queries
 from jax_mlm.models.config import ModelConfig
 
 
@@ -18,7 +18,7 @@ def stack_flops(config: ModelConfig, length: int, kept: int | None = None, sourc
     for layer in range(layers):
         outputs = kept if kept is not None and layer == layers - 1 else length
         reach = config.reach(layer)
-        queries = outputs if length <= DENSE_LIMIT or reach is None else length
+        queries = length if needs_all_queries(length, reach) else outputs
         seen: float = length if reach is None else min(length, 2 * reach + 1)
         seen = (seen + 1) / 2 if config.causal or source is not None else seen
         total += (2 * length + queries + outputs) * projection + 2 * queries * seen * inner + outputs * mlp

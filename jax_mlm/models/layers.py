@@ -14,15 +14,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_mlm.batch import fold
-from jax_mlm.models.attention import DENSE_LIMIT, Pattern, dropout, matmul
+from jax_mlm.models.attention import Pattern, dropout, matmul, needs_all_queries
 from jax_mlm.models.config import Execution, ModelConfig
-from jax_mlm.models.positions import rotate
 
 INIT_STD = 0.02
 Memory = tuple[jax.Array, ...]  # Keys and values.
 
 
-@jax.checkpoint  # Keeps one array for the backward pass instead of three.
 def _gelu(x: jax.Array) -> jax.Array:
     # jax.nn.gelu goes through erfc, which is slower. In bfloat16, 1 + erf would cancel.
     wide = x.astype(jnp.float32)
@@ -67,7 +65,7 @@ class Linear(nnx.Module):
         gain: float = 1.0,
     ) -> None:
         config = build.config
-        std = inputs**-0.5 if config.init == "fan_in" else INIT_STD
+        std = inputs**-0.5 if config.fan_in else INIT_STD
         if config.init == "depth_scaled" and writes_residual:
             std /= math.sqrt(2 * config.layers)
         self.dtype = build.execution.dtype
@@ -83,6 +81,23 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], -1)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _normalised(x: jax.Array, centre: bool, eps: float) -> tuple[jax.Array, jax.Array]:
+    """Also gives the factor, `[..., 1]`. The derivative keeps one array of `x`'s size; JAX's own keeps three."""
+    x = x - x.mean(-1, keepdims=True) if centre else x
+    factor = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+    return x * factor, factor
+
+
+@_normalised.defjvp
+def _normalised_jvp(centre: bool, eps: float, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (y, factor), [change] = _normalised(*primals, centre, eps), tangents
+    change = factor * change
+    along = (y * change).mean(-1, keepdims=True)
+    across = change - y * along
+    return (y, factor), (across - change.mean(-1, keepdims=True) if centre else across, -factor * along)
+
+
 class Norm(nnx.Module):
     def __init__(self, build: Builder, width: int) -> None:
         self.centre, self.eps = build.config.norm == "layer", build.config.norm_eps
@@ -90,11 +105,13 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32)) if build.config.bias and self.centre else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.float32)
-        if self.centre:
-            x -= x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * self.scale[...]
+        x = _normalised(x.astype(jnp.float32), self.centre, self.eps)[0] * self.scale[...]
         return x if self.bias is None else x + self.bias[...]
+
+
+@partial(jax.checkpoint, static_argnums=0)  # Computing it again is cheaper than keeping its intermediate arrays.
+def _activated(activation: str, up: jax.Array, gate: jax.Array | None) -> jax.Array:
+    return ACTIVATIONS[activation](up) if gate is None else ACTIVATIONS[activation](gate) * up
 
 
 class MLP(nnx.Module):
@@ -106,15 +123,14 @@ class MLP(nnx.Module):
         self.down = Linear(build, config.mlp_width, config.width, writes_residual=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        activate = ACTIVATIONS[self.activation]
-        return self.down(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
+        return self.down(_activated(self.activation, self.up(x), None if self.gate is None else self.gate(x)))
 
 
 class Attention(nnx.Module):
     def __init__(self, build: Builder) -> None:
         config = build.config
         inner, scale = config.heads * config.head_width, config.head_width**-0.5
-        self.heads, self.attend = config.heads, build.execution.attention
+        self.heads, self.execution = config.heads, build.execution
         # A model that does not scale its scores starts with the scale in its query weights.
         self.scale: float = scale if config.scale_attention else 1.0
         self.query = Linear(build, config.width, inner, gain=scale / self.scale)
@@ -124,15 +140,16 @@ class Attention(nnx.Module):
 
     def memory(self, x: jax.Array, angles: jax.Array | None = None) -> Memory:
         """Keys and values, each `[rows, length, heads, size]`, of `x [rows, length, width]`."""
-        return rotate(self._by_head(self.key(x)), angles), self._by_head(self.value(x))
+        return self._by_head(self.key(x), angles), self._by_head(self.value(x))
 
     def mix(self, x: jax.Array, memory: Memory, pattern: Pattern, angles: jax.Array | None = None) -> jax.Array:
         """What `x [rows, queries, width]` reads from `memory`, before the output projection."""
-        q = rotate(self._by_head(self.query(x)), angles) * self.scale
-        return self.attend(q, memory[0], memory[1], pattern).reshape(*x.shape[:2], -1)
+        q = self._by_head(self.query(x), angles) * self.scale
+        return self.execution.attention(q, memory[0], memory[1], pattern).reshape(*x.shape[:2], -1)
 
-    def _by_head(self, x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[:2], self.heads, -1)
+    def _by_head(self, x: jax.Array, angles: jax.Array | None = None) -> jax.Array:
+        x = x.reshape(*x.shape[:2], self.heads, -1)
+        return x if angles is None else self.execution.rotate(x, angles)
 
 
 def take(x: jax.Array, keep: jax.Array) -> jax.Array:
@@ -170,7 +187,7 @@ class Layer(nnx.Module):
         pattern = replace(pattern, dropout_keys=fold(keys, 0))
         if keep is None:
             mixed = self.attention.mix(inner, memory, pattern, angles)
-        elif x.shape[1] > DENSE_LIMIT and pattern.reach is not None:  # Scattered queries would lose the band.
+        elif needs_all_queries(x.shape[1], pattern.reach):
             mixed = take(self.attention.mix(inner, memory, pattern, angles), keep)
         else:
             segments = take(pattern.query_segments, keep)

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.layers import Builder, Normal
+from jax_mlm.models.locality import start_locally
 
 # Dotted attribute paths to arrays, such as "encoder.layers.0.mlp.up.kernel".
 Params = dict[str, Any]
@@ -26,6 +27,7 @@ class Blueprint:
 
     def __init__(self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution) -> None:
         self._make = lambda: make(Builder(config, execution))
+        self._local = config.init == "local" and config.positions == "rotary"
         self._graph, state = nnx.split(nnx.eval_shape(self._make))
         self._tree = jax.tree.structure(state)
         names = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(state)]
@@ -49,6 +51,9 @@ class Blueprint:
         noise = jax.lax.optimization_barrier(jax.random.normal(key, (bounds[-1],), np.float32))
         for name, (start, stop) in zip(drawn, pairwise(bounds), strict=True):
             params[name] *= noise[start:stop].reshape(params[name].shape)
+        if self._local and drawn:
+            start_locally(model := self.bind(params))
+            params = dict(zip(self.shapes, jax.tree.leaves(nnx.state(model)), strict=True)) | (given or {})
         return params
 
     def bind(self, params: Params) -> Any:

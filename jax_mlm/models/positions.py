@@ -4,23 +4,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mlm.models.attention import matmul
+
+
+def rotary_frequencies(size: int, base: float) -> np.ndarray:
+    """`[size / 2]`, rounded as PyTorch rounds them: position 1,000 multiplies a last bit's error by 1,000."""
+    return 1 / (base ** (np.arange(0, size, 2) / size)).astype(np.float32)
+
 
 def rotary_angles(positions: jax.Array, size: int, base: float) -> jax.Array:
     """Cosines and sines, `[rows, length, 2, size / 2]`, for `positions [rows, length]`."""
-    # Rounded as PyTorch rounds them: position 1,000 multiplies a last bit's error by 1,000.
-    frequencies = 1 / (base ** (np.arange(0, size, 2) / size)).astype(np.float32)
-    angles = positions[..., None].astype(jnp.float32) * frequencies
+    angles = positions[..., None].astype(jnp.float32) * rotary_frequencies(size, base)
     # Without the barrier, XLA evaluates the cosines again for every head of every layer.
     return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)], -2))
 
 
-def rotate(x: jax.Array, angles: jax.Array | None) -> jax.Array:
+def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     """Rotates `x [rows, length, heads, size]`, pairing each entry of the first half with one of the second."""
-    if angles is None:
-        return x
     cos, sin = angles[:, :, None, 0], angles[:, :, None, 1]
     first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+def rotate_by_product(x: jax.Array, angles: jax.Array) -> jax.Array:
+    """The same for a TPU, which copies whole arrays to split a head in halves. A product swaps them, exactly."""
+    size, both = x.shape[-1], jnp.tile(angles, 2)[:, :, None]
+    swap = np.eye(size, k=size // 2) - np.eye(size, k=-(size // 2))
+    return (x * both[..., 0, :] + matmul("blhd,de->blhe", x, jnp.asarray(swap, x.dtype)) * both[..., 1, :]).astype(
+        x.dtype
+    )
 
 
 def relative_bias(table: jax.Array, offsets: jax.Array, max_distance: int, causal: bool) -> jax.Array:

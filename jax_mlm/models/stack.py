@@ -20,7 +20,7 @@ class Embeddings(nnx.Module):
         config = self.config = build.config
         width = config.table_width
         # With no norm after it, the table itself sets the scale of the residual stream.
-        std = 1.0 if config.init == "fan_in" and not config.embedding_norm else INIT_STD
+        std = self.std = 1.0 if config.fan_in and not config.embedding_norm else INIT_STD
         self.tokens = build.normal((config.padded_vocab, width), std)
         if config.positions == "learned":
             self.positions = build.normal((config.position_offset + config.max_positions, width), std)
@@ -88,11 +88,10 @@ class Stack(nnx.Module):
             angles = {base: rotary_angles(positions, config.head_width, base) for base in sorted(bases)}
 
         def run(layer: Layer, x: jax.Array, like: int, number: int | jax.Array, keep: jax.Array | None) -> jax.Array:
-            reach = config.reach(like)
             apply = partial(
                 layer,
-                pattern=self.pattern(segments, segments, reach=reach),
-                angles=angles.get(config.rotary_base if reach is None else config.local_rotary_base),
+                pattern=self.pattern(segments, segments, reach=config.reach(like)),
+                angles=angles.get(config.base_of(like)),
                 keys=fold(keys, number),
                 keep=keep,
                 source=source,

@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 
 from jax_mlm.models.attention import Attend, Pattern, xla_attention
 from jax_mlm.models.config import Execution, ModelConfig
+from jax_mlm.models.positions import rotate, rotate_by_product
 from jax_mlm.training.devices import SCAN_FROM_LAYERS, ComputeConfig, compute_dtype
 
 TOLERANCE = 0.03  # Relative, in bfloat16, which itself costs about 0.005.
@@ -77,7 +78,8 @@ def choose_execution(
 
     # On a CPU a loop's copies cost more than the compilation that it saves.
     deep = model.layers >= SCAN_FROM_LAYERS and device.platform != "cpu"
-    return Execution(dtype, attention, config.remat, deep if config.scan is None else config.scan)
+    rotation = rotate_by_product if device.platform == "tpu" else rotate
+    return Execution(dtype, attention, config.remat, deep if config.scan is None else config.scan, rotation)
 
 
 def _obstacle(config: ComputeConfig, model: ModelConfig, length: int, platform: str, dtype: Any) -> str | None:

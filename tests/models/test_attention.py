@@ -8,7 +8,7 @@ import pytest
 
 from helpers import assert_close
 from jax_mlm.models.attention import Pattern, dense_attention, dropout, xla_attention
-from jax_mlm.models.positions import relative_bias
+from jax_mlm.models.positions import relative_bias, rotary_angles, rotate, rotate_by_product
 from jax_mlm.training.kernels import cudnn_attention, splash_attention
 
 BACKENDS = {
@@ -45,7 +45,8 @@ def test_dense_attention_matches_a_loop():
 
 @pytest.mark.parametrize(("reach", "causal"), [(None, False), (64, False), (None, True), (5, True)])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_back_ends_match_dense_attention(backend, reach, causal):
+def test_back_ends_match_dense_attention(backend, reach, causal, monkeypatch):
+    monkeypatch.setattr("jax_mlm.models.attention.FUSED_LIMIT", 512 if causal else 600)
     q, k, v, segments = inputs(384, 64) if backend == "splash" else inputs(600)
     pattern = Pattern(segments, segments, reach=reach, causal=causal)
     assert_close(
@@ -102,3 +103,17 @@ def test_dropout_has_its_rate_and_no_pattern_across_places_or_rows():
     noise = ((kept == 0) - 0.1) / 0.3
     for moment in (noise, *(noise * np.roll(noise, shift, axis) for axis in range(3) for shift in (1, 2, 16))):
         assert abs(moment.mean()) < 4 / noise.size**0.5
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.02)])
+@pytest.mark.parametrize("rotation", [rotate, rotate_by_product])
+def test_a_rotation_is_a_complex_product_and_its_gradient_undoes_it(rotation, dtype, tolerance):
+    x, places = inputs(20)[1], np.arange(20)[None]
+    turned = (x[..., :4] + 1j * x[..., 4:]) * np.exp(1j * places[..., None, None] * 100 ** -(np.arange(4) / 4))
+
+    @jax.jit
+    def there_and_back(x):
+        found, backward = jax.vjp(lambda x: rotation(x, rotary_angles(places, 8, 100)), x.astype(dtype))
+        return found.astype("f"), backward(found)[0].astype("f")
+
+    assert_close(there_and_back(x), (np.concatenate([turned.real, turned.imag], -1), x), tolerance)

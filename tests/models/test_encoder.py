@@ -5,13 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from helpers import BERT, MODERN, ROBERTA, assert_close, random_params
+from helpers import BERT, MODERN, ROBERTA, VOCABULARY, assert_close, objective_of, random_params
 from jax_mlm import InputError, masked_cross_entropy
 from jax_mlm.batch import segment_positions
 from jax_mlm.hub.pretrained import blueprint_of
 from jax_mlm.models import projection
+from jax_mlm.models.attention import dense_attention
 from jax_mlm.models.config import Execution
 from jax_mlm.models.encoder import Heads
+from jax_mlm.models.layers import _normalised
+from jax_mlm.models.params import Blueprint
 
 TOKENS = np.random.default_rng(0).integers(4, 20, (1, 600), np.int32)
 FAMILIES = pytest.mark.parametrize("config", [MODERN, BERT, ROBERTA], ids=["modern", "bert", "roberta"])
@@ -117,3 +120,42 @@ def test_the_chunked_loss_is_the_plain_one(chunk, monkeypatch):
     found, expected = (jax.jit(jax.value_and_grad(f, (0, 1, 2), has_aux=True))(*arrays) for f in (chunked, plain))
     assert_close(found, expected, 2e-5)
     assert_close(jax.jit(chunked)(*arrays), expected[0])
+
+
+@pytest.mark.parametrize("centre", [True, False])
+def test_the_norms_own_derivatives_are_the_plain_ones(centre):
+    def plain(x):
+        x -= centre * x.mean(-1, keepdims=True)
+        return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 0.1)
+
+    def derivatives(norm):
+        first = jax.grad(lambda x: jnp.sin(norm(x)).sum())
+        return jax.jit(lambda x: (first(x), jax.jacrev(first)(x)))(np.random.default_rng(0).normal(1, size=(2, 5)))
+
+    assert_close(derivatives(lambda x: _normalised(x, centre, 0.1)[0]), derivatives(plain))
+
+
+@pytest.mark.parametrize(("kind", "offsets"), [("masked", [-1, 1]), ("next_token", [-1, -1]), ("electra", [-1, 1, -1])])
+def test_a_local_start_aims_each_head_at_a_neighbour_and_spares_given_weights(kind, offsets):
+    objective = objective_of(kind, init="local", width=64, layers=1)
+    if kind == "electra":  # Its generator, with one head, reads the embeddings through a projection.
+        objective = type(objective)(replace(objective.config, generator_width=32), objective.model, VOCABULARY, 16)
+    seen, given = [], {"encoder.layers.0.attention.query.kernel": jnp.ones((64, 64))}
+
+    def spy(q, k, v, pattern):
+        places = jnp.broadcast_to(jnp.eye(32)[None, :, None], v.shape)
+        seen.append(dense_attention(q, k, places, pattern)[0, 8:24].argmax(-1) - jnp.arange(8, 24)[:, None])
+        return v
+
+    blueprint = Blueprint(objective.build, objective.model, Execution(attention=spy))
+
+    @jax.jit
+    def run(key, tokens, segments):
+        model = blueprint.bind(blueprint.init(key))
+        for stack in [model.encoder, *([model.generator] if kind == "electra" else [])]:
+            stack(model.embeddings(tokens, segments), segments)
+        return jnp.concatenate(seen, 1), {name: blueprint.init(key, given)[name] for name in given}
+
+    found, kept = run(jax.random.key(0), TOKENS[:, :32], np.ones((1, 32), np.int32))
+    assert np.median(found, 0).tolist() == offsets
+    assert_close(kept, given, 0)
