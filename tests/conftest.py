@@ -16,11 +16,10 @@ os.environ.update(
 )
 scratch = tempfile.mkdtemp(prefix="jax_mlm_tests_")
 atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-os.environ.update(
-    XDG_CACHE_HOME=scratch,
-    JAX_COMPILATION_CACHE_DIR=f"{scratch}/compiled",
-    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
-)
+os.environ.update(XDG_CACHE_HOME=scratch, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1")
+# The workers inherit it, and so share what they compile.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{scratch}/compiled"
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402

@@ -110,11 +110,13 @@ def export(args: Namespace, monitor: Monitor) -> Result:
 
 
 def fill(args: Namespace, monitor: Monitor) -> Result:
+    from jax_mlm.runs.filling import visible
     from jax_mlm.runs.loading import load
 
     masks = load(args.model, step=args.step).fill(args.text, args.top_k)
     blocks = [
-        "\n".join([f"Mask {n}", *(f"  {c.score:6.1%}  {c.text}" for c in mask)]) for n, mask in enumerate(masks, 1)
+        "\n".join([f"Mask {n}", *(f"  {c.score:6.1%}  {visible(c.text)}" for c in mask)])
+        for n, mask in enumerate(masks, 1)
     ]
     return [[asdict(candidate) for candidate in mask] for mask in masks], "\n".join(blocks)
 

@@ -23,13 +23,17 @@ class Candidate:
     """A token for a gap, with its probability.
 
     `text` is all that fills the gap: the token, and for an encoder-decoder the rest of its greedy span.
-    White space alone is written in quotes.
     """
 
     token_id: int
     token: str
     score: float
     text: str
+
+
+def visible(text: str) -> str:
+    """For display, where white space alone would show as nothing."""
+    return text if text.strip() else repr(text)
 
 
 class Filler:
@@ -89,8 +93,7 @@ class Filler:
 
     def _candidate(self, span: list[int], chances: np.ndarray) -> Candidate:
         token, text = (self.tokenizer.decode(ids) for ids in (span[:1], span))
-        token, text = token.strip() or repr(token), text.strip() or repr(text)  # White space would show as nothing.
-        return Candidate(span[0], token, float(chances[span[0]]), text)
+        return Candidate(span[0], token.strip() or token, float(chances[span[0]]), text.strip() or text)
 
     def _rows(self, texts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         length = bucket(max(map(len, texts)), self.pretrained.config.max_positions)

@@ -8,14 +8,15 @@ import numpy as np
 
 from jax_mlm.data.cache import Cache
 from jax_mlm.data.corpus import Corpus
+from jax_mlm.data.readers.passages import sentences_of
 from jax_mlm.data.rows import Shelved
 from jax_mlm.monitor import Silent
+from jax_mlm.runs.filling import visible
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.loading import load
 from jax_mlm.runs.model import Model, counting_cuts
 from jax_mlm.storage import as_path
 
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n")
 DOCUMENTS, COUNT, CANDIDATES = 200, 5, 20
 Shown = dict[str, Any]
 
@@ -36,7 +37,8 @@ def _filled(model: Model, folder: RunFolder, shelved: Shelved, random: np.random
     """Short sentences, each with one word masked at random."""
     tokens, lengths, _ = shelved[0].read(shelved[1])
     texts = [folder.tokenizer.decode(ids[:2000]) for ids in np.split(tokens, np.cumsum(lengths)[:-1])[:DOCUMENTS]]
-    sentences = [s.strip() for text in texts for s in _SENTENCE_END.split(text) if 30 <= len(s) <= 100]
+    lines = [line for text in texts for line in text.splitlines()]
+    sentences = [s for line in lines for s in sentences_of(line) if 30 <= len(s) <= 100]
     plain = [s for s in dict.fromkeys(sentences) if s.isprintable() and not re.search(r"[\[<>]", s)]
     for text in (plain[i] for i in random.permutation(len(plain))[: 4 * COUNT]):
         encoding = model.tokenizer.encode(text, add_special_tokens=False)
@@ -49,7 +51,8 @@ def _filled(model: Model, folder: RunFolder, shelved: Shelved, random: np.random
         if whole and len(encoding) + 4 <= folder.config.data.length:
             start, end = whole[random.integers(len(whole))]
             masked = f"{text[:start]}[MASK]{text[end:]}"
-            yield {"text": masked, "answer": text[start:end], "guesses": [c.text for c in model.fill(masked, 3)[0]]}
+            guesses = [visible(candidate.text) for candidate in model.fill(masked, 3)[0]]
+            yield {"text": masked, "answer": text[start:end], "guesses": guesses}
 
 
 def _answers(model: Model, folder: RunFolder, shelved: Shelved, random: np.random.Generator) -> Iterator[Shown]:

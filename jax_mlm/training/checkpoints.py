@@ -17,6 +17,8 @@ from jax_mlm.monitor import Hosts
 from jax_mlm.storage import Path, read_json
 from jax_mlm.training.step import TrainState
 
+# Orbax shares out the writing of a replicated array, and compiles a program for each shape on each device to do so.
+SMALLEST_SLICE = 8 << 20
 _PASSING_FAULT = re.compile(
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
     r"|(\w*Connect\w*|Timeout|Permission|Memory|Http)Error)\b"
@@ -158,7 +160,11 @@ class CheckpointWriter:
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._retention, cleanup_tmp_directories=True, lightweight_initialize=True
         )
-        self._manager = ocp.CheckpointManager(folder, options=options)
+        arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=SMALLEST_SLICE)
+        types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+        handlers = {item: ocp.PyTreeCheckpointHandler(type_handler_registry=types) for item in TrainState._fields}
+        registry = ocp.handlers.create_default_handler_registry(**handlers, progress=ocp.JsonCheckpointHandler())
+        self._manager = ocp.CheckpointManager(folder, options=options, handler_registry=registry)
         for step in self._manager.all_steps():
             if step > resumed:
                 self._manager.delete(step)

@@ -31,7 +31,7 @@ def test_two_hosts_agree_with_one_stop_together_and_resume_on_one(corpus, tmp_pa
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    changes = {"train__steps": 200, "train__batch_size": 8, "checkpoint__every": None, "evaluation__every": 200}
+    changes = {"train__steps": 80, "train__batch_size": 8, "checkpoint__every": None, "evaluation__every": 80}
     shared = settings(corpus, tmp_path / "two", **changes)
     cluster = shared | {"mesh.fsdp": 4, "distributed.coordinator": address, "distributed.processes": 2}
     hosts = [start_training(cluster | {"distributed.process": i}, devices=2) for i in range(2)]

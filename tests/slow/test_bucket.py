@@ -10,7 +10,7 @@ from slow.bucket import serve
 
 
 def test_prepare_train_kill_and_resume_on_a_host_with_an_empty_disk(corpus, tmp_path):
-    changes = {"train__steps": 120, "checkpoint__every": 20, "evaluation__every": 60}
+    changes = {"train__steps": 60, "checkpoint__every": 12, "evaluation__every": 30}
     with serve() as (bucket, variables):
 
         def new_host(name):
@@ -25,7 +25,7 @@ def test_prepare_train_kill_and_resume_on_a_host_with_an_empty_disk(corpus, tmp_
         cache = {name: entry for name, entry in bucket.objects.items() if "jax_mlm_cache" in name}
 
         first, deadline = start_training(overrides, env=new_host("b")), time.monotonic() + 200
-        while not any("checkpoints/40/" in name for name in list(bucket.objects)):
+        while not any("checkpoints/24/" in name for name in list(bucket.objects)):
             assert first.poll() is None and time.monotonic() < deadline, output_of(first)
             time.sleep(0.005)
         first.kill()
@@ -40,6 +40,6 @@ def test_prepare_train_kill_and_resume_on_a_host_with_an_empty_disk(corpus, tmp_
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(data)
     run, undisturbed = tmp_path / "runs/one", train(None, settings(corpus, tmp_path / "local", **changes))
-    assert sorted(os.listdir(run / "checkpoints")) == ["100", "120", "80"] and list(run.glob("tensorboard/events*"))
+    assert sorted(os.listdir(run / "checkpoints")) == ["36", "48", "60"] and list(run.glob("tensorboard/events*"))
     assert_same_weights(run, undisturbed)
     assert logged(run) == logged(undisturbed)

@@ -10,9 +10,13 @@ PASSAGE_CHARACTERS, FEWEST_WORDS = 500, 8
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
 
 
+def sentences_of(text: str) -> list[str]:
+    return [" ".join(words) for part in _SENTENCE_END.split(text) if (words := part.split())]
+
+
 def cloze_pairs(text: str) -> Iterator[Example]:
     """One pair for each passage. A lone sentence is cut in halves, and a very short one gives an empty example."""
-    sentences = [" ".join(words) for part in _SENTENCE_END.split(text) if (words := part.split())]
+    sentences = sentences_of(text)
     if len(sentences) < 2:
         words = text.split() if len(text.split()) >= FEWEST_WORDS else []
         yield Example([" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])])
