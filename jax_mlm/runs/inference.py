@@ -33,13 +33,16 @@ class Runner:
         self._run = jax.jit(run, static_argnames=("pooling", "classify"))
 
     def pooled(self, pieces: Sequence[Piece], limit: int, pooling: str, classify: bool) -> np.ndarray:
-        """`[len(pieces), size]`: each piece's vector, or the classifier's logits for it."""
+        """`[len(pieces), size]`: each piece's vector, or the classifier's logits for it. Equal pieces run once."""
+        distinct: dict[tuple[bytes, int], int] = {}
+        kinds = [distinct.setdefault((piece.ids.tobytes(), piece.second), len(distinct)) for piece in pieces]
+        pieces = [pieces[first] for first in np.unique(kinds, return_index=True)[1]]
         outputs = [
             (np.sort(batch["piece"][batch["piece"] >= 0]), _flat(result)[slot_order(batch)])
             for batch, result in self._results(pieces, limit, pooling, classify)
         ]
         numbers, values = map(np.concatenate, zip(*outputs, strict=True))
-        return values[np.argsort(numbers)]
+        return values[np.argsort(numbers)[kinds]]
 
     def at_places(self, pieces: Sequence[Piece], places: Sequence[np.ndarray], limit: int) -> np.ndarray:
         """`[places of all pieces, labels]`: a tagger's logits."""

@@ -42,7 +42,7 @@ def test_packed_embeddings_equal_separate_ones_in_few_compilations(model):
     texts = ["", "cat", *sentences(400, seed=1)]
     vectors = model.embed(texts)
     assert_close(vectors[[0, 1, 2, 401]], np.stack([alone(model, texts[i]).mean(0) for i in (0, 1, 2, 401)]))
-    assert_close(model.embed(texts[::-3]), vectors[::-3])
+    assert_close(model.embed([*texts[::-3], "cat", texts[-1], "cat"]), vectors[[*range(401, -1, -3), 1, -1, 1]])
     assert model._runner._run._cache_size() <= 2 and model.embed([]).shape == (0, 16)
 
 
