@@ -76,8 +76,8 @@ def theirs(settings: dict[str, Any], tokens: int, platform: str) -> Figures:
     return {"tokens/s": STEPS_AT_ONCE * rows * length / seconds}
 
 
-def check_attention() -> list[str]:
-    """Prints how each back end compares with dense float32 attention, and returns the platform and the device."""
+def check_attention() -> tuple[str, str, bool]:
+    """Prints how each back end compares with dense float32 attention. Gives the platform, devices and any fault."""
     import jax
 
     from jax_mlm.models.attention import dense_attention, xla_attention
@@ -85,13 +85,14 @@ def check_attention() -> list[str]:
     from jax_mlm.training.devices import compute_dtype
     from jax_mlm.training.kernels import KERNELS, kernel_fault
 
-    device = jax.devices()[0]
+    device, failed = jax.devices()[0], False
     fused = [KERNELS[device.platform]] if device.platform in KERNELS else []
     for name, kernel in [("XLA", xla_attention), *fused]:
         for reach in (None, 64):
             fault = kernel_fault(kernel, ModelConfig(), 1024, reach, compute_dtype("auto", device), dense_attention)
             print(f"{name}, {'global' if reach is None else 'windowed'}: {fault or 'matches'}", file=sys.stderr)
-    return [device.platform, f"{jax.device_count()} x {device.device_kind}"]
+            failed |= fault is not None
+    return device.platform, f"{jax.device_count()} x {device.device_kind}", failed
 
 
 def main() -> None:
@@ -100,6 +101,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="on each device, in a step (default: the config's device_tokens)")
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick look")
     args = parser.parse_args()
+    if unknown := [name for name in args.configs if not (ROOT / "configs" / f"{name}.yaml").exists()]:
+        parser.error(f"configs/ has no {unknown[0]}.yaml")
 
     def settings_of(name: str) -> dict[str, Any]:
         settings = yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())
@@ -115,7 +118,7 @@ def main() -> None:
             settings = settings_of(work[0])
             print(json.dumps(run(settings, args.tokens or settings["train"].get("device_tokens", 8192), work[1])))
         return
-    platform, devices = run_side("check")
+    platform, devices, failed = run_side("check")
     print(f"{devices}; figures are for one device")
     for name in args.configs:
         sides = [("jax_mlm", attention) for attention in ("xla", "auto")[: 1 + (platform != "cpu")]]
@@ -131,8 +134,9 @@ def main() -> None:
                 line = f"{found['tokens/s']:,.0f} tokens/s" if found else "PyTorch does not see the GPU"
                 line += f", {found['utilisation']:.0%} utilisation" if "utilisation" in found else ""
             except subprocess.CalledProcessError:
-                line = "failed; if it ran out of memory, lower --tokens"
+                line, failed = "failed; if it ran out of memory, lower --tokens", True
             print(f"{name}, {side} ({option}): {line}", flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
     python benchmarks/embedding.py stsb-en-test.csv
 
-The first pass includes our compilation, and the second does not.
+The first pass includes our compilation, and the second does not. We run equal texts once and the peer does not, so
+the third pass has only the distinct ones.
 """
 
 import csv
@@ -19,10 +20,10 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 def passes(embed: Callable[[list[str]], Any], path: str) -> Figures:
     with open(path, newline="", encoding="utf-8") as file:
         texts, figures = [text for row in csv.reader(file) for text in row[:2]], {}
-    for name in ("first", "second"):
+    for name, given in (("first", texts), ("second", texts), ("third", list(dict.fromkeys(texts)))):
         start = time.perf_counter()
-        assert len(embed(texts)) == len(texts)
-        figures[f"sentences/s, {name} pass"] = len(texts) / (time.perf_counter() - start)
+        assert len(embed(given)) == len(given)
+        figures[f"sentences/s, {name} pass"] = len(given) / (time.perf_counter() - start)
     return figures
 
 
@@ -35,7 +36,7 @@ def ours(path: str) -> Figures:
 def theirs(path: str) -> Figures:
     from sentence_transformers import SentenceTransformer
 
-    return passes(partial(SentenceTransformer(MODEL).encode, batch_size=64), path)
+    return passes(partial(SentenceTransformer(MODEL, device="cpu").encode, batch_size=64), path)
 
 
 if __name__ == "__main__":

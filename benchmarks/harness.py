@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -24,11 +25,17 @@ def run_side(side: str, *more: str) -> Any:
     return json.loads(subprocess.check_output([sys.executable, *sys.argv, "--side", side, *more]).splitlines()[-1])
 
 
+def use_cpu() -> None:
+    """For the sides started from here: JAX would take a GPU that the peer leaves alone."""
+    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+
+
 def compare(args: argparse.Namespace, sides: dict[str, Callable[[], Figures]], rounds: int) -> None:
     """Prints the median of each figure, and the first side's ratio to the second."""
     if args.side:
         print(json.dumps(sides[args.side]()))
         return
+    use_cpu()
     results = [{side: run_side(side) for side in sides} for _ in range(rounds)]
     for name in dict.fromkeys(name for side in sides for name in results[0][side]):
         found = {side: [result[side][name] for result in results] for side in sides if name in results[0][side]}

@@ -3,8 +3,7 @@
     python benchmarks/study.py DATA OUT [--flops 4e12] [--seeds 3]
 
 DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. OUT/FLOPS gets the runs, `study.md` and `study.svg`; the
-same command again goes on where it stopped. All models have `modern_tiny`'s encoder and optimizer, and their own
-config's masking rate. The FLOPs are the model's, without the optimizer's.
+same command again goes on where it stopped. docs/study.md has the method, the results and their limits.
 """
 
 import argparse
@@ -23,20 +22,26 @@ from jax_mlm.runs.assessment import assess
 from jax_mlm.runs.job import Job
 from jax_mlm.runs.parsing import read_settings
 
-# A config, and its share of the FLOPs.
+# A config, its share of the FLOPs, and what changes for fine-tuning.
 ARMS = {
-    "Masked": ("modern_tiny", 1.0),
-    "ELECTRA": ("electra_tiny", 1.0),
-    "ELECTRA, a quarter": ("electra_tiny", 0.25),
-    "Next token": ("causal_tiny", 1.0),
-    "Untrained": ("modern_tiny", 0.0),
+    "Masked": ("modern_tiny", 1.0, {}),
+    "ELECTRA": ("electra_tiny", 1.0, {}),
+    "ELECTRA, a quarter": ("electra_tiny", 0.25, {}),
+    "Next token": ("causal_tiny", 1.0, {}),
+    "Next token, tuned two-sided": ("causal_tiny", 1.0, {"model.causal": False}),
+    "Untrained": ("modern_tiny", 0.0, {}),
 }
-# The same for every arm, in place of the configs' own. `model.init=local` was tuned on masking, and would favour it.
+# The same for every arm, in place of the configs' own.
 RECIPE = {"model.window": 4, "model.init": "fan_in", "train.unigram_start": True}
 RECIPE |= {"optimizer.kind": "muon", "optimizer.decay_share": 0.3}
 RATES = {"modern_tiny": 5e-3, "electra_tiny": 2.5e-3, "causal_tiny": 5e-3}
 TASKS = {"tag": "Part of speech, 1,000 sentences", "classify": "SST-2", "embed": "SciFact nDCG@10"}
-SENTENCES = 1000
+TUNING = {
+    "tag": {"train.epochs": 4},
+    "classify": {"train.steps": 300},
+    "embed": {"train.epochs": 2, "data.length": 128, "data.holdout": 0},
+}
+TUNING_RATE, SENTENCES = 2e-3, 1000
 
 
 def few_sentences(data: Path, out: Path) -> Path:
@@ -52,7 +57,7 @@ def few_sentences(data: Path, out: Path) -> Path:
 
 def pretrained(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     """The settings that start a task from this arm's model."""
-    config, share = ARMS[arm]
+    config, share, _ = ARMS[arm]
     text = {name: str(args.data / f"wikipedia_en/{name}.jsonl.gz") for name in ("train", "validation")}
     settings = {"seed": seed, "data": text, "evaluation.rows": 256, "evaluation.every": 10**9}
     settings |= RECIPE | {"optimizer.learning_rate": RATES[config]}
@@ -68,18 +73,18 @@ def pretrained(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
 
 def score(task: str, arm: str, seed: int, args: argparse.Namespace) -> float:
     """The score of the last step: the validation sets pick nothing."""
-    data, folder = args.data, args.out / "{}-{}-{}-{}".format(*ARMS[arm], seed, task)
+    data, (config, share, changes) = args.data, ARMS[arm]
+    folder = args.out / "-".join(map(str, [config, share, *changes, seed, task]))
     if (kept := folder / "score.json").exists():
         return json.loads(kept.read_text())
-    recipes = {
-        "tag": (few_sentences(data, args.out), data / "ud_english_ewt/en_ewt-ud-dev.conllu", {"train.epochs": 4}),
-        "classify": (data / "sst2/train.tsv", data / "sst2/dev.tsv", {"train.steps": 300}),
-        "embed": (data / "scifact", None, {"train.epochs": 2, "data.length": 128, "data.holdout": 0}),
-    }
-    training, validation, recipe = recipes[task]
-    recipe |= {"data.train": training, "data.validation": validation, "evaluation.every": 10**9}
-    recipe |= {"run_dir": folder, "seed": seed, "optimizer.learning_rate": 2e-3}
-    run = train(task, pretrained(arm, seed, args) | recipe)
+    training, validation = {
+        "tag": (few_sentences(data, args.out), data / "ud_english_ewt/en_ewt-ud-dev.conllu"),
+        "classify": (data / "sst2/train.tsv", data / "sst2/dev.tsv"),
+        "embed": (data / "scifact", None),
+    }[task]
+    settings = {"data.train": training, "data.validation": validation, "evaluation.every": 10**9}
+    settings |= {"run_dir": folder, "seed": seed, "optimizer.learning_rate": TUNING_RATE}
+    run = train(task, pretrained(arm, seed, args) | TUNING[task] | settings | changes)
     if task == "embed":
         result = assess(run.folder, None, {"data.validation": str(training)}, Silent())["ndcg@10"]
     else:
@@ -99,7 +104,7 @@ def write_results(scores: dict[str, list[float]], arms: list[str], tasks: list[s
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     (out / "study.md").write_text(table)
     print(table)
-    figure = Figure((3 * len(tasks) + 1, 2.4), layout="constrained")
+    figure = Figure((2.8 * len(tasks) + 2, 2.6), layout="constrained")
     for axes, task in zip(figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0], tasks, strict=True):
         for arm in reversed(arms):
             values = scores[f"{task} {arm}"]
@@ -117,8 +122,14 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
     args = parser.parse_args()
+    if args.seeds < 1 or not args.flops > 0:
+        parser.error("--seeds and --flops must be above 0")
     args.out /= f"{args.flops:g}"
     args.out.mkdir(parents=True, exist_ok=True)
+    method, kept = json.dumps([RECIPE, RATES, TUNING, TUNING_RATE, SENTENCES]), args.out / "method.json"
+    if kept.exists() and kept.read_text() != method:
+        parser.error(f"{args.out} holds scores from other settings; name another OUT")
+    kept.write_text(method)
     scores = {
         f"{task} {arm}": [100 * score(task, arm, seed, args) for seed in range(args.seeds)]
         for arm in args.arms

@@ -27,7 +27,7 @@ from jax_mlm.runs.parsing import as_settings, parse_overrides, read_settings
 from jax_mlm.runs.setup import Setup
 from jax_mlm.training.step import EVALUATION_SEED, ROW_STREAM
 
-from harness import Figures, parser_for, run_side, torch_update
+from harness import Figures, parser_for, run_side, torch_update, use_cpu
 
 RATES, HELD_OUT_ROWS, PEER_ROWS, GROWTH = (1e-3, 3e-3, 6e-3), 256, 16, 1.25
 
@@ -51,7 +51,13 @@ def ours(args: argparse.Namespace, seed: int, steps: int) -> Figures:
                 if step == 0:
                     first = time.perf_counter() - start
         seconds = time.perf_counter() - start
-        return {"seconds": seconds, "start-up": first, "loss": setup.feed.validate(setup.stepper, state.params)["loss"]}
+        loss = setup.feed.validate(setup.stepper, state.params)["loss"]
+        return {
+            "seconds": seconds,
+            "start-up": first,
+            "loss": loss,
+            "parameters": setup.stepper.blueprint.parameter_count,
+        }
 
 
 def theirs(args: argparse.Namespace, seed: int, rate: float) -> Figures:
@@ -106,16 +112,19 @@ def main() -> None:
         side, *work = json.loads(args.side)
         print(json.dumps({"jax_mlm": ours, "transformers": theirs}[side](args, *work)))
         return
+    use_cpu()
     trials = {rate: attempt("transformers", 0, rate) for rate in RATES}
     best = min(RATES, key=lambda rate: np.nan_to_num(trials[rate]["loss"], nan=np.inf))
     shares = []
     for seed in range(3):
-        steps = round(trials[best]["steps"] / 5)
+        steps = round(trials[best]["steps"] / 8)
         target = (attempt("transformers", seed, best) if seed else trials[best])["loss"]
         while not (result := attempt("jax_mlm", seed, steps))["loss"] <= target:
             if result["seconds"] > 2 * args.seconds:
                 raise SystemExit(f"Seed {seed} does not reach {target:.3f} in twice the peer's time.")
             steps = round(steps * GROWTH)
+        if result["parameters"] != trials[best]["parameters"]:
+            raise SystemExit("With these settings the two models differ in size.")
         shares.append(result["seconds"] / args.seconds)
     print(f"Share of the peer's time: median {statistics.median(shares):.2f} of {[round(x, 2) for x in shares]}")
 

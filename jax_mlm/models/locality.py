@@ -1,13 +1,15 @@
-"""`model.init=local`: first weights with which each head already looks at a neighbour.
+"""`model.init=local`: first weights with which the lower layers' heads already look at a neighbour.
 
 Rotary positions prefer a distance only where queries and keys have a part that no token changes, and a model without
 biases spends its first steps on finding one. Here all embeddings share a direction, which the queries and keys read.
-Only the first values differ, so the architecture stays one that Hugging Face has.
+Each layer dilutes that direction, so the preference fades with depth. Only the first values differ, and the
+architecture stays one that Hugging Face has.
 """
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_mlm.models.attention import matmul
@@ -26,7 +28,7 @@ def start_locally(model: Any) -> None:
     signs = np.resize(np.float32([1, -1]), embeddings.config.table_width)  # A norm's centring leaves them.
     embeddings.tokens[...] += embeddings.std * signs
     for stack in (part for part in vars(model).values() if isinstance(part, Stack)):
-        config, shared = stack.config, jax.numpy.asarray(signs * 0.5**0.5)  # Half of a normed embedding's variance.
+        config, shared = stack.config, jnp.asarray(signs * 0.5**0.5)  # Half of a normed embedding's variance.
         if stack.projection is not None:
             shared = matmul("i,io->o", shared, stack.projection.kernel[...])
         offsets = np.resize([-1] if config.causal else [-1, 1], config.heads)
@@ -38,7 +40,7 @@ def start_locally(model: Any) -> None:
 def _aim(attention: Attention, reader: jax.Array, offsets: np.ndarray, frequencies: np.ndarray) -> None:
     """Adds PEAK x the mean of cos(frequency x (distance - offset)) to each head's scores.
 
-    `reader [width]` gives about 1 for any input; `offsets` is `[heads]` and `frequencies` `[head size / 2]`.
+    `reader [width]` gives about 1 for any embedding; `offsets` is `[heads]` and `frequencies` `[head size / 2]`.
     """
     used = frequencies > SLOWEST
     lengths = used * np.sqrt(PEAK / used.sum() / attention.scale)

@@ -27,7 +27,7 @@ class Blueprint:
 
     def __init__(self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution) -> None:
         self._make = lambda: make(Builder(config, execution))
-        self._local = config.init == "local" and config.positions == "rotary"
+        self._local = (config.init, config.positions, config.norm_placement) == ("local", "rotary", "pre")
         self._graph, state = nnx.split(nnx.eval_shape(self._make))
         self._tree = jax.tree.structure(state)
         names = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(state)]
