@@ -25,7 +25,7 @@ NOISE = 0.3  # The share of their random values that queries and keys keep.
 def start_locally(model: Any) -> None:
     """Changes a newly drawn encoder, or both towers of an ELECTRA pair, in place."""
     embeddings = model.embeddings
-    signs = np.resize(np.float32([1, -1]), embeddings.config.table_width)  # A norm's centring leaves them.
+    signs = np.resize(np.array([1, -1], np.float32), embeddings.config.table_width)  # A norm's centring leaves them.
     embeddings.tokens[...] += embeddings.std * signs
     for stack in (part for part in vars(model).values() if isinstance(part, Stack)):
         config, shared = stack.config, jnp.asarray(signs * 0.5**0.5)  # Half of a normed embedding's variance.
