@@ -30,9 +30,8 @@ def rotate_by_product(x: jax.Array, angles: jax.Array) -> jax.Array:
     """The same for a TPU, which copies whole arrays to split a head in halves. A product swaps them, exactly."""
     size, both = x.shape[-1], jnp.tile(angles, 2)[:, :, None]
     swap = np.eye(size, k=size // 2) - np.eye(size, k=-(size // 2))
-    return (x * both[..., 0, :] + matmul("blhd,de->blhe", x, jnp.asarray(swap, x.dtype)) * both[..., 1, :]).astype(
-        x.dtype
-    )
+    swapped = matmul("blhd,de->blhe", x, jnp.asarray(swap, x.dtype))
+    return (x * both[..., 0, :] + swapped * both[..., 1, :]).astype(x.dtype)
 
 
 def relative_bias(table: jax.Array, offsets: jax.Array, max_distance: int, causal: bool) -> jax.Array:
