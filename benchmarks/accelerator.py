@@ -2,7 +2,8 @@
 
     python benchmarks/accelerator.py [CONFIG ...] [--tokens N] [--layers N]
 
-In a clone it needs only jax, flax, optax and chex. On a GPU or CPU it also times transformers, if that is installed.
+In a clone it needs only jax, flax, optax and chex. On a GPU or CPU it also times transformers, if that is installed,
+and on a GPU that is compiled.
 Rows are random tokens, a step is one microbatch of `--tokens` on each device, and the optimizer is AdamW.
 """
 
@@ -71,7 +72,7 @@ def theirs(settings: dict[str, Any], tokens: int, platform: str) -> Figures:
         return {}
     length, rate = settings["data"]["length"], settings["objective"].get("rate", 0.15)
     rows, device = max(tokens // length, 1), "cuda" if platform == "gpu" else "cpu"
-    step = training_step(settings["model"], rows, length, rate, device)
+    step = training_step(settings["model"], rows, length, rate, device, autocast=platform == "gpu")
     seconds = median_seconds(lambda: [step() for _ in range(STEPS_AT_ONCE)][-1].item(), SECONDS, warm_up=1)
     return {"tokens/s": STEPS_AT_ONCE * rows * length / seconds}
 
@@ -80,17 +81,18 @@ def check_attention() -> tuple[str, str, bool]:
     """Prints how each back end compares with dense float32 attention. Gives the platform, devices and any fault."""
     import jax
 
-    from jax_mlm.models.attention import dense_attention, xla_attention
+    from jax_mlm.models.attention import dense_attention
     from jax_mlm.models.config import ModelConfig
     from jax_mlm.training.devices import compute_dtype
-    from jax_mlm.training.kernels import KERNELS, kernel_fault
+    from jax_mlm.training.kernels import KERNELS, XLA, kernel_fault, obstacle
 
     device, failed = jax.devices()[0], False
-    fused = [KERNELS[device.platform]] if device.platform in KERNELS else []
-    for name, kernel in [("XLA", xla_attention), *fused]:
+    dtype = compute_dtype("auto", device)
+    fused = [k for k in KERNELS.get(device.platform, ()) if not obstacle(k, ModelConfig(), 1024, device, dtype, True)]
+    for kernel in [XLA, *fused]:
         for reach in (None, 64):
-            fault = kernel_fault(kernel, ModelConfig(), 1024, reach, compute_dtype("auto", device), dense_attention)
-            print(f"{name}, {'global' if reach is None else 'windowed'}: {fault or 'matches'}", file=sys.stderr)
+            fault = kernel_fault(kernel.attend, ModelConfig(), 1024, reach, dtype, dense_attention)
+            print(f"{kernel.name}, {'global' if reach is None else 'windowed'}: {fault or 'matches'}", file=sys.stderr)
             failed |= fault is not None
     return device.platform, f"{jax.device_count()} x {device.device_kind}", failed
 

@@ -31,7 +31,7 @@ def use_cpu() -> None:
 
 
 def compare(args: argparse.Namespace, sides: dict[str, Callable[[], Figures]], rounds: int) -> None:
-    """Prints the median of each figure, and the first side's ratio to the second."""
+    """Prints the median of each figure, and the first side's ratio to each of the others."""
     if args.side:
         print(json.dumps(sides[args.side]()))
         return
@@ -43,9 +43,10 @@ def compare(args: argparse.Namespace, sides: dict[str, Callable[[], Figures]], r
         line = ", ".join(
             f"{side} {median:,.{4 if median < 10 else 1}f}" for side, median in zip(found, medians, strict=True)
         )
-        if len(found) == 2:
-            each = " ".join(f"{ours / theirs:.2f}" for ours, theirs in zip(*found.values(), strict=True))
-            line += f"; ratio {medians[0] / medians[1]:.2f} (rounds: {each})"
+        first, *others = found
+        for other, median in zip(others, medians[1:], strict=True):
+            each = " ".join(f"{ours / theirs:.2f}" for ours, theirs in zip(found[first], found[other], strict=True))
+            line += f"\n    ratio to {other}: {medians[0] / median:.2f} (rounds: {each})"
         print(f"{name}: {line}", flush=True)
 
 

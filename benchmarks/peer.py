@@ -1,4 +1,4 @@
-"""transformers' twin of one of our masked models, on eager PyTorch with fused AdamW."""
+"""transformers' twin of one of our masked models, on PyTorch with fused AdamW."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,23 +24,24 @@ def masked_model(model: dict[str, Any]) -> Any:
 
 
 def training_step(
-    config: dict[str, Any], rows: int, length: int, rate: float, device: str = "cpu"
+    config: dict[str, Any], rows: int, length: int, rate: float, device: str = "cpu", autocast: bool = False
 ) -> Callable[[], Any]:
-    """Masks full rows of random tokens and trains on them: in float32 on a CPU, and in bfloat16 on a GPU."""
+    """Masks full rows of random tokens and trains on them. On a GPU the model is compiled."""
     model, vocab = masked_model(config).to(device), config["vocab_size"]
     parameters = list(model.parameters())
     optimizer, tokens = (
         torch.optim.AdamW(parameters, 1e-4, fused=True),
         torch.randint(4, vocab, (rows, length), device=device),
     )
+    forward = model if device == "cpu" else torch.compile(model)
     tokens[:, 0], tokens[:, -1] = CLS, SEP
 
     def step() -> Any:
         draw, action = torch.rand((2, rows, length), device=device)
         selected = (draw < rate) & (tokens > MASK)
         hidden = torch.where(action < 0.9, torch.randint_like(tokens, 4, vocab), tokens).masked_fill(action < 0.8, MASK)
-        with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
-            loss = model(torch.where(selected, hidden, tokens), labels=tokens.masked_fill(~selected, -100)).loss
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = forward(torch.where(selected, hidden, tokens), labels=tokens.masked_fill(~selected, -100)).loss
         return torch_update(optimizer, parameters, loss)
 
     return step

@@ -1,9 +1,10 @@
 """Our training step and loader beside transformers' step on PyTorch, on the same work.
 
-    python benchmarks/step.py [bert | modernbert] [--length 128] [--rounds 3]
+    python benchmarks/step.py [bert | modernbert] [--length 128] [--rounds 3] [--bfloat16]
 
 The work: 4 layers x 256, 4 heads, a vocabulary of 30,522, 4,096 tokens a step in full rows, 15% masking inside the
 timed step, float32, AdamW with clipping, no dropout. It needs `torch` and `transformers`.
+With `--bfloat16`, our bfloat16 step is timed beside our float32 one and transformers under autocast.
 """
 
 import tempfile
@@ -22,7 +23,7 @@ MODELS = {
 }
 
 
-def ours(family: str, length: int) -> Figures:
+def ours(family: str, length: int, dtype: str = "float32") -> Figures:
     import jax
 
     from jax_mlm.batch import Vocabulary
@@ -39,7 +40,7 @@ def ours(family: str, length: int) -> Figures:
     model, count = ModelConfig(**MODELS[family]), TOKENS // length
     vocabulary = Vocabulary(model.vocab_size, 0, 3, special=(0, 1, 2, 3), prefix=(1,), suffix=(2,))
     objective, mesh = MaskedObjective(MaskedConfig(RATE), model, vocabulary, length), make_mesh(MeshConfig())
-    stepper = Stepper(objective, Execution(), OptimizerConfig(learning_rate=1e-4), mesh, 1000)
+    stepper = Stepper(objective, Execution(jax.numpy.dtype(dtype)), OptimizerConfig(learning_rate=1e-4), mesh, 1000)
     placement, state = BatchPlacement(mesh, count, 1), stepper.init(0, {})
     with tempfile.TemporaryDirectory() as folder:
         text = np.random.default_rng(0).integers(4, model.vocab_size, 100 * count * (length - 2))
@@ -61,10 +62,11 @@ def ours(family: str, length: int) -> Figures:
     return figures | {"large product, GFLOP/s": peak / 1e9, "the step's share of that": step_speed / peak}
 
 
-def theirs(family: str, length: int) -> Figures:
+def theirs(family: str, length: int, autocast: bool = False) -> Figures:
     from peer import training_step
 
-    seconds = median_seconds(training_step(MODELS[family], TOKENS // length, length, RATE), SECONDS, warm_up=1)
+    step = training_step(MODELS[family], TOKENS // length, length, RATE, autocast=autocast)
+    seconds = median_seconds(step, SECONDS, warm_up=1)
     return {"tokens/s": TOKENS / seconds, "peak MB": peak_megabytes()}
 
 
@@ -73,8 +75,13 @@ if __name__ == "__main__":
     parser.add_argument("family", nargs="?", choices=list(MODELS), default="bert")
     parser.add_argument("--length", type=int, choices=[128, 512, 1024, 4096], default=128)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--bfloat16", action="store_true")
     args = parser.parse_args()
     if args.length > MODELS[args.family].get("max_positions", args.length):
         parser.error("BERT has 512 positions; name modernbert")
     work = args.family, args.length
-    compare(args, {"jax_mlm": partial(ours, *work), "transformers": partial(theirs, *work)}, args.rounds)
+    sides = {"jax_mlm": partial(ours, *work), "transformers": partial(theirs, *work)}
+    if args.bfloat16:
+        sides = {"jax_mlm bfloat16": partial(ours, *work, "bfloat16"), "jax_mlm float32": sides["jax_mlm"]}
+        sides["transformers autocast"] = partial(theirs, *work, True)
+    compare(args, sides, args.rounds)

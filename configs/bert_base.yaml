@@ -17,7 +17,7 @@ model:
 objective:
   kind: masked
 data:
-  train: tfds:wikipedia/20230601.en
+  train: hf://datasets/wikimedia/wikipedia@b04c8d1ceb2f5cd4588862100d08de323dccfbaa/20231101.en/*.parquet
   length: 512
   holdout: 0.001
 train:

@@ -19,7 +19,7 @@ objective:
   kind: electra
   generator_width: 64
 data:
-  train: tfds:wikipedia/20230601.en
+  train: hf://datasets/wikimedia/wikipedia@b04c8d1ceb2f5cd4588862100d08de323dccfbaa/20231101.en/*.parquet
   length: 128
   holdout: 0.001
 train:

@@ -11,7 +11,7 @@ objective:
   kind: masked
   rate: 0.3
 data:
-  train: tfds:c4/en
+  train: hf://datasets/HuggingFaceFW/fineweb-edu@87f09149ef4734204d70ed1d046ddc9ca3f2b8f9/sample/100BT/*.parquet
   length: 1024
   holdout: 0.0001
 train:

@@ -17,7 +17,7 @@ model:
 objective:
   kind: masked
 data:
-  train: tfds:c4/en
+  train: hf://datasets/HuggingFaceFW/fineweb-edu@87f09149ef4734204d70ed1d046ddc9ca3f2b8f9/sample/100BT/*.parquet
   length: 512
   holdout: 0.0001
 train:

@@ -5,13 +5,17 @@ import importlib.util
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import fsspec
 import fsspec.config
 from etils.epath import Path as Path
 
-from jax_mlm.errors import InputError, require
+from jax_mlm.errors import InputError, TrainingError, require
+
+_NETWORK_CLIENTS = ("gcsfs", "aiohttp", "requests", "google.auth")
 
 
 def is_remote(path: str | os.PathLike) -> bool:
@@ -25,9 +29,33 @@ def as_path(path: str | os.PathLike) -> Path:
         return Path(os.path.abspath(os.path.expanduser(text)))
     require(text.startswith("gs://"), f"{text}: only local and gs:// paths are supported")
     require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
+    # All reading goes through the one client that is tested: neither TensorFlow's nor gcsfs's experimental class.
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     # gcsfs remembers listings for ever, which would hide what other hosts write.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return Path(text)
+
+
+@contextmanager
+def explained_network_faults() -> Iterator[None]:
+    """Turns what a storage client raises, once it has given up trying, into one message."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith(_NETWORK_CLIENTS):
+            raise
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        raise TrainingError(f"Storage could not be reached ({cause}). Run the same command again to go on") from error
+
+
+def exists(path: Path) -> bool:
+    """False only if the storage says so. A fault is raised, where `Path.exists` may take it for a no."""
+    try:
+        stamp(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def write_bytes(path: Path, data: bytes) -> None:

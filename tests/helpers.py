@@ -110,6 +110,7 @@ def settings(corpus, run_dir, **changes):
         "train.log_every": 1,
         "optimizer.kind": "adamw",  # It compiles faster than Muon.
         "checkpoint.every": 4,
+        "compute.dtype": "float32",  # The same on every CPU.
         **{key.replace("__", "."): value for key, value in changes.items()},
     }
 
@@ -202,5 +203,6 @@ def tuning(origin, data, run_dir, **changes):
         "train.batch_size": 12,
         "optimizer.learning_rate": 0.02,
         "evaluation.every": 20,
+        "compute.dtype": "float32",
         **{key.replace("__", "."): value for key, value in changes.items()},
     }

@@ -28,6 +28,30 @@ def _table(rows: dict[str, Any]) -> str:
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
 
 
+def check(args: Namespace, monitor: Monitor) -> Result:
+    from jax_mlm.runs.check import check
+
+    report = check(args.folder, monitor)
+    rows = {"system": report["system"], "versions": ", ".join(map(" ".join, report["versions"].items()))}
+    if report["device"]:
+        rows["device"] = "{devices} x {device} on {hosts} host(s), runtime {runtime}".format_map(report)
+    for trial in report.get("kernels", ()):
+        rows[f"{trial['kernel']}, {trial['layer'].lower()}"] = trial["result"]
+    if report["attention"]:
+        rows |= {
+            "trained": "{config} in {dtype}, {tokens_per_step:,} tokens a step".format_map(report),
+            "chosen kernel": report["attention"],
+            "held-out loss": "from {:.3f} to {:.3f}".format(*report["held_out_loss"]),
+            "speed": "{tokens_per_second:,.0f} tokens/s, {utilisation:.0%} utilisation".format_map(report),
+        }
+    if "resumed_loss" in report:
+        rows["stopped and resumed"] = "at step {stopped_at}, and ended at {resumed_loss:.3f}".format_map(report)
+    if report["device"]:
+        rows["peak memory"] = f"{report['peak_memory_gib']:.1f} GiB"
+    verdict = f"The check {'passed' if report['ok'] else 'failed'}, in {report['seconds']:.0f} s."
+    return report, "\n".join([_table(rows), "", *report["problems"], verdict])
+
+
 def train(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.runs.folder import RunFolder
     from jax_mlm.runs.journal import listed
@@ -80,6 +104,30 @@ def plan(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.runs.plan import plan
 
     result = plan(_settings(args), args.target, args.utilisation, monitor)
+    tables = [_target_rows(result)] if args.target else []
+    tables += [_source_rows(source, result["data"]["cache_dir"]) for source in result["data"]["sources"]]
+    return result, "\n\n".join(map(_table, tables))
+
+
+def _source_rows(source: dict[str, Any], cache_dir: str) -> dict[str, Any]:
+    from rich.filesize import decimal
+
+    if "note" in source:
+        return {"source": source["path"], "size": source["note"]}
+    download = "nothing"
+    if source["download_bytes"]:
+        download = f"{decimal(source['download_bytes'])}, with at most {decimal(source['temporary_bytes'])} of it on a "
+        download += "host's disk at a time"
+    return {
+        "source": source["pinned"] or source["path"],
+        "size": f"{source['files']:,} file(s) of {decimal(source['bytes'])}, very roughly "
+        f"{float(format(source['estimated_tokens'], '.2g')):,.0f} tokens",
+        "download": download,
+        "store": f"about {decimal(source['estimated_cache_bytes'])} of tokens, in {cache_dir}",
+    }
+
+
+def _target_rows(result: dict[str, Any]) -> dict[str, Any]:
     used = "more than all" if result["memory_gib"] is None else f"{result['memory_gib']:.1f}"
     rows = {
         "target": f"{result['target']}, {result['chips']} chips, {result['microbatches']} microbatch(es) a step",
@@ -96,7 +144,7 @@ def plan(args: Namespace, monitor: Monitor) -> Result:
     if "collectives" in result:
         rows["collectives"] = ", ".join(f"{count} {name}" for name, count in result["collectives"].items()) or "none"
         rows["attention"] = "Splash" if result["splash"] else "XLA"
-    return result, _table(rows)
+    return rows
 
 
 def export(args: Namespace, monitor: Monitor) -> Result:

@@ -18,9 +18,10 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands = {
         name: subparsers.add_parser(name, help=text, description=text)
         for name, text in {
+            "check": "prove this machine with a short run, offline, and describe it for a bug report",
             "train": "pre-train or fine-tune a model, or resume its run",
             "prepare": "train the tokenizer and tokenize the corpus, as train would",
-            "plan": "compile the step for a TPU slice, with no TPU, and report memory and time",
+            "plan": "say what a run will download and store, and what memory and time it needs on a TPU slice",
             "evaluate": "score a model on held-out text, a labelled set or a retrieval set",
             "report": "write an HTML page that compares runs",
             "export": "write a model in Hugging Face's format",
@@ -40,12 +41,13 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
                 help="a YAML file or a shipped config's name (default: modern_tiny), then overrides such as "
                 "data.train=corpus.txt run_dir=runs/mine train.steps=500",
             )
-        elif name != "report":
+        elif name not in ("check", "report"):
             command.add_argument("model", metavar="MODEL", help=_MODEL)
             command.add_argument(
                 "--step", type=int, help="a run's kept step (default: the newest, or a fine-tuned run's best)"
             )
-    commands["plan"].add_argument("--target", required=True, help="a slice, such as v5e-64")
+    commands["check"].add_argument("--folder", help="for its temporary files; several hosts need one that they share")
+    commands["plan"].add_argument("--target", help="a slice to compile the step for, such as v5e-64")
     commands["plan"].add_argument("--utilisation", type=float, default=0.4, help="for the hours (default: 0.4)")
     commands["report"].add_argument("runs", nargs="+", metavar="RUN")
     commands["report"].add_argument("--output", default="report.html", metavar="FILE", help="default: report.html")
@@ -90,9 +92,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = commands[argv[0]].parse_intermixed_args(argv[1:])
     from jax_mlm.cli import commands as actions
     from jax_mlm.cli.display import monitor_for_terminal
+    from jax_mlm.storage import explained_network_faults
 
     try:
-        with monitor_for_terminal() as monitor:
+        with monitor_for_terminal() as monitor, explained_network_faults():
             result, text = getattr(actions, argv[0])(args, monitor)
         if result is not None:
             print(json.dumps(result) if args.json else text)
@@ -104,4 +107,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         print(f"error: {error}{'; free some space and run the same command again' * full}", file=sys.stderr)
         return 1 if full or isinstance(error, TrainingError) else 2
-    return 0
+    return int(argv[0] == "check" and not result["ok"])

@@ -10,15 +10,17 @@ from itertools import chain, islice, takewhile
 
 from jax_mlm.data.config import BUILTIN, Source
 from jax_mlm.data.readers.beir import Beir, read_run
-from jax_mlm.data.readers.columns import USUAL_NAMES, examples_of, tagged_of
+from jax_mlm.data.readers.columns import USUAL_NAMES, Records, examples_of, tagged_of
 from jax_mlm.data.readers.conll import conll_sentences
-from jax_mlm.data.readers.files import find_files, format_of, read_records, read_texts
+from jax_mlm.data.readers.fields import texts_of
+from jax_mlm.data.readers.files import format_of, read_records, read_texts
 from jax_mlm.data.readers.passages import cloze_pairs
 from jax_mlm.data.readers.streams import File, Tally
-from jax_mlm.data.sources import OpenSource, Part, open_files
-from jax_mlm.data.tfds import names_tfds
+from jax_mlm.data.sources import OpenSource, Part, list_files, open_files, open_tfds
+from jax_mlm.data.tfds import TfdsSplit, names_tfds
 from jax_mlm.errors import require
 from jax_mlm.examples import Example
+from jax_mlm.monitor import Monitor
 from jax_mlm.storage import Path, digest, stamp
 
 MINING_DEPTH = 30  # Negatives are drawn from this many of the best-ranked documents, or from twice their number.
@@ -52,11 +54,23 @@ def read_examples(file: File, kind: str) -> Iterator[Example]:
             return tagged_of(file, *read_records(file, form, ()), tagged=kind == "tag")
         return conll_sentences(file, tagged=kind == "tag")
     if kind == "embed" and (len(file.options.field_names) == 1 or (form == "text" and not _has_tabs(file))):
-        file.note("text without pairs: each query is a sentence, and its document the passage around it")
-        return (pair for text in read_texts(file) for pair in cloze_pairs(text))
+        return _from_plain_text(file, read_texts(file))
     named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
     records = read_records(file, "tsv" if form == "text" else form, [*named, *USUAL_NAMES])
     return examples_of(file, *records, *SHAPES[kind])
+
+
+def _tfds_examples(file: File, records: Records, unit: str, kind: str) -> Iterator[Example]:
+    if kind in ("tag", "words"):
+        return tagged_of(file, records, unit, tagged=kind == "tag")
+    if kind == "embed" and len(file.options.field_names) == 1:
+        return _from_plain_text(file, texts_of(file, records, unit))
+    return examples_of(file, records, unit, *SHAPES[kind])
+
+
+def _from_plain_text(file: File, texts: Iterable[str]) -> Iterator[Example]:
+    file.note("text without pairs: each query is a sentence, and its document the passage around it")
+    return (pair for text in texts for pair in cloze_pairs(text))
 
 
 def _has_tabs(file: File) -> bool:
@@ -69,22 +83,25 @@ def open_examples(
     """Lists a source without reading it.
 
     Args:
-        splits: those to look for in a BEIR folder.
+        splits: those to look for in a BEIR folder or a TFDS dataset.
         prefixes: put before an example's first text, and before its others.
     """
     require(source.path != BUILTIN, "fine-tuning needs examples: set data.train")
-    require(not names_tfds(source.path), f"{source.path}: TFDS serves only pre-training; export the examples to a file")
-    if beir := Beir.find(source.path, source, splits):
+    tfds = TfdsSplit(source.path, Monitor(), splits) if names_tfds(source.path) else None
+    if beir := None if tfds else Beir.find(source.path, source, splits):
         require(kind in ("embed", "rerank"), f"{source.path} is a BEIR folder, which suits only embed and rerank")
         stamps = [stamp(file) for file in beir.files]
         size, identity = sum(size for size, _ in stamps), [str(beir.qrels), stamps, source.encoding, source.skip_broken]
-        parts, notes = [Part(size, partial(_judged_pairs, beir, mining))], [f"BEIR, judged by {beir.qrels.name}"]
-        if splits[:1] == ("dev",) and beir.qrels.name.startswith("test"):
-            notes.append("Warning: the test split picks the best checkpoint, which flatters later scores on it")
+        parts = [Part(size, partial(_judged_pairs, beir, mining))]
+        notes = [f"BEIR, judged by {beir.qrels.name}", *_split_warnings(splits, beir.qrels.name)]
         opened = OpenSource(source.path, parts, digest(identity), f"{size:,} bytes", notes)
     else:
-        _check_one_split(source.path)
-        opened = open_files(source, lambda _: partial(read_examples, kind=kind), any_extension=kind == "tag")
+        if tfds:
+            notes = [f"TFDS's split {tfds.split}", *_split_warnings(splits, tfds.split)]
+            opened = replace(open_tfds(source, tfds, partial(_tfds_examples, kind=kind)), notes=notes)
+        else:
+            _check_one_split(source.path)
+            opened = open_files(source, lambda _: partial(read_examples, kind=kind), any_extension=kind == "tag")
         if mining:
             require(callable(mining.origin), "a TREC run names documents by id, so it needs a BEIR folder")
             whole = Part(sum(part.size for part in opened.parts), partial(_mined_pairs, opened.parts, mining))
@@ -94,8 +111,14 @@ def open_examples(
     return replace(opened, parts=parts, fingerprint=digest([opened.fingerprint, kind, mined, prefixes]))
 
 
+def _split_warnings(wanted: tuple[str, ...], chosen: str) -> list[str]:
+    if wanted[:1] == ("dev",) and chosen.startswith("test"):
+        return ["Warning: the test split picks the best checkpoint, which flatters later scores on it"]
+    return []
+
+
 def _check_one_split(path: str) -> None:
-    files = [file.parts for file in find_files(path, any_extension=True)[0]]
+    files = [file.parts for file in list_files(path, any_extension=True)[0]]
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*files, strict=False))))
     names = ["/".join(parts[shared:]) for parts in files]
     training, others = (

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from statistics import median
@@ -10,8 +11,10 @@ from typing import Any
 
 from jax_mlm.data.builtin import python_documents
 from jax_mlm.data.config import BUILTIN, Source
+from jax_mlm.data.hub_datasets import PREFIX as HUB_PREFIX
+from jax_mlm.data.hub_datasets import HubDataset
 from jax_mlm.data.readers.fields import texts_of
-from jax_mlm.data.readers.files import find_files, read_texts
+from jax_mlm.data.readers.files import find_files, read_texts, without_notices
 from jax_mlm.data.readers.streams import File, Tally
 from jax_mlm.data.tfds import TfdsSplit, names_tfds
 from jax_mlm.errors import InputError
@@ -21,6 +24,7 @@ from jax_mlm.storage import Path, digest, stamp
 PART_BYTES = 64 << 20
 SMALL_FILE = 1 << 20  # Several text files of this size are documents; larger ones hold documents.
 Reader = Callable[[File], Iterator[Any]]
+RecordReader = Callable[[File, Iterator[tuple[int, Any]], str], Iterator[Any]]
 
 
 class MissingSourceError(InputError):
@@ -48,13 +52,18 @@ class Part:
 
 @dataclass(frozen=True)
 class OpenSource:
-    """`fingerprint` changes whenever the text may have; `extent` (names aside) only when it surely has."""
+    """`fingerprint` changes whenever the text may have; `extent` (names aside) only when it surely has.
+
+    `pinned` is a path that will always give this same text, where the source has one.
+    """
 
     name: str
     parts: list[Part]
     fingerprint: str
     extent: str
     notes: list[str] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    pinned: str | None = None
 
 
 def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:
@@ -63,11 +72,7 @@ def open_source(source: Source, monitor: Monitor, default_unit: str | None = Non
         version = f"the documentation of Python {platform.python_version()}"
         return OpenSource(source.path, [Part(1, lambda tally: python_documents())], digest(version), version)
     if names_tfds(source.path):
-        split = TfdsSplit(source.path, monitor)
-        parts = [Part(shard.take, partial(_read_tfds, source, split, shard)) for shard in split.shards]
-        folder = Path(split.builder.data_dir)
-        identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, _options(source)]
-        return OpenSource(source.path, parts, digest(identity), f"{sum(part.size for part in parts):,} records")
+        return open_tfds(source, TfdsSplit(source.path, monitor), texts_of)
 
     def reader(sizes: list[int]) -> Reader:
         many_small = len(sizes) > 1 and median(sizes) <= SMALL_FILE
@@ -83,9 +88,17 @@ def _options(source: Source) -> dict[str, Any]:
     }
 
 
+def list_files(path: str, any_extension: bool) -> tuple[list[Path], list[Path], HubDataset | None]:
+    """The files that a path names, those that are left out, and their data set if they are on the Hub."""
+    if not path.startswith(HUB_PREFIX):
+        return *find_files(path, any_extension), None
+    hub = HubDataset(path)
+    return *without_notices(list(hub.stamps), hub.root, any_extension or not hub.is_folder), hub
+
+
 def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extension: bool = False) -> OpenSource:
     """`reader` chooses how to read the files, given their sizes."""
-    files, left_out = find_files(source.path, any_extension or source.format is not None)
+    files, left_out, hub = list_files(source.path, any_extension or source.format is not None)
     notes = []
     if left_out:
         names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
@@ -93,23 +106,36 @@ def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extens
     if not files:
         raise MissingSourceError("; ".join([f"{source.path}: no such file, or no file to read there", *notes]))
     with ThreadPoolExecutor(16) as pool:
-        stats = list(pool.map(stamp, files))
+        stats = list(pool.map(hub.stamps.__getitem__ if hub else stamp, files))
     sizes = [size for size, _ in stats]
     read, parts, start, total = reader(sizes), [], 0, 0
     for stop, size in enumerate(sizes, 1):
         if (total := total + size) >= PART_BYTES or stop == len(files):
-            parts.append(Part(total, partial(_read_files, source, files[start:stop], read)))
+            parts.append(Part(total, partial(_read_files, source, files[start:stop], read, hub)))
             start, total = stop, 0
     fingerprint = digest([list(map(str, files)), stats, _options(source)])
-    return OpenSource(source.path, parts, fingerprint, f"{len(files):,} file(s) of {sum(sizes):,} bytes", notes)
+    extent = f"{len(files):,} file(s) of {sum(sizes):,} bytes"
+    return OpenSource(source.path, parts, fingerprint, extent, notes, files, hub.pinned if hub else None)
 
 
-def _read_files(source: Source, files: list[Path], read: Reader, tally: Tally) -> Iterator[Any]:
+def _read_files(source: Source, files: list[Path], read: Reader, hub: HubDataset | None, tally: Tally) -> Iterator[Any]:
     for path in files:
-        yield from read(File(path, source, tally))
+        with hub.downloaded(path) if hub else nullcontext() as copy:
+            yield from read(File(path, source, tally, copy=copy))
 
 
-def _read_tfds(source: Source, split: TfdsSplit, shard: Any, tally: Tally) -> Iterator[str]:
-    for text in texts_of(File(Path(shard.filename), source, tally), split.records(shard), "record"):
-        tally.bytes_read += 1
-        yield text
+def open_tfds(source: Source, split: TfdsSplit, read: RecordReader) -> OpenSource:
+    """`read` finds the texts or the examples in a shard's numbered records."""
+
+    def read_shard(shard: Any, tally: Tally) -> Iterator[Any]:
+        def counted() -> Iterator[tuple[int, Any]]:
+            for record in split.records(shard):
+                tally.bytes_read += 1
+                yield record
+
+        return read(File(Path(shard.filename), source, tally), counted(), "record")
+
+    parts = [Part(shard.take, partial(read_shard, shard)) for shard in split.shards]
+    folder = Path(split.builder.data_dir)
+    identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, _options(source)]
+    return OpenSource(source.path, parts, digest(identity), f"{sum(part.size for part in parts):,} records")

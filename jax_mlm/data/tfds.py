@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+
+from jax_mlm.data.hub_datasets import PREFIX as HUB_PREFIX
 from jax_mlm.errors import InputError, require
 from jax_mlm.monitor import Monitor
 from jax_mlm.storage import as_path, is_remote
@@ -15,8 +18,8 @@ READ_BATCH = 256
 
 
 def names_tfds(path: str) -> bool:
-    if path.startswith(PREFIX):
-        return True
+    if path.startswith((PREFIX, HUB_PREFIX)):
+        return path.startswith(PREFIX)
     folder = as_path(path.partition("@")[0])
     return (folder / "dataset_info.json").exists() and (folder / "features.json").exists()
 
@@ -26,13 +29,16 @@ def has_tensorflow() -> bool:
 
 
 class TfdsSplit:
-    """A split, or a slice of one, as the parts of files that it covers."""
+    """A split, or a slice of one, as the parts of files that it covers.
 
-    def __init__(self, path: str, monitor: Monitor) -> None:
+    Where the path names no split, it is the first of `splits` that the dataset has.
+    """
+
+    def __init__(self, path: str, monitor: Monitor, splits: tuple[str, ...] = ("train",)) -> None:
         name, _, split = path.removeprefix(PREFIX).partition("@")
-        self.split = split or "train"
         try:
             self.builder = _builder(name, monitor)
+            self.split = split or next((known for known in splits if known in self.builder.info.splits), splits[0])
             self.shards = self.builder.info.splits[self.split].file_instructions
         except InputError:
             raise
@@ -53,7 +59,22 @@ class TfdsSplit:
         # Not as_data_source: its Parquet reader ignores a slice's offsets.
         read = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}[self.format]
         chosen = itertools.islice(enumerate(read(shard.filename), 1), shard.skip, shard.skip + shard.take)
-        return ((number, self.builder.info.features.deserialize_example_np(raw)) for number, raw in chosen)
+        features = self.builder.info.features
+        return ((number, _plain(features.deserialize_example_np(raw), features)) for number, raw in chosen)
+
+
+def _plain(value: Any, feature: Any) -> Any:
+    """A decoded value as a JSON file would hold it. A label is its name, or None for TFDS's -1."""
+    if isinstance(value, dict):
+        return {name: _plain(item, feature[name]) for name, item in value.items()}
+    names = getattr(feature, "names", None)
+    if isinstance(value, np.ndarray | np.generic) and (names or value.dtype.kind in "OS" or value.ndim == 0):
+        value = value.tolist()  # Other arrays, such as images, are never text.
+    if isinstance(value, list):
+        return [_plain(item, feature) for item in value]
+    if names:
+        return names[value] if value >= 0 else None
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
 
 
 def _array_records(path: str) -> Iterator[bytes]:

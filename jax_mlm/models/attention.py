@@ -3,16 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_mlm.batch import fold
+from jax_mlm.models.products import matmul
 
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
-FUSED_LIMIT = 4096  # The same for a kernel that keeps no scores, but takes a dense mask.
 QUERY_BLOCK = 256
 MIN_BAND_BLOCK = 32
 HIDDEN = -1e30  # Finite, so that a query with no key to see gives no NaN.
@@ -59,25 +57,6 @@ class Pattern:
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Pattern], jax.Array]
 
 
-def matmul(spec: str, a: jax.Array, b: jax.Array, out_dtype: Any = None) -> jax.Array:
-    """An einsum in which float32 means float32: accelerators would otherwise round its inputs."""
-    if a.dtype == jnp.float32:
-        return jnp.einsum(spec, a, b, precision="highest")
-    return jnp.einsum(spec, a, b) if out_dtype is None else _widening(spec, out_dtype, a, b)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _widening(spec: str, out_dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Narrows the gradient of its wide result, or the backward products would run in float32."""
-    return jnp.einsum(spec, a, b, preferred_element_type=out_dtype)
-
-
-_widening.defvjp(
-    lambda spec, out_dtype, a, b: (_widening(spec, out_dtype, a, b), (a, b)),
-    lambda spec, _, inputs, grad: jax.vjp(partial(jnp.einsum, spec), *inputs)[1](grad.astype(inputs[0].dtype)),
-)
-
-
 def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
     """Drops entries of `x [rows, ...]`, each row by its own key."""
     if keys is None or rate == 0:
@@ -101,18 +80,21 @@ def needs_all_queries(length: int, reach: int | None) -> bool:
     return reach is not None and length > DENSE_LIMIT
 
 
-def xla_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, dense: Attend | None = None) -> jax.Array:
+def xla_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, dense: Attend | None = None, limit: int = DENSE_LIMIT
+) -> jax.Array:
     """Attention whose memory grows linearly with length, and its time too under a window.
 
     Args:
         q: `[rows, queries, heads, size]`, already scaled.
         k, v: `[rows, keys, heads, size]`.
         dense: a kernel to run on each block, in place of `dense_attention`.
+        limit: the most queries that it gets at once.
 
     Returns:
         The shape and type of `q`.
     """
-    dense, limit = (dense_attention, DENSE_LIMIT) if dense is None else (dense, FUSED_LIMIT)
+    dense = dense_attention if dense is None else dense
     if pattern.reach is not None and pattern.query_index is None:
         block = max(pattern.reach, MIN_BAND_BLOCK)
         if 2 * (block + 2 * pattern.reach) <= k.shape[1]:
@@ -128,6 +110,22 @@ def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) 
     weights = _softmax(jnp.where(pattern.visible()[:, None], scores, HIDDEN))
     weights = dropout(weights, pattern.dropout, pattern.dropout_keys)
     return matmul("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+
+
+def forward_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+    """`xla_attention` for inference on a CPU, where it takes a third of the time. It has no dropout."""
+    return xla_attention(q, k, v, pattern, _dense_in_one_pass)
+
+
+def _dense_in_one_pass(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+    """With heads first, an added mask and the division last, XLA's CPU code never stores the scores."""
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    scores = matmul("bhqd,bhkd->bhqk", q, k, jnp.float32) + jnp.where(pattern.visible()[:, None], 0, HIDDEN)
+    if pattern.bias is not None:
+        scores += pattern.bias(pattern.offsets())
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    mixed = matmul("bhqk,bhkd->bhqd", weights.astype(v.dtype), v, jnp.float32) / weights.sum(-1, keepdims=True)
+    return mixed.astype(v.dtype).swapaxes(1, 2)
 
 
 @jax.custom_jvp

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_mlm.batch import fold
-from jax_mlm.models.attention import Pattern, dropout, matmul, needs_all_queries
+from jax_mlm.models.attention import Pattern, dropout, needs_all_queries
 from jax_mlm.models.config import Execution, ModelConfig
+from jax_mlm.models.products import matmul
 
 INIT_STD = 0.02
 Memory = tuple[jax.Array, ...]  # Keys and values.

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mlm.models.attention import matmul
 from jax_mlm.models.layers import Attention
 from jax_mlm.models.positions import rotary_frequencies
+from jax_mlm.models.products import matmul
 from jax_mlm.models.stack import Stack
 
 PEAK = 14.0  # The score at the preferred distance.

@@ -26,7 +26,7 @@ class Blueprint:
     """A module's structure, split once. It makes parameters, and puts a module around them inside `jit`."""
 
     def __init__(self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution) -> None:
-        self._make = lambda: make(Builder(config, execution))
+        self.dtype, self._make = execution.dtype, lambda: make(Builder(config, execution))
         self._local = (config.init, config.positions, config.norm_placement) == ("local", "rotary", "pre")
         self._graph, state = nnx.split(nnx.eval_shape(self._make))
         self._tree = jax.tree.structure(state)

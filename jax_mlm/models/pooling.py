@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_mlm.batch import Batch
-from jax_mlm.models.attention import HIDDEN, matmul
+from jax_mlm.models.attention import HIDDEN
+from jax_mlm.models.products import matmul
 
 
 def pooled(model: Any, batch: Batch, mode: str, keys: jax.Array | None = None) -> jax.Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mlm.models.attention import matmul
+from jax_mlm.models.products import matmul
 
 
 def rotary_frequencies(size: int, base: float) -> np.ndarray:

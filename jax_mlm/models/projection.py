@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_mlm.models.attention import HIDDEN, matmul
+from jax_mlm.models.attention import HIDDEN
+from jax_mlm.models.products import matmul
 
 CHUNK = 2048  # Positions at a time: enough that adding up the table's gradient is cheap beside the products.
 

@@ -11,10 +11,11 @@ import numpy as np
 from jax_mlm.batch import Vocabulary
 from jax_mlm.errors import require
 from jax_mlm.examples import Example, Piece, framed
-from jax_mlm.models.attention import HIDDEN, matmul
+from jax_mlm.models.attention import HIDDEN
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Encoder
 from jax_mlm.models.pooling import pooled
+from jax_mlm.models.products import matmul
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.task import Brief, Contrastive, own_share, tabled
 

@@ -11,7 +11,6 @@ from jax_mlm.data.readers.streams import Tally
 from jax_mlm.errors import InputError, require, require_at_least
 from jax_mlm.examples import Example
 from jax_mlm.hub.pretrained import Pretrained
-from jax_mlm.models.config import Execution
 from jax_mlm.monitor import Hosts, Monitor
 from jax_mlm.runs.feeds import feed_of
 from jax_mlm.runs.folder import RunFolder
@@ -32,6 +31,7 @@ from jax_mlm.scoring import (
     tag_metrics,
 )
 from jax_mlm.storage import as_path, write_bytes
+from jax_mlm.training.kernels import inference_execution
 from jax_mlm.training.sharding import MeshConfig, make_mesh
 from jax_mlm.training.step import Stepper
 
@@ -108,7 +108,8 @@ def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: 
 
 def _as_in_training(model: Pretrained, folder: RunFolder, monitor: Monitor) -> dict[str, Any]:
     job, mesh = Job(as_settings(folder.config), Hosts(), monitor, folder), make_mesh(MeshConfig())
-    stepper = Stepper(job.objective, Execution(), job.config.optimizer, mesh, 1)
+    execution = inference_execution(job.config.model, "float32", monitor.note)
+    stepper = Stepper(job.objective, execution, job.config.optimizer, mesh, 1)
     metrics = feed_of(job, mesh).validate(stepper, model.params)
     require(metrics, f"{model.name} held nothing out; name the data to score it on: data.validation=PATH")
     return dict(metrics or {})

@@ -1,7 +1,8 @@
 """A run folder: its format, and the rule that it only ever holds one run."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax_mlm.errors import require
 from jax_mlm.models.heads import ClassifierConfig
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.parsing import as_settings, flattened, read_yaml, validate
-from jax_mlm.storage import as_path, check_format, read_json, walk, write_bytes, write_json
+from jax_mlm.storage import as_path, check_format, exists, read_json, walk, write_bytes, write_json
 from jax_mlm.tokenizer import Tokenizer, read_tokenizer
 from jax_mlm.training.checkpoints import saved_steps
 
@@ -33,6 +34,11 @@ ADJUSTABLE = (
         for key in ("steps", "tokens", "epochs", "microbatches", "device_tokens", "log_every", "profile_steps")
     ),
 )
+# The corpora that released configs named, and how the paths that replaced them in those configs begin.
+REPLACED_CORPORA = {
+    "tfds:wikipedia/20230601.en": "hf://datasets/wikimedia/wikipedia@",
+    "tfds:c4/en": "hf://datasets/HuggingFaceFW/fineweb-edu@",
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        return (self.path / "run.json").exists()
+        return exists(self.path / "run.json")
 
     @cached_property
     def started(self) -> bool:
@@ -92,6 +98,15 @@ class RunFolder:
         if self.path.exists() and not self.is_run and not (self.path / ".jax_mlm").exists():
             others = [file.name for file in walk(self.path, 2) if not file.name.startswith(".")]
             require(not others, f"run_dir {self.path} holds other files ({', '.join(others[:3])}); name a new folder")
+
+    def with_first_corpus(self, config: RunConfig, note: Callable[[str], None]) -> RunConfig:
+        """`config`, but with this run's corpus if it began under a shipped config that has since named another."""
+        [first, *others], wanted = self.config.data.train, config.data.train
+        successor = REPLACED_CORPORA.get(first.path)
+        if others or len(wanted) > 1 or not successor or not wanted[0].path.startswith(successor):
+            return config
+        note(f"This run began on {first.path} and goes on with it. A new run_dir would use {wanted[0].path}.")
+        return replace(config, data=replace(config.data, train=(first,)))
 
     def check_same_run(self, config: RunConfig) -> None:
         stored, wanted = (_identity(side) for side in (self.config, config))

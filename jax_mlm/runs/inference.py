@@ -1,9 +1,11 @@
-"""Running an encoder over texts of any lengths, packed into a few fixed shapes."""
+"""Running an encoder over texts of any lengths, packed into a few fixed shapes, on all of this host's devices."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_mlm.batch import Batch
 from jax_mlm.examples import Piece, Pile, slot_order, token_places
@@ -11,24 +13,40 @@ from jax_mlm.models.params import Blueprint, Params
 from jax_mlm.models.pooling import pooled
 
 SHORTEST_ROW = 64
+SHORTEST_LONE_ROW = 16  # For a call whose texts do not even fill one usual row, such as a single query.
 MOST_SLOTS, PLACES_PER_SLOT = 32, 4
-BATCH_PLACES = {"cpu": 1024}  # Elsewhere 16,384.
+BATCH_PLACES = {"cpu": 1024}  # On each device. Elsewhere 16,384.
 
 
-def bucket(length: int, limit: int | None = None) -> int:
+def bucket(length: int, limit: int | None = None, shortest: int = SHORTEST_ROW) -> int:
     """The power of two that holds `length`, but no more than `limit`."""
-    size = max(SHORTEST_ROW, 1 << (length - 1).bit_length())
+    size = max(shortest, 1 << (length - 1).bit_length())
     return size if limit is None else min(size, limit)
 
 
-class Runner:
-    def __init__(self, blueprint: Blueprint, params: Params, pad: int) -> None:
-        self._params, self._pad = params, pad
+def batch_places(tokens: int) -> int:
+    """The size of one device's batches, for its `tokens` in all. Powers of four leave few shapes to compile."""
+    return min(4 ** ((max(tokens, 1).bit_length() - 1) // 2), BATCH_PLACES.get(jax.default_backend(), 16_384))
 
-        def run(params: Params, batch: Batch, pooling: str | None, classify: bool) -> jax.Array:
+
+class Runner:
+    """Each device holds the whole model, and takes its share of a batch's rows."""
+
+    def __init__(self, blueprint: Blueprint, params: Params, pad: int) -> None:
+        mesh, whole, by_rows = Mesh(np.array(jax.local_devices()), ("rows",)), PartitionSpec(), PartitionSpec("rows")
+        # Linear layers would otherwise round their weights again at every call.
+        params = {name: x.astype(blueprint.dtype) if name.endswith(".kernel") else x for name, x in params.items()}
+        self._params, self._pad, self._devices = jax.device_put(params, NamedSharding(mesh, whole)), pad, mesh.size
+
+        def run_rows(params: Params, batch: Batch, pooling: str | None, classify: bool) -> jax.Array:
             module = blueprint.bind(params)
             states = pooled(module, batch, pooling) if pooling else module(batch["tokens"], batch["segments"])
             return module.classifier(states) if classify else states
+
+        def run(params: Params, batch: Batch, pooling: str | None, classify: bool) -> jax.Array:
+            own = partial(run_rows, pooling=pooling, classify=classify)
+            sharded = jax.shard_map(own, mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
+            return sharded(params, batch)
 
         self._run = jax.jit(run, static_argnames=("pooling", "classify"))
 
@@ -58,12 +76,13 @@ class Runner:
         self, pieces: Sequence[Piece], limit: int, pooling: str | None, classify: bool
     ) -> Iterator[tuple[Batch, jax.Array]]:
         """The longest piece left sets a batch's length. The next batch is packed while one runs."""
-        pile, budget, running = Pile(pieces), BATCH_PLACES.get(jax.default_backend(), 16_384), None
-        few = sum(pile.lengths) <= budget // 4
+        pile, running = Pile(pieces), None
+        tokens = sum(pile.lengths)
+        places, shortest = batch_places(tokens // self._devices), bucket(tokens, SHORTEST_ROW, SHORTEST_LONE_ROW)
         while pile.lengths:
-            length = bucket(pile.lengths[-1], limit)
+            length = bucket(pile.lengths[-1], limit, shortest)
             slots = min(length // PLACES_PER_SLOT, MOST_SLOTS)
-            batch = pile.pack(length, slots, self._pad, rows=1 if few else max(budget // length, 1))
+            batch = pile.pack(length, slots, self._pad, rows=self._devices * max(places // length, 1))
             previous, running = running, (batch, self._run(self._params, batch, pooling, classify))
             if previous:
                 yield previous

@@ -9,6 +9,7 @@ from typing import Any
 from jax_mlm.data.cache import Cache
 from jax_mlm.data.config import Source
 from jax_mlm.data.corpus import Corpus, Workshop, default_cache_dir, holdout_share
+from jax_mlm.data.hub_datasets import PREFIX as HUB_PREFIX
 from jax_mlm.data.sources import MissingSourceError, OpenSource, open_source
 from jax_mlm.data.tfds import PREFIX as TFDS_PREFIX
 from jax_mlm.errors import require
@@ -71,6 +72,7 @@ class Job:
             config = replace(config, model=replace(config.model, vocab_size=self._named_tokenizer.vocabulary.size))
         config = replace(config, optimizer=config.optimizer.at(config.model.width))
         if self.resumed:
+            config = self.resumed.with_first_corpus(config, self.monitor.note)
             self.resumed.check_same_run(config)
         return config
 
@@ -146,10 +148,14 @@ class Job:
             record["family"] = record["family"] or task_family(self.config, self.origin)
         return record | {"sources": [entry for _, entry in self._prepared]}
 
-    def _open(self, number: int) -> OpenSource:
-        """The source as the first host sees it. That host goes first, since opening may prepare a dataset."""
+    def _open(self, number: int, pinned: str | None = None) -> OpenSource:
+        """The source as the first host sees it. That host goes first, since opening may prepare a dataset.
+
+        `pinned` replaces its path, so that a resumed run reads the revision that it began with.
+        """
         data, reports, opened = self.config.data, [], None
         source = data.completed((data.train + data.validation)[number])
+        source = replace(source, path=pinned or source.path)
         for leaders_turn in (True, False):
             if self.hosts.leads == leaders_turn:
                 try:
@@ -175,10 +181,10 @@ class Job:
             kept = Cache.open(self.workshop.folder(first.name)) or Cache.open(first)
         if not all(self.hosts.barrier("kept", "yes" if kept else "")):
             kept = None
-        if kept and source.path.startswith(TFDS_PREFIX):  # Opening it on a new machine would download it again.
+        if kept and source.path.startswith((TFDS_PREFIX, HUB_PREFIX)):  # A new machine need not download it again.
             return kept, stored
         try:
-            opened = self._open(number)
+            opened = self._open(number, stored.get("pinned") if stored.get("path") == source.path else None)
         except MissingSourceError as error:
             if kept is None:
                 raise
@@ -193,12 +199,8 @@ class Job:
         if self.resumed and stored:
             change = f"the text of {source.path} is not the text that it was trained on"
             require(cache.content == stored["content"], self.resumed.refusal(change))
-        return cache, {
-            "path": source.path,
-            "extent": opened.extent,
-            "content": cache.content,
-            "cache": str(cache.folder),
-        }
+        entry = {"path": source.path, "extent": opened.extent, "content": cache.content, "cache": str(cache.folder)}
+        return cache, entry | ({"pinned": opened.pinned} if opened.pinned else {})
 
 
 def prepare(settings: Raw, monitor: Monitor) -> dict[str, Any]:

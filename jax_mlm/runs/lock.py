@@ -81,4 +81,5 @@ def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        path.unlink(missing_ok=True)
+        with suppress(Exception):  # One that is left behind only makes the next start wait.
+            path.unlink(missing_ok=True)

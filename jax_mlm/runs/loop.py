@@ -23,7 +23,8 @@ from jax_mlm.runs.metrics import Line, MetricsLog, profiled, read_metrics
 from jax_mlm.runs.parsing import Overrides, Raw, read_settings
 from jax_mlm.runs.setup import Setup
 from jax_mlm.runs.signals import exit_as_asked, stop_requests
-from jax_mlm.training.checkpoints import CheckpointWriter
+from jax_mlm.storage import explained_network_faults
+from jax_mlm.training.checkpoint_writer import CheckpointWriter
 from jax_mlm.training.devices import MEMORY_ADVICE, peak_flops
 
 EVALUATIONS = 5  # Per run, unless evaluation.every is set.
@@ -48,7 +49,7 @@ def train(
 def run_training(settings: Raw, monitor: Monitor, on_metrics: Callable[[Line], None] | None = None) -> tuple[Run, Job]:
     hosts, monitor = join_hosts(settings, monitor)
     folder = RunFolder(outline(settings).run_dir)
-    with hosts.sharing_errors(), ExitStack() as stack, _explained_memory():
+    with hosts.sharing_errors(), explained_network_faults(), ExitStack() as stack, _explained_memory():
         if hosts.leads:
             folder.check_usable()
             stack.enter_context(exclusive(folder.path, monitor.note))
@@ -59,7 +60,7 @@ def run_training(settings: Raw, monitor: Monitor, on_metrics: Callable[[Line], N
             _Loop(setup, on_metrics).run()
         else:
             monitor.note(f"{folder.path} is finished; to train on, raise train.steps.")
-    held_out = [line for line in read_metrics(folder.path) if line["split"] == "validation"]
+        held_out = [line for line in read_metrics(folder.path) if line["split"] == "validation"]
     held_out = [line for line in held_out if setup.progress.best_step in (None, line["step"])]
     return Run(str(folder.path), setup.progress.step, held_out[-1] if held_out else {}), job
 
@@ -93,9 +94,9 @@ class _Loop:
         with ExitStack() as stack:
             self.signals = stack.enter_context(stop_requests())
             if self.hosts.leads:
-                self.log = stack.enter_context(closing(MetricsLog(setup.folder.path, first)))
+                self.log = stack.enter_context(closing(MetricsLog(setup.folder.path, first, self.monitor.note)))
             self.writer = stack.enter_context(
-                closing(CheckpointWriter(setup.folder.checkpoints, self.config.checkpoint, first))
+                closing(CheckpointWriter(setup.folder.checkpoints, self.config.checkpoint))
             )
             stream = stack.enter_context(batches(range(first, setup.steps), setup.feed.batch))
             self.trace = stack.enter_context(ExitStack())
@@ -119,7 +120,7 @@ class _Loop:
         setup, config = self.setup, self.config
         if config.train.profile_steps and step + 1 == config.train.profile_steps[0] and self.hosts.leads:
             self._drain()
-            self.trace.enter_context(profiled(setup.folder.path / "tensorboard"))
+            self.trace.enter_context(profiled(setup.folder.path / "tensorboard", self.monitor.note))
         minutes = config.checkpoint.minutes
         votes = [bool(self.signals), minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes]
         batch["votes"] = np.broadcast_to(np.array(votes, np.int32), batch["index"].shape)

@@ -2,17 +2,16 @@
 
 import json
 import math
-import pathlib
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 
 from jax_mlm.runs.diagnosis import Line
-from jax_mlm.storage import Path, is_remote, write_bytes
+from jax_mlm.storage import Path, exists, is_remote, walk, write_bytes
 
 UPLOAD_SECONDS = 60.0
 
@@ -20,7 +19,7 @@ UPLOAD_SECONDS = 60.0
 def read_metrics(folder: Path) -> list[Line]:
     """A line that a kill cut short is left out."""
     path, lines = folder / "metrics.jsonl", []
-    for text in path.read_bytes().splitlines() if path.exists() else []:
+    for text in path.read_bytes().splitlines() if exists(path) else []:
         try:
             lines.append(json.loads(text))
         except ValueError:
@@ -41,11 +40,12 @@ class MetricsLog:
     A bucket has no appends, so there the files grow on the local disk and are uploaded whole.
     """
 
-    def __init__(self, folder: Path, resumed: int) -> None:
+    def __init__(self, folder: Path, resumed: int, note: Callable[[str], None]) -> None:
         from tensorboardX.event_file_writer import EventsWriter  # It imports PyTorch where that is installed.
         from tensorboardX.proto import event_pb2
 
         self._folder, self._uploaded, self._event = folder, time.monotonic(), event_pb2.Event
+        self._note = note
         self._scratch = tempfile.TemporaryDirectory() if is_remote(folder) else None
         self._local = folder if self._scratch is None else Path(self._scratch.name)
         kept = [line for line in read_metrics(folder) if resumed and line["step"] <= resumed]
@@ -68,10 +68,10 @@ class MetricsLog:
             self.upload()
 
     def upload(self) -> None:
-        self._uploaded = time.monotonic()
+        """A failure costs nothing but time, since the next upload sends the whole files again."""
         if self._scratch is not None:
-            for path in (self._local / "metrics.jsonl", *(self._local / "tensorboard").iterdir()):
-                write_bytes(self._folder / path.relative_to(self._local), path.read_bytes())
+            _upload(self._local, self._folder, self._note)
+        self._uploaded = time.monotonic()
 
     def close(self) -> None:
         self._events.close()
@@ -81,11 +81,17 @@ class MetricsLog:
 
 
 @contextmanager
-def profiled(folder: Path) -> Iterator[None]:
+def profiled(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
     """Traces the devices into `folder`, by way of the local disk because it may be in a bucket."""
     with tempfile.TemporaryDirectory() as scratch:
         with jax.profiler.trace(scratch):
             yield
-        for path in pathlib.Path(scratch).rglob("*"):
-            if path.is_file():
-                write_bytes(folder / str(path.relative_to(scratch)), path.read_bytes())
+        _upload(Path(scratch), folder, note)
+
+
+def _upload(local: Path, folder: Path, note: Callable[[str], None]) -> None:
+    try:
+        for path in walk(local):
+            write_bytes(folder / path.relative_to(local), path.read_bytes())
+    except Exception as error:  # A bucket's client raises many kinds, and no log is worth the training.
+        note(f"The logs could not be written to {folder} ({type(error).__name__}: {error}). Training goes on.")

@@ -20,12 +20,14 @@ from jax_mlm.hub.exporting import export_model
 from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
 from jax_mlm.models.config import Execution
 from jax_mlm.models.heads import ClassifierConfig
-from jax_mlm.monitor import Monitor
+from jax_mlm.models.params import Blueprint, Params
+from jax_mlm.monitor import Monitor, Silent
 from jax_mlm.runs.filling import Candidate, Filler
 from jax_mlm.runs.inference import Runner
 from jax_mlm.storage import as_path
 from jax_mlm.tokenizer import UNSPACED, Tokenizer
 from jax_mlm.training.devices import compute_dtype
+from jax_mlm.training.kernels import inference_execution
 
 CHUNK_TEXTS = 8192
 MIN_LENGTH = 8  # Room for a pair's special tokens and some text.
@@ -72,18 +74,33 @@ class Model:
     def __init__(self, pretrained: Pretrained, dtype: str) -> None:
         self._pretrained, self._dtype, self._head = pretrained, dtype, pretrained.heads.classifier
         self._vocabulary, self._encode = pretrained.tokenizer.vocabulary, pretrained.tokenizer.encode
-        execution = Execution(compute_dtype(dtype, jax.local_devices()[0]))
-        self._blueprint = blueprint_of(pretrained.config, pretrained.heads, execution)
-        self._params = jax.device_put(pretrained.params)
-        self._filler = Filler(pretrained, self._blueprint, self._params)
-        self._runner = Runner(self._blueprint, self._params, self._vocabulary.pad)
         self.tokenizer = tokenizers.Tokenizer.from_str(pretrained.tokenizer.backend.to_str())
         self.labels = self._head.labels if self._head else ()
         self.max_length, self.truncated = pretrained.max_length, 0
 
     @cached_property
     def module(self) -> Any:
-        return self._blueprint.bind(self._params)
+        return self._plain_blueprint.bind(self._params)
+
+    @cached_property
+    def _plain_blueprint(self) -> Blueprint:
+        """With no fused kernel, so that the caller can differentiate and shard it in any way."""
+        execution = Execution(compute_dtype(self._dtype, jax.local_devices()[0]))
+        return blueprint_of(self._pretrained.config, self._pretrained.heads, execution)
+
+    @cached_property
+    def _params(self) -> Params:
+        return jax.device_put(self._pretrained.params)
+
+    @cached_property
+    def _filler(self) -> Filler:
+        return Filler(self._pretrained, self._plain_blueprint, self._params)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        config, heads = self._pretrained.config, self._pretrained.heads
+        blueprint = blueprint_of(config, heads, inference_execution(config, self._dtype, Silent().note))
+        return Runner(blueprint, self._pretrained.params, self._vocabulary.pad)
 
     @cached_property
     def _generator(self) -> "Model | None":

@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_mlm.batch import AXES
 from jax_mlm.data.config import DataConfig
 from jax_mlm.data.rows import Rows
 from jax_mlm.errors import require
@@ -19,7 +21,7 @@ from jax_mlm.runs.job import Job
 from jax_mlm.runs.origin import initial_params
 from jax_mlm.runs.parsing import as_settings
 from jax_mlm.runs.validation import evaluate
-from jax_mlm.training.devices import compute_dtype
+from jax_mlm.training.kernels import inference_execution
 from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.training.step import Stepper
 
@@ -52,7 +54,7 @@ def language_metrics(
     held_out = job.corpus.validation_rows(objective.layout) if own else job.corpus.training_rows(objective.layout, 0)
     require(held_out, f"{model.name} held no text out; name some with data.validation")
     assert held_out is not None
-    execution = Execution(compute_dtype(dtype, jax.local_devices()[0]))
+    execution = inference_execution(model.config, dtype, monitor.note)
     stepper = Stepper(objective, execution, job.config.optimizer, mesh, 1)
     params = jax.device_put(initial_params(model, stepper.blueprint.shapes, Silent()), stepper.shardings.params)
     placement = BatchPlacement(mesh, mesh.size * max(BATCH_PLACES // objective.length, 1), 1)
@@ -72,18 +74,21 @@ def pseudo_perplexity(
 ) -> float:
     """exp of the mean loss of a token that is masked alone, over `positions` drawn evenly from `limit` rows."""
     blueprint, vocabulary = blueprint_of(model.config, model.heads, execution), model.tokenizer.vocabulary
-    params, batch = jax.device_put(model.params), rows.take(np.arange(min(limit, rows.per_epoch)))
+    mesh, whole, by_rows = make_mesh(MeshConfig()), PartitionSpec(), PartitionSpec(AXES)
+    params = jax.device_put(model.params, NamedSharding(mesh, whole))
+    batch = rows.take(np.arange(min(limit, rows.per_epoch)))
     ordinary = np.argwhere((batch["segments"] > 0) & ~np.isin(batch["tokens"], vocabulary.special))
     require(len(ordinary), "the text has no token that the model knows")
     chosen = np.random.RandomState(0).permutation(ordinary)[:positions]
 
     @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(whole, by_rows, by_rows, by_rows), out_specs=by_rows, check_vma=False)
     def losses(params: Params, tokens: jax.Array, segments: jax.Array, keep: jax.Array) -> jax.Array:
         module, at = blueprint.bind(params), (np.arange(len(tokens))[:, None], keep)
         hidden = module(tokens.at[at].set(vocabulary.mask), segments, keep=keep)
         return module.projection().score(module.token_head(hidden), tokens[at]).losses
 
-    size, total = max(BATCH_PLACES // batch["tokens"].shape[1], 1), 0.0
+    size, total = mesh.size * max(BATCH_PLACES // batch["tokens"].shape[1], 1), 0.0
     for first in range(0, len(chosen), size):
         monitor.progress("Masking tokens one by one", first, len(chosen))
         row, place = np.resize(chosen[first : first + size], (size, 2)).T

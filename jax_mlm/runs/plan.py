@@ -1,4 +1,4 @@
-"""Compiling the real step for a TPU slice that is not there."""
+"""`jax-mlm plan`: what a run needs, down to its real step compiled for a TPU slice that is not there."""
 
 import importlib.util
 import os
@@ -14,6 +14,7 @@ from jax_mlm.data.packing import empty_rows
 from jax_mlm.errors import require
 from jax_mlm.monitor import Hosts, Monitor
 from jax_mlm.objectives.registry import make_objective
+from jax_mlm.runs.data_plan import data_plan
 from jax_mlm.runs.job import Job, outline
 from jax_mlm.runs.parsing import Raw
 from jax_mlm.tokenizer import train_tokenizer
@@ -47,7 +48,7 @@ def target_devices(target: str) -> list[Any]:
     require(target in TARGETS, f"unknown target {target}; the known ones are {', '.join(TARGETS)}")
     require(
         importlib.util.find_spec("libtpu"),
-        "plan needs the TPU compiler, which the `tpu` extra installs; it needs no TPU",
+        "--target needs the TPU compiler, which the `tpu` extra installs; it needs no TPU",
     )
     from jax.experimental import topologies
 
@@ -80,10 +81,16 @@ def lower_step(job: Job, devices: list[Any]) -> tuple[Stepper, Any]:
     return stepper, stepper.train.trace(stepper.abstract_state, batch, 0, 0, 1)
 
 
-def plan(settings: Raw, target: str, utilisation: float, monitor: Monitor) -> dict[str, Any]:
+def plan(settings: Raw, target: str | None, utilisation: float, monitor: Monitor) -> dict[str, Any]:
+    """Without a `target`, only the data is planned."""
     require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
     require(not outline(settings).is_task, "plan is for pre-training; a task's rows depend on its examples")
-    devices, job = target_devices(target), Job(settings, Hosts(), monitor)
+    job = Job(settings, Hosts(), monitor)
+    return ({} if target is None else _on_target(job, target, utilisation)) | {"data": data_plan(job)}
+
+
+def _on_target(job: Job, target: str, utilisation: float) -> dict[str, Any]:
+    devices = target_devices(target)
     chip, train = chip_of(devices[0]), job.config.train.on(len(devices), job.config.data.length)
     assert chip is not None
     stepper, traced = lower_step(job, devices)
@@ -100,7 +107,7 @@ def plan(settings: Raw, target: str, utilisation: float, monitor: Monitor) -> di
         "hours": None if train.epochs else seconds / 3600,
         "capacity_gib": chip.memory / GIB,
     }
-    monitor.note(f"Compiling for {target}.")
+    job.monitor.note(f"Compiling for {target}.")
     try:
         compiled = traced.lower().compile()
     except jax.errors.JaxRuntimeError as error:

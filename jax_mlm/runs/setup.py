@@ -1,5 +1,8 @@
 """A job on its devices: the compiled step, the state to start from, and its feed."""
 
+from dataclasses import replace
+from typing import cast
+
 import jax
 
 from jax_mlm.errors import require
@@ -8,13 +11,24 @@ from jax_mlm.runs.feeds import feed_of
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.job import Job
 from jax_mlm.runs.origin import initial_params
+from jax_mlm.storage import Path, is_remote
+from jax_mlm.training.checkpoint_writer import clear_the_way
 from jax_mlm.training.checkpoints import Progress, read_state
-from jax_mlm.training.kernels import choose_execution
+from jax_mlm.training.kernels import ChosenKernels, choose_execution
 from jax_mlm.training.optimizers import OptimizerConfig, learning_rate
 from jax_mlm.training.sharding import make_mesh
 from jax_mlm.training.step import Stepper, TrainState
 
 USUAL = OptimizerConfig(base_rate=5e-5)  # For a model that is already trained.
+
+
+def keep_compiled_programs(folder: Path) -> None:
+    """Turns JAX's compilation cache on for an accelerator, unless the user has named a folder for it."""
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    if is_remote(jax.config.values["jax_compilation_cache_dir"] or ""):
+        # JAX would hand the address on to XLA's own caches for the GPU, which fail on anything but a local folder.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 class Setup:
@@ -25,18 +39,22 @@ class Setup:
         mesh = make_mesh(config.mesh)
         self.feed = feed_of(job, mesh)
         self.steps = self.feed.steps
-        if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
-            jax.config.update("jax_compilation_cache_dir", str(job.workshop.root / "compiled"))
-        self.execution = choose_execution(
-            config.compute, config.model, config.data.length, jax.local_devices()[0], note
-        )
+        keep_compiled_programs(job.workshop.root / "compiled")
+        compute, device = config.compute, jax.local_devices()[0]
+        begun_in_float32 = job.resumed and folder.record.get("dtype", "float32") == "float32"
+        if begun_in_float32 and (compute.dtype, device.platform) == ("auto", "cpu"):
+            compute = replace(compute, dtype="float32")  # So that it goes on bit for bit.
+        self.execution = choose_execution(compute, config.model, config.data.length, device, note)
         self.stepper = Stepper(job.objective, self.execution, config.optimizer, mesh, self.steps)
         self._describe()
         self.state, self.progress = self._resume() if job.resumed else self._begin()
         self.feed.seek(self.progress)
         job.hosts.barrier("read")
         if job.hosts.leads and self.progress.step < self.steps:
-            folder.write(config, job.tokenizer, job.record | {"steps": self.steps})
+            clear_the_way(folder.checkpoints, self.progress.step)
+            attention = cast(ChosenKernels, self.execution.attention).names()
+            used = {"steps": self.steps, "dtype": self.execution.dtype.name, "attention": attention}
+            folder.write(config, job.tokenizer, job.record | used)
         job.hosts.barrier("written")
         require(folder.is_run, f"run_dir {folder.path} is not shared by all hosts; use a bucket (gs://...)")
         job.hosts.barrier("ready")

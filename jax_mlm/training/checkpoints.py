@@ -1,9 +1,9 @@
 """Orbax checkpoints: flat dictionaries under our own names, with checksums, restorable on any mesh."""
 
-import re
-import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,15 +14,10 @@ import orbax.checkpoint as ocp
 from jax_mlm.errors import InputError, TrainingError, require, require_at_least
 from jax_mlm.models.params import Params
 from jax_mlm.monitor import Hosts
-from jax_mlm.storage import Path, read_json
+from jax_mlm.storage import Path, is_remote, read_json, walk
 from jax_mlm.training.step import TrainState
 
-# Orbax shares out the writing of a replicated array, and compiles a program for each shape on each device to do so.
-SMALLEST_SLICE = 8 << 20
-_PASSING_FAULT = re.compile(
-    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
-    r"|(\w*Connect\w*|Timeout|Permission|Memory|Http)Error)\b"
-)
+COMMIT_FILE = "commit_success.txt"  # A bucket has no renames, so Orbax writes this last.
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,7 @@ class Progress:
     best_score: list[float] | None = None
 
 
-def _named(optimizer: Any) -> Params:
+def named_state(optimizer: Any) -> Params:
     """Optax's state as "mu.embeddings.tokens" and so on, without the positions in its chain."""
     return {
         ".".join(
@@ -73,13 +68,29 @@ def _checksum(x: Any) -> Any:
 
 
 @jax.jit
-def _inspect(items: dict[str, Params]) -> tuple[Any, jax.Array]:
+def inspect_arrays(items: dict[str, Params]) -> tuple[Any, jax.Array]:
+    """Each array's checksum, and whether all are finite."""
     return jax.tree.map(_checksum, items), jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(items)]).all()
+
+
+def step_folders(folder: Path) -> dict[str, bool]:
+    """The name of each step's folder, and whether its writing was finished.
+
+    Orbax's own listing takes a folder that it fails to look at for one that is not there. This one raises the fault.
+    """
+    if is_remote(folder):
+        files = {path.relative_to(folder).parts for path in walk(folder)}
+        return {name: (name, COMMIT_FILE) in files for name, *_ in files if name.isdecimal()}
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return {}
+    return {name: name.isdecimal() for name in names if name.partition(".orbax-checkpoint-tmp")[0].isdecimal()}
 
 
 def saved_steps(folder: Path) -> list[int]:
     """Steps whose writing was finished, newest first."""
-    return sorted(ocp.utils.checkpoint_steps(folder), reverse=True) if folder.exists() else []
+    return sorted((int(name) for name, finished in step_folders(folder).items() if finished), reverse=True)
 
 
 def _restore(path: Path, targets: dict[str, Params | None]) -> tuple[dict[str, Params], dict[str, Any]]:
@@ -93,6 +104,42 @@ def _restore(path: Path, targets: dict[str, Params | None]) -> tuple[dict[str, P
     return items, record
 
 
+def proven_damage(path: Path) -> str | None:
+    """What is wrong with the checkpoint at `path`, or None if it is whole.
+
+    An error from reading it in place proves nothing, since the network or the device may be at fault. So all of its
+    files are copied here first, and only what the copy holds counts as proof.
+    """
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            for file in walk(path):
+                copy = Path(scratch) / file.relative_to(path)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(file.read_bytes())
+            return _damage_of_copy(Path(scratch))
+    except Exception as error:
+        raise TrainingError(
+            f"{path} could not be read ({_one_line(error)}). Nothing was deleted; try again with the same command"
+        ) from error
+
+
+def _damage_of_copy(path: Path) -> str | None:
+    """A lack of memory or of file handles is raised, because it says nothing about the files."""
+    try:
+        items, record = _restore(path, dict.fromkeys(TrainState._fields))
+        return None if jax.tree.map(_checksum, items) == record["checksums"] else "its checksums do not match"
+    except FileNotFoundError:
+        return "a file is missing"
+    except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
+        if isinstance(error, MemoryError | OSError) or "RESOURCE_EXHAUSTED" in str(error).replace(str(path), ""):
+            raise
+        return "its files are incomplete or malformed"
+
+
+def _one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
 def _read(
     folder: Path, only: int | None, targets: dict[str, Params | None], hosts: Hosts, note: Callable[[str], None]
 ) -> tuple[dict[str, Params], Progress]:
@@ -103,17 +150,20 @@ def _read(
     for step in steps if only is None else [only]:
         try:
             (items, record), fault = _restore(folder / str(step), targets), ""
-        except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
-            chain = "".join(traceback.format_exception(error))
-            if _PASSING_FAULT.search(chain):  # No proof of damage, so nothing may be given up.
-                raise TrainingError(f"Step {step} of {folder} could not be read; try again.\n{chain[-400:]}") from error
-            fault = f"{type(error).__name__} on reading it"
+        except Exception as error:  # Whatever it is, `proven_damage` decides what it means.
+            fault = _one_line(error)
         if not (fault := max(hosts.barrier("restore", fault))):
             on_host = None in targets.values()
-            sums = jax.device_get(jax.tree.map(_checksum, items) if on_host else _inspect(items)[0])
+            sums = jax.device_get(jax.tree.map(_checksum, items) if on_host else inspect_arrays(items)[0])
             if all(sums[item] == record["checksums"][item] for item in items):
                 return items, Progress(**record["progress"])
-        note(f"The checkpoint of step {step} is damaged ({fault or 'its checksums do not match'}).")
+        damage = proven_damage(folder / str(step)) if hosts.leads else None
+        if not (damage := max(hosts.barrier("damage", damage or ""))):
+            raise TrainingError(
+                f"The checkpoint of step {step} in {folder} is whole, but reading it failed "
+                f"({fault or 'the arrays changed on their way'}). Nothing was deleted; try again with the same command"
+            )
+        note(f"The checkpoint of step {step} is damaged: {damage}.")
     raise InputError(f"{folder} has no whole checkpoint; to start again, use another run_dir")
 
 
@@ -132,68 +182,8 @@ def read_state(
     folder: Path, step: int | None, like: TrainState, hosts: Hosts, note: Callable[[str], None]
 ) -> tuple[TrainState, Progress]:
     """The state in the shapes and shardings of `like`."""
-    optimizer = _named(like.optimizer)
+    optimizer = named_state(like.optimizer)
     targets: dict[str, Params | None] = {"params": like.params, "optimizer": optimizer}
     items, progress = _read(folder, step, targets, hosts, note)
     leaves = [items["optimizer"][name] for name in optimizer]
     return TrainState(items["params"], jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)), progress
-
-
-@dataclass
-class _Retention:
-    """Orbax's preservation policy: the newest steps, the multiples of `keep_every`, and the best."""
-
-    config: CheckpointConfig
-    best: int | None = None
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps, every = [checkpoint.step for checkpoint in checkpoints], self.config.keep_every
-        kept = {*sorted(steps)[-self.config.keep :], self.best}
-        return [step in kept or bool(every and step % every == 0) for step in steps]
-
-
-class CheckpointWriter:
-    """Saves in the background. Steps after `resumed` were found damaged, and make way."""
-
-    def __init__(self, folder: Path, config: CheckpointConfig, resumed: int) -> None:
-        self.folder, self._retention = folder, _Retention(config)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self._retention, cleanup_tmp_directories=True, lightweight_initialize=True
-        )
-        arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=SMALLEST_SLICE)
-        types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
-        handlers = {item: ocp.PyTreeCheckpointHandler(type_handler_registry=types) for item in TrainState._fields}
-        registry = ocp.handlers.create_default_handler_registry(**handlers, progress=ocp.JsonCheckpointHandler())
-        self._manager = ocp.CheckpointManager(folder, options=options, handler_registry=registry)
-        for step in self._manager.all_steps():
-            if step > resumed:
-                self._manager.delete(step)
-
-    def save(self, state: TrainState, progress: Progress) -> None:
-        items = {"params": state.params, "optimizer": _named(state.optimizer)}
-        checksums, finite = jax.device_get(_inspect(items))
-        if not finite:
-            raise TrainingError(
-                f"The state at step {progress.step} is not finite and was not saved: lower optimizer.learning_rate"
-            )
-        self._retention.best = progress.best_step
-        record = {"progress": asdict(progress), "checksums": jax.tree.map(int, checksums)}
-        args = {item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items()}
-        self._guarded(
-            lambda: self._manager.save(
-                progress.step, args=ocp.args.Composite(progress=ocp.args.JsonSave(record), **args), force=True
-            )
-        )
-
-    def close(self) -> None:
-        """Waits for the last save."""
-        self._guarded(self._manager.close)
-
-    def _guarded(self, action: Callable[[], Any]) -> None:
-        try:
-            action()
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            raise TrainingError(
-                f"A checkpoint could not be written to {self.folder} ({str(error).strip()[:300]}). Earlier ones "
-                "are whole: free some space or lower checkpoint.keep, and run the same command again"
-            ) from error

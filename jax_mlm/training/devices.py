@@ -2,12 +2,17 @@
 
 import time
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jax_mlm.models.products import matmul
+
 SCAN_FROM_LAYERS = 8
+CPU_INFO = Path("/proc/cpuinfo")
 MEMORY_ADVICE = (
     "These keep the result and need less: a lower train.device_tokens or higher train.microbatches, "
     "compute.remat=true, and (for the optimizer's state) a higher mesh.fsdp. After those, lower data.length."
@@ -22,10 +27,16 @@ class Chip(NamedTuple):
 GIB = 1 << 30
 # By a part of `device_kind`; the first match holds.
 CHIPS = {
+    "TPU v4 lite": Chip(137e12, 8 * GIB),
     "TPU v4": Chip(275e12, 32 * GIB),
     "TPU v5 lite": Chip(197e12, 16 * GIB),
+    "TPU v5e": Chip(197e12, 16 * GIB),
     "TPU v5": Chip(459e12, 95 * GIB),
     "TPU v6 lite": Chip(918e12, 32 * GIB),
+    "TPU v6e": Chip(918e12, 32 * GIB),
+    "TPU7x": Chip(1153e12, 96 * GIB),  # JAX shows each of the chip's two halves as a device.
+    "H200 NVL": Chip(835e12, 141 * GIB),
+    "H200": Chip(989e12, 141 * GIB),
     "H100 PCIe": Chip(756e12, 80 * GIB),
     "H100 NVL": Chip(835e12, 94 * GIB),
     "H100": Chip(989e12, 80 * GIB),
@@ -36,7 +47,7 @@ CHIPS = {
 @dataclass(frozen=True)
 class ComputeConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    attention: Literal["auto", "xla"] = "auto"
+    attention: Literal["auto", "xla", "splash", "pallas", "cudnn"] = "auto"
     remat: bool = False
     scan: bool | None = None
 
@@ -45,12 +56,23 @@ def chip_of(device: Any) -> Chip | None:
     return next((chip for name, chip in CHIPS.items() if name in device.device_kind), None)
 
 
+def before_ampere(device: Any) -> bool:
+    """Whether this is a GPU such as the T4 or V100, which has neither bfloat16 nor Triton."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return device.platform == "gpu" and major.isdigit() and int(major) < 8
+
+
+@cache
+def cpu_has_bfloat16() -> bool:
+    """Whether Linux reports x86's bfloat16 products, as it does from Zen 4 and Sapphire Rapids on."""
+    return CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text().split()
+
+
 def compute_dtype(name: str, device: Any) -> Any:
-    """For "auto", bfloat16 where the hardware has it. Before Ampere (a T4, a V100) it is emulated, slowly."""
+    """For "auto", bfloat16 where the hardware has it. Elsewhere it is emulated, slowly."""
     if name != "auto":
         return jnp.dtype(name)
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    native = device.platform == "tpu" or (device.platform == "gpu" and not (major.isdigit() and int(major) < 8))
+    native = cpu_has_bfloat16() if device.platform == "cpu" else not before_ampere(device)
     return jnp.dtype("bfloat16" if native else "float32")
 
 
@@ -59,7 +81,8 @@ def peak_flops(device: Any, dtype: Any) -> float:
     if chip := chip_of(device):
         return chip.flops
     size = 1024 if device.platform == "cpu" else 8192
-    matrix, square = jax.device_put(jnp.ones((size, size), dtype), device), jax.jit(lambda x: x @ x)
+    matrix = jax.device_put(jnp.ones((size, size), dtype), device)
+    square = jax.jit(lambda x: matmul("ij,jk->ik", x, x))
     times = []
     for _ in range(6):
         start = time.perf_counter()

@@ -69,9 +69,17 @@ def cluster_in_sight() -> bool:
     platforms = os.environ.get("JAX_PLATFORMS")
     if (platforms and "tpu" not in platforms) or os.environ.get("TPU_WORKER_HOSTNAMES") == "localhost":
         return False
+    return tpu_chips() > 0
+
+
+def tpu_chips() -> int:
     from jax._src import hardware_utils  # It reads the PCI bus; JAX has no public way short of starting.
 
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0]
+
+
+def nvidia_gpus() -> int:
+    return len(glob.glob("/dev/nvidia[0-9]*"))
 
 
 def join(config: DistributedConfig) -> Hosts:
@@ -99,7 +107,7 @@ def _join_detected() -> None:
         os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
     )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = len(visible.split(",")) if visible else len(glob.glob("/dev/nvidia[0-9]*"))
+    gpus = len(visible.split(",")) if visible else nvidia_gpus()
     own = list(range(gpus)) if gpus and (alone or gpus == 1) else None
     try:
         jax.distributed.initialize(local_device_ids=own)

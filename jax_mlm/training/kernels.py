@@ -1,11 +1,11 @@
 """Fused attention kernels behind the models' one attention function, and the choice among them.
 
-Neither kernel has run on its hardware here. Splash is tested in interpret mode and compiled for TPUs; the
-cuDNN call is tested with XLA standing in. That is why each is checked on the device before it is used.
+No kernel has run on its hardware yet. Splash and the Pallas kernel are tested in interpret mode and compiled for their
+devices, and the cuDNN call is tested with XLA standing in. So each is checked and timed on the device before use.
 """
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,12 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jax_mlm.models.attention import Attend, Pattern, xla_attention
+from jax_mlm.errors import require
+from jax_mlm.models.attention import Attend, Pattern, forward_attention, xla_attention
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.positions import rotate, rotate_by_product
-from jax_mlm.training.devices import SCAN_FROM_LAYERS, ComputeConfig, compute_dtype
+from jax_mlm.training.devices import SCAN_FROM_LAYERS, ComputeConfig, before_ampere, compute_dtype
+from jax_mlm.training.trials import kernel_fault, kernel_seconds
 
-TOLERANCE = 0.03  # Relative, in bfloat16, which itself costs about 0.005.
+# A kernel displaces one that is listed before it only if it needs at most this share of the time. Without a margin,
+# noise could change the choice, and with it the rounding, each time that a run resumes.
+MARGIN = 0.9
+CUDNN_LIMIT = 4096  # The most queries in one call. cuDNN keeps no scores, but its mask grows with their number.
+INFERENCE_LENGTH = 512  # Inference runs at many lengths. Its kernels are tried at this one.
 
 
 def splash_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, interpret: bool = False) -> jax.Array:
@@ -50,69 +56,142 @@ def cudnn_attention(
         mask = block.visible()[:, None]
         return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=1.0, implementation=implementation)
 
-    return xla_attention(q, k, v, pattern, dense)
+    return xla_attention(q, k, v, pattern, dense, CUDNN_LIMIT)
 
 
-KERNELS: dict[str, tuple[str, Attend]] = {"tpu": ("Splash", splash_attention), "gpu": ("cuDNN", cudnn_attention)}
+def pallas_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, interpret: bool = False) -> jax.Array:
+    """GPU. It skips the blocks that windows and packed documents hide."""
+    from jax_mlm.training.flash import flash_attention  # Pallas takes half a second to import.
+
+    return flash_attention(q, k, v, pattern, interpret)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An attention back end and its limits.
+
+    Attributes:
+        multiple: what the length of its rows must be a multiple of. None if it takes any queries and keys.
+        float32: whether it also runs in float32.
+    """
+
+    name: str
+    attend: Attend
+    multiple: int | None = None
+    float32: bool = True
+
+    def fits(self, queries: int, keys: int, pattern: Pattern) -> bool:
+        return not self.multiple or (pattern.query_index is None and queries == keys and keys % self.multiple == 0)
+
+
+XLA = Kernel("XLA", xla_attention)
+# Each platform's fused kernels, in the order of preference.
+KERNELS = {
+    "tpu": [Kernel("Splash", splash_attention, 128, float32=False)],
+    "gpu": [Kernel("Pallas", pallas_attention), Kernel("cuDNN", cudnn_attention, 2, float32=False)],
+}
+
+
+@dataclass(frozen=True, eq=False)
+class ChosenKernels:
+    """The attention function that sends each kind of layer to its kernel, and shapes that do not fit it to XLA."""
+
+    by_reach: dict[int | None, Kernel]
+
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+        kernel = self.by_reach.get(pattern.reach, XLA)
+        return (kernel if kernel.fits(q.shape[1], k.shape[1], pattern) else XLA).attend(q, k, v, pattern)
+
+    def names(self) -> dict[str, str]:
+        return {layer_kind(reach): kernel.name for reach, kernel in self.by_reach.items()}
+
+
+def layer_kind(reach: int | None) -> str:
+    return "Global attention" if reach is None else f"Attention in a window of {2 * reach}"
 
 
 def choose_execution(
-    config: ComputeConfig, model: ModelConfig, length: int, device: Any, note: Callable[[str], None], check: bool = True
+    config: ComputeConfig,
+    model: ModelConfig,
+    length: int,
+    device: Any,
+    note: Callable[[str], None],
+    check: bool = True,
+    *,
+    training: bool = True,
 ) -> Execution:
-    """Picks a kernel for each kind of layer, the same on all hosts. `check=False` is for absent devices."""
+    """Picks the fastest right kernel for each kind of layer, and says why.
+
+    Args:
+        check: False is for absent devices, which get the first kernel that applies, untried.
+        training: whether gradients and dropout matter. In training, all hosts make one choice together.
+    """
     dtype, chosen = compute_dtype(config.dtype, device), {}
+    candidates, obstacles = _candidates(config, model, length, device, dtype, training)
     for reach in dict.fromkeys(map(model.reach, range(model.layers))):
-        obstacle = _obstacle(config, model, length, device.platform, dtype)
-        if obstacle is None and check:
-            obstacle = kernel_fault(KERNELS[device.platform][1], model, length, reach, dtype)
-            if multihost_utils.process_allgather(np.array(obstacle is not None)).any():
-                obstacle = f"{KERNELS[device.platform][0]} failed its check: {obstacle or 'on another host'}"
-        if obstacle is None:
-            chosen[reach] = KERNELS[device.platform][1]
-        kind = "Global attention" if reach is None else f"Attention in a window of {2 * reach}"
-        note(f"{kind}: {f'XLA ({obstacle})' if obstacle else KERNELS[device.platform][0]}.")
-
-    def attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
-        whole_rows = pattern.query_index is None and q.shape[1] == k.shape[1] == length
-        return (chosen.get(pattern.reach, xla_attention) if whole_rows else xla_attention)(q, k, v, pattern)
-
+        chosen[reach], findings = candidates[0], list[str]()
+        if check and candidates != [XLA]:
+            chosen[reach], findings = _fastest(candidates, model, length, reach, dtype, training)
+        reasons = "; ".join(findings + obstacles)
+        note(f"{layer_kind(reach)}: {chosen[reach].name}{reasons and f' ({reasons})'}.")
     # On a CPU a loop's copies cost more than the compilation that it saves.
     deep = model.layers >= SCAN_FROM_LAYERS and device.platform != "cpu"
     rotation = rotate_by_product if device.platform == "tpu" else rotate
-    return Execution(dtype, attention, config.remat, deep if config.scan is None else config.scan, rotation)
+    return Execution(dtype, ChosenKernels(chosen), config.remat, deep if config.scan is None else config.scan, rotation)
 
 
-def _obstacle(config: ComputeConfig, model: ModelConfig, length: int, platform: str, dtype: Any) -> str | None:
+def inference_execution(model: ModelConfig, dtype: str, note: Callable[[str], None]) -> Execution:
+    """`choose_execution` for a model that only runs forwards, on this host's devices."""
+    config, device = ComputeConfig(dtype), jax.local_devices()[0]  # type: ignore[arg-type]
+    if device.platform not in KERNELS:
+        return Execution(compute_dtype(dtype, device), forward_attention)
+    return choose_execution(config, model, INFERENCE_LENGTH, device, note, training=False)
+
+
+def obstacle(kernel: Kernel, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool) -> str | None:
+    """Why a fused kernel cannot serve this model on this device, if it cannot."""
     obstacles = {
-        "compute.attention=xla": config.attention == "xla",
-        f"there is no fused kernel for a {platform.upper()}": platform not in KERNELS,
-        "the fused kernel has no attention dropout": model.attention_dropout > 0,
-        "the fused kernel has no learned bias": model.positions == "relative",
-        "the fused kernel needs bfloat16": dtype != jnp.bfloat16,
-        "Splash needs a length that is a multiple of 128": platform == "tpu" and length % 128,
+        "needs a GPU from Ampere on": before_ampere(device),
+        "has no attention dropout": training and model.attention_dropout > 0,
+        "has no learned bias": model.positions == "relative",
+        "needs bfloat16": dtype != jnp.bfloat16 and not kernel.float32,
+        f"needs a length that is a multiple of {kernel.multiple}": length % (kernel.multiple or 1),
     }
-    return next((reason for reason, holds in obstacles.items() if holds), None)
+    return next((f"{kernel.name} {reason}" for reason, holds in obstacles.items() if holds), None)
 
 
-def kernel_fault(
-    kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any, reference: Attend = xla_attention
-) -> str | None:
-    """Runs `kernel` beside a float32 `reference` on packed, padded rows; says what is wrong, if anything."""
-    q, k, v, cotangent = np.random.default_rng(0).normal(size=(4, 2, length, model.heads, model.head_width))
-    inputs = [jnp.asarray(x, dtype) for x in (q * model.head_width**-0.5, k, v, cotangent)]
-    segments = np.ones((2, length), np.int32)
-    segments[1, length // 3 :], segments[1, -5:] = 2, 0
+def _candidates(
+    config: ComputeConfig, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool
+) -> tuple[list[Kernel], list[str]]:
+    """The kernels to choose among, in the order of preference, and why the platform's others are not among them."""
+    fused, platform = KERNELS.get(device.platform, []), device.platform.upper()
+    obstacles = {kernel: obstacle(kernel, model, length, device, dtype, training) for kernel in fused}
+    usable = [kernel for kernel in fused if obstacles[kernel] is None] + [XLA]
+    reasons = list(filter(None, obstacles.values())) if fused else [f"there is no fused kernel for a {platform}"]
+    if config.attention == "auto":
+        return usable, reasons
+    named, setting = [k for k in usable if k.name.lower() == config.attention], f"compute.attention={config.attention}"
+    require(named, f"{setting} cannot run here: {'; '.join(reasons) or f'it is not a kernel for a {platform}'}")
+    return named, [setting]
 
-    def run(attend: Attend, dtype: Any, segments: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-        *qkv, cotangent = (x.astype(dtype) for x in inputs)
-        pattern = Pattern(segments, segments, reach=reach, causal=model.causal)
-        out, backward = jax.vjp(lambda q, k, v: attend(q, k, v, pattern), *qkv)
-        return [x.astype(jnp.float32) for x in (out, *backward(cotangent))]
 
-    try:
-        found = jax.device_get(jax.jit(partial(run, kernel, dtype))(segments, *inputs))
-    except Exception as error:  # Whatever a kernel's compiler raises, XLA can still do the work.
-        return f"{type(error).__name__}: {str(error).strip()[:200]}"
-    expected = jax.device_get(jax.jit(partial(run, reference, jnp.float32))(segments, *inputs))
-    worst = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)])
-    return None if worst <= TOLERANCE else f"it is {worst:.1%} off the reference"
+def _fastest(
+    candidates: list[Kernel], model: ModelConfig, length: int, reach: int | None, dtype: Any, training: bool
+) -> tuple[Kernel, list[str]]:
+    """The kernel to use, and what each trial found. XLA is the reference, and serves if no other kernel is right."""
+
+    def worst_of_hosts(value: float) -> float:
+        return float(multihost_utils.process_allgather(np.float32(value)).max()) if training else value
+
+    best, best_seconds, findings = XLA, np.inf, []
+    for kernel in candidates:
+        trial = (kernel.attend, model, length, reach, dtype)
+        fault = None if kernel is XLA else kernel_fault(*trial, gradients=training)
+        if worst_of_hosts(fault is not None):
+            findings.append(f"{kernel.name} failed its check: {fault or 'on another host'}")
+            continue
+        seconds = worst_of_hosts(kernel_seconds(*trial, gradients=training))
+        findings.append(f"{kernel.name} {f'took {1e3 * seconds:.2f} ms' if seconds < np.inf else 'ran out of memory'}")
+        if seconds < MARGIN * best_seconds:
+            best, best_seconds = kernel, seconds
+    return best, findings

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from jax_mlm.models.params import Params
+from jax_mlm.models.products import matmul
 
 MOMENTUM = 0.95
 UPDATE_RMS = 0.4  # Twice what Adam's updates usually have, so that one learning rate suits both.
@@ -28,8 +29,8 @@ def orthogonalised(matrices: jax.Array, dtype: Any) -> jax.Array:
     a, b, c = COEFFICIENTS
 
     def improve(_: Any, x: jax.Array) -> jax.Array:
-        gram = x @ x.mT
-        return a * x + (b * gram + c * gram @ gram) @ x
+        gram = matmul("nik,njk->nij", x, x)
+        return a * x + matmul("nik,nkj->nij", b * gram + matmul("nik,nkj->nij", c * gram, gram), x)
 
     scaled = matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-8)
     return jax.lax.fori_loop(0, ITERATIONS, improve, scaled.astype(dtype)).astype(matrices.dtype)

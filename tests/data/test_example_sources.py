@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -172,3 +173,38 @@ def test_a_folder_with_several_splits_is_not_trained_on_whole(tmp_path, names):
 )
 def test_a_tagger_reads_words_or_sentences_without_tags(tmp_path, name, text, expected):
     assert list(input_chunks(Source(str(written(tmp_path, name, text))), Silent(), "words")) == [expected]
+
+
+def test_tfds_serves_classifiers_and_taggers_with_its_label_names(tmp_path, monkeypatch):
+    import tensorflow_datasets as tfds
+
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    rows = {"train": ("The café cat", "pet"), "validation": ("The old owl", "wild"), "test": ("No label here", -1)}
+
+    class Animals(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            kinds = tfds.features
+            features = {"idx": np.int32, "sentence": kinds.Text(), "label": kinds.ClassLabel(names=["pet", "wild"])}
+            features |= {"tokens": kinds.Sequence(kinds.Text()), "ner": kinds.Sequence(kinds.ClassLabel(names="OB"))}
+            return tfds.core.DatasetInfo(builder=self, features=kinds.FeaturesDict(features))
+
+        def _split_generators(self, manager):
+            return {split: self._generate_examples(*row) for split, row in rows.items()}
+
+        def _generate_examples(self, text, label):
+            yield 0, {"idx": 0, "sentence": text, "label": label, "tokens": text.split(), "ner": [0, 0, 1]}
+
+    builder = Animals(data_dir=tmp_path, file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+
+    def read(kind, splits, suffix=""):
+        [part] = open_examples(Source(f"tfds:{builder.data_dir}{suffix}"), kind, splits).parts
+        return [tuple(map(list, example)) for example in part.read(Tally())]
+
+    assert read("classify", ("train",)) == [(["The café cat"], ["pet"])]
+    assert read("classify", ("dev", "validation", "test")) == [(["The old owl"], ["wild"])]
+    assert read("tag", ("train",), "@validation") == [(["The", "old", "owl"], ["O", "O", "B"])]
+    with pytest.raises(InputError, match="record 1: 'label' must hold one label"):
+        read("classify", ("train",), "@test")

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from helpers import assert_close
-from jax_mlm.models.attention import Pattern, dense_attention, dropout, xla_attention
+from jax_mlm.models.attention import Pattern, dense_attention, dropout, forward_attention, xla_attention
 from jax_mlm.models.positions import relative_bias, rotary_angles, rotate, rotate_by_product
-from jax_mlm.training.kernels import cudnn_attention, splash_attention
+from jax_mlm.training.kernels import cudnn_attention, pallas_attention, splash_attention
 
 BACKENDS = {
     "xla": xla_attention,
+    "xla for inference": forward_attention,
+    "pallas": partial(pallas_attention, interpret=True),
     "splash": partial(splash_attention, interpret=True),
     "cudnn's call, on xla": partial(cudnn_attention, implementation="xla"),
 }
@@ -46,7 +48,7 @@ def test_dense_attention_matches_a_loop():
 @pytest.mark.parametrize(("reach", "causal"), [(None, False), (64, False), (None, True), (5, True)])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_back_ends_match_dense_attention(backend, reach, causal, monkeypatch):
-    monkeypatch.setattr("jax_mlm.models.attention.FUSED_LIMIT", 512 if causal else 600)
+    monkeypatch.setattr("jax_mlm.training.kernels.CUDNN_LIMIT", 512 if causal else 600)
     q, k, v, segments = inputs(384, 64) if backend == "splash" else inputs(600)
     pattern = Pattern(segments, segments, reach=reach, causal=causal)
     assert_close(
@@ -54,11 +56,12 @@ def test_back_ends_match_dense_attention(backend, reach, causal, monkeypatch):
     )
 
 
-def test_blocks_keep_the_relative_bias():
+@pytest.mark.parametrize("attend", [xla_attention, forward_attention])
+def test_blocks_keep_the_relative_bias(attend):
     q, k, v, segments = inputs(600)
     bias = partial(relative_bias, jnp.asarray(q[0, :32, :, 0]), max_distance=128, causal=False)
     pattern = Pattern(segments, segments, bias=bias)
-    assert_close(with_gradients(xla_attention, q, k, v, pattern), with_gradients(dense_attention, q, k, v, pattern))
+    assert_close(with_gradients(attend, q, k, v, pattern), with_gradients(dense_attention, q, k, v, pattern))
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "dense"])

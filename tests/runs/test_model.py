@@ -12,8 +12,10 @@ from jax_mlm.cli.main import main
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.hub.pretrained import Pooling
 from jax_mlm.monitor import Silent
+from jax_mlm.runs.inference import Runner
 from jax_mlm.runs.loading import read_model
 from jax_mlm.storage import as_path
+from jax_mlm.training import kernels
 
 
 @pytest.fixture(scope="module")
@@ -90,3 +92,44 @@ def test_continuing_keeps_the_length_limit_and_the_pooling(finished, corpus, tmp
     model = load(train("modern_tiny", settings(corpus, tmp_path / "run", **changes)))
     assert model.max_length == 100
     assert_close(model.embed(["The cat"]), load(tmp_path / "source").embed(["The cat"]))
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Each inference call's shape of tokens, and the devices that hold its result."""
+    seen, results = [], Runner._results
+
+    def watched(*args):
+        for batch, result in results(*args):
+            seen.append((batch["tokens"].shape, len(result) // len(result.addressable_data(0))))
+            yield batch, result
+
+    monkeypatch.setattr(Runner, "_results", watched)
+    return seen
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
+def test_every_device_takes_a_share_and_the_vectors_are_the_plain_modules(finished, batches, dtype, tolerance):
+    texts, plain = sentences(60), load(finished)
+    vectors = load(finished, dtype=dtype).embed(texts)
+    assert {devices for _, devices in batches} == {8}
+    ids = np.array(plain.tokenizer.encode(texts[-1]).ids)
+    assert_close(vectors[-1], plain.module(ids[None])[0].mean(0), tolerance)
+
+
+def test_one_short_query_runs_in_one_short_row_a_device(finished, batches):
+    load(finished).embed("The cat purrs.")
+    assert batches == [((8, 16), 8)]
+
+
+def test_inference_uses_a_fused_kernel_that_passes_its_trial(finished, monkeypatch):
+    expected, shapes = load(finished).embed(sentences(3)), []
+
+    def fused(q, k, v, pattern):
+        shapes.append(q.shape)
+        return kernels.pallas_attention(q, k, v, pattern, interpret=True)
+
+    monkeypatch.setitem(kernels.KERNELS, "cpu", [kernels.Kernel("Pallas", fused)])
+    monkeypatch.setattr(kernels, "kernel_seconds", lambda *args, **kwargs: 1.0)
+    assert_close(load(finished).embed(sentences(3)), expected)
+    assert shapes[-1] == (1, 64, 2, 8)

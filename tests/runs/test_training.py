@@ -3,15 +3,19 @@ import re
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
 from helpers import assert_close, assert_same_weights, logged, sentences, settings, weights
 from jax_mlm import InputError, load, train
 from jax_mlm.errors import TrainingError
-from jax_mlm.runs import lock
+from jax_mlm.runs import lock, metrics, setup
 from jax_mlm.storage import as_path
+from jax_mlm.training import checkpoints
+from jax_mlm.training.checkpoint_writer import clear_the_way
 
 
 def stop_after(step):
@@ -151,6 +155,79 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_last_whole_one(damage, cop
     assert "step 10 is damaged" in capsys.readouterr().err
     assert_same_weights(run, finished)
     assert logged(run) == logged(finished)
+
+
+@pytest.mark.parametrize("name", ["ABORTED", "UNAVAILABLE", "RESOURCE_EXHAUSTED"])
+def test_a_runs_name_does_not_decide_what_counts_as_damage(name, copy, finished, capsys):
+    run = copy.rename(copy.with_name(name))
+    for path in (run / "checkpoints/10/params").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:40])
+    assert_close(weights(run), weights(finished, 8), 0)
+    assert "step 10 is damaged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", [OSError("Forbidden"), FileNotFoundError("gone"), ValueError("DATA_LOSS"), "bit"])
+def test_a_read_that_fails_once_is_no_proof_of_damage(fault, copy, corpus, monkeypatch):
+    restore, faults = checkpoints._restore, [fault]
+
+    def unreliable(path, targets):
+        items, record = restore(path, targets)
+        if faults == ["bit"] and faults.pop():
+            items["params"]["token_head.bias"] += 1
+        elif faults:
+            raise faults.pop()
+        return items, record
+
+    monkeypatch.setattr(checkpoints, "_restore", unreliable)
+    with pytest.raises(TrainingError, match=r"step 10 .* is whole, but reading it failed"):
+        train(None, settings(corpus, copy, train__steps=12))
+    assert sorted(os.listdir(copy / "checkpoints")) == ["10", "4", "8"]
+
+
+def test_only_unfinished_and_damaged_steps_are_cleared_away(copy):
+    folder = as_path(copy / "checkpoints")
+    (folder / "12.orbax-checkpoint-tmp").mkdir()
+    (folder / "notes.txt").touch()
+    (folder / "10/progress/metadata").write_text("{")
+    clear_the_way(folder, 8)
+    with pytest.raises(TrainingError, match="whole checkpoint of the later step 8"):
+        clear_the_way(folder, 4)
+    assert sorted(os.listdir(folder)) == ["4", "8", "notes.txt"]
+
+
+def test_a_failed_upload_of_the_logs_is_a_note_and_the_next_makes_up_for_it(corpus, tmp_path, monkeypatch, capsys):
+    write, run = metrics.write_bytes, tmp_path / "run"
+
+    def fails_until_the_last_save(path, data):
+        if path.is_relative_to(run) and not (run / "checkpoints/10").exists():
+            raise ConnectionError("the bucket is away")
+        write(path, data)
+
+    monkeypatch.setattr(metrics, "is_remote", lambda path: True)
+    monkeypatch.setattr(metrics, "UPLOAD_SECONDS", 0)
+    monkeypatch.setattr(metrics, "write_bytes", fails_until_the_last_save)
+    train(None, settings(corpus, run))
+    assert "the bucket is away" in capsys.readouterr().err and logged(run, name="step") == list(range(1, 11))
+    assert sorted(os.listdir(run / "checkpoints")) == ["10", "4", "8"]
+
+
+@pytest.mark.parametrize(("folder", "remote"), [("gs://bucket/compiled", True), ("/disk/compiled", False)])
+def test_xlas_own_caches_are_not_sent_to_a_bucket(folder, remote, monkeypatch):
+    config = {"jax_compilation_cache_dir": None}
+    fake = SimpleNamespace(values=config, update=config.__setitem__)
+    monkeypatch.setattr(setup, "jax", SimpleNamespace(config=fake, default_backend=lambda: "gpu"))
+    setup.keep_compiled_programs(folder)
+    assert config.pop("jax_compilation_cache_dir") == folder and config.keys() <= jax.config.values.keys()
+    assert config == ({"jax_persistent_cache_enable_xla_caches": "none"} if remote else {})
+
+
+def test_a_cpu_with_bfloat16_uses_it_but_not_for_a_run_begun_in_float32(copy, finished, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("jax_mlm.training.devices.cpu_has_bfloat16", lambda: True)
+    shutil.rmtree(copy / "checkpoints/10")
+    assert_same_weights(train(None, settings(corpus, copy, compute__dtype="auto")), finished)
+    narrow = train(None, settings(corpus, tmp_path / "new", compute__dtype="auto"))
+    assert logged(narrow) != logged(finished)
+    assert_close(logged(narrow), logged(finished), 0.01)
 
 
 def test_a_series_of_non_finite_steps_stops_the_run_and_is_not_saved(corpus, tmp_path):

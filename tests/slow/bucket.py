@@ -23,7 +23,8 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         url, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with self.server.lock:
-            status, content, headers = self.route(url.path, dict(parse_qsl(url.query)), body)
+            request = url.path, dict(parse_qsl(url.query)), body
+            status, content, headers = (403, None, {}) if self.server.forbids() else self.route(*request)
         if status >= 400:
             content = {"error": {"code": status, "message": self.path}}
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -121,7 +122,7 @@ class Handler(BaseHTTPRequestHandler):
 def serve():
     """The server, and the variables that point every client at it and away from credential look-ups."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.objects, server.drafts, server.refused = {}, {}, []
+    server.objects, server.drafts, server.refused, server.forbids = {}, {}, [], lambda: False
     server.lock, server.counter, server.handle_error = threading.Lock(), itertools.count(1), lambda *args: None
     threading.Thread(target=server.serve_forever, daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
@@ -134,7 +135,6 @@ def serve():
         "GOOGLE_APPLICATION_CREDENTIALS": "/no/credentials.json",
         "GOOGLE_CLOUD_PROJECT": "none",
         "NO_GCE_CHECK": "true",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         "FSSPEC_GS_TOKEN": "anon",
     }
     try:

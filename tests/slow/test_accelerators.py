@@ -1,20 +1,26 @@
 """The real TPU compiler and CUDA lowering, with neither device."""
 
+import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 from helpers import ROOT
 from jax_mlm.monitor import Hosts, Silent
+from jax_mlm.runs import plan
 from jax_mlm.runs.job import Job
 from jax_mlm.runs.parsing import read_settings
 from jax_mlm.runs.plan import lower_step
+from jax_mlm.training.kernels import choose_execution
 
 SMALL = ["model.heads=2", "model.window=128", "data.length=256", "mesh.fsdp=4", "train.microbatches=2"]
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the `tpu` extra is not installed")
 
 
 def planned(*overrides):
@@ -23,12 +29,14 @@ def planned(*overrides):
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 
 
+@needs_libtpu
 def test_a_small_step_compiles_for_a_tpu_with_splash():
     result = planned()
     assert result["fits"] and result["splash"] and result["chips"] == 8 and result["hours"] > 0
     assert 0 < result["memory_gib"] < 1 and "all-gather" in result["collectives"]
 
 
+@needs_libtpu
 def test_what_does_not_fit_names_the_settings():
     result = planned("model.layers=1", "train.batch_size=8192", "model.mlp_width=65536")
     assert not result["fits"] and "train.microbatches" in result["advice"]
@@ -41,3 +49,32 @@ def test_the_step_lowers_for_cuda_with_bfloat16_products(config):
     products = [line.rpartition(" : ")[2].partition("->")[0] for line in program.splitlines() if "dot_general" in line]
     # T5's relative bias is looked up by a float32 product, forwards and backwards in each layer.
     assert len(products) > 40 and sum("f32" in operands for operands in products) <= (8 if config == "t5_tiny" else 0)
+
+
+def lowered_for(device, monkeypatch, *overrides):
+    """The text of ModernBERT-base's step on rows of 8,192, with the kernel that `device` prefers."""
+
+    def on_that_device(compute, model, length, _, note, check):
+        return choose_execution(compute, model, length, device, note, check)
+
+    monkeypatch.setattr(plan, "choose_execution", on_that_device)
+    settings = read_settings("modernbert_base", ["data.length=8192", "train.batch_size=8", *overrides])
+    traced = lower_step(Job(settings, Hosts(), Silent()), jax.devices())[1]
+    return traced.lower(lowering_platforms=(device.lowering,)).as_text()
+
+
+def quadratic_arrays(program):
+    """Those with the row's length twice, and those that hold a block of 256 queries' scores against the whole row."""
+    shapes = {tuple(map(int, shape.split("x"))) for shape in re.findall(r"tensor<((?:\d+x)*\d+)x[a-z]", program)}
+    return {shape for shape in shapes if shape.count(8192) > 1 or shape[-2:] == (256, 8192) or 8192**2 in shape}
+
+
+def test_modernbert_base_lowers_for_cuda_at_8192_with_no_quadratic_array(monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", compute_capability="9.0", lowering="cuda")
+    program = lowered_for(gpu, monkeypatch)
+    assert all(f"flash_{name}" in program for name in ("forward", "query_gradient", "key_gradient"))
+    assert not quadratic_arrays(program) and quadratic_arrays(lowered_for(gpu, monkeypatch, "compute.attention=xla"))
+
+
+def test_modernbert_base_lowers_for_a_tpu_with_splash(monkeypatch):
+    assert "splash_mha" in lowered_for(SimpleNamespace(platform="tpu", lowering="tpu"), monkeypatch)

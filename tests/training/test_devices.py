@@ -1,72 +1,37 @@
-from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
 
-from helpers import MODERN, T5
-from jax_mlm.models.attention import xla_attention
-from jax_mlm.training import distributed, kernels
-from jax_mlm.training.devices import ComputeConfig, chip_of, compute_dtype
-
-TPU = SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
+from jax_mlm.training import devices, distributed
+from jax_mlm.training.devices import chip_of, compute_dtype
 
 
 @pytest.mark.parametrize(
     ("platform", "capability", "dtype"),
-    [
-        ("cpu", "", "float32"),
-        ("gpu", "7.5", "float32"),
-        ("gpu", "8.0", "bfloat16"),
-        ("gpu", "12.0", "bfloat16"),
-        ("tpu", "", "bfloat16"),
-    ],
+    [("gpu", "7.5", "float32"), ("gpu", "8.0", "bfloat16"), ("gpu", "12.0", "bfloat16"), ("tpu", "", "bfloat16")],
 )
 def test_bfloat16_only_where_it_is_native(platform, capability, dtype):
     assert compute_dtype("auto", SimpleNamespace(platform=platform, compute_capability=capability)) == jnp.dtype(dtype)
 
 
-def test_v5e_is_not_taken_for_v5p():
-    assert chip_of(TPU).flops < chip_of(SimpleNamespace(device_kind="TPU v5")).flops
-
-
-def choices(model=MODERN, length=128, **options):
-    notes = []
-    kernels.choose_execution(ComputeConfig(**options), model, length, TPU, notes.append)
-    return notes
-
-
-def test_each_kind_of_layer_is_checked_on_its_own(monkeypatch):
-    def ignores_windows(q, k, v, pattern):
-        return xla_attention(q, k, v, replace(pattern, reach=None))
-
-    monkeypatch.setitem(kernels.KERNELS, "tpu", ("Splash", ignores_windows))
-    first, second = choices()
-    assert first == "Global attention: Splash." and "XLA (Splash failed its check: it is" in second
-
-
-def test_splash_passes_the_check_in_bfloat16():
-    splash = partial(kernels.splash_attention, interpret=True)
-    assert kernels.kernel_fault(splash, replace(MODERN, width=128), 128, 16, jnp.bfloat16) is None
-
-
-def test_a_kernel_that_cannot_run_is_a_reason_and_not_a_crash():
-    assert "Error" in kernels.kernel_fault(kernels.cudnn_attention, MODERN, 128, None, jnp.bfloat16)
+@pytest.mark.parametrize(("flags", "dtype"), [("avx2 avx512f", "float32"), ("avx512f avx512_bf16 avx2", "bfloat16")])
+def test_a_cpu_uses_bfloat16_if_it_has_the_instructions(flags, dtype, tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: fpu {flags}\n")
+    monkeypatch.setattr(devices, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", devices.cpu_has_bfloat16.__wrapped__)
+    assert compute_dtype("auto", SimpleNamespace(platform="cpu")) == jnp.dtype(dtype)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reason"),
+    ("kind", "teraflops"),
     [
-        ({"model": T5}, "bias"),
-        ({"model": replace(MODERN, attention_dropout=0.1)}, "dropout"),
-        ({"length": 100}, "multiple of 128"),
-        ({"dtype": "float32"}, "bfloat16"),
-        ({"attention": "xla"}, "compute.attention"),
+        *[("TPU v4", 275), ("TPU v4 lite", 137), ("TPU v5 lite", 197), ("TPU v5e", 197), ("TPU v5", 459)],
+        *[("TPU v5p", 459), ("TPU v6 lite", 918), ("TPU v6e", 918), ("TPU7x", 1153), ("NVIDIA H100 80GB HBM3", 989)],
     ],
 )
-def test_the_reason_for_falling_back_is_given(arguments, reason):
-    assert reason in choices(**arguments)[0]
+def test_each_name_of_a_chip_finds_its_own_figures(kind, teraflops):
+    assert chip_of(SimpleNamespace(device_kind=kind)).flops == teraflops * 1e12
 
 
 @pytest.mark.parametrize(

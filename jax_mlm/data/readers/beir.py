@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jax_mlm.data.config import ReadOptions
+from jax_mlm.data.hub_datasets import PREFIX as HUB_PREFIX
 from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.streams import File, Tally
 from jax_mlm.data.readers.tables import is_number, table_records
@@ -27,6 +28,8 @@ class Beir:
     @classmethod
     def find(cls, name: str, options: ReadOptions, splits: tuple[str, ...]) -> "Beir | None":
         """From FOLDER, FOLDER@SPLIT or a qrels file. The first of `splits` that exists is the default."""
+        if name.startswith(HUB_PREFIX):
+            return None
         path = as_path(name)
         if path.parent.name == "qrels" and path.is_file():
             return cls(path, options, Tally())

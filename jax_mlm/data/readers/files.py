@@ -36,7 +36,7 @@ def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], l
     """The files of a file, folder or glob, in a fixed order, and those of a folder that are left out."""
     path = as_path(pattern)
     if path.is_dir():
-        return _without_notices(walk(path), path, any_extension)
+        return without_notices(walk(path), path, any_extension)
     if path.exists():
         return [path], []
     fixed = re.split(r"[*?[]", str(path))[0]
@@ -45,10 +45,10 @@ def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], l
         return [], []
     matches = re.compile(glob_translate(str(path)))
     depth = None if "**" in str(path) else len(path.parts) - len(root.parts)
-    return _without_notices([file for file in walk(root, depth) if matches.match(str(file))], root, True)
+    return without_notices([file for file in walk(root, depth) if matches.match(str(file))], root, True)
 
 
-def _without_notices(files: list[Path], root: Path, any_extension: bool) -> tuple[list[Path], list[Path]]:
+def without_notices(files: list[Path], root: Path, any_extension: bool) -> tuple[list[Path], list[Path]]:
     """Also leaves out run folders, so that a run may lie among its own sources."""
     runs = {file.parent for file in files if file.name == "run.json" and (file.parent / "config.yaml").exists()}
     kept: list[Path] = []
@@ -108,7 +108,7 @@ def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
-    number, start, size = 0, file.tally.bytes_read, file.path.stat().length
+    number, start, size = 0, file.tally.bytes_read, file.stored.stat().length
     with file.open() as (stream, _):
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)

@@ -61,12 +61,20 @@ class Tally:
 
 @dataclass
 class File:
-    """A file, how to read it, and where to count what happens. The table reader sets `semicolons`."""
+    """A file, how to read it, and where to count what happens. The table reader sets `semicolons`.
+
+    Messages name `path`. The bytes are read from `copy`, where it was downloaded there.
+    """
 
     path: Path
     options: ReadOptions
     tally: Tally
     semicolons: bool = False
+    copy: Path | None = None
+
+    @property
+    def stored(self) -> Path:
+        return self.copy or self.path
 
     def note(self, message: str) -> None:
         self.tally.notes[message] += 1
@@ -81,12 +89,12 @@ class File:
 
     def preview(self) -> "File":
         """The same file, for a look ahead that leaves no trace in the tally."""
-        return File(self.path, self.options, Tally())
+        return File(self.path, self.options, Tally(), copy=self.copy)
 
     @contextmanager
     def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         """The decompressed stream and the raw one. Compression is known by content, not by name."""
-        with self.path.open("rb") as raw:
+        with self.stored.open("rb") as raw:
             magic = raw.read(10)
             raw.seek(0)
             openers = [opener for pattern, opener in _DECOMPRESSORS.items() if re.match(pattern, magic)]

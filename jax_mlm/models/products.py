@@ -1,0 +1,50 @@
+"""Matrix products, in the form that each kind of device runs fastest."""
+
+import re
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def matmul(spec: str, a: jax.Array, b: jax.Array, out_dtype: Any = None) -> jax.Array:
+    """An einsum in which float32 means float32: accelerators would otherwise round its inputs.
+
+    A product of bfloat16 arrays is summed in float32. Its result is bfloat16 unless `out_dtype` says otherwise.
+    """
+    if a.dtype == jnp.float32:
+        return jnp.einsum(spec, a, b, precision="highest")
+    return _narrow_product(spec, out_dtype or a.dtype, a, b)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _narrow_product(spec: str, out_dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jax.lax.platform_dependent(
+        a,
+        b,
+        cpu=lambda a, b: _on_cpu(spec, a, b).astype(out_dtype),
+        default=partial(jnp.einsum, spec, preferred_element_type=out_dtype),
+    )
+
+
+def _on_cpu(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """XLA uses a CPU's bfloat16 instructions only for a float32 result, and only if `a`'s summed axes come last."""
+    left, right, out = re.split(",|->", spec)
+    batch = [axis for axis in left if axis in right and axis in out]
+    ordered = "".join(sorted(left, key=lambda axis: (axis not in batch, axis not in out)))
+    if ordered != left:
+        a = jnp.einsum(f"{left}->{ordered}", a)
+        # XLA treats a transposition as a mere change of layout, unless a flat copy has to be made of it.
+        a = jax.lax.optimization_barrier(a.ravel()).reshape(a.shape)
+    return jnp.einsum(f"{ordered},{right}->{out}", a, b, preferred_element_type=jnp.float32)
+
+
+def _narrow_gradients(spec: str, _: Any, inputs: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple:
+    """Narrows the gradient of a wide result too, or the backward products would run in float32."""
+    (a, b), (left, right, out) = inputs, re.split(",|->", spec)
+    grad = grad.astype(a.dtype)
+    return matmul(f"{out},{right}->{left}", grad, b), matmul(f"{left},{out}->{right}", a, grad)
+
+
+_narrow_product.defvjp(lambda spec, dtype, a, b: (_narrow_product(spec, dtype, a, b), (a, b)), _narrow_gradients)

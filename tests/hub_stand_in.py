@@ -1,0 +1,108 @@
+"""A stand-in for the Hub's data sets on the loopback address. It pages its listings and fails some requests."""
+
+import hashlib
+import io
+import json
+import re
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+import pyarrow
+import pyarrow.parquet
+
+PAGE = 2
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def answer(self):
+        hub, request = self.server, (self.command, self.path)
+        hub.requests[request] += 1
+        fault = hub.fault(self.command, self.path, hub.requests[request])
+        if fault == "dropped":
+            return
+        status, content, headers = (fault, b"", {}) if isinstance(fault, int) else self.route(urlsplit(self.path))
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
+
+    do_GET = do_HEAD = answer
+
+    def route(self, url):
+        hub = self.server
+        if not (match := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", url.path)):
+            return 404, b"", {}
+        name, action, revision, path = map(unquote, match.groups())
+        if name not in hub.commits or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
+            return 401, b"", {"X-Error-Code": "RepoNotFound"}
+        commit = list(hub.commits[name])[-1] if revision == "main" else revision
+        if (files := hub.commits[name].get(commit)) is None:
+            return 404, b"", {"X-Error-Code": "RevisionNotFound"}
+        if action == "revision":
+            return 200, {"id": name, "sha": commit}, {}
+        if action == "tree":
+            return self.listing(files, path, url)
+        start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[path]).hexdigest()}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(files[path]) - 1}/{len(files[path])}"
+        return 206 if start else 200, files[path][start:], headers
+
+    def listing(self, files, folder, url):
+        query, entries, prefix = dict(parse_qsl(url.query)), {}, folder and f"{folder}/"
+        for path in sorted(path for path in files if path.startswith(prefix)):
+            head, deeper, _ = path.removeprefix(prefix).partition("/")
+            if deeper:
+                entries[prefix + head] = {"type": "directory", "oid": "0" * 40}
+            if not deeper or query["recursive"].lower() == "true":
+                entries[path] = {"type": "file", "size": len(files[path]), "oid": hashlib.sha1(files[path]).hexdigest()}
+        if not entries:
+            return 404, b"", {"X-Error-Code": "EntryNotFound"}
+        stop = int(query.get("cursor", 0)) + PAGE
+        following = f'<http://{self.headers["Host"]}{url.path}?{urlencode(query | {"cursor": stop})}>; rel="next"'
+        page = [entry | {"path": path} for path, entry in entries.items()][stop - PAGE : stop]
+        return 200, page, {"Link": following} if stop < len(entries) else {}
+
+
+def fails_at_first(method, path, attempt):
+    """The first attempt at each request fails, in one of several ways."""
+    faults = [500, 503, 429, "dropped", "cut" if method == "GET" else 502]
+    return faults[sum(path.encode()) % len(faults)] if attempt == 1 else None
+
+
+@contextmanager
+def serve(monkeypatch):
+    """Points huggingface_hub at the server, and takes the waiting out of all retries.
+
+    `commits` maps a data set's name to its commits, oldest first, and each commit to its files.
+    """
+    from huggingface_hub import constants
+
+    hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    hub.commits, hub.requests, hub.token, hub.fault = {}, Counter(), None, fails_at_first
+    threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    address = f"http://127.0.0.1:{hub.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    for name, value in {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("HF_TOKEN", "a-token-for-tests")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    try:
+        yield hub
+    finally:
+        hub.shutdown()
+        hub.server_close()

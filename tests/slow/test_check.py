@@ -1,0 +1,77 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from helpers import ROOT, output_of
+from jax_mlm.cli.main import main
+from jax_mlm.models.attention import xla_attention
+from jax_mlm.runs import check
+from jax_mlm.runs.parsing import validate
+from jax_mlm.storage import as_path
+from jax_mlm.training.devices import GIB
+from jax_mlm.training.kernels import KERNELS, Kernel
+
+ON_A_HOST = """
+import sys
+from jax_mlm.cli.main import main
+from jax_mlm.training.distributed import DistributedConfig, join
+join(DistributedConfig(sys.argv[1], 2, int(sys.argv[2])))
+sys.exit(main(["check", "--json", "--folder", sys.argv[3]]))
+"""
+
+
+def test_two_hosts_pass_together_and_leave_nothing_behind(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = {"cwd": ROOT, "env": os.environ | {"XLA_FLAGS": ""}, "stdout": subprocess.PIPE, "text": True}
+    hosts = [subprocess.Popen([sys.executable, "-c", ON_A_HOST, address, n, tmp_path], **options) for n in "01"]
+    try:
+        report, _ = (json.loads(output_of(host).splitlines()[-1]) for host in hosts)
+    finally:
+        hosts[1].kill()
+    assert (report["ok"], report["device"], report["hosts"], report["attention"]) == (True, "cpu", 2, "XLA")
+    assert report["resumed_loss"] == report["held_out_loss"][1] and 30 < report["stopped_at"] < 60
+    assert report["tokens_per_second"] > 0 and report["versions"]["jax"] and not list(tmp_path.iterdir())
+
+
+def test_each_fault_is_reported_beside_the_versions_with_status_1(monkeypatch, capsys):
+    def ignores_windows(q, k, v, pattern):
+        return xla_attention(q, k, v, replace(pattern, reach=None))
+
+    def crashes(*args):
+        raise RuntimeError("the driver is too old")
+
+    monkeypatch.setitem(KERNELS, "cpu", [Kernel("Wrong", ignores_windows)])
+    monkeypatch.setattr(check, "LENGTH", 256)
+    monkeypatch.setattr(check, "run_training", crashes)
+    assert main(["check"]) == 1
+    out = capsys.readouterr().out
+    assert "Wrong failed in attention in a window of 128" in out and "Wrong failed in global" not in out
+    assert "While training: RuntimeError: the driver is too old" in out and "jaxlib" in out and "check failed" in out
+
+
+def test_a_gpu_that_jax_does_not_use_is_a_problem(monkeypatch):
+    config = SimpleNamespace(values={"jax_platforms": None})
+    monkeypatch.setattr(check, "jax", SimpleNamespace(default_backend=lambda: "cpu", config=config))
+    monkeypatch.setattr(check, "nvidia_gpus", lambda: 1)
+    [problem] = check._unused_accelerators()
+    assert "NVIDIA GPU, but JAX runs on the CPU" in problem
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "gib", "rows"), [("tpu", "", 15.75, 8), ("gpu", "7.5", 11, 2), ("gpu", "9.0", 60, 32)]
+)
+def test_an_accelerator_trains_the_base_model_on_as_many_rows_as_fit(platform, capability, gib, rows, monkeypatch):
+    device = SimpleNamespace(platform=platform, compute_capability=capability)
+    device.memory_stats = lambda: {"bytes_limit": gib * GIB}
+    monkeypatch.setattr(check, "jax", SimpleNamespace(local_devices=lambda: [device], device_count=lambda: 4))
+    config = validate(check._settings(as_path("run"))[1])
+    assert (config.model.layers, config.data.length, config.train.batch_size) == (22, 1024, 4 * rows)
+    assert config.data.train[0].path == "builtin:python-docs" and config.train.steps == 60
