@@ -60,7 +60,8 @@ def read_examples(file: File, kind: str) -> Iterator[Example]:
     return examples_of(file, *records, *SHAPES[kind])
 
 
-def _tfds_examples(file: File, records: Records, unit: str, kind: str) -> Iterator[Example]:
+def _tfds_examples(file: File, records: Records, unit: str, kind: str, split: TfdsSplit) -> Iterator[Example]:
+    records = ((number, split.plain(record)) for number, record in records)
     if kind in ("tag", "words"):
         return tagged_of(file, records, unit, tagged=kind == "tag")
     if kind == "embed" and len(file.options.field_names) == 1:
@@ -98,7 +99,7 @@ def open_examples(
     else:
         if tfds:
             notes = [f"TFDS's split {tfds.split}", *_split_warnings(splits, tfds.split)]
-            opened = replace(open_tfds(source, tfds, partial(_tfds_examples, kind=kind)), notes=notes)
+            opened = replace(open_tfds(source, tfds, partial(_tfds_examples, kind=kind, split=tfds)), notes=notes)
         else:
             _check_one_split(source.path)
             opened = open_files(source, lambda _: partial(read_examples, kind=kind), any_extension=kind == "tag")

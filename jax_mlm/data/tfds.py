@@ -59,12 +59,14 @@ class TfdsSplit:
         # Not as_data_source: its Parquet reader ignores a slice's offsets.
         read = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}[self.format]
         chosen = itertools.islice(enumerate(read(shard.filename), 1), shard.skip, shard.skip + shard.take)
-        features = self.builder.info.features
-        return ((number, _plain(features.deserialize_example_np(raw), features)) for number, raw in chosen)
+        return ((number, self.builder.info.features.deserialize_example_np(raw)) for number, raw in chosen)
+
+    def plain(self, record: Any) -> Any:
+        """A record as a JSON file would hold it. A label is its name, or None for TFDS's -1."""
+        return _plain(record, self.builder.info.features)
 
 
 def _plain(value: Any, feature: Any) -> Any:
-    """A decoded value as a JSON file would hold it. A label is its name, or None for TFDS's -1."""
     if isinstance(value, dict):
         return {name: _plain(item, feature[name]) for name, item in value.items()}
     names = getattr(feature, "names", None)

@@ -11,6 +11,7 @@ from jax_mlm.batch import Batch
 from jax_mlm.examples import Piece, Pile, slot_order, token_places
 from jax_mlm.models.params import Blueprint, Params
 from jax_mlm.models.pooling import pooled
+from jax_mlm.training.devices import compiler_options
 
 SHORTEST_ROW = 64
 SHORTEST_LONE_ROW = 16  # For a call whose texts do not even fill one usual row, such as a single query.
@@ -48,7 +49,8 @@ class Runner:
             sharded = jax.shard_map(own, mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
             return sharded(params, batch)
 
-        self._run = jax.jit(run, static_argnames=("pooling", "classify"))
+        options = compiler_options(mesh.devices[0])
+        self._run = jax.jit(run, static_argnames=("pooling", "classify"), compiler_options=options)
 
     def pooled(self, pieces: Sequence[Piece], limit: int, pooling: str, classify: bool) -> np.ndarray:
         """`[len(pieces), size]`: each piece's vector, or the classifier's logits for it. Equal pieces run once."""

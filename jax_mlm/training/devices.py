@@ -76,6 +76,11 @@ def compute_dtype(name: str, device: Any) -> Any:
     return jnp.dtype("bfloat16" if native else "float32")
 
 
+def compiler_options(device: Any) -> dict[str, Any] | None:
+    """XLA's default schedule keeps more buffers alive, and a CPU pays for each in page faults at every call."""
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if device.platform == "cpu" else None
+
+
 def peak_flops(device: Any, dtype: Any) -> float:
     """The data sheet's figure where we have it, and otherwise what a large matrix product reaches now."""
     if chip := chip_of(device):

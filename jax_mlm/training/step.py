@@ -22,14 +22,13 @@ from jax_mlm.models.config import Execution
 from jax_mlm.models.params import Blueprint, Params
 from jax_mlm.objectives.base import Arrays, Objective
 from jax_mlm.objectives.task import Contrastive
+from jax_mlm.training.devices import compiler_options
 from jax_mlm.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
 from jax_mlm.training.sharding import BATCH_SPEC, sharded_axis, state_shardings, state_specs
 
 REPLICATED = PartitionSpec()
 # Streams of the run's seed. Evaluation ignores the seed, so that every run is scored on the same masks.
 INIT_STREAM, ROW_STREAM, EVALUATION_SEED = 0, 1, 0
-# The default schedule keeps more buffers alive, and a CPU pays for each in page faults at every step.
-CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class TrainState(NamedTuple):
@@ -57,7 +56,7 @@ class Stepper:
         self.abstract_state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, self.shardings)
         self._specs = state_specs(shapes, mesh)
         replicated = NamedSharding(mesh, REPLICATED)
-        options = CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
+        options = compiler_options(mesh.devices.flat[0])
         self.init = jax.jit(self._init, out_shardings=self.shardings)
         self.train = jax.jit(
             self._train, donate_argnums=0, out_shardings=(self.shardings, replicated), compiler_options=options
