@@ -16,7 +16,8 @@ from pathlib import Path
 
 HEADER = """\
 # The newest versions of our indirect dependencies that CI has run. Install with `-c constraints.txt`, and no later
-# release can break the install. `python .ci/versions.py indirect` writes this file."""
+# release of them can break the install. An accelerator's libraries are not here: jax chooses those.
+# `python .ci/versions.py indirect` writes this file."""
 
 
 def normalised(name: str) -> str:

@@ -27,7 +27,8 @@ def as_path(path: str | os.PathLike) -> Path:
     text = os.fspath(path)
     if not is_remote(text):
         return Path(os.path.abspath(os.path.expanduser(text)))
-    require(text.startswith("gs://"), f"{text}: only local and gs:// paths are supported")
+    hint = "; a data set is named hf://datasets/OWNER/NAME/GLOB" * ("huggingface.co/datasets" in text)
+    require(text.startswith("gs://"), f"{text}: only local and gs:// paths are supported{hint}")
     require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
     # All reading goes through the one client that is tested: neither TensorFlow's nor gcsfs's experimental class.
     os.environ.setdefault("EPATH_USE_TF", "0")

@@ -29,7 +29,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, request = self.server, (self.command, self.path)
         hub.requests[request] += 1
         fault = hub.fault(self.command, self.path, hub.requests[request])
-        if fault == "dropped":
+        if fault == "stalled":
+            threading.Event().wait(2)
+        if fault in ("dropped", "stalled"):
             return
         status, content, headers = (fault, b"", {}) if isinstance(fault, int) else self.route(urlsplit(self.path))
         content = content if isinstance(content, bytes) else json.dumps(content).encode()

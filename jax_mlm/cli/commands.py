@@ -31,7 +31,7 @@ def _table(rows: dict[str, Any]) -> str:
 def check(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.runs.check import check
 
-    report = check(args.folder, monitor)
+    report = check(args.folder, args.settings, monitor)
     rows = {"system": report["system"], "versions": ", ".join(map(" ".join, report["versions"].items()))}
     if report["device"]:
         rows["device"] = "{devices} x {device} on {hosts} host(s), runtime {runtime}".format_map(report)

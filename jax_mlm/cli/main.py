@@ -47,6 +47,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
                 "--step", type=int, help="a run's kept step (default: the newest, or a fine-tuned run's best)"
             )
     commands["check"].add_argument("--folder", help="for its temporary files; several hosts need one that they share")
+    commands["check"].add_argument("settings", nargs="*", metavar="distributed.KEY=value", help="as for train")
     commands["plan"].add_argument("--target", help="a slice to compile the step for, such as v5e-64")
     commands["plan"].add_argument("--utilisation", type=float, default=0.4, help="for the hours (default: 0.4)")
     commands["report"].add_argument("runs", nargs="+", metavar="RUN")

@@ -3,22 +3,25 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
 from jax_mlm.batch import RowLayout
 from jax_mlm.data.cache import FORMAT, Cache
-from jax_mlm.data.config import DataConfig
+from jax_mlm.data.config import DataConfig, Source
+from jax_mlm.data.hub_datasets import HubUnreachableError
 from jax_mlm.data.packing import filled_places
 from jax_mlm.data.prepare import Preparation, sample_text
+from jax_mlm.data.readers.streams import Tally
 from jax_mlm.data.rows import MixedRows, Rows, Shelved, ShuffledRows, block_rows
-from jax_mlm.data.sources import OpenSource
+from jax_mlm.data.sources import OpenSource, Part, open_source
 from jax_mlm.errors import require
 from jax_mlm.examples import Survey
 from jax_mlm.monitor import Hosts, Monitor
-from jax_mlm.storage import Path, as_path, digest
+from jax_mlm.storage import Path, as_path, digest, read_json, write_json
 from jax_mlm.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
 
 SAMPLE_PER_ENTRY = 2000  # Characters of text for each entry of a trained vocabulary.
@@ -44,6 +47,23 @@ class Workshop:
     hosts: Hosts
     monitor: Monitor
 
+    def open(self, source: Source) -> OpenSource:
+        """`open_source`, but a listing from the Hub is kept, so that what was prepared can be found with no network."""
+        listing = self.root / "listings" / f"{digest(asdict(replace(source, weight=None)))}.json"
+        try:
+            opened = open_source(source, self.monitor)
+        except HubUnreachableError as error:
+            if not listing.exists():
+                raise
+            kept = read_json(listing)
+            self.monitor.note(f"The Hub cannot be reached, so what was prepared from {kept['pinned']} is used.")
+            parts = [Part(size, partial(_unreadable, error)) for size in kept["sizes"]]
+            return OpenSource(source.path, parts, kept["fingerprint"], kept["extent"], pinned=kept["pinned"])
+        if opened.pinned and self.hosts.leads:
+            known = {name: getattr(opened, name) for name in ("fingerprint", "extent", "pinned")}
+            write_json(listing, known | {"sizes": [part.size for part in opened.parts]})
+        return opened
+
     def tokenizer(self, sources: Sequence[OpenSource], size: int, holdout: float) -> Tokenizer:
         folder = self.root / "tokenizers" / digest([FORMAT, [source.fingerprint for source in sources], size, holdout])
         if self.hosts.leads and not (folder / "tokenizer.json").exists():
@@ -60,6 +80,10 @@ class Workshop:
     def cache(self, source: OpenSource, tokenizer: Tokenizer, holdout: float) -> Cache:
         folder = self.folder(digest([FORMAT, source.fingerprint, tokenizer.fingerprint, holdout]))
         return Preparation(source, tokenizer, holdout, folder, self.hosts, self.monitor).run()
+
+
+def _unreadable(error: Exception, tally: Tally) -> NoReturn:
+    raise error
 
 
 @dataclass(frozen=True)

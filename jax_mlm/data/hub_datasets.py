@@ -3,8 +3,9 @@
 import errno
 import re
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -16,8 +17,13 @@ from jax_mlm.storage import Path
 
 PREFIX = "hf://"
 PAUSES = (1, 2, 4, 8, 16, 32)  # Seconds between the attempts at one request.
+STALL_SECONDS = 30
 _ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(?:/(.*))?")
 Result = TypeVar("Result")
+
+
+class HubUnreachableError(TrainingError):
+    """The Hub gave no answer, which says nothing about the data set."""
 
 
 class HubDataset:
@@ -37,7 +43,8 @@ class HubDataset:
             raise InputError(f"{address}: a data set on the Hub is named hf://datasets/OWNER/NAME[@REVISION][/GLOB]")
         self._address, self._repository, pattern = address, match[1], (match[3] or "").strip("/")
         self._top, api = Path(f"hf://datasets/{self._repository}"), HfApi()
-        commit = self._retried(lambda: api.dataset_info(match[1], revision=unquote(match[2] or "main")).sha)
+        revision = unquote(match[2] or "main")
+        commit = self._retried(lambda: api.dataset_info(match[1], revision=revision, timeout=STALL_SECONDS).sha)
         self.pinned = f"{self._top}@{commit}/{pattern}"
         self._where: dict[str, Any] = {"revision": commit, "repo_type": "dataset"}
 
@@ -45,7 +52,9 @@ class HubDataset:
         folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
 
         def listed(folder: str, recursive: bool) -> list[Any]:
-            return self._retried(lambda: list(api.list_repo_tree(match[1], folder, recursive=recursive, **self._where)))
+            return self._retried(
+                lambda: _collected(api.list_repo_tree(match[1], folder, recursive=recursive, **self._where))
+            )
 
         if re.search(r"[*?[]", pattern):
             matches, deep = re.compile(glob_translate(pattern)), "/" in pattern[len(folder) + 1 :] or "**" in pattern
@@ -77,7 +86,7 @@ class HubDataset:
                 self._raise_if_lasting(error)
                 if (pause := next(pauses, None)) is None:
                     cause = str(error.__cause__ or error).strip().partition("\n")[0]
-                    raise TrainingError(
+                    raise HubUnreachableError(
                         f"{self._address}: the Hub failed {len(PAUSES) + 1} times ({cause}). What is tokenized is "
                         "kept; run the same command again"
                     ) from error
@@ -88,10 +97,11 @@ class HubDataset:
 
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise error
+        if constants.HF_HUB_OFFLINE:
+            raise HubUnreachableError(f"{self._address}: the Hub is not asked while HF_HUB_OFFLINE is set") from error
         responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
         status = next((response.status_code for response in responses if response is not None), None)
         reasons = {
-            "the Hub is not asked while HF_HUB_OFFLINE is set": constants.HF_HUB_OFFLINE,
             "that is not a valid name for a data set": isinstance(error, errors.HFValidationError),
             "the data set has no such revision": isinstance(error, errors.RevisionNotFoundError),
             "the data set has no such file or folder": isinstance(error, errors.RemoteEntryNotFoundError),
@@ -100,3 +110,26 @@ class HubDataset:
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
             raise InputError(f"{self._address}: {reason}") from error
+
+
+def _collected(listing: Iterable[Result]) -> list[Result]:
+    """All entries. huggingface_hub sets no time limit on a listing, so a thread reads it while this one watches."""
+    entries: list[Result] = []
+    errors: list[Exception] = []
+
+    def read() -> None:
+        try:
+            entries.extend(listing)
+        except Exception as error:
+            errors.append(error)
+
+    reader, seen = threading.Thread(target=read, daemon=True), -1
+    reader.start()
+    while reader.is_alive():
+        if seen == len(entries):
+            raise TimeoutError(f"its listing stalled for {STALL_SECONDS} s")
+        seen = len(entries)
+        reader.join(STALL_SECONDS)
+    if errors:
+        raise errors[0]
+    return entries

@@ -25,7 +25,7 @@ from jax_mlm.tokenizer import Tokenizer
 SHARD_CHARACTERS = 4 << 20
 ENCODE_DOCUMENTS = 1024
 SAMPLE_PARTS = 64
-SAMPLE_BYTES = 4 << 30  # Large files make large parts, of which fewer are read.
+HUB_SAMPLE_PARTS = 16  # Fewer, because each is downloaded for this alone, and is often gigabytes.
 SAMPLE_PIECE = 8192
 
 
@@ -40,14 +40,16 @@ def _texts(record: str | Example) -> Sequence[str]:
 
 def sampled_parts(sources: Sequence[OpenSource]) -> list[list[Part]]:
     """For each source, the evenly spaced parts from which a tokenizer's text is drawn."""
-    sizes = [part.size for source in sources for part in source.parts]
-    stride = max(-(-len(sizes) // SAMPLE_PARTS), sum(sizes) // SAMPLE_BYTES, 1)
+    most = HUB_SAMPLE_PARTS if any(source.pinned for source in sources) else SAMPLE_PARTS
+    stride = -(-sum(len(source.parts) for source in sources) // most) or 1
     return [source.parts[::stride] for source in sources]
 
 
 def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor) -> list[str]:
     """About `characters` of training text, drawn evenly from parts across the corpus."""
     parts = [part for chosen in sampled_parts(sources) for part in chosen]
+    if len(parts) < (count := sum(len(source.parts) for source in sources)):
+        monitor.note(f"The tokenizer's text comes from {len(parts)} evenly spaced parts of the corpus's {count:,}.")
     kept: list[tuple[float, str]] = []
     size, done, total = 0, 0, sum(part.size for part in parts)
     for part in parts:

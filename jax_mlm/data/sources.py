@@ -17,7 +17,7 @@ from jax_mlm.data.readers.fields import texts_of
 from jax_mlm.data.readers.files import find_files, read_texts, without_notices
 from jax_mlm.data.readers.streams import File, Tally
 from jax_mlm.data.tfds import TfdsSplit, names_tfds
-from jax_mlm.errors import InputError
+from jax_mlm.errors import InputError, require
 from jax_mlm.monitor import Monitor
 from jax_mlm.storage import Path, digest, stamp
 
@@ -93,6 +93,10 @@ def list_files(path: str, any_extension: bool) -> tuple[list[Path], list[Path], 
     if not path.startswith(HUB_PREFIX):
         return *find_files(path, any_extension), None
     hub = HubDataset(path)
+    require(
+        not (hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.stamps)),
+        f"{path} is a BEIR folder, which cannot be read from the Hub. Download it, and name the local folder",
+    )
     return *without_notices(list(hub.stamps), hub.root, any_extension or not hub.is_folder), hub
 
 

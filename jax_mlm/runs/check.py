@@ -25,11 +25,11 @@ from jax_mlm.monitor import Hosts, Monitor, Silent
 from jax_mlm.runs.folder import RunFolder
 from jax_mlm.runs.loop import run_training
 from jax_mlm.runs.metrics import Line
-from jax_mlm.runs.parsing import Raw, read_settings
+from jax_mlm.runs.parsing import Overrides, Raw, parse_overrides, read_settings, validate
 from jax_mlm.storage import Path, as_path
 from jax_mlm.training.checkpoints import saved_steps
 from jax_mlm.training.devices import GIB, compute_dtype
-from jax_mlm.training.distributed import DistributedConfig, join, nvidia_gpus, tpu_chips
+from jax_mlm.training.distributed import join, nvidia_gpus, tpu_chips
 from jax_mlm.training.kernels import KERNELS, XLA, layer_kind, obstacle
 from jax_mlm.training.trials import kernel_fault
 
@@ -44,15 +44,19 @@ STATE_BYTES, ROW_BYTES, MOST_ROWS = 4 * GIB, 0.625 * GIB, 32
 _PACKAGES = re.compile(r"jax.*|libtpu|nvidia-cudnn.*|flax|optax|orbax-checkpoint|numpy|tokenizers")
 
 
-def check(folder: str | None, monitor: Monitor) -> Report:
+def check(folder: str | None, overrides: Overrides, monitor: Monitor) -> Report:
     """The findings, in which whatever went wrong is listed under "problems" and makes "ok" false.
 
     Args:
         folder: where the runs are kept until the end. Several hosts need one that they share.
+        overrides: the `distributed` keys, for hosts that cannot find each other.
     """
+    others = [key for key in parse_overrides(overrides) if not key.startswith("distributed.")]
+    require(not others, f"check takes only the distributed keys, and not {', '.join(others)}")
+    cluster = validate(read_settings(None, overrides)).distributed
     start, report = time.monotonic(), _machine()
     with _recording_failure(report, "starting JAX"):
-        hosts = join(DistributedConfig())
+        hosts = join(cluster)
         monitor = monitor if hosts.leads else Silent()
         report |= _devices(hosts)
         report["problems"] += _unused_accelerators()
@@ -67,7 +71,9 @@ def check(folder: str | None, monitor: Monitor) -> Report:
 
 
 def _machine() -> Report:
-    installed = {found.name.lower().replace("_", "-"): found.version for found in importlib.metadata.distributions()}
+    # Of two copies the first is the one that is imported, and a broken install can leave an entry with no name.
+    packages = [found for found in importlib.metadata.distributions() if found.name]
+    installed = {found.name.lower().replace("_", "-"): found.version for found in reversed(packages)}
     versions = {name: installed[name] for name in sorted(installed) if _PACKAGES.fullmatch(name)}
     unknown = ("device", "attention", "tokens_per_second", "utilisation", "peak_memory_gib")
     system = {"system": platform.platform(), "versions": {"python": platform.python_version()} | versions}

@@ -16,8 +16,8 @@ PLAIN_BYTES, COMPRESSED_BYTES = 4.3, 2.2
 _COMPRESSED = (".parquet", ".pq", ".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
-def data_plan(job: Job) -> dict[str, Any]:
-    """Sizes are in bytes. A source that cannot be listed has a `note` in place of them."""
+def data_plan(job: Job, strict: bool) -> dict[str, Any]:
+    """Sizes are in bytes. A source that cannot be listed is an error if `strict`, and otherwise has a `note`."""
     config, sources, listed = job.config, [], {}
     for number, source in enumerate(config.data.train + config.data.validation):
         sources.append(entry := {"path": source.path})
@@ -30,6 +30,8 @@ def data_plan(job: Job) -> dict[str, Any]:
                 else:
                     listed[number] = open_source(config.data.completed(source), job.monitor)
         except (InputError, TrainingError, OSError) as error:
+            if strict:
+                raise
             entry["note"] = f"it could not be listed ({str(error).removeprefix(source.path + ': ')})"
     sampled = [] if config.init_from or config.data.tokenizer else [n for n in listed if n < len(config.data.train)]
     samples = dict(zip(sampled, sampled_parts([listed[number] for number in sampled]), strict=True))

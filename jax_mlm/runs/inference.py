@@ -1,7 +1,7 @@
 """Running an encoder over texts of any lengths, packed into a few fixed shapes, on all of this host's devices."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jax_mlm.training.devices import compiler_options
 SHORTEST_ROW = 64
 SHORTEST_LONE_ROW = 16  # For a call whose texts do not even fill one usual row, such as a single query.
 MOST_SLOTS, PLACES_PER_SLOT = 32, 4
+FUSED_FROM_PLACES = 4096
 BATCH_PLACES = {"cpu": 1024}  # On each device. Elsewhere 16,384.
 
 
@@ -31,26 +32,35 @@ def batch_places(tokens: int) -> int:
 
 
 class Runner:
-    """Each device holds the whole model, and takes its share of a batch's rows."""
+    """Each device holds the whole model, and takes its share of a batch's rows.
 
-    def __init__(self, blueprint: Blueprint, params: Params, pad: int) -> None:
+    Args:
+        build: gives the model with fused attention kernels or without. Choosing the kernels takes seconds, so it
+            waits for the first call that is large enough to gain from them.
+    """
+
+    def __init__(self, build: Callable[[bool], Blueprint], params: Params, pad: int) -> None:
+        self._build = cache(build)
         mesh, whole, by_rows = Mesh(np.array(jax.local_devices()), ("rows",)), PartitionSpec(), PartitionSpec("rows")
+        dtype = self._build(False).dtype
         # Linear layers would otherwise round their weights again at every call.
-        params = {name: x.astype(blueprint.dtype) if name.endswith(".kernel") else x for name, x in params.items()}
+        params = {name: x.astype(dtype) if name.endswith(".kernel") else x for name, x in params.items()}
         self._params, self._pad, self._devices = jax.device_put(params, NamedSharding(mesh, whole)), pad, mesh.size
 
-        def run_rows(params: Params, batch: Batch, pooling: str | None, classify: bool) -> jax.Array:
+        def run_rows(
+            params: Params, batch: Batch, blueprint: Blueprint, pooling: str | None, classify: bool
+        ) -> jax.Array:
             module = blueprint.bind(params)
             states = pooled(module, batch, pooling) if pooling else module(batch["tokens"], batch["segments"])
             return module.classifier(states) if classify else states
 
-        def run(params: Params, batch: Batch, pooling: str | None, classify: bool) -> jax.Array:
-            own = partial(run_rows, pooling=pooling, classify=classify)
+        def run(params: Params, batch: Batch, blueprint: Blueprint, pooling: str | None, classify: bool) -> jax.Array:
+            own = partial(run_rows, blueprint=blueprint, pooling=pooling, classify=classify)
             sharded = jax.shard_map(own, mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
             return sharded(params, batch)
 
         options = compiler_options(mesh.devices[0])
-        self._run = jax.jit(run, static_argnames=("pooling", "classify"), compiler_options=options)
+        self._run = jax.jit(run, static_argnames=("blueprint", "pooling", "classify"), compiler_options=options)
 
     def pooled(self, pieces: Sequence[Piece], limit: int, pooling: str, classify: bool) -> np.ndarray:
         """`[len(pieces), size]`: each piece's vector, or the classifier's logits for it. Equal pieces run once."""
@@ -81,11 +91,12 @@ class Runner:
         pile, running = Pile(pieces), None
         tokens = sum(pile.lengths)
         places, shortest = batch_places(tokens // self._devices), bucket(tokens, SHORTEST_ROW, SHORTEST_LONE_ROW)
+        blueprint = self._build(places >= FUSED_FROM_PLACES)
         while pile.lengths:
             length = bucket(pile.lengths[-1], limit, shortest)
             slots = min(length // PLACES_PER_SLOT, MOST_SLOTS)
             batch = pile.pack(length, slots, self._pad, rows=self._devices * max(places // length, 1))
-            previous, running = running, (batch, self._run(self._params, batch, pooling, classify))
+            previous, running = running, (batch, self._run(self._params, batch, blueprint, pooling, classify))
             if previous:
                 yield previous
         if running:

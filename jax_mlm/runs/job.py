@@ -10,7 +10,7 @@ from jax_mlm.data.cache import Cache
 from jax_mlm.data.config import Source
 from jax_mlm.data.corpus import Corpus, Workshop, default_cache_dir, holdout_share
 from jax_mlm.data.hub_datasets import PREFIX as HUB_PREFIX
-from jax_mlm.data.sources import MissingSourceError, OpenSource, open_source
+from jax_mlm.data.sources import MissingSourceError, OpenSource
 from jax_mlm.data.tfds import PREFIX as TFDS_PREFIX
 from jax_mlm.errors import require
 from jax_mlm.hub.pretrained import Pretrained
@@ -162,7 +162,7 @@ class Job:
                     if self.config.is_task:
                         opened = open_task_source(self.config, source, number >= len(data.train), self.monitor)
                     else:
-                        opened = open_source(source, self.monitor)
+                        opened = self.workshop.open(source)
                     report: list[Any] = [opened.fingerprint, opened.extent]
                 except MissingSourceError as error:
                     report = ["", [str(error), error.gone]]

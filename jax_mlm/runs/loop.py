@@ -56,11 +56,15 @@ def run_training(settings: Raw, monitor: Monitor, on_metrics: Callable[[Line], N
         hosts.barrier("lock")
         job = Job(settings, hosts, monitor, folder if folder.started else None)
         setup = Setup(job, folder)
+        stack.callback(delattr, setup, "state")  # It would fill the devices until the next garbage collection.
+        log = None
         if setup.progress.step < setup.steps:
-            _Loop(setup, on_metrics).run()
+            log = _Loop(setup, on_metrics).run()
         else:
             monitor.note(f"{folder.path} is finished; to train on, raise train.steps.")
-        held_out = [line for line in read_metrics(folder.path) if line["split"] == "validation"]
+        # The folder's own copy is behind if the last upload failed.
+        lines = log.validations if log else read_metrics(folder.path)
+        held_out = [line for line in lines if line["split"] == "validation"]
     held_out = [line for line in held_out if setup.progress.best_step in (None, line["step"])]
     return Run(str(folder.path), setup.progress.step, held_out[-1] if held_out else {}), job
 
@@ -89,7 +93,8 @@ class _Loop:
         self.pending: Any = None
         self.saved_at, self.stop, self.save_voted = time.monotonic(), False, False
 
-    def run(self) -> None:
+    def run(self) -> MetricsLog | None:
+        """Trains to the last step, and gives the first host its log."""
         setup, first = self.setup, self.progress.step
         with ExitStack() as stack:
             self.signals = stack.enter_context(stop_requests())
@@ -115,6 +120,7 @@ class _Loop:
         if self.progress.step < setup.steps:
             self.monitor.note(f"Saved and stopped at step {self.progress.step:,}; the same command goes on.")
             exit_as_asked(self.signals)
+        return self.log
 
     def _launch(self, step: int, batch: Batch) -> None:
         setup, config = self.setup, self.config

@@ -2,9 +2,11 @@
 
 import json
 import math
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,11 +47,11 @@ class MetricsLog:
         from tensorboardX.proto import event_pb2
 
         self._folder, self._uploaded, self._event = folder, time.monotonic(), event_pb2.Event
-        self._note = note
-        self._scratch = tempfile.TemporaryDirectory() if is_remote(folder) else None
-        self._local = folder if self._scratch is None else Path(self._scratch.name)
         kept = [line for line in read_metrics(folder) if resumed and line["step"] <= resumed]
+        self._local = Path(tempfile.mkdtemp(prefix="jax_mlm_logs_")) if is_remote(folder) else folder
+        self._note, self._uploader, self._upload = note, ThreadPoolExecutor(1), Future[bool]()
         write_bytes(self._local / "metrics.jsonl", _encoded(kept))
+        self.validations = [line for line in kept if line["split"] == "validation"]
         (self._local / "tensorboard").mkdir(exist_ok=True)
         self._events = EventsWriter(str(self._local / "tensorboard" / "events"), f".{time.time_ns()}")
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)  # TensorBoard drops later steps.
@@ -57,7 +59,9 @@ class MetricsLog:
 
     def write(self, line: Line) -> None:
         with (self._local / "metrics.jsonl").open("ab") as file:
-            file.write(_encoded([line]))
+            file.write(encoded := _encoded([line]))
+        if line["split"] == "validation":
+            self.validations.append(json.loads(encoded))
         event = self._event(wall_time=time.time(), step=line["step"])
         for name, value in line.items():
             if name not in ("step", "split") and value is not None:
@@ -68,16 +72,22 @@ class MetricsLog:
             self.upload()
 
     def upload(self) -> None:
-        """A failure costs nothing but time, since the next upload sends the whole files again."""
-        if self._scratch is not None:
-            _upload(self._local, self._folder, self._note)
+        """Returns at once, so that a slow bucket holds up neither a step nor a save."""
         self._uploaded = time.monotonic()
+        if self._local != self._folder:
+            self._upload.cancel()  # If it has not begun, the new one does its work.
+            self._upload = self._uploader.submit(_upload, self._local, self._folder, self._note)
 
     def close(self) -> None:
         self._events.close()
         self.upload()
-        if self._scratch is not None:
-            self._scratch.cleanup()
+        self._uploader.shutdown()
+        if self._local == self._folder:
+            return
+        if self._upload.result():
+            shutil.rmtree(self._local)
+        else:
+            self._note(f"The newest logs are kept in {self._local}. Copy its files into {self._folder}.")
 
 
 @contextmanager
@@ -89,9 +99,12 @@ def profiled(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
         _upload(Path(scratch), folder, note)
 
 
-def _upload(local: Path, folder: Path, note: Callable[[str], None]) -> None:
+def _upload(local: Path, folder: Path, note: Callable[[str], None]) -> bool:
+    """Whether it succeeded."""
     try:
         for path in walk(local):
             write_bytes(folder / path.relative_to(local), path.read_bytes())
     except Exception as error:  # A bucket's client raises many kinds, and no log is worth the training.
-        note(f"The logs could not be written to {folder} ({type(error).__name__}: {error}). Training goes on.")
+        note(f"The logs could not be written to {folder} ({type(error).__name__}: {error}). The run is not affected.")
+        return False
+    return True

@@ -21,7 +21,7 @@ from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
 from jax_mlm.models.config import Execution
 from jax_mlm.models.heads import ClassifierConfig
 from jax_mlm.models.params import Blueprint, Params
-from jax_mlm.monitor import Monitor, Silent
+from jax_mlm.monitor import Monitor
 from jax_mlm.runs.filling import Candidate, Filler
 from jax_mlm.runs.inference import Runner
 from jax_mlm.storage import as_path
@@ -98,9 +98,12 @@ class Model:
 
     @cached_property
     def _runner(self) -> Runner:
-        config, heads = self._pretrained.config, self._pretrained.heads
-        blueprint = blueprint_of(config, heads, inference_execution(config, self._dtype, Silent().note))
-        return Runner(blueprint, self._pretrained.params, self._vocabulary.pad)
+        config, heads, dtype = self._pretrained.config, self._pretrained.heads, self._dtype
+
+        def build(fused: bool) -> Blueprint:
+            return blueprint_of(config, heads, inference_execution(config, dtype, Monitor().note, fused))
+
+        return Runner(build, self._pretrained.params, self._vocabulary.pad)
 
     @cached_property
     def _generator(self) -> "Model | None":

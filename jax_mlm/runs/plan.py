@@ -82,11 +82,12 @@ def lower_step(job: Job, devices: list[Any]) -> tuple[Stepper, Any]:
 
 
 def plan(settings: Raw, target: str | None, utilisation: float, monitor: Monitor) -> dict[str, Any]:
-    """Without a `target`, only the data is planned."""
+    """Without a `target`, only the data is planned. With one, the corpus need not be there yet."""
     require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
     require(not outline(settings).is_task, "plan is for pre-training; a task's rows depend on its examples")
     job = Job(settings, Hosts(), monitor)
-    return ({} if target is None else _on_target(job, target, utilisation)) | {"data": data_plan(job)}
+    result = {} if target is None else _on_target(job, target, utilisation)
+    return result | {"data": data_plan(job, strict=target is None)}
 
 
 def _on_target(job: Job, target: str, utilisation: float) -> dict[str, Any]:

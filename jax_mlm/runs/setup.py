@@ -6,6 +6,7 @@ from typing import cast
 import jax
 
 from jax_mlm.errors import require
+from jax_mlm.models.config import Execution
 from jax_mlm.objectives.task import Task
 from jax_mlm.runs.feeds import feed_of
 from jax_mlm.runs.folder import RunFolder
@@ -35,16 +36,12 @@ class Setup:
     """Writes the run folder only once every check has passed."""
 
     def __init__(self, job: Job, folder: RunFolder) -> None:
-        self.job, self.folder, config, note = job, folder, job.config, job.monitor.note
+        self.job, self.folder, config = job, folder, job.config
         mesh = make_mesh(config.mesh)
         self.feed = feed_of(job, mesh)
         self.steps = self.feed.steps
         keep_compiled_programs(job.workshop.root / "compiled")
-        compute, device = config.compute, jax.local_devices()[0]
-        begun_in_float32 = job.resumed and folder.record.get("dtype", "float32") == "float32"
-        if begun_in_float32 and (compute.dtype, device.platform) == ("auto", "cpu"):
-            compute = replace(compute, dtype="float32")  # So that it goes on bit for bit.
-        self.execution = choose_execution(compute, config.model, config.data.length, device, note)
+        self.execution = self._choose_execution()
         self.stepper = Stepper(job.objective, self.execution, config.optimizer, mesh, self.steps)
         self._describe()
         self.state, self.progress = self._resume() if job.resumed else self._begin()
@@ -54,10 +51,25 @@ class Setup:
             clear_the_way(folder.checkpoints, self.progress.step)
             attention = cast(ChosenKernels, self.execution.attention).names()
             used = {"steps": self.steps, "dtype": self.execution.dtype.name, "attention": attention}
+            used["device"] = jax.local_devices()[0].device_kind
             folder.write(config, job.tokenizer, job.record | used)
         job.hosts.barrier("written")
         require(folder.is_run, f"run_dir {folder.path} is not shared by all hosts; use a bucket (gs://...)")
         job.hosts.barrier("ready")
+
+    def _choose_execution(self) -> Execution:
+        """A resumed run keeps what "auto" chose for it, so that it goes on bit for bit."""
+        config, device, earlier = self.job.config, jax.local_devices()[0], None
+        compute = config.compute
+        if self.job.resumed:
+            record = self.folder.record
+            if (compute.dtype, device.platform, record.get("dtype", "float32")) == ("auto", "cpu", "float32"):
+                compute = replace(compute, dtype="float32")
+            if record.get("device") == device.device_kind and self.folder.config.compute == config.compute:
+                earlier = record["attention"]
+        return choose_execution(
+            compute, config.model, config.data.length, device, self.job.monitor.note, earlier=earlier
+        )
 
     def _begin(self) -> tuple[TrainState, Progress]:
         config, origin, monitor = self.job.config, self.job.origin, self.job.monitor

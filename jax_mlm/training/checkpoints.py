@@ -1,6 +1,8 @@
 """Orbax checkpoints: flat dictionaries under our own names, with checksums, restorable on any mesh."""
 
+import json
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from jax_mlm.storage import Path, is_remote, read_json, walk
 from jax_mlm.training.step import TrainState
 
 COMMIT_FILE = "commit_success.txt"  # A bucket has no renames, so Orbax writes this last.
+# How TensorStore's messages begin when a file holds the wrong bytes.
+_BAD_BYTES = re.compile(r"DATA_LOSS:|OUT_OF_RANGE:|FAILED_PRECONDITION:.*(Truncated Zstd|ZSTD_decompress)")
 
 
 @dataclass(frozen=True)
@@ -119,21 +123,25 @@ def proven_damage(path: Path) -> str | None:
             return _damage_of_copy(Path(scratch))
     except Exception as error:
         raise TrainingError(
-            f"{path} could not be read ({_one_line(error)}). Nothing was deleted; try again with the same command"
+            f"{path} could not be read ({_one_line(error)}). Nothing was deleted; try again with the same command. "
+            "If it keeps failing, move that folder away, and the step before it is used"
         ) from error
 
 
 def _damage_of_copy(path: Path) -> str | None:
-    """A lack of memory or of file handles is raised, because it says nothing about the files."""
+    """Only known signs of damage count. Any other error, such as a lack of memory or threads, is raised."""
     try:
         items, record = _restore(path, dict.fromkeys(TrainState._fields))
         return None if jax.tree.map(_checksum, items) == record["checksums"] else "its checksums do not match"
-    except FileNotFoundError:
-        return "a file is missing"
-    except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
-        if isinstance(error, MemoryError | OSError) or "RESOURCE_EXHAUSTED" in str(error).replace(str(path), ""):
-            raise
-        return "its files are incomplete or malformed"
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, FileNotFoundError) or str(cause).startswith("NOT_FOUND:"):
+                return "a file is missing"
+            if isinstance(cause, json.JSONDecodeError | UnicodeDecodeError) or _BAD_BYTES.match(str(cause)):
+                return "a file is cut short or malformed"
+            cause = cause.__cause__
+        raise
 
 
 def _one_line(error: Exception) -> str:

@@ -4,7 +4,8 @@ No kernel has run on its hardware yet. Splash and the Pallas kernel are tested i
 devices, and the cuDNN call is tested with XLA standing in. So each is checked and timed on the device before use.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +18,12 @@ from jax_mlm.errors import require
 from jax_mlm.models.attention import Attend, Pattern, forward_attention, xla_attention
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.positions import rotate, rotate_by_product
+from jax_mlm.monitor import Silent
 from jax_mlm.training.devices import SCAN_FROM_LAYERS, ComputeConfig, before_ampere, compute_dtype
 from jax_mlm.training.trials import kernel_fault, kernel_seconds
 
 # A kernel displaces one that is listed before it only if it needs at most this share of the time. Without a margin,
-# noise could change the choice, and with it the rounding, each time that a run resumes.
+# noise would decide between equals, and two runs of one config would round differently.
 MARGIN = 0.9
 CUDNN_LIMIT = 4096  # The most queries in one call. cuDNN keeps no scores, but its mask grows with their number.
 INFERENCE_LENGTH = 512  # Inference runs at many lengths. Its kernels are tried at this one.
@@ -119,19 +121,23 @@ def choose_execution(
     check: bool = True,
     *,
     training: bool = True,
+    earlier: Mapping[str, str] | None = None,
 ) -> Execution:
     """Picks the fastest right kernel for each kind of layer, and says why.
 
     Args:
         check: False is for absent devices, which get the first kernel that applies, untried.
         training: whether gradients and dropout matter. In training, all hosts make one choice together.
+        earlier: the `ChosenKernels.names` of a run that resumes on the same devices. They stay if they pass the check.
     """
     dtype, chosen = compute_dtype(config.dtype, device), {}
     candidates, obstacles = _candidates(config, model, length, device, dtype, training)
     for reach in dict.fromkeys(map(model.reach, range(model.layers))):
-        chosen[reach], findings = candidates[0], list[str]()
-        if check and candidates != [XLA]:
-            chosen[reach], findings = _fastest(candidates, model, length, reach, dtype, training)
+        before = (earlier or {}).get(layer_kind(reach))
+        rivals = [kernel for kernel in candidates if kernel.name == before] or candidates
+        chosen[reach], findings = rivals[0], ["as when this run began"] * (rivals != candidates)
+        if check and rivals != [XLA]:
+            chosen[reach], findings = _fastest(rivals, model, length, reach, dtype, training)
         reasons = "; ".join(findings + obstacles)
         note(f"{layer_kind(reach)}: {chosen[reach].name}{reasons and f' ({reasons})'}.")
     # On a CPU a loop's copies cost more than the compilation that it saves.
@@ -140,12 +146,17 @@ def choose_execution(
     return Execution(dtype, ChosenKernels(chosen), config.remat, deep if config.scan is None else config.scan, rotation)
 
 
-def inference_execution(model: ModelConfig, dtype: str, note: Callable[[str], None]) -> Execution:
-    """`choose_execution` for a model that only runs forwards, on this host's devices."""
-    config, device = ComputeConfig(dtype), jax.local_devices()[0]  # type: ignore[arg-type]
+def inference_execution(model: ModelConfig, dtype: str, note: Callable[[str], None], fused: bool = True) -> Execution:
+    """`choose_execution` for a model that only runs forwards, on this host's devices.
+
+    Without `fused`, or with JAX_MLM_ATTENTION=xla in the environment, no kernel is tried.
+    """
+    device = jax.local_devices()[0]
     if device.platform not in KERNELS:
         return Execution(compute_dtype(dtype, device), forward_attention)
-    return choose_execution(config, model, INFERENCE_LENGTH, device, note, training=False)
+    fused = fused and os.environ.get("JAX_MLM_ATTENTION") != "xla"
+    config = ComputeConfig(dtype, "auto" if fused else "xla")  # type: ignore[arg-type]
+    return choose_execution(config, model, INFERENCE_LENGTH, device, note if fused else Silent().note, training=False)
 
 
 def obstacle(kernel: Kernel, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool) -> str | None:
@@ -191,7 +202,7 @@ def _fastest(
             findings.append(f"{kernel.name} failed its check: {fault or 'on another host'}")
             continue
         seconds = worst_of_hosts(kernel_seconds(*trial, gradients=training))
-        findings.append(f"{kernel.name} {f'took {1e3 * seconds:.2f} ms' if seconds < np.inf else 'ran out of memory'}")
+        findings.append(f"{kernel.name} {f'took {1e3 * seconds:.2f} ms' if seconds < np.inf else 'could not run'}")
         if seconds < MARGIN * best_seconds:
             best, best_seconds = kernel, seconds
     return best, findings

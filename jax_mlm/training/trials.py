@@ -48,7 +48,7 @@ def kernel_fault(
 def kernel_seconds(
     kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any, *, gradients: bool = True
 ) -> float:
-    """The time of one call on a microbatch of packed rows. It is infinite if the device has too little memory."""
+    """The time of one call on a microbatch of packed rows. It is infinite if the call fails."""
     starts = np.random.default_rng(0).random((max(TIMED_TOKENS // length, 1), length)) < 1 / DOCUMENT_TOKENS
     segments = jnp.asarray(1 + starts.cumsum(1), jnp.int32)
     inputs, run = _random_inputs(model, segments, dtype), _compiled(kernel, model, reach, gradients)
@@ -58,18 +58,17 @@ def kernel_seconds(
             start = time.perf_counter()
             jax.block_until_ready([run(segments, *inputs) for _ in range(CALLS)])
             times.append((time.perf_counter() - start) / CALLS)
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
+    except Exception:  # Most often it needs too much memory, but a compiler can also fail on the larger shape alone.
         return np.inf
     return min(times[1:])
 
 
 def _random_inputs(model: ModelConfig, segments: Any, dtype: Any) -> list[jax.Array]:
     """Scaled queries, keys, values and a gradient for the output, each `[rows, length, heads, size]`."""
-    shape = (4, *segments.shape, model.heads, model.head_width)
+    shape = (4, 2, segments.shape[1], model.heads, model.head_width)
     q, *others = np.random.default_rng(0).standard_normal(shape, np.float32)
-    return [jnp.asarray(x, dtype) for x in (q * model.head_width**-0.5, *others)]
+    rows = np.arange(len(segments)) % 2  # Drawing every row anew would take longer than the trial.
+    return [jnp.asarray(x, dtype)[rows] for x in (q * model.head_width**-0.5, *others)]
 
 
 def _compiled(kernel: Attend, model: ModelConfig, reach: int | None, gradients: bool) -> Callable[..., tuple]:

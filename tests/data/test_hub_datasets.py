@@ -2,6 +2,7 @@ import gzip
 import json
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from jax_mlm.data.readers.streams import Tally
 from jax_mlm.data.sources import open_source
 from jax_mlm.monitor import Silent
 from jax_mlm.runs.folder import REPLACED_CORPORA, RunFolder
+from jax_mlm.runs.job import prepare
 from jax_mlm.runs.parsing import read_settings, validate
 
 FIRST, SECOND, TEXTS, NAME = "a" * 40, "b" * 40, sentences(150), "hf://datasets/farm/animals"
@@ -74,6 +76,7 @@ def test_a_commit_in_mid_reading_changes_nothing_and_a_new_readme_keeps_the_cach
         (f"{NAME}/fr/*.parquet", "no such file or folder"),
         (f"{NAME}/en/*.csv", "no such file"),
         (f"{NAME}/english", "no such file"),
+        ("https://huggingface.co/datasets/farm/animals", "is named hf://datasets/OWNER/NAME"),
     ],
 )
 def test_a_wrong_address_is_explained_at_once(address, message, hub):
@@ -94,6 +97,29 @@ def test_a_hub_that_stays_down_is_not_taken_for_a_broken_file(hub):
     hub.fault = lambda method, path, attempt: 503 if "/resolve/" in path else None
     with pytest.raises(TrainingError, match="the Hub failed 7 times"):
         list(open_source(Source(f"{NAME}/en", skip_broken=True), Silent()).parts[0].read(Tally()))
+
+
+def test_a_stalled_request_is_given_up_and_tried_again(hub, monkeypatch):
+    monkeypatch.setattr("jax_mlm.data.hub_datasets.STALL_SECONDS", 0.3)
+    hub.fault = lambda method, path, attempt: "stalled" if "/api/" in path and attempt == 1 else None
+    start = time.monotonic()
+    assert texts(f"{NAME}/de/deep/*") == ["Die Katze"] and time.monotonic() - start < 3.9
+
+
+def test_what_was_prepared_is_found_with_no_network_and_nothing_else_is(hub, tmp_path, monkeypatch):
+    overrides = settings(f"{NAME}@{FIRST}/en", tmp_path / "run", data__cache_dir=str(tmp_path))
+    prepared = prepare(read_settings(None, overrides), Silent())
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert prepare(read_settings(None, overrides), Silent()) == prepared
+    for change in ({"data.holdout": 0.5}, {"data.train": f"{NAME}/de"}):
+        with pytest.raises(TrainingError, match="HF_HUB_OFFLINE"):
+            prepare(read_settings(None, overrides | change), Silent())
+
+
+def test_a_beir_folder_is_refused_by_name(hub):
+    hub.commits["farm/animals"][SECOND] = {"corpus.jsonl": b"{}", "qrels/test.tsv": b""}
+    with pytest.raises(InputError, match="BEIR folder"):
+        open_examples(Source(NAME), "embed", ())
 
 
 def test_a_broken_file_is_named_as_on_the_hub(hub):
@@ -123,11 +149,11 @@ def test_a_run_resumes_with_no_hub_or_else_from_the_commit_that_it_began_with(hu
 
 def test_plan_says_what_prepare_then_downloads(hub, tmp_path, capsys):
     hub.fault, words = lambda *request: None, arguments(settings(f"{NAME}/en", tmp_path, data__cache_dir=str(tmp_path)))
-    assert main(["plan", "--json", *words, "data.validation=[tfds:c4/en, hf://datasets/farm/plants]"]) == 0
-    source, tfds, absent = json.loads(capsys.readouterr().out)["data"]["sources"]
+    assert main(["plan", "--json", *words, "data.validation=tfds:c4/en"]) == 0
+    source, tfds = json.loads(capsys.readouterr().out)["data"]["sources"]
     assert not any("/resolve/" in path for _, path in hub.requests) and not list(tmp_path.iterdir())
-    assert (source["files"], source["pinned"]) == (5, f"{NAME}@{FIRST}/en")
-    assert "TFDS" in tfds["note"] and "does not exist" in absent["note"]
+    assert (source["files"], source["pinned"]) == (5, f"{NAME}@{FIRST}/en") and "TFDS" in tfds["note"]
+    assert main(["plan", *words, "data.validation=hf://datasets/farm/plants"]) == 2
     assert main(["plan", *words]) == 0 and f"tokens, in {tmp_path}" in capsys.readouterr().out
     assert main(["prepare", *words]) == 0
     fetched = [(path, count) for (method, path), count in hub.requests.items() if method == "GET" and "resolve" in path]

@@ -131,5 +131,12 @@ def test_inference_uses_a_fused_kernel_that_passes_its_trial(finished, monkeypat
 
     monkeypatch.setitem(kernels.KERNELS, "cpu", [kernels.Kernel("Pallas", fused)])
     monkeypatch.setattr(kernels, "kernel_seconds", lambda *args, **kwargs: 1.0)
-    assert_close(load(finished).embed(sentences(3)), expected)
+    model = load(finished)
+    assert_close(model.embed(sentences(3)), expected)
+    monkeypatch.setattr("jax_mlm.runs.inference.FUSED_FROM_PLACES", 1)
+    with monkeypatch.context() as turned_off:
+        turned_off.setenv("JAX_MLM_ATTENTION", "xla")
+        load(finished).embed(sentences(3))
+    assert not shapes
+    assert_close(model.embed(sentences(3)), expected)
     assert shapes[-1] == (1, 64, 2, 8)

@@ -2,6 +2,8 @@ import os
 import re
 import shutil
 import signal
+import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -184,6 +186,17 @@ def test_a_read_that_fails_once_is_no_proof_of_damage(fault, copy, corpus, monke
     assert sorted(os.listdir(copy / "checkpoints")) == ["10", "4", "8"]
 
 
+@pytest.mark.parametrize("fault", [RuntimeError("can't start new thread"), ValueError("RESOURCE_EXHAUSTED: files")])
+def test_an_unknown_error_from_the_copy_is_no_proof_either(fault, copy, monkeypatch):
+    def fails(*args):
+        raise fault
+
+    monkeypatch.setattr(checkpoints, "_restore", fails)
+    with pytest.raises(TrainingError, match="Nothing was deleted"):
+        clear_the_way(as_path(copy / "checkpoints"), 8)
+    assert (copy / "checkpoints/10").exists()
+
+
 def test_only_unfinished_and_damaged_steps_are_cleared_away(copy):
     folder = as_path(copy / "checkpoints")
     (folder / "12.orbax-checkpoint-tmp").mkdir()
@@ -195,20 +208,27 @@ def test_only_unfinished_and_damaged_steps_are_cleared_away(copy):
     assert sorted(os.listdir(folder)) == ["4", "8", "notes.txt"]
 
 
-def test_a_failed_upload_of_the_logs_is_a_note_and_the_next_makes_up_for_it(corpus, tmp_path, monkeypatch, capsys):
-    write, run = metrics.write_bytes, tmp_path / "run"
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_failed_upload_of_the_logs_delays_and_loses_nothing(recovers, corpus, tmp_path, monkeypatch, capsys):
+    write, run, failed = metrics.write_bytes, tmp_path / "run", []
 
-    def fails_until_the_last_save(path, data):
-        if path.is_relative_to(run) and not (run / "checkpoints/10").exists():
+    def hangs_until_the_last_save(path, data):
+        if path.is_relative_to(run) and not (recovers and failed):
+            for _ in range(3000):
+                if not (run / "checkpoints/10").exists():
+                    time.sleep(0.02)
+            failed.append((run / "checkpoints/10").exists())
             raise ConnectionError("the bucket is away")
         write(path, data)
 
     monkeypatch.setattr(metrics, "is_remote", lambda path: True)
     monkeypatch.setattr(metrics, "UPLOAD_SECONDS", 0)
-    monkeypatch.setattr(metrics, "write_bytes", fails_until_the_last_save)
-    train(None, settings(corpus, run))
-    assert "the bucket is away" in capsys.readouterr().err and logged(run, name="step") == list(range(1, 11))
-    assert sorted(os.listdir(run / "checkpoints")) == ["10", "4", "8"]
+    monkeypatch.setattr(metrics, "write_bytes", hangs_until_the_last_save)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert train(None, settings(corpus, run)).metrics["step"] == 10 and all(failed)
+    notes = capsys.readouterr().err
+    logs = run if recovers else re.search(r"logs are kept in (\S+)\. Copy", notes)[1]
+    assert "the bucket is away" in notes and logged(logs, name="step") == list(range(1, 11))
 
 
 @pytest.mark.parametrize(("folder", "remote"), [("gs://bucket/compiled", True), ("/disk/compiled", False)])

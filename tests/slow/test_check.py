@@ -17,21 +17,15 @@ from jax_mlm.storage import as_path
 from jax_mlm.training.devices import GIB
 from jax_mlm.training.kernels import KERNELS, Kernel
 
-ON_A_HOST = """
-import sys
-from jax_mlm.cli.main import main
-from jax_mlm.training.distributed import DistributedConfig, join
-join(DistributedConfig(sys.argv[1], 2, int(sys.argv[2])))
-sys.exit(main(["check", "--json", "--folder", sys.argv[3]]))
-"""
-
 
 def test_two_hosts_pass_together_and_leave_nothing_behind(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     options = {"cwd": ROOT, "env": os.environ | {"XLA_FLAGS": ""}, "stdout": subprocess.PIPE, "text": True}
-    hosts = [subprocess.Popen([sys.executable, "-c", ON_A_HOST, address, n, tmp_path], **options) for n in "01"]
+    command = [sys.executable, "-m", "jax_mlm", "check", "--json", "--folder", tmp_path]
+    command += [f"distributed.coordinator={address}", "distributed.processes=2"]
+    hosts = [subprocess.Popen([*command, f"distributed.process={n}"], **options) for n in range(2)]
     try:
         report, _ = (json.loads(output_of(host).splitlines()[-1]) for host in hosts)
     finally:

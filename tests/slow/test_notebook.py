@@ -35,7 +35,7 @@ def test_the_demo_runs_with_no_restart_and_shows_markup_as_text(tmp_path, monkey
     assert ("Installing for the CPU" in outputs) == ("COLAB_PYTHON" in os.environ)
 
 
-def first_cell(monkeypatch, packages, gpu=False):
+def first_cell(monkeypatch, packages, gpu=False, source="jax_mlm.whl"):
     """Runs it on a make-believe runtime, and gives the commands that it started."""
     commands = []
     installed = {found.name: found.version for found in importlib.metadata.distributions()}
@@ -45,7 +45,7 @@ def first_cell(monkeypatch, packages, gpu=False):
     monkeypatch.setattr(shutil, "which", lambda name: gpu)
     done = SimpleNamespace(returncode=0)
     monkeypatch.setattr(subprocess, "run", lambda command, **options: commands.append(" ".join(command)) or done)
-    exec(demo("jax_mlm.whl").cells[1].source, {})
+    exec(demo(source).cells[1].source, {})
     return commands
 
 
@@ -61,8 +61,13 @@ def first_cell(monkeypatch, packages, gpu=False):
 def test_each_kind_of_runtime_gets_its_own_build_of_the_oldest_allowed_jax(package, gpu, wanted, monkeypatch):
     [oldest] = (line for line in importlib.metadata.requires("jax-mlm") if line.startswith("jax<"))
     commands = first_cell(monkeypatch, {package: "0.7.2"}, gpu)
-    assert commands[-1].endswith(f"jax_mlm.whl {wanted}=={oldest.rpartition('>=')[2]}")
-    assert any(f"uninstall --yes {package}" in command for command in commands) == ("cuda" in package)
+    assert commands[0].endswith(f"jax_mlm.whl {wanted}=={oldest.rpartition('>=')[2]}")
+    assert any(f"uninstall --yes {package}" in command for command in commands) == (wanted == "jax")
+
+
+def test_a_git_url_may_name_a_branch(monkeypatch):
+    clone, checkout, _ = first_cell(monkeypatch, {}, source="ssh://git@localhost/jax_mlm.git@fix/one")
+    assert clone.startswith("git clone ssh://git@localhost/jax_mlm.git /") and checkout.endswith("checkout fix/one")
 
 
 def test_a_restart_is_asked_for_when_a_loaded_library_was_replaced(monkeypatch):

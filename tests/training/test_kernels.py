@@ -94,11 +94,13 @@ def loses_the_keys_gradient(q, k, v, pattern):
 def choose(monkeypatch):
     """Gives the notes of a choice among two GPU kernels and XLA, which take the stated seconds."""
 
-    def run(pallas, cudnn, seconds, training=True, **options):
+    def run(pallas, cudnn, seconds, training=True, earlier=None, **options):
         notes, times = [], dict(zip((pallas, cudnn, xla_attention), seconds, strict=True))
         monkeypatch.setitem(kernels.KERNELS, "gpu", [Kernel("Pallas", pallas), Kernel("cuDNN", cudnn)])
         monkeypatch.setattr(kernels, "kernel_seconds", lambda attend, *args, **kwargs: times[attend])
-        kernels.choose_execution(ComputeConfig(**options), MODERN, 16, GPU, notes.append, training=training)
+        kernels.choose_execution(
+            ComputeConfig(**options), MODERN, 16, GPU, notes.append, training=training, earlier=earlier
+        )
         return notes
 
     return run
@@ -109,6 +111,15 @@ def choose(monkeypatch):
 )
 def test_the_fastest_kernel_wins_but_not_by_a_hair(seconds, winner, choose):
     assert choose(right, partial(right), seconds)[0].startswith(f"Global attention: {winner} (Pallas took 2000")
+
+
+def test_a_resumed_run_keeps_its_kernel_whatever_the_times(choose):
+    first, second = choose(right, partial(right), (1, 2, 3), earlier={"Global attention": "cuDNN"})
+    assert first.startswith("Global attention: cuDNN") and second.startswith("Attention in a window of 4: Pallas")
+
+
+def test_a_kernel_that_fails_only_on_a_whole_microbatch_takes_for_ever():
+    assert trials.kernel_seconds(lambda q, k, v, pattern: q.reshape(2, 16, 2, 8), MODERN, 16, None, "float32") == np.inf
 
 
 def test_each_kind_of_layer_is_checked_on_its_own(choose):
