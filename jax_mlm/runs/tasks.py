@@ -5,6 +5,8 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import jax
+
 from jax_mlm.data.config import Source
 from jax_mlm.data.corpus import Corpus
 from jax_mlm.data.example_sources import Mining, open_examples
@@ -57,7 +59,8 @@ def _search(
     name: str, monitor: Monitor, queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int
 ) -> dict[str, list[str]]:
     monitor.note(f"Mining negatives with {name}.")
-    model = load(name, dtype="auto")
+    # Rounding can change the ranking, and a run on CPUs must find the same negatives on any of them.
+    model = load(name, dtype="float32" if jax.default_backend() == "cpu" else "auto")
     with counting_cuts(model, monitor):
         return {query: list(found) for query, found in search(model, queries, documents, depth, monitor).items()}
 
