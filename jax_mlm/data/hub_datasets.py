@@ -37,7 +37,7 @@ class HubDataset:
     """
 
     def __init__(self, address: str) -> None:
-        from huggingface_hub import HfApi, RepoFile
+        from huggingface_hub.hf_api import HfApi, RepoFile
 
         if not (match := _ADDRESS.fullmatch(address)):
             raise InputError(f"{address}: a data set on the Hub is named hf://datasets/OWNER/NAME[@REVISION][/GLOB]")
