@@ -11,9 +11,9 @@ from jax_mlm.errors import InputError, TrainingError
 from jax_mlm.runs.job import Job
 from jax_mlm.storage import explained_network_faults
 
-# Bytes of a file for each token of English in it. Parquet and the archive formats compress alike.
-PLAIN_BYTES, COMPRESSED_BYTES = 4.3, 2.2
-_COMPRESSED = (".parquet", ".pq", ".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+# Bytes of a file for each token of English in it. The figure for Parquet is FineWeb-Edu's; the others are Wikipedia's.
+PLAIN_BYTES = 4.6
+COMPRESSED_BYTES = {".parquet": 2.8, ".pq": 2.8} | dict.fromkeys([".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"], 1.7)
 
 
 def data_plan(job: Job, strict: bool) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def data_plan(job: Job, strict: bool) -> dict[str, Any]:
 def _sizes(source: OpenSource, sample: int, vocab_size: int) -> dict[str, Any]:
     """`sample` is the size of what is read once more, beforehand, to train the tokenizer."""
     sizes, remote = [part.size for part in source.parts], source.name.startswith(HUB_PREFIX)
-    tokens = sum(sizes) / (COMPRESSED_BYTES if source.files[0].name.lower().endswith(_COMPRESSED) else PLAIN_BYTES)
+    tokens = sum(sizes) / COMPRESSED_BYTES.get(source.files[0].suffix.lower(), PLAIN_BYTES)
     return {
         "pinned": source.pinned,
         "files": len(source.files),
