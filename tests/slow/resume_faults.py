@@ -86,7 +86,7 @@ def sweep(bucket, scratch, every):
     client._call, bucket.forbids = call, lambda: strikes(by_server=True)
     for number, kind in enumerate(["403", *raised]):
         recovered = []
-        for survived, at in enumerate(itertools.count(3 * number % every, every)):
+        for survived, at in enumerate(itertools.count(7 * number % every, every)):
             bucket.objects = dict(start)
             try:
                 attempt(kind, at)

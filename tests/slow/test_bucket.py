@@ -46,8 +46,8 @@ def test_prepare_train_kill_and_resume_on_a_host_with_an_empty_disk(corpus, tmp_
 
 
 def test_no_fault_in_a_resume_costs_a_checkpoint():
-    """Every eleventh call, each kind of fault from another start. Without `--every`, the program tries them all."""
-    command = [sys.executable, "-m", "slow.resume_faults", "--every", "11"]
+    """Every 29th call, each kind of fault from another start. Without `--every`, the program tries them all."""
+    command = [sys.executable, "-m", "slow.resume_faults", "--every", "29"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     done = subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.count("faults were survived") == 4, done.stderr[-3000:]

@@ -61,7 +61,8 @@ def first_cell(monkeypatch, packages, gpu=False, source="jax_mlm.whl"):
 def test_each_kind_of_runtime_gets_its_own_build_of_the_oldest_allowed_jax(package, gpu, wanted, monkeypatch):
     [oldest] = (line for line in importlib.metadata.requires("jax-mlm") if line.startswith("jax<"))
     commands = first_cell(monkeypatch, {package: "0.7.2"}, gpu)
-    assert commands[0].endswith(f"jax_mlm.whl {wanted}=={oldest.rpartition('>=')[2]}")
+    [install] = (command for command in commands if "pip install" in command)
+    assert install.endswith(f"jax_mlm.whl {wanted}=={oldest.rpartition('>=')[2]}")
     assert any(f"uninstall --yes {package}" in command for command in commands) == (wanted == "jax")
 
 
