@@ -11,7 +11,6 @@ import importlib.util
 import json
 import subprocess
 import sys
-import typing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -31,31 +30,34 @@ def ours(settings: dict[str, Any], tokens: int, attention: Any) -> Figures:
     import jax
     import numpy as np
 
-    from jax_mlm.batch import Vocabulary
     from jax_mlm.models.config import ModelConfig
-    from jax_mlm.objectives.registry import ObjectiveConfig, make_objective
-    from jax_mlm.training.devices import ComputeConfig, peak_flops
-    from jax_mlm.training.kernels import choose_execution
-    from jax_mlm.training.optimizers import OptimizerConfig
-    from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
-    from jax_mlm.training.step import Stepper
+    from jax_mlm.objectives.registry import objective_class
+    from jax_mlm.optim.optimizers import OptimizerConfig
+    from jax_mlm.parallel.attention_kernels import choose_execution
+    from jax_mlm.parallel.devices import ComputeConfig, peak_flops
+    from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
+    from jax_mlm.text.batch import Vocabulary
+    from jax_mlm.training.step import TrainStep
 
     model, length, device = ModelConfig(**settings["model"]), settings["data"]["length"], jax.devices()[0]
-    [kind] = (cls for cls in typing.get_args(ObjectiveConfig) if cls.kind == settings["objective"]["kind"])
+    cls = objective_class(settings["objective"]["kind"])
     vocabulary = Vocabulary(model.vocab_size, 0, 3, 2, tuple(range(104)), tuple(range(4, 104)), (1,), (2,))
-    objective, mesh = make_objective(kind(**settings["objective"]), model, vocabulary, length), make_mesh(MeshConfig())
+    objective, mesh = cls(cls.Config(**settings["objective"]), model, vocabulary, length), make_mesh(MeshConfig())
     compute = replace(ComputeConfig(**settings.get("compute", {})), attention=attention)
     execution = choose_execution(compute, model, length, device, partial(print, "   ", file=sys.stderr))
-    stepper, rows = Stepper(objective, execution, OptimizerConfig(), mesh, 1000), mesh.size * max(tokens // length, 1)
+    train_step, rows = (
+        TrainStep(objective, execution, OptimizerConfig(), mesh, 1000),
+        mesh.size * max(tokens // length, 1),
+    )
     ids = np.random.default_rng(0).integers(104, model.vocab_size, (1, rows, objective.layout.length), np.int32)
     index = np.arange(2 * rows, dtype=np.uint32).reshape(1, rows, 2)
     batch = {"tokens": ids, "segments": np.ones_like(ids), "word_starts": ids > 0, "index": index}
-    batch, state = BatchPlacement(mesh, rows, 1).place(batch), stepper.init(0, {})
+    batch, state = BatchPlacement(mesh, rows, 1).place(batch), train_step.init(0, {})
 
     def steps() -> None:
         nonlocal state
         for _ in range(STEPS_AT_ONCE):
-            state, totals = stepper.train(state, batch, 0, 0, 1)
+            state, totals = train_step.train(state, batch, 0, 0, 1)
         assert totals["finite"]
 
     speed = STEPS_AT_ONCE * rows / mesh.size / median_seconds(steps, SECONDS, warm_up=1)
@@ -83,8 +85,9 @@ def check_attention() -> tuple[str, str, bool]:
 
     from jax_mlm.models.attention import dense_attention
     from jax_mlm.models.config import ModelConfig
-    from jax_mlm.training.devices import compute_dtype
-    from jax_mlm.training.kernels import KERNELS, XLA, kernel_fault, obstacle
+    from jax_mlm.parallel.attention_kernels import KERNELS, XLA, obstacle
+    from jax_mlm.parallel.devices import compute_dtype
+    from jax_mlm.parallel.kernel_trials import kernel_fault
 
     device, failed = jax.devices()[0], False
     dtype = compute_dtype("auto", device)

@@ -17,12 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_mlm.batch import RowLayout
-from jax_mlm.data.cache import Block, Cache, Tokens
-from jax_mlm.data.loader import assemble, batches
-from jax_mlm.data.rows import ShuffledRows
-from jax_mlm.storage import as_path
-from jax_mlm.tokenizer import train_tokenizer
+from jax_mlm.data.cache.format import Block, Cache, Tokens
+from jax_mlm.data.pipeline.loader import assemble, batches
+from jax_mlm.data.pipeline.rows import ShuffledRows
+from jax_mlm.text.batch import RowLayout
+from jax_mlm.text.tokenizer import train_tokenizer
+from jax_mlm.utils.storage import as_path
 
 LENGTH, ROWS, STEPS = 1024, 256, 800
 

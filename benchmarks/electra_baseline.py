@@ -14,16 +14,16 @@ import numpy as np
 from scipy import stats
 
 from jax_mlm import replace_tokens
-from jax_mlm.batch import row_keys
-from jax_mlm.data.loader import assemble
-from jax_mlm.data.rows import Rows
+from jax_mlm.data.pipeline.loader import assemble
+from jax_mlm.data.pipeline.rows import Rows
 from jax_mlm.models.config import Execution
-from jax_mlm.models.params import Blueprint
-from jax_mlm.monitor import Hosts, Silent
-from jax_mlm.runs.folder import RunFolder
-from jax_mlm.runs.job import Job
-from jax_mlm.runs.parsing import as_settings
-from jax_mlm.training.checkpoints import read_params
+from jax_mlm.models.model_def import ModelDef
+from jax_mlm.runs.checkpoints import read_params
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.text.batch import row_keys
+from jax_mlm.training.builder import build_job
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.progress import Silent
 
 BATCH, FIT_ROWS, SCORED_ROWS, PRIOR = 64, 8192, 1024, 20
 
@@ -31,11 +31,11 @@ BATCH, FIT_ROWS, SCORED_ROWS, PRIOR = 64, 8192, 1024, 20
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run")
-    folder = RunFolder(parser.parse_args().run)
-    job = Job(as_settings(folder.config), Hosts(), Silent(), folder)
+    folder = RunDir(parser.parse_args().run)
+    job = build_job(folder.request, Hosts(), Silent(), folder)
     objective, size = job.objective, job.config.model.padded_vocab
     params = jax.device_put(read_params(folder.checkpoints, None, print))
-    model = Blueprint(objective.build, objective.model, Execution()).bind(params)
+    model = ModelDef(objective.build, objective.model, Execution()).bind(params)
     detect = jax.jit(lambda tokens, segments: model.detect(tokens, segments, None))
 
     @jax.jit

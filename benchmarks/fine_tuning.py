@@ -38,13 +38,17 @@ def theirs(args: argparse.Namespace) -> Figures:
     from transformers import get_linear_schedule_with_warmup as linear
 
     from jax_mlm.data.config import Source
-    from jax_mlm.data.example_sources import open_examples
-    from jax_mlm.data.readers.streams import Tally
+    from jax_mlm.data.readers.streams import ReadStats
+    from jax_mlm.data.sources.examples import open_examples
+    from jax_mlm.objectives.registry import objective_class
 
     (epochs, rate), tagging, start = RECIPES[args.task], args.task == "tag", time.perf_counter()
     torch.manual_seed(0)
-    sources = (open_examples(Source(path), args.task, ()) for path in (args.train, args.validation))
-    training, validation = ([e for part in source.parts for e in part.read(Tally())] for source in sources)
+    sources = (
+        open_examples(Source(path), objective_class(args.task).example_format(None), ())
+        for path in (args.train, args.validation)
+    )
+    training, validation = ([e for part in source.parts for e in part.read(ReadStats())] for source in sources)
     numbers = {name: n for n, name in enumerate(sorted({label for e in training for label in e.labels}))}
     cls = BertForTokenClassification if tagging else BertForSequenceClassification
     model, tokenizer = cls.from_pretrained(MODEL, num_labels=len(numbers)), AutoTokenizer.from_pretrained(MODEL)

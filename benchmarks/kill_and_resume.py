@@ -19,9 +19,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_mlm.data.builtin import python_documents
-from jax_mlm.runs.folder import RunFolder
-from jax_mlm.training.checkpoints import read_params
+from jax_mlm.data.sources.builtin import python_documents
+from jax_mlm.runs.checkpoints import read_params
+from jax_mlm.runs.run_dir import RunDir
 
 TRAIN = Path(__file__).parent.parent / "train.py"
 SMALL = ["model.width=32", "model.layers=1", "model.dropout=0.1", "train.batch_size=8", "evaluation.rows=16"]
@@ -68,7 +68,7 @@ def main() -> None:
             torn += any(not path.name.isdigit() for path in killed.glob("checkpoints/*"))
             print(f"kill {number}: the last whole checkpoint is of step {last_step(killed)}", flush=True)
         subprocess.run([*command, f"run_dir={killed}"], check=True, capture_output=True)
-        expected, found = (read_params(RunFolder(run).checkpoints, None, print) for run in (calm, killed))
+        expected, found = (read_params(RunDir(run).checkpoints, None, print) for run in (calm, killed))
         assert all(np.array_equal(expected[name], found[name]) for name in expected), "the weights differ"
         assert losses(calm) == losses(killed), "metrics.jsonl differs"
         print(f"Bitwise equal after {args.kills} kills, {torn} of them with a save half written.")

@@ -12,9 +12,9 @@ import warnings
 from jax_mlm import load, train
 from jax_mlm.data.config import ReadOptions
 from jax_mlm.data.readers.beir import Beir
-from jax_mlm.monitor import Monitor
-from jax_mlm.runs.retrieval import Results, rerank, search
-from jax_mlm.scoring import ranking_metrics
+from jax_mlm.metrics import ranking_metrics
+from jax_mlm.search.retrieval import Results, rerank, search
+from jax_mlm.utils.progress import Monitor
 
 START, RERANKED = "google/bert_uncased_L-2_H-128_A-2", 20
 

@@ -26,22 +26,24 @@ MODELS = {
 def ours(family: str, length: int, dtype: str = "float32") -> Figures:
     import jax
 
-    from jax_mlm.batch import Vocabulary
-    from jax_mlm.data.cache import Cache, write_block
-    from jax_mlm.data.loader import assemble, batches
-    from jax_mlm.data.rows import ShuffledRows
+    from jax_mlm.data.cache.format import Cache, write_block
+    from jax_mlm.data.pipeline.loader import assemble, batches
+    from jax_mlm.data.pipeline.rows import ShuffledRows
     from jax_mlm.models.config import Execution, ModelConfig
-    from jax_mlm.objectives.masked import MaskedConfig, MaskedObjective
-    from jax_mlm.storage import as_path
-    from jax_mlm.training.optimizers import OptimizerConfig
-    from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
-    from jax_mlm.training.step import Stepper
+    from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
+    from jax_mlm.optim.optimizers import OptimizerConfig
+    from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
+    from jax_mlm.text.batch import Vocabulary
+    from jax_mlm.training.step import TrainStep
+    from jax_mlm.utils.storage import as_path
 
     model, count = ModelConfig(**MODELS[family]), TOKENS // length
     vocabulary = Vocabulary(model.vocab_size, 0, 3, special=(0, 1, 2, 3), prefix=(1,), suffix=(2,))
     objective, mesh = MaskedObjective(MaskedConfig(RATE), model, vocabulary, length), make_mesh(MeshConfig())
-    stepper = Stepper(objective, Execution(jax.numpy.dtype(dtype)), OptimizerConfig(learning_rate=1e-4), mesh, 1000)
-    placement, state = BatchPlacement(mesh, count, 1), stepper.init(0, {})
+    train_step = TrainStep(
+        objective, Execution(jax.numpy.dtype(dtype)), OptimizerConfig(learning_rate=1e-4), mesh, 1000
+    )
+    placement, state = BatchPlacement(mesh, count, 1), train_step.init(0, {})
     with tempfile.TemporaryDirectory() as folder:
         text = np.random.default_rng(0).integers(4, model.vocab_size, 100 * count * (length - 2))
         block = write_block(as_path(folder) / "block", [(text, text > 0)], False, 0, None)
@@ -50,7 +52,7 @@ def ours(family: str, length: int, dtype: str = "float32") -> Figures:
 
             def step() -> None:
                 nonlocal state
-                state, totals = stepper.train(state, placement.place(next(stream)), 0, 0, 1)
+                state, totals = train_step.train(state, placement.place(next(stream)), 0, 0, 1)
                 assert totals["finite"] and totals["tokens"] == TOKENS
 
             figures = {"tokens/s": TOKENS / median_seconds(step, SECONDS), "peak MB": peak_megabytes()}

@@ -15,12 +15,14 @@ from typing import Any
 
 from jax_mlm import train
 from jax_mlm.data.config import Source
-from jax_mlm.data.example_sources import open_examples
-from jax_mlm.data.readers.streams import Tally
-from jax_mlm.monitor import Hosts, Silent
-from jax_mlm.runs.assessment import assess
-from jax_mlm.runs.job import Job
-from jax_mlm.runs.parsing import read_settings
+from jax_mlm.data.readers.streams import ReadStats
+from jax_mlm.data.sources.examples import open_examples
+from jax_mlm.evaluation.evaluate import evaluate_model
+from jax_mlm.objectives.finetuning.tag import Tag
+from jax_mlm.runs.config_parser import read_request
+from jax_mlm.training.builder import build_job
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.progress import Silent
 
 # A config, its share of the FLOPs, and what changes for fine-tuning.
 ARMS = {
@@ -46,9 +48,12 @@ TUNING_RATE, SENTENCES = 2e-3, 1000
 
 def few_sentences(data: Path, out: Path) -> Path:
     """Sentences spread evenly over EWT's training set, which is ordered by genre."""
-    [part] = open_examples(Source(str(data / "ud_english_ewt/en_ewt-ud-train.conllu")), "tag", ()).parts
+    [part] = open_examples(
+        Source(str(data / "ud_english_ewt/en_ewt-ud-train.conllu")), Tag.example_format(None), ()
+    ).parts
     lines = (
-        json.dumps({"words": words, "tags": tags}) for words, tags in islice(part.read(Tally()), 0, 12 * SENTENCES, 12)
+        json.dumps({"words": words, "tags": tags})
+        for words, tags in islice(part.read(ReadStats()), 0, 12 * SENTENCES, 12)
     )
     if not (path := out / "sentences.jsonl").exists():
         path.write_text("\n".join(lines))
@@ -61,11 +66,14 @@ def pretrained(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     text = {name: str(args.data / f"wikipedia_en/{name}.jsonl.gz") for name in ("train", "validation")}
     settings = {"seed": seed, "data": text, "evaluation.rows": 256, "evaluation.every": 10**9}
     settings |= RECIPE | {"optimizer.learning_rate": RATES[config]}
-    job = Job(read_settings(config, settings), Hosts(), Silent())
+    job = build_job(read_request(config, settings), Hosts(), Silent())
     if not share:
         if not (args.out / "tokenizer.json").exists():
             job.tokenizer.save(args.out)
-        return {"model": job.settings["model"], "data.tokenizer": str(args.out / "tokenizer.json")}
+        return {
+            "model": read_request(config, settings).settings["model"],
+            "data.tokenizer": str(args.out / "tokenizer.json"),
+        }
     steps = round(share * args.flops / job.objective.flops_per_row() / job.config.train.batch_size)
     folder = args.out / f"{config}-{share}-{seed}"
     return {"init_from": train(config, settings | {"run_dir": folder, "train.steps": steps}).folder}
@@ -86,7 +94,7 @@ def score(task: str, arm: str, seed: int, args: argparse.Namespace) -> float:
     settings |= {"run_dir": folder, "seed": seed, "optimizer.learning_rate": TUNING_RATE}
     run = train(task, pretrained(arm, seed, args) | TUNING[task] | settings | changes)
     if task == "embed":
-        result = assess(run.folder, None, {"data.validation": str(training)}, Silent())["ndcg@10"]
+        result = evaluate_model(run.folder, None, {"data.validation": str(training)}, Silent())["ndcg@10"]
     else:
         result = run.metrics["accuracy"]
     kept.write_text(json.dumps(result))

@@ -18,14 +18,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mlm.batch import fold, row_keys
-from jax_mlm.data.loader import assemble, batches
-from jax_mlm.monitor import Hosts, Silent
-from jax_mlm.runs.folder import RunFolder
-from jax_mlm.runs.job import Job
-from jax_mlm.runs.parsing import as_settings, parse_overrides, read_settings
-from jax_mlm.runs.setup import Setup
+from jax_mlm.data.pipeline.loader import assemble, batches
+from jax_mlm.models.model_def import parameter_count
+from jax_mlm.parallel.sharding import make_mesh
+from jax_mlm.runs.config_parser import as_settings, parse_overrides, read_request
+from jax_mlm.text.batch import fold, row_keys
+from jax_mlm.training.builder import Job, build_job
+from jax_mlm.training.initialize import initialize, make_train_step
+from jax_mlm.training.input_pipeline import make_pipeline
 from jax_mlm.training.step import EVALUATION_SEED, ROW_STREAM
+from jax_mlm.training.validation import evaluate
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.progress import Silent
 
 from harness import Figures, parser_for, run_side, torch_update, use_cpu
 
@@ -34,30 +38,24 @@ RATES, HELD_OUT_ROWS, PEER_ROWS, GROWTH = (1e-3, 3e-3, 6e-3), 256, 16, 1.25
 
 def job_of(args: argparse.Namespace, **changes: Any) -> Job:
     fixed = {"data.train": args.train, "data.validation": args.validation, "evaluation.rows": HELD_OUT_ROWS}
-    job = Job(read_settings("modern_tiny", parse_overrides(args.settings) | fixed | changes), Hosts(), Silent())
-    assert job.corpus
-    return job
+    return build_job(read_request("modern_tiny", parse_overrides(args.settings) | fixed | changes), Hosts(), Silent())
 
 
 def ours(args: argparse.Namespace, seed: int, steps: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         job, start = job_of(args, seed=seed, run_dir=folder, train={"steps": steps}), time.perf_counter()
-        setup = Setup(job, RunFolder(folder))
-        state = setup.state
-        with batches(range(steps), setup.feed.batch) as stream:
+        pipeline = make_pipeline(job, mesh := make_mesh(job.config.mesh))
+        train_step = make_train_step(job, pipeline, mesh)
+        state, _ = initialize(job, pipeline, train_step)
+        with batches(range(steps), pipeline.batch) as stream:
             for step, rows in enumerate(stream):
-                batch, active = setup.feed.place(rows, step)
-                state = jax.block_until_ready(setup.stepper.train(state, batch, seed, step, active))[0]
+                batch, active = pipeline.place(rows, step)
+                state = jax.block_until_ready(train_step.train(state, batch, seed, step, active))[0]
                 if step == 0:
                     first = time.perf_counter() - start
         seconds = time.perf_counter() - start
-        loss = setup.feed.validate(setup.stepper, state.params)["loss"]
-        return {
-            "seconds": seconds,
-            "start-up": first,
-            "loss": loss,
-            "parameters": setup.stepper.blueprint.parameter_count,
-        }
+        loss = evaluate(train_step, state.params, pipeline.held_out)["loss"]
+        return {"seconds": seconds, "start-up": first, "loss": loss, "parameters": parameter_count(state.params)}
 
 
 def theirs(args: argparse.Namespace, seed: int, rate: float) -> Figures:

@@ -1,55 +1,44 @@
-"""Masked language modelling in JAX. Names load on first use, so the masking functions stay light."""
+"""Masked language modelling in JAX. Each name is imported on first use, so the masking functions stay light."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from jax_mlm.errors import InputError, TrainingError, TruncationWarning
+_NAMES_BY_MODULE = {
+    "inference.load": ["build_encoder", "load"],
+    "losses": ["IGNORE_INDEX", "masked_cross_entropy", "replaced_token_loss"],
+    "masking.gather": ["gather_masked"],
+    "masking.replace": ["replace_tokens"],
+    "masking.spans": ["corrupt_spans", "span_lengths"],
+    "masking.tokens": ["mask_tokens"],
+    "models.config": ["ModelConfig"],
+    "models.custom": ["register_encoder"],
+    "objectives.base": ["Objective", "ObjectiveConfig"],
+    "objectives.registry": ["register_objective"],
+    "training.trainer": ["train"],
+    "utils.errors": ["InputError", "TrainingError", "TruncationWarning"],
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = sorted(_MODULES)
+
+if TYPE_CHECKING:  # Editors and type checkers cannot follow `__getattr__`.
+    from jax_mlm.inference.load import build_encoder, load
     from jax_mlm.losses import IGNORE_INDEX, masked_cross_entropy, replaced_token_loss
     from jax_mlm.masking.gather import gather_masked
     from jax_mlm.masking.replace import replace_tokens
     from jax_mlm.masking.spans import corrupt_spans, span_lengths
     from jax_mlm.masking.tokens import mask_tokens
-    from jax_mlm.runs.loading import load
-    from jax_mlm.runs.loop import train
-
-_HOMES = {
-    "IGNORE_INDEX": "losses",
-    "InputError": "errors",
-    "TrainingError": "errors",
-    "TruncationWarning": "errors",
-    "corrupt_spans": "masking.spans",
-    "gather_masked": "masking.gather",
-    "load": "runs.loading",
-    "mask_tokens": "masking.tokens",
-    "masked_cross_entropy": "losses",
-    "replace_tokens": "masking.replace",
-    "replaced_token_loss": "losses",
-    "span_lengths": "masking.spans",
-    "train": "runs.loop",
-}
-
-__all__ = [
-    "IGNORE_INDEX",
-    "InputError",
-    "TrainingError",
-    "TruncationWarning",
-    "corrupt_spans",
-    "gather_masked",
-    "load",
-    "mask_tokens",
-    "masked_cross_entropy",
-    "replace_tokens",
-    "replaced_token_loss",
-    "span_lengths",
-    "train",
-]
+    from jax_mlm.models.config import ModelConfig
+    from jax_mlm.models.custom import register_encoder
+    from jax_mlm.objectives.base import Objective, ObjectiveConfig
+    from jax_mlm.objectives.registry import register_objective
+    from jax_mlm.training.trainer import train
+    from jax_mlm.utils.errors import InputError, TrainingError, TruncationWarning
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'jax_mlm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jax_mlm.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"jax_mlm.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

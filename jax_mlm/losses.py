@@ -37,11 +37,20 @@ def masked_cross_entropy(
     scored = labels != IGNORE_INDEX
     # Selecting before the softmax keeps an infinity at an ignored position out of the gradient.
     logits = jnp.where(scored[..., None], logits, 0).astype(jnp.float32)
-    # A comparison, not a gather: its gradient fuses with the softmax's instead of scattering.
-    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
-    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(-1)
+    losses = label_scores(logits, labels)[0]
     losses = jnp.where((labels >= 0) & (labels < logits.shape[-1]), losses, jnp.nan)
     return _reduce(losses, scored, reduction, axis_name)
+
+
+def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For `logits [..., vocabulary]`: the cross-entropy, whether the label has the top logit, and the log-sum-exp.
+
+    Each result is `[...]`, and a negative label is not scored. The trainer calls this chunk by chunk.
+    """
+    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
+    top = jax.lax.stop_gradient(logits.max(-1))
+    normaliser = top + jnp.log(jnp.exp(logits - top[..., None]).sum(-1))
+    return jnp.where(labels >= 0, normaliser - chosen, 0), (labels >= 0) & (chosen >= top), normaliser
 
 
 def replaced_token_loss(
@@ -52,7 +61,7 @@ def replaced_token_loss(
     reduction: Reduction = "mean",
     axis_name: Hashable | None = None,
 ) -> jax.Array:
-    """ELECTRA's discriminator loss: binary cross-entropy at every real position.
+    """The loss of replaced-token detection (Clark et al., 2020): binary cross-entropy at every real position.
 
     Args:
         logits: `[..., length]`; positive means "replaced".

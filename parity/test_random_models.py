@@ -14,15 +14,15 @@ from helpers import sentences, settings
 from jax_mlm import load, replaced_token_loss, train
 from jax_mlm.cli.main import main
 from jax_mlm.hub.exporting import export_model
-from jax_mlm.hub.families import FAMILIES
+from jax_mlm.hub.families.base import FAMILIES
 from jax_mlm.hub.importing import import_model
-from jax_mlm.hub.pretrained import blueprint_of
 from jax_mlm.hub.weights import export_weights
+from jax_mlm.inference.load import read_model
 from jax_mlm.masking.gather import gather_labels
-from jax_mlm.monitor import Silent
-from jax_mlm.runs.loading import read_model
-from jax_mlm.storage import as_path
-from jax_mlm.tokenizer import train_tokenizer
+from jax_mlm.models.pretrained import model_def_of
+from jax_mlm.text.tokenizer import train_tokenizer
+from jax_mlm.utils.progress import Silent
+from jax_mlm.utils.storage import as_path
 
 TOKENIZER = train_tokenizer(sentences(20), 400)
 SIZES = {
@@ -104,7 +104,7 @@ def their_outputs(model):
 
 def our_loss(pretrained, params):
     """As training computes it: the gathered last layer and the chunked projection."""
-    model = blueprint_of(pretrained.config, pretrained.heads).bind(params)
+    model = model_def_of(pretrained.config, pretrained.heads).bind(params)
     if pretrained.config.decoder_layers:
         previous = np.pad(np.maximum(TARGETS, 0)[:, :-1], ((0, 0), (1, 0)))
         hidden = model.decode(model(TOKENS, REAL), REAL.astype(int), previous)
@@ -173,7 +173,7 @@ def assert_same_outputs(ours, folder):
     theirs = reloaded(getattr(hf, json.loads((folder / "config.json").read_text())["architectures"][0]), folder)
     text = "The [MASK] barks in the garden, and the cat purrs."
     inputs = hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
-    ids, model = (inputs.input_ids.numpy(), blueprint_of(ours.config, ours.heads).bind(jax.device_put(ours.params)))
+    ids, model = (inputs.input_ids.numpy(), model_def_of(ours.config, ours.heads).bind(jax.device_put(ours.params)))
     assert ids[0].tolist() == ours.tokenizer.backend.encode(text).ids
     if ours.config.decoder_layers:
         inputs["decoder_input_ids"] = inputs.input_ids
@@ -188,8 +188,8 @@ def assert_same_outputs(ours, folder):
 def test_a_model_trained_here_gives_the_same_outputs_there(config, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
     changes, architecture = TRAINED[config]
-    brief = {"train__steps": 3, "train__microbatches": 1, "optimizer__learning_rate": 0.02, "data__holdout": 0}
-    run = train(config, settings(tmp_path / "text.txt", tmp_path / "run", **brief, **changes))
+    spec = {"train__steps": 3, "train__microbatches": 1, "optimizer__learning_rate": 0.02, "data__holdout": 0}
+    run = train(config, settings(tmp_path / "text.txt", tmp_path / "run", **spec, **changes))
     assert main(["export", run.folder, str(tmp_path / "out")]) == 0
     assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == [architecture]
     ours = read_model(run.folder, None, Silent())

@@ -12,7 +12,7 @@ from sklearn import metrics as sklearn
 from helpers import sentences, settings, tuning, write_tasks
 from jax_mlm import load, train
 from jax_mlm.cli.main import main
-from jax_mlm.scoring import class_metrics, ranking_metrics, tag_metrics
+from jax_mlm.metrics import class_metrics, ranking_metrics, tag_metrics
 
 TEXTS = [*sentences(3), "Unknown wörds, " * 30]
 BERT = "google/bert_uncased_L-2_H-128_A-2"
@@ -29,8 +29,8 @@ def modern(tmp_path_factory):
 def tuned(request, tmp_path):
     def tune(task, **changes):
         origin = BERT if request.param == "bert" else request.getfixturevalue("modern")
-        brief = {"train__steps": 2, "optimizer__learning_rate": 1e-3, "data__validation": None, "data__holdout": 0}
-        run = train(task, tuning(origin, write_tasks(tmp_path)[task], tmp_path / "run", **brief, **changes))
+        spec = {"train__steps": 2, "optimizer__learning_rate": 1e-3, "data__validation": None, "data__holdout": 0}
+        run = train(task, tuning(origin, write_tasks(tmp_path)[task], tmp_path / "run", **spec, **changes))
         assert main(["export", run.folder, str(tmp_path / "out")]) == 0
         return load(run), str(tmp_path / "out")
 
@@ -132,15 +132,11 @@ def test_ranking_metrics_are_trec_evals():
 @pytest.mark.filterwarnings("ignore:.*cut off")
 def test_a_classifier_on_our_own_electra_exports_as_an_electra(tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
-    brief = {"train__steps": 1, "train__microbatches": 1, "data__holdout": 0, "objective__generator_width": 8}
+    spec = {"train__steps": 1, "train__microbatches": 1, "data__holdout": 0, "objective__generator_width": 8}
     origin = train(
         "electra_base",
         settings(
-            tmp_path / "text.txt",
-            tmp_path / "electra",
-            **brief,
-            model__embedding_width=16,
-            objective__generator_heads=1,
+            tmp_path / "text.txt", tmp_path / "electra", **spec, model__embedding_width=16, objective__generator_heads=1
         ),
     )
     ours = load(

@@ -9,13 +9,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jax_mlm.batch import Vocabulary
 from jax_mlm.models.config import ModelConfig
-from jax_mlm.objectives.electra import ElectraConfig
-from jax_mlm.objectives.masked import MaskedConfig
-from jax_mlm.objectives.next_token import NextTokenConfig
-from jax_mlm.objectives.registry import make_objective
-from jax_mlm.objectives.span_corruption import SpanCorruptionConfig
+from jax_mlm.objectives.base import ObjectiveConfig
+from jax_mlm.objectives.pretraining.electra import ElectraConfig
+from jax_mlm.objectives.pretraining.masked import MaskedConfig
+from jax_mlm.objectives.pretraining.span_corruption import SpanCorruptionConfig
+from jax_mlm.objectives.registry import objective_class
+from jax_mlm.text.batch import Vocabulary
 
 ROOT = Path(__file__).parent.parent
 PAD, CLS, SEP, MASK = range(4)
@@ -48,8 +48,19 @@ OBJECTIVES = {
     "masked": (MaskedConfig(0.3), MODERN),
     "electra": (ElectraConfig(0.3, generator_width=8, generator_layers=1), MODERN),
     "span_corruption": (SpanCorruptionConfig(rate=0.3), T5),
-    "next_token": (NextTokenConfig(), replace(MODERN, causal=True)),
+    "next_token": (ObjectiveConfig(), replace(MODERN, causal=True)),
 }
+
+
+def make_objective(config, model, vocabulary, length):
+    """The pre-training objective that a config belongs to."""
+    kind = config.kind or next(kind for kind, (own, _) in OBJECTIVES.items() if type(own) is type(config))
+    return objective_class(kind)(config, model, vocabulary, length)
+
+
+def format_of(kind, **changes):
+    cls = objective_class(kind)
+    return replace(cls.example_format(cls.Config()), **changes)
 
 
 def objective_of(kind, length=16, **model_changes):
@@ -57,12 +68,12 @@ def objective_of(kind, length=16, **model_changes):
     return make_objective(config, replace(model, **model_changes), VOCABULARY, length)
 
 
-def random_params(blueprint, seed=0):
+def random_params(model_def, seed=0):
     """Every parameter away from its initial value, so that a misplaced bias or scale shows."""
     rng = np.random.default_rng(seed)
     return {
         name: (rng.normal(size=s.shape) * 0.2 + name.endswith("scale")).astype(np.float32)
-        for name, s in blueprint.shapes.items()
+        for name, s in model_def.shapes.items()
     }
 
 
@@ -142,10 +153,10 @@ def logged(run, split="train", name="loss"):
 
 
 def weights(run, step=None):
-    from jax_mlm.runs.folder import RunFolder
-    from jax_mlm.training.checkpoints import read_params
+    from jax_mlm.runs.checkpoints import read_params
+    from jax_mlm.runs.run_dir import RunDir
 
-    return read_params(RunFolder(run).checkpoints, step, print)
+    return read_params(RunDir(run).checkpoints, step, print)
 
 
 def assert_same_weights(run, other):

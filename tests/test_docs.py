@@ -5,7 +5,8 @@ import yaml
 
 import jax_mlm
 from helpers import ROOT
-from jax_mlm.runs.parsing import OBJECTIVES, as_settings, flattened, known_keys, validate
+from jax_mlm.objectives.registry import OBJECTIVES
+from jax_mlm.runs.config_parser import as_settings, config_class, flattened, known_keys, validate
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -16,9 +17,9 @@ def blocks(language):
 
 def test_every_key_is_documented_with_its_default():
     rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
-    assert rows.keys() == {key for kind in OBJECTIVES for key in known_keys(kind)}
+    assert rows.keys() == {key for kind in OBJECTIVES for key in known_keys(config_class(kind))}
     defaults = {}
-    for kind in reversed(OBJECTIVES):
+    for kind in [*OBJECTIVES, "masked"]:
         defaults |= flattened(as_settings(validate({"run_dir": "runs/CONFIG", "objective": {"kind": kind}})))
     defaults["data.train"] = defaults["data.train"][0]["path"]
     assert {key: yaml.safe_load(text.strip("`")) for key, text in rows.items()} == defaults

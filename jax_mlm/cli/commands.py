@@ -7,20 +7,21 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from jax_mlm.errors import require
-from jax_mlm.monitor import Monitor
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.progress import Monitor
 
 if TYPE_CHECKING:
-    from jax_mlm.runs.model import Model
+    from jax_mlm.inference.model import Model
+    from jax_mlm.runs.config_parser import RunRequest
 
 Result = tuple[Any, str]
 
 
-def _settings(args: Namespace) -> dict[str, Any]:
-    from jax_mlm.runs.parsing import read_settings
+def _request(args: Namespace) -> "RunRequest":
+    from jax_mlm.runs.config_parser import read_request
 
     named = bool(args.settings) and "=" not in args.settings[0]
-    return read_settings(args.settings[0] if named else None, args.settings[named:])
+    return read_request(args.settings[0] if named else None, args.settings[named:])
 
 
 def _table(rows: dict[str, Any]) -> str:
@@ -29,7 +30,7 @@ def _table(rows: dict[str, Any]) -> str:
 
 
 def check(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.check import check
+    from jax_mlm.training.check import check
 
     report = check(args.folder, args.settings, monitor)
     rows = {"system": report["system"], "versions": ", ".join(map(" ".join, report["versions"].items()))}
@@ -53,16 +54,16 @@ def check(args: Namespace, monitor: Monitor) -> Result:
 
 
 def train(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.folder import RunFolder
-    from jax_mlm.runs.journal import listed
-    from jax_mlm.runs.loop import run_training
-    from jax_mlm.runs.samples import held_out_examples
+    from jax_mlm.reports.samples import held_out_examples
+    from jax_mlm.runs.run_dir import RunDir
+    from jax_mlm.training.logger import listed
+    from jax_mlm.training.trainer import run_training
 
-    run, job = run_training(_settings(args), monitor)
+    run, job = run_training(_request(args), monitor)
     if not job.hosts.leads:
         return None, ""
     # Reading the checkpoint back is a collective on several hosts, and the others have left.
-    examples = held_out_examples(RunFolder(run)) if job.hosts.count == 1 and not job.config.is_task else []
+    examples = held_out_examples(RunDir(run)) if job.hosts.count == 1 and not job.config.example_format else []
     lines = ["", "Held-out sentences, each with one word masked:"] * bool(examples)
     for example in examples:
         lines += [
@@ -70,9 +71,9 @@ def train(args: Namespace, monitor: Monitor) -> Result:
             f"    guesses: {', '.join(example['guesses'])}  (it was: {example['answer']})",
         ]
     lines += ["", f"Done: {run.step:,} steps, in {run.folder}"]
-    if run.metrics and job.config.is_task:
-        lines.append(f"Best, and what load and export use, is step {run.metrics['step']:,}: {listed(run.metrics)}")
-    elif run.metrics and run.metrics[job.objective.text_loss] is not None:
+    if run.metrics and job.objective.metric:
+        lines.append(f"Step {run.metrics['step']:,} was the best, and load and export use it: {listed(run.metrics)}")
+    elif "unigram_loss" in run.metrics and run.metrics[job.objective.text_loss] is not None:
         name = job.objective.text_loss
         lines.append(
             f"Held-out {name.replace('_', ' ')} {run.metrics[name]:.3f}, "
@@ -82,9 +83,9 @@ def train(args: Namespace, monitor: Monitor) -> Result:
 
 
 def prepare(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.job import prepare
+    from jax_mlm.training.builder import prepare
 
-    result = prepare(_settings(args), monitor)
+    result = prepare(_request(args), monitor)
     held, full = result["validation"], result["packing_efficiency"]
     unit, rows = ("examples", {}) if full is None else ("documents", {"rows": f"{result['rows']:,}, {full:.2%} full"})
     return result, _table(
@@ -101,9 +102,9 @@ def prepare(args: Namespace, monitor: Monitor) -> Result:
 
 
 def plan(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.plan import plan
+    from jax_mlm.training.plan import plan
 
-    result = plan(_settings(args), args.target, args.utilisation, monitor)
+    result = plan(_request(args), args.target, args.utilisation, monitor)
     tables = [_target_rows(result)] if args.target else []
     tables += [_source_rows(source, result["data"]["cache_dir"]) for source in result["data"]["sources"]]
     return result, "\n\n".join(map(_table, tables))
@@ -149,8 +150,8 @@ def _target_rows(result: dict[str, Any]) -> dict[str, Any]:
 
 def export(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.hub.exporting import export_model
-    from jax_mlm.runs.loading import read_model
-    from jax_mlm.storage import as_path
+    from jax_mlm.inference.load import read_model
+    from jax_mlm.utils.storage import as_path
 
     folder = as_path(args.folder)
     notes = export_model(read_model(args.model, args.step, monitor), folder)
@@ -158,8 +159,8 @@ def export(args: Namespace, monitor: Monitor) -> Result:
 
 
 def fill(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.filling import visible
-    from jax_mlm.runs.loading import load
+    from jax_mlm.inference.generate import visible
+    from jax_mlm.inference.load import load
 
     masks = load(args.model, step=args.step).fill(args.text, args.top_k)
     blocks = [
@@ -172,9 +173,9 @@ def fill(args: Namespace, monitor: Monitor) -> Result:
 def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[Any]]]:
     """The model, and its inputs in chunks."""
     from jax_mlm.data.config import Source
-    from jax_mlm.runs.loading import read_model
-    from jax_mlm.runs.model import Model, counting_cuts
-    from jax_mlm.runs.streaming import input_chunks
+    from jax_mlm.inference.load import read_model
+    from jax_mlm.inference.model import Model, counting_cuts
+    from jax_mlm.inference.streaming import input_chunks
 
     require(bool(args.texts) != bool(args.input), "give either texts or --input PATH")
     pretrained, kind, chunks = read_model(args.model, args.step, monitor), "text", iter([args.texts])
@@ -206,7 +207,7 @@ def _print_streamed(lines: Iterator[str], as_array: bool) -> Result:
 
 
 def embed(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.streaming import write_vectors
+    from jax_mlm.inference.streaming import write_vectors
 
     model, chunks = _stream(args, monitor)
     vectors = (model.embed(texts, role=args.role) for texts in chunks)
@@ -248,16 +249,16 @@ def predict(args: Namespace, monitor: Monitor) -> Result:
 
 
 def evaluate(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.assessment import assess
+    from jax_mlm.evaluation.evaluate import evaluate_model
 
-    result = assess(args.model, args.step, args.settings, monitor)
+    result = evaluate_model(args.model, args.step, args.settings, monitor)
     return result, _table(
         {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}
     )
 
 
 def report(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.runs.report import write_report
+    from jax_mlm.reports.report import write_report
 
     warnings = write_report(args.runs, args.output, monitor)
     lines = [f"{name}: {message}" for name, messages in warnings.items() for message in messages]

@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from jax_mlm.errors import InputError, TrainingError
+from jax_mlm.utils.errors import InputError, TrainingError
 
 _MODEL = "a run folder, a Hugging Face folder or a Hub name"
 
@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = commands[argv[0]].parse_intermixed_args(argv[1:])
     from jax_mlm.cli import commands as actions
     from jax_mlm.cli.display import monitor_for_terminal
-    from jax_mlm.storage import explained_network_faults
+    from jax_mlm.utils.storage import explained_network_faults
 
     try:
         with monitor_for_terminal() as monitor, explained_network_faults():

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from jax_mlm.errors import InputError, require, require_at_least
+from jax_mlm.utils.errors import InputError, require, require_at_least
 
 BUILTIN = "builtin:python-docs"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read files. What is None is found from the file, and reported."""
+    """How to read files. An option that is None is detected from the file, and the result is printed."""
 
     format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None = None
     field: str | tuple[str, ...] | None = None
@@ -61,6 +61,15 @@ class DataConfig(ReadOptions):
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
         require_at_least(self, 8, "length")
         require_at_least(self, 1, "negatives", "shuffle_blocks")
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.train + self.validation
+
+    @property
+    def holdout_share(self) -> float:
+        """The share of training documents to hold out. None are if there is a validation source."""
+        return 0.0 if self.validation else self.holdout
 
     def completed(self, source: Source) -> Source:
         """`source` with this section's read options wherever it has none of its own."""

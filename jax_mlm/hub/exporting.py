@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-import numpy as np
 import safetensors.numpy
 
-from jax_mlm.errors import InputError, require
-from jax_mlm.hub.configs import ROBERTAS, export_config, family_of
-from jax_mlm.hub.families import FAMILIES
+from jax_mlm.hub.configs import export_config
+from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.importing import GENERATOR_FOLDER, MULTI_LABEL, POOLING_MODES
-from jax_mlm.hub.pretrained import Pooling, Pretrained
 from jax_mlm.hub.weights import export_weights
-from jax_mlm.models.encoder import Heads
-from jax_mlm.storage import Path, write_bytes, write_json
+from jax_mlm.models.model_def import without
+from jax_mlm.models.pretrained import Pooling, Pretrained
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.storage import Path, write_bytes, write_json
 
 _CARD = """---
 library_name: transformers
@@ -42,38 +41,34 @@ def export_model(model: Pretrained, folder: Path) -> list[str]:
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} is not empty; export to a new folder",
     )
-    kind, notes = family_of(model.config, model.heads, model.family), []
-    if model.heads.detector and not FAMILIES[kind].detector:
-        params = {name: value for name, value in model.params.items() if not name.startswith("detector.")}
-        model = replace(model, heads=replace(model.heads, detector=False), params=params)
-        notes.append(f"The replaced-token head is left out: {kind} has none.")
+    family, notes = family_of(model.config, model.heads, model.family), []
+    if model.heads.detector and not family.detector:
+        model = replace(model, heads=replace(model.heads, detector=False), params=without(model.params, "detector"))
+        notes.append(f"The replaced-token head is left out, because {family.name} has none.")
+    if len(params := without(model.params, "head")) < len(model.params):
+        model = replace(model, params=params)
+        notes.append(f"The objective's own head is left out, because {family.name} has no place for it.")
     if model.pooling is not None:
         require(
             model.pooling.refusal is None,
             f"{model.name} would embed differently once exported: {model.pooling.refusal}",
         )
-    if model.heads == Heads() and kind in ("bert", *ROBERTAS):
-        notes.append("There is no pooler, of which transformers warns; embeddings do not use it.")
-    _write(model, kind, folder)
+    notes += family.export_notes(model.heads)
+    _write(model, family, folder)
     if model.generator is not None:
         try:
-            _write(model.generator, kind, folder / GENERATOR_FOLDER)
+            _write(model.generator, family, folder / GENERATOR_FOLDER)
         except InputError as error:
             notes.append(f"The generator is left out: {error}.")
     return notes
 
 
-def _write(model: Pretrained, kind: str, folder: Path) -> None:
-    config, tokenizer, params = model.config, model.tokenizer, dict(model.params)
-    theirs = export_config(kind, config, model.heads, tokenizer.vocabulary)
+def _write(model: Pretrained, family: Family, folder: Path) -> None:
+    config, tokenizer = model.config, model.tokenizer
+    theirs = export_config(family, config, model.heads, tokenizer.vocabulary)
     if model.multi_label:
         theirs["problem_type"] = MULTI_LABEL
-    if kind in ROBERTAS:  # Their positions start after the padding id, wherever ours do.
-        spare = tokenizer.vocabulary.pad + 1 - config.position_offset
-        params["embeddings.positions"] = np.pad(params["embeddings.positions"], ((max(spare, 0), 0), (0, 0)))[
-            max(-spare, 0) :
-        ]
-    tensors = export_weights(FAMILIES[kind], config, model.heads, params)
+    tensors = export_weights(family, config, model.heads, family.export_params(model))
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
     inputs = ["input_ids", *["token_type_ids"] * (config.token_types > 1), "attention_mask"]
     tokenizer.save(folder, model_max_length=model.max_length, model_input_names=inputs)

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from jax_mlm.errors import InputError, require
-from jax_mlm.hub.configs import check_token_head, classifier_of, import_config
-from jax_mlm.hub.families import FAMILIES
-from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
+from jax_mlm.hub.configs import import_config
+from jax_mlm.hub.families.base import Family, Options
 from jax_mlm.hub.repository import Repository
 from jax_mlm.hub.weights import Tensors, import_weights, plain_names
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Heads
+from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
+from jax_mlm.utils.errors import InputError, require
 
 GENERATOR_FOLDER = "generator"
 MULTI_LABEL = "multi_label_classification"
@@ -18,20 +18,19 @@ POOLING_MODES = {"cls_token": "first", "mean_tokens": "mean", "max_tokens": "max
 
 
 def import_model(name: str) -> Pretrained:
-    """From a folder or a Hub name."""
+    """Reads the model in a folder, or downloads it by its name on the Hub."""
     repository = Repository(name)
     theirs = repository.json("config.json")
     require(theirs, f"{name} is neither a run (no run.json) nor a Hugging Face model (no config.json)")
     try:
-        config = import_config(theirs)
+        family, config = import_config(theirs)
     except (InputError, TypeError) as error:
         raise InputError(f"{name}: config.json: {error}") from error
-    kind = theirs["model_type"]
-    tensors, tokenizer = plain_names(FAMILIES[kind], repository.weights()), repository.tokenizer()
-    heads = _heads(theirs, config, tensors)
+    tensors, tokenizer = plain_names(family, repository.weights()), repository.tokenizer()
+    heads = _heads(family, theirs, config, tensors)
     try:
-        check_token_head(kind, config, heads)
-        params = import_weights(FAMILIES[kind], config, heads, blueprint_of(config, heads).shapes, tensors)
+        family.check_heads(config, heads)
+        params = import_weights(family, config, heads, model_def_of(config, heads).shapes, tensors)
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     require(
@@ -40,29 +39,26 @@ def import_model(name: str) -> Pretrained:
     )
     pooling, limit = _sentence_settings(repository)
     limit = limit or repository.json("tokenizer_config.json").get("model_max_length") or config.max_positions
-    model = Pretrained(name, config, heads, params, tokenizer, int(min(limit, config.max_positions)), pooling, kind)
-    if kind == "bert" and {"pooler.dense.weight", "pooler.dense.bias"} <= tensors.keys():
-        pooler = {"kernel": tensors["pooler.dense.weight"].T, "bias": tensors["pooler.dense.bias"]}
-        model = replace(model, spare={f"classifier.dense.{leaf}": value for leaf, value in pooler.items()})
-    model = replace(model, multi_label=theirs.get("problem_type") == MULTI_LABEL)
+    limit = int(min(limit, config.max_positions))
+    model = Pretrained(name, config, heads, params, tokenizer, limit, pooling, family.name)
+    model = replace(model, spare=family.spare_params(tensors), multi_label=theirs.get("problem_type") == MULTI_LABEL)
     if repository.folder and repository.file(f"{GENERATOR_FOLDER}/config.json"):
         return replace(model, generator=import_model(str(repository.folder / GENERATOR_FOLDER)))
     return model
 
 
-def _heads(theirs: dict[str, Any], config: ModelConfig, tensors: Tensors) -> Heads:
+def _heads(family: Family, theirs: Options, config: ModelConfig, tensors: Tensors) -> Heads:
     """A head counts as present if any of its weights is, so that a partial one is reported."""
-    kind, architecture = theirs["model_type"], " ".join(theirs.get("architectures") or [])
+    architecture = " ".join(theirs.get("architectures") or [])
 
     def has(table: dict[str, str]) -> bool:
         return any(name.startswith(tuple(table.values())) for name in tensors)
 
     if "Classification" in architecture:
         labels = theirs.get("id2label") or {str(i): f"LABEL_{i}" for i in range(theirs.get("num_labels", 2))}
-        pooling = "mean" if kind == "modernbert" and theirs.get("classifier_pooling") == "mean" else "first"
+        pooling = None if "ForToken" in architecture else family.stored_pooling(theirs)
         names = tuple(labels[key] for key in sorted(labels, key=int))
-        return Heads(classifier=classifier_of(kind, config, names, None if "ForToken" in architecture else pooling))
-    family = FAMILIES[kind]
+        return Heads(classifier=family.classifier(config, names, pooling))
     return Heads(tokens=has(family.tokens) or "ForMaskedLM" in architecture, detector=has(family.detector))
 
 
@@ -73,10 +69,9 @@ def _sentence_settings(repository: Repository) -> tuple[Pooling | None, int | No
         return None, None
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     settings = repository.json("sentence_bert_config.json")
+    limit = settings.get("max_seq_length")
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        return Pooling(
-            refusal=f"its modules are {kinds}, and only Transformer, Pooling and Normalize are implemented"
-        ), settings.get("max_seq_length")
+        return Pooling(refusal=f"its modules are {kinds}, and we implement only Transformer, Pooling, Normalize"), limit
     pooling = repository.json(f"{modules[1]['path']}/config.json")
     modes = pooling.get("pooling_mode") or [
         key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on
@@ -91,6 +86,4 @@ def _sentence_settings(repository: Repository) -> tuple[Pooling | None, int | No
     if (any((prompt, *prefixes)) and not pooling.get("include_prompt", True)) or extras.get("truncate_dim"):
         refusal = "include_prompt=false and truncate_dim are not implemented"
     lowercase = bool(settings.get("do_lower_case"))
-    return Pooling(ours or "mean", len(kinds) == 3, lowercase, prompt, refusal, *prefixes), settings.get(
-        "max_seq_length"
-    )
+    return Pooling(ours or "mean", len(kinds) == 3, lowercase, prompt, refusal, *prefixes), limit

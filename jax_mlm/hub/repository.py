@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from jax_mlm.errors import InputError, require
-from jax_mlm.storage import Path, as_path, read_json
-from jax_mlm.tokenizer import FILES, Tokenizer, read_tokenizer
+from jax_mlm.text.tokenizer import FILES, Tokenizer, read_tokenizer
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.storage import Path, as_path, read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FLOATS = {
@@ -48,7 +48,9 @@ class Repository:
             if ((status == 404 or constants.HF_HUB_OFFLINE) and name != "config.json") or self._known_absent(name):
                 return None
             reason = str(error).strip().splitlines()[0]
-            raise InputError(f"{self.name} is no folder here, and the Hub did not give its {name}: {reason}") from error
+            raise InputError(
+                f"{self.name} is not a local folder, and the Hub did not give its {name}: {reason}"
+            ) from error
 
     def _known_absent(self, name: str) -> bool:
         """Offline, the Hub's cache still remembers which files a model lacks."""
@@ -70,7 +72,7 @@ class Repository:
         return read_tokenizer(main)
 
     def weights(self) -> dict[str, np.ndarray]:
-        """Every float tensor, as float32. Integer ones are index buffers, or show up as missing weights."""
+        """Every float tensor, as float32. Integer tensors are left out; a quantised weight is reported as missing."""
         if single := self.file("model.safetensors"):
             return _read_tensors(single)
         shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))

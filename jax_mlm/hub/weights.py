@@ -1,4 +1,4 @@
-"""Moving weights through a family's table. Nothing is guessed: an unknown, missing or misshapen one is an error."""
+"""Converts weights by a family's tables. A weight that is unknown, missing or of the wrong shape is an error."""
 
 import re
 from collections import defaultdict
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_mlm.errors import require
-from jax_mlm.hub.families import Family
+from jax_mlm.hub.families.base import Family
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Heads
-from jax_mlm.models.params import Params
+from jax_mlm.models.model_def import Params
+from jax_mlm.utils.errors import require
 
 Tensors = dict[str, np.ndarray]
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
@@ -18,7 +18,7 @@ _BY_TOKEN = ("embeddings.tokens", "token_head.bias", "output")  # Padded to `pad
 
 
 class Place(NamedTuple):
-    """Where one of our parameters lies among theirs."""
+    """Where one of our parameters is in their weights: it is block `part` of the `parts` in the tensor `name`."""
 
     name: str
     part: int
@@ -36,16 +36,14 @@ def _places(family: Family, config: ModelConfig, heads: Heads, ours: Params) -> 
         layer = re.findall(r"\.(\d+)\.", name)
         pattern = re.sub(r"\.\d+\.", ".{}.", name)
         module, _, leaf = (pattern, "", "") if pattern in table else pattern.rpartition(".")
-        theirs, _, block = table[module].format(*layer).partition("#")
-        if not config.gated_mlp:
-            theirs = theirs.replace(".wi_1", ".wi")
+        theirs, _, block = family.weight_name(config, table[module].format(*layer)).partition("#")
         part, parts = map(int, (block or "0/1").split("/"))
         places[name] = Place(f"{theirs}.{_LEAVES[leaf]}" if leaf else theirs, part, parts, leaf == "kernel")
     return places
 
 
 def plain_names(family: Family, tensors: Tensors) -> Tensors:
-    """Without the trunk's prefix, which only models with a head have, and with today's names for norms."""
+    """Removes the trunk's prefix, which only models with a head have, and updates the old names of norms."""
     return {
         re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", _plain(family, name))): tensor
         for name, tensor in tensors.items()

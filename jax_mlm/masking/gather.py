@@ -1,4 +1,4 @@
-"""Skipping the positions that carry no loss."""
+"""Gathering the masked positions, so that the others never reach the vocabulary projection."""
 
 import chex
 import jax

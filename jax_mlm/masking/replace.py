@@ -1,4 +1,4 @@
-"""ELECTRA's corruption."""
+"""The corruption of replaced-token detection (Clark et al., 2020, arXiv:2003.10555)."""
 
 import chex
 import jax
@@ -76,7 +76,7 @@ def _scatter(rows: jax.Array, positions: jax.Array, values: jax.Array) -> jax.Ar
 
 
 def _sample(key: jax.Array, logits: jax.Array, temperature: float) -> jax.Array:
-    """Inverts the cumulative distribution: one random number a position, where Gumbel needs one a logit."""
+    """Samples by the inverse CDF, which needs one random number per position. Gumbel noise needs one per logit."""
     weights = jnp.exp((logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-20))
     # A parallel sum's rounding could otherwise give an impossible token a sliver of the range.
     cumulative = jnp.where(weights > 0, jnp.cumsum(weights, -1), -1)

@@ -6,9 +6,9 @@ from jax.typing import ArrayLike
 
 
 def target_count(rate: ArrayLike, candidates: ArrayLike) -> jax.Array:
-    """BERT's count: round(rate x candidates), and at least 1 unless the rate is 0."""
+    """How many positions to select: round(rate x candidates), and at least 1 unless the rate is 0."""
     product = jnp.asarray(rate, jnp.float32) * jnp.asarray(candidates, jnp.float32)
-    # Snapping removes float32's error, so that 0.15 x 190 is the tie that it is on paper.
+    # Rounding to 1/256 first removes the float32 error, so that 0.15 x 190 is exactly 28.5.
     count = jnp.round(jnp.round(product * 256) / 256).astype(jnp.int32)
     return jnp.maximum(count, product > 0)
 

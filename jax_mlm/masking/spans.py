@@ -1,4 +1,4 @@
-"""T5's corruption."""
+"""Span corruption (Raffel et al., 2020, arXiv:1910.10683)."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def span_counts(length: int, rate: float, mean_span: float) -> tuple[int, int]:
     if rate == 0 or length < 2:
         return 0, 0
     noise = min(max(round(length * rate), 1), length - 1)
-    # Spans never touch, so the kept tokens must be enough to part them.
+    # Spans never touch, so there must be enough kept tokens to separate them.
     return noise, min(max(round(noise / mean_span), 1), length - noise + 1)
 
 
@@ -131,7 +131,7 @@ def _span_mask(
     cut_scores, gap_scores = jax.random.bits(key, (2, index.size), jnp.uint32)
     cuts = lowest(cut_scores, (index > 0) & (index < noise), jnp.maximum(spans - 1, 0), split_ties=True)
     removed_before = first_positions(cuts | (index == 0) | (index == noise), max_spans + 1)
-    # A span may also come before the first kept token or after the last, which T5's own sampler fixes.
+    # A span may also come before the first kept token or after the last. The paper's sampler is less random.
     gaps = lowest(gap_scores, index <= real - noise, spans, split_ties=True)
     kept_before = first_positions(gaps, max_spans)
     starts, ends = kept_before + removed_before[:-1], kept_before + removed_before[1:]

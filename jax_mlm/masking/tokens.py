@@ -1,4 +1,4 @@
-"""BERT's corruption."""
+"""Token masking (Devlin et al., 2019, arXiv:1810.04805)."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -29,6 +29,7 @@ def mask_tokens(
     word_ids: ArrayLike | None = None,
     exact: bool = False,
     max_selected: int | None = None,
+    trim: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Selects positions to predict, and hides most of them.
 
@@ -48,6 +49,8 @@ def mask_tokens(
         exact: select max(1, round(rate x selectable positions)) per row. Whole words may fall short
             of that, and exceed it only to select one word.
         max_selected: a cap per row. Positions over it are neither corrupted nor labelled.
+        trim: cut the run of `word_ids` that would pass the count or the cap, instead of leaving it out.
+            This suits spans, which need not stay whole.
 
     Returns:
         `inputs` and `labels`, both int32 `[..., length]`. Labels hold the original id at selected
@@ -79,7 +82,7 @@ def mask_tokens(
         word_ids = as_ids("word_ids", word_ids)
         chex.assert_equal_shape([tokens, word_ids], custom_message="word_ids needs the shape of tokens")
     ids = (mask_id, vocab, as_ids("special_ids", reserved))
-    return mask_runs(key, tokens, ids, (rate, mask_prob, random_prob), special, word_ids, exact, max_selected)
+    return _mask(key, tokens, ids, (rate, mask_prob, random_prob), special, word_ids, exact, max_selected, trim)
 
 
 def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
@@ -98,7 +101,7 @@ def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
 
 
 @partial(jax.jit, static_argnames=("exact", "max_selected", "trim"))
-def mask_runs(
+def _mask(
     key: jax.Array,
     tokens: jax.Array,
     ids: tuple[Any, Any, jax.Array],
@@ -107,14 +110,13 @@ def mask_runs(
     word_ids: jax.Array | None,
     exact: bool,
     max_selected: int | None,
-    trim: bool = False,
+    trim: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """`mask_tokens` without its checks. With `trim`, the run that overflows a count is cut, not left out."""
     whole = word_ids is not None and not trim
     mask_id, vocab, special_ids = (jnp.asarray(value, jnp.int32) for value in ids)
     rate, mask_prob, random_prob = (jnp.asarray(share, jnp.float32) for share in shares)
     scores, actions = jax.random.bits(key, (2, *tokens.shape), jnp.uint32)
-    # Both words together stay uniform over the vocabulary even where one is confined to a narrow range.
+    # Selected positions have low scores, and replaced ones a narrow range of actions. Their XOR is still uniform.
     random_ids = _ordinary_ids(scores ^ actions, jnp.append(special_ids, mask_id), vocab)
 
     selected = (tokens != special_ids.reshape(-1, *[1] * tokens.ndim)).all(0)
@@ -126,7 +128,7 @@ def mask_runs(
     budget: ArrayLike | None = max_selected
     if exact:
         count = target_count(rate, selected.sum(-1, keepdims=True))
-        if whole:  # One word, even if it is longer than the count.
+        if whole:  # Select at least one word, even if it is longer than the count.
             least = jnp.min(scores, -1, keepdims=True, where=selected, initial=jnp.uint32(0xFFFFFFFF))
             count = jnp.maximum(count, (count > 0) * (selected & (scores == least)).sum(-1, keepdims=True))
         budget = count if budget is None else jnp.minimum(count, budget)
@@ -142,7 +144,7 @@ def mask_runs(
 
 
 def _unit(bits: jax.Array) -> jax.Array:
-    """Random words as floats in [0, 1), in the same order."""
+    """Maps random 32-bit integers to floats in [0, 1), and keeps their order."""
     return (bits >> 8).astype(jnp.float32) / (1 << 24)
 
 
@@ -154,7 +156,7 @@ def _word_starts(word_ids: jax.Array) -> jax.Array:
 
 
 def _ordinary_ids(bits: jax.Array, excluded: jax.Array, vocab: jax.Array) -> jax.Array:
-    """Maps random words to ids below `vocab` that are not in `excluded`, uniformly."""
+    """Maps random 32-bit integers to ids below `vocab` that are not in `excluded`, uniformly."""
     first = ~jnp.tril(excluded[:, None] == excluded, -1).any(-1)
     ordinary_before = excluded - (first & (excluded < excluded[:, None])).sum(-1, dtype=jnp.int32)
     rank = (bits % (vocab - first.sum()).astype(jnp.uint32)).astype(jnp.int32)

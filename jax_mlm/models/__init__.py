@@ -1,1 +1,1 @@
-"""Flax NNX models. Options name mechanisms; no code here knows a model family."""
+"""Flax NNX models. Their options name mechanisms, and no code here knows a model family."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 
-from jax_mlm.batch import fold
 from jax_mlm.models.products import matmul
+from jax_mlm.text.batch import fold
 
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
 QUERY_BLOCK = 256
@@ -17,14 +17,15 @@ HIDDEN = -1e30  # Finite, so that a query with no key to see gives no NaN.
 
 
 @dataclass(frozen=True)
-class Pattern:
-    """Who sees whom, and what is done to the scores.
+class AttentionMask:
+    """Which keys each query may attend to, and the bias and dropout of the scores.
 
     Attributes:
-        query_segments: `[rows, queries]`. A query sees only keys of its own segment.
+        query_segments: `[rows, queries]`. A query sees only keys of its own segment, which keeps packed
+            documents apart (Krell et al., 2021, arXiv:2107.02027).
         key_segments: `[rows, keys]`.
-        query_index: `[rows, queries]`, each query's place among the keys; None for 0, 1, 2, ...
-        reach: the greatest distance seen, to each side.
+        query_index: `[rows, queries]`, each query's position among the keys; None for 0, 1, 2, ...
+        reach: the radius of a sliding window. None means global attention.
         causal: hides later keys.
         bias: maps key index minus query index, `[..., queries, keys]`, to `[..., heads, queries, keys]`.
         dropout: the rate on the probabilities; it acts only with `dropout_keys [rows]`.
@@ -39,12 +40,12 @@ class Pattern:
     dropout: float = 0.0
     dropout_keys: jax.Array | None = None
 
-    def places(self) -> jax.Array:
+    def positions(self) -> jax.Array:
         return jnp.arange(self.query_segments.shape[1])[None] if self.query_index is None else self.query_index
 
     def offsets(self) -> jax.Array:
         """Key index minus query index, `[rows or 1, queries, keys]`."""
-        return jnp.arange(self.key_segments.shape[1]) - self.places()[..., None]
+        return jnp.arange(self.key_segments.shape[1]) - self.positions()[..., None]
 
     def visible(self) -> jax.Array:
         """`[rows, queries, keys]` booleans."""
@@ -54,7 +55,7 @@ class Pattern:
         return visible & (self.offsets() <= 0) if self.causal else visible
 
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, Pattern], jax.Array]
+Attend = Callable[[jax.Array, jax.Array, jax.Array, AttentionMask], jax.Array]
 
 
 def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
@@ -63,7 +64,7 @@ def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
         return x
     words = jax.random.key_data(keys).reshape(len(x), -1, *[1] * (x.ndim - 1))
     place = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-    # A hash of the key and the place fuses with its neighbours; Threefry's rounds cost more than a small model.
+    # XLA fuses this hash with the operations around it. jax.random would take longer than a small model itself.
     bits = _mixed(_mixed(place + words[:, 0]) ^ words[:, 1])
     return jnp.where(bits >= jnp.uint32(rate * (1 << 32)), x / (1 - rate), 0)
 
@@ -76,12 +77,12 @@ def _mixed(x: jax.Array) -> jax.Array:
 
 
 def needs_all_queries(length: int, reach: int | None) -> bool:
-    """Whether a band over a whole row is cheaper than a few scattered queries, which would each read every key."""
+    """Whether it is cheaper to compute every query in its window than a few gathered queries over all keys."""
     return reach is not None and length > DENSE_LIMIT
 
 
 def xla_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, dense: Attend | None = None, limit: int = DENSE_LIMIT
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, dense: Attend | None = None, limit: int = DENSE_LIMIT
 ) -> jax.Array:
     """Attention whose memory grows linearly with length, and its time too under a window.
 
@@ -95,34 +96,34 @@ def xla_attention(
         The shape and type of `q`.
     """
     dense = dense_attention if dense is None else dense
-    if pattern.reach is not None and pattern.query_index is None:
-        block = max(pattern.reach, MIN_BAND_BLOCK)
-        if 2 * (block + 2 * pattern.reach) <= k.shape[1]:
-            return _banded(dense, q, k, v, pattern, block, pattern.reach)
-    return dense(q, k, v, pattern) if q.shape[1] <= limit else _blocked(dense, q, k, v, pattern)
+    if mask.reach is not None and mask.query_index is None:
+        block = max(mask.reach, MIN_BAND_BLOCK)
+        if 2 * (block + 2 * mask.reach) <= k.shape[1]:
+            return _banded(dense, q, k, v, mask, block, mask.reach)
+    return dense(q, k, v, mask) if q.shape[1] <= limit else _blocked(dense, q, k, v, mask)
 
 
-def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
     """The reference: one `[rows, heads, queries, keys]` matrix of float32 scores."""
     scores = matmul("bqhd,bkhd->bhqk", q, k, jnp.float32)
-    if pattern.bias is not None:
-        scores += pattern.bias(pattern.offsets())
-    weights = _softmax(jnp.where(pattern.visible()[:, None], scores, HIDDEN))
-    weights = dropout(weights, pattern.dropout, pattern.dropout_keys)
+    if mask.bias is not None:
+        scores += mask.bias(mask.offsets())
+    weights = _softmax(jnp.where(mask.visible()[:, None], scores, HIDDEN))
+    weights = dropout(weights, mask.dropout, mask.dropout_keys)
     return matmul("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
 
-def forward_attention(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+def forward_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
     """`xla_attention` for inference on a CPU, where it takes a third of the time. It has no dropout."""
-    return xla_attention(q, k, v, pattern, _dense_in_one_pass)
+    return xla_attention(q, k, v, mask, _dense_in_one_pass)
 
 
-def _dense_in_one_pass(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+def _dense_in_one_pass(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
     """With heads first, an added mask and the division last, XLA's CPU code never stores the scores."""
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    scores = matmul("bhqd,bhkd->bhqk", q, k, jnp.float32) + jnp.where(pattern.visible()[:, None], 0, HIDDEN)
-    if pattern.bias is not None:
-        scores += pattern.bias(pattern.offsets())
+    scores = matmul("bhqd,bhkd->bhqk", q, k, jnp.float32) + jnp.where(mask.visible()[:, None], 0, HIDDEN)
+    if mask.bias is not None:
+        scores += mask.bias(mask.offsets())
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))
     mixed = matmul("bhqk,bhkd->bhqd", weights.astype(v.dtype), v, jnp.float32) / weights.sum(-1, keepdims=True)
     return mixed.astype(v.dtype).swapaxes(1, 2)
@@ -130,7 +131,7 @@ def _dense_in_one_pass(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Patter
 
 @jax.custom_jvp
 def _softmax(scores: jax.Array) -> jax.Array:
-    """Its derivative needs only its result, which the product with the values keeps anyway."""
+    """A softmax whose derivative uses only its result, which the backward pass stores anyway."""
     return jax.nn.softmax(scores)
 
 
@@ -146,15 +147,15 @@ def _blocks(x: jax.Array, size: int, fill: int = 0) -> jax.Array:
     return jnp.pad(x, padding, constant_values=fill).reshape(x.shape[0], -1, size, *x.shape[2:])
 
 
-def _blocked(dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> jax.Array:
+def _blocked(dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
     """One block of queries at a time; the backward pass computes each block's scores again."""
-    parts = [_blocks(x, QUERY_BLOCK).swapaxes(0, 1) for x in (q, pattern.query_segments, pattern.places())]
+    parts = [_blocks(x, QUERY_BLOCK).swapaxes(0, 1) for x in (q, mask.query_segments, mask.positions())]
 
     @jax.checkpoint
     def attend(block: tuple[jax.Array, ...]) -> jax.Array:
         queries, segments, index, number = block
-        keys = fold(pattern.dropout_keys, number)
-        part = replace(pattern, query_segments=segments, query_index=index, dropout_keys=keys)
+        keys = fold(mask.dropout_keys, number)
+        part = replace(mask, query_segments=segments, query_index=index, dropout_keys=keys)
         return dense(queries, k, v, part)
 
     out = jax.lax.map(attend, (*parts, jnp.arange(len(parts[0]))))
@@ -162,7 +163,7 @@ def _blocked(dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, pattern: P
 
 
 def _banded(
-    dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern, block: int, reach: int
+    dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, block: int, reach: int
 ) -> jax.Array:
     """Each block of queries becomes a row of its own, with just the keys that it can reach."""
 
@@ -174,11 +175,11 @@ def _banded(
         around = jnp.pad(x, [(0, 0), (1, 1)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
         return as_rows(jnp.concatenate([around[:, :-2, -reach:], x, around[:, 2:, :reach]], 2))
 
-    queries, keys = _blocks(q, block), pattern.dropout_keys
+    queries, keys = _blocks(q, block), mask.dropout_keys
     band = replace(
-        pattern,
-        query_segments=as_rows(_blocks(pattern.query_segments, block)),
-        key_segments=with_margins(pattern.key_segments, -1),
+        mask,
+        query_segments=as_rows(_blocks(mask.query_segments, block)),
+        key_segments=with_margins(mask.key_segments, -1),
         query_index=reach + jnp.arange(block)[None],
         dropout_keys=None if keys is None else jax.vmap(lambda x: jax.random.split(x, queries.shape[1]))(keys).ravel(),
     )

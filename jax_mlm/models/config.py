@@ -7,17 +7,17 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jax_mlm.errors import require, require_at_least
 from jax_mlm.models.attention import Attend, xla_attention
 from jax_mlm.models.positions import rotate
+from jax_mlm.utils.errors import require, require_at_least
 
-# Aligned for matrix units and divisible by any usual mesh. It is part of the checkpoint format.
+# Tables are padded to this multiple, which suits matrix units and any usual mesh. Checkpoints depend on it.
 VOCAB_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The defaults are a small ModernBERT. `docs/configuration.md` describes each key."""
+    """The `model` section of a config. `docs/configuration.md` describes each key."""
 
     vocab_size: int = 4096
     layers: int = 2
@@ -50,6 +50,7 @@ class ModelConfig:
     dropout: float = 0.0
     attention_dropout: float = 0.0
     init: Literal["fan_in", "local", "fixed", "depth_scaled"] = "fan_in"
+    encoder: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "vocab_size", "layers", "width", "embedding_width", "heads", "head_size")
@@ -70,6 +71,7 @@ class ModelConfig:
             f"rotary positions need an even head size, got {self.head_width}",
         )
         require(self.window is None or self.window % 2 == 0, "window spans both sides, so it must be even")
+        require(not (self.encoder and self.decoder_layers), "a custom encoder cannot have decoder_layers")
         require(self.tied_output or self.decoder_layers, "tied_output=false needs decoder_layers")
         if self.decoder_layers:
             require(self.positions == "relative", "decoder_layers needs positions=relative")

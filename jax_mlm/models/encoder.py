@@ -1,37 +1,43 @@
 """The encoder with its heads."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.custom import make_stack
 from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DetectorHead, TokenHead
 from jax_mlm.models.layers import Builder
-from jax_mlm.models.projection import Projection
-from jax_mlm.models.stack import Embeddings, Stack
+from jax_mlm.models.projection import Projection, Scores
+from jax_mlm.models.stack import Embeddings
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Which heads an encoder carries."""
+    """Which heads an encoder has. `custom` makes an objective's own head, which becomes the attribute `head`."""
 
     tokens: bool = False
     detector: bool = False
     classifier: ClassifierConfig | None = None
+    custom: Callable[[ModelConfig, nnx.Rngs], nnx.Module | None] | None = field(default=None, compare=False)
 
 
 class Encoder(nnx.Module):
     def __init__(self, build: Builder, heads: Heads) -> None:
         self.config = build.config
-        self.embeddings, self.encoder = Embeddings(build), Stack(build)
+        self.embeddings, self.encoder = Embeddings(build), make_stack(build)
         if heads.tokens:
             self.token_head = TokenHead(build)
         if heads.detector:
             self.detector = DetectorHead(build)
         if heads.classifier:
             self.classifier = ClassifierHead(build, heads.classifier)
+        if heads.custom and (head := heads.custom(build.config, build.rngs)) is not None:
+            self.head = head
 
     def __call__(
         self,
@@ -58,6 +64,10 @@ class Encoder(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Float32 `[..., vocabulary]` from hidden states `[..., width]`."""
         return self.projection().logits(self.token_head(hidden))
+
+    def score(self, hidden: jax.Array, labels: jax.Array) -> Scores:
+        """The cross-entropy of `logits(hidden)` at `labels [...]`, computed without holding all the logits."""
+        return self.projection().score(self.token_head(hidden), labels)
 
     def projection(self) -> Projection:
         return self.token_head.projection(self.embeddings.tokens[...])

@@ -1,15 +1,23 @@
-"""The matrix products of a forward pass over one row, at two FLOPs a multiply-add.
+"""Counts the matrix products of a forward pass over one row. A multiply-add is two FLOPs.
 
 Only needed work counts: the keys inside a window or before a causal query, the gathered positions, and no
 recomputation. Training costs three forward passes.
 """
 
+import jax
+from flax import nnx
+
 from jax_mlm.models.attention import needs_all_queries
-from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.config import Execution, ModelConfig
+from jax_mlm.models.custom import CustomStack
+from jax_mlm.models.layers import Builder
 
 
 def stack_flops(config: ModelConfig, length: int, kept: int | None = None, source: int | None = None) -> float:
-    """`kept` positions leave the last layer. With a `source` length, the stack is the decoder."""
+    """The last layer computes only `kept` positions. With a `source` length, the stack is the decoder."""
+    if config.encoder:  # Its structure is unknown, so each weight is assumed to be used once for each token.
+        stack = nnx.eval_shape(lambda: CustomStack(Builder(config, Execution(), nnx.Rngs(0))))
+        return 2.0 * length * sum(weight.size for weight in jax.tree.leaves(nnx.state(stack, nnx.Param)))
     inner = config.heads * config.head_width
     projection = config.width * inner
     mlp = (3 if config.gated_mlp else 2) * config.width * config.mlp_width
@@ -31,6 +39,6 @@ def token_head_flops(config: ModelConfig, positions: int) -> float:
     return 2.0 * positions * config.table_width * (config.width + config.vocab_size)
 
 
-def seq2seq_flops(config: ModelConfig, length: int, targets: int) -> float:
+def encoder_decoder_flops(config: ModelConfig, length: int, targets: int) -> float:
     decoder = stack_flops(config, targets, source=length) + 2 * targets * config.width * config.vocab_size
     return stack_flops(config, length) + decoder

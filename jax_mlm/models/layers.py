@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_mlm.batch import fold
-from jax_mlm.models.attention import Pattern, dropout, needs_all_queries
+from jax_mlm.models.attention import AttentionMask, dropout, needs_all_queries
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.products import matmul
+from jax_mlm.text.batch import fold
 
 INIT_STD = 0.02
-Memory = tuple[jax.Array, ...]  # Keys and values.
+KeysValues = tuple[jax.Array, ...]
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -37,23 +37,23 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-class Normal(nnx.Param):
-    """A weight that holds its standard deviation until `Blueprint.init` draws it."""
-
-
 @dataclass(frozen=True)
 class Builder:
     """What every module needs to make its parameters."""
 
     config: ModelConfig
     execution: Execution
+    rngs: nnx.Rngs
 
     def normal(self, shape: tuple[int, ...], std: float) -> nnx.Param:
-        return Normal(jnp.full(shape, std, jnp.float32))
+        return nnx.Param(std * jax.random.normal(self.rngs.params(), shape, jnp.float32))
 
 
 class Linear(nnx.Module):
     """`writes_residual` marks the layers that depth-scaled initialisation shrinks."""
+
+    lora_a: nnx.Param  # Only `optim.lora` sets these two.
+    lora_b: nnx.Param
 
     def __init__(
         self,
@@ -77,6 +77,9 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
         y = matmul("ni,io->no", flat, self.kernel[...].astype(self.dtype))
+        if hasattr(self, "lora_a"):
+            narrow = matmul("ni,ir->nr", flat, self.lora_a[...].astype(self.dtype))
+            y += matmul("nr,ro->no", narrow, self.lora_b[...].astype(self.dtype))
         if self.bias is not None:
             y += self.bias[...].astype(self.dtype)
         return y.reshape(*x.shape[:-1], -1)
@@ -84,7 +87,7 @@ class Linear(nnx.Module):
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _normalised(x: jax.Array, centre: bool, eps: float) -> tuple[jax.Array, jax.Array]:
-    """Also gives the factor, `[..., 1]`. The derivative keeps one array of `x`'s size; JAX's own keeps three."""
+    """The normalised `x`, and the factor `[..., 1]`. Our derivative stores one array like `x`, and JAX's three."""
     x = x - x.mean(-1, keepdims=True) if centre else x
     factor = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
     return x * factor, factor
@@ -116,6 +119,8 @@ def _activated(activation: str, up: jax.Array, gate: jax.Array | None) -> jax.Ar
 
 
 class MLP(nnx.Module):
+    """With `gated_mlp`, this is a gated linear unit (Shazeer, 2020, arXiv:2002.05202)."""
+
     def __init__(self, build: Builder) -> None:
         config = build.config
         self.activation = config.activation
@@ -139,14 +144,14 @@ class Attention(nnx.Module):
         self.value = Linear(build, config.width, inner)
         self.output = Linear(build, inner, config.width, writes_residual=True)
 
-    def memory(self, x: jax.Array, angles: jax.Array | None = None) -> Memory:
+    def keys_values(self, x: jax.Array, angles: jax.Array | None = None) -> KeysValues:
         """Keys and values, each `[rows, length, heads, size]`, of `x [rows, length, width]`."""
         return self._by_head(self.key(x), angles), self._by_head(self.value(x))
 
-    def mix(self, x: jax.Array, memory: Memory, pattern: Pattern, angles: jax.Array | None = None) -> jax.Array:
+    def mix(self, x: jax.Array, memory: KeysValues, mask: AttentionMask, angles: jax.Array | None = None) -> jax.Array:
         """What `x [rows, queries, width]` reads from `memory`, before the output projection."""
         q = self._by_head(self.query(x), angles) * self.scale
-        return self.execution.attention(q, memory[0], memory[1], pattern).reshape(*x.shape[:2], -1)
+        return self.execution.attention(q, memory[0], memory[1], mask).reshape(*x.shape[:2], -1)
 
     def _by_head(self, x: jax.Array, angles: jax.Array | None = None) -> jax.Array:
         x = x.reshape(*x.shape[:2], self.heads, -1)
@@ -172,41 +177,41 @@ class Layer(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        pattern: Pattern,
+        mask: AttentionMask,
         angles: jax.Array | None,
         keys: jax.Array | None,
         *,
         keep: jax.Array | None = None,
-        source: tuple[jax.Array, Pattern] | None = None,
+        source: tuple[jax.Array, AttentionMask] | None = None,
     ) -> jax.Array:
         """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`.
 
-        `source` is the encoder's output and the pattern in which a decoder reads it.
+        `source` is the encoder's output and the mask in which a decoder reads it.
         """
         inner = self.enter(self.attention_norm, x)
-        memory = self.attention.memory(inner, angles)
-        pattern = replace(pattern, dropout_keys=fold(keys, 0))
+        memory = self.attention.keys_values(inner, angles)
+        mask = replace(mask, dropout_keys=fold(keys, 0))
         if keep is None:
-            mixed = self.attention.mix(inner, memory, pattern, angles)
-        elif needs_all_queries(x.shape[1], pattern.reach):
-            mixed = take(self.attention.mix(inner, memory, pattern, angles), keep)
+            mixed = self.attention.mix(inner, memory, mask, angles)
+        elif needs_all_queries(x.shape[1], mask.reach):
+            mixed = take(self.attention.mix(inner, memory, mask, angles), keep)
         else:
-            segments = take(pattern.query_segments, keep)
-            pattern = replace(pattern, query_segments=segments, query_index=jnp.maximum(keep, 0))
+            segments = take(mask.query_segments, keep)
+            mask = replace(mask, query_segments=segments, query_index=jnp.maximum(keep, 0))
             angles = None if angles is None else take(angles, keep)
-            mixed = self.attention.mix(take(inner, keep), memory, pattern, angles)
+            mixed = self.attention.mix(take(inner, keep), memory, mask, angles)
         x = x if keep is None else take(x, keep)
-        cross = None if source is None else (self.cross.memory(source[0]), source[1])
+        cross = None if source is None else (self.cross.keys_values(source[0]), source[1])
         return self.finish(x, mixed, cross, keys)
 
     def finish(
-        self, x: jax.Array, mixed: jax.Array, cross: tuple[Memory, Pattern] | None, keys: jax.Array | None
+        self, x: jax.Array, mixed: jax.Array, cross: tuple[KeysValues, AttentionMask] | None, keys: jax.Array | None
     ) -> jax.Array:
         """Everything after self-attention has mixed its values."""
         x = self._leave(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))
         if cross is not None:
-            pattern = replace(cross[1], dropout_keys=fold(keys, 2))
-            mixed = self.cross.mix(self.enter(self.cross_norm, x), cross[0], pattern)
+            mask = replace(cross[1], dropout_keys=fold(keys, 2))
+            mixed = self.cross.mix(self.enter(self.cross_norm, x), cross[0], mask)
             x = self._leave(self.cross_norm, x, self.cross.output(mixed), fold(keys, 3))
         return self._leave(self.mlp_norm, x, self.mlp(self.enter(self.mlp_norm, x)), fold(keys, 4))
 

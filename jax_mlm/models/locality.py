@@ -1,9 +1,8 @@
-"""`model.init=local`: first weights with which the lower layers' heads already look at a neighbour.
+"""`model.init=local`: initial weights with which the heads of the lower layers already attend to a neighbour.
 
-Rotary positions prefer a distance only where queries and keys have a part that no token changes, and a model without
-biases spends its first steps on finding one. Here all embeddings share a direction, which the queries and keys read.
-Each layer dilutes that direction, so the preference fades with depth. Only the first values differ, and the
-architecture stays one that Hugging Face has.
+Rotary attention can prefer a distance only if queries and keys have a constant part. A model without biases spends
+its first steps learning one. Here all embeddings get a shared direction, and the queries and keys read it. Each layer
+dilutes that direction, so the preference fades with depth. The architecture does not change, so the model exports.
 """
 
 from typing import Any
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.layers import Attention
 from jax_mlm.models.positions import rotary_frequencies
 from jax_mlm.models.products import matmul
@@ -22,10 +22,16 @@ SLOWEST = 0.09  # Radians a position. Slower pairs cannot tell neighbours apart.
 NOISE = 0.3  # The share of their random values that queries and keys keep.
 
 
+def starts_locally(config: ModelConfig) -> bool:
+    return (config.init, config.positions, config.norm_placement, config.encoder) == ("local", "rotary", "pre", None)
+
+
 def start_locally(model: Any) -> None:
-    """Changes a newly drawn encoder, or both towers of an ELECTRA pair, in place."""
+    """Changes the embeddings and every stack of a newly initialised model, in place."""
     embeddings = model.embeddings
-    signs = np.resize(np.array([1, -1], np.float32), embeddings.config.table_width)  # A norm's centring leaves them.
+    signs = np.resize(
+        np.array([1, -1], np.float32), embeddings.config.table_width
+    )  # Their mean is 0, so norms keep them.
     embeddings.tokens[...] += embeddings.std * signs
     for stack in (part for part in vars(model).values() if isinstance(part, Stack)):
         config, shared = stack.config, jnp.asarray(signs * 0.5**0.5)  # Half of a normed embedding's variance.

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_mlm.batch import Batch
 from jax_mlm.models.attention import HIDDEN
 from jax_mlm.models.products import matmul
+from jax_mlm.text.batch import Batch
 
 
 def pooled(model: Any, batch: Batch, mode: str, keys: jax.Array | None = None) -> jax.Array:
     """`[rows, slots, width]` for packed texts (see `examples`), by "first", "mean" or "max"; `keys` turn dropout on."""
     tokens, segments = batch["tokens"], batch["segments"]
-    members = segments[:, None, :] == jnp.arange(1, batch["piece"].shape[1] + 1)[:, None]
+    members = segments[:, None, :] == jnp.arange(1, batch["sequence"].shape[1] + 1)[:, None]
     # With a single type there is nothing to tell a pair's two texts by.
     types = {"types": batch["types"]} if model.config.token_types > 1 else {}
     if mode == "first":

@@ -1,4 +1,4 @@
-"""Rotary and bucketed relative positions."""
+"""Rotary positions (Su et al., 2021, arXiv:2104.09864), and bucketed relative ones (Raffel et al., 2020)."""
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
 
 
 def rotate_by_product(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """The same for a TPU, which copies whole arrays to split a head in halves. A product swaps them, exactly."""
+    """`rotate` for a TPU, where splitting a head copies the whole array. A matrix product swaps the halves instead."""
     size, both = x.shape[-1], jnp.tile(angles, 2)[:, :, None]
     swap = np.eye(size, k=size // 2) - np.eye(size, k=-(size // 2))
     swapped = matmul("blhd,de->blhe", x, jnp.asarray(swap, x.dtype))

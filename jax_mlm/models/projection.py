@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_mlm.losses import label_scores
 from jax_mlm.models.attention import HIDDEN
 from jax_mlm.models.products import matmul
 
@@ -12,7 +13,7 @@ CHUNK = 2048  # Positions at a time: enough that adding up the table's gradient 
 
 
 class Scores(NamedTuple):
-    """Only `total` has a gradient. `losses` and `right` (the label came first) have the labels' shape."""
+    """Only `total` has a gradient. `losses` and `right` (the label has the top logit) have the labels' shape."""
 
     total: jax.Array
     losses: jax.Array
@@ -51,14 +52,6 @@ def _logits(features: jax.Array, table: jax.Array, bias: jax.Array) -> jax.Array
     return matmul("nd,vd->nv", features, table.astype(features.dtype), jnp.float32) + bias
 
 
-def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For `logits [..., vocabulary]`: the losses, whether each label came first, and the log normalisers."""
-    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
-    top = jax.lax.stop_gradient(logits.max(-1))
-    normaliser = top + jnp.log(jnp.exp(logits - top[..., None]).sum(-1))
-    return jnp.where(labels >= 0, normaliser - chosen, 0), (labels >= 0) & (chosen >= top), normaliser
-
-
 @jax.custom_vjp
 def _score(features: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
     losses, right = jax.lax.map(lambda x: label_scores(_logits(x[0], table, bias), x[1])[:2], (features, labels))
@@ -66,7 +59,7 @@ def _score(features: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.A
 
 
 def _forward(features: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array) -> tuple[tuple, tuple]:
-    """The sum's gradient is known up to one factor, so each chunk gives its share now and is then dropped."""
+    """Computes the gradient in the forward pass, chunk by chunk, so that no chunk's logits have to be stored."""
     weights = table.astype(features.dtype)
 
     def add_chunk(sums: tuple, chunk: tuple) -> tuple[tuple, tuple]:

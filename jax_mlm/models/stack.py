@@ -1,4 +1,4 @@
-"""The embeddings, and the stack of layers that every tower is made of."""
+"""The embeddings, and the stack of transformer layers that makes an encoder or a decoder."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_mlm.batch import fold, segment_positions
-from jax_mlm.errors import require
-from jax_mlm.models.attention import Pattern, dropout
+from jax_mlm.models.attention import AttentionMask, dropout
 from jax_mlm.models.layers import INIT_STD, Builder, Layer, Linear, Norm, take
 from jax_mlm.models.positions import relative_bias, rotary_angles
+from jax_mlm.text.batch import fold, segment_positions
+from jax_mlm.utils.errors import require
 
 
 class Embeddings(nnx.Module):
@@ -68,14 +68,14 @@ class Stack(nnx.Module):
         keys: jax.Array | None = None,
         *,
         keep: jax.Array | None = None,
-        source: tuple[jax.Array, Pattern] | None = None,
+        source: tuple[jax.Array, AttentionMask] | None = None,
     ) -> jax.Array:
         """Maps embeddings `[rows, length, ...]` to float32 hidden states `[rows, length, width]`.
 
         Args:
             keys: `[rows]` PRNG keys, which turn dropout on.
             keep: `[rows, K]` positions. Only they are returned, and the last layer skips the others.
-            source: for a decoder, the encoder's output and the pattern in which it is read.
+            source: for a decoder, the encoder's output and the mask in which it is read.
         """
         config, count = self.config, len(self.layers)
         x = dropout(x, config.dropout, fold(keys, count))
@@ -90,7 +90,7 @@ class Stack(nnx.Module):
         def run(layer: Layer, x: jax.Array, like: int, number: int | jax.Array, keep: jax.Array | None) -> jax.Array:
             apply = partial(
                 layer,
-                pattern=self.pattern(segments, segments, reach=config.reach(like)),
+                mask=self.mask(segments, segments, reach=config.reach(like)),
                 angles=angles.get(config.base_of(like)),
                 keys=fold(keys, number),
                 keep=keep,
@@ -108,19 +108,21 @@ class Stack(nnx.Module):
             x = take(x, keep)
         return x if self.final_norm is None else self.final_norm(x)
 
-    def pattern(
+    def mask(
         self,
         query_segments: jax.Array,
         key_segments: jax.Array,
         query_index: jax.Array | None = None,
         reach: int | None = None,
-    ) -> Pattern:
+    ) -> AttentionMask:
         """This stack's self-attention over the given segments."""
         config, bias = self.config, None
         if config.positions == "relative":
             table, distance = self.relative_bias[...], config.relative_max_distance
             bias = partial(relative_bias, table, max_distance=distance, causal=self.causal)
-        return Pattern(query_segments, key_segments, query_index, reach, self.causal, bias, config.attention_dropout)
+        return AttentionMask(
+            query_segments, key_segments, query_index, reach, self.causal, bias, config.attention_dropout
+        )
 
     @property
     def _period(self) -> int:

@@ -1,63 +1,163 @@
-"""What the step needs from an objective."""
+"""The base class of all objectives. The rest of the package knows an objective only through it."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from flax import nnx
 
-from jax_mlm.batch import Batch, RowLayout, Vocabulary
+from jax_mlm.metrics import ratio
 from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Encoder, Heads
+from jax_mlm.models.encoder_decoder import EncoderDecoder
+from jax_mlm.models.flops import stack_flops
 from jax_mlm.models.layers import Builder
-from jax_mlm.scoring import ratio
+from jax_mlm.models.model_def import Params, without
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.text.batch import Batch, RowLayout, Vocabulary
+from jax_mlm.text.examples import ExampleFormat
+from jax_mlm.utils.errors import require
 
 Arrays = dict[str, jax.Array]
+Totals = dict[str, Any]  # Sums over rows: "loss/TERM", "weight/TERM", and "sum/NAME" for each statistic.
+_TOKEN_NAMES = {"mask": "a mask token ([MASK] or <mask>)", "eos": "an end-of-sequence token (</s> or [SEP])"}
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    """The `objective` section of a config. Each field of a subclass becomes a key."""
+
+    kind: str = field(default="", kw_only=True)
 
 
 class Objective(ABC):
-    """The loss is the sum over terms of coefficient x (weighted sum of losses / total weight).
+    """A pre-training objective. A subclass needs only `prepare` and `losses`.
+
+    The loss is a sum of terms. Each term is its summed loss divided by its total weight in the global batch,
+    times its coefficient. `finetuning.task.Task` is the subclass for objectives that learn from examples.
 
     Attributes:
-        coefficients: one per loss term.
-        scored_term: the term whose weights count as "scored positions".
-        text_loss: the metric that is comparable with the unigram loss.
-        layout: the rows that the objective wants.
+        Config: the dataclass of the objective's own keys.
+        token_head: whether the model has the head that predicts tokens.
+        causal: the value of `model.causal` that the objective needs. None accepts both.
+        needs_decoder: whether the model is an encoder-decoder.
+        needs_token: "mask" or "eos", if the tokenizer must have that token.
+        coefficients: by term. A term that is not listed has the coefficient 1.
+        scored_term: the term whose weights count the scored positions. By default it is the first term.
+        text_loss: the metric to compare with the unigram loss.
+        metric: the validation metric that picks the best checkpoint. With None, the newest checkpoint is used.
+        size_keys: the keys of `Config` that set the shapes of weights. `init_from` decides their values.
     """
 
-    scored_term = "tokens"
+    kind: ClassVar[str]
+    Config: ClassVar[Any] = ObjectiveConfig
+    token_head = True
+    causal: bool | None = None
+    needs_decoder = False
+    needs_token: str | None = None
+    coefficients: Mapping[str, float] = {}
+    scored_term: str | None = None
     text_loss = "loss"
+    metric: str | None = None
+    size_keys: tuple[str, ...] = ()
 
-    def __init__(self, model: ModelConfig, vocabulary: Vocabulary, length: int) -> None:
-        self.model, self.vocabulary, self.length = model, vocabulary, length
-        self.coefficients = {"tokens": 1.0}
+    def __init__(self, config: Any, model: ModelConfig, vocabulary: Vocabulary, length: int) -> None:
+        self.config, self.model, self.vocabulary, self.length = config, model, vocabulary, length
+        name, decoder = f"objective.kind={self.kind}", "an encoder-decoder (model.decoder_layers above 0)"
+        require(model.decoder_layers or not self.needs_decoder, f"{name} needs {decoder}")
+        require(self.needs_decoder or not model.decoder_layers, f"{name} needs an encoder, and this is {decoder}")
+        require(self.causal in (None, model.causal), f"{name} needs model.causal={str(self.causal).lower()}")
+        if role := self.needs_token:
+            require(getattr(vocabulary, role) is not None, f"{name} needs {_TOKEN_NAMES[role]} in the tokenizer")
+        self.heads = Heads(tokens=self.token_head, custom=partial(self.make_head, config))
         self.layout = RowLayout(length, vocabulary.pad, vocabulary.prefix, vocabulary.suffix)
+        self.setup()
 
-    @abstractmethod
-    def build(self, build: Builder) -> nnx.Module:
-        """The model to train."""
+    def setup(self) -> None:  # noqa: B027
+        """Runs at the end of `__init__`. A subclass checks its settings and sets its own attributes here."""
+
+    # The training step.
 
     @abstractmethod
     def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
-        """Corrupts rows, with no parameters involved.
+        """Corrupts the rows. It runs inside `jit`, and does not see the model.
 
         Args:
             keys: `[rows]` PRNG keys.
-            batch: `[rows, ...]` arrays.
+            batch: "tokens", "segments" and "word_starts", each `[rows, length]`.
             progress: the share of training that is done; None in evaluation.
 
         Returns:
-            The inputs of `losses`, and each term's weights, all `[rows, ...]`. An input named "text_labels"
-            lists the tokens on which the unigram loss is measured.
+            The inputs of `losses`, and the weights of each term, all `[rows, ...]`. If an input is named
+            "text_labels", validation also reports the unigram loss of those tokens.
         """
 
     @abstractmethod
     def losses(self, model: Any, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
-        """Each term's loss summed under its weights, and statistics that add up over batches."""
+        """Each term's loss, summed with its weights, and any statistics, also as sums. `keys` is `[rows]`."""
 
-    @abstractmethod
+    @classmethod
+    def make_head(cls, config: Any, model: ModelConfig, rngs: nnx.Rngs) -> nnx.Module | None:
+        """A module of the objective's own, which `losses` finds as `model.head`."""
+        return None
+
+    def build(self, build: Builder) -> nnx.Module:
+        """The model to train."""
+        return EncoderDecoder(build) if self.needs_decoder else Encoder(build, self.heads)
+
     def flops_per_row(self) -> float:
-        """The FLOPs of training on one row."""
+        """The FLOPs of training on one row. The default leaves the heads out."""
+        return 3 * stack_flops(self.model, self.length)
 
-    def summarise(self, totals: dict[str, Any]) -> dict[str, float]:
-        """Metrics beyond the loss, from the summed statistics and each term's "loss/" and "weight/"."""
-        return {"accuracy": ratio(totals["right"], totals["weight/tokens"])}
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        """The metrics besides the loss. By default, each statistic is divided by the scored positions."""
+        sums = {name.removeprefix("sum/"): value for name, value in totals.items() if name.startswith("sum/")}
+        return {name: ratio(value, self.scored_count(totals)) for name, value in sums.items() if not np.ndim(value)}
+
+    def scored_count(self, totals: Totals) -> Any:
+        return totals[f"weight/{self.scored_term or terms_of(totals)[0]}"]
+
+    # The data and the config.
+
+    @classmethod
+    def example_format(cls, config: Any) -> ExampleFormat | None:
+        """The examples that the objective reads. None means documents, which are packed as `layout` says."""
+        return None
+
+    @classmethod
+    def run_keys(cls) -> set[str]:
+        """The keys of other sections that apply to this objective, among those that do not apply to all."""
+        return {"train.ramp_steps", "init_optimizer"} | ({"train.unigram_start"} if cls.token_head else set())
+
+    # Starting from a trained model, and becoming one.
+
+    @classmethod
+    def continues(cls, model: Pretrained) -> bool:
+        """Whether this objective can go on pre-training all of `model`."""
+        return cls.needs_decoder == bool(model.config.decoder_layers) and model.generator is None
+
+    @classmethod
+    def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults for the objective's keys in a run that starts from `model`. The user has set the `given` ones."""
+        return dict(model.objective) if model.objective.get("kind") == cls.kind else {}
+
+    def starting_params(self, model: Pretrained) -> Params:
+        """What `model` offers to this run, under this run's names. Another objective's own head is not offered."""
+        return dict(model.params) if model.objective.get("kind") == self.kind else without(model.params, "head")
+
+    def record(self) -> dict[str, Any]:
+        """What `run.json` must keep so that the model is used as it was trained."""
+        return {}
+
+    @classmethod
+    def to_pretrained(cls, config: Any, model: Pretrained) -> Pretrained:
+        """Turns a run's stored parameters into the model that `load` and `export` use."""
+        return model
+
+
+def terms_of(totals: Totals) -> list[str]:
+    return sorted(name.removeprefix("weight/") for name in totals if name.startswith("weight/"))

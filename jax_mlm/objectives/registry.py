@@ -1,62 +1,39 @@
-"""Which objective a config's `objective.kind` names."""
+"""The objectives that `objective.kind` can name."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
-from jax_mlm.batch import Vocabulary
-from jax_mlm.errors import require
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.objectives.base import Objective
-from jax_mlm.objectives.classify import ClassifyConfig, classification
-from jax_mlm.objectives.electra import ElectraConfig, ElectraObjective
-from jax_mlm.objectives.embed import Embed, EmbedConfig
-from jax_mlm.objectives.masked import MaskedConfig, MaskedObjective
-from jax_mlm.objectives.next_token import NextTokenConfig, NextTokenObjective
-from jax_mlm.objectives.rerank import RerankConfig, reranking
-from jax_mlm.objectives.seq2seq import Seq2Seq, Seq2SeqConfig
-from jax_mlm.objectives.span_corruption import SpanCorruptionConfig, SpanCorruptionObjective
-from jax_mlm.objectives.tag import Tag, TagConfig
-from jax_mlm.objectives.task import Brief
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.objectives.base import Objective, ObjectiveConfig
+from jax_mlm.utils.errors import require
 
-ObjectiveConfig = (
-    MaskedConfig
-    | ElectraConfig
-    | SpanCorruptionConfig
-    | NextTokenConfig
-    | ClassifyConfig
-    | TagConfig
-    | EmbedConfig
-    | RerankConfig
-    | Seq2SeqConfig
-)
-
-PRETRAINING: dict[str, Callable[..., Objective]] = {
-    "masked": MaskedObjective,
-    "electra": ElectraObjective,
-    "span_corruption": SpanCorruptionObjective,
-    "next_token": NextTokenObjective,
-}
-TASKS: dict[str, Callable[..., Objective]] = {
-    "classify": classification,
-    "tag": Tag,
-    "embed": Embed,
-    "rerank": reranking,
-    "seq2seq": Seq2Seq,
-}
-_MASK = ("mask", "a mask token ([MASK] or <mask>)")
-_EOS = ("eos", "an end-of-sequence token (</s> or [SEP])")
-_NEEDS = {"masked": _MASK, "electra": _MASK, "span_corruption": _EOS, "seq2seq": _EOS}
+DEFAULT_KIND = "masked"
+OBJECTIVES: dict[str, type[Objective]] = {}
+Class = TypeVar("Class", bound=type[Objective])
 
 
-def make_objective(
-    config: ObjectiveConfig, model: ModelConfig, vocabulary: Vocabulary, length: int, brief: Brief | None = None
-) -> Objective:
-    """A task needs a `brief`."""
-    kind = config.kind
-    if kind in _NEEDS:
-        role, description = _NEEDS[kind]
-        known = getattr(vocabulary, role) is not None
-        require(known, f"objective.kind={kind} needs {description}, and the tokenizer has none")
-    if kind in PRETRAINING:
-        return PRETRAINING[kind](config, model, vocabulary, length)
-    require(kind == "seq2seq" or not model.decoder_layers, f"{kind} needs an encoder; for a T5, use seq2seq")
-    return TASKS[kind](config, model, vocabulary, length, brief)
+def register_objective(kind: str) -> Callable[[Class], Class]:
+    """A class decorator that makes a subclass of `Objective` available as `objective.kind=KIND`."""
+
+    def register(cls: Class) -> Class:
+        require(issubclass(cls, Objective), f"{cls.__name__} must be a subclass of jax_mlm.Objective")
+        require(issubclass(cls.Config, ObjectiveConfig), f"{cls.__name__}.Config must extend jax_mlm.ObjectiveConfig")
+        # A user's objective may be replaced, because a notebook registers it again each time that its cell runs.
+        built_in = kind in OBJECTIVES and OBJECTIVES[kind].__module__.startswith("jax_mlm.")
+        require(not built_in, f"{kind!r} is a built-in objective, so {cls.__name__} needs another name")
+        cls.kind, OBJECTIVES[kind] = kind, cls
+        return cls
+
+    return register
+
+
+def objective_class(kind: str) -> type[Objective]:
+    known = ", ".join(sorted(OBJECTIVES))
+    require(kind in OBJECTIVES, f"objective.kind must be one of {known}, got {kind!r}. For your own, set plugins")
+    return OBJECTIVES[kind]
+
+
+def default_objective(model: Pretrained) -> type[Objective]:
+    """The objective that continues the pre-training of `model`, for a config that names none."""
+    kinds = [model.objective.get("kind", DEFAULT_KIND), DEFAULT_KIND, *OBJECTIVES]
+    return next(OBJECTIVES[kind] for kind in kinds if OBJECTIVES[kind].continues(model))

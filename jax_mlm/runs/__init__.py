@@ -1,1 +1,1 @@
-"""Whole jobs: configs, the training loop, run folders and trained models."""
+"""What a run stores: its config, checkpoints and metrics."""

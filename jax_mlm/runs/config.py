@@ -1,21 +1,20 @@
 """A run's whole config. Each section's class lives beside the code that it configures."""
 
-from dataclasses import dataclass
-from typing import Annotated
-
-from pydantic import Field
+from dataclasses import dataclass, field, make_dataclass
+from functools import cache
 
 from jax_mlm.data.config import DataConfig
-from jax_mlm.errors import require, require_at_least
 from jax_mlm.models.config import ModelConfig
-from jax_mlm.objectives.masked import MaskedConfig
-from jax_mlm.objectives.registry import TASKS, ObjectiveConfig
-from jax_mlm.runs.pace import TrainConfig
-from jax_mlm.training.checkpoints import CheckpointConfig
-from jax_mlm.training.devices import ComputeConfig
-from jax_mlm.training.distributed import DistributedConfig
-from jax_mlm.training.optimizers import OptimizerConfig
-from jax_mlm.training.sharding import MeshConfig
+from jax_mlm.objectives.base import Objective, ObjectiveConfig
+from jax_mlm.objectives.registry import objective_class
+from jax_mlm.optim.optimizers import OptimizerConfig
+from jax_mlm.parallel.devices import ComputeConfig
+from jax_mlm.parallel.distributed import DistributedConfig
+from jax_mlm.parallel.sharding import MeshConfig
+from jax_mlm.runs.checkpoints import CheckpointConfig
+from jax_mlm.runs.train_config import TrainConfig
+from jax_mlm.text.examples import ExampleFormat
+from jax_mlm.utils.errors import require, require_at_least
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,13 @@ class EvaluationConfig:
 class RunConfig:
     run_dir: str
     seed: int = 0
+    plugins: tuple[str, ...] = ()
     init_from: str | None = None
     init_generator: str | None = None
     init_step: int | None = None
     init_optimizer: bool = False
     model: ModelConfig = ModelConfig()
-    objective: Annotated[ObjectiveConfig, Field(discriminator="kind")] = MaskedConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig(steps=1000)
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -55,25 +55,27 @@ class RunConfig:
             "init_generator, init_step and init_optimizer need init_from",
         )
         require(
-            not (self.init_from and self.data.tokenizer), "init_from brings its tokenizer: leave out data.tokenizer"
+            not (self.init_from and self.data.tokenizer), "init_from has its own tokenizer, so leave out data.tokenizer"
         )
         require(
             self.model.positions != "learned" or self.data.length <= self.model.max_positions,
             f"data.length={self.data.length} is past the model's {self.model.max_positions} learned positions "
             "(model.max_positions)",
         )
-        require(
-            not self.data.negatives_from or self.objective.kind in ("embed", "rerank"),
-            "data.negatives_from is for embed and rerank",
-        )
-        if self.is_task:
-            require(
-                not self.train.ramp_steps and not self.init_optimizer,
-                "train.ramp_steps and init_optimizer are for pre-training",
-            )
-        else:
-            require(self.evaluation.metric is None, "evaluation.metric picks the best checkpoint in fine-tuning only")
+        require(self.init_from or not self.train.lora_rank, "train.lora_rank adapts a trained model, so set init_from")
 
     @property
-    def is_task(self) -> bool:
-        return self.objective.kind in TASKS
+    def objective_class(self) -> type[Objective]:
+        return objective_class(self.objective.kind)
+
+    @property
+    def example_format(self) -> ExampleFormat | None:
+        """The examples that a fine-tuning run reads. It is None in pre-training."""
+        return self.objective_class.example_format(self.objective)
+
+
+@cache
+def run_config_class(objective: type, model: type) -> type[RunConfig]:
+    """`RunConfig` with the classes that a particular objective and encoder have for their sections."""
+    sections = [(name, cls, field(default_factory=cls)) for name, cls in (("objective", objective), ("model", model))]
+    return make_dataclass("RunConfig", sections, bases=(RunConfig,), frozen=True)

@@ -1,4 +1,4 @@
-"""One trainer per run folder. A trainer that dies never locks its owner out."""
+"""Lets only one trainer use a run folder at a time. The lock of a trainer that dies is released."""
 
 import os
 import threading
@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 
 import filelock
 
-from jax_mlm.errors import InputError, require
-from jax_mlm.storage import Path, is_remote, write_bytes
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.storage import Path, is_remote, write_bytes
 
 BEAT_SECONDS = 5.0
 EXPIRY_BEATS = 8
@@ -22,7 +22,7 @@ def _busy(folder: Path) -> str:
 
 @contextmanager
 def exclusive(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
-    """The system's file lock where there is one; in a bucket, or a mount of one, a heartbeat."""
+    """Takes the system's file lock. A bucket, mounted or not, has no locks, so there it uses `heartbeat`."""
     lock = None if is_remote(folder) else _file_lock(folder)
     if lock is None:
         with heartbeat(folder, note):
@@ -49,7 +49,7 @@ def _file_lock(folder: Path) -> filelock.BaseFileLock | None:
 
 @contextmanager
 def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
-    """A file that its owner keeps changing. A newcomer watches it, so no two clocks need to agree."""
+    """Locks with a file that its owner keeps changing. A second trainer watches for changes, and compares no clocks."""
     path, owner, done = folder / ".heartbeat", uuid.uuid4().hex, threading.Event()
 
     def read() -> bytes:
@@ -63,7 +63,7 @@ def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
             with suppress(Exception):  # A missed beat is made up for by the next.
                 if not (found := read()).startswith(owner.encode()) and found:
                     note(f"error: this trainer stalled, and {_busy(folder)}")
-                    os._exit(1)  # Without a last save, which would land in the other's run.
+                    os._exit(1)  # A last save would be written into the other trainer's run.
                 write_bytes(path, f"{owner} {time.time()}".encode())
 
     if seen := read():
@@ -81,5 +81,5 @@ def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        with suppress(Exception):  # One that is left behind only makes the next start wait.
+        with suppress(Exception):  # If the file is left behind, the next start only has to wait.
             path.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""The step, its sharding, optimizers and checkpoints."""
+"""The training loop, and everything that it needs before its first step."""

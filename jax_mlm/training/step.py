@@ -1,57 +1,65 @@
-"""The one training step, and its evaluating twin.
+"""The training step and the evaluation step, which serve every objective.
 
 Each device runs its own rows through all microbatches with no communication, so weights are gathered once
-a step and gradients are reduced once. Each term's weights are totalled over the global batch first, which
-makes the sum of the devices' and microbatches' gradients exactly the full batch's.
+a step and gradients are reduced once. Each term's weights are totalled over the global batch first. The sum of the
+devices' and microbatches' gradients is then exactly the gradient of the full batch.
 
-A contrastive loss does not split by rows. There a first pass keeps only each microbatch's vectors, the loss gives
-their gradient, and a second pass with the same keys carries it back to the parameters.
+A contrastive loss cannot be split by rows. For it, a first pass keeps only each microbatch's vectors, and the loss
+gives their gradient. A second pass with the same keys carries that back to the parameters. This is gradient caching
+(Gao et al., 2021, arXiv:2101.06983).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.batch import AXES, Batch, fold, row_keys
 from jax_mlm.models.config import Execution
-from jax_mlm.models.params import Blueprint, Params
-from jax_mlm.objectives.base import Arrays, Objective
-from jax_mlm.objectives.task import Contrastive
-from jax_mlm.training.devices import compiler_options
-from jax_mlm.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
-from jax_mlm.training.sharding import BATCH_SPEC, sharded_axis, state_shardings, state_specs
+from jax_mlm.models.model_def import ModelDef, Params
+from jax_mlm.objectives.base import Arrays, Objective, terms_of
+from jax_mlm.objectives.finetuning.task import Contrastive
+from jax_mlm.optim.freezing import trainable_names
+from jax_mlm.optim.lora import with_adapters
+from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
+from jax_mlm.parallel.devices import compiler_options
+from jax_mlm.parallel.sharding import BATCH_SPEC, sharded_axis, state_shardings, state_specs
+from jax_mlm.text.batch import AXES, Batch, fold, row_keys
+from jax_mlm.utils.errors import require
 
 REPLICATED = PartitionSpec()
 # Streams of the run's seed. Evaluation ignores the seed, so that every run is scored on the same masks.
 INIT_STREAM, ROW_STREAM, EVALUATION_SEED = 0, 1, 0
 
 
-class TrainState(NamedTuple):
-    params: Params
-    optimizer: Any
-
-
-class Stepper:
+class TrainStep:
     """An objective, an optimizer and a mesh, as compiled functions.
 
-    Batches are `[microbatches, rows, ...]`. Statistics are sums over the global batch: the objective's own,
-    "loss/TERM" and "weight/TERM" for each term, and the counts "rows" and "tokens". A batch may carry
-    "votes", whose maximum over rows comes back: that is how hosts agree to save or stop at one step.
+    Batches are `[microbatches, rows, ...]`. A step returns sums over the global batch: the objective's `Totals`, and
+    the counts "rows" and "tokens". If a batch has "votes", the step also returns their maximum over the rows. That
+    is how the hosts agree to save or to stop at the same step.
     """
 
     def __init__(
-        self, objective: Objective, execution: Execution, optimizer: OptimizerConfig, mesh: Mesh, steps: int
+        self,
+        objective: Objective,
+        execution: Execution,
+        optimizer: OptimizerConfig,
+        mesh: Mesh,
+        steps: int,
+        freeze: Sequence[str] = (),
+        lora_rank: int | None = None,
     ) -> None:
         self.objective, self.mesh, self.steps, self.config = objective, mesh, steps, optimizer
-        self.blueprint = Blueprint(objective.build, objective.model, execution)
-        self.optimizer = make_optimizer(optimizer, execution.dtype)
-        shapes = self.blueprint.shapes
-        state = TrainState(shapes, jax.eval_shape(self.optimizer.init, shapes))
+        make = partial(with_adapters, objective.build, lora_rank) if lora_rank else objective.build
+        self.execution, self.model_def = execution, ModelDef(make, objective.model, execution)
+        shapes = self.model_def.shapes
+        self._trainable = trainable_names(shapes, freeze, lora=bool(lora_rank))
+        self.optimizer = make_optimizer(optimizer, self.model_def.hidden_matrices, execution.dtype)
+        state = TrainState(shapes, jax.eval_shape(self.optimizer.init, self.trainable(shapes)))
         self.shardings = state_shardings(state, mesh)
         self.abstract_state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, self.shardings)
         self._specs = state_specs(shapes, mesh)
@@ -63,10 +71,13 @@ class Stepper:
         )
         self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED))
 
+    def trainable(self, params: Params) -> Params:
+        return {name: params[name] for name in self._trainable}
+
     def _init(self, seed: jax.Array, given: Params) -> TrainState:
         """A new state, made in place on the mesh, in which `given` parameters replace random ones."""
-        params = self.blueprint.init(jax.random.fold_in(jax.random.key(seed), INIT_STREAM), given)
-        return TrainState(params, self.optimizer.init(params))
+        params = self.model_def.init(jax.random.fold_in(jax.random.key(seed), INIT_STREAM), given)
+        return TrainState(params, self.optimizer.init(self.trainable(params)))
 
     def _train(
         self, state: TrainState, batch: Batch, seed: jax.Array, step: jax.Array, active: jax.Array
@@ -74,17 +85,20 @@ class Stepper:
         """Step `step` (from 0) on the first `active` microbatches; the others must be all padding."""
         grads, totals = self.gradients(state.params, batch, seed, step / max(self.steps - 1, 1), active)
         rate, norm = learning_rate(self.config, step, self.steps), optax.tree.norm(grads)
-        direction, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-        updated = TrainState(optax.tree.add_scale(state.params, -rate, direction), optimizer)
-        finite = jnp.isfinite(norm + sum(totals[f"loss/{term}"] for term in self.objective.coefficients))
-        state = optax.tree.where(finite, updated, state)
+        before = TrainState(self.trainable(state.params), state.optimizer)
+        direction, optimizer = self.optimizer.update(grads, before.optimizer, before.params)
+        after = TrainState(optax.tree.add_scale(before.params, -rate, direction), optimizer)
+        finite = jnp.isfinite(norm + sum(totals[f"loss/{term}"] for term in terms_of(totals)))
+        after = optax.tree.where(finite, after, before)
+        state = TrainState(state.params | after.params, after.optimizer)
         if "votes" in batch:
             totals["votes"] = batch["votes"].max((0, 1))
         return state, totals | {"learning_rate": rate, "grad_norm": norm, "finite": finite}
 
     def gradients(self, params: Params, batch: Batch, seed: Any, progress: Any, active: Any) -> tuple[Params, Arrays]:
-        """The gradient of the global batch's loss, sharded like `params`, and the statistics."""
-        return self._per_device(self._gradients, 3, (self._specs, REPLICATED))(params, batch, seed, progress, active)
+        """The gradient of the global batch's loss for the trainable parameters, and the totals."""
+        out_specs = self.trainable(self._specs), REPLICATED
+        return self._per_device(self._gradients, 3, out_specs)(params, batch, seed, progress, active)
 
     def _per_device(self, function: Callable[..., Any], extra: int, out_specs: Any) -> Callable[..., Any]:
         in_specs = (self._specs, BATCH_SPEC, *[REPLICATED] * extra)
@@ -94,46 +108,49 @@ class Stepper:
         self, shards: Params, batch: Batch, seed: jax.Array, progress: jax.Array, active: jax.Array
     ) -> tuple[Params, Arrays]:
         prepared, counts = self._prepare(batch, jax.random.fold_in(jax.random.key(seed), ROW_STREAM), progress)
-        params, objective = self._gather(shards), self.objective
+        objective, all_params = self.objective, self._gather(shards)
+        params = self.trainable(all_params)
 
         def weighted(totals: Arrays) -> tuple[Any, Arrays]:
-            terms = objective.coefficients.items()
-            return sum(c * totals[f"loss/{t}"] / jnp.maximum(counts[f"weight/{t}"], 1) for t, c in terms), totals
+            coefficients = {term: objective.coefficients.get(term, 1.0) for term in terms_of(counts)}
+            named = coefficients.keys() == {name[5:] for name in totals if name.startswith("loss/")}
+            require(named, f"{type(objective).__name__}.losses must return the terms {list(coefficients)} of prepare")
+            means = (c * totals[f"loss/{t}"] / jnp.maximum(counts[f"weight/{t}"], 1) for t, c in coefficients.items())
+            return sum(means), totals
 
         if isinstance(objective, Contrastive) and len(batch["index"]) > 1:
 
             def represent(params: Params, microbatch: tuple) -> jax.Array:
-                return objective.represent(self.blueprint.bind(params), *microbatch)
+                return objective.represent(self.model_def.bind(all_params | params), *microbatch)
 
             vectors = jax.lax.map(partial(represent, params), prepared)
-            pulls, totals = jax.grad(lambda x: weighted(_named(*objective.contrast(x, prepared[0]))), has_aux=True)(
-                vectors
-            )
-            pulled = jax.grad(lambda params, part: jnp.vdot(represent(params, part[0]), part[1]))
-            grads = _accumulate(partial(pulled, params), (prepared, pulls), active)
+            contrast = jax.grad(lambda x: weighted(_totals(*objective.contrast(x, prepared[0]))), has_aux=True)
+            vector_grads, totals = contrast(vectors)
+            backward = jax.grad(lambda params, part: jnp.vdot(represent(params, part[0]), part[1]))
+            grads = _accumulate(partial(backward, params), (prepared, vector_grads), active)
         else:
-            gradient = jax.grad(lambda params, part: weighted(self._forward(params, part, True)), has_aux=True)
+            gradient = jax.grad(lambda p, part: weighted(self._forward(all_params | p, part, True)), has_aux=True)
             grads, totals = _accumulate(partial(gradient, params), prepared, active)
         return self._scatter(grads), jax.lax.psum(totals, AXES) | counts
 
-    def _evaluate(self, shards: Params, batch: Batch, surprisal: jax.Array | None) -> Arrays:
-        """The statistics without dropout, and the "text_labels" totalled under `surprisal [vocabulary]`.
+    def _evaluate(self, shards: Params, batch: Batch, unigram_losses: jax.Array | None) -> Arrays:
+        """The totals without dropout. With `unigram_losses [vocabulary]`, also the loss of that baseline.
 
         A statistic named "predictions" is not summed, but comes back `[microbatches, rows, ...]`.
         """
         prepared, counts = self._prepare(batch, jax.random.key(EVALUATION_SEED), None)
         params, objective, inputs = self._gather(shards), self.objective, prepared[0]
         if isinstance(objective, Contrastive):
-            vectors = jax.lax.map(lambda part: objective.represent(self.blueprint.bind(params), part, None), inputs)
-            totals = _named(*objective.contrast(vectors, inputs))
+            vectors = jax.lax.map(lambda part: objective.represent(self.model_def.bind(params), part, None), inputs)
+            totals = _totals(*objective.contrast(vectors, inputs))
         else:
             each = jax.lax.map(partial(self._forward, params, training=False), prepared)
-            if "predictions" in each:
-                counts["predictions"] = jax.lax.all_gather(each.pop("predictions"), AXES, axis=1, tiled=True)
+            if "sum/predictions" in each:
+                counts["predictions"] = jax.lax.all_gather(each.pop("sum/predictions"), AXES, axis=1, tiled=True)
             totals = {name: values.sum(0) for name, values in each.items()}
-        if surprisal is not None:
+        if unigram_losses is not None and "text_labels" in inputs:
             labels = inputs["text_labels"]
-            totals["unigram_loss"] = jnp.where(labels >= 0, surprisal[jnp.maximum(labels, 0)], 0).sum()
+            totals["unigram_loss"] = jnp.where(labels >= 0, unigram_losses[jnp.maximum(labels, 0)], 0).sum()
             totals["unigram_tokens"] = (labels >= 0).sum()
         return jax.lax.psum(totals, AXES) | counts
 
@@ -151,11 +168,11 @@ class Stepper:
 
     def _forward(self, params: Params, microbatch: tuple, training: bool) -> Arrays:
         inputs, keys = microbatch
-        return _named(*self.objective.losses(self.blueprint.bind(params), inputs, keys, training))
+        return _totals(*self.objective.losses(self.model_def.bind(params), inputs, keys, training))
 
     def _gather(self, shards: Params) -> Params:
         def gather(name: str) -> jax.Array:
-            axis = sharded_axis(self.blueprint.shapes[name].shape, self.mesh)
+            axis = sharded_axis(self.model_def.shapes[name].shape, self.mesh)
             return shards[name] if axis is None else jax.lax.all_gather(shards[name], "fsdp", axis=axis, tiled=True)
 
         return {name: gather(name) for name in shards}
@@ -167,11 +184,13 @@ class Stepper:
                 return jax.lax.psum(grad, AXES)
             return jax.lax.psum(jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True), "data")
 
-        return grads if self.mesh.size == 1 else jax.tree.map(scatter, grads)  # XLA would keep the copies.
+        return grads if self.mesh.size == 1 else jax.tree.map(scatter, grads)  # On one device, it only copies.
 
 
-def _named(losses: Arrays, statistics: Arrays) -> Arrays:
-    return statistics | {f"loss/{term}": total for term, total in losses.items()}
+def _totals(losses: Arrays, statistics: Arrays) -> Arrays:
+    unsummed = [name for name, total in losses.items() if jnp.ndim(total)]
+    require(not unsummed, f"an objective must return each loss as one sum, but {unsummed} is an array")
+    return {f"sum/{name}": x for name, x in statistics.items()} | {f"loss/{term}": x for term, x in losses.items()}
 
 
 def _accumulate(function: Callable[[Any], Any], microbatches: Any, active: Any) -> Any:

@@ -5,19 +5,21 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from helpers import write_beir
+from helpers import format_of, write_beir
 from jax_mlm import InputError
 from jax_mlm.data.config import Source
-from jax_mlm.data.example_sources import Mining, open_examples
-from jax_mlm.data.readers.streams import Tally
-from jax_mlm.monitor import Silent
-from jax_mlm.runs.streaming import input_chunks
-from jax_mlm.storage import as_path
+from jax_mlm.data.readers.streams import ReadStats
+from jax_mlm.data.sources.examples import Mining, open_examples
+from jax_mlm.evaluation.evaluate import SIMILARITY
+from jax_mlm.inference.streaming import input_chunks
+from jax_mlm.utils.progress import Silent
+from jax_mlm.utils.storage import as_path
 
 
 def read(path, kind, mining=None, prefixes=(), **options):
-    opened = open_examples(Source(str(path), **options), kind, ("train",), mining, prefixes)
-    return [(list(texts), list(labels)) for part in opened.parts for texts, labels in part.read(Tally())]
+    wanted = SIMILARITY if kind == "similarity" else format_of(kind, prefixes=prefixes)
+    opened = open_examples(Source(str(path), **options), wanted, ("train",), mining)
+    return [(list(texts), list(labels)) for part in opened.parts for texts, labels in part.read(ReadStats())]
 
 
 def written(folder, name, text):
@@ -200,8 +202,8 @@ def test_tfds_serves_classifiers_and_taggers_with_its_label_names(tmp_path, monk
     builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
 
     def read(kind, splits, suffix=""):
-        [part] = open_examples(Source(f"tfds:{builder.data_dir}{suffix}"), kind, splits).parts
-        return [tuple(map(list, example)) for example in part.read(Tally())]
+        [part] = open_examples(Source(f"tfds:{builder.data_dir}{suffix}"), format_of(kind), splits).parts
+        return [tuple(map(list, example)) for example in part.read(ReadStats())]
 
     assert read("classify", ("train",)) == [(["The café cat"], ["pet"])]
     assert read("classify", ("dev", "validation", "test")) == [(["The old owl"], ["wild"])]

@@ -7,18 +7,19 @@ from pathlib import Path
 
 import pytest
 
-from helpers import arguments, assert_same_weights, sentences, settings
+from helpers import arguments, assert_same_weights, format_of, sentences, settings
 from hub_stand_in import parquet, serve
 from jax_mlm import InputError, TrainingError, train
 from jax_mlm.cli.main import main
 from jax_mlm.data.config import Source
-from jax_mlm.data.example_sources import open_examples
-from jax_mlm.data.readers.streams import Tally
-from jax_mlm.data.sources import open_source
-from jax_mlm.monitor import Silent
-from jax_mlm.runs.folder import REPLACED_CORPORA, RunFolder
-from jax_mlm.runs.job import prepare
-from jax_mlm.runs.parsing import read_settings, validate
+from jax_mlm.data.readers.streams import ReadStats
+from jax_mlm.data.sources.base import open_source
+from jax_mlm.data.sources.examples import open_examples
+from jax_mlm.runs.config_parser import read_request, validate
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.training.builder import prepare
+from jax_mlm.training.resume import REPLACED_CORPORA
+from jax_mlm.utils.progress import Silent
 
 FIRST, SECOND, TEXTS, NAME = "a" * 40, "b" * 40, sentences(150), "hf://datasets/farm/animals"
 FILES = {f"en/train-{n}.parquet": parquet(text=TEXTS[30 * n : 30 * n + 30]) for n in range(5)} | {
@@ -37,7 +38,7 @@ def hub(monkeypatch):
 
 
 def texts(address):
-    return [text for part in open_source(Source(address), Silent()).parts for text in part.read(Tally())]
+    return [text for part in open_source(Source(address), Silent()).parts for text in part.read(ReadStats())]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_a_commit_in_mid_reading_changes_nothing_and_a_new_readme_keeps_the_cach
     assert open_source(Source(f"{NAME}/en"), Silent()).fingerprint == opened.fingerprint
     hub.commits["farm/animals"][SECOND] = FILES | {"en/train-0.parquet": parquet(text=["New"])}
     assert open_source(Source(f"{NAME}/en"), Silent()).fingerprint != opened.fingerprint
-    assert list(opened.parts[0].read(Tally())) == texts(opened.pinned) == TEXTS
+    assert list(opened.parts[0].read(ReadStats())) == texts(opened.pinned) == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -96,11 +97,11 @@ def test_the_users_token_is_sent(hub, monkeypatch):
 def test_a_hub_that_stays_down_is_not_taken_for_a_broken_file(hub):
     hub.fault = lambda method, path, attempt: 503 if "/resolve/" in path else None
     with pytest.raises(TrainingError, match="the Hub failed 7 times"):
-        list(open_source(Source(f"{NAME}/en", skip_broken=True), Silent()).parts[0].read(Tally()))
+        list(open_source(Source(f"{NAME}/en", skip_broken=True), Silent()).parts[0].read(ReadStats()))
 
 
 def test_a_stalled_request_is_given_up_and_tried_again(hub, monkeypatch):
-    monkeypatch.setattr("jax_mlm.data.hub_datasets.STALL_SECONDS", 0.3)
+    monkeypatch.setattr("jax_mlm.data.sources.hub_datasets.STALL_SECONDS", 0.3)
     hub.fault = lambda method, path, attempt: "stalled" if "/api/" in path and attempt == 1 else None
     start = time.monotonic()
     assert texts(f"{NAME}/de/deep/*") == ["Die Katze"] and time.monotonic() - start < 3.9
@@ -108,18 +109,18 @@ def test_a_stalled_request_is_given_up_and_tried_again(hub, monkeypatch):
 
 def test_what_was_prepared_is_found_with_no_network_and_nothing_else_is(hub, tmp_path, monkeypatch):
     overrides = settings(f"{NAME}@{FIRST}/en", tmp_path / "run", data__cache_dir=str(tmp_path))
-    prepared = prepare(read_settings(None, overrides), Silent())
+    prepared = prepare(read_request(None, overrides), Silent())
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert prepare(read_settings(None, overrides), Silent()) == prepared
+    assert prepare(read_request(None, overrides), Silent()) == prepared
     for change in ({"data.holdout": 0.5}, {"data.train": f"{NAME}/de"}):
         with pytest.raises(TrainingError, match="HF_HUB_OFFLINE"):
-            prepare(read_settings(None, overrides | change), Silent())
+            prepare(read_request(None, overrides | change), Silent())
 
 
 def test_a_beir_folder_is_refused_by_name(hub):
     hub.commits["farm/animals"][SECOND] = {"corpus.jsonl": b"{}", "qrels/test.tsv": b""}
     with pytest.raises(InputError, match="BEIR folder"):
-        open_examples(Source(NAME), "embed", ())
+        open_examples(Source(NAME), format_of("embed"), ())
 
 
 def test_a_broken_file_is_named_as_on_the_hub(hub):
@@ -129,10 +130,10 @@ def test_a_broken_file_is_named_as_on_the_hub(hub):
 
 
 def test_fine_tuning_reads_one_split(hub):
-    [part] = open_examples(Source(f"{NAME}/labelled/train*"), "classify", ()).parts
-    assert list(part.read(Tally())) == [(["It purrs"], ("cat",)), (["It barks"], ("dog",))]
+    [part] = open_examples(Source(f"{NAME}/labelled/train*"), format_of("classify"), ()).parts
+    assert list(part.read(ReadStats())) == [(["It purrs"], ("cat",)), (["It barks"], ("dog",))]
     with pytest.raises(InputError, match="name the files of one split"):
-        open_examples(Source(f"{NAME}/labelled"), "classify", ())
+        open_examples(Source(f"{NAME}/labelled"), format_of("classify"), ())
 
 
 def test_a_run_resumes_with_no_hub_or_else_from_the_commit_that_it_began_with(hub, tmp_path):
@@ -169,7 +170,7 @@ def test_plan_says_what_prepare_then_downloads(hub, tmp_path, capsys):
     ],
 )
 def test_each_repointed_config_leads_back_to_its_released_corpus(config, released):
-    [source] = validate(read_settings(config, None)).data.train
+    [source] = validate(read_request(config, None).settings).data.train
     assert source.path.startswith(REPLACED_CORPORA[released])
 
 
@@ -181,4 +182,4 @@ def test_a_run_begun_on_a_released_configs_corpus_resumes_with_the_same_command(
     del overrides["data.train"]
     assert train("bert_base", overrides | {"train.steps": 6}).step == 6
     assert "began on tfds:wikipedia/20230601.en and goes on with it" in capsys.readouterr().err
-    assert RunFolder(run).config.data.train == (Source("tfds:wikipedia/20230601.en"),)
+    assert RunDir(run).config.data.train == (Source("tfds:wikipedia/20230601.en"),)

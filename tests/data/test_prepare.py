@@ -8,14 +8,17 @@ import pytest
 
 from helpers import sentences
 from jax_mlm import InputError
-from jax_mlm.data import prepare, sources
-from jax_mlm.data.builtin import python_documents
+from jax_mlm.data.cache import prepare
+from jax_mlm.data.cache.builder import CacheBuilder
 from jax_mlm.data.config import DataConfig, Source
-from jax_mlm.data.corpus import Corpus, Workshop
-from jax_mlm.data.sources import open_source
-from jax_mlm.monitor import Hosts, Silent
-from jax_mlm.storage import Path
-from jax_mlm.tokenizer import train_tokenizer
+from jax_mlm.data.corpus import Corpus
+from jax_mlm.data.sources import base as sources
+from jax_mlm.data.sources.base import open_source
+from jax_mlm.data.sources.builtin import python_documents
+from jax_mlm.text.tokenizer import train_tokenizer
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.progress import Silent
+from jax_mlm.utils.storage import Path
 
 TEXTS = [f"{i} {text}" for i, text in enumerate(sentences(200))] + ["مرحبا بالعالم", "สวัสดีชาวโลก", "你好，世界"]
 
@@ -36,7 +39,7 @@ def written(path, texts=TEXTS):
 
 
 def cached(path, root, tokenizer, holdout=0.0, hosts=None):
-    return Workshop(Path(root), hosts or Hosts(), Silent()).cache(
+    return CacheBuilder(Path(root), hosts or Hosts(), Silent()).cache(
         open_source(Source(str(path)), Silent()), tokenizer, holdout
     )
 
@@ -132,7 +135,7 @@ def test_the_unigram_loss_and_the_warnings(tokenizer, tmp_path):
         return Corpus(DataConfig(train=(Source(str(path)),)), [cached(path, tmp_path, tokenizer)])
 
     counts = 1 + np.bincount(np.concatenate(encoded(tokenizer)), minlength=500)
-    np.testing.assert_allclose(corpus(TEXTS).surprisal(500), -np.log(counts / counts.sum()), rtol=1e-6)
+    np.testing.assert_allclose(corpus(TEXTS).unigram_losses(500), -np.log(counts / counts.sum()), rtol=1e-6)
     assert not any("Warning" in note for note in corpus(TEXTS).notes())
     assert "fits this text badly" in corpus(["Совсем другой язык"]).notes()[-1]
     with pytest.raises(InputError, match=r"has no text \(2 empty"):
@@ -170,7 +173,7 @@ def test_tfds_by_folder_name_and_slice(file_format, tokenizer, tmp_path, monkeyp
         cached(f"tfds:{builder.data_dir}@test", tmp_path, tokenizer)
     info = Path(builder.data_dir) / "dataset_info.json"
     info.write_text(info.read_text().replace(f'"{file_format}"', '"tfrecord"'))
-    monkeypatch.setattr("jax_mlm.data.tfds.has_tensorflow", lambda: False)
+    monkeypatch.setattr("jax_mlm.data.sources.tfds.has_tensorflow", lambda: False)
     with pytest.raises(InputError, match="`tfrecord` extra"):
         cached(builder.data_dir, tmp_path, tokenizer)
 

@@ -8,13 +8,14 @@ import lzma
 import pyarrow
 import pyarrow.parquet
 import pytest
+from xopen import zstd
 
 from jax_mlm import InputError
 from jax_mlm.data.config import Source
-from jax_mlm.data.readers import json_records, streams
-from jax_mlm.data.readers.streams import Tally, zstd
-from jax_mlm.data.sources import open_source
-from jax_mlm.monitor import Silent
+from jax_mlm.data.readers import streams
+from jax_mlm.data.readers.streams import ReadStats
+from jax_mlm.data.sources.base import open_source
+from jax_mlm.utils.progress import Silent
 
 TEXTS = ["Café “Zoë”, open; late.", 'She said "no", twice.', "Two lines,\nin one text."]
 RECORDS = [{"id": i, "title": f"Title {i}", "text": text} for i, text in enumerate(TEXTS)]
@@ -36,11 +37,11 @@ FILES = {
 }
 
 
-def read(path, content=None, tally=None, **options):
+def read(path, content=None, stats=None, **options):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     parts = open_source(Source(str(path), **options), Silent()).parts
-    return [text for part in parts for text in part.documents(tally or Tally())]
+    return [text for part in parts for text in part.documents(stats or ReadStats())]
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
@@ -88,8 +89,7 @@ def test_parquet(tmp_path):
 
 def test_values_and_lines_may_straddle_what_is_read_at_once(tmp_path, monkeypatch):
     for size in (2, 7, 31):
-        monkeypatch.setattr(streams, "PIECE", size)
-        monkeypatch.setattr(json_records, "PIECE", size)
+        monkeypatch.setattr(streams, "CHUNK", size)
         assert read(tmp_path / "a.json", json.dumps(RECORDS)) == read(tmp_path / "a.csv", FILES["csv"]) == TEXTS
 
 
@@ -105,9 +105,9 @@ def test_fields_can_be_named_nested_or_numbered(tmp_path):
 
 
 def test_plain_text_says_how_it_was_split(tmp_path):
-    tally = Tally()
-    assert read(tmp_path / "a.txt", "one\ntwo\n\n", tally) == ["one", "two"]
-    assert list(tally.notes) == ["plain text, a document per line (documents=line)"]
+    stats = ReadStats()
+    assert read(tmp_path / "a.txt", "one\ntwo\n\n", stats) == ["one", "two"]
+    assert list(stats.notes) == ["plain text, a document per line (documents=line)"]
     assert read(tmp_path / "a.txt", "one\ntwo\n\nthree", documents="line") == ["one", "two", "three"]
     assert read(tmp_path / "a.txt", documents="file") == ["one\ntwo\n\nthree"]
 
@@ -143,8 +143,8 @@ BROKEN = [
 def test_a_broken_record_is_an_error_or_is_counted(name, content, message, tmp_path):
     with pytest.raises(InputError, match=f"{name}, {message}"):
         read(tmp_path / name, content)
-    tally = Tally()
-    assert read(tmp_path / name, None, tally, skip_broken=True) == ["a", "c"] and tally.broken == 1
+    stats = ReadStats()
+    assert read(tmp_path / name, None, stats, skip_broken=True) == ["a", "c"] and stats.broken == 1
 
 
 @pytest.mark.parametrize("suffix", list(COMPRESSORS)[1:])
@@ -204,6 +204,6 @@ def test_every_stream_of_an_archive_is_read_or_reported(suffix, tmp_path):
 
 
 def test_an_unclosed_quote_counts_every_line_that_it_swallows(tmp_path):
-    tally = Tally()
-    assert read(tmp_path / "a.csv", 'id,text\n1,a\n2,"b\n' + "3,c\n" * 50, tally, skip_broken=True) == ["a"]
-    assert tally.broken == 51
+    stats = ReadStats()
+    assert read(tmp_path / "a.csv", 'id,text\n1,a\n2,"b\n' + "3,c\n" * 50, stats, skip_broken=True) == ["a"]
+    assert stats.broken == 51

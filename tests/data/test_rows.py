@@ -6,11 +6,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from helpers import CLS, PAD, SEP
-from jax_mlm.batch import RowLayout
-from jax_mlm.data.cache import Tokens
-from jax_mlm.data.loader import assemble, batches
-from jax_mlm.data.packing import filled_places
-from jax_mlm.data.rows import MixedRows, ShuffledRows
+from jax_mlm.data.cache.format import Tokens
+from jax_mlm.data.pipeline.loader import assemble, batches
+from jax_mlm.data.pipeline.packing import filled_positions
+from jax_mlm.data.pipeline.rows import MixedRows, ShuffledRows
+from jax_mlm.text.batch import RowLayout
 
 FRAMED = RowLayout(128, PAD, (CLS,), (SEP,))
 
@@ -80,7 +80,9 @@ def test_rows_are_full_and_the_reported_share_is_the_real_one(longest):
     rows = ShuffledRows(shelf([lengths]), FRAMED, (0,), 1)
     real = (rows.take(np.arange(rows.per_epoch))["segments"] > 0).mean()
     assert real > 0.98
-    assert filled_places(FRAMED, sum(lengths), len(lengths)) / (128 * rows.per_epoch) == pytest.approx(real, abs=1e-3)
+    assert filled_positions(FRAMED, sum(lengths), len(lengths)) / (128 * rows.per_epoch) == pytest.approx(
+        real, abs=1e-3
+    )
 
 
 def test_a_row_depends_on_its_number_and_the_seed_alone():

@@ -10,22 +10,23 @@ import safetensors.numpy as st
 
 from helpers import BERT, MODERN, ROBERTA, T5, random_params, sentences
 from jax_mlm import InputError, load
-from jax_mlm.hub.configs import export_config, family_of
+from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.exporting import export_model
+from jax_mlm.hub.families.base import family_of
 from jax_mlm.hub.importing import import_model
-from jax_mlm.hub.pretrained import Pooling, Pretrained, blueprint_of
 from jax_mlm.models.encoder import Heads
-from jax_mlm.objectives.registry import TASKS
-from jax_mlm.runs.parsing import read_settings, shipped_configs, validate
-from jax_mlm.storage import as_path
-from jax_mlm.tokenizer import train_tokenizer
+from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
+from jax_mlm.runs.config_parser import read_request, shipped_configs, validate
+from jax_mlm.text.tokenizer import train_tokenizer
+from jax_mlm.utils.storage import as_path
 
+TASK_CONFIGS = ("classify", "tag", "embed", "rerank", "seq2seq")
 TOKENIZER, TOKENS = train_tokenizer(sentences(20), 384), Heads(tokens=True)
 
 
 def exported(folder, config=BERT, heads=TOKENS, **extras):
     config = replace(config, vocab_size=384)
-    model = Pretrained("model", config, heads, random_params(blueprint_of(config, heads)), TOKENIZER, 64, **extras)
+    model = Pretrained("model", config, heads, random_params(model_def_of(config, heads)), TOKENIZER, 64, **extras)
     export_model(model, as_path(folder))
     return model
 
@@ -128,9 +129,9 @@ def test_an_export_overwrites_nothing(tmp_path):
         exported(tmp_path)
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "causal_tiny", *TASKS}))
+@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "causal_tiny", *TASK_CONFIGS}))
 def test_every_shipped_config_has_an_equivalent(name):
-    model, heads = validate(read_settings(name, [])).model, Heads(detector="electra" in name)
+    model, heads = validate(read_request(name, []).settings).model, Heads(detector="electra" in name)
     theirs = export_config(family_of(model, heads), model, heads, TOKENIZER.vocabulary)
     assert theirs["model_type"].startswith("modern" if name == "electra_tiny" else name.partition("_")[0])
 

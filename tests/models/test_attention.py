@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from helpers import assert_close
-from jax_mlm.models.attention import Pattern, dense_attention, dropout, forward_attention, xla_attention
+from jax_mlm.models.attention import AttentionMask, dense_attention, dropout, forward_attention, xla_attention
 from jax_mlm.models.positions import relative_bias, rotary_angles, rotate, rotate_by_product
-from jax_mlm.training.kernels import cudnn_attention, pallas_attention, splash_attention
+from jax_mlm.parallel.attention_kernels import cudnn_attention, pallas_attention, splash_attention
 
 BACKENDS = {
     "xla": xla_attention,
@@ -27,10 +27,10 @@ def inputs(length, size=8):
     return q / size**0.5, k, v, jnp.asarray(segments)
 
 
-def with_gradients(attend, q, k, v, pattern):
+def with_gradients(attend, q, k, v, mask):
     @jax.jit
     def run(*qkv):
-        out, backward = jax.vjp(lambda *qkv: attend(*qkv, pattern), *qkv)
+        out, backward = jax.vjp(lambda *qkv: attend(*qkv, mask), *qkv)
         return out, backward(jnp.sin(v))
 
     return run(q, k, v)
@@ -38,7 +38,7 @@ def with_gradients(attend, q, k, v, pattern):
 
 def test_dense_attention_matches_a_loop():
     q, k, v, segments = inputs(20)
-    found = dense_attention(q, k, v, Pattern(segments, segments, reach=3))
+    found = dense_attention(q, k, v, AttentionMask(segments, segments, reach=3))
     for row, i, head in np.ndindex(2, 20, 2):
         seen = (np.asarray(segments)[row] == int(segments[row, i])) & (abs(np.arange(20) - i) <= 3)
         weights = np.exp(k[row, seen, head] @ q[row, i, head])
@@ -48,20 +48,18 @@ def test_dense_attention_matches_a_loop():
 @pytest.mark.parametrize(("reach", "causal"), [(None, False), (64, False), (None, True), (5, True)])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_back_ends_match_dense_attention(backend, reach, causal, monkeypatch):
-    monkeypatch.setattr("jax_mlm.training.kernels.CUDNN_LIMIT", 512 if causal else 600)
+    monkeypatch.setattr("jax_mlm.parallel.attention_kernels.CUDNN_LIMIT", 512 if causal else 600)
     q, k, v, segments = inputs(384, 64) if backend == "splash" else inputs(600)
-    pattern = Pattern(segments, segments, reach=reach, causal=causal)
-    assert_close(
-        with_gradients(BACKENDS[backend], q, k, v, pattern), with_gradients(dense_attention, q, k, v, pattern), 5e-5
-    )
+    mask = AttentionMask(segments, segments, reach=reach, causal=causal)
+    assert_close(with_gradients(BACKENDS[backend], q, k, v, mask), with_gradients(dense_attention, q, k, v, mask), 5e-5)
 
 
 @pytest.mark.parametrize("attend", [xla_attention, forward_attention])
 def test_blocks_keep_the_relative_bias(attend):
     q, k, v, segments = inputs(600)
     bias = partial(relative_bias, jnp.asarray(q[0, :32, :, 0]), max_distance=128, causal=False)
-    pattern = Pattern(segments, segments, bias=bias)
-    assert_close(with_gradients(attend, q, k, v, pattern), with_gradients(dense_attention, q, k, v, pattern))
+    mask = AttentionMask(segments, segments, bias=bias)
+    assert_close(with_gradients(attend, q, k, v, mask), with_gradients(dense_attention, q, k, v, mask))
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "dense"])
@@ -69,15 +67,15 @@ def test_a_window_of_128_reaches_64_and_not_65(backend):
     q, k, v, _ = inputs(384, 64)
     ones, moved = jnp.ones((2, 384), jnp.int32), v.copy()
     moved[:, 200] += 1
-    attend = jax.jit(lambda v: BACKENDS.get(backend, dense_attention)(q, k, v, Pattern(ones, ones, reach=64)))
+    attend = jax.jit(lambda v: BACKENDS.get(backend, dense_attention)(q, k, v, AttentionMask(ones, ones, reach=64)))
     assert np.flatnonzero((attend(v) != attend(moved)).any((0, 2, 3))).tolist() == list(range(136, 265))
 
 
 @pytest.mark.parametrize("reach", [None, 4])
 def test_dropout_keeps_the_mean_in_blocks_and_bands(reach):
     q, k, _, segments = inputs(600)
-    pattern = Pattern(segments, segments, reach=reach, dropout=0.5)
-    out = xla_attention(q, k, np.ones_like(k), replace(pattern, dropout_keys=jax.random.split(jax.random.key(0), 2)))
+    mask = AttentionMask(segments, segments, reach=reach, dropout=0.5)
+    out = xla_attention(q, k, np.ones_like(k), replace(mask, dropout_keys=jax.random.split(jax.random.key(0), 2)))
     assert out.mean() == pytest.approx(1, abs=0.04) and out.std() > 0.02
 
 
@@ -85,7 +83,7 @@ def test_dropout_keeps_the_mean_in_blocks_and_bands(reach):
 def test_memory_grows_linearly_and_a_windows_work_too(reach):
     def cost(length):
         x, segments = jax.ShapeDtypeStruct((1, length, 2, 16), "f"), jax.ShapeDtypeStruct((1, length), "i")
-        step = jax.grad(lambda x, s: xla_attention(x, x, x, Pattern(s, s, reach=reach)).sum())
+        step = jax.grad(lambda x, s: xla_attention(x, x, x, AttentionMask(s, s, reach=reach)).sum())
         compiled = jax.jit(step).lower(x, segments).compile()
         return np.array([compiled.memory_analysis().temp_size_in_bytes, compiled.cost_analysis()["flops"]])
 
@@ -95,8 +93,10 @@ def test_memory_grows_linearly_and_a_windows_work_too(reach):
 
 def test_bfloat16_is_close_to_float32_forwards_and_backwards():
     *qkv, segments = inputs(64)
-    narrow = with_gradients(xla_attention, *(jnp.asarray(x, jnp.bfloat16) for x in qkv), Pattern(segments, segments))
-    wide = with_gradients(xla_attention, *qkv, Pattern(segments, segments))
+    narrow = with_gradients(
+        xla_attention, *(jnp.asarray(x, jnp.bfloat16) for x in qkv), AttentionMask(segments, segments)
+    )
+    wide = with_gradients(xla_attention, *qkv, AttentionMask(segments, segments))
     assert_close(jax.tree.map(lambda x: x.astype("f"), narrow), wide, 0.06)
 
 

@@ -7,27 +7,27 @@ import pytest
 
 from helpers import BERT, MODERN, ROBERTA, VOCABULARY, assert_close, objective_of, random_params
 from jax_mlm import InputError, masked_cross_entropy
-from jax_mlm.batch import segment_positions
-from jax_mlm.hub.pretrained import blueprint_of
 from jax_mlm.models import projection
 from jax_mlm.models.attention import dense_attention
 from jax_mlm.models.config import Execution
 from jax_mlm.models.encoder import Heads
 from jax_mlm.models.layers import _normalised
-from jax_mlm.models.params import Blueprint
+from jax_mlm.models.model_def import ModelDef
+from jax_mlm.models.pretrained import model_def_of
+from jax_mlm.text.batch import segment_positions
 
 TOKENS = np.random.default_rng(0).integers(4, 20, (1, 600), np.int32)
 FAMILIES = pytest.mark.parametrize("config", [MODERN, BERT, ROBERTA], ids=["modern", "bert", "roberta"])
 
 
 def built(config, **execution):
-    blueprint = blueprint_of(config, Heads(tokens=True), Execution(**execution))
-    return blueprint, jax.tree.map(jnp.asarray, random_params(blueprint))
+    model_def = model_def_of(config, Heads(tokens=True), Execution(**execution))
+    return model_def, jax.tree.map(jnp.asarray, random_params(model_def))
 
 
 def forward(config):
-    blueprint, params = built(config)
-    return jax.jit(lambda *args, **options: blueprint.bind(params)(*args, **options))
+    model_def, params = built(config)
+    return jax.jit(lambda *args, **options: model_def.bind(params)(*args, **options))
 
 
 @FAMILIES
@@ -41,17 +41,17 @@ def test_packed_equals_separate_and_neighbours_do_not_matter(config):
 def test_robertas_positions_restart_after_the_padding_id():
     segments = jnp.array([[1, 1, 1, 2, 2]])
     assert (segment_positions(segments) + ROBERTA.position_offset).tolist() == [[2, 3, 4, 2, 3]]
-    blueprint, params = built(ROBERTA)
-    gradient = jax.jit(jax.grad(lambda p: jnp.sin(blueprint.bind(p)(TOKENS[:, :5], segments)).sum()))(params)
+    model_def, params = built(ROBERTA)
+    gradient = jax.jit(jax.grad(lambda p: jnp.sin(model_def.bind(p)(TOKENS[:, :5], segments)).sum()))(params)
     assert np.flatnonzero(gradient["embeddings.positions"].any(-1)).tolist() == [2, 3, 4]
 
 
 def test_lengths_and_ids_past_the_tables_are_errors():
-    blueprint, params = built(ROBERTA)
+    model_def, params = built(ROBERTA)
     with pytest.raises(InputError, match="past the model's 256 positions"):
-        blueprint.bind(params)(TOKENS[:, :257])
+        model_def.bind(params)(TOKENS[:, :257])
     with pytest.raises(InputError, match="outside the vocabulary of 24"):
-        blueprint.bind(params)(np.array([[5, 24]]))
+        model_def.bind(params)(np.array([[5, 24]]))
     assert np.isnan(forward(ROBERTA)(np.array([[5, 24]]))).all()  # Under jit, where nothing can be raised.
 
 
@@ -72,12 +72,12 @@ def test_a_later_token_never_changes_an_earlier_causal_output():
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_padding_under_a_window_stays_finite(dtype):
-    blueprint, params = built(replace(MODERN, window=128), dtype=dtype)
+    model_def, params = built(replace(MODERN, window=128), dtype=dtype)
     segments = np.zeros((2, 256), np.int32)
     segments[0, :3] = 1
 
     def loss(params):
-        model = blueprint.bind(params)
+        model = model_def.bind(params)
         hidden = model(TOKENS[:, :256] * segments, segments)
         return model.projection().score(model.token_head(hidden), jnp.where(segments > 0, 5, -100)).total, hidden
 
@@ -92,9 +92,9 @@ def test_padding_under_a_window_stays_finite(dtype):
 )
 def test_scan_and_remat_change_neither_names_nor_gradients(config):
     def gradient(**execution):
-        blueprint, params = built(config, **execution)
+        model_def, params = built(config, **execution)
         options = {"keys": jax.random.split(jax.random.key(0), 1), "keep": np.array([[2, 5]])}
-        traced = jax.jit(jax.grad(lambda p: jnp.sin(blueprint.bind(p)(TOKENS[:, :8], **options)).sum())).trace(params)
+        traced = jax.jit(jax.grad(lambda p: jnp.sin(model_def.bind(p)(TOKENS[:, :8], **options)).sum())).trace(params)
         assert (" scan[" in str(traced.jaxpr)) == bool(execution)
         return traced.lower().compile()(params)
 
@@ -142,19 +142,19 @@ def test_a_local_start_aims_each_head_at_a_neighbour_and_spares_given_weights(ki
         objective = type(objective)(replace(objective.config, generator_width=32), objective.model, VOCABULARY, 16)
     seen, given = [], {"encoder.layers.0.attention.query.kernel": jnp.ones((64, 64))}
 
-    def spy(q, k, v, pattern):
+    def spy(q, k, v, mask):
         places = jnp.broadcast_to(jnp.eye(32)[None, :, None], v.shape)
-        seen.append(dense_attention(q, k, places, pattern)[0, 8:24].argmax(-1) - jnp.arange(8, 24)[:, None])
+        seen.append(dense_attention(q, k, places, mask)[0, 8:24].argmax(-1) - jnp.arange(8, 24)[:, None])
         return v
 
-    blueprint = Blueprint(objective.build, objective.model, Execution(attention=spy))
+    model_def = ModelDef(objective.build, objective.model, Execution(attention=spy))
 
     @jax.jit
     def run(key, tokens, segments):
-        model = blueprint.bind(blueprint.init(key))
+        model = model_def.bind(model_def.init(key))
         for stack in [model.encoder, *([model.generator] if kind == "electra" else [])]:
             stack(model.embeddings(tokens, segments), segments)
-        return jnp.concatenate(seen, 1), {name: blueprint.init(key, given)[name] for name in given}
+        return jnp.concatenate(seen, 1), {name: model_def.init(key, given)[name] for name in given}
 
     found, kept = run(jax.random.key(0), TOKENS[:, :32], np.ones((1, 32), np.int32))
     assert np.median(found, 0).tolist() == offsets

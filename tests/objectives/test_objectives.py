@@ -6,17 +6,26 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from helpers import MASK, MODERN, OBJECTIVES, T5, VOCABULARY, assert_close, objective_of, random_params, rows_of
+from helpers import (
+    MASK,
+    MODERN,
+    OBJECTIVES,
+    T5,
+    VOCABULARY,
+    assert_close,
+    make_objective,
+    objective_of,
+    random_params,
+    rows_of,
+)
 from jax_mlm import InputError
-from jax_mlm.hub.pretrained import blueprint_of
 from jax_mlm.models.config import Execution
-from jax_mlm.models.electra import split_towers
 from jax_mlm.models.encoder import Heads
-from jax_mlm.models.params import Blueprint
-from jax_mlm.objectives.electra import AUC_BINS, ElectraConfig
-from jax_mlm.objectives.masked import MaskedConfig
-from jax_mlm.objectives.registry import make_objective
-from jax_mlm.objectives.span_corruption import SpanCorruptionConfig
+from jax_mlm.models.model_def import ModelDef
+from jax_mlm.models.pretrained import Pretrained, model_def_of
+from jax_mlm.objectives.pretraining.electra import AUC_BINS, ElectraConfig
+from jax_mlm.objectives.pretraining.masked import MaskedConfig
+from jax_mlm.objectives.pretraining.span_corruption import SpanCorruptionConfig
 
 KEYS = jax.random.split(jax.random.key(0), 64)
 
@@ -29,7 +38,7 @@ def prepared(objective, batch, progress=0.0):
 def test_scored_positions_at_length_512(kind, count):
     config, model = OBJECTIVES[kind]
     objective = make_objective(type(config)(), model, VOCABULARY, 512)
-    assert prepared(objective, rows_of([512], 512))[1][objective.scored_term].sum() == count
+    assert prepared(objective, rows_of([512], 512))[1][objective.scored_term or "tokens"].sum() == count
 
 
 def test_the_rate_follows_its_schedule_and_every_corruption_is_scored():
@@ -60,20 +69,17 @@ def test_next_token_targets_stay_inside_a_document():
 @pytest.mark.parametrize("disentangled", [False, True])
 def test_the_discriminators_loss_does_not_train_the_generator(disentangled):
     objective = make_objective(ElectraConfig(generator_width=8, disentangled=disentangled), MODERN, VOCABULARY, 16)
-    blueprint, (inputs, _) = (
-        Blueprint(objective.build, MODERN, Execution()),
-        prepared(objective, rows_of([16, 9], 16)),
-    )
-    params = jax.tree.map(jnp.asarray, random_params(blueprint))
-    gradient = jax.jit(jax.grad(lambda p: objective.losses(blueprint.bind(p), inputs, KEYS[:2], True)[0]["replaced"]))
+    model_def, (inputs, _) = (ModelDef(objective.build, MODERN, Execution()), prepared(objective, rows_of([16, 9], 16)))
+    params = jax.tree.map(jnp.asarray, random_params(model_def))
+    gradient = jax.jit(jax.grad(lambda p: objective.losses(model_def.bind(p), inputs, KEYS[:2], True)[0]["replaced"]))
     reached = {name.partition(".")[0] for name, value in jax.device_get(gradient(params)).items() if value.any()}
     assert reached == {"encoder", "detector", "embedding_delta" if disentangled else "embeddings"}
 
     @jax.jit
     def joined_and_apart(params, tokens, segments, keep):
-        pair, (big, small) = blueprint.bind(params), split_towers(params)
-        big = blueprint_of(MODERN, Heads(detector=True)).bind(big)
-        small = blueprint_of(objective.generator, Heads(tokens=True)).bind(small)
+        pair = model_def.bind(params)
+        loaded = objective.to_pretrained(objective.config, Pretrained("", MODERN, Heads(tokens=True), params, None, 16))
+        big, small = (model_def_of(part.config, part.heads).bind(part.params) for part in (loaded, loaded.generator))
         joined = pair.detect(tokens, segments, None), pair.propose(tokens, segments, keep, None)[..., :24]
         return joined, (big.detector(big(tokens, segments)), small.logits(small(tokens, segments, keep=keep)))
 
@@ -102,10 +108,11 @@ def test_electras_metrics_match_their_definitions(informed):
         np.random.default_rng(0).normal(size=real.shape) + 1.5 * replaced - 1 if informed else np.full(real.shape, -3.0)
     )
     losses, totals = jax.jit(lambda: objective.losses(Fixed(jnp.asarray(logits)), inputs, KEYS[:32], False))()
+    totals = {f"sum/{name}": value for name, value in totals.items()}
     totals |= {f"loss/{t}": losses[t] for t in losses} | {f"weight/{t}": weights[t].sum() for t in losses}
-    found, said = objective.summarise(jax.device_get(totals)), (logits > 0) & real
+    found, said = objective.metrics(jax.device_get(totals)), (logits > 0) & real
     u = stats.mannwhitneyu(logits[replaced], logits[real & ~replaced]).statistic
-    assert totals["histogram"].shape == (2, AUC_BINS)
+    assert totals["sum/histogram"].shape == (2, AUC_BINS)
     assert found["auc"] == pytest.approx(u / replaced.sum() / (real & ~replaced).sum(), abs=1e-3)
     assert found["replaced_share"] == pytest.approx(replaced[real].mean())
     assert found["recall"] == pytest.approx(said[replaced].mean())
@@ -115,13 +122,13 @@ def test_electras_metrics_match_their_definitions(informed):
 @pytest.mark.parametrize("kind", OBJECTIVES)
 def test_counted_flops_are_close_to_the_compilers(kind):
     objective = objective_of(kind, 16, width=256, mlp_width=512, vocab_size=128, window=None)
-    blueprint, (inputs, _) = (
-        Blueprint(objective.build, objective.model, Execution()),
+    model_def, (inputs, _) = (
+        ModelDef(objective.build, objective.model, Execution()),
         prepared(objective, rows_of([objective.layout.length], objective.layout.length)),
     )
-    gradient = jax.grad(lambda p: sum(objective.losses(blueprint.bind(p), inputs, KEYS[:1], True)[0].values()))
+    gradient = jax.grad(lambda p: sum(objective.losses(model_def.bind(p), inputs, KEYS[:1], True)[0].values()))
     assert objective.flops_per_row() == pytest.approx(
-        jax.jit(gradient).lower(blueprint.shapes).cost_analysis()["flops"], rel=0.05
+        jax.jit(gradient).lower(model_def.shapes).cost_analysis()["flops"], rel=0.05
     )
 
 

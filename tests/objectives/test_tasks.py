@@ -9,42 +9,44 @@ import optax
 import pytest
 
 from helpers import BERT, CLS, SEP, T5, VOCABULARY, assert_close, random_params, split
-from jax_mlm.examples import Example, Survey
 from jax_mlm.models.config import Execution
 from jax_mlm.models.heads import ClassifierConfig
-from jax_mlm.objectives.registry import make_objective
-from jax_mlm.objectives.task import Brief
-from jax_mlm.runs.parsing import OBJECTIVES
-from jax_mlm.training.optimizers import OptimizerConfig
-from jax_mlm.training.sharding import MeshConfig, make_mesh
-from jax_mlm.training.step import Stepper
+from jax_mlm.objectives.finetuning.task import TaskSpec
+from jax_mlm.objectives.registry import OBJECTIVES
+from jax_mlm.optim.optimizers import OptimizerConfig
+from jax_mlm.parallel.sharding import MeshConfig, make_mesh
+from jax_mlm.text.examples import DatasetStats, Example
+from jax_mlm.training.step import TrainStep
 
 A, B, C, D, E, F = (np.arange(4 + n, 6 + n + n % 3) for n in range(6))
 LENGTH = 16
 entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
-def stepper_for(kind, examples, devices, model=None):
+def train_step_for(kind, examples, devices, model=None):
     labels = tuple(sorted({label for example in examples for label in example.labels}))
     head = ClassifierConfig((), None if kind == "tag" else "first", None if kind == "tag" else "tanh", False)
-    brief = Brief(Survey(labels, 1, max(len(example.texts) for example in examples)), len(examples) + 1, head)
+    spec = TaskSpec(DatasetStats(labels, 1, max(len(example.texts) for example in examples)), len(examples) + 1, head)
     model = model or replace(T5 if kind == "seq2seq" else BERT, layers=1)
-    task = make_objective(OBJECTIVES[kind](), model, replace(VOCABULARY, middle=(SEP,), pair_type=1), LENGTH, brief)
-    return Stepper(
+    config = OBJECTIVES[kind].Config()
+    task = OBJECTIVES[kind].variant(config, spec.stats)(
+        config, model, replace(VOCABULARY, middle=(SEP,), pair_type=1), LENGTH, spec
+    )
+    return TrainStep(
         task, Execution(), OptimizerConfig(), make_mesh(MeshConfig(min(devices, 2)), jax.devices()[:devices]), 1
     )
 
 
-def step(stepper, examples, microbatches):
-    batch = stepper.objective.collate(examples)
+def step(train_step, examples, microbatches):
+    batch = train_step.objective.collate(examples)
     spare = 8 - len(batch["tokens"])
     batch = {
-        name: np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), constant_values=-(name == "piece"))
+        name: np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), constant_values=-(name == "sequence"))
         for name, x in batch.items()
     }
     batch["index"] = np.arange(16, dtype=np.uint32).reshape(8, 2)
-    params, term = random_params(stepper.blueprint), stepper.objective.scored_term
-    grads, totals = jax.jit(stepper.gradients)(params, split(batch, microbatches), 0, 0.0, microbatches)
+    params, term = random_params(train_step.model_def), train_step.objective.scored_term
+    grads, totals = jax.jit(train_step.gradients)(params, split(batch, microbatches), 0, 0.0, microbatches)
     return jax.device_get((totals[f"loss/{term}"] / totals[f"weight/{term}"], grads))
 
 
@@ -122,13 +124,15 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_microbatches_on_four_devices_give_the_plain_loss_and_gradient(case):
     kind, examples, plain = CASES[case]
-    stepper = stepper_for(kind, examples, 4)
-    expected = jax.jit(jax.value_and_grad(lambda p: plain(stepper.blueprint.bind(p))))(random_params(stepper.blueprint))
-    assert_close(step(stepper, examples, 2), expected, 1e-4)
+    train_step = train_step_for(kind, examples, 4)
+    expected = jax.jit(jax.value_and_grad(lambda p: plain(train_step.model_def.bind(p))))(
+        random_params(train_step.model_def)
+    )
+    assert_close(step(train_step, examples, 2), expected, 1e-4)
 
 
 def test_cached_and_uncached_contrastive_gradients_agree_under_dropout():
     model = replace(BERT, layers=1, dropout=0.2, attention_dropout=0.2)
-    uncached, cached = (step(stepper_for("embed", TRIPLES, n, model), TRIPLES, m) for n, m in ((1, 1), (2, 4)))
+    uncached, cached = (step(train_step_for("embed", TRIPLES, n, model), TRIPLES, m) for n, m in ((1, 1), (2, 4)))
     assert_close(cached, uncached)
     assert np.abs(uncached[1]["encoder.layers.0.mlp.up.kernel"]).max() > 1e-3

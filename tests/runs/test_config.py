@@ -4,20 +4,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import VOCABULARY
+from helpers import VOCABULARY, make_objective
 from jax_mlm import InputError
-from jax_mlm.batch import Vocabulary
 from jax_mlm.models.config import Execution
-from jax_mlm.models.params import Blueprint
-from jax_mlm.monitor import Hosts, Silent
-from jax_mlm.objectives.registry import make_objective
-from jax_mlm.runs.job import Job
-from jax_mlm.runs.pace import TrainConfig
-from jax_mlm.runs.parsing import as_settings, read_settings, shipped_configs, validate
+from jax_mlm.models.model_def import ModelDef
+from jax_mlm.runs.config_parser import as_settings, read_request, shipped_configs, validate
+from jax_mlm.runs.train_config import TrainConfig
+from jax_mlm.text.batch import Vocabulary
+from jax_mlm.training.builder import build_config
+from jax_mlm.utils.progress import Silent
 
 
 def parsed(*overrides, config=None):
-    return validate(read_settings(config, overrides))
+    return validate(read_request(config, overrides).settings)
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue"}))
@@ -39,7 +38,7 @@ def test_shipped_configs_are_valid_and_survive_storing(name):
 def test_base_models_have_the_released_ones_sizes(name, published):
     config = parsed(config=name)
     model, vocabulary = config.model, Vocabulary(**vars(VOCABULARY) | {"sentinels": tuple(range(100))})
-    shapes = Blueprint(make_objective(config.objective, model, vocabulary, 512).build, model, Execution()).shapes
+    shapes = ModelDef(make_objective(config.objective, model, vocabulary, 512).build, model, Execution()).shapes
     padding = (model.padded_vocab - model.vocab_size) * (model.width + 1)
     unused_position = 768 * (name == "roberta_base")  # Their padding id is 1, and ours 0.
     assert sum(shape.size for shape in shapes.values()) - padding + unused_position == published
@@ -60,7 +59,7 @@ def test_sources_as_a_path_a_list_or_a_mixture(tmp_path):
     )
     config = parsed(config=tmp_path / "mine.yaml")
     assert [(s.weight, s.field) for s in config.data.train] == [(3, "2"), (1, None)] and config.run_dir == "runs/mine"
-    assert validate(read_settings(None, {"data": {"train": tmp_path}})).data.train[0].path == str(tmp_path)
+    assert validate(read_request(None, {"data": {"train": tmp_path}}).settings).data.train[0].path == str(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +118,7 @@ def test_microbatches_follow_from_the_tokens_that_a_device_holds(devices, length
 
 def test_a_tasks_rate_follows_the_width_unless_one_is_given():
     def rate(*overrides):
-        return Job(read_settings("tag", overrides), Hosts(), Silent()).config.optimizer.learning_rate
+        return build_config(read_request("tag", overrides), Silent())[0].optimizer.learning_rate
 
     assert (rate("model.width=768"), rate("model.width=128")) == pytest.approx((5e-5, 3e-4))
     assert rate("model.width=128", "optimizer.learning_rate=0.1") == 0.1

@@ -12,12 +12,12 @@ import jax
 import pytest
 
 from helpers import ROOT
-from jax_mlm.monitor import Hosts, Silent
-from jax_mlm.runs import plan
-from jax_mlm.runs.job import Job
-from jax_mlm.runs.parsing import read_settings
-from jax_mlm.runs.plan import lower_step
-from jax_mlm.training.kernels import choose_execution
+from jax_mlm.parallel.attention_kernels import choose_execution
+from jax_mlm.runs.config_parser import read_request
+from jax_mlm.training import plan
+from jax_mlm.training.builder import build_config
+from jax_mlm.training.plan import lower_step
+from jax_mlm.utils.progress import Silent
 
 SMALL = ["model.heads=2", "model.window=128", "data.length=256", "mesh.fsdp=4", "train.microbatches=2"]
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the `tpu` extra is not installed")
@@ -44,8 +44,8 @@ def test_what_does_not_fit_names_the_settings():
 
 @pytest.mark.parametrize("config", ["modern_tiny", "t5_tiny"])
 def test_the_step_lowers_for_cuda_with_bfloat16_products(config):
-    job = Job(read_settings(config, ["compute.dtype=bfloat16", "mesh.fsdp=2"]), Hosts(), Silent())
-    program = lower_step(job, jax.devices())[1].lower(lowering_platforms=("cuda",)).as_text()
+    built = build_config(read_request(config, ["compute.dtype=bfloat16", "mesh.fsdp=2"]), Silent())
+    program = lower_step(*built, jax.devices(), Silent())[-1].lower(lowering_platforms=("cuda",)).as_text()
     products = [line.rpartition(" : ")[2].partition("->")[0] for line in program.splitlines() if "dot_general" in line]
     # T5's relative bias is looked up by a float32 product, forwards and backwards in each layer.
     assert len(products) > 40 and sum("f32" in operands for operands in products) <= (8 if config == "t5_tiny" else 0)
@@ -58,8 +58,8 @@ def lowered_for(device, monkeypatch, *overrides):
         return choose_execution(compute, model, length, device, note, check)
 
     monkeypatch.setattr(plan, "choose_execution", on_that_device)
-    settings = read_settings("modernbert_base", ["data.length=8192", "train.batch_size=8", *overrides])
-    traced = lower_step(Job(settings, Hosts(), Silent()), jax.devices())[1]
+    settings = read_request("modernbert_base", ["data.length=8192", "train.batch_size=8", *overrides])
+    traced = lower_step(*build_config(settings, Silent()), jax.devices(), Silent())[-1]
     return traced.lower(lowering_platforms=(device.lowering,)).as_text()
 
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import logged, sentences
 from hub_stand_in import parquet, serve
 from jax_mlm import train
-from jax_mlm.runs.parsing import read_settings
+from jax_mlm.runs.config_parser import read_request
 
 SMALL = {"model.vocab_size": 420, "model.layers": 1, "model.width": 16, "model.heads": 2, "model.mlp_width": 16}
 SHORT = {"data.length": 64, "train.batch_size": 8, "train.steps": 4, "evaluation.rows": 8}
@@ -18,7 +18,7 @@ OWN = {"electra": {"objective.generator_width": 8}, "t5": {"model.decoder_layers
     "config", ["bert_base", "roberta_base", "modernbert_base", "electra_base", "electra_small", "t5_base"]
 )
 def test_a_base_config_trains_from_the_hub(config, tmp_path, monkeypatch):
-    address = read_settings(config, None)["data"]["train"]
+    address = read_request(config, None).settings["data"]["train"]
     name, commit, pattern = re.fullmatch(r"hf://datasets/(.*)@([0-9a-f]{40})/(.*)", address).groups()
     shards = {pattern.replace("*", str(n)): parquet(id=list(range(40)), text=sentences(40, n)) for n in range(5)}
     folders = {"run_dir": tmp_path / "run", "data.cache_dir": tmp_path / "cache"}

@@ -11,11 +11,11 @@ import pytest
 from helpers import ROOT, output_of
 from jax_mlm.cli.main import main
 from jax_mlm.models.attention import xla_attention
-from jax_mlm.runs import check
-from jax_mlm.runs.parsing import validate
-from jax_mlm.storage import as_path
-from jax_mlm.training.devices import GIB
-from jax_mlm.training.kernels import KERNELS, Kernel
+from jax_mlm.parallel.attention_kernels import KERNELS, Kernel
+from jax_mlm.parallel.devices import GIB
+from jax_mlm.runs.config_parser import validate
+from jax_mlm.training import check
+from jax_mlm.utils.storage import as_path
 
 
 def test_two_hosts_pass_together_and_leave_nothing_behind(tmp_path):

@@ -8,31 +8,35 @@ import pytest
 
 from helpers import MODERN, OBJECTIVES, VOCABULARY, assert_close, objective_of, random_params, rows_of, split
 from jax_mlm import masked_cross_entropy
-from jax_mlm.batch import fold, row_keys
 from jax_mlm.models.config import Execution
-from jax_mlm.objectives.masked import MaskedConfig, MaskedObjective
-from jax_mlm.runs.parsing import read_settings, validate
-from jax_mlm.runs.validation import summarise
-from jax_mlm.training.muon import orthogonalised
-from jax_mlm.training.optimizers import OptimizerConfig, learning_rate, make_optimizer
-from jax_mlm.training.sharding import BatchPlacement, MeshConfig, make_mesh
-from jax_mlm.training.step import ROW_STREAM, Stepper, TrainState
+from jax_mlm.objectives.base import terms_of
+from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
+from jax_mlm.optim.muon import orthogonalised
+from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
+from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
+from jax_mlm.runs.config_parser import read_request, validate
+from jax_mlm.text.batch import fold, row_keys
+from jax_mlm.training.step import ROW_STREAM, TrainStep
+from jax_mlm.training.validation import summarise
 
 
-def stepper_of(objective, devices=1, fsdp=1, **optimizer):
+def train_step_of(objective, devices=1, fsdp=1, **optimizer):
     mesh = make_mesh(MeshConfig(fsdp), jax.devices()[:devices])
-    return Stepper(objective, Execution(), OptimizerConfig(**optimizer), mesh, 10)
+    return TrainStep(objective, Execution(), OptimizerConfig(**optimizer), mesh, 10)
 
 
-def state_of(stepper):
-    params = random_params(stepper.blueprint)
-    moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), stepper.abstract_state.optimizer)
-    return jax.device_put(TrainState(params, moments), stepper.shardings)
+def state_of(train_step):
+    params = random_params(train_step.model_def)
+    moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), train_step.abstract_state.optimizer)
+    return jax.device_put(TrainState(params, moments), train_step.shardings)
 
 
 def test_microbatches_with_1_9_and_0_targets_give_the_plain_gradient_and_update():
     objective = MaskedObjective(MaskedConfig(0.3), MODERN, VOCABULARY, 32)
-    stepper, batch = (stepper_of(objective, schedule="rsqrt", learning_rate=0.01, eps=1e-3), rows_of([5, 32, 0], 32))
+    train_step, batch = (
+        train_step_of(objective, schedule="rsqrt", learning_rate=0.01, eps=1e-3),
+        rows_of([5, 32, 0], 32),
+    )
     keys = fold(row_keys(jax.random.fold_in(jax.random.key(7), ROW_STREAM), batch["index"]), 0)
     inputs, weights = objective.prepare(keys, batch, 0.0)
     assert weights["tokens"].sum(-1).tolist() == [1, 9, 0]
@@ -41,7 +45,7 @@ def test_microbatches_with_1_9_and_0_targets_give_the_plain_gradient_and_update(
     @jax.jit
     def plain(params):
         def loss(params):
-            model = stepper.blueprint.bind(params)
+            model = train_step.model_def.bind(params)
             return masked_cross_entropy(model.logits(model(inputs["tokens"], batch["segments"])), labels)
 
         decayed = {name: value.ndim > 1 for name, value in params.items()}
@@ -51,10 +55,10 @@ def test_microbatches_with_1_9_and_0_targets_give_the_plain_gradient_and_update(
         value, grads = jax.value_and_grad(loss)(params)
         return value, grads, optax.apply_updates(params, adamw.update(grads, adamw.init(params), params)[0])
 
-    state = state_of(stepper)
+    state = state_of(train_step)
     loss, grads, updated = jax.device_get(plain(state.params))
-    assert_close(jax.jit(stepper.gradients)(state.params, split(batch, 3), 7, 0.0, 3)[0], grads)
-    after, totals = stepper.train(state, split(batch, 3), 7, 0, 3)
+    assert_close(jax.jit(train_step.gradients)(state.params, split(batch, 3), 7, 0.0, 3)[0], grads)
+    after, totals = train_step.train(state, split(batch, 3), 7, 0, 3)
     assert_close((summarise(objective, totals)["loss"], after.params), (loss, updated))
     assert state.params["embeddings.tokens"].is_deleted()  # Donated.
 
@@ -65,13 +69,13 @@ def test_one_device_agrees_with_microbatches_on_a_two_axis_mesh(kind):
     length, results = objective.layout.length, []
     for devices, fsdp, microbatches in ((1, 1, 1), (8, 4, 2)):
         # With no clipping, Adam's first moment after a step is the gradient itself, scaled.
-        stepper = stepper_of(objective, devices, fsdp, clip_norm=None, kind="adamw")
-        state, placement, losses = state_of(stepper), BatchPlacement(stepper.mesh, 16, microbatches), []
+        train_step = train_step_of(objective, devices, fsdp, clip_norm=None, kind="adamw")
+        state, placement, losses = state_of(train_step), BatchPlacement(train_step.mesh, 16, microbatches), []
         for step in range(10):
             batch = rows_of([length, 3, 0, 9] * 2 + [length, 0] * 4, length, seed=step, first=16 * step)
-            state, totals = stepper.train(state, placement.place(split(batch, microbatches)), 0, step, microbatches)
+            state, totals = train_step.train(state, placement.place(split(batch, microbatches)), 0, step, microbatches)
             totals = jax.device_get(totals)
-            losses.append([totals[f"loss/{term}"] / totals[f"weight/{term}"] for term in objective.coefficients])
+            losses.append([totals[f"loss/{term}"] / totals[f"weight/{term}"] for term in terms_of(totals)])
             if step == 0:
                 gradient = jax.tree.map(np.array, state.optimizer[0].mu)
         results.append((np.array(losses), gradient))
@@ -82,16 +86,16 @@ def test_one_device_agrees_with_microbatches_on_a_two_axis_mesh(kind):
 def test_lengths_rates_and_a_ramp_compile_once_and_a_bad_step_changes_nothing():
     objective = MaskedObjective(MaskedConfig(0.5, 0.1), replace(MODERN, layers=1), VOCABULARY, 16)
     objective.prepare = chex.assert_max_traces(objective.prepare, n=1)
-    stepper = stepper_of(objective)
-    state, placement = state_of(stepper), BatchPlacement(stepper.mesh, 2, 2)
+    train_step = train_step_of(objective)
+    state, placement = state_of(train_step), BatchPlacement(train_step.mesh, 2, 2)
     for step, (lengths, active, targets) in enumerate([([16, 0], 1, 7), ([9, 16], 2, 9), ([2, 2], 2, 0)]):
-        state, totals = stepper.train(state, placement.place(split(rows_of(lengths, 16), 2)), 0, step, active)
+        state, totals = train_step.train(state, placement.place(split(rows_of(lengths, 16), 2)), 0, step, active)
         assert totals["finite"] and totals["weight/tokens"] == targets
     assert totals["grad_norm"] == totals["loss/tokens"] == 0
     before, batch = jax.tree.map(np.array, state), rows_of([16, 16], 16)
     batch["tokens"][:, 3:9] = 5000
-    state, totals = stepper.train(state, placement.place(split(batch, 2)), 0, 3, 2)
-    assert not totals["finite"] and stepper.train._cache_size() == 1
+    state, totals = train_step.train(state, placement.place(split(batch, 2)), 0, 3, 2)
+    assert not totals["finite"] and train_step.train._cache_size() == 1
     chex.assert_trees_all_equal(jax.device_get(state), before)
 
 
@@ -104,8 +108,10 @@ def test_masks_differ_between_rows_and_far_into_a_run():
 
 @pytest.mark.parametrize("name", ["bert_base", "modernbert_base"])
 def test_with_fsdp_over_8_each_device_holds_at_most_15_percent(name):
-    model = validate(read_settings(name, [])).model
-    leaves = jax.tree.leaves(stepper_of(MaskedObjective(MaskedConfig(), model, VOCABULARY, 512), 8, 8).abstract_state)
+    model = validate(read_request(name, []).settings).model
+    leaves = jax.tree.leaves(
+        train_step_of(MaskedObjective(MaskedConfig(), model, VOCABULARY, 512), 8, 8).abstract_state
+    )
     assert sum(np.prod(x.sharding.shard_shape(x.shape)) for x in leaves) / sum(x.size for x in leaves) < 0.13
 
 
@@ -135,7 +141,9 @@ def test_muon_takes_the_hidden_matrices_as_optax_would_and_leaves_the_rest_to_ad
             update, state = jax.jit(optimizer.update)({name: grads[name] for name in names}, state, params)
         return update
 
-    ours = last_update(make_optimizer(OptimizerConfig("muon", weight_decay=0, clip_norm=None)), shapes)
+    ours = last_update(
+        make_optimizer(OptimizerConfig("muon", weight_decay=0, clip_norm=None), hidden, "float32"), shapes
+    )
     # Optax corrects the momentum's bias, which turns the direction a little in the first steps.
     theirs = last_update(optax.contrib.muon(-1.0, consistent_rms=0.4), hidden)
     assert_close({name: ours.pop(name) for name in hidden}, theirs, 0.15)

@@ -1,18 +1,18 @@
-"""Retrieval sets in BEIR's layout, and rankings in TREC's run format."""
+"""Retrieval sets in the layout of BEIR (Thakur et al., 2021, arXiv:2104.08663), and rankings in TREC's run format."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from jax_mlm.data.config import ReadOptions
-from jax_mlm.data.hub_datasets import PREFIX as HUB_PREFIX
 from jax_mlm.data.readers.json_records import json_records
-from jax_mlm.data.readers.streams import File, Tally
+from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.readers.tables import is_number, table_records
-from jax_mlm.errors import InputError, require
-from jax_mlm.scoring import as_number
-from jax_mlm.storage import Path, as_path
+from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
+from jax_mlm.metrics import as_number
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.storage import Path, as_path
 
 _COLUMNS = ("query-id", "corpus-id", "score")
 
@@ -23,16 +23,16 @@ class Beir:
 
     qrels: Path
     options: ReadOptions
-    tally: Tally
+    stats: ReadStats
 
     @classmethod
     def find(cls, name: str, options: ReadOptions, splits: tuple[str, ...]) -> "Beir | None":
-        """From FOLDER, FOLDER@SPLIT or a qrels file. The first of `splits` that exists is the default."""
+        """The set that FOLDER, FOLDER@SPLIT or a qrels file names, if any. The default is the first of `splits`."""
         if name.startswith(HUB_PREFIX):
             return None
         path = as_path(name)
         if path.parent.name == "qrels" and path.is_file():
-            return cls(path, options, Tally())
+            return cls(path, options, ReadStats())
         if not path.exists() and "@" in path.name:
             stem, _, split = path.name.rpartition("@")
             path, splits = path.with_name(stem), (split,)
@@ -41,7 +41,7 @@ class Beir:
         known = {file.name.partition(".")[0]: file for file in sorted((path / "qrels").iterdir())}
         split = next((split for split in splits if split in known), "")
         require(split, f"{path} has no qrels for {' or '.join(splits)}; write {path}@SPLIT with one of {list(known)}")
-        return cls(known[split], options, Tally())
+        return cls(known[split], options, ReadStats())
 
     @cached_property
     def files(self) -> list[Path]:
@@ -55,17 +55,17 @@ class Beir:
     @cached_property
     def grades(self) -> dict[str, dict[str, float]]:
         """Each query's judged documents."""
-        file, grades = File(self.qrels, self.options, self.tally), defaultdict[str, dict[str, float]](dict)
+        file, grades = File(self.qrels, self.options, self.stats), defaultdict[str, dict[str, float]](dict)
         for number, record in table_records(file, True, _COLUMNS):
             named = [cell for name in _COLUMNS for key, cell in record.items() if key.casefold() == name]
             cells = [cell.strip() for cell in (named if len(named) == 3 else record.values()) if cell.strip()]
             cells = cells[0].split() if len(cells) == 1 else cells
             try:
-                query, document, grade = cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC's have 4.
+                query, document, grade = cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC adds a column.
                 grades[query][document] = as_number(grade)
             except ValueError:
                 file.broken(number, "expected a query's id, a document's id and a grade")
-        require(grades, f"{self.qrels} judges nothing")
+        require(grades, f"{self.qrels} has no relevance judgments")
         return dict(grades)
 
     @cached_property
@@ -80,9 +80,6 @@ class Beir:
     def texts(self, ids: Collection[str]) -> dict[str, str]:
         return self._select(self.files[2], ids, "document")
 
-    def counted_in(self, tally: Tally) -> "Beir":
-        return replace(self, tally=tally)
-
     def _select(self, path: Path, ids: Collection[str], what: str) -> dict[str, str]:
         found = {key: text for key, text in self._texts(path) if key in ids}
         if missing := [key for key in ids if key not in found]:
@@ -90,19 +87,20 @@ class Beir:
         return found
 
     def _texts(self, path: Path) -> Iterator[tuple[str, str]]:
-        file = File(path, self.options, self.tally)
-        for number, record in json_records(file, by_line=True):
+        file = File(path, self.options, self.stats)
+        records, unit = json_records(file, by_line=True)
+        for number, record in records:
             record = record if isinstance(record, dict) else {}
             key, parts = record.get("_id", record.get("id")), [record.get(name) or "" for name in ("title", "text")]
             if key is None or "text" not in record or not all(isinstance(part, str) for part in parts):
-                file.broken(number, 'a record needs "_id" and "text"')
+                file.broken(number, 'a record needs "_id" and "text"', unit)
             else:
                 yield str(key), " ".join(parts).strip()
 
 
 def read_run(path: Path, queries: Collection[str], depth: int) -> dict[str, list[str]]:
     """The best `depth` documents of each of `queries`, from lines of `query Q0 document rank score name`."""
-    file, scored = File(path, ReadOptions(), Tally()), defaultdict[str, list[tuple[float, str]]](list)
+    file, scored = File(path, ReadOptions(), ReadStats()), defaultdict[str, list[tuple[float, str]]](list)
     for number, line in file.lines():
         if not (cells := line.split()):
             continue

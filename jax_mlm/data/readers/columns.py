@@ -8,8 +8,8 @@ from typing import Any
 from jax_mlm.data.readers.fields import METADATA, MISSING, SAMPLE_RECORDS, SURROGATE, TEXT_NAMES, lookup, named_field
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import is_number
-from jax_mlm.errors import InputError, require
-from jax_mlm.examples import Example
+from jax_mlm.text.examples import Example
+from jax_mlm.utils.errors import InputError, require
 
 Records = Iterator[tuple[int, Any]]
 GRADE_NAMES = ("label", "score", "relevance")
@@ -54,7 +54,7 @@ class _Columns:
         return [name for key, name in self.by_name.items() if pattern.search(key) and not METADATA.search(key)]
 
     def texts(self, label: str | None, counts: range, labelled: bool | None) -> list[str]:
-        """Where the order matters, only names that tell it will do, or else a table that has no names."""
+        """The text fields. A query and a document are told apart by their names, or by position if there are none."""
         if named := self.file.options.field_names:
             return [named_field(self.file, self.sample, name) for name in named]
         rest = {key: name for key, name in self.by_name.items() if name != label}
@@ -69,7 +69,7 @@ class _Columns:
         return [name for name in rest.values() if self.is_prose(name)] if labelled or not self.headed else []
 
     def usual_label(self, labelled: bool | None) -> str | None:
-        """A task that can do without labels takes only grades, and only beside texts that it found itself."""
+        """The field with a usual name for labels. Where labels are optional, it must hold relevance grades."""
         named = self.file.options.label
         if named is not None or labelled is False:
             return named_field(self.file, self.sample, named) if named and labelled is not False else None
@@ -82,7 +82,7 @@ class _Columns:
         return all(is_number(text) or text in ("true", "false") for text in map(label_text, self.values(name)))
 
     def remaining_label(self, texts: list[str]) -> str | None:
-        """The only other column, less ids; or, in a table without names, the only one with fractions."""
+        """The only column that is neither text nor an id. Without a header, the only one with fractions will do."""
 
         def is_id(name: str) -> bool:
             values = list(map(str, self.values(name)))
@@ -96,7 +96,10 @@ class _Columns:
         return rest[0] if len(rest) == 1 else None
 
     def unclear(self, what: str, how: str) -> InputError:
-        return InputError(f"{self.file.path}: which of the fields {self.names} {what}? Name or number {how}")
+        if len(self.names) == 1:
+            hint = "If it is a table, check data.format, which decides between commas (csv) and tabs (tsv)"
+            return InputError(f"{self.file.path} has only one field, {self.names[0]!r}, and more are needed. {hint}")
+        return InputError(f"{self.file.path}: it is unclear which of the fields {self.names} {what}. Name {how}")
 
 
 def examples_of(file: File, records: Records, unit: str, texts: range, labelled: bool | None) -> Iterator[Example]:
@@ -182,7 +185,7 @@ def _has_decimal_commas(file: File, values: list[Any]) -> bool:
         return False
     require(
         file.semicolons and not all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value) for value in written),
-        f"{file.path}: the comma in the label {written[0]!r} may mark decimals or thousands, or part several labels. "
+        f"{file.path}: the comma in the label {written[0]!r} may mark decimals or thousands, or separate labels. "
         "An example has one label, and a score needs a decimal point",
     )
     return True

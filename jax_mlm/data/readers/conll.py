@@ -1,4 +1,4 @@
-"""CoNLL and CoNLL-U: a word a line, and a blank line after each sentence."""
+"""CoNLL and CoNLL-U: one word on each line, and a blank line after each sentence."""
 
 import re
 from collections import Counter
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 
 from jax_mlm.data.readers.streams import File
-from jax_mlm.errors import require
-from jax_mlm.examples import Example
-from jax_mlm.scoring import names_entities
+from jax_mlm.metrics import names_entities
+from jax_mlm.text.examples import Example
+from jax_mlm.utils.errors import require
 
 CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 SAMPLE_LINES = 2000
@@ -51,7 +51,7 @@ class _Layout:
 
 
 def is_conll(file: File) -> bool:
-    """By its name, or because all its lines have the same columns."""
+    """Whether the file has a CoNLL extension, or has the same columns on all its lines."""
     if _EXTENSION.search(file.path.name):
         return True
     layout = _Layout(file)
@@ -59,11 +59,11 @@ def is_conll(file: File) -> bool:
 
 
 def conll_sentences(file: File, tagged: bool) -> Iterator[Example]:
-    """By default the words are the first column that does not count them, and the tags the last; in CoNLL-U, UPOS."""
+    """By default, the words are the first column that is not a counter. The tags are the last, or UPOS in CoNLL-U."""
     layout, named = _Layout(file), file.options.field_names
     require(
         layout.width > 1 or not tagged,
-        f"{file.path} is not CoNLL: a line needs a word and a tag, parted by a tab or space",
+        f"{file.path} is not CoNLL: a line needs a word and a tag, separated by a tab or space",
     )
     require(len(named) <= 1, "a tagger reads one column of words; data.field names several")
     word, tag = (
@@ -81,8 +81,8 @@ def conll_sentences(file: File, tagged: bool) -> Iterator[Example]:
             if words and whole:
                 yield Example(words, tags * tagged)
             words, tags, whole = [], [], True
-        elif line.startswith("#") and (layout.word == 2 or len(cells) != layout.width):  # Or else it begins a word.
-            continue
+        elif line.startswith("#") and (layout.word == 2 or len(cells) != layout.width):
+            continue  # This is a comment, and not a word that begins with "#".
         elif header:
             header = False
         elif len(cells) != layout.width or not cells[tag]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import is_number
-from jax_mlm.errors import InputError, require
+from jax_mlm.utils.errors import InputError, require
 
 TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")
 SAMPLE_RECORDS = 200

@@ -12,8 +12,8 @@ from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.plain import plain_documents
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import table_records
-from jax_mlm.errors import InputError, require
-from jax_mlm.storage import Path, as_path, walk
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.storage import Path, as_path, walk
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _FORMATS = {
@@ -49,7 +49,7 @@ def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], l
 
 
 def without_notices(files: list[Path], root: Path, any_extension: bool) -> tuple[list[Path], list[Path]]:
-    """Also leaves out run folders, so that a run may lie among its own sources."""
+    """Splits files into those to read and those to leave out. Run folders are dropped, as one may be in a corpus."""
     runs = {file.parent for file in files if file.name == "run.json" and (file.parent / "config.yaml").exists()}
     kept: list[Path] = []
     left_out: list[Path] = []
@@ -72,12 +72,13 @@ def read_records(
 ) -> tuple[Iterator[tuple[int, Any]], str]:
     """Numbered records, and what the numbers count.
 
-    A table's header is known by the lower-case names `wanted`. If there is a column `only`, no other need be read.
+    `wanted` are lower-case names by which a table's header is recognised. `only` names the one column that is needed.
     """
     if form == "parquet":
         return _parquet_records(file, only), "row"
-    tabular = form in ("csv", "tsv")
-    return table_records(file, form == "tsv", wanted) if tabular else json_records(file, form == "jsonl"), "line"
+    if form in ("csv", "tsv"):
+        return table_records(file, form == "tsv", wanted), "line"
+    return json_records(file, by_line=form == "jsonl")
 
 
 def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
@@ -93,11 +94,10 @@ def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
 
 
 def _format_by_content(file: File) -> str:
-    with file.open() as (_, raw):
-        raw.seek(0)
-        if raw.read(5) == b"PAR1\x15":
+    with file.stored.open("rb") as stored:
+        if stored.read(5) == b"PAR1\x15":
             return "parquet"
-    first = next((piece for _, piece in file.pieces() if piece.strip()), "")
+    first = next(iter(file.first_lines()), "")
     try:
         return "jsonl" if isinstance(json.loads(first), dict) else "text"
     except (ValueError, RecursionError):
@@ -108,7 +108,7 @@ def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
-    number, start, size = 0, file.tally.bytes_read, file.stored.stat().length
+    number, start, size = 0, file.stats.bytes_read, file.stored.stat().length
     with file.open() as (stream, _):
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
@@ -119,7 +119,7 @@ def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
                 records = (r | {k: _named(r[k], v) for k, v in classes.items()} for r in batch.to_pylist())
                 yield from enumerate(records, number + 1)
                 number += len(batch)
-                file.tally.bytes_read = start + size * number // table.metadata.num_rows
+                file.stats.bytes_read = start + size * number // table.metadata.num_rows
         except (pyarrow.ArrowException, OSError, EOFError, UnicodeError) as error:
             if getattr(error, "errno", None):
                 raise InputError(f"{file.path}: {error}") from error
@@ -134,7 +134,7 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
 
 
 def _named(value: Any, names: list[str]) -> Any:
-    """None for their -1, which means unlabelled."""
+    """A label's name. Hugging Face stores -1 for an example without a label, which becomes None."""
     if isinstance(value, list):
         return [_named(item, names) for item in value]
     return names[value] if value in range(len(names)) else None

@@ -3,27 +3,30 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
+import json_stream
+
+from jax_mlm.data.readers import streams
 from jax_mlm.data.readers.fields import TEXT_NAMES
-from jax_mlm.data.readers.streams import PIECE, File
-from jax_mlm.errors import InputError
+from jax_mlm.data.readers.streams import File
+from jax_mlm.utils.errors import InputError
 
-MAX_METADATA = 200  # Characters; a longer string beside a list may itself be the text.
+MAX_METADATA = 200  # In characters. A longer string beside a list may itself be the text.
 _TOO_DEEP = "nested past the limit of about 1,000 levels"
-_SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder(strict=False)  # A raw tab inside a string can mean only one thing.
+_SPACE = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder(strict=False)  # This accepts raw tabs inside strings.
 
 
-def json_records(file: File, by_line: bool) -> Iterator[tuple[int, Any]]:
-    """(line number, value). The first line tells the two layouts apart; `by_line` decides if it cannot."""
-    start = (piece.strip() for _, piece in file.preview().pieces() if piece.strip())
-    first, second = next(start, ""), next(start, "")
+def json_records(file: File, by_line: bool) -> tuple[Iterator[tuple[int, Any]], str]:
+    """Numbered records, and what the numbers count. The first lines decide the layout, or else `by_line` does."""
+    first, second, *_ = [*file.first_lines(), "", ""]
     if first.startswith("[") or first == "{":
         by_line = False
     elif first.endswith("}") and second.startswith("{"):
         by_line = True
-    return _lines(file) if by_line else _values(file)
+    return (_lines(file), "line") if by_line else (enumerate(_records(file), 1), "record")
 
 
 def _lines(file: File) -> Iterator[tuple[int, Any]]:
@@ -40,26 +43,52 @@ def _lines(file: File) -> Iterator[tuple[int, Any]]:
             yield number, value
 
 
-def _values(file: File) -> Iterator[tuple[int, Any]]:
+def _records(file: File) -> Iterator[Any]:
     """The elements of top-level arrays, and any other top-level values."""
-    scanner = _Scanner(file)
-    while mark := scanner.peek():
-        if mark != "[":
-            line, value = scanner.value()
-            yield from ((line, record) for record in _unwrapped(file, value))
-            continue
-        scanner.skip()
-        while scanner.peek() != "]":
-            yield scanner.value()
-            if scanner.peek() == ",":
-                scanner.skip()
-            elif scanner.peek() != "]":
-                raise scanner.error("expected ',' or ']'; is the file cut short?")
-        scanner.skip()
+    try:
+        chunks, start = file.chunks(), ""
+        while len(start) <= streams.MAX_RECORD and (chunk := next(chunks, None)) is not None:
+            start += chunk
+        # json_stream needs little memory, but it refuses a whole file for one bad escape and names no line.
+        for value in _parsed(start) if len(start) <= streams.MAX_RECORD else _streamed(file, chain([start], chunks)):
+            yield from value if isinstance(value, list) else _unwrapped(file, value)
+    except InputError:
+        raise
+    except json.JSONDecodeError as error:
+        hint = "; is the file cut short?" * (error.pos >= len(error.doc.rstrip()))
+        raise InputError(f"{file.path}, line {error.lineno}: not valid JSON ({error.msg}{hint})") from None
+    except (ValueError, EOFError, RecursionError) as error:
+        problem = _TOO_DEEP if isinstance(error, RecursionError) else error
+        raise InputError(f"{file.path}: not valid JSON, or cut short ({problem})") from None
+
+
+def _parsed(text: str) -> Iterator[Any]:
+    end = 0
+    while (end := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        value, end = _DECODER.raw_decode(text, end)
+        yield value
+
+
+def _streamed(file: File, chunks: Iterator[str]) -> Iterator[Any]:
+    """The same values as `_parsed`, except that an array comes as one list for each of its elements."""
+    size, count = 0, 0
+
+    def limited() -> Iterator[str]:
+        nonlocal size
+        for chunk in chunks:
+            for start in range(0, len(chunk), streams.CHUNK):
+                file.check_size(count + 1, size := size + min(len(chunk) - start, streams.CHUNK), "record")
+                yield chunk[start : start + streams.CHUNK].removeprefix("\ufeff")
+
+    for value in json_stream.load_many(limited()):
+        is_array = isinstance(value, json_stream.base.StreamingJSONList)
+        for item in map(json_stream.to_standard_types, value if is_array else [value]):
+            size, count = 0, count + 1
+            yield [item] if is_array else item
 
 
 def _unwrapped(file: File, value: Any) -> list[Any]:
-    """The records of {"version": 1, "data": [{...}, ...]}, which would otherwise pass for one record."""
+    """The records of {"version": 1, "data": [{...}, ...]}, which would otherwise be read as one record."""
     if not isinstance(value, dict):
         return [value]
     wanted = [name.casefold().partition(".")[0] for name in file.options.field_names] or TEXT_NAMES
@@ -75,58 +104,3 @@ def _unwrapped(file: File, value: Any) -> list[Any]:
         raise InputError(f"{file.path} is an object with several lists {lists}; export the one with the records")
     file.note(f"records taken from the list {lists[0]!r}")
     return value[lists[0]]
-
-
-class _Scanner:
-    """Parses one value at a time from a window on the file. No record can be skipped: its end is unknown."""
-
-    def __init__(self, file: File) -> None:
-        self.file, self.pieces = file, file.pieces()
-        self.text, self.at, self.line = "", 0, 1
-
-    def _extend(self) -> bool:
-        """Doubles what is held, so that parsing a long value again and again stays linear."""
-        parts, wanted = [self.text[self.at :]], max(PIECE, len(self.text) - self.at)
-        for _, piece in self.pieces:
-            parts.append(piece)
-            if (wanted := wanted - len(piece)) <= 0:
-                break
-        self.text, self.at = "".join(parts), 0
-        return len(parts) > 1
-
-    def _move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def skip(self) -> None:
-        self._move(self.at + 1)
-
-    def peek(self) -> str:
-        """The next character that is not space; "" at the end."""
-        while True:
-            self._move(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._extend():
-                return self.text[self.at : self.at + 1]
-
-    def value(self) -> tuple[int, Any]:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
-            except RecursionError:
-                raise self.error(_TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                ran_out = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                further = self.text.count("\n", self.at, error.pos)
-                self.file.check_size(self.line, len(self.text) - self.at)
-                if not (ran_out and self._extend()):
-                    self.line += further
-                    raise self.error(error.msg) from None
-            except ValueError as error:
-                raise self.error(str(error)) from None
-            else:
-                line = self.line
-                self._move(end)
-                return line, value
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.file.path}, line {self.line}: not valid JSON ({problem})")

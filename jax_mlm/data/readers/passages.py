@@ -1,10 +1,10 @@
-"""Queries and documents from text alone: a sentence asks for the passage that it was taken out of."""
+"""The inverse cloze task (Lee et al., 2019, arXiv:1906.00300): a sentence is the query for the passage around it."""
 
 import re
 import zlib
 from collections.abc import Iterator
 
-from jax_mlm.examples import Example
+from jax_mlm.text.examples import Example
 
 PASSAGE_CHARACTERS, FEWEST_WORDS = 500, 8
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")

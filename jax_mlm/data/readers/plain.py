@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from jax_mlm.data.readers.streams import PIECE, File
+from jax_mlm.data.readers.streams import PREVIEW, File
 
-MAX_BLOCK_LINES = 200  # Blank lines rarer than this are accidents, not separators.
+MAX_BLOCK_LINES = 200  # If blank lines are rarer than this, they are not taken for separators.
 _DESCRIPTIONS = {"file": "file", "line": "line", "block": "block between blank lines"}
 
 
 def plain_documents(file: File, default_unit: str | None) -> Iterator[tuple[int, str]]:
-    """(first line's number, document)."""
+    """Yields each document with the number of its first line."""
     unit = file.options.documents or default_unit or _guess_unit(file.preview())
     file.note(f"plain text, a document per {_DESCRIPTIONS[unit]} (documents={unit})")
     held: list[str] = []
@@ -34,6 +34,6 @@ def _guess_unit(file: File) -> str:
     for _, line in file.lines():
         filled = bool(line.strip())
         lines, blocks, after_blank = lines + filled, blocks + (filled and after_blank), not filled
-        if (size := size + len(line)) > PIECE:
+        if (size := size + len(line)) > PREVIEW:
             break
     return "block" if blocks > 1 and lines <= MAX_BLOCK_LINES * blocks else "line"

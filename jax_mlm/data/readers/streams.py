@@ -1,53 +1,31 @@
-"""From a file's bytes to its lines: decompression, encodings and the size limit."""
+"""From a file's bytes to its lines: decompression, decoding and the size limit."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
-import sys
-import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+import chardet
+import xopen
+
 from jax_mlm.data.config import ReadOptions
-from jax_mlm.errors import InputError, require
-from jax_mlm.storage import Path
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.storage import Path
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-MAX_RECORD = 64 << 20  # Characters; the longest books are a quarter of this.
-PIECE = 1 << 20
-_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-_DECOMPRESSORS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: zstd.open(file, options=_LONG_WINDOW),
-}
-_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, OSError)
-_MARKS = [
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-]
-_NOT_TEXT = re.compile(rb"PK\x03\x04|%PDF-|\xd0\xcf\x11\xe0|ARROW1|7z\xbc\xaf|.{257}ustar[\x00 ]", re.DOTALL)
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has accents here and there; other alphabets give whole words of high bytes.
-_NOT_WESTERN = re.compile("[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+MAX_RECORD = 64 << 20  # In characters. The longest books are a quarter of this.
+CHUNK, PREVIEW = 1 << 16, 1 << 20
+LEAST_CONFIDENCE = 0.05  # chardet stays below this when a few accents are all that it has to go by.
+_INVALID = re.compile("[\udc80-\udcff]")  # Bytes that could not be decoded.
+_ACCENT_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
 @dataclass
-class Tally:
-    """What readers guessed (`notes`, each with the number of files) and passed over."""
+class ReadStats:
+    """What the readers guessed (`notes`, each with its number of files), and how many records they skipped."""
 
     notes: Counter[str] = field(default_factory=Counter)
     empty: int = 0
@@ -63,12 +41,12 @@ class Tally:
 class File:
     """A file, how to read it, and where to count what happens. The table reader sets `semicolons`.
 
-    Messages name `path`. The bytes are read from `copy`, where it was downloaded there.
+    Messages name `path`. If the file was downloaded, its bytes are read from `copy`.
     """
 
     path: Path
     options: ReadOptions
-    tally: Tally
+    stats: ReadStats
     semicolons: bool = False
     copy: Path | None = None
 
@@ -77,118 +55,129 @@ class File:
         return self.copy or self.path
 
     def note(self, message: str) -> None:
-        self.tally.notes[message] += 1
+        self.stats.notes[message] += 1
 
     def broken(self, line: int, problem: str, unit: str = "line") -> None:
-        """Raises, unless broken records are to be skipped and counted."""
+        """Reports a broken record: it raises an `InputError`, or with `skip_broken` it counts the record."""
         message = f"{self.path}, {unit} {line}: {problem}"
-        require(self.options.skip_broken, f"{message}. Mend it, or pass over such records with skip_broken=true")
-        if not self.tally.broken:
+        require(self.options.skip_broken, f"{message}. Correct it, or skip such records with skip_broken=true")
+        if not self.stats.broken:
             self.note(f"skipped {message}")
-        self.tally.broken += 1
+        self.stats.broken += 1
 
     def preview(self) -> "File":
-        """The same file, for a look ahead that leaves no trace in the tally."""
-        return File(self.path, self.options, Tally(), copy=self.copy)
+        """The same file with its own `stats`, for looking ahead without counting anything twice."""
+        return File(self.path, self.options, ReadStats(), copy=self.copy)
 
     @contextmanager
-    def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        """The decompressed stream and the raw one. Compression is known by content, not by name."""
-        with self.stored.open("rb") as raw:
-            magic = raw.read(10)
-            raw.seek(0)
-            openers = [opener for pattern, opener in _DECOMPRESSORS.items() if re.match(pattern, magic)]
-            stream = openers[0](raw) if openers else raw
-            if isinstance(stream, bz2.BZ2File | lzma.LZMAFile):
-                # These take a damaged later stream for trailing garbage, and end in silence.
-                stream._buffer.raw._trailing_error = ()  # type: ignore[union-attr]
-            yield stream, raw
+    def open(self) -> Iterator[tuple[Any, "_Stored"]]:
+        """The decompressed stream, and the stored bytes. xopen recognises the compression by the first bytes."""
+        with self.stored.open("rb") as file:
+            pzstd = file.read(4) == b"\x50\x2a\x4d\x18"  # It begins with a frame that xopen does not know.
+            raw: Any = _Stored(file)
+            stream = xopen.xopen(raw, "rb", threads=0, format="zst" if pzstd else None)
+            yield file if stream is raw else stream, raw
 
-    def pieces(self) -> Iterator[tuple[int, str]]:
-        """(line number, text up to a line's end or `PIECE` characters), with every line end as "\\n"."""
-        number, start = 1, self.tally.bytes_read
-        with self.open() as (stream, raw):
-            try:
-                encoding = self._encoding(stream)
-                mend = _Mender(self, guessed=encoding is None)
-                text = io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape")
-                unreported = 0
-                while piece := text.readline(PIECE):
-                    yield number, piece if piece.isascii() else mend(number, piece)
-                    number += piece.endswith("\n")
-                    if (unreported := unreported + len(piece)) >= PIECE:
-                        self.tally.bytes_read, unreported = start + raw.tell(), 0
-                self.tally.bytes_read = start + raw.tell()
-            except UnicodeError as error:
-                raise InputError(f"{self.path}, after line {number - 1}: {error}") from error
-            except _DAMAGE as error:
-                if stream is raw or getattr(error, "errno", None):  # The disk's fault, not the archive's.
-                    raise
-                self.broken(number, f"the archive is cut short or damaged from here on ({error})")
+    def chunks(self) -> Iterator[str]:
+        """The text in pieces, with every line end as "\\n". An `EOFError` means that the archive is damaged."""
+        start, encoding, decoder = self.stats.bytes_read, None, codecs.getincrementaldecoder("ascii")()
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        with self.open() as (stream, stored):
+            while data := stored.read_from(stream):
+                # ASCII reads the same in every encoding that we detect, so detection waits for another byte.
+                if encoding is None and (self.options.encoding or not data.isascii() or b"\0" in data):
+                    with suppress(EOFError):  # The next read raises it again.
+                        data += stored.read_from(stream)
+                    encoding = self._encoding(data)
+                    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+                mixed = encoding == "cp1252" and not self.options.encoding and _ACCENT_IN_UTF8.search(data)
+                require(not mixed, f"{self.path} mixes UTF-8 and Windows-1252. Correct it, or set encoding")
+                yield newlines.decode(decoder.decode(data))
+                self.stats.bytes_read = start + stored.tell()
+            yield newlines.decode(decoder.decode(b"", final=True), final=True)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """(line number, the line with its "\\n"). A line that was skipped as broken comes out blank."""
-        held: list[str] = []
-        for number, piece in self.pieces():
-            if len(piece) == PIECE and not piece.endswith("\n"):
-                held.append(piece)
-                self.check_size(number, len(held) * PIECE)
-                continue
-            yield number, "".join([*held, piece]) if held else piece
-            held = []
-        if held:
-            yield number, "".join(held)
+        number, rest = 1, ""
+        try:
+            for chunk in self.chunks():
+                *ends, start = chunk.split("\n")
+                for end in ends:
+                    yield number, self._checked(number, f"{rest}{end}\n")
+                    number, rest = number + 1, ""
+                rest += start
+                self.check_size(number, len(rest))
+            if rest:
+                yield number, self._checked(number, rest)
+        except UnicodeError as error:
+            raise InputError(f"{self.path}, after line {number - 1}: {error}") from error
+        except EOFError as error:
+            self.broken(number, f"the archive is cut short or damaged from here on ({error})")
 
-    def check_size(self, line: int, size: int) -> None:
+    def first_lines(self) -> list[str]:
+        """The first lines that are not blank, stripped. The last one may be cut off."""
+        text = ""
+        with suppress(EOFError, UnicodeError):  # The reader itself reports these, with their line.
+            for chunk in self.preview().chunks():
+                if len(text := (text + chunk).lstrip("\ufeff \t\n")) > PREVIEW or text.count("\n") > 20:
+                    break
+        return [line.strip() for line in text.split("\n") if line.strip()]
+
+    def check_size(self, number: int, size: int, unit: str = "line") -> None:
         if size > MAX_RECORD:
-            raise InputError(f"{self.path}, line {line}: a record is past the limit of {MAX_RECORD:,} characters")
+            raise InputError(f"{self.path}, {unit} {number}: a record is past the limit of {MAX_RECORD:,} characters")
 
-    def _encoding(self, stream: IO[bytes]) -> str | None:
-        head = stream.read(4096)
-        stream.seek(0)
-        require(
-            not _NOT_TEXT.match(head),
-            f"{self.path} is a zip, tar, PDF, Office or Arrow file: unpack it, or export it as text, CSV, "
-            "JSON Lines or Parquet",
-        )
-        for marks, encoding in _MARKS:
-            if head.startswith(marks):
-                return encoding
-        if self.options.encoding or b"\0" not in head:
-            return self.options.encoding
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > 8 * min(even, odd) and even + odd > max(1, len(head) // 20):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        require(even + odd < max(2, len(head) // 100), f"{self.path} is binary, not text; if it is text, set encoding")
-        return None
+    def _checked(self, number: int, line: str) -> str:
+        if line.isascii() or not _INVALID.search(line):
+            return line.removeprefix("\ufeff")  # Files that were joined have byte order marks in the middle.
+        self.broken(number, f"the bytes are not valid {self.options.encoding or 'UTF-8'}; is encoding set rightly?")
+        return "\n"
+
+    def _encoding(self, sample: bytes) -> str:
+        """A byte order mark decides first, then the `encoding` option, then the content."""
+        named, text = self.options.encoding, sample.decode("utf-8", "surrogateescape")
+        # chardet would take UTF-8 with one bad byte for another encoding. We report that byte's line instead.
+        valid = len(text) - len(text.encode("ascii", "ignore")) >= 2 * len(_INVALID.findall(text))
+        if sample.startswith(codecs.BOM_UTF8) or (valid and not named and 100 * sample.count(0) <= len(sample)):
+            return "utf-8"
+        era = chardet.EncodingEra.MODERN_WEB
+        found = chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)
+        known_format = found["mime_type"] not in ("text/plain", "application/octet-stream") and not found["encoding"]
+        require(not known_format, f"{self.path} is {found['mime_type']}. Unpack it, or export it as text or a table")
+        if named and found["encoding"] not in ("utf-16", "utf-32"):
+            return named
+        require(found["encoding"], f"{self.path} is binary, not text. If it is text, set encoding")
+        encoding = str(found["encoding"]) if found["confidence"] >= LEAST_CONFIDENCE else "cp1252"
+        self.note(f"not UTF-8, so read as {encoding} (set encoding if that is wrong)")
+        return encoding
 
 
-class _Mender:
-    """Takes a file that is not UTF-8 for Windows-1252, as long as nothing in it speaks against that."""
+class _Stored(io.RawIOBase):
+    """A file's stored bytes, as a decompressor reads them.
 
-    def __init__(self, file: File, guessed: bool) -> None:
-        self.file, self.guessed, self.seen_utf8, self.western_from = file, guessed, False, 0
+    Python's bzip2 and xz readers stop without an error at a damaged stream. So the file's last byte is handed out in a
+    read of its own, and it is left over if they stop early.
+    """
 
-    def __call__(self, number: int, piece: str) -> str:
-        clean = not _UNDECODED.search(piece)
-        self.seen_utf8 = self.seen_utf8 or clean
-        if self.western_from and clean:
-            raise InputError(
-                f"{self.file.path}: line {number} is UTF-8 but line {self.western_from} is not. Mend the file, "
-                "or set encoding=cp1252, or encoding=utf-8 with skip_broken=true"
-            )
-        if clean:
-            return piece.removeprefix("\ufeff")  # Joined files carry their marks along.
-        if not self.guessed or self.seen_utf8 or _DECODED.search(piece):
-            self.file.broken(
-                number, f"the bytes are not valid {self.file.options.encoding or 'UTF-8'} (is it encoding=cp1252?)"
-            )
-            return "\n" * piece.endswith("\n")
-        require(
-            not _NOT_WESTERN.search(piece),
-            f"{self.file.path}, line {number}: neither UTF-8 nor Windows-1252; name it, as in encoding=cp1251",
-        )
-        if not self.western_from:
-            self.western_from = number
-            self.file.note("not UTF-8, so read as Windows-1252 (set encoding if that is wrong)")
-        return piece.encode("utf-8", "surrogateescape").decode("cp1252")
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.size, self.failed = file, file.seek(0, io.SEEK_END), False
+        self.seek, self.tell, self.readable, self.seekable = file.seek, file.tell, file.readable, file.seekable  # type: ignore[method-assign]
+        file.seek(0)
+
+    def readinto(self, buffer: Any) -> int:
+        self.failed = True
+        data = self.file.read(min(len(buffer), max(self.size - self.tell() - 1, 1)))
+        buffer[: len(data)], self.failed = data, False
+        return len(data)
+
+    def read_from(self, stream: Any) -> bytes:
+        """The next bytes of the decompressed `stream`. It raises `EOFError` for any damage to the archive."""
+        if stream is self.file:
+            return stream.read(CHUNK)
+        try:
+            data = stream.read1(CHUNK)
+        except Exception as error:  # Each decompressor has its own kind of error.
+            raise error if self.failed else EOFError(str(error)) from None
+        if not data and self.tell() < self.size:
+            raise EOFError("what follows is not a compressed stream")
+        return data

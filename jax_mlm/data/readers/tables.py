@@ -10,7 +10,7 @@ from typing import Any
 from jax_mlm.data.readers.streams import MAX_RECORD, File
 
 SAMPLE_LINES = 2000
-HEADER_WITHIN = 20  # Rows
+HEADER_WITHIN = 20  # The header is looked for in this many rows.
 _NAME = re.compile(r"(#(?=\d)|[^\W\d])[\w.#/()%-]*( [\w.#/()%:-]+){0,2}(?<!\.)|Unnamed: \d+")
 _BARE_QUOTE = re.compile(r'[^"]*[^"\t]"')
 
@@ -44,7 +44,7 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
         except csv.Error as error:
             last = start + reader.line_num - 1
             file.broken(number, f"a quote is stray or never closed, up to line {last} ({error})")
-            file.tally.broken += last - number
+            file.stats.broken += last - number
             continue
         if number == header_line or not any(map(str.strip, cells)) or (names and _names(cells) == names):
             continue
@@ -102,7 +102,7 @@ def _delimiter(lines: list[str], default: str, wanted: Collection[str]) -> str:
 
 
 def _joins_whole_rows(lines: list[str]) -> bool:
-    """Whether each line is a whole row, so that quotes which span lines are only dialogue."""
+    """Whether each line is a whole row, although CSV quoting would join some lines. The quotes are then text."""
     filled = [line for line in lines if line.strip()]
     tabs = {line.count("\t") for line in filled}
     return len(tabs) == 1 and tabs != {0} and len(_sample_rows(filled, "\t", True)) < len(filled)
@@ -128,7 +128,7 @@ def _header(rows: list[Row], wanted: Collection[str]) -> tuple[int, list[str], i
         filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
         wide = Counter(filled).most_common(1)[0][0] > 1
         row = next(row for row, count in zip(rows, filled, strict=True) if count > 1 or not wide)
-        # A cell that comes again in its column is a value, such as a label, unless the whole header does.
+        # A cell that is repeated in its column is a value, such as a label. A repeated whole header does not count.
         others = [cells for _, cells in rows if cells != row[1]]
         again = any(a == b != "" for cells in others for a, b in zip(row[1], cells, strict=False))
         if again or not all(_NAME.fullmatch(cell.strip()) for cell in row[1] if cell.strip()):

@@ -1,0 +1,1 @@
+"""Tokenized text, which is stored once and reused by every run."""

@@ -1,0 +1,133 @@
+"""Rows as a pure function of (seed, row number), so that resuming is a seek on any number of hosts.
+
+Each epoch shuffles the blocks, then the documents and rows within a window of blocks: a bucket cannot serve
+one request a row. The shuffles use RandomState, whose stream NumPy keeps the same in every version.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from jax_mlm.data.cache.format import Block, Cache, StoredExamples
+from jax_mlm.data.pipeline.packing import Window, empty_rows, row_count
+from jax_mlm.text.batch import Batch, RowLayout
+
+CachedBlock = tuple[Cache, Block]
+MIXTURE_PERIOD = 1 << 16
+
+
+class Rows(Protocol):
+    per_epoch: int
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        """`[len(numbers), ...]` arrays. Numbers past `per_epoch` lie in later epochs."""
+
+    def empty(self, count: int) -> Batch:
+        """Rows of padding."""
+
+
+def take_grouped(rows: Rows, groups: np.ndarray, take: Callable[[int, np.ndarray], Batch]) -> Batch:
+    """Fills rows from `take(group, which rows)`, once per group; a negative group leaves them empty."""
+    batch = rows.empty(len(groups))
+    for group in np.unique(groups[groups >= 0]):
+        chosen = groups == group
+        for name, taken in take(int(group), chosen).items():
+            batch[name][chosen] = taken
+    return batch
+
+
+def block_rows(blocks: Sequence[CachedBlock], layout: RowLayout | None) -> np.ndarray:
+    """How many rows each block gives."""
+    tokens, documents = np.array([(block.tokens, block.documents) for _, block in blocks]).T
+    return documents if layout is None else row_count(layout, tokens, documents)
+
+
+class ExampleWindow:
+    """Blocks of examples in an order drawn from `random`."""
+
+    def __init__(self, blocks: Sequence[StoredExamples], random: np.random.RandomState) -> None:
+        self.blocks, self.starts = blocks, np.cumsum([0, *map(len, blocks)])
+        self.order = random.permutation(self.starts[-1])
+
+    def rows(self, numbers: np.ndarray) -> Batch:
+        places = self.order[numbers]
+        blocks = np.searchsorted(self.starts, places, "right") - 1
+        examples = (
+            self.blocks[block][place] for block, place in zip(blocks, places - self.starts[blocks], strict=True)
+        )
+        return {"examples": np.fromiter(examples, object, len(numbers))}
+
+
+class ShuffledRows:
+    """With no `layout`, the blocks hold examples, and a row is one of them under the name "examples"."""
+
+    def __init__(
+        self, blocks: Sequence[CachedBlock], layout: RowLayout | None, seed: Sequence[int], window: int
+    ) -> None:
+        self.blocks, self.layout, self.seed, self.window = blocks, layout, seed, window
+        self._rows = block_rows(blocks, layout)
+        self.per_epoch = int(self._rows.sum())
+        self._windows = -(-len(blocks) // window)
+        self._pool = ThreadPoolExecutor(16, "jax_mlm_blocks")
+        # The window in use, and the next one on its way.
+        self._fetch = lru_cache(2 * window)(self._start_reading)
+        self._plan, self._window = lru_cache(2)(self._make_plan), lru_cache(1)(self._make_window)
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        epochs, within = np.divmod(numbers, self.per_epoch)
+        windows = np.empty_like(numbers)
+        for epoch in np.unique(epochs):
+            starts, chosen = self._plan(int(epoch))[1], epochs == epoch
+            window = np.searchsorted(starts, within[chosen], "right") - 1
+            windows[chosen] = epoch * self._windows + window
+            within[chosen] -= starts[window]
+        return take_grouped(self, windows, lambda window, chosen: self._window(window).rows(within[chosen]))
+
+    def empty(self, count: int) -> Batch:
+        return {"examples": np.empty(count, object)} if self.layout is None else empty_rows(self.layout, count)
+
+    def _make_plan(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each window's blocks, and its first row."""
+        order = np.random.RandomState([*self.seed, epoch]).permutation(len(self.blocks))
+        windows = np.array_split(order, self._windows)
+        return windows, np.cumsum([0] + [self._rows[blocks].sum() for blocks in windows[:-1]])
+
+    def _start_reading(self, block: int) -> Future[Any]:
+        cache, entry = self.blocks[block]
+        return self._pool.submit(cache.read_examples if self.layout is None else cache.read, entry)
+
+    def _reads(self, number: int) -> list[Future[Any]]:
+        epoch, window = divmod(number, self._windows)
+        return [self._fetch(int(block)) for block in self._plan(epoch)[0][window]]
+
+    def _make_window(self, number: int) -> Window | ExampleWindow:
+        blocks = [read.result() for read in self._reads(number)]
+        self._reads(number + 1)
+        random = np.random.RandomState([*self.seed, *divmod(number, self._windows)])
+        return ExampleWindow(blocks, random) if self.layout is None else Window(blocks, self.layout, random)
+
+
+class MixedRows:
+    """Interleaves sources evenly, each taking its weight's share of the rows."""
+
+    def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
+        self.sources = sources
+        self.per_epoch = sum(source.per_epoch for source in sources)
+        shares = np.array(weights) / sum(weights)
+        self._counts = np.maximum(1, np.round(shares * MIXTURE_PERIOD)).astype(np.int64)
+        owners = np.repeat(np.arange(len(sources)), self._counts)
+        ranks = np.concatenate([np.arange(count) for count in self._counts])
+        order = np.argsort((ranks + 0.5) / self._counts[owners], kind="stable")
+        self._owners, self._ranks = owners[order], ranks[order]
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        periods, slots = np.divmod(numbers, len(self._owners))
+        owners = self._owners[slots]
+        own = periods * self._counts[owners] + self._ranks[slots]
+        return take_grouped(self, owners, lambda owner, chosen: self.sources[owner].take(own[chosen]))
+
+    def empty(self, count: int) -> Batch:
+        return self.sources[0].empty(count)

@@ -1,0 +1,1 @@
+"""Where text comes from: files, the Hugging Face Hub, TFDS and the built-in corpus."""

@@ -1,0 +1,149 @@
+"""Opens a source: lists it as parts that can be read independently, and gives it a fingerprint."""
+
+import platform
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from statistics import median
+from typing import Any
+
+from jax_mlm.data.config import BUILTIN, Source
+from jax_mlm.data.readers.fields import texts_of
+from jax_mlm.data.readers.files import find_files, read_texts, without_notices
+from jax_mlm.data.readers.streams import File, ReadStats
+from jax_mlm.data.sources.builtin import python_documents
+from jax_mlm.data.sources.hub_datasets import HUB_PREFIX, HubDataset
+from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import Path, digest, stamp
+
+PART_BYTES = 64 << 20
+SMALL_FILE = 1 << 20  # Among several text files up to this size, each is one document. A larger file holds many.
+Reader = Callable[[File], Iterator[Any]]
+RecordReader = Callable[[File, Iterator[tuple[int, Any]], str], Iterator[Any]]
+
+
+class MissingSourceError(InputError):
+    """A source cannot be found. If something else that it needs is missing, `gone` names that."""
+
+    def __init__(self, message: str, gone: str | None = None) -> None:
+        super().__init__(message)
+        self.gone = gone
+
+
+@dataclass(frozen=True)
+class Part:
+    """`read` gives texts or examples. `size` is in the unit that it adds to `ReadStats.bytes_read`."""
+
+    size: int
+    read: Callable[[ReadStats], Iterator[Any]]
+
+    def documents(self, stats: ReadStats) -> Iterator[Any]:
+        for record in self.read(stats):
+            if not isinstance(record, str) or (record and not record.isspace()):
+                yield record
+            else:
+                stats.empty += 1
+
+
+@dataclass(frozen=True)
+class OpenSource:
+    """A source that has been listed but not read.
+
+    Attributes:
+        fingerprint: changes whenever the text may have changed, for example when a file is touched or moved.
+        extent: the source's size in words. If that changes, the text has certainly changed.
+        pinned: a path that will always give this same text, if the source has one.
+    """
+
+    name: str
+    parts: list[Part]
+    fingerprint: str
+    extent: str
+    notes: list[str] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    pinned: str | None = None
+
+
+def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:
+    """Lists a source without reading its text. `default_unit` replaces the guess for one plain text file."""
+    if source.path == BUILTIN:
+        version = f"the documentation of Python {platform.python_version()}"
+        return OpenSource(source.path, [Part(1, lambda stats: python_documents())], digest(version), version)
+    if names_tfds(source.path):
+        return open_tfds(source, TfdsSplit(source.path, monitor), texts_of)
+
+    def reader(sizes: list[int]) -> Reader:
+        many_small = len(sizes) > 1 and median(sizes) <= SMALL_FILE
+        return partial(read_texts, default_unit="file" if many_small else default_unit)
+
+    return open_files(source, reader)
+
+
+def _options(source: Source) -> dict[str, Any]:
+    """The read options that are set, so that a new option leaves old caches valid."""
+    return {
+        name: value for name, value in asdict(source).items() if name not in ("path", "weight") and value is not None
+    }
+
+
+def list_files(path: str, any_extension: bool) -> tuple[list[Path], list[Path], HubDataset | None]:
+    """The files that a path names, those that are left out, and their data set if they are on the Hub."""
+    if not path.startswith(HUB_PREFIX):
+        return *find_files(path, any_extension), None
+    hub = HubDataset(path)
+    require(
+        not (hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.stamps)),
+        f"{path} is a BEIR folder, which cannot be read from the Hub. Download it, and name the local folder",
+    )
+    return *without_notices(list(hub.stamps), hub.root, any_extension or not hub.is_folder), hub
+
+
+def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extension: bool = False) -> OpenSource:
+    """`reader` chooses how to read the files, given their sizes."""
+    files, left_out, hub = list_files(source.path, any_extension or source.format is not None)
+    notes = []
+    if left_out:
+        names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
+        notes.append(f"left out {len(left_out)} file(s) that are hidden, notices or of unknown format: {names}")
+    if not files:
+        raise MissingSourceError("; ".join([f"{source.path}: no such file, or no file to read there", *notes]))
+    with ThreadPoolExecutor(16) as pool:
+        stamps = list(pool.map(hub.stamps.__getitem__ if hub else stamp, files))
+    sizes = [size for size, _ in stamps]
+    read, parts, start, total = reader(sizes), [], 0, 0
+    for stop, size in enumerate(sizes, 1):
+        if (total := total + size) >= PART_BYTES or stop == len(files):
+            parts.append(Part(total, partial(_read_files, source, files[start:stop], read, hub)))
+            start, total = stop, 0
+    fingerprint = digest([list(map(str, files)), stamps, _options(source)])
+    extent = f"{len(files):,} file(s) of {sum(sizes):,} bytes"
+    return OpenSource(source.path, parts, fingerprint, extent, notes, files, hub.pinned if hub else None)
+
+
+def _read_files(
+    source: Source, files: list[Path], read: Reader, hub: HubDataset | None, stats: ReadStats
+) -> Iterator[Any]:
+    for path in files:
+        with hub.downloaded(path) if hub else nullcontext() as copy:
+            yield from read(File(path, source, stats, copy=copy))
+
+
+def open_tfds(source: Source, split: TfdsSplit, read: RecordReader) -> OpenSource:
+    """`read` finds the texts or the examples in a shard's numbered records."""
+
+    def read_shard(shard: Any, stats: ReadStats) -> Iterator[Any]:
+        def counted() -> Iterator[tuple[int, Any]]:
+            for record in split.records(shard):
+                stats.bytes_read += 1
+                yield record
+
+        return read(File(Path(shard.filename), source, stats), counted(), "record")
+
+    parts = [Part(shard.take, partial(read_shard, shard)) for shard in split.shards]
+    folder = Path(split.builder.data_dir)
+    identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, _options(source)]
+    return OpenSource(source.path, parts, digest(identity), f"{sum(part.size for part in parts):,} records")

@@ -1,0 +1,181 @@
+"""A source of fine-tuning examples: labelled texts, tagged sentences, or queries with their documents."""
+
+import random
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice, takewhile
+
+from jax_mlm.data.config import BUILTIN, Source
+from jax_mlm.data.readers.beir import Beir, read_run
+from jax_mlm.data.readers.columns import USUAL_NAMES, Records, examples_of, tagged_of
+from jax_mlm.data.readers.conll import conll_sentences
+from jax_mlm.data.readers.fields import texts_of
+from jax_mlm.data.readers.files import format_of, read_records, read_texts
+from jax_mlm.data.readers.passages import cloze_pairs
+from jax_mlm.data.readers.streams import File, ReadStats
+from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
+from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
+from jax_mlm.text.examples import Example, ExampleFormat
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import Path, digest, stamp
+
+MINING_DEPTH = 30  # Negatives are drawn from this many of the best-ranked documents, or from twice their number.
+STRUCTURED = ("json", "jsonl", "parquet")
+Rankings = dict[str, list[str]]
+Search = Callable[[Mapping[str, str], Iterable[tuple[str, str]], int], Rankings]
+
+
+@dataclass(frozen=True)
+class Mining:
+    """Each query gets `count` hard negatives from a TREC run or a search. `identity` goes into the cache's key."""
+
+    ranker: Path | Search
+    identity: object
+    count: int
+
+
+def read_examples(file: File, wanted: ExampleFormat) -> Iterator[Example]:
+    form = format_of(file)
+    if wanted.words:
+        if form in STRUCTURED:
+            return tagged_of(file, *read_records(file, form, ()), tagged=bool(wanted.labelled))
+        return conll_sentences(file, tagged=bool(wanted.labelled))
+    if wanted.matching and (len(file.options.field_names) == 1 or (form == "text" and not _has_tabs(file))):
+        return _from_plain_text(file, read_texts(file))
+    named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
+    records = read_records(file, "tsv" if form == "text" else form, [*named, *USUAL_NAMES])
+    return examples_of(file, *records, wanted.texts, wanted.labelled)
+
+
+def _tfds_examples(
+    file: File, records: Records, unit: str, wanted: ExampleFormat, split: TfdsSplit
+) -> Iterator[Example]:
+    records = ((number, split.plain(record)) for number, record in records)
+    if wanted.words:
+        return tagged_of(file, records, unit, tagged=bool(wanted.labelled))
+    if wanted.matching and len(file.options.field_names) == 1:
+        return _from_plain_text(file, texts_of(file, records, unit))
+    return examples_of(file, records, unit, wanted.texts, wanted.labelled)
+
+
+def _from_plain_text(file: File, texts: Iterable[str]) -> Iterator[Example]:
+    file.note("text without pairs: each query is a sentence, and its document the passage around it")
+    return (pair for text in texts for pair in cloze_pairs(text))
+
+
+def _has_tabs(file: File) -> bool:
+    return all("\t" in line.strip() for _, line in islice(file.preview().lines(), 20) if line.strip())
+
+
+def open_examples(
+    source: Source, wanted: ExampleFormat, splits: tuple[str, ...], mining: Mining | None = None
+) -> OpenSource:
+    """Lists a source without reading it. In a BEIR folder or a TFDS dataset, the first of `splits` is used."""
+    require(source.path != BUILTIN, "fine-tuning needs examples: set data.train")
+    tfds = TfdsSplit(source.path, Monitor(), splits) if names_tfds(source.path) else None
+    if beir := None if tfds else Beir.find(source.path, source, splits):
+        require(wanted.ranked, f"{source.path} is a BEIR folder, and {wanted.name} does not read queries and documents")
+        stamps = [stamp(file) for file in beir.files]
+        size, identity = sum(size for size, _ in stamps), [str(beir.qrels), stamps, source.encoding, source.skip_broken]
+        parts = [Part(size, partial(_judged_pairs, beir, mining))]
+        notes = [f"BEIR, judged by {beir.qrels.name}", *_split_warnings(splits, beir.qrels.name)]
+        opened = OpenSource(source.path, parts, digest(identity), f"{size:,} bytes", notes)
+    else:
+        if tfds:
+            notes = [f"TFDS's split {tfds.split}", *_split_warnings(splits, tfds.split)]
+            opened = replace(open_tfds(source, tfds, partial(_tfds_examples, wanted=wanted, split=tfds)), notes=notes)
+        else:
+            _check_one_split(source.path)
+            opened = open_files(source, lambda _: partial(read_examples, wanted=wanted), any_extension=wanted.words)
+        if mining:
+            require(callable(mining.ranker), "a TREC run names documents by id, so it needs a BEIR folder")
+            whole = Part(sum(part.size for part in opened.parts), partial(_mined_pairs, opened.parts, mining))
+            opened = replace(opened, parts=[whole])
+    parts = [Part(part.size, partial(_finished, source.path, part, wanted)) for part in opened.parts]
+    mined = None if mining is None else [mining.identity, mining.count]
+    return replace(opened, parts=parts, fingerprint=digest([opened.fingerprint, wanted.name, mined, wanted.prefixes]))
+
+
+def _split_warnings(wanted: tuple[str, ...], chosen: str) -> list[str]:
+    if wanted[:1] == ("dev",) and chosen.startswith("test"):
+        return ["Warning: the test split will pick the best checkpoint, so later scores on it will be too high"]
+    return []
+
+
+def _check_one_split(path: str) -> None:
+    files = [file.parts for file in list_files(path, any_extension=True)[0]]
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*files, strict=False))))
+    names = ["/".join(parts[shared:]) for parts in files]
+    training, others = (
+        [name for name in names if re.search(pattern, name.lower())]
+        for pattern in (r"train(ing)?(?![a-z])", r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
+    )
+    if others := [name for name in others if name not in training]:
+        require(not training, f"{path} holds both {training[:1]} and {others[:1]}: name the files of one split")
+
+
+def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) -> Iterator[Example]:
+    for texts, labels in part.read(stats):
+        if wanted.matching and labels:
+            require(
+                labels[0] in ("0", "1", "false", "true"),
+                f"{name}: {wanted.name} learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}. "
+                "To ignore the labels, give an empty data.label=",
+            )
+            if labels[0] in ("0", "false"):
+                stats.notes["pairs labelled 0 left out"] = 1
+                continue
+            labels = ()
+        if not texts or (not wanted.words and not all(map(str.strip, texts))):
+            stats.empty += 1
+        elif wanted.prefixes:
+            yield Example([wanted.prefixes[bool(n)] + text for n, text in enumerate(texts)], labels)
+        else:
+            yield Example(texts, labels)
+
+
+def _judged_pairs(beir: Beir, mining: Mining | None, stats: ReadStats) -> Iterator[Example]:
+    beir = replace(beir, stats=stats)
+    relevant = {query: [key for key, grade in judged.items() if grade > 0] for query, judged in beir.grades.items()}
+    ranked = _ranked(mining, beir.queries, beir.documents(), relevant)
+    pairs = [(query, key) for query, keys in relevant.items() for key in keys]
+    chosen = [(query, [key, *_negatives(mining, ranked, relevant, query, key)]) for query, key in pairs]
+    texts = beir.texts({key for _, keys in chosen for key in keys})
+    for query, (positive, *others) in chosen:
+        known = {texts[key] for key in relevant[query]} | {""}  # A copy of a positive is no negative.
+        yield Example([beir.queries[query], texts[positive], *(texts[k] for k in others if texts[k] not in known)])
+
+
+def _mined_pairs(parts: list[Part], mining: Mining, stats: ReadStats) -> Iterator[Example]:
+    """Adds negatives from among the source's other documents. These have no ids, so each text serves as its own."""
+    examples, relevant = [example for part in parts for example in part.read(stats)], defaultdict(list)
+    require(not any(example.labels for example in examples), "negatives are mined for pairs without labels")
+    for (query, positive, *_), _ in examples:
+        relevant[query].append(positive)
+    documents = dict.fromkeys(text for example in examples for text in example.texts[1:] if text.strip())
+    ranked = _ranked(mining, {query: query for query in relevant}, zip(documents, documents, strict=True), relevant)
+    for texts, _ in examples:
+        mined = _negatives(mining, ranked, relevant, texts[0], texts[1])
+        yield Example([texts[0], *dict.fromkeys(chain(texts[1:], mined))])
+
+
+def _ranked(
+    mining: Mining | None, queries: Mapping[str, str], documents: Iterable[tuple[str, str]], relevant: Rankings
+) -> Rankings:
+    if mining is None:
+        return {}
+    depth = max(MINING_DEPTH, 2 * mining.count) + min(max(map(len, relevant.values()), default=0), MINING_DEPTH)
+    ranker = mining.ranker
+    return ranker(queries, documents, depth) if callable(ranker) else read_run(ranker, queries, depth)
+
+
+def _negatives(mining: Mining | None, ranked: Rankings, relevant: Rankings, query: str, positive: str) -> list[str]:
+    if mining is None:
+        return []
+    pool = [key for key in ranked.get(query, ()) if key not in relevant[query]][: max(MINING_DEPTH, 2 * mining.count)]
+    draws = random.Random(f"{query} {positive}")
+    return sorted(pool, key=lambda _: draws.random())[: mining.count]

@@ -1,0 +1,115 @@
+"""TensorFlow Datasets, named as `tfds:NAME[/CONFIG][:VERSION][@SPLIT]` or `tfds:FOLDER[@SPLIT]`."""
+
+import importlib.util
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import as_path, is_remote
+
+TFDS_PREFIX = "tfds:"
+READ_BATCH = 256
+
+
+def names_tfds(path: str) -> bool:
+    if path.startswith((TFDS_PREFIX, HUB_PREFIX)):
+        return path.startswith(TFDS_PREFIX)
+    folder = as_path(path.partition("@")[0])
+    return (folder / "dataset_info.json").exists() and (folder / "features.json").exists()
+
+
+def has_tensorflow() -> bool:
+    return importlib.util.find_spec("tensorflow") is not None
+
+
+class TfdsSplit:
+    """A split, or a slice of one, as the parts of files that it covers.
+
+    Where the path names no split, it is the first of `splits` that the dataset has.
+    """
+
+    def __init__(self, path: str, monitor: Monitor, splits: tuple[str, ...] = ("train",)) -> None:
+        name, _, split = path.removeprefix(TFDS_PREFIX).partition("@")
+        try:
+            self.builder = _builder(name, monitor)
+            self.split = split or next((known for known in splits if known in self.builder.info.splits), splits[0])
+            self.shards = self.builder.info.splits[self.split].file_instructions
+        except InputError:
+            raise
+        except Exception as error:  # TFDS raises many kinds, from KeyError to AssertionError.
+            raise InputError(f"{path}: {str(error).strip().splitlines()[0][:500]}") from error
+        self.format = getattr(self.builder.info.file_format, "value", "tfrecord")
+        require(
+            self.format != "tfrecord" or has_tensorflow(),
+            f"{path} is stored as TFRecord, which needs TensorFlow: install the `tfrecord` extra",
+        )
+        require(
+            self.format != "array_record" or not is_remote(self.builder.data_dir),
+            f"{path}: ArrayRecord cannot be read from gs://; mount the bucket, or prepare it as Parquet",
+        )
+
+    def records(self, shard: Any) -> Iterator[tuple[int, Any]]:
+        """(number in its file, features) for one of `shards`."""
+        # Not as_data_source: its Parquet reader ignores a slice's offsets.
+        read = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}[self.format]
+        chosen = itertools.islice(enumerate(read(shard.filename), 1), shard.skip, shard.skip + shard.take)
+        return ((number, self.builder.info.features.deserialize_example_np(raw)) for number, raw in chosen)
+
+    def plain(self, record: Any) -> Any:
+        """A record as a JSON file would hold it. A label is its name, or None for TFDS's -1."""
+        return _plain(record, self.builder.info.features)
+
+
+def _plain(value: Any, feature: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(item, feature[name]) for name, item in value.items()}
+    names = getattr(feature, "names", None)
+    if isinstance(value, np.ndarray | np.generic) and (names or value.dtype.kind in "OS" or value.ndim == 0):
+        value = value.tolist()  # Other arrays, such as images, are never text.
+    if isinstance(value, list):
+        return [_plain(item, feature) for item in value]
+    if names:
+        return names[value] if value >= 0 else None
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+
+def _array_records(path: str) -> Iterator[bytes]:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    with closing(ArrayRecordReader(path)) as reader:
+        for first in range(0, reader.num_records(), READ_BATCH):
+            yield from reader.read(first, min(first + READ_BATCH, reader.num_records()))
+
+
+def _parquet_records(path: str) -> Iterator[bytes]:
+    import pyarrow.parquet
+
+    with as_path(path).open("rb") as file:
+        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(READ_BATCH):
+            yield from batch.column(0).to_pylist()
+
+
+def _tfrecords(path: str) -> Iterator[bytes]:
+    import tensorflow as tf
+
+    tf.config.set_visible_devices([], "GPU")  # TensorFlow would otherwise claim its memory.
+    return tf.data.TFRecordDataset(path).as_numpy_iterator()
+
+
+def _builder(name: str, monitor: Monitor) -> Any:
+    import tensorflow_datasets as tfds
+
+    if (as_path(name) / "dataset_info.json").exists():
+        return tfds.builder_from_directory(as_path(name))
+    require(not name.startswith(("/", ".", "~", "gs://")), f"{name} holds no dataset_info.json")
+    builder = tfds.builder(name)
+    if not builder.is_prepared():
+        monitor.note(f"TFDS is downloading and preparing {name} in {builder.data_dir}; that can take hours.")
+        builder.download_and_prepare(file_format="parquet" if is_remote(builder.data_dir) else "array_record")
+    return builder

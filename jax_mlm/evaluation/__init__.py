@@ -1,0 +1,1 @@
+"""Scoring a trained model, as `jax-mlm evaluate` does."""

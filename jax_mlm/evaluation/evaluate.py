@@ -1,0 +1,201 @@
+"""`jax-mlm evaluate`: scoring a trained model on the data that the user names."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from jax_mlm.data.config import DataConfig, Source
+from jax_mlm.data.readers.beir import Beir
+from jax_mlm.data.readers.streams import ReadStats
+from jax_mlm.data.sources.examples import open_examples
+from jax_mlm.evaluation.perplexity import language_metrics
+from jax_mlm.inference.load import load, read_model
+from jax_mlm.inference.model import Model, counting_cuts
+from jax_mlm.metrics import RECALL_CUTOFF, as_number, correlations, ranking_metrics
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.objectives.finetuning.task import Task
+from jax_mlm.objectives.registry import OBJECTIVES
+from jax_mlm.optim.optimizers import OptimizerConfig
+from jax_mlm.parallel.attention_kernels import inference_execution
+from jax_mlm.parallel.sharding import MeshConfig, make_mesh
+from jax_mlm.runs.config_parser import Overrides, Settings, as_settings, checked, parse_overrides, with_changes
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.search.retrieval import Results, rerank, search, unit
+from jax_mlm.text.examples import Example, ExampleFormat
+from jax_mlm.training.builder import build_job
+from jax_mlm.training.input_pipeline import make_pipeline
+from jax_mlm.training.step import TrainStep
+from jax_mlm.training.validation import evaluate
+from jax_mlm.utils.errors import InputError, require, require_at_least
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import as_path, write_bytes
+
+_SPLITS = ("test", "dev", "validation")
+SIMILARITY = ExampleFormat("similarity", range(2, 3))
+# Besides these three tasks, each fine-tuning objective may score the models that it makes.
+TASK_KEYS = {
+    "language": {"rows", "positions"},
+    "retrieval": {"reranker", "rerank_depth", "windows", "run_file"},
+    "similarity": set(),
+}
+TRAINING_KEYS = {f"data.{key}" for key in ("train", "holdout", "tokenizer", "length", "negatives", "negatives_from")}
+
+
+@dataclass(frozen=True)
+class EvaluateConfig:
+    data: DataConfig = DataConfig()
+    task: str | None = None
+    max_length: int | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "float32"
+    rows: int = 256
+    positions: int = 1024
+    reranker: str | None = None
+    rerank_depth: int = 100
+    windows: bool = False
+    run_file: str | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "rows", "positions", "rerank_depth")
+        require_at_least(self, 8, "max_length")
+
+
+def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: Monitor) -> dict[str, Any]:
+    """Chooses the task from the model and the data, and scores it. A run's default data is what it held out."""
+    changes, run = parse_overrides(overrides), RunDir(name)
+    own, config = run.is_run and "data.validation" not in changes, _configured(run, changes)
+    pretrained, sources = read_model(name, step, monitor), [config.data.completed(s) for s in config.data.validation]
+    tuned = run.is_run and run.config.example_format is not None
+    tasks = {kind: cls for kind, cls in OBJECTIVES.items() if issubclass(cls, Task) and cls.can_evaluate(pretrained)}
+    formats = {kind: cls.example_format(cls.Config()) or SIMILARITY for kind, cls in tasks.items()}
+    predicts_text = not tuned and (run.is_run or pretrained.predicts_tokens)
+    task = config.task or _task_for(pretrained, formats or {"similarity": SIMILARITY}, predicts_text, sources)
+    choices = [*TASK_KEYS, *tasks]
+    require(task in choices, f"{name} has no head for task={task}. It can be scored on {', '.join(choices)}")
+    searches = task == "retrieval" and not pretrained.heads.classifier
+    if own and tuned and not (sources and (run.config.objective.kind in tasks or searches)):
+        require(not changes, f"{', '.join(changes)} needs data.validation")
+        return {"task": run.config.objective.kind} | _as_in_training(pretrained, run, monitor)
+    require(sources or (own and task == "language"), f"name the data to score {name} on: data.validation=PATH")
+    for other, keys in TASK_KEYS.items():
+        wrong = sorted(key for key in keys if getattr(config, key) != getattr(EvaluateConfig, key) and other != task)
+        require(not wrong, f"{', '.join(wrong)} applies only to task={other}, and this is task={task}")
+    if task == "language":
+        require(predicts_text or pretrained.predicts_tokens, f"{name} has no head that predicts tokens")
+        data, sizes = (
+            replace(config.data, validation=tuple(sources)),
+            (config.max_length, config.rows, config.positions),
+        )
+        return {"task": task} | language_metrics(pretrained, None if own else data, *sizes, config.dtype, monitor)
+    model = Model(pretrained, config.dtype)
+    model.max_length = config.max_length or model.max_length
+    with counting_cuts(model, monitor):
+        if task == "retrieval":
+            return {"task": task} | _retrieval(model, pretrained, sources, config, monitor)
+        examples = [
+            example for source in sources for example in _examples(source, formats.get(task, SIMILARITY), monitor)
+        ]
+        examples = examples if run.is_run else _with_label_names(examples, model.labels, monitor)
+        metrics = (
+            tasks[task].evaluate(model, examples, sources[0].path) if task in tasks else _similarity(model, examples)
+        )
+        return {"task": task, "examples": len(examples)} | metrics
+
+
+def _configured(run: RunDir, changes: Settings) -> EvaluateConfig:
+    """A run lends its `data` section. For another file it lends only the field names, which a task's files share."""
+    wrong = ", ".join(sorted(TRAINING_KEYS & changes.keys()))
+    require(not wrong, f"{wrong} applies only to training. evaluate takes data.validation and max_length")
+    data = as_settings(run.config.data) if run.is_run else {}
+    if data and "data.validation" in changes:
+        wanted = run.config.example_format
+        data = {key: data[key] for key in ("field", "label") if wanted and not wanted.ranked}
+    return checked(EvaluateConfig, with_changes({"data": data}, changes))
+
+
+def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: Monitor) -> list[Example]:
+    """Data sets often give a released model's labels by their numbers."""
+    numbered = {str(number): name for number, name in enumerate(names)}
+    given = {label for example in examples for label in example.labels}
+    if len(names) < 2 or not given <= numbered.keys() - set(names):
+        return examples
+    monitor.note(f"The labels are read as the model numbers them: {numbered}")
+    return [Example(texts, [numbered[label] for label in labels]) for texts, labels in examples]
+
+
+def _as_in_training(model: Pretrained, run: RunDir, monitor: Monitor) -> dict[str, Any]:
+    job, mesh = build_job(run.request, Hosts(), monitor, run), make_mesh(MeshConfig())
+    if (held_out := make_pipeline(job, mesh).held_out) is None:
+        raise InputError(f"{model.name} held nothing out. Name the data to score it on with data.validation")
+    execution = inference_execution(model.config, "float32", monitor.note)
+    return evaluate(TrainStep(job.objective, execution, OptimizerConfig(), mesh, 1), model.params, held_out)
+
+
+def _task_for(model: Pretrained, formats: dict[str, ExampleFormat], predicts_text: bool, sources: list[Source]) -> str:
+    """A model that predicts text is scored on text, unless the source holds examples for one of its other tasks."""
+    if sources and Beir.find(sources[0].path, sources[0], _SPLITS):
+        return "retrieval"
+    task = kind if (kind := model.objective.get("kind", "")) in formats else next(iter(formats))
+    return "language" if predicts_text and not (sources and _holds(sources[0], formats[task])) else task
+
+
+def _holds(source: Source, wanted: ExampleFormat) -> bool:
+    """Whether the source begins with an example of this format."""
+    try:
+        first = next(open_examples(source, wanted, _SPLITS).parts[0].read(ReadStats()))
+        if wanted is SIMILARITY:
+            as_number(first.labels[0])
+    except (InputError, StopIteration):
+        return False
+    return True
+
+
+def _examples(source: Source, wanted: ExampleFormat, monitor: Monitor) -> list[Example]:
+    opened, stats = open_examples(source, wanted, _SPLITS), ReadStats()
+    examples = [example for part in opened.parts for example in part.read(stats)]
+    for note in (*opened.notes, *stats.remarks()):
+        monitor.note(f"{source.path}: {note}")
+    require(examples, f"{source.path} has no example")
+    return examples
+
+
+def _similarity(model: Model, examples: list[Example]) -> dict[str, float]:
+    scores = [as_number(example.labels[0]) for example in examples]
+    vectors = unit(model.embed([text for example in examples for text in example.texts]))
+    return correlations(scores, (vectors[0::2] * vectors[1::2]).sum(-1))
+
+
+def _retrieval(
+    model: Model, pretrained: Pretrained, sources: list[Source], config: EvaluateConfig, monitor: Monitor
+) -> dict[str, Any]:
+    beir = Beir.find(sources[0].path, sources[0], _SPLITS)
+    if beir is None or len(sources) > 1:
+        raise InputError("retrieval needs one BEIR folder: corpus.jsonl, queries.jsonl and qrels/")
+    advice = f"name an embedding model as MODEL, and this one as reranker={pretrained.name}"
+    require(not pretrained.heads.classifier, f"a classifier cannot search a corpus: {advice}")
+    require(not config.run_file or not as_path(config.run_file).exists(), f"{config.run_file} exists; name a new file")
+    with ExitStack() as stack:
+        if config.reranker:  # It is loaded before the search, so that a wrong name is reported at once.
+            second = load(config.reranker, dtype=config.dtype)
+            second.rerank("", [])
+            stack.enter_context(counting_cuts(second, monitor))
+        monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
+        results = search(model, beir.queries, beir.documents(), max(RECALL_CUTOFF, config.rerank_depth), monitor)
+        metrics: dict[str, Any] = {"queries": len(results)} | _scored(results, beir)
+        if config.reranker:
+            results = rerank(second, beir, results, config.rerank_depth, config.windows, monitor)
+            metrics |= {f"reranked_{name}": value for name, value in _scored(results, beir).items()}
+    for note in beir.stats.remarks():
+        monitor.note(f"{sources[0].path}: {note}")
+    if config.run_file:
+        lines = (
+            f"{query} Q0 {key} {rank} {score:.8g} jax_mlm\n"
+            for query, found in results.items()
+            for rank, (key, score) in enumerate(found.items(), 1)
+        )
+        write_bytes(as_path(config.run_file), "".join(lines).encode())
+    return metrics
+
+
+def _scored(results: Results, beir: Beir) -> dict[str, float]:
+    return ranking_metrics({query: list(found) for query, found in results.items()}, beir.grades)

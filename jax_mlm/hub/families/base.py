@@ -1,0 +1,113 @@
+"""The base class of the model families, and their registry."""
+
+from typing import Any
+
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Heads
+from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.models.model_def import Params
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.text.batch import Vocabulary
+
+Options = dict[str, Any]
+FAMILIES: dict[str, "Family"] = {}
+THEIR_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
+# What the encoder-only families have in common.
+ENCODER: Options = {"decoder_layers": 0, "causal": False, "head_size": None, "norm": "layer", "embedding_norm": True}
+ENCODER |= {"scale_attention": True, "tied_output": True, "embedding_width": None}
+SIZE_KEYS: Options = {
+    "layers": ("num_hidden_layers", 12),
+    "width": ("hidden_size", 768),
+    "heads": ("num_attention_heads", 12),
+    "mlp_width": ("intermediate_size", 3072),
+}
+
+
+class Family:
+    """How one architecture's config and weights map to ours. The tables serve both import and export.
+
+    A subclass registers itself under its `name`, which is the `model_type` in config.json.
+
+    Attributes:
+        prefix: how transformers' class names begin.
+        trunk: the attribute under which a model with a head keeps its body.
+        fixed: the values of our options that the architecture does not let vary.
+        keys: maps our option to (their key, their default).
+        assumed: their keys of which we implement only one value.
+        body, tokens, detector, sequence, tagger: map our modules and parameters to theirs, for the body and for
+            each head. "{}" stands for the layer's number, and "#n/m" for the nth of m blocks in a fused matrix.
+        tied: their second names for one tensor.
+        unused: a regular expression for their weights that no output of ours depends on.
+        poolings: the ways in which a sequence classifier can pool. The first is the default for a new one.
+    """
+
+    name: str
+    prefix: str
+    trunk: str
+    fixed: Options
+    keys: Options
+    body: dict[str, str]
+    assumed: Options = {}
+    tokens: dict[str, str] = {}
+    detector: dict[str, str] = {}
+    sequence: dict[str, str] = {}
+    tagger: dict[str, str] = {}
+    tied: dict[str, str] = {}
+    unused = r"pooler\..*"
+    init = "fixed"
+    poolings: tuple[str, ...] = ("first",)
+
+    def __init_subclass__(cls) -> None:
+        FAMILIES[cls.name] = cls()
+
+    def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
+        """Whether a model that was trained from scratch is exported as this family. At most one family says yes."""
+        return False
+
+    def import_options(self, theirs: Options, ours: Options) -> Options:
+        """Our options that the `keys` table cannot express. `ours` holds what the table gave."""
+        return {}
+
+    def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
+        """Their keys that the `keys` table cannot express. `theirs` holds what the table gave."""
+        return {}
+
+    def check_heads(self, config: ModelConfig, heads: Heads) -> None:
+        """Raises an `InputError` if this family would compute one of the heads differently."""
+
+    def classifier(self, config: ModelConfig, labels: tuple[str, ...], pooling: Any) -> ClassifierConfig:
+        """The head that transformers puts on this family. With no `pooling`, it is the head that labels tokens."""
+        return ClassifierConfig(labels, pooling, pooling and "tanh", norm=False)
+
+    def stored_pooling(self, theirs: Options) -> str:
+        """How the sequence classifier of a config.json pools."""
+        return "first"
+
+    def class_suffix(self, heads: Heads) -> str:
+        if heads.classifier:
+            return "ForSequenceClassification" if heads.classifier.pooling else "ForTokenClassification"
+        return "ForMaskedLM" if heads.tokens else "ForPreTraining" if heads.detector else "Model"
+
+    def weight_name(self, config: ModelConfig, name: str) -> str:
+        """Corrects a name from the tables, where it depends on the config."""
+        return name
+
+    def spare_params(self, tensors: Params) -> Params:
+        """Weights that no head uses, but that a new classifier starts from."""
+        return {}
+
+    def export_params(self, model: Pretrained) -> Params:
+        return model.params
+
+    def export_notes(self, heads: Heads) -> list[str]:
+        return []
+
+
+def per_layer(ours: str, theirs: str, names: dict[str, str]) -> dict[str, str]:
+    return {f"{ours}.{{}}.{our}": f"{theirs}.{{}}.{their}" for our, their in names.items()}
+
+
+def family_of(config: ModelConfig, heads: Heads, known: str | None = None) -> Family:
+    """The `known` family that a model came from, or the nearest one. `export_config` checks that it really fits."""
+    nearest = next(family for family in FAMILIES.values() if family.is_nearest(config, heads))
+    return nearest if known is None or (heads.detector and nearest.detector) else FAMILIES[known]

@@ -1,0 +1,75 @@
+"""BERT (Devlin et al., 2019, arXiv:1810.04805)."""
+
+from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family, per_layer
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Heads
+from jax_mlm.models.model_def import Params
+
+
+class Bert(Family):
+    name, prefix, trunk = "bert", "Bert", "bert"
+    fixed = ENCODER | {
+        "positions": "learned",
+        "norm_placement": "post",
+        "bias": True,
+        "gated_mlp": False,
+        "window": None,
+        "position_offset": 0,
+    }
+    keys = SIZE_KEYS | {
+        "vocab_size": ("vocab_size", 30522),
+        "activation": ("hidden_act", "gelu"),
+        "max_positions": ("max_position_embeddings", 512),
+        "token_types": ("type_vocab_size", 2),
+        "norm_eps": ("layer_norm_eps", 1e-12),
+        "dropout": ("hidden_dropout_prob", 0.1),
+        "attention_dropout": ("attention_probs_dropout_prob", 0.1),
+    }
+    assumed = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
+    body = {
+        "embeddings.tokens": "embeddings.word_embeddings.weight",
+        "embeddings.positions": "embeddings.position_embeddings.weight",
+        "embeddings.types": "embeddings.token_type_embeddings.weight",
+        "embeddings.norm": "embeddings.LayerNorm",
+        **per_layer(
+            "encoder.layers",
+            "encoder.layer",
+            {
+                "attention.query": "attention.self.query",
+                "attention.key": "attention.self.key",
+                "attention.value": "attention.self.value",
+                "attention.output": "attention.output.dense",
+                "attention_norm": "attention.output.LayerNorm",
+                "mlp.up": "intermediate.dense",
+                "mlp.down": "output.dense",
+                "mlp_norm": "output.LayerNorm",
+            },
+        ),
+    }
+    tokens = {
+        "token_head.dense": "cls.predictions.transform.dense",
+        "token_head.norm": "cls.predictions.transform.LayerNorm",
+        "token_head.bias": "cls.predictions.bias",
+    }
+    sequence = {"classifier.dense": "bert.pooler.dense", "classifier.output": "classifier"}
+    tagger = {"classifier.output": "classifier"}
+    tied = {
+        "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    }
+    unused = r"pooler\..*|cls\.seq_relationship\..*"
+
+    def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
+        plain = config.positions == "learned" and config.table_width == config.width and not heads.detector
+        return plain and self.name == ("roberta" if config.position_offset else "bert")
+
+    def spare_params(self, tensors: Params) -> Params:
+        """The pooler, if this family's classifier reads through it."""
+        weight, bias = tensors.get("pooler.dense.weight"), tensors.get("pooler.dense.bias")
+        if "pooler" not in self.sequence["classifier.dense"] or weight is None or bias is None:
+            return {}
+        return {"classifier.dense.kernel": weight.T, "classifier.dense.bias": bias}
+
+    def export_notes(self, heads: Heads) -> list[str]:
+        bare = heads == Heads() and "pooler" in self.unused
+        return ["transformers will warn that the model has no pooler. Embeddings do not use it."] if bare else []

@@ -1,0 +1,96 @@
+"""ModernBERT (Warner et al., 2024, arXiv:2412.13663)."""
+
+from typing import Any
+
+from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family, Options, per_layer
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Heads
+from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.text.batch import Vocabulary
+from jax_mlm.utils.errors import require
+
+BIAS_KEYS = ("attention_bias", "mlp_bias", "norm_bias", "classifier_bias")
+
+
+class ModernBert(Family):
+    name, prefix, trunk = "modernbert", "ModernBert", "model"
+    init, poolings = "depth_scaled", ("mean", "first")
+    fixed = ENCODER | {"positions": "rotary", "norm_placement": "pre", "gated_mlp": True, "token_types": 0}
+    keys = SIZE_KEYS | {
+        "layers": ("num_hidden_layers", 22),
+        "mlp_width": ("intermediate_size", 1152),
+        "vocab_size": ("vocab_size", 50368),
+        "activation": ("hidden_activation", "gelu"),
+        "max_positions": ("max_position_embeddings", 8192),
+        "norm_eps": ("norm_eps", 1e-5),
+        "bias": ("attention_bias", False),
+        "window": ("local_attention", 128),
+        "global_every": ("global_attn_every_n_layers", 3),
+        "rotary_base": ("global_rope_theta", 160_000.0),
+        "local_rotary_base": ("local_rope_theta", 10_000.0),
+        "dropout": ("mlp_dropout", 0.0),
+        "attention_dropout": ("attention_dropout", 0.0),
+    }
+    assumed = {"decoder_bias": True, "tie_word_embeddings": True, "rope_scaling": None}
+    body = {
+        "embeddings.tokens": "embeddings.tok_embeddings.weight",
+        "embeddings.norm": "embeddings.norm",
+        "encoder.final_norm": "final_norm",
+        **per_layer(
+            "encoder.layers",
+            "layers",
+            {
+                "attention.query": "attn.Wqkv#0/3",
+                "attention.key": "attn.Wqkv#1/3",
+                "attention.value": "attn.Wqkv#2/3",
+                "attention.output": "attn.Wo",
+                "attention_norm": "attn_norm",
+                "mlp.gate": "mlp.Wi#0/2",
+                "mlp.up": "mlp.Wi#1/2",
+                "mlp.down": "mlp.Wo",
+                "mlp_norm": "mlp_norm",
+            },
+        ),
+    }
+    tokens = {"token_head.dense": "head.dense", "token_head.norm": "head.norm", "token_head.bias": "decoder.bias"}
+    sequence = {"classifier.dense": "head.dense", "classifier.norm": "head.norm", "classifier.output": "classifier"}
+    tagger = sequence
+    tied = {"decoder.weight": "embeddings.tok_embeddings.weight"}
+
+    def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
+        return config.positions != "learned" and not config.decoder_layers
+
+    def import_options(self, theirs: Options, ours: Options) -> Options:
+        """transformers 5 writes the layer pattern and the rotary bases under new keys."""
+        require(len({theirs.get(key, False) for key in BIAS_KEYS}) == 1, f"{BIAS_KEYS} must be equal")
+        require(
+            theirs.get("classifier_activation", "gelu") == ours["activation"],
+            "classifier_activation must equal hidden_activation",
+        )
+        options = {"local_rotary_base": ours["local_rotary_base"] or ours["rotary_base"]}
+        for name, kind in (("rotary_base", "full_attention"), ("local_rotary_base", "sliding_attention")):
+            rope = (theirs.get("rope_parameters") or {}).get(kind) or {}
+            require(
+                rope.get("rope_type", "default") == "default", f"rope_type={rope.get('rope_type')} is not supported"
+            )
+            if "rope_theta" in rope:
+                options[name] = rope["rope_theta"]
+        if kinds := theirs.get("layer_types"):
+            full = [i for i, kind in enumerate(kinds) if kind == "full_attention"]
+            options["global_every"] = period = full[1] if len(full) > 1 else max(len(kinds), ours["global_every"])
+            require(full == list(range(0, len(kinds), period)), "layer_types must make every nth layer global")
+        return options | ({"window": None} if (ours | options)["global_every"] == 1 else {})
+
+    def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
+        options: Options = dict.fromkeys(BIAS_KEYS, config.bias)
+        options |= {"classifier_activation": theirs["hidden_activation"], "embedding_dropout": config.dropout}
+        options |= {"cls_token_id": theirs["bos_token_id"], "sep_token_id": theirs["eos_token_id"]}
+        if heads.classifier:
+            options["classifier_pooling"] = "mean" if heads.classifier.pooling == "mean" else "cls"
+        return options | ({"local_attention": 128, "global_attn_every_n_layers": 1} if config.window is None else {})
+
+    def classifier(self, config: ModelConfig, labels: tuple[str, ...], pooling: Any) -> ClassifierConfig:
+        return ClassifierConfig(labels, pooling, config.activation, norm=True)
+
+    def stored_pooling(self, theirs: Options) -> str:
+        return "mean" if theirs.get("classifier_pooling") == "mean" else "first"

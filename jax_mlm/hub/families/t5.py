@@ -1,0 +1,79 @@
+"""T5 (Raffel et al., 2020, arXiv:1910.10683), with the gated MLP and untied output of its version 1.1."""
+
+from jax_mlm.hub.families.base import THEIR_ACTIVATIONS, Family, Options, per_layer
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Heads
+from jax_mlm.text.batch import Vocabulary
+from jax_mlm.utils.errors import require
+
+
+def _stack(stack: str, branches: dict[str, str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for n, (ours, theirs) in enumerate(branches.items()):
+        parts = {"query": "q", "key": "k", "value": "v", "output": "o"}
+        parts = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if ours == "mlp" else parts
+        names |= {f"{ours}.{our}": f"layer.{n}.{theirs}.{their}" for our, their in parts.items()}
+        names[f"{ours}_norm"] = f"layer.{n}.layer_norm"
+    return per_layer(f"{stack}.layers", f"{stack}.block", names) | {
+        f"{stack}.relative_bias": f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+        f"{stack}.final_norm": f"{stack}.final_layer_norm",
+    }
+
+
+class T5(Family):
+    name, prefix, trunk, init = "t5", "T5", "", "fan_in"
+    fixed = {"positions": "relative", "norm": "rms", "norm_placement": "pre", "bias": False, "token_types": 0} | {
+        "embedding_norm": False,
+        "scale_attention": False,
+        "window": None,
+        "causal": False,
+    }
+    keys = {
+        "vocab_size": ("vocab_size", 32128),
+        "layers": ("num_layers", 6),
+        "decoder_layers": ("num_decoder_layers", None),
+        "width": ("d_model", 512),
+        "heads": ("num_heads", 8),
+        "head_size": ("d_kv", 64),
+        "mlp_width": ("d_ff", 2048),
+        "norm_eps": ("layer_norm_epsilon", 1e-6),
+        "relative_buckets": ("relative_attention_num_buckets", 32),
+        "relative_max_distance": ("relative_attention_max_distance", 128),
+        "dropout": ("dropout_rate", 0.1),
+        "tied_output": ("tie_word_embeddings", True),
+    }
+    body = (
+        {"embeddings.tokens": "shared.weight", "output": "lm_head.weight"}
+        | _stack("encoder", {"attention": "SelfAttention", "mlp": "DenseReluDense"})
+        | _stack("decoder", {"attention": "SelfAttention", "cross": "EncDecAttention", "mlp": "DenseReluDense"})
+    )
+    tied = dict.fromkeys(
+        ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"], "shared.weight"
+    )
+    unused = r".*EncDecAttention\.relative_attention_bias\.weight"
+
+    def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
+        return bool(config.decoder_layers)
+
+    def import_options(self, theirs: Options, ours: Options) -> Options:
+        mlp = theirs.get("feed_forward_proj", "relu")
+        return {
+            "gated_mlp": mlp.startswith("gated-"),
+            "activation": "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-"),
+            "decoder_layers": ours["decoder_layers"] or ours["layers"],
+            "tied_output": ours["tied_output"] and theirs.get("scale_decoder_outputs", True),
+            "attention_dropout": ours["dropout"],
+        }
+
+    def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
+        activation = THEIR_ACTIVATIONS[config.activation]
+        require(not config.gated_mlp or activation != "gelu", "model.activation=gelu has no equivalent in a gated T5")
+        mlp = "gated-" + activation.removesuffix("_new") if config.gated_mlp else activation
+        ids = {"decoder_start_token_id": vocabulary.pad, "bos_token_id": None, "eos_token_id": vocabulary.eos}
+        return {"feed_forward_proj": mlp, "is_encoder_decoder": True} | ids
+
+    def class_suffix(self, heads: Heads) -> str:
+        return "ForConditionalGeneration"
+
+    def weight_name(self, config: ModelConfig, name: str) -> str:
+        return name if config.gated_mlp else name.replace(".wi_1", ".wi")

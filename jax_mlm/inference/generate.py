@@ -1,0 +1,133 @@
+"""Text from a model: candidates for masks, and an encoder-decoder's spans and free output."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mlm.inference.runner import InferenceRunner, bucket
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import EncodedSequence
+from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.utils.errors import require
+
+GENERATION_ROWS = 16
+MAX_SPAN = 12
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A token for a mask, with its probability.
+
+    `text` is all that fills the mask: the token, and for an encoder-decoder the rest of its greedy span.
+    """
+
+    token_id: int
+    token: str
+    score: float
+    text: str
+
+
+def visible(text: str) -> str:
+    """Quotes text that is only white space, so that it can be seen."""
+    return text if text.strip() else repr(text)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def fill(runner: InferenceRunner, text: str, top_k: int) -> list[list[Candidate]]:
+    """The `top_k` best candidates for each mask in `text`."""
+    model, config, tokenizer = runner.model, runner.model.config, runner.model.tokenizer
+    require(top_k >= 1, f"top_k must be at least 1, got {top_k}")
+    require(not config.causal, f"{model.name} predicts next tokens, so it cannot fill masks")
+    require(model.predicts_tokens, f"{model.name} has no masked-token head, so it cannot fill masks")
+    ids, limit = tokenizer.backend.encode(_with_own_masks(model, text)).ids, config.max_positions
+    masks = tokenizer.vocabulary.sentinels if config.decoder_layers else [tokenizer.vocabulary.mask]
+    positions = [position for position, token in enumerate(ids) if token in masks]
+    require(positions, "the text has nothing to fill: write [MASK] where a word is missing")
+    require(len(ids) <= limit, f"the text has {len(ids):,} tokens, but the model takes only {limit:,}")
+    if config.decoder_layers:
+        return _fill_spans(runner, ids, [ids[position] for position in positions], top_k)
+    logits = runner.logits_at([EncodedSequence(np.array(ids), len(ids))], [np.array(positions)], limit, classify=False)
+    return [[_candidate(tokenizer, [token], row) for token in _best(tokenizer, row, top_k)] for row in softmax(logits)]
+
+
+def generate(runner: InferenceRunner, texts: Sequence[Any], max_tokens: int) -> list[str]:
+    """The greedy output for each list of ids. Texts of similar lengths run together."""
+    order, outputs = sorted(range(len(texts)), key=lambda i: len(texts[i])), [""] * len(texts)
+    rows, tokenizer = 1 if len(texts) == 1 else GENERATION_ROWS, runner.model.tokenizer
+    ends = tokenizer.vocabulary.pad, tokenizer.vocabulary.eos
+    for start in range(0, len(order), rows):
+        chosen = order[start : start + rows]
+        sources = [texts[i] for i in chosen] + [[]] * (rows - len(chosen))
+        for i, ids in zip(chosen, _decode(runner, _greedy, sources, [], max_tokens).tolist(), strict=False):
+            outputs[i] = tokenizer.decode(token for token in ids if token not in ends).strip()
+    return outputs
+
+
+def _with_own_masks(model: Pretrained, text: str) -> str:
+    """Replaces [MASK] and <mask> by the model's own mask token, or by sentinels that the text has not used."""
+    sentinels = (name for n in itertools.count() if (name := f"<extra_id_{n}>") not in text)
+    own = sentinels if model.config.decoder_layers else itertools.repeat(model.tokenizer.roles.get("mask", ""))
+    text = re.sub(r"\[MASK\]|<mask>", lambda _: next(own), text)
+    return re.sub(r"\s+(?=<extra_id_\d+>)", "", text)  # Some tokenizers would make a token of that space.
+
+
+def _best(tokenizer: Tokenizer, chances: np.ndarray, count: int) -> list[int]:
+    order = np.argsort(-chances[: tokenizer.vocabulary.size], kind="stable")
+    return order[~np.isin(order, tokenizer.vocabulary.sentinels)][:count].tolist()
+
+
+def _candidate(tokenizer: Tokenizer, span: list[int], chances: np.ndarray) -> Candidate:
+    token, text = tokenizer.decode(span[:1]), tokenizer.decode(span)
+    return Candidate(span[0], token.strip() or token, float(chances[span[0]]), text.strip() or text)
+
+
+def _fill_spans(runner: InferenceRunner, ids: list[int], sentinels: list[int], top_k: int) -> list[list[Candidate]]:
+    """Fills the masks in order. Each is filled after the best spans for the masks before it."""
+    tokenizer, written, results = runner.model.tokenizer, [], []
+    special, steps = tokenizer.vocabulary.special, bucket(len(sentinels) * (MAX_SPAN + 1) + 1)
+    for sentinel in sentinels:
+        written.append(sentinel)
+        chances = softmax(_decode(runner, _next_logits, [ids], [written], steps)[0])
+        free = [-1] * (MAX_SPAN - 1)
+        forced = [[*written, first, *free, tokenizer.vocabulary.eos] for first in _best(tokenizer, chances, top_k)]
+        outputs = _decode(runner, _greedy, [ids] * len(forced), forced, steps)[:, len(written) :].tolist()
+        spans = [[first, *itertools.takewhile(lambda token: token not in special, rest)] for first, *rest in outputs]
+        results.append([_candidate(tokenizer, span, chances) for span in spans])
+        written += [token for token in spans[0] if token not in special]
+    return results
+
+
+def _decode(runner: InferenceRunner, function: Callable, sources: list, forced: list, steps: int) -> np.ndarray:
+    """Runs `function` on a row for each source. The decoder begins with the `forced` ids, where -1 means free."""
+    vocabulary, rows = runner.model.tokenizer.vocabulary, -(-len(sources) // runner.devices) * runner.devices
+    length = bucket(max(map(len, sources)), runner.model.config.max_positions)
+
+    def padded(lists: list, width: int, fill: int) -> np.ndarray:
+        return np.array([[*ids, *[fill] * (width - len(ids))] for ids in lists + [[]] * (rows - len(lists))], np.int32)
+
+    batch = {"tokens": padded(sources, length, vocabulary.pad), "forced": padded(forced, steps, -1)}
+    batch["segments"] = padded([[1] * len(ids) for ids in sources], length, 0)
+    return np.asarray(runner.run(function, batch, vocabulary.pad, vocabulary.eos))[: len(sources)]
+
+
+def _greedy(module: Any, batch: Batch, pad: int, eos: int) -> jax.Array:
+    return module.generate(batch["tokens"], batch["segments"], batch["forced"], pad, eos)
+
+
+def _next_logits(module: Any, batch: Batch, pad: int, eos: int) -> jax.Array:
+    """`[rows, vocabulary]` for the token after the forced ones."""
+    given = batch["forced"] >= 0
+    previous = jnp.pad(jnp.where(given, batch["forced"], pad)[:, :-1], ((0, 0), (1, 0)), constant_values=pad)
+    hidden = module.decode(module(batch["tokens"], batch["segments"]), batch["segments"], previous)
+    return module.logits(hidden[jnp.arange(len(hidden)), given.sum(1)])

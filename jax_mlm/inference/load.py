@@ -1,0 +1,92 @@
+"""Opens a trained model, whether it is one of our runs or in Hugging Face's format, and builds new encoders."""
+
+import os
+from functools import partial
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+
+from jax_mlm.hub.importing import import_model
+from jax_mlm.inference.model import Model
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Heads
+from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
+from jax_mlm.optim.lora import merge_adapters
+from jax_mlm.parallel.attention_kernels import choose_execution
+from jax_mlm.parallel.devices import ComputeConfig
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import as_path
+
+
+def load(model: str | os.PathLike, *, step: int | None = None, dtype: str = "float32") -> Model:
+    """Opens a run folder, a Hugging Face folder or a model on the Hub.
+
+    Args:
+        model: a folder, a Hub name, or what `train` returned.
+        step: one of a run's kept steps, instead of the newest (or, after fine-tuning, the best).
+        dtype: "float32", "bfloat16", or "auto" for bfloat16 where the device has it.
+    """
+    ComputeConfig(cast(Any, dtype))  # This checks the name before a long download.
+    return Model(read_model(os.fspath(model), step, Monitor()), dtype)
+
+
+def build_encoder(
+    source: ModelConfig | Model,
+    key: jax.Array | None = None,
+    *,
+    dtype: str = "float32",
+    attention: str = "auto",
+    length: int = 512,
+) -> Any:
+    """A Flax NNX encoder for your own training loop. Call it on `(tokens, segments)`, then call its `logits`.
+
+    Args:
+        source: a config, for random weights; or what `load` returned, for a copy of its weights and heads.
+        key: the PRNG key for random weights.
+        dtype, attention: as the keys `compute.dtype` and `compute.attention`.
+        length: the length of your rows. The attention kernels are tried at this length.
+    """
+    compute, note = ComputeConfig(cast(Any, dtype), cast(Any, attention)), Monitor().note
+    if isinstance(source, Model):
+        require(key is None, "a loaded model has its weights already, so leave out the key")
+        config, heads = source._pretrained.config, source._pretrained.heads
+    else:
+        require(isinstance(source, ModelConfig), "build_encoder needs a ModelConfig, or a model from jax_mlm.load")
+        require(key is not None, "random weights need a key, such as jax.random.key(0)")
+        config, heads = source, Heads(tokens=True)
+    model_def = model_def_of(config, heads, choose_execution(compute, config, length, jax.local_devices()[0], note))
+    if isinstance(source, Model):
+        return model_def.bind(jax.tree.map(jnp.array, source._pretrained.params))
+    return model_def.bind(jax.jit(model_def.init)(key))
+
+
+def read_model(name: str, step: int | None, monitor: Monitor) -> Pretrained:
+    if (as_path(name) / "run.json").exists():
+        return _read_run(name, step, monitor)
+    require(step is None, f"{name} is not a run, so it has no step {step}")
+    return import_model(name)
+
+
+def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
+    # Orbax and pydantic take seconds to import, and a Hugging Face model needs neither.
+    from jax_mlm.runs.checkpoints import read_params
+    from jax_mlm.runs.config_parser import as_settings
+    from jax_mlm.runs.run_dir import RunDir
+
+    run = RunDir(name)
+    config, record, objective = run.config, run.record, run.config.objective_class
+    model = Pretrained(
+        name,
+        config.model,
+        Heads(objective.token_head, classifier=run.classifier, custom=partial(objective.make_head, config.objective)),
+        merge_adapters(read_params(run.checkpoints, step, monitor.note)),
+        run.tokenizer.closed_by_eos() if config.model.decoder_layers else run.tokenizer,
+        record["max_length"],
+        record["pooling"] and Pooling(**record["pooling"]),
+        record["family"],
+        texts=record.get("texts"),
+        objective=as_settings(config.objective),
+    )
+    return objective.to_pretrained(config.objective, model)

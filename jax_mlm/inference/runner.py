@@ -1,0 +1,127 @@
+"""Runs a trained model on all of this host's devices. Every kind of inference goes through `InferenceRunner.run`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import chain, pairwise
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_mlm.models.model_def import ModelDef, Params
+from jax_mlm.models.pooling import pooled
+from jax_mlm.models.pretrained import Pretrained, model_def_of
+from jax_mlm.parallel.attention_kernels import inference_execution
+from jax_mlm.parallel.devices import compiler_options, compute_dtype
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import EncodedSequence, SequencePacker, token_positions
+from jax_mlm.utils.progress import Monitor
+
+SHORTEST_ROW = 64
+SHORTEST_LONE_ROW = 16  # For a call whose texts do not fill one usual row, such as a single query.
+MOST_SLOTS, TOKENS_PER_SLOT = 32, 4
+FUSED_FROM_TOKENS = 4096  # Choosing a fused attention kernel takes seconds, which only larger batches repay.
+BATCH_TOKENS = {"cpu": 1024}  # The most tokens on each device at once. On an accelerator it is 16,384.
+
+
+def bucket(length: int, limit: int | None = None, shortest: int = SHORTEST_ROW) -> int:
+    """The power of two that holds `length`, but no more than `limit`."""
+    size = max(shortest, 1 << (length - 1).bit_length())
+    return size if limit is None else min(size, limit)
+
+
+class InferenceRunner:
+    """Each device holds the whole model, and takes its share of a batch's rows.
+
+    Texts of any length are packed into a few fixed shapes, so that there is little to compile.
+    """
+
+    def __init__(self, model: Pretrained, dtype: str) -> None:
+        mesh, whole, by_rows = Mesh(np.array(jax.local_devices()), ("rows",)), PartitionSpec(), PartitionSpec("rows")
+        self.model, self.devices, narrow = model, mesh.size, compute_dtype(dtype, mesh.devices[0])
+        # Linear layers would otherwise round their weights again at every call.
+        params = {name: x.astype(narrow) if _is_ours(name) else x for name, x in model.params.items()}
+        self._params = jax.device_put(params, NamedSharding(mesh, whole))
+
+        @cache
+        def model_def(fused: bool) -> ModelDef:
+            return model_def_of(
+                model.config, model.heads, inference_execution(model.config, dtype, Monitor().note, fused)
+            )
+
+        def run(function: Callable, options: tuple, model_def: ModelDef, params: Params, batch: Batch) -> jax.Array:
+            @jax.shard_map(mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
+            def on_each_device(params: Params, batch: Batch) -> jax.Array:
+                return function(model_def.bind(params), batch, *options)
+
+            return on_each_device(params, batch)
+
+        self._model_def = model_def
+        self._run = jax.jit(run, static_argnums=(0, 1, 2), compiler_options=compiler_options(mesh.devices[0]))
+
+    def run(self, function: Callable[..., jax.Array], batch: Batch, *options: Any, fused: bool = False) -> jax.Array:
+        """Compiles and runs `function(module, batch, *options)`. The devices must divide the batch's rows."""
+        return self._run(function, options, self._model_def(fused), self._params, batch)
+
+    def pooled(self, sequences: Sequence[EncodedSequence], limit: int, pooling: str, classify: bool) -> np.ndarray:
+        """`[len(sequences), size]`: a vector or the classifier's logits for each. Equal sequences run only once."""
+        distinct: dict[tuple[bytes, int], int] = {}
+        numbers = [
+            distinct.setdefault((sequence.ids.tobytes(), sequence.second), len(distinct)) for sequence in sequences
+        ]
+        sequences = [sequences[first] for first in np.unique(numbers, return_index=True)[1]]
+        results = (
+            (batch, self.run(_pooled, batch, pooling, classify, fused=fused))
+            for batch, fused in self._batches(sequences, limit)
+        )
+        found: dict[int, np.ndarray] = {}
+        for (batch, result), _ in pairwise(chain(results, [({}, None)])):  # Looking ahead starts the next batch.
+            used = batch["sequence"] >= 0
+            found.update(zip(batch["sequence"][used].tolist(), np.asarray(result)[used], strict=True))
+        return np.stack([found[number] for number in numbers])
+
+    def logits_at(
+        self, sequences: Sequence[EncodedSequence], positions: Sequence[np.ndarray], limit: int, classify: bool
+    ) -> np.ndarray:
+        """`[positions of all sequences, outputs]`: the logits of the classifier, or else of the token head."""
+        found: dict[int, np.ndarray] = {}
+        for batch, fused in self._batches(sequences, limit):
+            numbers, (count, length) = np.sort(batch["sequence"][batch["sequence"] >= 0]), batch["tokens"].shape
+            own = [positions[number] for number in numbers]
+            rows, columns = np.divmod(token_positions(batch, own), length)
+            if not classify:  # The vocabulary is large, so the last layer and the head skip the other positions.
+                wanted = np.zeros((count, length), bool)
+                wanted[rows, columns] = True
+                batch["keep"] = np.argsort(~wanted, kind="stable")[:, : bucket(int(wanted.sum(1).max()), length, 1)]
+                columns = wanted.cumsum(1)[rows, columns] - 1
+            logits = np.asarray(self.run(_logits, batch, classify, fused=fused))[rows, columns]
+            found.update(zip(numbers, np.split(logits, np.cumsum(list(map(len, own)))[:-1]), strict=True))
+        return np.concatenate([found[number] for number in range(len(sequences))])
+
+    def _batches(self, sequences: Sequence[EncodedSequence], limit: int) -> Iterator[tuple[Batch, bool]]:
+        """Packed batches, and whether they are large enough for a fused kernel. The longest texts come first."""
+        packer, pad = SequencePacker(sequences), self.model.tokenizer.vocabulary.pad
+        tokens = sum(packer.lengths)
+        # A device's batch is a power of four in tokens, which leaves few shapes to compile.
+        share = 4 ** ((max(tokens // self.devices, 1).bit_length() - 1) // 2)
+        share = min(share, BATCH_TOKENS.get(jax.default_backend(), 16_384))
+        while packer.lengths:
+            length = bucket(packer.lengths[-1], limit, bucket(tokens, SHORTEST_ROW, SHORTEST_LONE_ROW))
+            slots, rows = min(length // TOKENS_PER_SLOT, MOST_SLOTS), self.devices * max(share // length, 1)
+            yield packer.pack(length, slots, pad, rows), share >= FUSED_FROM_TOKENS
+
+
+def _is_ours(name: str) -> bool:
+    """Whether this is the matrix of a built-in linear layer. A user's modules choose their own precision."""
+    return name.endswith(".kernel") and not name.startswith(("encoder.module.", "head."))
+
+
+def _pooled(module: Any, batch: Batch, pooling: str, classify: bool) -> jax.Array:
+    vectors = pooled(module, batch, pooling)
+    return module.classifier(vectors) if classify else vectors
+
+
+def _logits(module: Any, batch: Batch, classify: bool) -> jax.Array:
+    hidden = module(batch["tokens"], batch["segments"], keep=batch.get("keep"))
+    return module.classifier(hidden) if classify else module.logits(hidden)

@@ -1,0 +1,59 @@
+"""A user's own Flax module in place of the transformer layers."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.layers import Builder, Linear, take
+from jax_mlm.models.stack import Stack
+from jax_mlm.utils.errors import require
+
+ENCODERS: dict[str, Any] = {}
+Module = TypeVar("Module", bound=type[nnx.Module])
+
+
+def register_encoder(name: str) -> Callable[[Module], Module]:
+    """A class decorator that makes an NNX module available as `model.encoder=NAME`.
+
+    The module is built as `cls(config, rngs)` and called as `module(x, segments, keys)`. It maps embeddings
+    `[rows, length, width]` to hidden states of the same shape. `segments [rows, length]` numbers the texts in each
+    row, which must not see each other. `keys [rows]` are for dropout, and None outside training.
+
+    If the class has a dataclass `Config` that extends `ModelConfig`, its fields become keys of the `model` section.
+    """
+
+    def register(cls: Module) -> Module:
+        require(issubclass(cls, nnx.Module), f"{cls.__name__} must be a subclass of flax.nnx.Module")
+        require(issubclass(getattr(cls, "Config", ModelConfig), ModelConfig), "Config must extend ModelConfig")
+        ENCODERS[name] = cls
+        return cls
+
+    return register
+
+
+class CustomStack(nnx.Module):
+    """Gives a registered encoder the interface of `Stack`."""
+
+    def __init__(self, build: Builder) -> None:
+        config, self.remat = build.config, build.execution.remat
+        require(config.encoder in ENCODERS, f"no encoder is registered as {config.encoder!r}")
+        self.projection = (
+            None if config.table_width == config.width else Linear(build, config.table_width, config.width)
+        )
+        self.module = ENCODERS[str(config.encoder)](config, build.rngs)
+
+    def __call__(
+        self, x: jax.Array, segments: jax.Array, keys: jax.Array | None = None, *, keep: jax.Array | None = None
+    ) -> jax.Array:
+        x = x if self.projection is None else self.projection(x).astype(jnp.float32)
+        hidden = (jax.checkpoint(self.module.__call__) if self.remat else self.module)(x, segments, keys)
+        require(hidden.shape == x.shape, f"{type(self.module).__name__} must return {x.shape}, not {hidden.shape}")
+        return (hidden if keep is None else take(hidden, keep)).astype(jnp.float32)
+
+
+def make_stack(build: Builder) -> Stack | CustomStack:
+    return CustomStack(build) if build.config.encoder else Stack(build)

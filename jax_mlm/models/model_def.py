@@ -1,0 +1,92 @@
+"""Converts between Flax modules and the flat dictionaries of parameters that the rest of the package uses."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jax_mlm.models.config import Execution, ModelConfig
+from jax_mlm.models.custom import CustomStack
+from jax_mlm.models.layers import Builder, Layer
+from jax_mlm.models.locality import start_locally, starts_locally
+from jax_mlm.utils.errors import require
+
+# Dotted attribute paths to arrays, such as "encoder.layers.0.mlp.up.kernel".
+Params = dict[str, Any]
+
+
+def renamed(params: Params, **modules: str) -> Params:
+    """The parameters of the named top-level modules, each under its new name."""
+    parts = [(*name.partition("."), value) for name, value in params.items()]
+    return {modules[top] + dot + rest: value for top, dot, rest, value in parts if top in modules}
+
+
+def without(params: Params, *modules: str) -> Params:
+    """The parameters outside the named modules."""
+    prefixes = tuple(f"{module}." for module in modules)
+    return {name: value for name, value in params.items() if not name.startswith(prefixes)}
+
+
+class _Undrawn(nnx.Param):
+    """A weight that holds its standard deviation until `ModelDef.init` draws it."""
+
+
+class _LazyBuilder(Builder):
+    """Leaves the drawing to `ModelDef.init`. One draw for all weights compiles much faster than one for each."""
+
+    def normal(self, shape: tuple[int, ...], std: float) -> nnx.Param:
+        return _Undrawn(jnp.full(shape, std, jnp.float32))
+
+
+class ModelDef:
+    """The structure of a module without its values. It makes parameters, and binds them to a module inside `jit`.
+
+    Attributes:
+        shapes: the shape and type of each parameter.
+        hidden_matrices: the names of the matrices inside the layers, as opposed to embeddings and heads.
+    """
+
+    def __init__(self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution) -> None:
+        self.config = config
+        self._make = lambda key: make(_LazyBuilder(config, execution, nnx.Rngs(key)))
+        module = nnx.eval_shape(lambda: self._make(0))
+        self._graph, state = nnx.split(module)
+        self._tree, self.shapes = jax.tree.structure(state), Params()
+        for (path, variable), leaf in zip(nnx.to_flat_state(state), jax.tree.leaves(state), strict=True):
+            self.shapes[name := ".".join(map(str, path))] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+            require(
+                isinstance(variable, nnx.Param) and leaf.dtype == jnp.float32,
+                f"{name} is not a float32 nnx.Param, and a model can hold no other state. Compute constants in "
+                "__call__, and draw dropout from the keys that it is given",
+            )
+        paths = (path for path, part in nnx.iter_modules(module) if isinstance(part, Layer | CustomStack))
+        layers = tuple(".".join(map(str, path)) + "." for path in paths)
+        matrices = [name for name, shape in self.shapes.items() if name.endswith(".kernel") and shape.ndim == 2]
+        self.hidden_matrices = {name for name in matrices if name.startswith(layers)}
+
+    def init(self, key: jax.Array, given: Params | None = None) -> Params:
+        """Random parameters, except for those that are `given`."""
+        given, state = given or {}, nnx.state(self._make(jax.random.fold_in(key, 1)))
+        variables = dict(zip(self.shapes, nnx.to_flat_state(state).leaves, strict=True))
+        params = {name: variable[...] for name, variable in variables.items()} | given
+        drawn = [name for name, variable in variables.items() if isinstance(variable, _Undrawn) and name not in given]
+        bounds = np.cumsum([0, *(params[name].size for name in drawn)])
+        noise = jax.lax.optimization_barrier(jax.random.normal(key, (bounds[-1],), np.float32))
+        for name, (start, stop) in zip(drawn, pairwise(bounds), strict=True):
+            params[name] *= noise[start:stop].reshape(params[name].shape)
+        if drawn and starts_locally(self.config):
+            start_locally(model := self.bind(params))
+            params = dict(zip(self.shapes, jax.tree.leaves(nnx.state(model)), strict=True)) | given
+        return params
+
+    def bind(self, params: Params) -> Any:
+        """The module with these parameters."""
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, [params[name] for name in self.shapes]))
+
+
+def parameter_count(params: Params) -> int:
+    return sum(value.size for value in params.values())

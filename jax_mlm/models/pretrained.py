@@ -1,0 +1,64 @@
+"""A trained model in memory, whether it comes from a run or from Hugging Face's format."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from jax_mlm.models.config import Execution, ModelConfig
+from jax_mlm.models.encoder import Encoder, Heads
+from jax_mlm.models.encoder_decoder import EncoderDecoder
+from jax_mlm.models.model_def import ModelDef, Params
+
+if TYPE_CHECKING:
+    from jax_mlm.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How a text becomes a vector. If the model needs a step that is not implemented, `refusal` names that step."""
+
+    mode: Literal["first", "mean", "max"] = "mean"
+    normalize: bool = False
+    lowercase: bool = False
+    prompt: str = ""
+    refusal: str | None = None
+    query_prefix: str = ""
+    document_prefix: str = ""
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A trained model with all that is needed to run it, to train it further and to export it.
+
+    Attributes:
+        family: its Hugging Face model type, if that is known.
+        generator: the small model that was trained beside a replaced-token detector.
+        spare: weights that no head uses, but that a new classifier starts from.
+        texts: how many texts a classifier was trained to read at once, if that is known.
+        multi_label: whether each of a classifier's labels has a probability of its own.
+        target_length: the most tokens that a decoder was trained to write.
+        objective: the `objective` section of the run that trained it. It is empty for a model that is not a run.
+    """
+
+    name: str
+    config: ModelConfig
+    heads: Heads
+    params: Params
+    tokenizer: "Tokenizer"
+    max_length: int
+    pooling: Pooling | None = None
+    family: str | None = None
+    generator: "Pretrained | None" = None
+    spare: Params = field(default_factory=dict)
+    texts: int | None = None
+    multi_label: bool = False
+    target_length: int = 64
+    objective: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return bool(self.heads.tokens or self.config.decoder_layers or self.generator)
+
+
+def model_def_of(config: ModelConfig, heads: Heads, execution: Execution = Execution()) -> ModelDef:  # noqa: B008
+    make = EncoderDecoder if config.decoder_layers else lambda build: Encoder(build, heads)
+    return ModelDef(make, config, execution)

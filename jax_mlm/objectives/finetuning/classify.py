@@ -1,0 +1,149 @@
+"""Classification and regression: one label or one number for a text or a pair of texts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_mlm.metrics import as_number, check_known, class_metrics, correlations
+from jax_mlm.models.encoder import Encoder
+from jax_mlm.models.flops import stack_flops
+from jax_mlm.models.pooling import pooled
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.objectives.base import Arrays, ObjectiveConfig
+from jax_mlm.objectives.finetuning.task import Task, TaskSpec
+from jax_mlm.objectives.registry import register_objective
+from jax_mlm.text.batch import Batch, fold
+from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence, slot_order
+from jax_mlm.utils.errors import InputError, require
+
+SCORE = ("score",)  # The labels of a head whose one output is a number.
+MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class ClassifyConfig(ObjectiveConfig):
+    regression: bool | None = None
+
+
+def label_names(spec: TaskSpec) -> tuple[str, ...]:
+    """The classes, in the order of the head's outputs. A starting model keeps its classes if they cover the data's."""
+    labels = spec.stats.labels
+    require(len(labels) > 1, f"every training example has the label {labels[0]!r}, so there is nothing to learn")
+    require(len(labels) <= MAX_CLASSES, f"there are {len(labels):,} different labels; is data.label the right field?")
+    numbered, known = _numbers(labels) is not None, set(spec.head.labels)
+    # A subset of numbers does not count: ratings from 1 to 3 do not mean the same as 1 to 3 out of 5.
+    if set(labels) == known or (set(labels) < known and not numbered):
+        return spec.head.labels
+    return tuple(sorted(labels, key=float)) if numbered else labels
+
+
+def _numbers(labels: Sequence[str]) -> np.ndarray | None:
+    try:
+        return np.array(list(map(as_number, labels))) if all(label[-1].isdigit() for label in labels) else None
+    except InputError:
+        return None
+
+
+@register_objective("classify")
+class Classify(Task):
+    Config = ClassifyConfig
+    metric = "accuracy"
+
+    @classmethod
+    def example_format(cls, config: Any) -> ExampleFormat:
+        return ExampleFormat("classify")
+
+    @classmethod
+    def variant(cls, config: ClassifyConfig, stats: DatasetStats) -> type[Task]:
+        """Unless the config says, the task is regression if all labels are numbers and some have a fraction."""
+        numbers, odd = _numbers(stats.labels), [label for label in stats.labels if _numbers([label]) is None]
+        require(
+            config.regression is not None or not 0 < 2 * len(odd) <= len(stats.labels) > 2,
+            f"most labels are numbers, but not {odd[:3]}. Correct those, or set objective.regression=false for classes",
+        )
+        regression = numbers is not None and (numbers % 1).any() if config.regression is None else config.regression
+        return Regress if regression else cls
+
+    def setup(self) -> None:
+        self.head = replace(self.spec.head, labels=self._labels())
+        self.heads = replace(self.heads, classifier=self.head)
+        self._numbers = {name: number for number, name in enumerate(self.head.labels)}
+
+    def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
+        usual = self.spec.stats.most
+        require(
+            stats.fewest == stats.most == usual,
+            f"{path} has {stats.fewest} text(s) in an example, but other examples have {usual}",
+        )
+        super().check_source(path, stats, validation)
+
+    def _labels(self) -> tuple[str, ...]:
+        return label_names(self.spec)
+
+    def _targets(self, examples: Sequence[Example]) -> np.ndarray:
+        return np.array([self._numbers[example.labels[0]] for example in examples], np.int32)
+
+    def _loss(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The losses and the predictions, `[rows, slots]`."""
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets), logits.argmax(-1)
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
+        sequences = [make_sequence(self.vocabulary, self.length, *example.texts) for example in examples]
+        return sequences, {"target": self._targets(examples), "scored": np.ones(len(sequences), bool)}
+
+    def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+        dropout_keys = keys if training else None
+        vectors = pooled(model, inputs, str(self.head.pooling), fold(dropout_keys, 0))
+        losses, predictions = self._loss(model.classifier(vectors, fold(dropout_keys, 1)), inputs["target"])
+        total = jnp.where(inputs["scored"], losses, 0).sum()
+        return {"examples": total}, {} if training else {"predictions": predictions}
+
+    def flops_per_row(self) -> float:
+        return 3 * stack_flops(self.model, self.length, self.slots if self.head.pooling == "first" else None)
+
+    def prediction_metrics(
+        self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray
+    ) -> dict[str, float]:
+        guesses = predictions.ravel()[slot_order(batch)]
+        if self.head.labels == SCORE:
+            return correlations(self._targets(examples), guesses)
+        return class_metrics(self._targets(examples), guesses, len(self.head.labels))
+
+    @classmethod
+    def can_evaluate(cls, model: Pretrained) -> bool:
+        return bool(model.heads.classifier and model.heads.classifier.pooling)
+
+    @classmethod
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
+        inputs, truth = [example.texts for example in examples], [example.labels[0] for example in examples]
+        if len(model.labels) == 1:
+            return correlations(list(map(as_number, truth)), [found.score for found in model.predict(inputs)])
+        check_known(truth, model.labels, path)
+        numbers = {name: number for number, name in enumerate(model.labels)}
+        guesses = [numbers[found.label] for found in model.predict(inputs)]
+        return class_metrics([numbers[label] for label in truth], guesses, len(model.labels))
+
+    @classmethod
+    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
+        [found] = model.predict([texts])
+        return " | ".join(texts), f"{found.score:.2f}" if found.label is None else found.label
+
+
+class Regress(Classify):
+    """Regression with the squared error."""
+
+    metric = "spearman"
+
+    def _labels(self) -> tuple[str, ...]:
+        return SCORE
+
+    def _targets(self, examples: Sequence[Example]) -> np.ndarray:
+        return np.array([as_number(example.labels[0]) for example in examples], np.float32)
+
+    def _loss(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.square(logits[..., 0] - targets), logits[..., 0]

@@ -1,0 +1,104 @@
+"""Embedding models: each query must pick its own document from all documents in the global batch.
+
+This is the loss with in-batch negatives of Henderson et al., 2017 (arXiv:1705.00652).
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mlm.models.attention import HIDDEN
+from jax_mlm.models.encoder import Encoder
+from jax_mlm.models.pooling import pooled
+from jax_mlm.models.pretrained import Pooling, Pretrained
+from jax_mlm.models.products import matmul
+from jax_mlm.objectives.base import Arrays, ObjectiveConfig
+from jax_mlm.objectives.finetuning.task import Contrastive, global_table, own_share
+from jax_mlm.objectives.registry import register_objective
+from jax_mlm.text.examples import MANY_TEXTS, EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.utils.errors import require
+
+
+@dataclass(frozen=True)
+class EmbedConfig(ObjectiveConfig):
+    pooling: Literal["mean", "first", "max"] = "mean"
+    scale: float = 20.0
+    query_prefix: str = ""
+    document_prefix: str = ""
+
+    def __post_init__(self) -> None:
+        require(self.scale > 0, f"scale must be above 0, got {self.scale}")
+
+
+@register_objective("embed")
+class Embed(Contrastive):
+    """A repeated document is encoded once. If two examples have the same query, neither document is a negative."""
+
+    Config = EmbedConfig
+
+    @classmethod
+    def example_format(cls, config: EmbedConfig) -> ExampleFormat:
+        prefixes = (config.query_prefix, config.document_prefix)
+        return ExampleFormat("embed", MANY_TEXTS, None, ranked=True, matching=True, prefixes=prefixes * any(prefixes))
+
+    @classmethod
+    def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
+        """An embedding model that is trained further keeps its pooling and its prefixes."""
+        if (pooling := model.pooling) is None:
+            return {}
+        require(
+            not pooling.refusal or "pooling" in given,
+            f"init_from cannot embed as it is: {pooling.refusal}. Set objective.pooling to train it with another",
+        )
+        prefixes = {name: getattr(pooling, name) or pooling.prompt for name in ("query_prefix", "document_prefix")}
+        return {"pooling": pooling.mode} | prefixes
+
+    def setup(self) -> None:
+        self.batch_size, self.texts = self.spec.batch_size, self.spec.stats.most
+        sees_text = not (self.model.causal and self.config.pooling == "first")
+        require(sees_text, "objective.pooling=first cannot work, because a causal model's first token sees no text")
+        require(self.batch_size > 1 or self.texts > 2, "with train.batch_size=1 a query has no negatives")
+
+    def record(self) -> dict[str, Any]:
+        prefixes = {name: getattr(self.config, name) for name in ("query_prefix", "document_prefix")}
+        return super().record() | {"pooling": asdict(Pooling(self.config.pooling, normalize=True)) | prefixes}
+
+    @classmethod
+    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
+        return texts[0], documents[np.argmax(model.embed(documents) @ model.embed(texts[0]))]
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
+        """The global table holds `batch_size` queries, then the documents. Equal queries share a "query_id"."""
+        queries, query_ids, targets = [], dict[bytes, int](), []
+        documents: dict[bytes, tuple[int, EncodedSequence]] = {}
+        for example in examples:
+            query, *others = (make_sequence(self.vocabulary, self.length, text) for text in example.texts[: self.texts])
+            numbers = [
+                documents.setdefault(sequence.ids.tobytes(), (len(documents), sequence))[0] for sequence in others
+            ]
+            queries.append(query)
+            targets.append((numbers[0], query_ids.setdefault(query.ids.tobytes(), len(query_ids) + 1)))
+        target, query_id = np.array(targets + [(0, 1)] * len(documents), np.int32).T
+        place = np.append(np.arange(len(queries)), self.batch_size + np.arange(len(documents))).astype(np.int32)
+        values = {"place": place, "target": target, "query_id": query_id, "scored": place < self.batch_size}
+        return queries + [sequence for _, sequence in documents.values()], values
+
+    def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
+        vectors = pooled(model, inputs, self.config.pooling, keys)
+        return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)
+
+    def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        count = self.batch_size
+        table, target, query_id = (
+            global_table(x, inputs, count * self.texts) for x in (vectors, inputs["target"], inputs["query_id"])
+        )
+        queries, own_target, own_id = (own_share(x[:count]) for x in (table, target, query_id))
+        logits = self.config.scale * matmul("qd,nd->qn", queries, table[count:])
+        right = jnp.zeros(logits.shape, bool).at[:, target[:count]].max(own_id[:, None] == query_id[:count])
+        negatives = (query_id[count:] > 0) & ~right
+        allowed = negatives | (own_target[:, None] == jnp.arange(logits.shape[1]))
+        return self._choose(jnp.where(allowed, logits, HIDDEN), own_target, own_id > 0)

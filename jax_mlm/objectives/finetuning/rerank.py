@@ -1,0 +1,88 @@
+"""Rerankers: a model reads a query and a document together, and scores them (Nogueira and Cho, 2019)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_mlm.metrics import as_number
+from jax_mlm.models.attention import HIDDEN
+from jax_mlm.models.encoder import Encoder
+from jax_mlm.models.pooling import pooled
+from jax_mlm.objectives.base import Arrays
+from jax_mlm.objectives.finetuning.classify import SCORE, Regress
+from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, own_share
+from jax_mlm.objectives.registry import register_objective
+from jax_mlm.text.batch import fold
+from jax_mlm.text.examples import MANY_TEXTS, DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.utils.errors import require
+
+
+@register_objective("rerank")
+class Listwise(Contrastive):
+    """Each query must pick its positive document from among its own negatives."""
+
+    @classmethod
+    def example_format(cls, config: Any) -> ExampleFormat:
+        return ExampleFormat("rerank", MANY_TEXTS, None, ranked=True)
+
+    @classmethod
+    def variant(cls, config: Any, stats: DatasetStats) -> type[Task]:
+        if stats.labels:
+            require(stats.most == 2, "a labelled example for a reranker must be one query and one document")
+            return Pointwise
+        require(
+            stats.most > 2,
+            "a reranker needs wrong documents too: give labels (data.label), a field of negatives, or "
+            "data.negatives_from=EMBEDDING_MODEL",
+        )
+        return cls
+
+    @classmethod
+    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
+        if not documents:  # The examples have labels.
+            return Pointwise.sample(model, texts, documents)
+        return texts[0], documents[model.rerank(texts[0], documents)[0].index]
+
+    def setup(self) -> None:
+        self.batch_size, self.documents = self.spec.batch_size, self.spec.stats.most - 1
+        self.head = replace(self.spec.head, labels=SCORE)
+        self.heads = replace(self.heads, classifier=self.head)
+
+    def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
+        require(stats.most > 2 or not validation, f"{path} has no negatives to rank its documents against")
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
+        sequences, places = [], []
+        for number, ((query, *documents), _) in enumerate(examples):
+            for rank, document in enumerate(documents[: self.documents]):
+                sequences.append(make_sequence(self.vocabulary, self.length, query, document))
+                places.append(number * self.documents + rank)
+        place = np.array(places, np.int32)
+        # A list counts once, and only if it has a second document to choose.
+        return sequences, {"place": place, "scored": place % self.documents == 1}
+
+    def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
+        return model.classifier(pooled(model, inputs, str(self.head.pooling), fold(keys, 0)), fold(keys, 1))
+
+    def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        scores, present = (
+            own_share(global_table(x, inputs, self.batch_size * self.documents).reshape(self.batch_size, -1))
+            for x in (vectors, jnp.ones_like(vectors))
+        )
+        return self._choose(jnp.where(present > 0, scores, HIDDEN), jnp.zeros(len(scores), int), present[:, 1] > 0)
+
+
+class Pointwise(Regress):
+    """Binary cross-entropy on labelled pairs. The highest training label counts as 1, and a negative label as 0."""
+
+    kind = Listwise.kind
+
+    def _loss(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        top = max(map(as_number, self.spec.stats.labels))
+        require(top > 0, "no training label is above 0, so no document is relevant")
+        return optax.sigmoid_binary_cross_entropy(logits[..., 0], jnp.clip(targets / top, 0, 1)), logits[..., 0]

@@ -1,0 +1,87 @@
+"""Text to text, with an encoder-decoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mlm.losses import IGNORE_INDEX
+from jax_mlm.metrics import ratio
+from jax_mlm.models.encoder_decoder import EncoderDecoder
+from jax_mlm.models.flops import encoder_decoder_flops
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.objectives.base import Arrays, ObjectiveConfig
+from jax_mlm.objectives.finetuning.task import Task
+from jax_mlm.objectives.registry import register_objective
+from jax_mlm.text.examples import EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.utils.errors import require_at_least
+
+
+@dataclass(frozen=True)
+class Seq2SeqConfig(ObjectiveConfig):
+    target_length: int = 64
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 2, "target_length")
+
+
+@register_objective("seq2seq")
+class Seq2Seq(Task):
+    """Each row holds one example, because the decoder cannot tell packed sources apart."""
+
+    Config = Seq2SeqConfig
+    needs_decoder, needs_token, scored_term = True, "eos", "tokens"
+
+    @classmethod
+    def example_format(cls, config: Any) -> ExampleFormat:
+        return ExampleFormat("seq2seq", range(2, 3), labelled=False)
+
+    @classmethod
+    def run_keys(cls) -> set[str]:
+        return super().run_keys() - {"data.label"}
+
+    def setup(self) -> None:
+        self.vocabulary = replace(self.vocabulary, prefix=(), suffix=(self.vocabulary.eos or 0,))
+        self.slots, self.target_length = 1, self.config.target_length
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
+        sequences, target = [], np.full((len(examples), self.target_length), IGNORE_INDEX, np.int32)
+        for row, example in zip(target, examples, strict=True):
+            # A target that is cut off gets no end token, which would teach the model to stop in mid-sentence.
+            ids = np.append(example.texts[1], self.vocabulary.suffix)
+            row[: len(ids)] = ids[: len(row)]
+            sequence = make_sequence(self.vocabulary, self.length, example.texts[0])
+            sequences.append(sequence._replace(cut=sequence.cut or len(ids) > len(row)))
+        return sequences, {"target": target, "scored": target != IGNORE_INDEX}
+
+    def losses(self, model: EncoderDecoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+        target, scored, pad = inputs["target"][:, 0], inputs["scored"][:, 0], self.vocabulary.pad
+        previous = jnp.pad(jnp.where(scored, target, pad)[:, :-1], ((0, 0), (1, 0)), constant_values=pad)
+        labels = jnp.where(scored, target, IGNORE_INDEX)
+        scores = model.score(inputs | {"previous": previous}, labels, keys if training else None)
+        return {"tokens": scores.total}, {"accuracy": scores.right.sum()}
+
+    def flops_per_row(self) -> float:
+        return 3 * encoder_decoder_flops(self.model, self.length, self.target_length)
+
+    @classmethod
+    def to_pretrained(cls, config: Seq2SeqConfig, model: Pretrained) -> Pretrained:
+        return replace(model, target_length=config.target_length)
+
+    @classmethod
+    def can_evaluate(cls, model: Pretrained) -> bool:
+        return bool(model.config.decoder_layers)
+
+    @classmethod
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
+        sources, targets = zip(*(example.texts for example in examples), strict=True)
+        outputs = model.generate(sources, 1 + max(map(len, model.tokenizer.encode_batch_fast(targets))))
+        same = sum(output.split() == target.split() for output, target in zip(outputs, targets, strict=True))
+        return {"exact_match": ratio(same, len(examples))}
+
+    @classmethod
+    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
+        return texts[0], model.generate(texts[0])

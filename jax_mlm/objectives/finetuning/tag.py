@@ -1,0 +1,81 @@
+"""Tagging: a label for each word, predicted at the word's first token (Devlin et al., 2019)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_mlm.metrics import check_known, names_entities, tag_metrics
+from jax_mlm.models.encoder import Encoder
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.objectives.base import Arrays
+from jax_mlm.objectives.finetuning.classify import label_names
+from jax_mlm.objectives.finetuning.task import Task
+from jax_mlm.objectives.registry import register_objective
+from jax_mlm.text.batch import Batch, fold
+from jax_mlm.text.examples import EncodedSequence, Example, ExampleFormat, SequencePacker, token_positions, word_windows
+
+
+@register_objective("tag")
+class Tag(Task):
+    """A sentence longer than a row is split between words, so no word is lost."""
+
+    scored_term = "words"
+
+    @classmethod
+    def example_format(cls, config: Any) -> ExampleFormat:
+        return ExampleFormat("tag", words=True)
+
+    def setup(self) -> None:
+        self.tags = label_names(self.spec)
+        self.heads = replace(self.heads, classifier=replace(self.spec.head, labels=self.tags))
+        self.metric = "entity_f1" if names_entities(self.tags) else "accuracy"
+        self._numbers = {name: i for i, name in enumerate(self.tags)}
+
+    def _windows(self, examples: Sequence[Example]) -> list[tuple[EncodedSequence, np.ndarray]]:
+        return [window for example in examples for window in word_windows(self.vocabulary, self.length, example.texts)]
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
+        return [sequence for sequence, _ in self._windows(examples)], {}
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        sequences, starts = zip(*self._windows(examples), strict=True)
+        batch = SequencePacker(sequences).pack(self.length, self.slots, self.vocabulary.pad)
+        places = token_positions(batch, starts)
+        target, scored = np.zeros_like(batch["tokens"]), np.zeros(batch["tokens"].shape, bool)
+        target.flat[places] = [self._numbers[tag] for example in examples for tag in example.labels]
+        scored.flat[places] = True
+        return batch | {"target": target, "scored": scored}
+
+    def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+        dropout_keys = keys if training else None
+        hidden = model(inputs["tokens"], inputs["segments"], keys=fold(dropout_keys, 0))
+        logits = model.classifier(hidden, fold(dropout_keys, 1))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, inputs["target"])
+        total = jnp.where(inputs["scored"], losses, 0).sum()
+        return {"words": total}, {} if training else {"predictions": logits.argmax(-1)}
+
+    def prediction_metrics(
+        self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray
+    ) -> dict[str, float]:
+        guesses = predictions.ravel()[token_positions(batch, [starts for _, starts in self._windows(examples)])]
+        return tag_metrics([example.labels for example in examples], (self.tags[i] for i in guesses), self.tags)
+
+    @classmethod
+    def can_evaluate(cls, model: Pretrained) -> bool:
+        return bool(model.heads.classifier and not model.heads.classifier.pooling)
+
+    @classmethod
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
+        truth = [example.labels for example in examples]
+        check_known((tag for tags in truth for tag in tags), model.labels, path)
+        sentences = model.predict([example.texts for example in examples])
+        return tag_metrics(truth, (word.label for words in sentences for word in words), model.labels)
+
+    @classmethod
+    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
+        return " ".join(texts), " ".join(word.label for word in model.predict([texts])[0])

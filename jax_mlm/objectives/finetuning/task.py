@@ -1,0 +1,172 @@
+"""The base classes of the fine-tuning objectives, whose rows are packed examples."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mlm.metrics import as_number, check_known
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.encoder import Encoder
+from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.models.model_def import Params, renamed, without
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.objectives.base import Arrays, Objective
+from jax_mlm.text.batch import AXES, Batch, Vocabulary
+from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, SequencePacker
+
+TOKENS_PER_SLOT = 8  # A row holds at most `length / TOKENS_PER_SLOT` texts.
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """What a task needs besides its config.
+
+    Attributes:
+        stats: what the training examples hold.
+        batch_size: the examples in a step.
+        head: the model family's classifier, with the labels that the starting model already has, if any.
+    """
+
+    stats: DatasetStats
+    batch_size: int
+    head: ClassifierConfig
+
+
+class Task(Objective):
+    """A fine-tuning objective. A subclass needs `example_format`, `encode` and `losses`."""
+
+    token_head = False
+    scored_term: str = "examples"
+    metric = "loss"  # Higher is better for every other metric.
+
+    def __init__(self, config: Any, model: ModelConfig, vocabulary: Vocabulary, length: int, spec: TaskSpec) -> None:
+        self.spec, self.slots = spec, length // TOKENS_PER_SLOT
+        super().__init__(config, model, vocabulary, length)
+
+    @classmethod
+    def variant(cls, config: Any, stats: DatasetStats) -> type["Task"]:
+        """The class to train with, for a task whose loss depends on what its training examples hold."""
+        return cls
+
+    @classmethod
+    def run_keys(cls) -> set[str]:
+        return {"evaluation.metric", "data.label"}
+
+    @classmethod
+    def continues(cls, model: Pretrained) -> bool:
+        return False
+
+    @classmethod
+    def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
+        """Raises an `InputError` if the examples of a source do not suit this run."""
+        if (head := self.heads.classifier) and len(head.labels) > 1:
+            check_known(stats.labels, head.labels, path)
+        elif head:
+            list(map(as_number, stats.labels))
+
+    @abstractmethod
+    def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
+        """The sequences for the model, and arrays with an entry for each. The array "scored" holds the weights."""
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        """Packs the examples into as many rows as they need. Each array of `encode` becomes `[rows, slots, ...]`."""
+        sequences, values = self.encode(examples)
+        batch = SequencePacker(sequences).pack(self.length, self.slots, self.vocabulary.pad)
+        return batch | {
+            name: np.concatenate([x, np.zeros_like(x[:1])])[batch["sequence"]] for name, x in values.items()
+        }
+
+    def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
+        return batch, {self.scored_term: batch["scored"]}
+
+    def prediction_metrics(
+        self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray
+    ) -> dict[str, float]:
+        """Metrics from the statistic "predictions" `[rows, ...]`, which `losses` may return outside training."""
+        return {}
+
+    def starting_params(self, model: Pretrained) -> Params:
+        """As in transformers, a new classifier's hidden layer starts from the pooler or from the token head."""
+        params, head, earlier = super().starting_params(model), self.heads.classifier, model.heads.classifier
+        if head is None:
+            return params
+        if not head.norm:
+            params |= model.spare if head.activation else {}
+        elif model.config.table_width == model.config.width:
+            params |= renamed(model.params, token_head="classifier")
+            params.pop("classifier.bias", None)
+        same_labels = earlier and (earlier.labels == head.labels or len(earlier.labels) == len(head.labels) == 1)
+        same_outputs = earlier and same_labels and earlier.pooling == head.pooling
+        return params if same_outputs else without(params, "classifier.output")
+
+    def record(self) -> dict[str, Any]:
+        head = self.heads.classifier
+        texts = {"texts": min(self.spec.stats.most, 2)} if head and head.pooling else {}
+        return {"classifier": head and asdict(head), "pooling": None, "max_length": self.length} | texts
+
+    # These use a trained model, which is what `load` returns.
+
+    @classmethod
+    def can_evaluate(cls, model: Pretrained) -> bool:
+        """Whether `evaluate` can score this model. If not, a run is scored by its validation loss."""
+        return False
+
+    @classmethod
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
+        """The metrics of the model's predictions for examples that are still text."""
+        raise NotImplementedError
+
+    @classmethod
+    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str] | None:
+        """An example's input and the model's answer, for the report. A query chooses among `documents`."""
+        return None
+
+
+class Contrastive(Task):
+    """A loss that compares sequences across rows, microbatches and devices. The step calls its two halves."""
+
+    metric = "mrr"
+
+    @classmethod
+    def run_keys(cls) -> set[str]:
+        return super().run_keys() | {"data.negatives", "data.negatives_from"}
+
+    @abstractmethod
+    def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
+        """Vectors `[rows, slots, size]`, in which no row depends on another. `keys` turn dropout on."""
+
+    @abstractmethod
+    def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        """The result of `losses` for this device's share of the examples. It runs under `shard_map`."""
+
+    def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+        return self.contrast(self.represent(model, inputs, keys if training else None), inputs)
+
+    def _choose(self, logits: jax.Array, target: jax.Array, real: jax.Array) -> tuple[Arrays, Arrays]:
+        """The cross-entropy of picking `target [n]` from `logits [n, candidates]`, where `real [n]`."""
+        chosen = jnp.take_along_axis(logits, target[:, None], 1)
+        losses, rank = jax.nn.logsumexp(logits, 1) - chosen[:, 0], (logits >= chosen).sum(1)
+        statistics = {"accuracy": (real & (rank == 1)).sum(), "mrr": (real / jnp.maximum(rank, 1)).sum()}
+        return {"examples": jnp.where(real, losses, 0).sum()}, statistics
+
+
+def global_table(values: jax.Array, inputs: Arrays, size: int) -> jax.Array:
+    """Gathers `values [..., slots, ...]` from all devices into `[size, ...]`, at the indices `inputs["place"]`."""
+    places = jnp.where(inputs["sequence"] >= 0, inputs["place"], size)
+    table = jnp.zeros((size, *values.shape[places.ndim :]), values.dtype)
+    return jax.lax.psum(table.at[places].add(values, mode="drop"), AXES)
+
+
+def own_share(table: jax.Array) -> jax.Array:
+    """This device's part of `table [n, ...]`, padded with zeros if the devices do not divide n."""
+    devices = jax.lax.axis_size(AXES)
+    padded = jnp.pad(table, [(0, -len(table) % devices)] + [(0, 0)] * (table.ndim - 1))
+    return padded.reshape(devices, -1, *table.shape[1:])[jax.lax.axis_index(AXES)]

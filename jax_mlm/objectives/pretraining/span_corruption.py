@@ -1,0 +1,72 @@
+"""Span corruption (Raffel et al., 2020): the decoder writes the spans that were cut from the encoder's input."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from jax_mlm.losses import IGNORE_INDEX
+from jax_mlm.masking.spans import corrupt_spans, span_counts, span_lengths
+from jax_mlm.metrics import ratio
+from jax_mlm.models.encoder_decoder import EncoderDecoder
+from jax_mlm.models.flops import encoder_decoder_flops
+from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig, Totals
+from jax_mlm.objectives.registry import register_objective
+from jax_mlm.text.batch import Batch, RowLayout
+from jax_mlm.utils.errors import require, require_at_least
+
+
+@dataclass(frozen=True)
+class SpanCorruptionConfig(ObjectiveConfig):
+    rate: float = 0.15
+    mean_span: float = 3.0
+
+    def __post_init__(self) -> None:
+        require(0 < self.rate < 1, f"rate must be above 0 and below 1, got {self.rate}")
+        require_at_least(self, 1, "mean_span")
+
+
+@register_objective("span_corruption")
+class SpanCorruptionObjective(Objective):
+    Config = SpanCorruptionConfig
+    token_head, needs_decoder, needs_token = False, True, "eos"
+    text_loss = "span_loss"  # The loss without the sentinels and the end token, which are easy to predict.
+
+    def setup(self) -> None:
+        config, vocabulary = self.config, self.vocabulary
+        raw_length, self.target_length = span_lengths(self.length, rate=config.rate, mean_span=config.mean_span)
+        spans = span_counts(raw_length, config.rate, config.mean_span)[1]
+        require(
+            spans <= len(vocabulary.sentinels),
+            f"a row has {spans} spans, but the tokenizer has {len(vocabulary.sentinels)} sentinels "
+            "(<extra_id_0>, ...): lower data.length or objective.rate, or raise objective.mean_span",
+        )
+        self.layout = RowLayout(raw_length, vocabulary.pad, separator=vocabulary.eos)
+
+    def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
+        pad, eos, sentinels = self.vocabulary.pad, self.vocabulary.eos, self.vocabulary.sentinels
+        assert eos is not None
+        rate, mean_span = self.config.rate, self.config.mean_span
+        corrupt = partial(corrupt_spans, sentinel_ids=sentinels, eos_id=eos, pad_id=pad, rate=rate, mean_span=mean_span)
+        tokens, targets = jax.vmap(corrupt)(keys, batch["tokens"])
+        inputs = {
+            "tokens": tokens,
+            "segments": (tokens != pad).astype(jnp.int32),
+            "previous": jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=pad),
+            "labels": jnp.where(targets == pad, IGNORE_INDEX, targets),
+            "text_labels": jnp.where(jnp.isin(targets, jnp.array([pad, eos, *sentinels])), IGNORE_INDEX, targets),
+        }
+        return inputs, {"tokens": targets != pad}
+
+    def losses(self, model: EncoderDecoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+        total, losses, right = model.score(inputs, inputs["labels"], keys if training else None)
+        in_span = inputs["text_labels"] != IGNORE_INDEX
+        sums = {"accuracy": (right & in_span).sum(), "span_loss": (losses * in_span).sum(), "count": in_span.sum()}
+        return {"tokens": total}, sums
+
+    def flops_per_row(self) -> float:
+        return 3 * encoder_decoder_flops(self.model, self.length, self.target_length)
+
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        return {name: ratio(totals[f"sum/{name}"], totals["sum/count"]) for name in ("accuracy", "span_loss")}

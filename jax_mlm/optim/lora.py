@@ -1,0 +1,42 @@
+"""LoRA (Hu et al., 2021, arXiv:2106.09685): a frozen matrix W is trained as W + AB, where A and B have a low rank."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_mlm.models.layers import Builder, Layer, Linear
+from jax_mlm.models.model_def import Params
+from jax_mlm.utils.errors import require
+
+ADAPTERS = (".lora_a", ".lora_b")
+HEADS = ("classifier", "detector", "head", "token_head")  # These modules are trained in full.
+
+
+def with_adapters(make: Callable[[Builder], nnx.Module], rank: int, build: Builder) -> nnx.Module:
+    """The model that `make` builds, with A and B added to every attention and MLP matrix.
+
+    B starts at 0, so the model's outputs do not change. A has the variance 1 / rank. A step on B then changes W + AB
+    about as much as the same step on W would, so the learning rates of full fine-tuning suit every rank.
+    """
+    model = make(build)
+    layers = [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, Layer)]
+    require(layers, "train.lora_rank needs the built-in encoder. For a custom one, use train.freeze")
+    linears: list[Any] = [part for layer in layers for _, part in nnx.iter_modules(layer) if isinstance(part, Linear)]
+    for linear in linears:
+        inputs, outputs = linear.kernel.shape
+        require(rank <= max(inputs, outputs), f"train.lora_rank={rank} is more than the width of the model")
+        linear.lora_a = build.normal((inputs, rank), rank**-0.5)
+        linear.lora_b = nnx.Param(jnp.zeros((rank, outputs), jnp.float32))
+    return model
+
+
+def merge_adapters(params: Params) -> Params:
+    """NumPy parameters without adapters, in which each W is replaced by W + AB."""
+    merged = {name: value for name, value in params.items() if not name.endswith(ADAPTERS)}
+    for linear in (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a")):
+        merged[f"{linear}.kernel"] = (
+            params[f"{linear}.kernel"] + params[f"{linear}.lora_a"] @ params[f"{linear}.lora_b"]
+        )
+    return merged

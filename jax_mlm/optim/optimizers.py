@@ -1,0 +1,78 @@
+"""Optimizers and learning-rate schedules.
+
+AdamW is from Loshchilov and Hutter, 2019 (arXiv:1711.05101), Adafactor from Shazeer and Stern, 2018
+(arXiv:1804.04235), and the warmup-stable-decay schedule from Hu et al., 2024 (arXiv:2404.06395).
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jax_mlm.models.model_def import Params
+from jax_mlm.optim.muon import muon
+from jax_mlm.utils.errors import require, require_at_least, require_share
+
+BASE_WIDTH = 768
+
+
+class TrainState(NamedTuple):
+    params: Params
+    optimizer: Any  # It has state only for the parameters that are trained.
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    kind: Literal["adamw", "muon", "adafactor"] = "adamw"
+    learning_rate: float = 1e-3
+    base_rate: float | None = None
+    schedule: Literal["linear", "cosine", "wsd", "rsqrt"] = "wsd"
+    warmup_share: float = 0.05
+    warmup_steps: int | None = None
+    decay_share: float = 0.2
+    beta1: float = 0.9
+    beta2: float = 0.98
+    eps: float = 1e-6
+    weight_decay: float = 0.01
+    clip_norm: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "learning_rate", "base_rate", "warmup_steps", "weight_decay")
+        require_share(self, "warmup_share", "decay_share")
+        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "beta1 and beta2 must be at least 0 and below 1")
+        require(self.eps > 0, "eps must be above 0")
+        require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be above 0, or null for none")
+
+    def at(self, width: int) -> "OptimizerConfig":
+        """A copy in which `base_rate` has become a learning rate. Adam's best rate is about 1 / width."""
+        rate = self.learning_rate if self.base_rate is None else self.base_rate * BASE_WIDTH / width
+        return replace(self, learning_rate=rate, base_rate=None)
+
+
+def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> jax.Array:
+    """The rate for `step` (from 0) of `steps`. It is above 0 at the first step and at the last."""
+    warmup = round(config.warmup_share * steps) if config.warmup_steps is None else config.warmup_steps
+    if config.schedule == "rsqrt":  # Its warm-up is flat, as in Raffel et al., 2020.
+        return config.learning_rate * jnp.sqrt(max(warmup, 1) / jnp.maximum(step + 1, max(warmup, 1)))
+    decay = round(config.decay_share * steps) if config.schedule == "wsd" else steps - warmup
+    left = jnp.clip((steps - step) / max(decay, 1), 0, 1)
+    if config.schedule == "cosine":
+        left = (1 - jnp.cos(jnp.pi * left)) / 2
+    return config.learning_rate * jnp.minimum((step + 1) / max(warmup, 1), left)
+
+
+def make_optimizer(config: OptimizerConfig, hidden: Collection[str], dtype: Any) -> optax.GradientTransformation:
+    """An optimizer without its learning rate, which the step applies. Muon updates the `hidden` matrices in `dtype`."""
+
+    def matrices(params: Params) -> dict[str, bool]:
+        return {name: value.ndim > 1 for name, value in params.items()}
+
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+    scale = [muon(hidden, adam, dtype) if config.kind == "muon" else adam]
+    if config.kind == "adafactor":
+        scale = [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
+    clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]
+    return optax.chain(*clip, *scale, optax.add_decayed_weights(config.weight_decay, matrices))

@@ -1,0 +1,1 @@
+"""Devices, hosts, sharding and attention kernels."""

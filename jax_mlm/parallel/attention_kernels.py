@@ -1,0 +1,212 @@
+"""Fused attention kernels behind the models' one attention function, and the choice among them.
+
+No kernel has run on its hardware yet. Splash and the Pallas kernel are tested in interpret mode and compiled for their
+devices, and the cuDNN call is tested with XLA standing in. So each is checked and timed on the device before use.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jax_mlm.models.attention import Attend, AttentionMask, forward_attention, xla_attention
+from jax_mlm.models.config import Execution, ModelConfig
+from jax_mlm.models.positions import rotate, rotate_by_product
+from jax_mlm.parallel.devices import SCAN_FROM_LAYERS, ComputeConfig, before_ampere, compute_dtype
+from jax_mlm.parallel.kernel_trials import kernel_fault, kernel_seconds
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.progress import Silent
+
+# A kernel displaces one that is listed before it only if it needs at most this share of the time. Without a margin,
+# noise would decide between equals, and two runs of one config would round differently.
+MARGIN = 0.9
+CUDNN_LIMIT = 4096  # The most queries in one call. cuDNN keeps no scores, but its mask grows with their number.
+INFERENCE_LENGTH = 512  # Inference runs at many lengths. Its kernels are tried at this one.
+
+
+def splash_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, interpret: bool = False
+) -> jax.Array:
+    """JAX's TPU kernel. It skips the blocks outside a window, and needs a length that is a multiple of 128."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, length, heads, _ = q.shape
+    reach = mask.reach
+    visible: Any = splash.CausalMask((length, length)) if mask.causal else splash.FullMask((length, length))
+    if reach is not None:
+        visible = splash.LocalMask((length, length), (reach, 0 if mask.causal else reach), 0)
+    size = next(size for size in ((512, 256, 128) if reach is None else (256, 128)) if length % size == 0)
+    names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([visible] * heads),
+        block_sizes=splash.BlockSizes(**dict.fromkeys(names, size)),  # type: ignore[arg-type]
+        interpret=interpret,
+    )
+    segments = splash.SegmentIds(mask.query_segments, mask.key_segments)
+    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q, k, v)), segments).swapaxes(1, 2)
+
+
+def cudnn_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, implementation: Any = "cudnn"
+) -> jax.Array:
+    """NVIDIA's GPU kernel. It takes packing and windows only as a dense mask, so it is called block by block."""
+
+    def dense(q: jax.Array, k: jax.Array, v: jax.Array, block: AttentionMask) -> jax.Array:
+        visible = block.visible()[:, None]
+        return jax.nn.dot_product_attention(q, k, v, mask=visible, scale=1.0, implementation=implementation)
+
+    return xla_attention(q, k, v, mask, dense, CUDNN_LIMIT)
+
+
+def pallas_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, interpret: bool = False
+) -> jax.Array:
+    """Our GPU kernel. It skips the blocks that windows and packed documents hide."""
+    from jax_mlm.parallel.flash_attention import flash_attention  # Pallas takes half a second to import.
+
+    return flash_attention(q, k, v, mask, interpret)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An attention back end and its limits.
+
+    Attributes:
+        multiple: what the length of its rows must be a multiple of. None if it takes any queries and keys.
+        float32: whether it also runs in float32.
+    """
+
+    name: str
+    attend: Attend
+    multiple: int | None = None
+    float32: bool = True
+
+    def fits(self, queries: int, keys: int, mask: AttentionMask) -> bool:
+        return not self.multiple or (mask.query_index is None and queries == keys and keys % self.multiple == 0)
+
+
+XLA = Kernel("XLA", xla_attention)
+# Each platform's fused kernels, in the order of preference.
+KERNELS = {
+    "tpu": [Kernel("Splash", splash_attention, 128, float32=False)],
+    "gpu": [Kernel("Pallas", pallas_attention), Kernel("cuDNN", cudnn_attention, 2, float32=False)],
+}
+
+
+@dataclass(frozen=True, eq=False)
+class ChosenKernels:
+    """The attention function that sends each kind of layer to its kernel, and shapes that do not fit it to XLA."""
+
+    by_reach: dict[int | None, Kernel]
+
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
+        kernel = self.by_reach.get(mask.reach, XLA)
+        return (kernel if kernel.fits(q.shape[1], k.shape[1], mask) else XLA).attend(q, k, v, mask)
+
+    def names(self) -> dict[str, str]:
+        return {layer_kind(reach): kernel.name for reach, kernel in self.by_reach.items()}
+
+
+def layer_kind(reach: int | None) -> str:
+    return "Global attention" if reach is None else f"Attention in a window of {2 * reach}"
+
+
+def choose_execution(
+    config: ComputeConfig,
+    model: ModelConfig,
+    length: int,
+    device: Any,
+    note: Callable[[str], None],
+    check: bool = True,
+    *,
+    training: bool = True,
+    earlier: Mapping[str, str] | None = None,
+) -> Execution:
+    """Picks the fastest correct kernel for each kind of layer, and reports why.
+
+    Args:
+        check: False is for planning without the device. It takes the first kernel that applies, without a trial.
+        training: whether gradients and dropout matter. In training, all hosts make one choice together.
+        earlier: the `ChosenKernels.names` of a run that resumes on the same devices. They stay if they pass the check.
+    """
+    dtype, chosen = compute_dtype(config.dtype, device), {}
+    candidates, obstacles = _candidates(config, model, length, device, dtype, training)
+    for reach in dict.fromkeys(map(model.reach, range(0 if model.encoder else model.layers))):
+        before = (earlier or {}).get(layer_kind(reach))
+        rivals = [kernel for kernel in candidates if kernel.name == before] or candidates
+        chosen[reach], findings = rivals[0], ["as when this run began"] * (rivals != candidates)
+        if check and rivals != [XLA]:
+            chosen[reach], findings = _fastest(rivals, model, length, reach, dtype, training)
+        reasons = "; ".join(findings + obstacles)
+        note(f"{layer_kind(reach)}: {chosen[reach].name}{reasons and f' ({reasons})'}.")
+    # On a CPU a loop's copies cost more than the compilation that it saves.
+    deep = model.layers >= SCAN_FROM_LAYERS and device.platform != "cpu"
+    rotation = rotate_by_product if device.platform == "tpu" else rotate
+    return Execution(dtype, ChosenKernels(chosen), config.remat, deep if config.scan is None else config.scan, rotation)
+
+
+def inference_execution(model: ModelConfig, dtype: str, note: Callable[[str], None], fused: bool = True) -> Execution:
+    """`choose_execution` for a model that only runs forwards, on this host's devices.
+
+    Without `fused`, or with JAX_MLM_ATTENTION=xla in the environment, no kernel is tried.
+    """
+    device = jax.local_devices()[0]
+    if device.platform not in KERNELS:
+        return Execution(compute_dtype(dtype, device), forward_attention)
+    fused = fused and os.environ.get("JAX_MLM_ATTENTION") != "xla"
+    config = ComputeConfig(dtype, "auto" if fused else "xla")  # type: ignore[arg-type]
+    return choose_execution(config, model, INFERENCE_LENGTH, device, note if fused else Silent().note, training=False)
+
+
+def obstacle(kernel: Kernel, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool) -> str | None:
+    """Why a fused kernel cannot serve this model on this device, if it cannot."""
+    obstacles = {
+        "needs a GPU from Ampere on": before_ampere(device),
+        "has no attention dropout": training and model.attention_dropout > 0,
+        "has no learned bias": model.positions == "relative",
+        "needs bfloat16": dtype != jnp.bfloat16 and not kernel.float32,
+        f"needs a length that is a multiple of {kernel.multiple}": length % (kernel.multiple or 1),
+    }
+    return next((f"{kernel.name} {reason}" for reason, holds in obstacles.items() if holds), None)
+
+
+def _candidates(
+    config: ComputeConfig, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool
+) -> tuple[list[Kernel], list[str]]:
+    """The kernels to choose among, in the order of preference, and why the platform's others are not among them."""
+    fused, platform = KERNELS.get(device.platform, []), device.platform.upper()
+    obstacles = {kernel: obstacle(kernel, model, length, device, dtype, training) for kernel in fused}
+    usable = [kernel for kernel in fused if obstacles[kernel] is None] + [XLA]
+    reasons = list(filter(None, obstacles.values())) if fused else [f"there is no fused kernel for a {platform}"]
+    if config.attention == "auto":
+        return usable, reasons
+    named, setting = [k for k in usable if k.name.lower() == config.attention], f"compute.attention={config.attention}"
+    require(named, f"{setting} cannot run here: {'; '.join(reasons) or f'it is not a kernel for a {platform}'}")
+    return named, [setting]
+
+
+def _fastest(
+    candidates: list[Kernel], model: ModelConfig, length: int, reach: int | None, dtype: Any, training: bool
+) -> tuple[Kernel, list[str]]:
+    """The kernel to use, and what each trial found. XLA is the reference, and serves if no other kernel is right."""
+
+    def worst_of_hosts(value: float) -> float:
+        return float(multihost_utils.process_allgather(np.float32(value)).max()) if training else value
+
+    best, best_seconds, findings = XLA, np.inf, []
+    for kernel in candidates:
+        trial = (kernel.attend, model, length, reach, dtype)
+        fault = None if kernel is XLA else kernel_fault(*trial, gradients=training)
+        if worst_of_hosts(fault is not None):
+            findings.append(f"{kernel.name} failed its check: {fault or 'on another host'}")
+            continue
+        seconds = worst_of_hosts(kernel_seconds(*trial, gradients=training))
+        findings.append(f"{kernel.name} {f'took {1e3 * seconds:.2f} ms' if seconds < np.inf else 'could not run'}")
+        if seconds < MARGIN * best_seconds:
+            best, best_seconds = kernel, seconds
+    return best, findings

@@ -1,0 +1,117 @@
+"""Joining the other hosts of a job. A cluster is looked up only if this machine shows signs of one."""
+
+import glob
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.hosts import Hosts
+
+_barrier_numbers = itertools.count()
+
+
+class Cluster(Hosts):
+    """Barriers on JAX's key-value store. They have no time limit, since one host may wait hours for another's
+    share of a corpus; a host that dies is noticed by JAX's heartbeat."""
+
+    def __init__(self) -> None:
+        from jax._src.distributed import global_state  # JAX has no public handle on the store.
+
+        self.index, self.count = jax.process_index(), jax.process_count()
+        self._store: Any = global_state.client
+        self._errors = f"jax_mlm/errors/{next(_barrier_numbers)}"
+
+    def barrier(self, name: str, value: str = "") -> list[str]:
+        folder, pause = f"jax_mlm/{name}/{next(_barrier_numbers)}", 0.005
+        self._store.key_value_set(f"{folder}/{self.index:06d}", value)
+        while len(values := self._store.key_value_dir_get(folder)) < self.count:
+            for _, message in self._store.key_value_dir_get(self._errors):
+                raise InputError(message)
+            time.sleep(pause := min(2 * pause, 1.0))
+        return [value for _, value in sorted(values)]
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._store.key_value_set(f"{self._errors}/{self.index}", f"on host {self.index}: {error}")
+            raise
+
+
+@dataclass(frozen=True)
+class DistributedConfig:
+    coordinator: str | None = None
+    processes: int | None = None
+    process: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [value is not None for value in (self.coordinator, self.processes, self.process)]
+        require(all(given) or not any(given), "give coordinator (HOST:PORT), processes and process together")
+        require(
+            not any(given) or 0 <= (self.process or 0) < (self.processes or 0),
+            "process must be from 0 to processes - 1",
+        )
+
+
+def cluster_in_sight() -> bool:
+    """Whether a launcher has started several tasks, or this machine has TPU chips."""
+    # SLURM_NTASKS alone is also set in a batch script that started only this one process.
+    if any(int(os.environ.get(name) or 1) > 1 for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")):
+        return True
+    platforms = os.environ.get("JAX_PLATFORMS")
+    if (platforms and "tpu" not in platforms) or os.environ.get("TPU_WORKER_HOSTNAMES") == "localhost":
+        return False
+    return tpu_chips() > 0
+
+
+def tpu_chips() -> int:
+    from jax._src import hardware_utils  # It reads the PCI bus; JAX has no public way short of starting.
+
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0]
+
+
+def nvidia_gpus() -> int:
+    return len(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def join(config: DistributedConfig) -> Hosts:
+    """Connects to the other hosts, if there are any. It must be called before anything uses a device."""
+    if not jax.distributed.is_initialized() and (config.coordinator or cluster_in_sight()):
+        # That service would take SIGTERM away from the loop, which agrees on a last step itself.
+        jax.config.update("jax_enable_preemption_service", False)
+        if config.coordinator:
+            loopback = config.coordinator.startswith(("127.", "localhost:"))
+            jax.distributed.initialize(
+                config.coordinator,
+                config.processes,
+                config.process,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=config.coordinator if loopback else None,
+            )
+        else:
+            _join_detected()
+    return Hosts() if jax.process_count() == 1 else Cluster()
+
+
+def _join_detected() -> None:
+    """JAX gives each Slurm or MPI task one GPU; a task that is alone on its node should have them all."""
+    alone = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1" or (
+        os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
+    )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = len(visible.split(",")) if visible else nvidia_gpus()
+    own = list(range(gpus)) if gpus and (alone or gpus == 1) else None
+    try:
+        jax.distributed.initialize(local_device_ids=own)
+    except (ValueError, RuntimeError):
+        # A notebook's single TPU host has no cluster to describe, or has used its devices already.
+        if "SLURM_STEP_NUM_TASKS" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ or jax.process_count() > 1:
+            raise

@@ -1,0 +1,224 @@
+"""FlashAttention-2 (Dao, 2023, arXiv:2307.08691) for NVIDIA GPUs, written in Pallas and compiled by Triton.
+
+A block of queries visits only the blocks of keys that its documents and its window touch, forwards and backwards, and
+no scores are stored. The maintained kernels do not do that for packed rows: JAX's public cuDNN call and tokamax take
+packing only as a dense mask, and cuDNN's window has one side.
+
+This kernel has not run on a GPU. The tests run it in Pallas's interpreter and lower it for CUDA.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jax_mlm.models.attention import HIDDEN, AttentionMask
+
+BLOCK = 64  # Queries or keys at a time. Small blocks follow a window of 128 and short documents closely.
+SMALLEST_HEAD = 16  # Triton multiplies no narrower matrices.
+# The running maximum starts above HIDDEN, so that a block in which a query sees nothing adds nothing to it.
+FIRST_MAXIMUM = -1e20
+Ref = Any  # A kernel's view of an array in device memory.
+
+
+class BlockMask(NamedTuple):
+    """A query sees the keys of its own segment whose index lies from `first` to `last`.
+
+    `key_segments` is `[rows, keys]`, and the others are `[rows, queries]`. A kernel gets one row of each.
+    """
+
+    query_segments: Any
+    first: Any
+    last: Any
+    key_segments: Any
+
+
+def flash_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, interpret: bool = False
+) -> jax.Array:
+    """Attention without a bias or dropout, at any length. A query that sees no key gives zeros.
+
+    Args:
+        q: `[rows, queries, heads, size]`, already scaled.
+        k, v: `[rows, keys, heads, size]`.
+        interpret: runs the kernels as ordinary JAX code, on any device.
+    """
+    size = q.shape[-1]
+    spare = max(pl.next_power_of_2(size), SMALLEST_HEAD) - size
+    padded = [jnp.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK), (0, 0), (0, spare))) for x in (q, k, v)]
+    return _attend(interpret, *padded, block_mask(mask))[:, : q.shape[1], :, :size]
+
+
+def block_mask(mask: AttentionMask) -> BlockMask:
+    """The mask as ranges, padded to whole blocks. The added queries see nothing, and nothing sees the added keys."""
+    keys = mask.key_segments.shape[1]
+    places = jnp.broadcast_to(mask.positions(), mask.query_segments.shape)
+    reach = keys + places.shape[1] if mask.reach is None else mask.reach
+    last = jnp.minimum(places if mask.causal else places + reach, keys - 1)
+
+    def padded(x: jax.Array, **how: Any) -> jax.Array:
+        return jnp.pad(x.astype(jnp.int32), ((0, 0), (0, -x.shape[1] % BLOCK)), **how)
+
+    return BlockMask(
+        padded(mask.query_segments, mode="edge"),
+        padded(places - reach, constant_values=keys),
+        padded(last, constant_values=-1),
+        padded(mask.key_segments, mode="edge"),
+    )
+
+
+def touching_blocks(mask: BlockMask) -> jax.Array:
+    """`[rows, query blocks, key blocks]`: false where no query of the one block can see a key of the other."""
+
+    def by_block(x: jax.Array) -> jax.Array:
+        return x.reshape(len(x), -1, BLOCK)
+
+    # Documents are numbered upwards and padding (segment 0) follows them. Sorting it last keeps the ranges narrow.
+    query_segments, key_segments = (
+        by_block(jnp.where(x == 0, jnp.iinfo(jnp.int32).max, x)) for x in (mask.query_segments, mask.key_segments)
+    )
+    key_starts = jnp.arange(key_segments.shape[1]) * BLOCK
+    return (
+        (query_segments.min(-1)[:, :, None] <= key_segments.max(-1)[:, None])
+        & (query_segments.max(-1)[:, :, None] >= key_segments.min(-1)[:, None])
+        & (by_block(mask.first).min(-1)[:, :, None] < key_starts + BLOCK)
+        & (by_block(mask.last).max(-1)[:, :, None] >= key_starts)
+    )
+
+
+def spans(touching: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For `[rows, blocks, others]`, the first of the others to visit and the one after the last, `[rows, blocks]`."""
+    others = jnp.arange(touching.shape[-1], dtype=jnp.int32)
+    return jnp.where(touching, others, len(others)).min(-1), jnp.where(touching, others + 1, 0).max(-1)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(interpret: bool, q: jax.Array, k: jax.Array, v: jax.Array, mask: BlockMask) -> jax.Array:
+    return _forward(interpret, q, k, v, mask)[0]
+
+
+def _forward(interpret: bool, q: jax.Array, k: jax.Array, v: jax.Array, mask: BlockMask) -> tuple[jax.Array, tuple]:
+    rows, queries, heads, _ = q.shape
+    per_query = jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)
+    out, normalisers = _launch(_forward_kernel, touching_blocks(mask), (mask, q, k, v), (q, per_query), interpret)
+    return out, (q, k, v, mask, out, normalisers)
+
+
+def _backward(interpret: bool, saved: tuple, d_out: jax.Array) -> tuple:
+    """Two kernels, so that each gradient has one writer: no atomic additions, and the same bits in every run."""
+    q, k, v, mask, out, normalisers = saved
+    baselines = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
+    inputs, touching = (mask, q, k, v, d_out, normalisers, baselines), touching_blocks(mask)
+    [d_q] = _launch(_query_gradient_kernel, touching, inputs, (q,), interpret)
+    d_k, d_v = _launch(_key_gradient_kernel, touching.swapaxes(1, 2), inputs, (k, v), interpret)
+    return d_q, d_k, d_v, None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _launch(kernel: Callable[..., None], touching: jax.Array, inputs: tuple, like: tuple, interpret: bool) -> tuple:
+    """Runs `kernel` once for each block, head and row. It may read its whole row and head, and writes one block.
+
+    Args:
+        touching: `[rows, blocks, others]`, which says what each of the kernel's blocks must visit.
+        inputs: arrays that are `[rows, length, heads, size]`, `[rows, heads, length]` or `[rows, length]`.
+        like: arrays with the shapes and types of the results.
+    """
+    from jax.experimental.pallas import triton
+
+    def view(x: Any, one_block: bool) -> pl.BlockSpec:
+        length = BLOCK if one_block else x.shape[1 if x.ndim == 4 else -1]
+        if x.ndim == 4:
+            return pl.BlockSpec((None, length, None, x.shape[3]), lambda i, head, row: (row, i * one_block, head, 0))
+        if x.ndim == 3:
+            return pl.BlockSpec((None, None, length), lambda i, head, row: (row, head, i * one_block))
+        return pl.BlockSpec((None, length), lambda i, head, row: (row, i * one_block))
+
+    rows, _, heads, _ = like[0].shape
+    inputs = (spans(touching), *inputs)
+    return pl.pallas_call(
+        kernel,
+        out_shape=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like),
+        grid=(touching.shape[1], heads, rows),
+        in_specs=jax.tree.map(partial(view, one_block=False), inputs),
+        out_specs=tuple(view(x, one_block=True) for x in like),
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+        interpret=interpret,
+        name=f"flash{kernel.__name__.removesuffix('_kernel')}",
+    )(*inputs)
+
+
+def _block(ref: Ref, number: jax.Array) -> jax.Array:
+    """Loads one block of a `[length]` or `[length, size]` array."""
+    return ref[pl.ds(pl.multiple_of(number * BLOCK, BLOCK), BLOCK)]
+
+
+def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    precision = "highest" if b.dtype == jnp.float32 else None
+    return jnp.dot(a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _masked(scores: jax.Array, mask: BlockMask, queries: jax.Array, keys: jax.Array, query_axis: int = 0) -> jax.Array:
+    """Hides some of the `[BLOCK, BLOCK]` scores between the blocks numbered `queries` and `keys`."""
+    segments, first, last = (jnp.expand_dims(_block(ref, queries), 1 - query_axis) for ref in mask[:3])
+    key_segments = jnp.expand_dims(_block(mask.key_segments, keys), query_axis)
+    index = jnp.expand_dims(keys * BLOCK + jnp.arange(BLOCK), query_axis)
+    return jnp.where((segments == key_segments) & (first <= index) & (index <= last), scores, HIDDEN)
+
+
+def _forward_kernel(span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, out: Ref, normalisers: Ref) -> None:
+    """The online softmax: whenever a query's highest score rises, what it has summed so far is scaled down."""
+    own = pl.program_id(0)
+    queries = _block(q, own)
+
+    def visit(other: jax.Array, sums: tuple) -> tuple:
+        values, total, highest = sums
+        scores = _masked(_dot(queries, _block(k, other).T), mask, own, other)
+        higher = jnp.maximum(highest, scores.max(1))
+        weights, shrink = jnp.exp(scores - higher[:, None]), jnp.exp(highest - higher)
+        return values * shrink[:, None] + _dot(weights, _block(v, other)), total * shrink + weights.sum(1), higher
+
+    zeros = jnp.zeros(BLOCK, jnp.float32)
+    start = jnp.zeros(queries.shape, jnp.float32), zeros, zeros + FIRST_MAXIMUM
+    values, total, highest = jax.lax.fori_loop(span[0][own], span[1][own], visit, start)
+    total = jnp.where(total == 0, 1.0, total)
+    out[...] = (values / total[:, None]).astype(out.dtype)
+    normalisers[...] = highest + jnp.log(total)
+
+
+def _query_gradient_kernel(
+    span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, d_out: Ref, normalisers: Ref, baselines: Ref, d_q: Ref
+) -> None:
+    own = pl.program_id(0)
+    queries, d_values, normaliser, baseline = (_block(ref, own) for ref in (q, d_out, normalisers, baselines))
+
+    def visit(other: jax.Array, d_queries: jax.Array) -> jax.Array:
+        keys = _block(k, other)
+        weights = jnp.exp(_masked(_dot(queries, keys.T), mask, own, other) - normaliser[:, None])
+        d_scores = weights * (_dot(d_values, _block(v, other).T) - baseline[:, None])
+        return d_queries + _dot(d_scores, keys)
+
+    start = jnp.zeros(queries.shape, jnp.float32)
+    d_q[...] = jax.lax.fori_loop(span[0][own], span[1][own], visit, start).astype(d_q.dtype)
+
+
+def _key_gradient_kernel(
+    span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, d_out: Ref, normalisers: Ref, baselines: Ref, d_k: Ref, d_v: Ref
+) -> None:
+    """Its scores are `[keys, queries]`, so that no product's result has to be transposed."""
+    own = pl.program_id(0)
+    keys, values = _block(k, own), _block(v, own)
+
+    def visit(other: jax.Array, sums: tuple) -> tuple:
+        queries, d_values, normaliser, baseline = (_block(ref, other) for ref in (q, d_out, normalisers, baselines))
+        weights = jnp.exp(_masked(_dot(keys, queries.T), mask, other, own, query_axis=1) - normaliser[None])
+        d_scores = weights * (_dot(values, d_values.T) - baseline[None])
+        return sums[0] + _dot(d_scores, queries), sums[1] + _dot(weights, d_values)
+
+    start = jnp.zeros(keys.shape, jnp.float32)
+    sums = jax.lax.fori_loop(span[0][own], span[1][own], visit, (start, start))
+    d_k[...], d_v[...] = (x.astype(d_k.dtype) for x in sums)

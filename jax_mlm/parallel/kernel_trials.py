@@ -1,0 +1,83 @@
+"""Trying an attention kernel on the device at hand: whether it is right, and how long it takes."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mlm.models.attention import Attend, AttentionMask, xla_attention
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.utils.errors import one_line
+
+TOLERANCES = {"bfloat16": 0.03, "float32": 1e-4}  # Relative. Rounding to bfloat16 itself costs about 0.005.
+TIMED_TOKENS = 16_384  # About one microbatch of a base model.
+DOCUMENT_TOKENS = 512  # The mean length of the documents in the timed rows.
+REPEATS, CALLS = 3, 4
+
+
+def kernel_fault(
+    kernel: Attend,
+    model: ModelConfig,
+    length: int,
+    reach: int | None,
+    dtype: Any,
+    reference: Attend = xla_attention,
+    *,
+    gradients: bool = True,
+) -> str | None:
+    """Runs `kernel` beside a float32 `reference` on packed, padded rows, and says what is wrong, if anything."""
+    segments = np.ones((2, length), np.int32)
+    segments[1, length // 3 :], segments[1, -5:] = 2, 0
+    inputs = _random_inputs(model, segments, dtype)
+    try:
+        found = jax.device_get(_compiled(kernel, model, reach, gradients)(segments, *inputs))
+    except Exception as error:  # A kernel's compiler can raise anything. The caller then falls back to XLA.
+        return one_line(error)
+    wide = [x.astype(jnp.float32) for x in inputs]
+    expected = jax.device_get(_compiled(reference, model, reach, gradients)(segments, *wide))
+    names = ("output", "gradient for the queries", "gradient for the keys", "gradient for the values")
+    for name, ours, theirs in zip(names, found, expected, strict=False):
+        distance = np.linalg.norm(ours.astype(np.float32) - theirs) / np.linalg.norm(theirs)
+        if not distance <= TOLERANCES[jnp.dtype(dtype).name]:  # Written this way round, NaN fails too.
+            return f"its {name} is {distance:.2%} off the reference"
+    return None
+
+
+def kernel_seconds(
+    kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any, *, gradients: bool = True
+) -> float:
+    """The time of one call on a microbatch of packed rows. It is infinite if the call fails."""
+    starts = np.random.default_rng(0).random((max(TIMED_TOKENS // length, 1), length)) < 1 / DOCUMENT_TOKENS
+    segments = jnp.asarray(1 + starts.cumsum(1), jnp.int32)
+    inputs, run = _random_inputs(model, segments, dtype), _compiled(kernel, model, reach, gradients)
+    times = []
+    try:
+        for _ in range(1 + REPEATS):  # The first round compiles.
+            start = time.perf_counter()
+            jax.block_until_ready([run(segments, *inputs) for _ in range(CALLS)])
+            times.append((time.perf_counter() - start) / CALLS)
+    except Exception:  # Most often it needs too much memory, but a compiler can also fail on the larger shape alone.
+        return np.inf
+    return min(times[1:])
+
+
+def _random_inputs(model: ModelConfig, segments: Any, dtype: Any) -> list[jax.Array]:
+    """Scaled queries, keys, values and a gradient for the output, each `[rows, length, heads, size]`."""
+    shape = (4, 2, segments.shape[1], model.heads, model.head_width)
+    q, *others = np.random.default_rng(0).standard_normal(shape, np.float32)
+    rows = np.arange(len(segments)) % 2  # Drawing every row anew would take longer than the trial.
+    return [jnp.asarray(x, dtype)[rows] for x in (q * model.head_width**-0.5, *others)]
+
+
+def _compiled(kernel: Attend, model: ModelConfig, reach: int | None, gradients: bool) -> Callable[..., tuple]:
+    def run(segments: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> tuple:
+        mask = AttentionMask(segments, segments, reach=reach, causal=model.causal)
+        if not gradients:
+            return (kernel(q, k, v, mask),)
+        out, backward = jax.vjp(lambda q, k, v: kernel(q, k, v, mask), q, k, v)
+        return out, *backward(d_out)
+
+    return jax.jit(run)

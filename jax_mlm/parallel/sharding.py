@@ -1,0 +1,78 @@
+"""The device mesh. Rows are split over its axes `data` and `fsdp`, and parameters and optimizer state over `fsdp`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jax_mlm.text.batch import AXES, Batch
+from jax_mlm.utils.errors import require, require_at_least
+
+BATCH_SPEC = PartitionSpec(None, AXES)  # [microbatches, rows, ...]
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    fsdp: int = 1
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "fsdp")
+
+
+def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = jax.devices() if devices is None else devices
+    count = len(devices)
+    require(count % config.fsdp == 0, f"mesh.fsdp={config.fsdp} must divide the number of devices, {count}")
+    grid = mesh_utils.create_device_mesh((count // config.fsdp, config.fsdp), devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto, AxisType.Auto))
+
+
+def sharded_axis(shape: tuple[int, ...], mesh: Mesh) -> int | None:
+    """The longest axis of a matrix that `fsdp` divides. Vectors are too small to be worth a collective."""
+    parts = mesh.shape["fsdp"]
+    axes = [axis for axis, size in enumerate(shape) if size % parts == 0]
+    return max(axes, key=shape.__getitem__) if parts > 1 and len(shape) > 1 and axes else None
+
+
+def state_specs(state: Any, mesh: Mesh) -> Any:
+    def spec(leaf: Any) -> PartitionSpec:
+        axis = sharded_axis(leaf.shape, mesh)
+        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "fsdp")
+
+    return jax.tree.map(spec, state)
+
+
+def state_shardings(state: Any, mesh: Mesh) -> Any:
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs(state, mesh))
+
+
+class BatchPlacement:
+    """Which of a step's rows this process holds, and how they reach its devices."""
+
+    def __init__(self, mesh: Mesh, batch_size: int, microbatches: int) -> None:
+        require(
+            batch_size % (microbatches * mesh.size) == 0,
+            f"train.batch_size={batch_size} must be a multiple of train.microbatches ({microbatches}) "
+            f"x devices ({mesh.size})",
+        )
+        self.sharding = NamedSharding(mesh, BATCH_SPEC)
+        self.shape = (microbatches, batch_size // microbatches)
+
+    @cached_property
+    def local_rows(self) -> np.ndarray:
+        """`[microbatches, local rows]`: offsets from the step's first row."""
+        grid = np.arange(np.prod(self.shape)).reshape(self.shape)
+        held = self.sharding.addressable_devices_indices_map(self.shape).values()
+        return np.sort(np.concatenate([grid[index] for index in held], axis=1), axis=1)
+
+    def place(self, batch: Batch) -> Batch:
+        """From this process's `[microbatches, local rows, ...]` arrays to global ones."""
+        return {
+            name: jax.make_array_from_process_local_data(self.sharding, rows, (*self.shape, *rows.shape[2:]))
+            for name, rows in batch.items()
+        }

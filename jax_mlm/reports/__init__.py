@@ -1,0 +1,1 @@
+"""The HTML report, and the sample predictions that it shows."""

@@ -1,0 +1,75 @@
+"""A run's predictions for a few held-out texts, to show what it has learned."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from jax_mlm.data.cache.format import Cache
+from jax_mlm.data.corpus import Corpus
+from jax_mlm.data.pipeline.rows import CachedBlock
+from jax_mlm.data.readers.passages import sentences_of
+from jax_mlm.inference.generate import visible
+from jax_mlm.inference.load import read_model
+from jax_mlm.inference.model import Model, counting_cuts
+from jax_mlm.objectives.finetuning.task import Task
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.utils.progress import Monitor, Silent
+from jax_mlm.utils.storage import as_path
+
+DOCUMENTS, COUNT, CANDIDATES = 200, 5, 20
+Shown = dict[str, Any]
+
+
+def held_out_examples(folder: RunDir) -> list[Shown]:
+    """Each has a `text`, the right `answer` and the model's `guesses`. There are none if the cache is gone."""
+    config, caches = folder.config, [Cache.open(as_path(source["cache"])) for source in folder.record["sources"]]
+    kept = [cache for cache in caches if cache]
+    blocks = Corpus(config.data, kept).validation_blocks if len(kept) == len(caches) else []
+    if not blocks or not folder.started:
+        return []
+    pretrained, objective = read_model(str(folder.path), None, Monitor()), config.objective_class
+    model, random = Model(pretrained, "float32"), np.random.default_rng(0)
+    with counting_cuts(model, Silent()):
+        if issubclass(objective, Task):
+            return list(_answers(model, objective, folder, blocks[0], random))
+        has_mask = config.model.decoder_layers or folder.tokenizer.vocabulary.mask is not None
+        fills = pretrained.predicts_tokens and has_mask and not config.model.causal
+        return list(islice(_filled(model, folder, blocks[0], random), COUNT)) if fills else []
+
+
+def _filled(model: Model, folder: RunDir, cached: CachedBlock, random: np.random.Generator) -> Iterator[Shown]:
+    """Short sentences, each with one word masked at random."""
+    tokens, lengths, _ = cached[0].read(cached[1])
+    texts = [folder.tokenizer.decode(ids[:2000]) for ids in np.split(tokens, np.cumsum(lengths)[:-1])[:DOCUMENTS]]
+    lines = [line for text in texts for line in text.splitlines()]
+    sentences = [s for line in lines for s in sentences_of(line) if 30 <= len(s) <= 100]
+    plain = [s for s in dict.fromkeys(sentences) if s.isprintable() and not re.search(r"[\[<>]", s)]
+    for text in (plain[i] for i in random.permutation(len(plain))[: 4 * COUNT]):
+        encoding = model.tokenizer.encode(text, add_special_tokens=False)
+        spans = [(start + text[start:end].startswith(" "), end) for start, end in encoding.offsets]
+        whole = [
+            (a, b)
+            for a, b in spans
+            if text[a:b].isalpha() and not re.search(r"[\w'’]", text[a - 1 : a] + text[b : b + 1], re.ASCII)
+        ]
+        if whole and len(encoding) + 4 <= folder.config.data.length:
+            start, end = whole[random.integers(len(whole))]
+            masked = f"{text[:start]}[MASK]{text[end:]}"
+            guesses = [visible(candidate.text) for candidate in model.fill(masked, 3)[0]]
+            yield {"text": masked, "answer": text[start:end], "guesses": guesses}
+
+
+def _answers(
+    model: Model, task: type[Task], folder: RunDir, cached: CachedBlock, random: np.random.Generator
+) -> Iterator[Shown]:
+    """A task's examples with the model's answers. A query picks from the documents of `CANDIDATES` examples."""
+    stored = cached[0].read_examples(cached[1])
+    chosen = [stored[number] for number in random.permutation(len(stored))[:CANDIDATES]]
+    inputs = [[folder.tokenizer.decode(ids).strip() for ids in example.texts] for example in chosen]
+    documents = [document for texts in inputs for document in texts[1:2]]
+    for texts, (_, labels) in zip(inputs[:COUNT], chosen, strict=False):
+        if sample := task.sample(model, texts, [] if labels else documents):
+            yield {"text": sample[0], "answer": " ".join(labels) or texts[1], "guesses": [sample[1]]}

@@ -1,0 +1,201 @@
+"""Reads Orbax checkpoints. They are flat dictionaries under our own names, with checksums, and fit any mesh."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+
+from jax_mlm.models.model_def import Params
+from jax_mlm.optim.optimizers import TrainState
+from jax_mlm.utils.errors import InputError, TrainingError, one_line, require, require_at_least
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.storage import Path, is_remote, read_json, walk
+
+COMMIT_FILE = "commit_success.txt"  # A bucket has no renames, so Orbax writes this last.
+# How TensorStore's messages begin when a file holds the wrong bytes.
+_BAD_BYTES = re.compile(r"DATA_LOSS:|OUT_OF_RANGE:|FAILED_PRECONDITION:.*(Truncated Zstd|ZSTD_decompress)")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int | None = None
+    minutes: float | None = 15.0
+    keep: int = 3
+    keep_every: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "every", "keep", "keep_every")
+        require_at_least(self, 0, "minutes")
+
+    def due(self, step: int) -> bool:
+        return any(period and step % period == 0 for period in (self.every, self.keep_every))
+
+
+@dataclass
+class Progress:
+    """Where a run stands. `rows` counts the rows that were trained on, and `skipped` the steps that were not finite.
+
+    In fine-tuning, `best_step` has the highest `best_score`: the validation metric, and minus the loss to break ties.
+    """
+
+    step: int = 0
+    rows: int = 0
+    tokens: int = 0
+    flops: float = 0.0
+    seconds: float = 0.0
+    skipped: int = 0
+    best_step: int | None = None
+    best_score: list[float] | None = None
+
+
+class OtherParametersError(InputError):
+    """A whole checkpoint does not hold the arrays that this run needs."""
+
+
+def named_state(optimizer: Any) -> Params:
+    """Optax's state as "mu.embeddings.tokens" and so on, without the positions in its chain."""
+    return {
+        ".".join(
+            str(getattr(key, "name", None) or key.key) for key in path if not isinstance(key, jax.tree_util.SequenceKey)
+        ): leaf
+        for path, leaf in jax.tree.flatten_with_path(optimizer)[0]
+    }
+
+
+def _checksum(x: Any) -> Any:
+    """The sum of an array's 32-bit words, which no sharding changes."""
+    return x.view(np.uint32).sum(dtype=np.uint32)
+
+
+@jax.jit
+def inspect_arrays(items: dict[str, Params]) -> tuple[Any, jax.Array]:
+    """Each array's checksum, and whether all are finite."""
+    return jax.tree.map(_checksum, items), jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(items)]).all()
+
+
+def step_folders(folder: Path) -> dict[str, bool]:
+    """The name of each step's folder, and whether its writing was finished.
+
+    Orbax's own listing leaves out a folder that it fails to read. This function raises the error instead.
+    """
+    if is_remote(folder):
+        files = {path.relative_to(folder).parts for path in walk(folder)}
+        return {name: (name, COMMIT_FILE) in files for name, *_ in files if name.isdecimal()}
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return {}
+    return {name: name.isdecimal() for name in names if name.partition(".orbax-checkpoint-tmp")[0].isdecimal()}
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Steps whose writing was finished, newest first."""
+    return sorted((int(name) for name, finished in step_folders(folder).items() if finished), reverse=True)
+
+
+def _restore(path: Path, targets: dict[str, Params | None]) -> tuple[dict[str, Params], dict[str, Any]]:
+    """Items in their targets' shardings, or as NumPy arrays where the target is None. It runs no collective."""
+    record, items = read_json(path / "progress" / "metadata"), {}
+    for item, target in targets.items():
+        if target is not None and (odd := sorted(target.keys() ^ record["checksums"][item].keys())):
+            raise OtherParametersError(f"{path} does not fit this run: only one of them has {odd[0]} in its {item}")
+        how = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in record["checksums"][item]}
+        how = how if target is None else ocp.checkpoint_utils.construct_restore_args(target)
+        args = ocp.args.PyTreeRestore(target, restore_args=how)
+        items[item] = ocp.PyTreeCheckpointHandler().restore(path / item, args=args)
+    return items, record
+
+
+def proven_damage(path: Path) -> str | None:
+    """What is wrong with the checkpoint at `path`, or None if it is whole.
+
+    An error from reading it in place proves nothing, since the network or the device may be at fault. So all of its
+    files are copied here first, and only what the copy holds counts as proof.
+    """
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            for file in walk(path):
+                copy = Path(scratch) / file.relative_to(path)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(file.read_bytes())
+            return _damage_of_copy(Path(scratch))
+    except Exception as error:
+        raise TrainingError(
+            f"{path} could not be read ({one_line(error)}). Nothing was deleted; try again with the same command. "
+            "If it keeps failing, move that folder away, and the step before it is used"
+        ) from error
+
+
+def _damage_of_copy(path: Path) -> str | None:
+    """Only known signs of damage count. Any other error, such as a lack of memory or threads, is raised."""
+    try:
+        items, record = _restore(path, dict.fromkeys(TrainState._fields))
+        return None if jax.tree.map(_checksum, items) == record["checksums"] else "its checksums do not match"
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, FileNotFoundError) or str(cause).startswith("NOT_FOUND:"):
+                return "a file is missing"
+            if isinstance(cause, json.JSONDecodeError | UnicodeDecodeError) or _BAD_BYTES.match(str(cause)):
+                return "a file is cut short or malformed"
+            cause = cause.__cause__
+        raise
+
+
+def _read(
+    folder: Path, only: int | None, targets: dict[str, Params | None], hosts: Hosts, note: Callable[[str], None]
+) -> tuple[dict[str, Params], Progress]:
+    """The newest whole checkpoint. If one host finds its shards damaged, all hosts go back to an earlier step."""
+    steps = saved_steps(folder)
+    require(steps, f"{folder} holds no checkpoint yet")
+    require(only is None or only in steps, f"{folder} has no step {only}; it keeps {sorted(steps)}")
+    for step in steps if only is None else [only]:
+        try:
+            (items, record), fault = _restore(folder / str(step), targets), ""
+        except OtherParametersError:
+            raise
+        except Exception as error:  # `proven_damage` decides below whether the checkpoint is at fault.
+            fault = one_line(error)
+        if not (fault := max(hosts.barrier("restore", fault))):
+            on_host = None in targets.values()
+            sums = jax.device_get(jax.tree.map(_checksum, items) if on_host else inspect_arrays(items)[0])
+            if all(sums[item] == record["checksums"][item] for item in items):
+                return items, Progress(**record["progress"])
+        damage = proven_damage(folder / str(step)) if hosts.leads else None
+        if not (damage := max(hosts.barrier("damage", damage or ""))):
+            raise TrainingError(
+                f"The checkpoint of step {step} in {folder} is whole, but reading it failed "
+                f"({fault or 'the arrays changed on their way'}). Nothing was deleted; try again with the same command"
+            )
+        note(f"The checkpoint of step {step} is damaged: {damage}.")
+    raise InputError(f"{folder} has no whole checkpoint; to start again, use another run_dir")
+
+
+def read_params(folder: Path, step: int | None, note: Callable[[str], None]) -> Params:
+    """NumPy parameters of `step`. By default, of the best step if the run keeps one, or else of the newest."""
+    items, progress = _read(folder, step, {"params": None}, Hosts(), note)
+    if step is None and progress.best_step not in (None, progress.step):
+        try:
+            return read_params(folder, progress.best_step, note)
+        except InputError:
+            note(f"The best step, {progress.best_step}, cannot be read, so step {progress.step} is used.")
+    return items["params"]
+
+
+def read_state(
+    folder: Path, step: int | None, like: TrainState, hosts: Hosts, note: Callable[[str], None]
+) -> tuple[TrainState, Progress]:
+    """The state in the shapes and shardings of `like`."""
+    optimizer = named_state(like.optimizer)
+    targets: dict[str, Params | None] = {"params": like.params, "optimizer": optimizer}
+    items, progress = _read(folder, step, targets, hosts, note)
+    leaves = [items["optimizer"][name] for name in optimizer]
+    return TrainState(items["params"], jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)), progress

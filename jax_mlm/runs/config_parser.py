@@ -1,0 +1,231 @@
+"""From YAML and `key=value` overrides to a checked `RunConfig`."""
+
+import dataclasses
+import difflib
+import os
+import re
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from jax_mlm.data.config import Source
+from jax_mlm.models.config import ModelConfig
+from jax_mlm.models.custom import ENCODERS
+from jax_mlm.objectives.registry import DEFAULT_KIND, OBJECTIVES, objective_class
+from jax_mlm.runs.config import RunConfig, run_config_class
+from jax_mlm.runs.train_config import LENGTH_KEYS
+from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.plugins import import_plugins
+from jax_mlm.utils.storage import Path, as_path
+
+Settings = dict[str, Any]
+Config = TypeVar("Config")
+Overrides = Mapping[str, Any] | Iterable[str] | None
+
+# Setting one key of a group replaces whichever of them the file has.
+_ALTERNATIVES = [
+    ("train", LENGTH_KEYS),
+    ("train", ("microbatches", "device_tokens")),
+    ("optimizer", ("learning_rate", "base_rate")),
+    ("optimizer", ("warmup_share", "warmup_steps")),
+]
+_adapter: Any = cache(pydantic.TypeAdapter)
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """Settings that are not yet checked. `written` are the keys that come from neither a shipped config nor a run."""
+
+    settings: Settings
+    written: frozenset[str] = frozenset()
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    folder = package / "configs" if (package / "configs").exists() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunRequest:
+    """The settings of a YAML file or a shipped config, with the overrides applied."""
+    changes = parse_overrides(overrides)
+    name = os.fspath(config or ("continue" if changes.get("init_from") else "modern_tiny"))
+    shipped = shipped_configs()
+    path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
+    if path is None:
+        raise InputError(
+            f"{name} is neither a file nor a shipped config{_suggestion(name, shipped)}. They are {', '.join(shipped)}"
+        )
+    settings = read_yaml(path)
+    is_shipped = path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes()
+    released = is_shipped or (path.name == "config.yaml" and (path.parent / "run.json").exists())
+    written = frozenset(changes).union(() if released else dict(flattened(settings)))
+    if not changes.get("init_from"):
+        require(not is_shipped or path.stem != "continue", "the config `continue` needs init_from=MODEL")
+    elif not is_shipped:  # Often the config of the run that this one branches from.
+        settings["data"] = section(settings, "data") | {"tokenizer": None}
+    else:
+        # The sizes come from init_from. Only those that the user wrote are checked against it.
+        objective, _ = section(settings, "objective"), settings.pop("model", None)
+        sizes = objective_class(objective.get("kind", DEFAULT_KIND)).size_keys
+        settings["objective"] = {key: value for key, value in objective.items() if key not in sizes}
+    return RunRequest(with_changes({"run_dir": f"runs/{path.stem}"} | settings, changes), written)
+
+
+def read_yaml(path: Path) -> Settings:
+    try:
+        settings = yaml.load(path.read_bytes(), _Loader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    require(isinstance(settings or {}, dict), f"{path} must hold keys and values, as the shipped configs do")
+    return with_changes({}, dict(flattened(settings or {})))
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for key, _ in node.value:
+            if keys.count(key.value) > 1:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields (dotted key, value) for each setting. A list counts as one value, and so does a source."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and f"{prefix}{key}" not in ("data.train", "data.validation"):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def parse_overrides(overrides: Overrides) -> Settings:
+    """Values stay text until their key's type is known, so that a folder may be named 2024 or "no"."""
+    if isinstance(overrides, Mapping):
+        return dict(flattened(overrides))
+    changes: Settings = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides or ():
+        key, equals, text = override.partition("=")
+        require(equals and key, f"{override!r} is not of the form key=value")
+        require(key not in changes or not key.startswith("data."), f"{key} is given twice; write a list as [a,b]")
+        structured = text in ("null", "~") or re.fullmatch(r"\[.*\]|\{.*\}", text, re.DOTALL)
+        try:
+            changes |= flattened({key.lstrip("-"): yaml.safe_load(text) if structured else text})
+        except yaml.YAMLError as error:
+            if not re.fullmatch(r"\[[^{}'\"]*\]", text):
+                raise InputError(f"{key}: {text} is not a valid list or mapping") from error
+            # In YAML, * and [ are syntax. Here they are wildcards, as in [*.bias].
+            changes[key.lstrip("-")] = [item.strip() for item in text[1:-1].split(",")]
+    return changes
+
+
+def section(settings: Settings, name: str) -> Settings:
+    found = settings.get(name) or {}
+    require(isinstance(found, dict), f"{name} is a section: set its keys, as in {name}.KEY=VALUE")
+    return found
+
+
+def with_changes(settings: Settings, changes: Settings) -> Settings:
+    settings = deepcopy(settings)
+    for name, keys in _ALTERNATIVES:
+        if any(changes.get(f"{name}.{key}") is not None for key in keys):
+            settings[name] = {key: value for key, value in section(settings, name).items() if key not in keys}
+    if changes.get("objective.kind") not in (None, section(settings, "objective").get("kind", DEFAULT_KIND)):
+        settings["objective"] = {}
+    for key, value in changes.items():
+        *parents, leaf = key.split(".")
+        target = settings
+        for parent in parents:
+            require(isinstance(target.get(parent) or {}, dict), f"unknown key {key}: {parent} has no keys of its own")
+            target[parent] = target = target.get(parent) or {}
+        target[leaf] = value
+    return settings
+
+
+def validate(settings: Settings) -> RunConfig:
+    """The checked config. Plugins are imported first, because they register objectives and encoders."""
+    import_plugins(as_names(settings.get("plugins")))
+    settings = settings | {"objective": {"kind": DEFAULT_KIND} | section(settings, "objective")}
+    if not any(section(settings, "train").get(key) is not None for key in LENGTH_KEYS):
+        settings["train"] = section(settings, "train") | {"steps": RunConfig.train.steps}
+    return checked(config_class(settings["objective"]["kind"], section(settings, "model").get("encoder")), settings)
+
+
+def config_class(kind: str, encoder: str | None = None) -> type[RunConfig]:
+    known = encoder is None or str(encoder) in ENCODERS
+    require(known, f"model.encoder: nothing is registered as {encoder!r}. Name the module that registers it in plugins")
+    model = getattr(ENCODERS.get(str(encoder)), "Config", ModelConfig)
+    return run_config_class(objective_class(str(kind)).Config, model)
+
+
+def checked(cls: type[Config], settings: Settings) -> Config:
+    """An instance of any config class, from plain settings."""
+    try:
+        return _adapter(cls).validate_python(_normalised(cls, settings, "", cls))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] == "value_error":
+            raise InputError(f"{key}{': ' * bool(key)}{first['ctx']['error']}") from None
+        raise InputError(f"{key}: {first['msg'].lower()}, got {first['input']!r}") from None
+
+
+def known_keys(cls: Any, prefix: str = "") -> Iterator[str]:
+    for name, hint in typing.get_type_hints(cls).items():
+        yield from known_keys(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else [prefix + name]
+
+
+def as_names(value: Any) -> list[str]:
+    """A list of strings, for a key at which one name may be written without brackets."""
+    return list(map(str, value)) if isinstance(value, list | tuple) else [] if value is None else [str(value)]
+
+
+def _normalised(cls: Any, settings: Settings, prefix: str, top: Any) -> Settings:
+    """Refuses unknown keys, and expands the short forms that pydantic does not know."""
+    types, result = typing.get_type_hints(cls), {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if name not in types:
+            key = next(flattened({key: value}), [key])[0]
+            kinds = [kind for kind, other in OBJECTIVES.items() if key in known_keys(other.Config, "objective.")]
+            require(not kinds or not issubclass(top, RunConfig), f"{key} needs objective.kind={' or '.join(kinds)}")
+            known = known_keys(Source, prefix) if cls is Source else known_keys(top)
+            raise InputError(f"unknown key {key}{_suggestion(key, known)}")
+        options = typing.get_args(types[name]) or (types[name],)
+        if dataclasses.is_dataclass(types[name]):
+            value = _normalised(types[name], section(settings, name), f"{key}.", top)
+        elif Source in options:
+            items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+            value = [_normalised(Source, x if isinstance(x, dict) else {"path": x}, f"{key}.", top) for x in items]
+        elif types[name] == tuple[str, ...] or (tuple[str, ...] in options and isinstance(value, list | tuple)):
+            value = as_names(value)
+        elif str in options and isinstance(value, os.PathLike | int | float):
+            value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        elif int in options and isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
+            value = float(value)
+        require(not (isinstance(value, bool) and {int, float} & set(options)), f"{key} must be a number, got {value}")
+        require(float not in options or str(value).lower().lstrip("+-.") not in ("nan", "inf"), f"{key} must be finite")
+        result[name] = value
+    return result
+
+
+def _suggestion(wrong: str, known: Iterable[str]) -> str:
+    def likeness(key: str) -> float:
+        pairs = [(wrong, key), (wrong.rpartition(".")[2], key.rpartition(".")[2])]
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    aliases = {"lr": "optimizer.learning_rate"}
+    return f"; the nearest is {aliases.get(wrong.rpartition('.')[2]) or max(known, key=likeness)}"
+
+
+def as_settings(config: Any) -> Settings:
+    """A config, or one section, as plain data with every default."""
+    return _adapter(type(config)).dump_python(config, mode="json")

@@ -1,0 +1,83 @@
+"""Reads a run's metrics for signs of trouble."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Line = dict[str, Any]
+PLATEAU_GAP, PLATEAU_STEPS = 0.6, 300
+SMOOTHING = 3  # The training loss is smoothed by the median of this many lines.
+WAITING_SHARE = 0.2
+
+
+def diagnose(lines: Sequence[Line], loss: str = "loss") -> dict[str, str]:
+    """A warning for each of "plateau", "diverging", "overfitting" and "waiting" that the metric `loss` shows now."""
+    lines = [line | {"loss": line.get(loss)} for line in lines]
+    train, held_out = ([line for line in lines if line["split"] == split] for split in ("train", "validation"))
+    diverging = _diverging(train, held_out)
+    held_out = [line for line in held_out if line["loss"] is not None]
+    overfitting = not diverging and _overfitting(train, held_out)
+    found = {
+        "diverging": diverging,
+        "plateau": not diverging and not overfitting and _plateau(held_out),
+        "overfitting": overfitting,
+        "waiting": _waiting(train),
+    }
+    return {kind: message for kind, message in found.items() if message}
+
+
+def _losses(lines: Sequence[Line]) -> np.ndarray:
+    return np.nan_to_num(np.array([line["loss"] for line in lines], float), nan=np.inf, posinf=np.inf)
+
+
+def _plateau(held_out: Sequence[Line]) -> str:
+    if not held_out or held_out[-1].get("unigram_loss") is None or held_out[-1]["step"] < PLATEAU_STEPS:
+        return ""
+    loss, unigram = _losses(held_out)[-1], held_out[-1]["unigram_loss"]
+    if loss < unigram - PLATEAU_GAP:
+        return ""
+    return (
+        f"The run is on the plateau: its held-out loss is {loss:.2f}, where word frequencies alone give "
+        f"{unigram:.2f}, so the model makes little use of context yet. Train longer. An encoder with rotary "
+        "positions and a narrow model.window leaves the plateau sooner."
+    )
+
+
+def _diverging(train: Sequence[Line], held_out: Sequence[Line]) -> str:
+    advice = "Lower optimizer.learning_rate, or lengthen the warm-up."
+    if any(lines and lines[-1]["loss"] is None for lines in (train, held_out)):
+        return f"The run is diverging: its last loss is not finite. {advice}"
+    if len(train) < 2 * SMOOTHING:
+        return ""
+    smooth = np.median(np.lib.stride_tricks.sliding_window_view(_losses(train), SMOOTHING), -1)
+    low, now = smooth.min(), smooth[-1]
+    rising = now > low + max(0.5, 0.2 * low)
+    return f"The run is diverging: its training loss has risen from {low:.2f} to {now:.2f}. {advice}" if rising else ""
+
+
+def _overfitting(train: Sequence[Line], held_out: Sequence[Line]) -> str:
+    if len(held_out) < 3:
+        return ""
+    losses = _losses(held_out)
+    best = held_out[int(losses.argmin())]["step"]
+    before = [line for line in train if line["step"] <= best][-SMOOTHING:] or train[:1]
+    fitting = before and np.median(_losses(train[-SMOOTHING:])) < np.median(_losses(before))
+    if not fitting or losses[-1] <= 1.05 * losses.min() + 0.02:
+        return ""
+    return (
+        f"The run is overfitting: its held-out loss has risen from {losses.min():.2f} at step {best:,} to "
+        f"{losses[-1]:.2f} while its training loss fell. Use more data, fewer steps or more model.dropout."
+    )
+
+
+def _waiting(train: Sequence[Line]) -> str:
+    recent = train[-10:]
+    seconds = recent[-1]["seconds"] - recent[0]["seconds"] if recent else 0
+    waited = sum(line["data_wait_seconds"] for line in recent[1:])
+    if seconds < 5 or waited < WAITING_SHARE * seconds:
+        return ""
+    return (
+        f"The run is waiting for data {waited / seconds:.0%} of the time. Keep data.cache_dir on a local disk or in "
+        "a bucket of the same region, and leave a processor core free."
+    )

@@ -1,0 +1,108 @@
+"""Reads and writes a run folder. `docs/formats.md` describes its files."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import yaml
+
+from jax_mlm.models.custom import ENCODERS
+from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.objectives.registry import OBJECTIVES
+from jax_mlm.runs.checkpoints import saved_steps
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.config_parser import RunRequest, as_names, as_settings, read_yaml, section, validate
+from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.plugins import import_plugins
+from jax_mlm.utils.storage import as_path, check_format, exists, read_json, walk, write_bytes, write_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` returns. It can be passed wherever a run's folder is wanted.
+
+    Attributes:
+        folder: the run folder.
+        step: the steps done.
+        metrics: the last held-out evaluation, or in fine-tuning the best; empty if nothing was held out.
+    """
+
+    folder: str
+    step: int
+    metrics: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return self.folder
+
+
+class RunDir:
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = as_path(path)
+        self.checkpoints = self.path / "checkpoints"
+
+    @property
+    def is_run(self) -> bool:
+        return exists(self.path / "run.json")
+
+    @cached_property
+    def started(self) -> bool:
+        """Whether there is a checkpoint. Until then nothing can be lost, and the settings may change."""
+        return self.is_run and bool(saved_steps(self.checkpoints))
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        record = read_json(self.path / "run.json")
+        check_format(self.path / "run.json", record.get("format"), FORMAT)
+        return record
+
+    @cached_property
+    def config(self) -> RunConfig:
+        """The stored config. Its plugins are imported only if its objective or encoder is not registered yet."""
+        assert self.record  # Reading it checks the format's version.
+        settings = read_yaml(self.path / "config.yaml")
+        plugins, encoder = as_names(settings.pop("plugins", None)), section(settings, "model").get("encoder")
+        if section(settings, "objective").get("kind") not in OBJECTIVES or encoder not in (None, *ENCODERS):
+            # A run folder may come from a stranger, so opening it must not run code that came with it.
+            inside = [name for name in plugins if as_path(name.replace(".", "/")).is_relative_to(self.path)]
+            require(not inside, f"{self.path} holds its own plugin {inside}. If you trust it, import it yourself first")
+            import_plugins(plugins)
+        return replace(validate(settings), plugins=tuple(plugins))
+
+    @property
+    def request(self) -> RunRequest:
+        """The settings that build this run again."""
+        return RunRequest(as_settings(self.config) | {"plugins": []})
+
+    @property
+    def classifier(self) -> ClassifierConfig | None:
+        head = self.record.get("classifier")
+        return head and ClassifierConfig(**head | {"labels": tuple(head["labels"])})
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.path)
+
+    def check_usable(self) -> None:
+        require(not self.path.exists() or self.path.is_dir(), f"run_dir {self.path} is a file")
+        if self.path.exists() and not self.is_run and not (self.path / ".jax_mlm").exists():
+            others = [file.name for file in walk(self.path, 2) if not file.name.startswith(".")]
+            require(not others, f"run_dir {self.path} holds other files ({', '.join(others[:3])}); name a new folder")
+
+    def refusal(self, difference: str) -> str:
+        """The message for a command that does not match the run in this folder."""
+        advice = "Set another run_dir, or go on from its weights with init_from"
+        return f"{self.path} holds a different run: {difference}. {advice}"
+
+    def write(self, config: RunConfig, tokenizer: Tokenizer, record: dict[str, Any]) -> None:
+        if not self.started:
+            write_bytes(self.path / ".jax_mlm", b"")  # It marks the folder as ours, if this start is interrupted.
+            tokenizer.save(self.path)
+        write_bytes(
+            self.path / "config.yaml", yaml.safe_dump(as_settings(config), sort_keys=False, allow_unicode=True).encode()
+        )
+        write_json(self.path / "run.json", record | {"format": FORMAT})
+        (self.path / ".jax_mlm").unlink(missing_ok=True)

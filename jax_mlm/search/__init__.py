@@ -1,0 +1,1 @@
+"""Searching a corpus with a trained model."""

@@ -1,0 +1,66 @@
+"""Searching a corpus with an embedding model, and reordering the results with a reranker."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+import numpy as np
+
+from jax_mlm.data.readers.beir import Beir
+from jax_mlm.inference.model import Model
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.progress import Monitor
+
+DOCUMENT_CHUNK, QUERY_CHUNK = 2048, 1024
+Results = dict[str, dict[str, float]]  # Each query's documents with their scores, best first.
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def search(
+    model: Model, queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int, monitor: Monitor
+) -> Results:
+    """The `depth` nearest of (id, text) `documents` by cosine. Only one chunk of them is in memory at a time.
+
+    Some sets have each query among the documents, with the same id and text. It is left out of its own results.
+    """
+    vectors, numbers = unit(model.embed(queries.values(), role="query")), {key: n for n, key in enumerate(queries)}
+    scores, ids = np.full((len(queries), depth), -np.inf, np.float32), np.empty((len(queries), depth), object)
+    stream, done = iter(documents), 0
+    while chunk := list(islice(stream, DOCUMENT_CHUNK)):
+        embedded = unit(model.embed([text for _, text in chunk], role="document"))
+        names = np.array([key for key, _ in chunk], object)
+        selves = [(numbers[key], n) for n, (key, text) in enumerate(chunk) if key in queries and queries[key] in text]
+        for first in range(0, len(queries), QUERY_CHUNK):
+            rows = slice(first, first + QUERY_CHUNK)
+            both = np.hstack([scores[rows], vectors[rows] @ embedded.T])
+            for query, document in selves:
+                if 0 <= query - first < QUERY_CHUNK:
+                    both[query - first, depth + document] = -np.inf
+            best = np.argpartition(-both, depth - 1)[:, :depth]
+            old = np.take_along_axis(ids[rows], np.minimum(best, depth - 1), 1)
+            ids[rows] = np.where(best < depth, old, names[np.maximum(best - depth, 0)])
+            scores[rows] = np.take_along_axis(both, best, 1)
+        done += len(chunk)
+        monitor.progress("Searching", done, 0, f"{done:,} documents")
+    require(done, "the corpus has no document")
+    return {query: _ordered(zip(ids[n], scores[n].tolist(), strict=True)) for query, n in numbers.items()}
+
+
+def _ordered(scored: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Ties go to the greater id, as in trec_eval."""
+    found = [(score, key) for key, score in scored if score > -np.inf]
+    return {key: score for score, key in sorted(found, reverse=True)}
+
+
+def rerank(model: Model, beir: Beir, results: Results, depth: int, windows: bool, monitor: Monitor) -> Results:
+    """Reorders each query's first `depth` results. The others follow as they were."""
+    texts, reordered = beir.texts({key for found in results.values() for key in islice(found, depth)}), {}
+    for done, (query, found) in enumerate(results.items()):
+        monitor.progress("Reranking", done, len(results))
+        keys = list(found)
+        ranked = model.rerank(beir.queries[query], [texts[key] for key in keys[:depth]], windows=windows)
+        top = _ordered((keys[item.index], item.score) for item in ranked)
+        reordered[query] = top | {key: ranked[-1].score - rank for rank, key in enumerate(keys[depth:], 1)}
+    return reordered

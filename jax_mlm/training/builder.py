@@ -1,0 +1,181 @@
+"""Builds a job from its settings: first the config, then the tokenizer, the corpus and the objective."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jax_mlm.data.corpus import Corpus, stats_of
+from jax_mlm.hub.families.base import Family, family_of
+from jax_mlm.hub.repository import Repository
+from jax_mlm.models.custom import ENCODERS
+from jax_mlm.models.encoder import Heads
+from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.objectives.base import Objective
+from jax_mlm.objectives.finetuning.task import Task, TaskSpec
+from jax_mlm.objectives.registry import OBJECTIVES
+from jax_mlm.parallel.distributed import join
+from jax_mlm.parallel.sharding import BatchPlacement
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flattened, validate, with_changes
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.runs.train_config import TrainConfig
+from jax_mlm.text.examples import ExampleFormat
+from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.training.resume import same_run, stored_tokenizer
+from jax_mlm.training.sources import SourcePreparer
+from jax_mlm.training.warm_start import config_from_model, config_from_run, read_init_model
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.progress import Monitor, Silent
+
+
+@dataclass
+class Job:
+    """What a run needs before it is put on devices.
+
+    Attributes:
+        resumed: the run folder, if it has a checkpoint to go on from.
+        init_model: the model that `init_from` names, unless the run is resumed.
+        record: what `run.json` keeps.
+    """
+
+    config: RunConfig
+    hosts: Hosts
+    monitor: Monitor
+    resumed: RunDir | None
+    init_model: Pretrained | None
+    tokenizer: Tokenizer
+    corpus: Corpus
+    objective: Objective
+    record: dict[str, Any]
+
+
+def outline(request: RunRequest) -> RunConfig:
+    """The config as far as it is known before `init_from` is read, which decides the model and the objective."""
+    undecided = ("model", "objective") if request.settings.get("init_from") else ()
+    return validate({key: value for key, value in request.settings.items() if key not in undecided})
+
+
+def join_hosts(request: RunRequest, monitor: Monitor) -> tuple[Hosts, Monitor]:
+    """Connects to the other hosts. The monitor that comes back prints only on the first host."""
+    hosts = join(outline(request).distributed)
+    return hosts, monitor if hosts.leads else Silent()
+
+
+def build_job(
+    request: RunRequest,
+    hosts: Hosts,
+    monitor: Monitor,
+    resumed: RunDir | None = None,
+    *,
+    init_model: Pretrained | None = None,
+    mesh: Mesh | None = None,
+) -> Job:
+    """`init_model` saves reading `init_from` again. With a `mesh`, the batch size is checked before tokenizing."""
+    if not (init_model or resumed):
+        init_model = read_init_model(outline(request), monitor)
+    config, tokenizer = build_config(request, monitor, resumed, init_model)
+    sources, wanted = SourcePreparer(config, hosts, monitor, resumed), config.example_format
+    tokenizer = tokenizer or sources.train_tokenizer()
+    tokenizer = tokenizer.for_words() if wanted and wanted.words else tokenizer
+    record = resumed.record if resumed else _first_record(config, init_model)
+    cls, arguments = config.objective_class, (config.objective, config.model, tokenizer.vocabulary, config.data.length)
+    if wanted and issubclass(cls, Task):
+        corpus, entries = sources.prepare(tokenizer)
+        heads = init_model.heads if init_model else Heads()
+        family = family_of(config.model, heads, record["family"])
+        stored = resumed.classifier if resumed else heads.classifier
+        spec = TaskSpec(corpus.dataset_stats(), config.train.batch_size, _head(config, wanted, family, stored))
+        objective: Objective = _checked(cls.variant(config.objective, spec.stats)(*arguments, spec), corpus)
+        record = record | {"family": family.name}
+    else:
+        # Tokenizing a corpus can take hours, so all that can be checked without it is checked first.
+        objective = cls(*arguments)
+        if mesh is not None:
+            place_rows(config, mesh)
+        corpus, entries = sources.prepare(tokenizer)
+    record = record | objective.record() | {"sources": entries}
+    return Job(config, hosts, monitor, resumed, init_model, tokenizer, corpus, objective, record)
+
+
+def build_config(
+    request: RunRequest, monitor: Monitor, resumed: RunDir | None = None, init_model: Pretrained | None = None
+) -> tuple[RunConfig, Tokenizer | None]:
+    """The final config, and the tokenizer unless it has to be trained."""
+    config, tokenizer = outline(request), init_model.tokenizer if init_model else None
+    if init_model:
+        config = config_from_model(request.settings, init_model)
+    elif resumed and config.init_from:
+        config = config_from_run(request.settings, config.init_from, resumed)
+    if name := config.data.tokenizer:
+        tokenizer = stored_tokenizer(resumed, name) if resumed else Repository(name).tokenizer()
+        config = replace(config, model=replace(config.model, vocab_size=tokenizer.vocabulary.size))
+    config = _without_inapplicable_keys(config, request.written, resumed.config if resumed else RunConfig("unused"))
+    # `load` needs these modules again, also if a script imported them or they came with init_from.
+    homes = [cls.__module__ for cls in (config.objective_class, ENCODERS.get(str(config.model.encoder))) if cls]
+    plugins = dict.fromkeys(
+        [*config.plugins, *(name for name in homes if not name.startswith(("jax_mlm.", "__main__")))]
+    )
+    config = replace(config, plugins=tuple(plugins), optimizer=config.optimizer.at(config.model.width))
+    return (same_run(config, resumed, monitor), resumed.tokenizer) if resumed else (config, tokenizer)
+
+
+def place_rows(config: RunConfig, mesh: Mesh) -> tuple[TrainConfig, BatchPlacement]:
+    """How a pre-training batch is split into microbatches, and over the devices."""
+    train = config.train.on(mesh.size, config.data.length)
+    return train, BatchPlacement(mesh, train.batch_size, train.microbatches)
+
+
+def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
+    """Makes the tokenizer and the caches that training would, and describes them."""
+    hosts, monitor = join_hosts(request, monitor)
+    with hosts.sharing_errors():
+        job = build_job(request, hosts, monitor)
+        statistics = job.corpus.statistics(None if job.config.example_format else job.objective.layout)
+        return statistics | {"caches": [str(cache.folder) for cache in job.corpus.caches]}
+
+
+def _without_inapplicable_keys(config: RunConfig, written: Collection[str], baseline: RunConfig) -> RunConfig:
+    """Gives the keys that belong to other objectives their values in `baseline`. It refuses one that the user set."""
+    given, kept, usual = (dict(flattened(as_settings(side))) for side in (config, baseline, RunConfig("unused")))
+    others = set().union(*(cls.run_keys() for cls in OBJECTIVES.values())) - config.objective_class.run_keys()
+    for key in sorted(others):
+        kinds = ", ".join(sorted(kind for kind, cls in OBJECTIVES.items() if key in cls.run_keys()))
+        require(
+            key not in written or given[key] in (kept[key], usual[key]),
+            f"{key} does not apply to objective.kind={config.objective.kind}, so leave it out. It is for {kinds}",
+        )
+    return checked(type(config), with_changes(as_settings(config), {key: kept[key] for key in others}))
+
+
+def _first_record(config: RunConfig, init_model: Pretrained | None) -> dict[str, Any]:
+    if init_model is None:
+        return {"family": None, "pooling": None, "max_length": config.data.length}
+    pooling, length = init_model.pooling and asdict(init_model.pooling), max(init_model.max_length, config.data.length)
+    return {"family": init_model.family, "pooling": pooling, "max_length": length}
+
+
+def _head(
+    config: RunConfig, wanted: ExampleFormat, family: Family, stored: ClassifierConfig | None
+) -> ClassifierConfig:
+    """The `stored` classifier if it is of the right kind, or else a new one as the model's family has it."""
+    if stored and (stored.pooling is None) == wanted.words:
+        return stored
+    pooling = "mean" if config.model.causal else family.poolings[0]  # A causal model's first token sees no text.
+    return family.classifier(config.model, (), None if wanted.words else pooling)
+
+
+def _checked(task: Task, corpus: Corpus) -> Task:
+    """Checks that every source holds examples of the same kind as the training data."""
+    for number, (source, cache) in enumerate(zip(corpus.config.sources, corpus.caches, strict=True)):
+        require(
+            not task.spec.stats.labels or all(block.labels for block in cache.blocks),
+            f"{source.path} has examples without labels, but others have labels. Give all a label column, or none",
+        )
+        stats = stats_of([cache])
+        require(task.spec.stats.labels or not stats.labels, f"{source.path} has labels, but the training data has none")
+        task.check_source(source.path, stats, validation=number >= len(corpus.config.train))
+    return task

@@ -1,0 +1,107 @@
+"""Puts a job on its devices: the step, the first state of a new run, and the run folder."""
+
+from typing import cast
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jax_mlm.models.model_def import parameter_count
+from jax_mlm.optim.lora import ADAPTERS
+from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
+from jax_mlm.parallel.attention_kernels import ChosenKernels, choose_execution
+from jax_mlm.runs.checkpoint_writer import remove_unusable_steps
+from jax_mlm.runs.checkpoints import Progress, read_state
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.training.builder import Job
+from jax_mlm.training.input_pipeline import InputPipeline
+from jax_mlm.training.resume import earlier_choices
+from jax_mlm.training.sources import cache_root
+from jax_mlm.training.step import TrainStep
+from jax_mlm.training.warm_start import initial_params
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.storage import Path, as_path, is_remote
+
+USUAL = OptimizerConfig(base_rate=5e-5)  # The usual learning rate for a model that is already trained.
+
+
+def keep_compiled_programs(folder: Path) -> None:
+    """Turns JAX's compilation cache on for an accelerator, unless the user has named a folder for it."""
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.default_backend() != "cpu":
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    if is_remote(jax.config.values["jax_compilation_cache_dir"] or ""):
+        # JAX would hand the address on to XLA's own caches for the GPU, which fail on anything but a local folder.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def make_train_step(job: Job, pipeline: InputPipeline, mesh: Mesh) -> TrainStep:
+    """Chooses the dtype and the attention kernels, builds the step, and describes the run."""
+    config, device, note = job.config, jax.local_devices()[0], job.monitor.note
+    keep_compiled_programs(cache_root(config, job.hosts) / "compiled")
+    compute, kernels = earlier_choices(job.resumed, config.compute, device) if job.resumed else (config.compute, None)
+    execution = choose_execution(compute, config.model, config.data.length, device, note, earlier=kernels)
+    freeze, rank = config.train.freeze, config.train.lora_rank
+    train_step = TrainStep(job.objective, execution, config.optimizer, mesh, pipeline.steps, freeze, rank)
+    total, trained = map(parameter_count, (shapes := train_step.model_def.shapes, train_step.trainable(shapes)))
+    note(
+        f"Model: {total:,} parameters{f', of which {trained:,} are trained,' * (trained < total)} in {execution.dtype} "
+        f"on {mesh.size} x {device.device_kind} (data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), "
+        f"{pipeline.train.microbatches} microbatch(es) a step, learning rate {config.optimizer.learning_rate:.3g}. "
+        f"Run folder: {as_path(config.run_dir)}\n{pipeline.describe()}"
+    )
+    if pipeline.held_out is None:
+        note("Nothing is held out, so there is no evaluation; set data.validation to have one.")
+    return train_step
+
+
+def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tuple[TrainState, Progress]:
+    """The state of a new run: the weights of `init_from` where it has them, and random ones elsewhere."""
+    config, shapes, note = job.config, train_step.model_def.shapes, job.monitor.note
+    model, job.init_model = job.init_model, None  # From here on, its weights would only take up memory.
+    if config.init_optimizer:
+        return _branch(job, train_step)
+    given = {} if model is None else initial_params(model, job.objective, shapes, job.monitor)
+    frozen = shapes.keys() - train_step.trainable(shapes).keys()
+    if random := sorted(name for name in frozen - given.keys() if not name.endswith(ADAPTERS)):
+        require(not config.train.lora_rank, f"LoRA would leave {random[0]} random, because init_from does not have it")
+        note(f"Warning: {len(random):,} parameters, such as {random[0]}, are frozen before they were ever trained.")
+    if config.train.unigram_start and (losses := pipeline.unigram_losses) is not None:
+        # With the tokens' frequencies in its output bias, the model need not spend its layers on learning them
+        # (Meister et al., 2023, arXiv:2212.09686).
+        given.setdefault(
+            "token_head.bias", np.pad(losses.mean() - losses, (0, config.model.padded_vocab - len(losses)))
+        )
+    if model is None and config.example_format:
+        note("With no init_from, the weights start at random.")
+    rate, usual = config.optimizer.learning_rate, USUAL.at(config.model.width).learning_rate
+    if model is not None and rate > 10 * usual:
+        note(f"A learning rate of {rate:.3g} is high for a trained model; about {usual:.0e} is usual.")
+    shardings = train_step.shardings.params
+    placed = {name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in given.items()}
+    return train_step.init(config.seed, placed), Progress()
+
+
+def _branch(job: Job, train_step: TrainStep) -> tuple[TrainState, Progress]:
+    """`init_optimizer`: the whole state of another run, and its place in the data, so that no row is seen twice."""
+    config, parent = job.config, RunDir(str(job.config.init_from))
+    require(parent.is_run, "init_optimizer needs init_from to be a run, because other models keep no optimizer state")
+    for name in ("optimizer", "objective"):
+        kind = getattr(parent.config, name).kind
+        require(getattr(config, name).kind == kind, f"init_optimizer needs {name}.kind={kind}, as in {parent.path}")
+    like, note = train_step.abstract_state, job.monitor.note
+    state, progress = read_state(parent.checkpoints, config.init_step, like, job.hosts, note)
+    note(f"Branching from step {progress.step:,} of {parent.path}, with its optimizer state.")
+    return state, Progress(rows=progress.rows)
+
+
+def write_run_dir(job: Job, run_dir: RunDir, train_step: TrainStep, progress: Progress) -> None:
+    """Writes the config and the record. It comes last, so that a run that is refused changes nothing."""
+    job.hosts.barrier("read")
+    if job.hosts.leads and progress.step < train_step.steps:
+        remove_unusable_steps(run_dir.checkpoints, progress.step)
+        execution, device = train_step.execution, jax.local_devices()[0].device_kind
+        used = {"dtype": execution.dtype.name, "attention": cast(ChosenKernels, execution.attention).names()}
+        run_dir.write(job.config, job.tokenizer, job.record | used | {"steps": train_step.steps, "device": device})
+    job.hosts.barrier("written")
+    require(run_dir.is_run, f"run_dir {run_dir.path} is not shared by all hosts; use a bucket (gs://...)")
+    job.hosts.barrier("ready")

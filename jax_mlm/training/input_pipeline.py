@@ -1,0 +1,173 @@
+"""The batches of a run: rows of packed documents in pre-training, and rows of packed examples in fine-tuning."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jax_mlm.data.pipeline.loader import assemble
+from jax_mlm.data.pipeline.rows import block_rows
+from jax_mlm.metrics import abbreviated
+from jax_mlm.objectives.finetuning.task import Contrastive, Task
+from jax_mlm.parallel.sharding import BatchPlacement
+from jax_mlm.runs.checkpoints import Progress
+from jax_mlm.runs.train_config import TrainConfig
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import Example
+from jax_mlm.training.builder import Job, place_rows
+from jax_mlm.training.validation import HeldOutSet, held_out_rows
+
+TRIAL_BATCHES, TRIAL_EXAMPLES = 40, 20_000
+
+
+class InputPipeline(ABC):
+    """Gives the batch of each step, and the held-out set."""
+
+    train: TrainConfig  # With its microbatches worked out for this mesh.
+    placement: BatchPlacement
+    steps: int
+    held_out: HeldOutSet | None = None
+    unigram_losses: np.ndarray | None = None
+
+    def seek(self, progress: Progress) -> None:  # noqa: B027
+        """Goes to the place in the data at which `progress` stands."""
+
+    @abstractmethod
+    def batch(self, step: int) -> Batch:
+        """`[microbatches, rows, ...]` arrays on the host. It may be called on another thread."""
+
+    @abstractmethod
+    def place(self, batch: Batch, step: int) -> tuple[Batch, int]:
+        """The batch on the devices, and the number of its microbatches to run."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+
+def make_pipeline(job: Job, mesh: Mesh) -> InputPipeline:
+    return ExamplePipeline(job, job.objective, mesh) if isinstance(job.objective, Task) else DocumentPipeline(job, mesh)
+
+
+class DocumentPipeline(InputPipeline):
+    """Each host assembles only its own rows."""
+
+    def __init__(self, job: Job, mesh: Mesh) -> None:
+        config, self.corpus, self.layout = job.config, job.corpus, job.objective.layout
+        self.train, self.placement = place_rows(config, mesh)
+        self.rows = job.corpus.training_rows(self.layout, config.seed)
+        self.steps = self.train.total_steps(self.layout.length, self.rows.per_epoch)
+        self.unigram_losses, self._offset = job.corpus.unigram_losses(config.model.vocab_size), 0
+        if rows := job.corpus.validation_rows(self.layout):
+            self.held_out = held_out_rows(rows, config.evaluation.rows, self.placement, self.unigram_losses)
+
+    def seek(self, progress: Progress) -> None:
+        self._offset = progress.rows - self.train.rows_before(progress.step)
+
+    def batch(self, step: int) -> Batch:
+        numbers = self._offset + self.train.rows_before(step) + self.placement.local_rows
+        numbers[self.train.active(step) :] = -1  # During a ramp, the later microbatches are empty.
+        return assemble(self.rows, numbers)
+
+    def place(self, batch: Batch, step: int) -> tuple[Batch, int]:
+        return self.placement.place(batch), self.train.active(step)
+
+    def describe(self) -> str:
+        rows, corpus = self.train.rows_before(self.steps), self.corpus.statistics(self.layout)
+        passes = [
+            f"{share * rows / block_rows(blocks, self.layout).sum():,.2f}" for blocks, share in self.corpus.mixture
+        ]
+        return (
+            f"Corpus: {corpus['documents']:,} documents, {corpus['tokens']:,} tokens, {corpus['rows']:,} rows "
+            f"({corpus['packing_efficiency']:.1%} full). {self.steps:,} steps take {rows * self.layout.length:,} "
+            f"tokens: {' and '.join(passes)} passes over {'it' if len(passes) == 1 else 'its sources'}."
+        )
+
+
+class ExamplePipeline(InputPipeline):
+    """Every host packs all of a step's examples in the same way, so that the mesh does not change the result.
+
+    A step has a fixed number of rows, which is enough for nearly every batch. A batch that needs more rows gets more
+    microbatches, which costs a compilation the first time.
+    """
+
+    def __init__(self, job: Job, task: Task, mesh: Mesh) -> None:
+        config, self.task = job.config, task
+        self.size, self.rows = config.train.batch_size, job.corpus.training_rows(None, config.seed)
+        trials = [self._examples(step) for step in range(np.clip(TRIAL_EXAMPLES // self.size, 1, TRIAL_BATCHES))]
+        needs = np.array([len(task.collate(examples)["tokens"]) for examples in trials])
+        self._sequences = [task.encode(examples)[0] for examples in trials]
+        # A large batch gets few trials, which do not show the spread. But it also varies little, so 2% is enough.
+        usual = max(needs.max(), needs.mean() + 3 * needs.std(), needs.mean() * 1.02)
+        share = math.ceil(min(usual, max(map(len, self._sequences))) / mesh.size)
+        microbatches = config.train.microbatches
+        if config.train.device_tokens:
+            microbatches = math.ceil(share / max(config.train.device_tokens // task.length, 1))
+        self.train = replace(config.train, microbatches=microbatches, device_tokens=None)
+        self.placement = BatchPlacement(mesh, math.ceil(share / microbatches) * microbatches * mesh.size, microbatches)
+        tokens_each = job.corpus.statistics(None)["tokens"] // self.rows.per_epoch
+        self.steps = self.train.total_steps(max(tokens_each, 1), self.rows.per_epoch)
+        self._validation_count = 0
+        if rows := job.corpus.validation_rows(None):
+            examples = list(rows.take(np.arange(min(config.evaluation.rows, rows.per_epoch)))["examples"])
+            self.held_out = HeldOutSet(partial(self._held_out_batches, examples), self._on_devices, examples=examples)
+            self._validation_count = rows.per_epoch
+
+    def _examples(self, step: int) -> Sequence[Example]:
+        return self.rows.take(step * self.size + np.arange(self.size))["examples"]
+
+    def _shaped(self, batch: Batch, least: int, number: int) -> Batch:
+        """Pads packed rows to at least `least` microbatches, and gives each row the index that its keys come from."""
+        rows = self.placement.shape[1]
+        total = max(least, math.ceil(len(batch["tokens"]) / rows)) * rows
+        fills = {"tokens": self.task.vocabulary.pad, "sequence": -1}
+        padded = {
+            name: np.concatenate([x, np.full((total - len(x), *x.shape[1:]), fills.get(name, 0), x.dtype)])
+            for name, x in batch.items()
+        }
+        padded["index"] = np.stack([np.full(total, number), np.arange(total)], -1).astype(np.uint32)
+        return {name: x.reshape(-1, rows, *x.shape[1:]) for name, x in padded.items()}
+
+    def _held_out_batches(self, examples: Sequence[Example]) -> list[Batch]:
+        """All examples in one batch. If they are each other's negatives, in batches of the training size."""
+        size = self.size if isinstance(self.task, Contrastive) else len(examples)
+        batches = [self.task.collate(examples[at : at + size]) for at in range(0, len(examples), size)]
+        microbatches = math.ceil(max(len(batch["tokens"]) for batch in batches) / self.placement.shape[1])
+        return [self._shaped(batch, microbatches, 0) for batch in batches]
+
+    def _on_devices(self, batch: Batch) -> Batch:
+        sharding = self.placement.sharding
+        return {name: jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for name, x in batch.items()}
+
+    def batch(self, step: int) -> Batch:
+        return self._shaped(self.task.collate(self._examples(step)), self.train.microbatches, step)
+
+    def place(self, batch: Batch, step: int) -> tuple[Batch, int]:
+        return self._on_devices(batch), int(batch["segments"].any((1, 2)).sum())
+
+    def describe(self) -> str:
+        sequences, head = list(chain(*self._sequences)), self.task.heads.classifier
+        scored = len(self.held_out.examples) if self.held_out else 0
+        lines = [
+            f"Examples: {self.rows.per_epoch:,} to train on and {scored:,} to validate on. {self.steps:,} "
+            f"steps of {self.size:,} make {self.steps * self.size / self.rows.per_epoch:,.2f} passes; each is "
+            f"packed into {math.prod(self.placement.shape):,} rows of {self.task.length:,}."
+        ]
+        if head and len(head.labels) > 1:
+            lines.append(f"{len(head.labels):,} labels: {abbreviated(head.labels)}")
+            if "-1" in head.labels and len(head.labels) > 3:
+                lines.append("If the label -1 means unlabelled, take those examples out.")
+            if not head.pooling and all(map(str.isdigit, head.labels)):
+                lines.append("The tags are numbers; entity scores need their names, such as B-PER.")
+        elif head:
+            lines.append("The model gives one score.")
+        if cut := sum(sequence.cut for sequence in sequences):
+            lines.append(f"About {cut / len(sequences):.1%} of the texts are cut off; a higher data.length keeps more.")
+        if left_out := self._validation_count - scored:
+            lines.append(f"{left_out:,} more validation examples are not scored; raise evaluation.rows to score them.")
+        return "\n".join(lines)

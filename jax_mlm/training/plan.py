@@ -1,0 +1,129 @@
+"""`jax-mlm plan`: what a run will need. It can compile the real step for a TPU slice, without the slice."""
+
+import importlib.util
+import os
+import re
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_mlm.data.pipeline.packing import empty_rows
+from jax_mlm.models.model_def import parameter_count
+from jax_mlm.parallel.attention_kernels import choose_execution
+from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
+from jax_mlm.parallel.sharding import make_mesh
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.config_parser import RunRequest
+from jax_mlm.runs.train_config import TrainConfig
+from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
+from jax_mlm.training.builder import build_config, outline, place_rows
+from jax_mlm.training.data_plan import data_plan
+from jax_mlm.training.step import TrainStep
+from jax_mlm.training.warm_start import read_init_model
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.progress import Monitor
+
+_FLAT = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+# These generations are named by cores, two to a chip.
+_CUBIC = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8"}
+TARGETS = {
+    f"{kind}-{size}": f"{kind}:{shape}"
+    for kind, shapes in (("v4", _CUBIC), ("v5e", _FLAT), ("v5p", _CUBIC), ("v6e", _FLAT))
+    for size, shape in shapes.items()
+}
+# libtpu would otherwise ask the cloud's metadata server which machine this is.
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+_COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+
+
+def target_devices(target: str) -> list[Any]:
+    target = target.replace("v5litepod", "v5e")
+    require(target in TARGETS, f"unknown target {target}; the known ones are {', '.join(TARGETS)}")
+    require(
+        importlib.util.find_spec("libtpu"),
+        "--target needs the TPU compiler, which the `tpu` extra installs; it needs no TPU",
+    )
+    from jax.experimental import topologies
+
+    os.environ.update(_OFFLINE)
+    jax.config.update("jax_platforms", "cpu")
+    options: dict[str, Any] = {"chip_config_name": "megacore"} if TARGETS[target].count("x") == 2 else {}
+    return topologies.get_topology_desc(TARGETS[target], "tpu", **options).devices
+
+
+def lower_step(
+    config: RunConfig, tokenizer: Tokenizer | None, devices: list[Any], monitor: Monitor
+) -> tuple[TrainStep, TrainConfig, Any]:
+    """Traces the step for `devices`. It needs no corpus, because a new tokenizer's special ids are always the same."""
+    size, length, mesh = config.model.vocab_size, config.data.length, make_mesh(config.mesh, devices)
+    vocabulary = tokenizer.vocabulary if tokenizer else replace(train_tokenizer([], size).vocabulary, size=size)
+    objective = config.objective_class(config.objective, config.model, vocabulary, length)
+    train, placement = place_rows(config, mesh)
+    execution = choose_execution(config.compute, config.model, length, devices[0], monitor.note, check=False)
+    steps = train.total_steps(objective.layout.length, 1)
+    train_step = TrainStep(objective, execution, config.optimizer, mesh, steps, train.freeze, train.lora_rank)
+    rows = empty_rows(objective.layout, 1) | {"index": np.zeros((1, 2), np.uint32), "votes": np.zeros((1, 2), np.int32)}
+    batch = {
+        name: jax.ShapeDtypeStruct((*placement.shape, x.shape[1]), x.dtype, sharding=placement.sharding)
+        for name, x in rows.items()
+    }
+    return train_step, train, train_step.train.trace(train_step.abstract_state, batch, 0, 0, 1)
+
+
+def plan(request: RunRequest, target: str | None, utilisation: float, monitor: Monitor) -> dict[str, Any]:
+    """Without a `target`, only the data is planned. With one, the corpus need not be there yet."""
+    require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
+    config, tokenizer = build_config(request, monitor, init_model=read_init_model(outline(request), monitor))
+    require(not config.example_format, "plan is only for pre-training, because a task's rows depend on its examples")
+    result = {} if target is None else _on_target(config, tokenizer, target, utilisation, monitor)
+    return result | {"data": data_plan(config, monitor, strict=target is None)}
+
+
+def _on_target(
+    config: RunConfig, tokenizer: Tokenizer | None, target: str, utilisation: float, monitor: Monitor
+) -> dict[str, Any]:
+    devices = target_devices(target)
+    chip = chip_of(devices[0])
+    assert chip is not None
+    train_step, train, traced = lower_step(config, tokenizer, devices, monitor)
+    row_flops = train_step.objective.flops_per_row()
+    seconds = row_flops * train.rows_before(train_step.steps) / (chip.flops * len(devices) * utilisation)
+    result: dict[str, Any] = {
+        "target": target,
+        "chips": len(devices),
+        "microbatches": train.microbatches,
+        "parameters": parameter_count(train_step.model_def.shapes),
+        "flops_per_step": row_flops * train.batch_size,
+        "steps": None if train.epochs else train_step.steps,  # Epochs depend on the corpus.
+        "utilisation": utilisation,
+        "hours": None if train.epochs else seconds / 3600,
+        "capacity_gib": chip.memory / GIB,
+    }
+    monitor.note(f"Compiling for {target}.")
+    try:
+        compiled = traced.lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        reason = str(error).splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: ")
+        return result | {"fits": False, "memory_gib": None, "advice": f"{reason} {MEMORY_ADVICE}"}
+    memory, program = compiled.memory_analysis(), compiled.as_text()
+    used = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    used += memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+    return result | {
+        "fits": used <= chip.memory,
+        "memory_gib": used / GIB,
+        "advice": None if used <= chip.memory else MEMORY_ADVICE,
+        "collectives": dict(Counter(_COLLECTIVE.findall(program))),
+        "splash": "splash_mha" in program,
+    }

@@ -1,0 +1,86 @@
+"""Resuming a run: checking that the command describes the same run, and restoring its newest checkpoint."""
+
+from dataclasses import replace
+from typing import Any
+
+from jax_mlm.hub.repository import Repository
+from jax_mlm.optim.optimizers import TrainState, learning_rate
+from jax_mlm.parallel.devices import ComputeConfig
+from jax_mlm.runs.checkpoints import Progress, read_state
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.config_parser import as_settings, flattened
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.training.step import TrainStep
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import as_path
+
+# The keys that a resumed run may change. Its sources may move too, because they are compared by their content.
+ADJUSTABLE = (
+    *("run_dir", "plugins", "evaluation.every", "evaluation.rows", "data.cache_dir"),
+    *("checkpoint.", "compute.", "mesh.", "distributed.", "train.steps", "train.tokens", "train.epochs"),
+    *("train.microbatches", "train.device_tokens", "train.log_every", "train.profile_steps"),
+)
+# The corpora that released configs named, and how the paths that replaced them in those configs begin.
+REPLACED_CORPORA = {
+    "tfds:wikipedia/20230601.en": "hf://datasets/wikimedia/wikipedia@",
+    "tfds:c4/en": "hf://datasets/HuggingFaceFW/fineweb-edu@",
+}
+
+
+def same_run(config: RunConfig, run: RunDir, monitor: Monitor) -> RunConfig:
+    """Refuses a config that differs from the run's. If a shipped config has a new corpus, the run keeps its old one."""
+    [first, *others], wanted = run.config.data.train, config.data.train
+    successor = REPLACED_CORPORA.get(first.path)
+    if successor and not others and len(wanted) == 1 and wanted[0].path.startswith(successor):
+        monitor.note(f"This run began on {first.path} and goes on with it. A new run_dir would use {wanted[0].path}.")
+        config = replace(config, data=replace(config.data, train=(first,)))
+    stored, given = _identity(run.config), _identity(config)
+    differences = [f"{key} is {stored.get(key)} there, not {x}" for key, x in given.items() if stored.get(key) != x]
+    require(not differences, run.refusal("; ".join(differences[:6])))
+    return config
+
+
+def _identity(config: RunConfig) -> dict[str, Any]:
+    settings = {key: value for key, value in flattened(as_settings(config)) if not key.startswith(ADJUSTABLE)}
+    if config.objective_class.metric:  # Scores on other rows could not be compared with the best one so far.
+        settings["evaluation.rows"] = config.evaluation.rows
+    del settings["data.train"], settings["data.validation"]
+    return settings | {
+        "the list of weights in data.train": [source.weight for source in config.data.train],
+        "the number of sources in data.validation": len(config.data.validation),
+    }
+
+
+def stored_tokenizer(run: RunDir, name: str) -> Tokenizer:
+    """The run's tokenizer. If the file that it came from still exists, that must be unchanged."""
+    same = not as_path(name).exists() or Repository(name).tokenizer().fingerprint == run.tokenizer.fingerprint
+    require(same, run.refusal(f"the tokenizer {name} is not the one that it was trained with"))
+    return run.tokenizer
+
+
+def earlier_choices(run: RunDir, compute: ComputeConfig, device: Any) -> tuple[ComputeConfig, dict[str, str] | None]:
+    """The dtype and the attention kernels that "auto" chose when the run began. Keeping them keeps it bit for bit."""
+    same_setup = run.record.get("device") == device.device_kind and run.config.compute == compute
+    if (compute.dtype, device.platform, run.record.get("dtype", "float32")) == ("auto", "cpu", "float32"):
+        compute = replace(compute, dtype="float32")
+    return compute, run.record["attention"] if same_setup else None
+
+
+def restore(run: RunDir, train_step: TrainStep, hosts: Hosts, monitor: Monitor) -> tuple[TrainState, Progress]:
+    state, progress = read_state(run.checkpoints, None, train_step.abstract_state, hosts, monitor.note)
+    planned, steps = run.record["steps"], train_step.steps
+    require(
+        progress.step <= steps,
+        f"{run.path} is at step {progress.step:,}, past the {steps:,} asked for; set another run_dir",
+    )
+    monitor.note(f"Resuming from the checkpoint of step {progress.step:,}.")
+    if planned != steps:
+        old, new = (float(learning_rate(train_step.config, progress.step, length)) for length in (planned, steps))
+        monitor.note(
+            f"The run now has {steps:,} steps, not {planned:,}, and its schedule follows the new "
+            f"length: the next learning rate is {new:.3g} instead of {old:.3g}."
+        )
+    return state, progress

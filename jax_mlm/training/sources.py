@@ -1,0 +1,107 @@
+"""Turns a run's sources into caches, in step on all hosts. A resumed run must find the text that it began with."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from jax_mlm.data.cache.builder import CacheBuilder, default_cache_dir
+from jax_mlm.data.cache.format import Cache
+from jax_mlm.data.config import Source
+from jax_mlm.data.corpus import Corpus
+from jax_mlm.data.sources.base import MissingSourceError, OpenSource
+from jax_mlm.data.sources.examples import open_examples
+from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
+from jax_mlm.data.sources.tfds import TFDS_PREFIX
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.search.negatives import mining_from
+from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import Path, as_path, is_remote
+
+
+def cache_root(config: RunConfig, hosts: Hosts) -> Path:
+    """The folder of the caches. Several hosts are known to share only the place that holds their run folder."""
+    require(not re.fullmatch("gs://[^/]*/?", config.run_dir), "run_dir must be a folder within the bucket")
+    shared = hosts.count > 1 or is_remote(config.run_dir)
+    default = as_path(config.run_dir).parent / "jax_mlm_cache" if shared else default_cache_dir()
+    return as_path(config.data.cache_dir or default)
+
+
+class SourcePreparer:
+    """A source is known here by its number in `data.sources`."""
+
+    def __init__(self, config: RunConfig, hosts: Hosts, monitor: Monitor, resumed: RunDir | None) -> None:
+        self.config, self.data, self.hosts, self.monitor, self.resumed = config, config.data, hosts, monitor, resumed
+        self.builder = CacheBuilder(cache_root(config, hosts), hosts, monitor)
+
+    def train_tokenizer(self) -> Tokenizer:
+        # The validation sources are opened too, so that a mistyped path is reported before the long wait.
+        opened = [self._open(number) for number in range(len(self.data.sources))][: len(self.data.train)]
+        return self.builder.tokenizer(opened, self.config.model.vocab_size, self.data.holdout_share)
+
+    def prepare(self, tokenizer: Tokenizer) -> tuple[Corpus, list[dict[str, str]]]:
+        """The corpus, and what `run.json` keeps about each source."""
+        caches, entries = zip(*(self._prepare(n, tokenizer) for n in range(len(self.data.sources))), strict=True)
+        corpus = Corpus(self.data, caches)
+        for note in corpus.notes():
+            self.monitor.note(note)
+        return corpus, list(entries)
+
+    def _prepare(self, number: int, tokenizer: Tokenizer) -> tuple[Cache, dict[str, str]]:
+        path, stored = self.data.sources[number].path, self.resumed.record["sources"][number] if self.resumed else {}
+        kept, same_path = None, stored.get("path") == path
+        if same_path:
+            first = as_path(stored["cache"])
+            kept = Cache.open(self.builder.folder(first.name)) or Cache.open(first)
+        if not all(self.hosts.barrier("kept", "yes" if kept else "")):
+            kept = None
+        if kept and path.startswith((TFDS_PREFIX, HUB_PREFIX)):  # A new machine need not download it again.
+            return kept, stored
+        try:
+            opened = self._open(number, stored.get("pinned") if same_path else None)
+        except MissingSourceError as error:
+            if kept is None:
+                raise
+            self.monitor.note(f"{error.gone or path} is gone; its cached tokens are used.")
+            return kept, stored
+        if self.resumed:
+            change = f"{path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
+            require(opened.extent == stored["extent"], self.resumed.refusal(change))
+        cache = self.builder.cache(opened, tokenizer, self.data.holdout_share if number < len(self.data.train) else 0.0)
+        if self.resumed:
+            change = f"the text of {path} is not the text that it was trained on"
+            require(cache.content == stored["content"], self.resumed.refusal(change))
+        entry = {"path": path, "extent": opened.extent, "content": cache.content, "cache": str(cache.folder)}
+        return cache, entry | ({"pinned": opened.pinned} if opened.pinned else {})
+
+    def _open(self, number: int, pinned: str | None = None) -> OpenSource:
+        """The source as the first host sees it. That host goes first, because opening may prepare a TFDS dataset.
+
+        `pinned` replaces the source's path, so that a resumed run reads the revision that it began with.
+        """
+        source, reports, opened = self.data.completed(self.data.sources[number]), [], None
+        source = replace(source, path=pinned or source.path)
+        for leaders_turn in (True, False):
+            if self.hosts.leads == leaders_turn:
+                try:
+                    opened = self._open_here(source, validation=number >= len(self.data.train))
+                    report: list[Any] = [opened.fingerprint, opened.extent]
+                except MissingSourceError as error:
+                    report = ["", [str(error), error.gone]]
+            reports = self.hosts.barrier("source", json.dumps(report) if self.hosts.leads or not leaders_turn else "")
+        fingerprints, extents = zip(*map(json.loads, reports), strict=True)
+        if opened is None or "" in fingerprints:
+            raise MissingSourceError(*extents[fingerprints.index("")])
+        require(len(set(extents)) == 1, f"{source.path} differs between hosts: {' or '.join(set(extents))}")
+        return replace(opened, fingerprint=fingerprints[0])
+
+    def _open_here(self, source: Source, validation: bool) -> OpenSource:
+        if (wanted := self.config.example_format) is None:
+            return self.builder.open(source)
+        name, count = self.data.negatives_from, self.data.negatives
+        splits = ("dev", "validation", "test") if validation else ("train",)
+        return open_examples(source, wanted, splits, None if name is None else mining_from(name, count, self.monitor))

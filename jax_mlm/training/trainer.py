@@ -1,0 +1,187 @@
+"""The training loop. `run_training` shows the order in which a run is set up, and `Trainer.run` is the loop."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import jax
+import numpy as np
+
+from jax_mlm.data.pipeline.loader import batches
+from jax_mlm.objectives.base import Totals
+from jax_mlm.optim.optimizers import TrainState
+from jax_mlm.parallel.devices import MEMORY_ADVICE
+from jax_mlm.parallel.sharding import make_mesh
+from jax_mlm.runs.checkpoint_writer import CheckpointWriter
+from jax_mlm.runs.checkpoints import Progress
+from jax_mlm.runs.config_parser import Overrides, RunRequest, read_request
+from jax_mlm.runs.diagnostics import Line
+from jax_mlm.runs.lock import exclusive
+from jax_mlm.runs.metrics_log import MetricsLog, profiled, read_metrics
+from jax_mlm.runs.run_dir import Run, RunDir
+from jax_mlm.text.batch import Batch
+from jax_mlm.training.builder import Job, build_job, join_hosts, outline
+from jax_mlm.training.initialize import initialize, make_train_step, write_run_dir
+from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline
+from jax_mlm.training.logger import MetricLogger
+from jax_mlm.training.preemption import exit_as_asked, stop_requests
+from jax_mlm.training.resume import restore
+from jax_mlm.training.step import TrainStep
+from jax_mlm.training.validation import evaluate
+from jax_mlm.utils.errors import TrainingError, require
+from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import explained_network_faults
+
+EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every is set.
+OnMetrics = Callable[[Line], None] | None
+
+
+def train(config: str | os.PathLike | None = None, overrides: Overrides = None, *, on_metrics: OnMetrics = None) -> Run:
+    """Trains a model, or resumes the run in `run_dir`, as `jax-mlm train` does.
+
+    Args:
+        config: a YAML file or the name of a shipped config.
+        overrides: `["train.steps=100", ...]` or `{"train.steps": 100, ...}`.
+        on_metrics: called with each line of `metrics.jsonl` as it is written.
+    """
+    return run_training(read_request(config, overrides), Monitor(), on_metrics)[0]
+
+
+def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = None) -> tuple[Run, Job]:
+    hosts, monitor = join_hosts(request, monitor)
+    run_dir = RunDir(outline(request).run_dir)
+    with hosts.sharing_errors(), explained_network_faults(), ExitStack() as stack, _explained_memory():
+        if hosts.leads:
+            run_dir.check_usable()
+            stack.enter_context(exclusive(run_dir.path, monitor.note))
+        hosts.barrier("lock")
+        mesh = make_mesh(outline(request).mesh)
+        job = build_job(request, hosts, monitor, run_dir if run_dir.started else None, mesh=mesh)
+        pipeline = make_pipeline(job, mesh)
+        train_step = make_train_step(job, pipeline, mesh)
+        if job.resumed:
+            trainer = Trainer(job, pipeline, train_step, *restore(run_dir, train_step, hosts, monitor))
+        else:
+            trainer = Trainer(job, pipeline, train_step, *initialize(job, pipeline, train_step))
+        stack.callback(delattr, trainer, "state")  # It would fill the devices until the next garbage collection.
+        write_run_dir(job, run_dir, train_step, trainer.progress)
+        if trainer.progress.step < pipeline.steps:
+            trainer.run(run_dir, on_metrics)
+        else:
+            monitor.note(f"{run_dir.path} is finished; to train on, raise train.steps.")
+        # The folder's own copy is behind if the last upload failed.
+        lines = trainer.log.validations if trainer.log else read_metrics(run_dir.path)
+    best = [
+        line for line in lines if line["split"] == "validation" and trainer.progress.best_step in (None, line["step"])
+    ]
+    return Run(str(run_dir.path), trainer.progress.step, best[-1] if best else {}), job
+
+
+class Trainer:
+    """Runs the steps. It reads each step's totals one step late, so that the devices never wait for the host."""
+
+    def __init__(
+        self, job: Job, pipeline: InputPipeline, train_step: TrainStep, state: TrainState, progress: Progress
+    ) -> None:
+        self.job, self.pipeline, self.train_step, self.state, self.progress = job, pipeline, train_step, state, progress
+        self.log: MetricsLog | None = None  # Only the first host has one.
+        self._unread: Totals | None = None
+        self._saved_at, self._stop_voted, self._save_voted = time.monotonic(), False, False
+
+    def run(self, run_dir: RunDir, on_metrics: OnMetrics) -> None:
+        """Trains to the last step. Every decision rests on what all hosts know, so that they stay in step."""
+        config, note, first, steps = self.job.config, self.job.monitor.note, self.progress.step, self.pipeline.steps
+        evaluate_every = config.evaluation.every or math.ceil(steps / EVALUATIONS)
+        first_traced, last_traced = config.train.profile_steps or (None, None)
+        self.pipeline.seek(self.progress)
+        with ExitStack() as stack:
+            signals = stack.enter_context(stop_requests())
+            if self.job.hosts.leads:
+                self.log = stack.enter_context(closing(MetricsLog(run_dir.path, first, note)))
+            listeners = [listener for listener in (self.log and self.log.write, on_metrics) if listener]
+            self.logger = MetricLogger(self.job, self.train_step, self.progress, listeners)
+            writer = stack.enter_context(closing(CheckpointWriter(run_dir.checkpoints, config.checkpoint)))
+            stream = stack.enter_context(batches(range(first, steps), self.pipeline.batch))
+            trace = stack.enter_context(ExitStack())
+            if first == 0:
+                self._validate()
+
+            for done in range(first + 1, steps + 1):
+                with self.logger.waiting_for_data():
+                    batch = next(stream)
+                if done == first_traced and self.job.hosts.leads:
+                    self._read_totals()
+                    trace.enter_context(profiled(run_dir.path / "tensorboard", note))
+                self._launch(done - 1, batch, wants_to_stop=bool(signals))
+                if done == first + 1:
+                    self.logger.restart_clock()  # The first step includes the compilation.
+
+                validate = done == steps or done % evaluate_every == 0
+                save = self._save_voted or config.checkpoint.due(done)
+                if not (validate or save or self._stop_voted or done == last_traced):
+                    continue
+                self._read_totals()
+                if done == last_traced:
+                    trace.close()
+                is_best = validate and self._validate()
+                # A state that has stopped giving finite steps must not push good checkpoints out.
+                if done == steps or self._stop_voted or ((save or is_best) and not self.logger.skipped_in_a_row):
+                    self._save(writer)
+                self.logger.restart_clock()
+                if self._stop_voted:
+                    break
+
+        if self.progress.step < steps:
+            note(f"Saved and stopped at step {self.progress.step:,}. Run the same command again to resume.")
+            exit_as_asked(signals)
+
+    def _launch(self, step: int, batch: Batch, wants_to_stop: bool) -> None:
+        """Starts `step` (from 0) on the devices, with this host's votes, and then reads the step before it."""
+        config, minutes = self.job.config, self.job.config.checkpoint.minutes
+        wants_to_save = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        batch["votes"] = np.broadcast_to(np.array([wants_to_stop, wants_to_save], np.int32), batch["index"].shape)
+        batch, microbatches = self.pipeline.place(batch, step)
+        self.state, totals = self.train_step.train(self.state, batch, config.seed, step, microbatches)
+        self._read_totals()
+        self._unread = totals
+
+    def _read_totals(self) -> None:
+        """Waits for the step that was launched last, and logs it."""
+        if self._unread is not None:
+            totals, self._unread = jax.device_get(self._unread), None
+            stop, save = totals.pop("votes")
+            self._stop_voted, self._save_voted = self._stop_voted or bool(stop), bool(save)
+            self.logger.record(totals)
+
+    def _validate(self) -> bool:
+        """Scores the held-out set, and returns whether this step is the best so far. Step 0 has no checkpoint."""
+        if self.pipeline.held_out is None:
+            return False
+        progress, metrics = self.progress, evaluate(self.train_step, self.state.params, self.pipeline.held_out)
+        self.logger.validated(metrics)
+        if (name := self.job.config.evaluation.metric or self.job.objective.metric) is None:
+            return False
+        require(name in metrics, f"evaluation.metric must be one of {', '.join(metrics)}, got {name!r}")
+        score = [0.0 if name == "loss" else metrics[name], -metrics["loss"]]
+        healthy = progress.step > 0 and math.isfinite(sum(score)) and not self.logger.skipped_in_a_row
+        if is_best := healthy and (progress.best_score is None or score > progress.best_score):
+            progress.best_step, progress.best_score = progress.step, score
+        return is_best
+
+    def _save(self, writer: CheckpointWriter) -> None:
+        if self.log is not None:
+            self.log.upload()
+        writer.save(self.state, self.progress)
+        self._saved_at, self._save_voted = time.monotonic(), False
+
+
+@contextmanager
+def _explained_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise TrainingError(f"Out of memory ({str(error).splitlines()[0][:200]}). {MEMORY_ADVICE}") from error

@@ -1,0 +1,80 @@
+"""`init_from`: what a new run takes over from a trained model."""
+
+from dataclasses import replace
+
+from jax_mlm.inference.load import read_model
+from jax_mlm.models.model_def import Params
+from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.objectives.base import Objective
+from jax_mlm.objectives.registry import default_objective, objective_class
+from jax_mlm.optim.lora import ADAPTERS
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.config_parser import Settings, as_settings, section, validate
+from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.utils.errors import require
+from jax_mlm.utils.progress import Monitor
+
+# These options change neither the shape nor the meaning of any weight.
+OVERRIDABLE = (
+    *("rotary_base", "local_rotary_base", "window", "global_every", "causal", "relative_max_distance"),
+    *("dropout", "attention_dropout", "norm_eps", "init"),
+)
+
+
+def read_init_model(config: RunConfig, monitor: Monitor) -> Pretrained | None:
+    if not config.init_from:
+        return None
+    model = read_model(config.init_from, config.init_step, monitor)
+    return (
+        replace(model, generator=read_model(config.init_generator, None, monitor)) if config.init_generator else model
+    )
+
+
+def config_from_model(settings: Settings, model: Pretrained) -> RunConfig:
+    """The config of a new run that starts from `model`."""
+    given = section(settings, "objective")
+    cls = objective_class(str(given["kind"])) if "kind" in given else default_objective(model)
+    return _laid_over(settings, as_settings(model.config), cls.inherited_settings(model, given) | {"kind": cls.kind})
+
+
+def config_from_run(settings: Settings, init_from: str, resumed: RunDir) -> RunConfig:
+    """The config of a resumed run. It has stored what it inherited, so `init_from` need not exist any more."""
+    stored = resumed.config
+    require(init_from == stored.init_from, resumed.refusal(f"init_from is {stored.init_from} there, not {init_from}"))
+    kind = section(settings, "objective").get("kind", stored.objective.kind)
+    objective = as_settings(stored.objective) if kind == stored.objective.kind else {"kind": kind}
+    return _laid_over(settings, as_settings(stored.model), objective)
+
+
+def _laid_over(settings: Settings, model: Settings, objective: Settings) -> RunConfig:
+    """Lays `settings` over the inherited sections, and checks that the weights still fit."""
+    cls = objective_class(objective["kind"])
+    causal = {} if cls.causal is None else {"causal": cls.causal}
+    sections = {"model": model | causal | section(settings, "model")}
+    config = validate(settings | sections | {"objective": objective | section(settings, "objective")})
+    free = OVERRIDABLE + ("max_positions",) * (config.model.positions != "learned")
+    for name, value in as_settings(config.model).items():
+        require(
+            name in free or value == model.get(name),
+            f"model.{name}={value} does not fit init_from, which has {model.get(name)}. "
+            f"Only {', '.join(free)} can differ",
+        )
+    for name in objective.keys() & cls.size_keys:
+        wanted, value = getattr(config.objective, name), objective[name]
+        require(wanted == value, f"objective.{name}={wanted} does not fit init_from, which has {value}")
+    return config
+
+
+def initial_params(model: Pretrained, objective: Objective, shapes: Params, monitor: Monitor) -> Params:
+    """The parameters among `shapes` that `model` supplies. Whole modules, such as a head, may be new."""
+    params = objective.starting_params(model)
+    for name in shapes.keys() & params.keys():
+        require(
+            params[name].shape == shapes[name].shape,
+            f"{name} has shape {params[name].shape} in init_from, but this run needs {shapes[name].shape}",
+        )
+    if new := sorted({name.partition(".")[0] for name in shapes.keys() - params.keys() if not name.endswith(ADAPTERS)}):
+        monitor.note(f"These modules are not in {model.name}, so they start at random: {', '.join(new)}.")
+    if unused := sorted({name.partition(".")[0] for name in params.keys() - shapes.keys()}):
+        monitor.note(f"These modules of {model.name} are not part of this run: {', '.join(unused)}.")
+    return {name: params[name] for name in shapes if name in params}

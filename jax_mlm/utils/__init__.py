@@ -1,0 +1,1 @@
+"""Errors, storage and progress messages, which every other package uses."""

@@ -1,0 +1,22 @@
+"""What a process needs to know about the other processes of its job."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+
+class Hosts:
+    """A job with one process. `parallel.distributed.Cluster` is the subclass for several."""
+
+    index, count = 0, 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the first host, which writes the run folder and prints."""
+        return self.index == 0
+
+    def barrier(self, name: str, value: str = "") -> list[str]:
+        """Waits until all hosts have called it, and returns their values in order."""
+        return [value]
+
+    def sharing_errors(self) -> AbstractContextManager[None]:
+        """An error that leaves this context on one host is raised on the other hosts at their next barrier."""
+        return nullcontext()

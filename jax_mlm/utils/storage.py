@@ -1,0 +1,120 @@
+"""Files on a disk or in a bucket. A bucket has no renames, appends, locks or memory maps."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import fsspec
+import fsspec.config
+from etils.epath import Path as Path
+
+from jax_mlm.utils.errors import InputError, TrainingError, one_line, require
+
+_NETWORK_CLIENTS = ("gcsfs", "aiohttp", "requests", "google.auth")
+
+
+def is_remote(path: str | os.PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def as_path(path: str | os.PathLike) -> Path:
+    """An absolute local path, or a `gs://` one."""
+    text = os.fspath(path)
+    if not is_remote(text):
+        return Path(os.path.abspath(os.path.expanduser(text)))
+    hint = "; a data set is named hf://datasets/OWNER/NAME/GLOB" * ("huggingface.co/datasets" in text)
+    require(text.startswith("gs://"), f"{text}: only local and gs:// paths are supported{hint}")
+    require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
+    # All reading goes through the one client that is tested: neither TensorFlow's nor gcsfs's experimental class.
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    # gcsfs remembers listings for ever, which would hide what other hosts write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return Path(text)
+
+
+@contextmanager
+def explained_network_faults() -> Iterator[None]:
+    """Turns the error of a storage client that has run out of retries into a `TrainingError`."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith(_NETWORK_CLIENTS):
+            raise
+        raise TrainingError(f"Storage could not be reached ({one_line(error)}). Run the same command again") from error
+
+
+def exists(path: Path) -> bool:
+    """Whether the path exists. Unlike `Path.exists`, this raises a network error instead of returning False."""
+    try:
+        stamp(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Writes a file atomically, so that no reader sees a part of it. Writes to a bucket are always atomic."""
+    if is_remote(path):
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+
+
+def stamp(path: Path) -> tuple[int, str]:
+    """A file's size, and a version that changes with each write. epath's stat is too coarse: it has whole seconds."""
+    if not is_remote(path):
+        status = os.stat(path)
+        return status.st_size, str(status.st_mtime_ns)
+    info = fsspec.filesystem("gcs").info(os.fspath(path))
+    return info["size"], str(info.get("crc32c") or info.get("generation"))
+
+
+def digest(value: Any) -> str:
+    """A short hash of any value that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def check_format(path: Path, found: Any, supported: int) -> None:
+    require(
+        found == supported, f"{path} is in format {found}, and this version reads format {supported}: upgrade jax-mlm"
+    )
+
+
+def walk(folder: Path, depth: int | None = None) -> list[Path]:
+    """The files below `folder`, in order. A bucket is listed with one request."""
+    if is_remote(folder):
+        names = fsspec.filesystem("gcs").find(os.fspath(folder), maxdepth=depth)
+        return sorted(Path(f"gs://{name}") for name in names if not name.endswith("/"))
+    files = []
+    for child in sorted(folder.iterdir()):
+        if not child.is_dir():
+            files.append(child)
+        elif depth != 1:
+            files += walk(child, None if depth is None else depth - 1)
+    return files
