@@ -66,18 +66,15 @@ def train(args: Namespace, monitor: Monitor) -> Result:
     examples = held_out_examples(RunDir(run)) if job.hosts.count == 1 and not job.config.example_format else []
     lines = ["", "Held-out sentences, each with one word masked:"] * bool(examples)
     for example in examples:
-        lines += [
-            f"  {example['text']}",
-            f"    guesses: {', '.join(example['guesses'])}  (it was: {example['answer']})",
-        ]
+        lines.append(f"  {example['text']}")
+        lines.append(f"    guesses: {', '.join(example['guesses'])}  (it was: {example['answer']})")
     lines += ["", f"Done: {run.step:,} steps, in {run.folder}"]
     if run.metrics and job.objective.metric:
         lines.append(f"Step {run.metrics['step']:,} was the best, and load and export use it: {listed(run.metrics)}")
     elif "unigram_loss" in run.metrics and run.metrics[job.objective.text_loss] is not None:
-        name = job.objective.text_loss
+        name, unigram = job.objective.text_loss, run.metrics["unigram_loss"]
         lines.append(
-            f"Held-out {name.replace('_', ' ')} {run.metrics[name]:.3f}, "
-            f"against a unigram loss of {run.metrics['unigram_loss']:.3f}"
+            f"Held-out {name.replace('_', ' ')} {run.metrics[name]:.3f}, against a unigram loss of {unigram:.3f}"
         )
     return {"run_dir": run.folder, "step": run.step, "validation": run.metrics, "examples": examples}, "\n".join(lines)
 
@@ -87,18 +84,15 @@ def prepare(args: Namespace, monitor: Monitor) -> Result:
 
     result = prepare(_request(args), monitor)
     held, full = result["validation"], result["packing_efficiency"]
-    unit, rows = ("examples", {}) if full is None else ("documents", {"rows": f"{result['rows']:,}, {full:.2%} full"})
-    return result, _table(
-        {unit: f"{result['documents']:,}", "tokens": f"{result['tokens']:,}"}
-        | rows
-        | {
-            "bytes per token": f"{result['bytes_per_token']:.2f}",
-            "unknown tokens": f"{result['unknown_share']:.2%}",
-            "held out": f"{held['documents']:,} {unit}, {held['tokens']:,} tokens" if held else "nothing",
-            "skipped": f"{result['empty']:,} empty and {result['broken']:,} broken records",
-            "cache": ", ".join(result["caches"]),
-        }
-    )
+    unit = "examples" if full is None else "documents"
+    rows = {unit: f"{result['documents']:,}", "tokens": f"{result['tokens']:,}"}
+    if full is not None:
+        rows["rows"] = f"{result['rows']:,}, {full:.2%} full"
+    rows["bytes per token"] = f"{result['bytes_per_token']:.2f}"
+    rows["unknown tokens"] = f"{result['unknown_share']:.2%}"
+    rows["held out"] = f"{held['documents']:,} {unit}, {held['tokens']:,} tokens" if held else "nothing"
+    rows["skipped"] = f"{result['empty']:,} empty and {result['broken']:,} broken records"
+    return result, _table(rows | {"cache": ", ".join(result["caches"])})
 
 
 def plan(args: Namespace, monitor: Monitor) -> Result:
@@ -139,9 +133,7 @@ def _target_rows(result: dict[str, Any]) -> dict[str, Any]:
         "time": "depends on the corpus; set train.steps or train.tokens",
     }
     if result["hours"] is not None:
-        rows["time"] = (
-            f"{result['hours']:,.1f} hours for {result['steps']:,} steps, if utilisation is {result['utilisation']:.0%}"
-        )
+        rows["time"] = "{hours:,.1f} hours for {steps:,} steps, if utilisation is {utilisation:.0%}".format_map(result)
     if "collectives" in result:
         rows["collectives"] = ", ".join(f"{count} {name}" for name, count in result["collectives"].items()) or "none"
         rows["attention"] = "Splash" if result["splash"] else "XLA"
@@ -149,12 +141,11 @@ def _target_rows(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def export(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.hub.exporting import export_model
-    from jax_mlm.inference.load import read_model
+    from jax_mlm.inference.load import load
     from jax_mlm.utils.storage import as_path
 
     folder = as_path(args.folder)
-    notes = export_model(read_model(args.model, args.step, monitor), folder)
+    notes = load(args.model, step=args.step).export(folder)
     return {"folder": str(folder), "notes": notes}, "\n".join([*notes, f"Exported to {folder}"])
 
 
@@ -163,10 +154,8 @@ def fill(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.inference.load import load
 
     masks = load(args.model, step=args.step).fill(args.text, args.top_k)
-    blocks = [
-        "\n".join([f"Mask {n}", *(f"  {c.score:6.1%}  {visible(c.text)}" for c in mask)])
-        for n, mask in enumerate(masks, 1)
-    ]
+    blocks = ["\n".join(f"  {candidate.score:6.1%}  {visible(candidate.text)}" for candidate in mask) for mask in masks]
+    blocks = [f"Mask {number}\n{block}" for number, block in enumerate(blocks, 1)]
     return [[asdict(candidate) for candidate in mask] for mask in masks], "\n".join(blocks)
 
 
@@ -224,10 +213,8 @@ def rerank(args: Namespace, monitor: Monitor) -> Result:
     best: list[tuple[float, int, str]] = []
     seen = 0
     for texts in chunks:
-        best += [
-            (-item.score, seen + item.index, " ".join(texts[item.index][:100].split()))
-            for item in model.rerank(args.query, texts, windows=args.windows)
-        ]
+        for item in model.rerank(args.query, texts, windows=args.windows):
+            best.append((-item.score, seen + item.index, " ".join(texts[item.index][:100].split())))
         best, seen = sorted(best)[: args.top_k], seen + len(texts)
     result = [{"index": index, "score": -score} for score, index, _ in best]
     return result, "\n".join(f"{-score:8.3f}  {index:>5}  {start}" for score, index, start in best)
@@ -252,9 +239,7 @@ def evaluate(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.evaluation.evaluate import evaluate_model
 
     result = evaluate_model(args.model, args.step, args.settings, monitor)
-    return result, _table(
-        {name: f"{value:.4f}" if isinstance(value, float) else value for name, value in result.items()}
-    )
+    return result, _table({name: f"{x:.4f}" if isinstance(x, float) else x for name, x in result.items()})
 
 
 def report(args: Namespace, monitor: Monitor) -> Result:

@@ -24,9 +24,8 @@ class Bars(Monitor):
 
     def progress(self, task: str, done: float, total: float, detail: str = "") -> None:
         self._task = task
-        self._bar.update(
-            self._id, description=task, completed=done * bool(total), total=total or 1, detail=detail, visible=True
-        )
+        self._bar.update(self._id, description=task, detail=detail, visible=True)
+        self._bar.update(self._id, completed=done if total else 0, total=total or 1)
 
 
 @contextmanager
@@ -34,13 +33,7 @@ def monitor_for_terminal() -> Iterator[Monitor]:
     if not sys.stderr.isatty():
         yield Monitor()
         return
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=None),
-        TaskProgressColumn(),
-        TextColumn("{task.fields[detail]}", markup=False),
-    )
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, refresh_per_second=2, redirect_stdout=False
-    ) as bar:
+    task, detail = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[detail]}"))
+    columns, console = (task, BarColumn(bar_width=None), TaskProgressColumn(), detail), Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False) as bar:
         yield Bars(bar)

@@ -9,43 +9,33 @@ from collections.abc import Sequence
 
 from jax_mlm.utils.errors import InputError, TrainingError
 
-_MODEL = "a run folder, a Hugging Face folder or a Hub name"
+_COMMANDS = {
+    "check": "test this machine with a short run, offline, and describe it for a bug report",
+    "train": "pre-train or fine-tune a model, or resume its run",
+    "prepare": "train the tokenizer and tokenize the corpus, as train would",
+    "plan": "say what a run will download and store, and what memory and time it needs on a TPU slice",
+    "evaluate": "score a model on held-out text, a labelled set or a retrieval set",
+    "report": "write an HTML page that compares runs",
+    "export": "write a model in Hugging Face's format",
+    "fill": "fill each [MASK] in a text",
+    "embed": "turn texts into vectors",
+    "rerank": "order documents by a cross-encoder's score for a query",
+    "predict": "label texts with a classifier, or their words with a tagger",
+}
+_SETTINGS = "a YAML file or a shipped config (default: modern_tiny), then overrides such as data.train=corpus.txt"
 
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     top = argparse.ArgumentParser(prog="jax-mlm", description="Train and use masked language models in JAX.")
     subparsers = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands = {
-        name: subparsers.add_parser(name, help=text, description=text)
-        for name, text in {
-            "check": "prove this machine with a short run, offline, and describe it for a bug report",
-            "train": "pre-train or fine-tune a model, or resume its run",
-            "prepare": "train the tokenizer and tokenize the corpus, as train would",
-            "plan": "say what a run will download and store, and what memory and time it needs on a TPU slice",
-            "evaluate": "score a model on held-out text, a labelled set or a retrieval set",
-            "report": "write an HTML page that compares runs",
-            "export": "write a model in Hugging Face's format",
-            "fill": "fill each [MASK] in a text",
-            "embed": "turn texts into vectors",
-            "rerank": "order documents by a cross-encoder's score for a query",
-            "predict": "label texts with a classifier, or their words with a tagger",
-        }.items()
-    }
+    commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
     for name, command in commands.items():
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         if name in ("train", "prepare", "plan"):
-            command.add_argument(
-                "settings",
-                nargs="*",
-                metavar="[CONFIG] key=value",
-                help="a YAML file or a shipped config's name (default: modern_tiny), then overrides such as "
-                "data.train=corpus.txt run_dir=runs/mine train.steps=500",
-            )
+            command.add_argument("settings", nargs="*", metavar="[CONFIG] key=value", help=_SETTINGS)
         elif name not in ("check", "report"):
-            command.add_argument("model", metavar="MODEL", help=_MODEL)
-            command.add_argument(
-                "--step", type=int, help="a run's kept step (default: the newest, or a fine-tuned run's best)"
-            )
+            command.add_argument("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a Hub name")
+            command.add_argument("--step", type=int, help="a run's kept step (default: the best, or else the newest)")
     commands["check"].add_argument("--folder", help="for its temporary files; several hosts need one that they share")
     commands["check"].add_argument("settings", nargs="*", metavar="distributed.KEY=value", help="as for train")
     commands["plan"].add_argument("--target", help="a slice to compile the step for, such as v5e-64")
@@ -59,14 +49,10 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     for command in (commands["embed"], commands["rerank"], commands["predict"]):
         command.add_argument("texts", nargs="*", metavar="TEXT")
         command.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
-        command.add_argument(
-            "--field", action="append", help="the input's text field, by name or number; twice for a pair"
-        )
-        command.add_argument(
-            "--documents", choices=["line", "block", "file"], help="a text per what, in plain text (default: line)"
-        )
+        command.add_argument("--field", action="append", help="the text's field, by name or number; twice for a pair")
+        command.add_argument("--documents", choices=["line", "block", "file"], help="what one text is (default: line)")
         command.add_argument("--encoding", help="the input's encoding, if it is not found")
-        command.add_argument("--skip-broken", action="store_true", help="pass over broken records, which get no result")
+        command.add_argument("--skip-broken", action="store_true", help="skip broken records, which get no result")
         command.add_argument("--max-length", type=int, help="cut texts off here (default: the model's limit)")
         command.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
     commands["embed"].add_argument("--output", metavar="FILE.npy", help="write the vectors to a new file")
@@ -74,12 +60,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands["embed"].add_argument("--role", choices=["query", "document"], help="add the model's prefix for it")
     commands["rerank"].add_argument("--windows", action="store_true", help="score a long document by its best part")
     commands["predict"].add_argument("--pairs", action="store_true", help="take the texts two by two")
-    commands["evaluate"].add_argument(
-        "settings",
-        nargs="*",
-        metavar="key=value",
-        help="data.validation=PATH (default: a run's own), reranker=MODEL, ...",
-    )
+    commands["evaluate"].add_argument("settings", nargs="*", metavar="key=value", help="such as data.validation=PATH")
     return top, commands
 
 

@@ -43,9 +43,8 @@ class Corpus:
 
     @property
     def validation_blocks(self) -> list[CachedBlock]:
-        return _blocks_of(self._training, held_out=True) + _blocks_of(
-            self.caches[len(self._training) :], held_out=False
-        )
+        separate = self.caches[len(self._training) :]
+        return _blocks_of(self._training, held_out=True) + _blocks_of(separate, held_out=False)
 
     @property
     def mixture(self) -> list[tuple[list[CachedBlock], float]]:
@@ -53,9 +52,7 @@ class Corpus:
         weights = [source.weight for source in self.config.train if source.weight]
         if not weights:
             return [(self.training_blocks, 1.0)]
-        return [
-            (_blocks_of([cache], False), w / sum(weights)) for cache, w in zip(self._training, weights, strict=True)
-        ]
+        return [(_blocks_of([self.caches[n]], False), weight / sum(weights)) for n, weight in enumerate(weights)]
 
     def training_rows(self, layout: RowLayout | None, seed: int) -> Rows:
         window = self.config.shuffle_blocks
@@ -66,10 +63,6 @@ class Corpus:
         """The held-out rows, in an order that does not depend on the run's seed."""
         blocks = self.validation_blocks
         return ShuffledRows(blocks, layout, (0,), self.config.shuffle_blocks) if blocks else None
-
-    def dataset_stats(self) -> DatasetStats:
-        """What the training examples hold."""
-        return stats_of(self._training)
 
     def unigram_losses(self, vocab_size: int) -> np.ndarray:
         """Each token's loss `[vocab_size]` for a model that knows only the training frequencies (add-one)."""
@@ -95,14 +88,10 @@ class Corpus:
         for source, cache in zip(self.config.sources, self.caches, strict=True):
             own = [note + f" ({count} files)" * (count > 1) for note, count in cache.notes.items()]
             own += ReadStats(empty=cache.empty, broken=cache.broken).remarks()
-            tokens, unknown, size = (
-                sum(getattr(b, n) for b in cache.blocks) for n in ("tokens", "unknown", "text_bytes")
-            )
+            tokens, unknown, size = (_total(cache.blocks, name) for name in ("tokens", "unknown", "text_bytes"))
             if unknown > MAX_UNKNOWN_SHARE * tokens or size < MIN_BYTES_PER_TOKEN * tokens:
-                own.append(
-                    f"Warning: the tokenizer fits this text badly ({unknown / tokens:.1%} unknown tokens, "
-                    f"{size / tokens:.1f} bytes a token); train one on it, or a larger one"
-                )
+                figures = f"{unknown / tokens:.1%} unknown tokens, {size / tokens:.1f} bytes a token"
+                own.append(f"Warning: the tokenizer fits this text badly ({figures}). Train a new or larger one on it")
             notes += [f"{source.path}: {note}" for note in own]
         return notes
 
@@ -117,10 +106,13 @@ def _blocks_of(caches: Sequence[Cache], held_out: bool) -> list[CachedBlock]:
     return [(cache, block) for cache in caches for block in cache.blocks if block.held_out == held_out]
 
 
+def _total(entries: Sequence[Any], name: str) -> int:
+    return sum(getattr(entry, name) for entry in entries)
+
+
 def _statistics(blocks: Sequence[CachedBlock], layout: RowLayout | None) -> dict[str, Any]:
-    documents, tokens, size, unknown = (
-        sum(getattr(block, name) for _, block in blocks) for name in ("documents", "tokens", "text_bytes", "unknown")
-    )
+    entries = [block for _, block in blocks]
+    documents, tokens = _total(entries, "documents"), _total(entries, "tokens")
     counts = np.array([(block.tokens, block.documents) for _, block in blocks]).T
     rows = int(block_rows(blocks, layout).sum())
     filled = None if layout is None else float(filled_positions(layout, *counts).sum()) / (rows * layout.length)
@@ -129,6 +121,6 @@ def _statistics(blocks: Sequence[CachedBlock], layout: RowLayout | None) -> dict
         "tokens": tokens,
         "rows": rows,
         "packing_efficiency": filled,
-        "bytes_per_token": size / tokens,
-        "unknown_share": unknown / tokens,
+        "bytes_per_token": _total(entries, "text_bytes") / tokens,
+        "unknown_share": _total(entries, "unknown") / tokens,
     }

@@ -1,5 +1,6 @@
 """`jax-mlm evaluate`: scoring a trained model on the data that the user names."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -82,24 +83,19 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
         require(not wrong, f"{', '.join(wrong)} applies only to task={other}, and this is task={task}")
     if task == "language":
         require(predicts_text or pretrained.predicts_tokens, f"{name} has no head that predicts tokens")
-        data, sizes = (
-            replace(config.data, validation=tuple(sources)),
-            (config.max_length, config.rows, config.positions),
-        )
-        return {"task": task} | language_metrics(pretrained, None if own else data, *sizes, config.dtype, monitor)
+        data = None if own else replace(config.data, validation=tuple(sources))
+        sizes = config.max_length, config.rows, config.positions
+        return {"task": task} | language_metrics(pretrained, data, *sizes, config.dtype, monitor)
     model = Model(pretrained, config.dtype)
     model.max_length = config.max_length or model.max_length
     with counting_cuts(model, monitor):
         if task == "retrieval":
             return {"task": task} | _retrieval(model, pretrained, sources, config, monitor)
-        examples = [
-            example for source in sources for example in _examples(source, formats.get(task, SIMILARITY), monitor)
-        ]
+        wanted = formats.get(task, SIMILARITY)
+        examples = [example for source in sources for example in _examples(source, wanted, monitor)]
         examples = examples if run.is_run else _with_label_names(examples, model.labels, monitor)
-        metrics = (
-            tasks[task].evaluate(model, examples, sources[0].path) if task in tasks else _similarity(model, examples)
-        )
-        return {"task": task, "examples": len(examples)} | metrics
+        score = tasks[task].evaluate if task in tasks else _similarity
+        return {"task": task, "examples": len(examples)} | score(model, examples, sources[0].path)
 
 
 def _configured(run: RunDir, changes: Settings) -> EvaluateConfig:
@@ -159,7 +155,7 @@ def _examples(source: Source, wanted: ExampleFormat, monitor: Monitor) -> list[E
     return examples
 
 
-def _similarity(model: Model, examples: list[Example]) -> dict[str, float]:
+def _similarity(model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
     scores = [as_number(example.labels[0]) for example in examples]
     vectors = unit(model.embed([text for example in examples for text in example.texts]))
     return correlations(scores, (vectors[0::2] * vectors[1::2]).sum(-1))
@@ -188,11 +184,8 @@ def _retrieval(
     for note in beir.stats.remarks():
         monitor.note(f"{sources[0].path}: {note}")
     if config.run_file:
-        lines = (
-            f"{query} Q0 {key} {rank} {score:.8g} jax_mlm\n"
-            for query, found in results.items()
-            for rank, (key, score) in enumerate(found.items(), 1)
-        )
+        ranked = [(query, rank, *hit) for query, found in results.items() for rank, hit in enumerate(found.items(), 1)]
+        lines = (f"{query} Q0 {key} {rank} {score:.8g} jax_mlm\n" for query, rank, key, score in ranked)
         write_bytes(as_path(config.run_file), "".join(lines).encode())
     return metrics
 

@@ -54,15 +54,13 @@ def language_metrics(
     text_rows = corpus.training_rows(layout, 0) if data else corpus.validation_rows(layout)
     if text_rows is None:
         raise InputError(f"{model.name} held no text out. Name the text to score it on with data.validation")
-    train_step = TrainStep(
-        objective, inference_execution(model.config, dtype, monitor.note), OptimizerConfig(), mesh, 1
-    )
+    execution = inference_execution(model.config, dtype, monitor.note)
+    train_step = TrainStep(objective, execution, OptimizerConfig(), mesh, 1)
     params = initial_params(model, objective, train_step.model_def.shapes, Silent())
     placement = BatchPlacement(mesh, mesh.size * max(BATCH_TOKENS // objective.length, 1), 1)
     # For other text there is no unigram baseline, because its frequencies would come from the scored text itself.
-    held_out = held_out_rows(
-        text_rows, rows, placement, None if data else corpus.unigram_losses(model.config.vocab_size)
-    )
+    unigram_losses = None if data else corpus.unigram_losses(model.config.vocab_size)
+    held_out = held_out_rows(text_rows, rows, placement, unigram_losses)
     metrics = evaluate(train_step, jax.device_put(params, train_step.shardings.params), held_out)
     del metrics["scored_per_sequence"]
     rows, predictor = min(rows, text_rows.per_epoch), model.generator or model

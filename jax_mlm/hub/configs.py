@@ -32,11 +32,8 @@ def export_config(family: Family, config: ModelConfig, heads: Heads, vocabulary:
     ours["head_size"] = None if config.head_width * config.heads == config.width else config.head_width
     ours["embedding_width"] = None if config.table_width == config.width else config.table_width
     for name, value in family.fixed.items():
-        require(
-            ours[name] == value,
-            f"model.{name}={ours[name]} has no Hugging Face equivalent: the nearest architecture, {family.name}, "
-            f"has {name}={value}",
-        )
+        nearest = f"the nearest architecture, {family.name}, has {name}={value}"
+        require(ours[name] == value, f"model.{name}={ours[name]} has no Hugging Face equivalent: {nearest}")
     typed = config.positions != "learned" or config.token_types
     require(typed, f"model.token_types=0 has no equivalent in {family.name}")
     family.check_heads(config, heads)

@@ -8,9 +8,9 @@ from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.importing import GENERATOR_FOLDER, MULTI_LABEL, POOLING_MODES
 from jax_mlm.hub.weights import export_weights
-from jax_mlm.models.model_def import without
+from jax_mlm.models.model_def import parameter_count, without
 from jax_mlm.models.pretrained import Pooling, Pretrained
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.errors import InputError
 from jax_mlm.utils.storage import Path, write_bytes, write_json
 
 _CARD = """---
@@ -20,8 +20,8 @@ tags: [jax-mlm]
 
 # {architecture}
 
-A {parameters:,}-parameter model, exported from jax-mlm: {layers} layers of width {width}, a vocabulary of
-{vocabulary:,}, and texts of up to {length:,} tokens.
+A {parameters:,}-parameter model, exported from jax-mlm: {model.config.layers} layers of width {model.config.width},
+a vocabulary of {model.config.vocab_size:,}, and texts of up to {model.max_length:,} tokens.
 
 ```python
 from transformers import AutoTokenizer, {architecture}
@@ -37,10 +37,8 @@ them before you publish.
 
 def export_model(model: Pretrained, folder: Path) -> list[str]:
     """Writes `model` into a new or empty folder, and returns notes on what had to be left out."""
-    require(
-        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} is not empty; export to a new folder",
-    )
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty; export to a new folder")
     family, notes = family_of(model.config, model.heads, model.family), []
     if model.heads.detector and not family.detector:
         model = replace(model, heads=replace(model.heads, detector=False), params=without(model.params, "detector"))
@@ -48,11 +46,8 @@ def export_model(model: Pretrained, folder: Path) -> list[str]:
     if len(params := without(model.params, "head")) < len(model.params):
         model = replace(model, params=params)
         notes.append(f"The objective's own head is left out, because {family.name} has no place for it.")
-    if model.pooling is not None:
-        require(
-            model.pooling.refusal is None,
-            f"{model.name} would embed differently once exported: {model.pooling.refusal}",
-        )
+    if model.pooling and model.pooling.refusal:
+        raise InputError(f"{model.name} would embed differently once exported: {model.pooling.refusal}")
     notes += family.export_notes(model.heads)
     _write(model, family, folder)
     if model.generator is not None:
@@ -74,14 +69,7 @@ def _write(model: Pretrained, family: Family, folder: Path) -> None:
     tokenizer.save(folder, model_max_length=model.max_length, model_input_names=inputs)
     if model.pooling is not None:
         _write_sentence_settings(model, model.pooling, folder)
-    card = _CARD.format(
-        architecture=theirs["architectures"][0],
-        parameters=sum(tensor.size for tensor in tensors.values()),
-        layers=config.layers,
-        width=config.width,
-        vocabulary=config.vocab_size,
-        length=model.max_length,
-    )
+    card = _CARD.format(architecture=theirs["architectures"][0], parameters=parameter_count(tensors), model=model)
     write_bytes(folder / "README.md", card.encode())
     write_json(folder / "config.json", theirs)
 
@@ -95,9 +83,8 @@ def _write_sentence_settings(model: Pretrained, pooling: Pooling, folder: Path) 
     modes = {f"pooling_mode_{theirs}": ours == pooling.mode for theirs, ours in POOLING_MODES.items()}
     write_json(folder / "modules.json", modules)
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": model.config.width, **modes})
-    write_json(
-        folder / "sentence_bert_config.json", {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase}
-    )
+    settings = {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase}
+    write_json(folder / "sentence_bert_config.json", settings)
     prompts = {"default": pooling.prompt, "query": pooling.query_prefix, "document": pooling.document_prefix}
     if prompts := {name: prompt for name, prompt in prompts.items() if prompt}:
         default = "default" if pooling.prompt else None

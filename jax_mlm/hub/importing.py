@@ -33,10 +33,8 @@ def import_model(name: str) -> Pretrained:
         params = import_weights(family, config, heads, model_def_of(config, heads).shapes, tensors)
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-    require(
-        tokenizer.vocabulary.size <= config.vocab_size,
-        f"{name}: the tokenizer has {tokenizer.vocabulary.size} entries, but the model only {config.vocab_size}",
-    )
+    if (size := tokenizer.vocabulary.size) > config.vocab_size:
+        raise InputError(f"{name}: the tokenizer has {size} entries, but the model only {config.vocab_size}")
     pooling, limit = _sentence_settings(repository)
     limit = limit or repository.json("tokenizer_config.json").get("model_max_length") or config.max_positions
     limit = int(min(limit, config.max_positions))
@@ -73,9 +71,8 @@ def _sentence_settings(repository: Repository) -> tuple[Pooling | None, int | No
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         return Pooling(refusal=f"its modules are {kinds}, and we implement only Transformer, Pooling, Normalize"), limit
     pooling = repository.json(f"{modules[1]['path']}/config.json")
-    modes = pooling.get("pooling_mode") or [
-        key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on
-    ]
+    flags = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
+    modes = pooling.get("pooling_mode") or flags
     mode = modes if isinstance(modes, str) else "+".join(modes)
     ours: Any = (POOLING_MODES | {"cls": "first", "mean": "mean", "max": "max"}).get(mode)
     extras = repository.json("config_sentence_transformers.json")

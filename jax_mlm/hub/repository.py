@@ -48,9 +48,7 @@ class Repository:
             if ((status == 404 or constants.HF_HUB_OFFLINE) and name != "config.json") or self._known_absent(name):
                 return None
             reason = str(error).strip().splitlines()[0]
-            raise InputError(
-                f"{self.name} is not a local folder, and the Hub did not give its {name}: {reason}"
-            ) from error
+            raise InputError(f"{self.name} is not a folder, and the Hub did not give its {name}: {reason}") from error
 
     def _known_absent(self, name: str) -> bool:
         """Offline, the Hub's cache still remembers which files a model lacks."""
@@ -95,8 +93,6 @@ def _read_tensors(path: Path) -> dict[str, np.ndarray]:
         tensors = safetensors.deserialize(path.read_bytes())
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged, or is a Git LFS pointer: {error}") from error
-    return {
-        name: np.frombuffer(t["data"], _FLOATS[t["dtype"]]).reshape(t["shape"]).astype(np.float32, copy=False)
-        for name, t in tensors
-        if t["dtype"] in _FLOATS
-    }
+    floats = [(name, tensor) for name, tensor in tensors if tensor["dtype"] in _FLOATS]
+    arrays = {name: np.frombuffer(t["data"], _FLOATS[t["dtype"]]).reshape(t["shape"]) for name, t in floats}
+    return {name: array.astype(np.float32, copy=False) for name, array in arrays.items()}

@@ -44,10 +44,8 @@ def _places(family: Family, config: ModelConfig, heads: Heads, ours: Params) -> 
 
 def plain_names(family: Family, tensors: Tensors) -> Tensors:
     """Removes the trunk's prefix, which only models with a head have, and updates the old names of norms."""
-    return {
-        re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", _plain(family, name))): tensor
-        for name, tensor in tensors.items()
-    }
+    names = [re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", _plain(family, name))) for name in tensors]
+    return dict(zip(names, tensors.values(), strict=True))
 
 
 def _plain(family: Family, name: str) -> str:
@@ -63,9 +61,8 @@ def import_weights(family: Family, config: ModelConfig, heads: Heads, shapes: Pa
             tensors |= {alias: tensors[name]} if alias not in tensors and name in tensors else {}
         elif alias in tensors:
             copy = tensors.pop(alias)
-            require(
-                np.array_equal(tensors.setdefault(name, copy), copy), f"{alias} must be tied to {name}, but differs"
-            )
+            original = tensors.setdefault(name, copy)
+            require(np.array_equal(original, copy), f"{alias} must be tied to {name}, but differs")
     missing = sorted(wanted - tensors.keys())
     require(not missing, f"{len(missing)} weight(s) are missing, or are not floats: {', '.join(missing[:5])}")
     unknown = sorted(name for name in tensors.keys() - wanted if not re.fullmatch(family.unused, name))
@@ -88,6 +85,5 @@ def export_weights(family: Family, config: ModelConfig, heads: Heads, params: Pa
     for our, place in _places(family, config, heads, params).items():
         tensor = np.asarray(params[our])[: config.vocab_size if our in _BY_TOKEN else None]
         blocks[place.name][place.part] = tensor.T if place.transposed else tensor
-    return {
-        name: np.ascontiguousarray(np.concatenate([parts[n] for n in sorted(parts)])) for name, parts in blocks.items()
-    }
+    joined = {name: np.concatenate([parts[n] for n in sorted(parts)]) for name, parts in blocks.items()}
+    return {name: np.ascontiguousarray(tensor) for name, tensor in joined.items()}

@@ -1,6 +1,7 @@
 """Opens a trained model, whether it is one of our runs or in Hugging Face's format, and builds new encoders."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -48,17 +49,15 @@ def build_encoder(
         dtype, attention: as the keys `compute.dtype` and `compute.attention`.
         length: the length of your rows. The attention kernels are tried at this length.
     """
-    compute, note = ComputeConfig(cast(Any, dtype), cast(Any, attention)), Monitor().note
+    compute = ComputeConfig(cast(Any, dtype), cast(Any, attention))
+    choose = partial(choose_execution, compute, length=length, device=jax.local_devices()[0], note=Monitor().note)
     if isinstance(source, Model):
         require(key is None, "a loaded model has its weights already, so leave out the key")
-        config, heads = source._pretrained.config, source._pretrained.heads
-    else:
-        require(isinstance(source, ModelConfig), "build_encoder needs a ModelConfig, or a model from jax_mlm.load")
-        require(key is not None, "random weights need a key, such as jax.random.key(0)")
-        config, heads = source, Heads(tokens=True)
-    model_def = model_def_of(config, heads, choose_execution(compute, config, length, jax.local_devices()[0], note))
-    if isinstance(source, Model):
-        return model_def.bind(jax.tree.map(jnp.array, source._pretrained.params))
+        model = source._pretrained
+        return model.model_def(choose(model.config)).bind(jax.tree.map(jnp.array, model.params))
+    require(isinstance(source, ModelConfig), "build_encoder needs a ModelConfig, or a model from jax_mlm.load")
+    require(key is not None, "random weights need a key, such as jax.random.key(0)")
+    model_def = model_def_of(source, Heads(tokens=True), choose(source))
     return model_def.bind(jax.jit(model_def.init)(key))
 
 
@@ -77,16 +76,10 @@ def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
 
     run = RunDir(name)
     config, record, objective = run.config, run.record, run.config.objective_class
-    model = Pretrained(
-        name,
-        config.model,
-        Heads(objective.token_head, classifier=run.classifier, custom=partial(objective.make_head, config.objective)),
-        merge_adapters(read_params(run.checkpoints, step, monitor.note)),
-        run.tokenizer.closed_by_eos() if config.model.decoder_layers else run.tokenizer,
-        record["max_length"],
-        record["pooling"] and Pooling(**record["pooling"]),
-        record["family"],
-        texts=record.get("texts"),
-        objective=as_settings(config.objective),
-    )
+    heads = Heads(objective.token_head, False, run.classifier, partial(objective.make_head, config.objective))
+    params = merge_adapters(read_params(run.checkpoints, step, monitor.note))
+    tokenizer = run.tokenizer.closed_by_eos() if config.model.decoder_layers else run.tokenizer
+    pooling = record["pooling"] and Pooling(**record["pooling"])
+    model = Pretrained(name, config.model, heads, params, tokenizer, record["max_length"], pooling, record["family"])
+    model = replace(model, texts=record.get("texts"), objective=as_settings(config.objective))
     return objective.to_pretrained(config.objective, model)

@@ -13,17 +13,15 @@ import jax
 import numpy as np
 import tokenizers
 
-from jax_mlm.data.readers.fields import SURROGATE
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.inference.generate import Candidate, fill, generate, softmax
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.models.config import Execution
-from jax_mlm.models.heads import ClassifierConfig
-from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
+from jax_mlm.models.pretrained import Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
-from jax_mlm.text.examples import EncodedSequence, make_sequence, word_windows
+from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, word_windows
 from jax_mlm.text.tokenizer import UNSPACED, Tokenizer
-from jax_mlm.utils.errors import TruncationWarning, require
+from jax_mlm.utils.errors import InputError, TruncationWarning, require
 from jax_mlm.utils.progress import Monitor
 from jax_mlm.utils.storage import as_path
 
@@ -80,7 +78,8 @@ class Model:
     def module(self) -> Any:
         """It uses no fused kernel, so that the caller can differentiate and shard it in any way."""
         model, execution = self._pretrained, Execution(compute_dtype(self._dtype, jax.local_devices()[0]))
-        return model_def_of(model.config, model.heads, execution).bind(jax.device_put(model.params))
+        with jax.ensure_compile_time_eval():  # The first use may be inside the caller's `jit`.
+            return model.model_def(execution).bind(jax.device_put(model.params))
 
     @cached_property
     def _runner(self) -> InferenceRunner:
@@ -130,11 +129,8 @@ class Model:
 
         With `windows`, a long document is not cut off: it gets the best score of its half-overlapping parts.
         """
-        require(
-            self._head and self._head.pooling and len(self.labels) == 1,
-            f"{self._pretrained.name} is not a reranker, which is a sequence classifier with one output, such as "
-            "cross-encoder/ms-marco-MiniLM-L6-v2",
-        )
+        if not (self._head and self._head.pooling and len(self.labels) == 1):
+            raise InputError(f"{self._pretrained.name} is not a reranker, which is a classifier with one output")
         [query], texts = _strings([query]), _strings(documents)
         if windows:
             sequences, owners = self._windows(query, texts)
@@ -153,21 +149,19 @@ class Model:
         name, head = self._pretrained.name, self._head
         if self._pretrained.config.decoder_layers:
             return self.generate(inputs, self._pretrained.target_length)
-        require(head, f"{name} is not a classifier or a tagger. To make one, fine-tune it with init_from={name}")
-        assert head is not None
+        if head is None:
+            raise InputError(f"{name} is not a classifier or a tagger. To make one, fine-tune it with init_from={name}")
         items = [inputs] if isinstance(inputs, str) else list(inputs)
-        for number, item in enumerate(items):
-            require(
-                isinstance(item, str | Sequence | np.ndarray), f"text {number} is {type(item).__name__}, not a string"
-            )
-        results = self._classify(items, head) if head.pooling else self._tag(items)
+        for n, item in enumerate(items):
+            require(isinstance(item, Sequence | np.ndarray), f"text {n} is {type(item).__name__}, not a string")
+        results = self._classify(items) if head.pooling else self._tag(items)
         return results[0] if isinstance(inputs, str) else results
 
     def export(self, folder: str | os.PathLike) -> list[str]:
         """Writes a new folder in Hugging Face's format, and returns notes on what had to be left out."""
         return export_model(self._pretrained, as_path(folder))
 
-    def _classify(self, items: list[Any], head: ClassifierConfig) -> list[Prediction]:
+    def _classify(self, items: list[Any]) -> list[Prediction]:
         texts = [_strings(item) for item in items]
         sizes, wanted = set(map(len, texts)), self._pretrained.texts
         require(sizes <= {1} or sizes == {2}, "give texts, or (text, text) pairs")
@@ -177,26 +171,20 @@ class Model:
         if len(self.labels) == 1:
             return [Prediction(None, float(score), {}) for score in logits[:, 0]]
         chances = 1 / (1 + np.exp(-logits)) if self._pretrained.multi_label else softmax(logits)
-        return [
-            Prediction(self.labels[row.argmax()], float(row.max()), dict(zip(self.labels, row.tolist(), strict=True)))
-            for row in chances
-        ]
+        by_label = [dict(zip(self.labels, row, strict=True)) for row in chances.tolist()]
+        return [Prediction(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
 
     def _tag(self, items: list[Any]) -> list[list[Tagged]]:
         sentences = [_WORD.findall(_strings(item)[0]) if isinstance(item, str) else _strings(item) for item in items]
         ids = iter(self._by_word.encode([word for words in sentences for word in words], words=True))
-        windows = [
-            w for words in sentences for w in word_windows(self._vocabulary, self._limit, [next(ids) for _ in words])
-        ]
+        encoded = [[next(ids) for _ in words] for words in sentences]
+        windows = [window for words in encoded for window in word_windows(self._vocabulary, self._limit, words)]
         if not windows:
             return [[] for _ in sentences]
         sequences, starts = zip(*windows, strict=True)
         chances = softmax(self._runner.logits_at(sequences, starts, self._limit, classify=True))
-        best = zip(chances.argmax(-1).tolist(), chances.max(-1).tolist(), strict=True)
-        return [
-            [Tagged(word, self.labels[label], score) for word, (label, score) in zip(words, best, strict=False)]
-            for words in sentences
-        ]
+        best = ((self.labels[row.argmax()], float(row.max())) for row in chances)
+        return [[Tagged(word, *next(best)) for word in words] for words in sentences]
 
     @property
     def _limit(self) -> int:
@@ -204,9 +192,8 @@ class Model:
         return self.max_length
 
     def _sequences(self, *columns: Sequence[str]) -> list[EncodedSequence]:
-        sequences = [
-            make_sequence(self._vocabulary, self._limit, *ids) for ids in zip(*map(self._encode, columns), strict=True)
-        ]
+        rows = zip(*map(self._encode, columns), strict=True)
+        sequences = [make_sequence(self._vocabulary, self._limit, *ids) for ids in rows]
         if cut := sum(sequence.cut for sequence in sequences):
             self.truncated += cut
             message = f"{cut:,} of {len(sequences):,} texts were cut off at {self.max_length:,} tokens"

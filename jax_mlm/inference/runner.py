@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jax_mlm.models.heads import pooled
 from jax_mlm.models.model_def import ModelDef, Params
-from jax_mlm.models.pooling import pooled
-from jax_mlm.models.pretrained import Pretrained, model_def_of
+from jax_mlm.models.pretrained import Pretrained
 from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.devices import compiler_options, compute_dtype
 from jax_mlm.text.batch import Batch
@@ -44,12 +44,6 @@ class InferenceRunner:
         params = {name: x.astype(narrow) if _is_ours(name) else x for name, x in model.params.items()}
         self._params = jax.device_put(params, NamedSharding(mesh, whole))
 
-        @cache
-        def model_def(fused: bool) -> ModelDef:
-            return model_def_of(
-                model.config, model.heads, inference_execution(model.config, dtype, Monitor().note, fused)
-            )
-
         def run(function: Callable, options: tuple, model_def: ModelDef, params: Params, batch: Batch) -> jax.Array:
             @jax.shard_map(mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
             def on_each_device(params: Params, batch: Batch) -> jax.Array:
@@ -57,7 +51,8 @@ class InferenceRunner:
 
             return on_each_device(params, batch)
 
-        self._model_def = model_def
+        note = Monitor().note
+        self._model_def = cache(lambda fused: model.model_def(inference_execution(model.config, dtype, note, fused)))
         self._run = jax.jit(run, static_argnums=(0, 1, 2), compiler_options=compiler_options(mesh.devices[0]))
 
     def run(self, function: Callable[..., jax.Array], batch: Batch, *options: Any, fused: bool = False) -> jax.Array:
@@ -66,20 +61,13 @@ class InferenceRunner:
 
     def pooled(self, sequences: Sequence[EncodedSequence], limit: int, pooling: str, classify: bool) -> np.ndarray:
         """`[len(sequences), size]`: a vector or the classifier's logits for each. Equal sequences run only once."""
-        distinct: dict[tuple[bytes, int], int] = {}
-        numbers = [
-            distinct.setdefault((sequence.ids.tobytes(), sequence.second), len(distinct)) for sequence in sequences
-        ]
-        sequences = [sequences[first] for first in np.unique(numbers, return_index=True)[1]]
-        results = (
-            (batch, self.run(_pooled, batch, pooling, classify, fused=fused))
-            for batch, fused in self._batches(sequences, limit)
-        )
-        found: dict[int, np.ndarray] = {}
+        distinct = {(sequence.ids.tobytes(), sequence.second): sequence for sequence in sequences}
+        keys, found, batches = list(distinct), dict[tuple, np.ndarray](), self._batches(list(distinct.values()), limit)
+        results = ((batch, self.run(_pooled, batch, pooling, classify, fused=fused)) for batch, fused in batches)
         for (batch, result), _ in pairwise(chain(results, [({}, None)])):  # Looking ahead starts the next batch.
             used = batch["sequence"] >= 0
-            found.update(zip(batch["sequence"][used].tolist(), np.asarray(result)[used], strict=True))
-        return np.stack([found[number] for number in numbers])
+            found.update(zip((keys[n] for n in batch["sequence"][used]), np.asarray(result)[used], strict=True))
+        return np.stack([found[sequence.ids.tobytes(), sequence.second] for sequence in sequences])
 
     def logits_at(
         self, sequences: Sequence[EncodedSequence], positions: Sequence[np.ndarray], limit: int, classify: bool

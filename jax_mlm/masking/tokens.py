@@ -74,10 +74,8 @@ def mask_tokens(
         check_count("max_selected", max_selected)
     if special is not None:
         special = jnp.asarray(special)
-        chex.assert_equal_shape(
-            [tokens, special],
-            custom_message="special marks positions, so it needs the shape of tokens; ids go in special_ids",
-        )
+        message = "special marks positions, so it needs the shape of tokens; ids go in special_ids"
+        chex.assert_equal_shape([tokens, special], custom_message=message)
     if word_ids is not None:
         word_ids = as_ids("word_ids", word_ids)
         chex.assert_equal_shape([tokens, word_ids], custom_message="word_ids needs the shape of tokens")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_mlm.models.attention import Attend, xla_attention
 from jax_mlm.models.positions import rotate
-from jax_mlm.utils.errors import require, require_at_least
+from jax_mlm.utils.errors import InputError, require, require_at_least
 
 # Tables are padded to this multiple, which suits matrix units and any usual mesh. Checkpoints depend on it.
 VOCAB_MULTIPLE = 128
@@ -62,14 +62,10 @@ class ModelConfig:
         require_at_least(self, self.relative_buckets // 2 + 1, "relative_max_distance")
         for name in ("dropout", "attention_dropout"):
             require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1")
-        require(
-            self.head_size or self.width % self.heads == 0,
-            f"width ({self.width}) must be a multiple of heads ({self.heads})",
-        )
-        require(
-            self.positions != "rotary" or self.head_width % 2 == 0,
-            f"rotary positions need an even head size, got {self.head_width}",
-        )
+        if not self.head_size and self.width % self.heads:
+            raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        if self.positions == "rotary" and self.head_width % 2:
+            raise InputError(f"rotary positions need an even head size, got {self.head_width}")
         require(self.window is None or self.window % 2 == 0, "window spans both sides, so it must be even")
         require(not (self.encoder and self.decoder_layers), "a custom encoder cannot have decoder_layers")
         require(self.tied_output or self.decoder_layers, "tied_output=false needs decoder_layers")

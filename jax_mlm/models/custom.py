@@ -41,9 +41,8 @@ class CustomStack(nnx.Module):
     def __init__(self, build: Builder) -> None:
         config, self.remat = build.config, build.execution.remat
         require(config.encoder in ENCODERS, f"no encoder is registered as {config.encoder!r}")
-        self.projection = (
-            None if config.table_width == config.width else Linear(build, config.table_width, config.width)
-        )
+        projected = config.table_width != config.width
+        self.projection = Linear(build, config.table_width, config.width) if projected else None
         self.module = ENCODERS[str(config.encoder)](config, build.rngs)
 
     def __call__(

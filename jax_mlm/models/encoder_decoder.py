@@ -1,5 +1,7 @@
 """The encoder-decoder (Raffel et al., 2020), and greedy decoding with a key-value cache."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -84,7 +86,8 @@ class EncoderDecoder(nnx.Module):
         """The hidden state `[rows, width]` after `token [rows]`, and the cache with its keys and values."""
         one = jnp.ones((len(token), 1), jnp.int32)
         # The causal mask hides the part of the cache that is not yet written.
-        mask = self.decoder.mask(one, jnp.ones(cache[0][0].shape[:2], jnp.int32), jnp.full((1, 1), step))
+        mask = self.decoder.mask(one, jnp.ones(cache[0][0].shape[:2], jnp.int32))
+        mask = replace(mask, query_index=jnp.full((1, 1), step))
         x, updated = self.embeddings(token[:, None], one), []
         for layer, stored, source in zip(self.decoder.layers, cache, sources, strict=True):
             inner = layer.enter(layer.attention_norm, x)

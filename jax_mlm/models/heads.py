@@ -1,15 +1,17 @@
 """What turns hidden states into predictions."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_mlm.models.attention import dropout
+from jax_mlm.models.attention import HIDDEN, dropout
 from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm
+from jax_mlm.models.products import matmul
 from jax_mlm.models.projection import Projection
+from jax_mlm.text.batch import Batch
 
 
 class TokenHead(nnx.Module):
@@ -67,3 +69,17 @@ class ClassifierHead(nnx.Module):
             x = ACTIVATIONS[str(self.config.activation)](self.dense(x))
         x = dropout(x if self.norm is None else self.norm(x), self.dropout, keys)
         return self.output(x).astype(jnp.float32)
+
+
+def pooled(model: Any, batch: Batch, mode: str, keys: jax.Array | None = None) -> jax.Array:
+    """`[rows, slots, width]` for packed texts (see `examples`), by "first", "mean" or "max"; `keys` turn dropout on."""
+    tokens, segments = batch["tokens"], batch["segments"]
+    members = segments[:, None, :] == jnp.arange(1, batch["sequence"].shape[1] + 1)[:, None]
+    # With a single type there is nothing to tell a pair's two texts by.
+    types = {"types": batch["types"]} if model.config.token_types > 1 else {}
+    if mode == "first":
+        return model(tokens, segments, keys=keys, keep=members.argmax(-1), **types)
+    hidden, sizes = model(tokens, segments, keys=keys, **types), members.sum(-1, keepdims=True)
+    if mode == "max":
+        return jnp.where(sizes > 0, jnp.where(members[..., None], hidden[:, None], HIDDEN).max(2), 0)
+    return matmul("bsl,blw->bsw", members.astype(hidden.dtype), hidden) / jnp.maximum(sizes, 1)

@@ -29,9 +29,7 @@ def starts_locally(config: ModelConfig) -> bool:
 def start_locally(model: Any) -> None:
     """Changes the embeddings and every stack of a newly initialised model, in place."""
     embeddings = model.embeddings
-    signs = np.resize(
-        np.array([1, -1], np.float32), embeddings.config.table_width
-    )  # Their mean is 0, so norms keep them.
+    signs = np.resize(np.array([1, -1], np.float32), embeddings.config.table_width)  # Norms keep a zero-mean vector.
     embeddings.tokens[...] += embeddings.std * signs
     for stack in (part for part in vars(model).values() if isinstance(part, Stack)):
         config, shared = stack.config, jnp.asarray(signs * 0.5**0.5)  # Half of a normed embedding's variance.

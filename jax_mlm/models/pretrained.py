@@ -58,6 +58,9 @@ class Pretrained:
     def predicts_tokens(self) -> bool:
         return bool(self.heads.tokens or self.config.decoder_layers or self.generator)
 
+    def model_def(self, execution: Execution) -> ModelDef:
+        return model_def_of(self.config, self.heads, execution)
+
 
 def model_def_of(config: ModelConfig, heads: Heads, execution: Execution = Execution()) -> ModelDef:  # noqa: B008
     make = EncoderDecoder if config.decoder_layers else lambda build: Encoder(build, heads)

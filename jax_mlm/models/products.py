@@ -20,12 +20,8 @@ def matmul(spec: str, a: jax.Array, b: jax.Array, out_dtype: Any = None) -> jax.
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _narrow_product(spec: str, out_dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jax.lax.platform_dependent(
-        a,
-        b,
-        cpu=lambda a, b: _on_cpu(spec, a, b).astype(out_dtype),
-        default=partial(jnp.einsum, spec, preferred_element_type=out_dtype),
-    )
+    elsewhere = partial(jnp.einsum, spec, preferred_element_type=out_dtype)
+    return jax.lax.platform_dependent(a, b, cpu=lambda a, b: _on_cpu(spec, a, b).astype(out_dtype), default=elsewhere)
 
 
 def _on_cpu(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from jax_mlm.models.attention import AttentionMask, dropout
 from jax_mlm.models.layers import INIT_STD, Builder, Layer, Linear, Norm, take
 from jax_mlm.models.positions import relative_bias, rotary_angles
 from jax_mlm.text.batch import fold, segment_positions
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError, require
 
 
 class Embeddings(nnx.Module):
@@ -37,10 +37,8 @@ class Embeddings(nnx.Module):
         known = (tokens >= 0) & (tokens < config.vocab_size)
         x = jnp.take(self.tokens[...], jnp.where(known, tokens, config.padded_vocab), 0)
         if config.positions == "learned":
-            require(
-                tokens.shape[-1] <= config.max_positions,
-                f"length {tokens.shape[-1]} is past the model's {config.max_positions} positions",
-            )
+            if tokens.shape[-1] > config.max_positions:
+                raise InputError(f"length {tokens.shape[-1]} is past the model's {config.max_positions} positions")
             x += self.positions[...][segment_positions(segments) + config.position_offset]
         if config.token_types:
             x += self.types[...][0] if types is None else jnp.take(self.types[...], types, 0)
@@ -88,14 +86,8 @@ class Stack(nnx.Module):
             angles = {base: rotary_angles(positions, config.head_width, base) for base in sorted(bases)}
 
         def run(layer: Layer, x: jax.Array, like: int, number: int | jax.Array, keep: jax.Array | None) -> jax.Array:
-            apply = partial(
-                layer,
-                mask=self.mask(segments, segments, reach=config.reach(like)),
-                angles=angles.get(config.base_of(like)),
-                keys=fold(keys, number),
-                keep=keep,
-                source=source,
-            )
+            mask, own_angles = self.mask(segments, segments, reach=config.reach(like)), angles.get(config.base_of(like))
+            apply = partial(layer, mask=mask, angles=own_angles, keys=fold(keys, number), keep=keep, source=source)
             return jax.checkpoint(apply)(x) if self.execution.remat else apply(x)
 
         scanned = self._scanned(spare_last=keep is not None)
@@ -108,21 +100,13 @@ class Stack(nnx.Module):
             x = take(x, keep)
         return x if self.final_norm is None else self.final_norm(x)
 
-    def mask(
-        self,
-        query_segments: jax.Array,
-        key_segments: jax.Array,
-        query_index: jax.Array | None = None,
-        reach: int | None = None,
-    ) -> AttentionMask:
-        """This stack's self-attention over the given segments."""
+    def mask(self, queries: jax.Array, keys: jax.Array, reach: int | None = None) -> AttentionMask:
+        """This stack's self-attention mask, from the segments of the queries and of the keys."""
         config, bias = self.config, None
         if config.positions == "relative":
             table, distance = self.relative_bias[...], config.relative_max_distance
             bias = partial(relative_bias, table, max_distance=distance, causal=self.causal)
-        return AttentionMask(
-            query_segments, key_segments, query_index, reach, self.causal, bias, config.attention_dropout
-        )
+        return AttentionMask(queries, keys, None, reach, self.causal, bias, config.attention_dropout)
 
     @property
     def _period(self) -> int:

@@ -36,7 +36,6 @@ def merge_adapters(params: Params) -> Params:
     """NumPy parameters without adapters, in which each W is replaced by W + AB."""
     merged = {name: value for name, value in params.items() if not name.endswith(ADAPTERS)}
     for linear in (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a")):
-        merged[f"{linear}.kernel"] = (
-            params[f"{linear}.kernel"] + params[f"{linear}.lora_a"] @ params[f"{linear}.lora_b"]
-        )
+        change = params[f"{linear}.lora_a"] @ params[f"{linear}.lora_b"]
+        merged[f"{linear}.kernel"] = params[f"{linear}.kernel"] + change
     return merged

@@ -42,11 +42,9 @@ def splash_attention(
         visible = splash.LocalMask((length, length), (reach, 0 if mask.causal else reach), 0)
     size = next(size for size in ((512, 256, 128) if reach is None else (256, 128)) if length % size == 0)
     names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
-    kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([visible] * heads),
-        block_sizes=splash.BlockSizes(**dict.fromkeys(names, size)),  # type: ignore[arg-type]
-        interpret=interpret,
-    )
+    blocks = splash.BlockSizes(**dict.fromkeys(names, size))  # type: ignore[arg-type]
+    masks = splash.MultiHeadMask([visible] * heads)
+    kernel = splash.make_splash_mha_single_device(masks, block_sizes=blocks, interpret=interpret)
     segments = splash.SegmentIds(mask.query_segments, mask.key_segments)
     return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q, k, v)), segments).swapaxes(1, 2)
 

@@ -55,10 +55,8 @@ class DistributedConfig:
     def __post_init__(self) -> None:
         given = [value is not None for value in (self.coordinator, self.processes, self.process)]
         require(all(given) or not any(given), "give coordinator (HOST:PORT), processes and process together")
-        require(
-            not any(given) or 0 <= (self.process or 0) < (self.processes or 0),
-            "process must be from 0 to processes - 1",
-        )
+        if any(given) and not 0 <= (self.process or 0) < (self.processes or 0):
+            raise InputError("process must be from 0 to processes - 1")
 
 
 def cluster_in_sight() -> bool:
@@ -103,9 +101,8 @@ def join(config: DistributedConfig) -> Hosts:
 
 def _join_detected() -> None:
     """JAX gives each Slurm or MPI task one GPU; a task that is alone on its node should have them all."""
-    alone = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1" or (
-        os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
-    )
+    one_task_a_node = os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
+    alone = one_task_a_node or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = len(visible.split(",")) if visible else nvidia_gpus()
     own = list(range(gpus)) if gpus and (alone or gpus == 1) else None

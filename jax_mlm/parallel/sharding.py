@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_mlm.text.batch import AXES, Batch
-from jax_mlm.utils.errors import require, require_at_least
+from jax_mlm.utils.errors import InputError, require, require_at_least
 
 BATCH_SPEC = PartitionSpec(None, AXES)  # [microbatches, rows, ...]
 
@@ -55,11 +55,9 @@ class BatchPlacement:
     """Which of a step's rows this process holds, and how they reach its devices."""
 
     def __init__(self, mesh: Mesh, batch_size: int, microbatches: int) -> None:
-        require(
-            batch_size % (microbatches * mesh.size) == 0,
-            f"train.batch_size={batch_size} must be a multiple of train.microbatches ({microbatches}) "
-            f"x devices ({mesh.size})",
-        )
+        factors = f"train.microbatches ({microbatches}) x devices ({mesh.size})"
+        if batch_size % (microbatches * mesh.size):
+            raise InputError(f"train.batch_size={batch_size} must be a multiple of {factors}")
         self.sharding = NamedSharding(mesh, BATCH_SPEC)
         self.shape = (microbatches, batch_size // microbatches)
 
@@ -72,7 +70,5 @@ class BatchPlacement:
 
     def place(self, batch: Batch) -> Batch:
         """From this process's `[microbatches, local rows, ...]` arrays to global ones."""
-        return {
-            name: jax.make_array_from_process_local_data(self.sharding, rows, (*self.shape, *rows.shape[2:]))
-            for name, rows in batch.items()
-        }
+        spread = partial(jax.make_array_from_process_local_data, self.sharding)
+        return {name: spread(rows, (*self.shape, *rows.shape[2:])) for name, rows in batch.items()}

@@ -81,9 +81,7 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
     alerts = [f'<p class="warning">{run.label} {escape(text)}</p>' for run in runs for text in warnings[run.name]]
     page = [
         _MARK + _HEAD,
-        _table(
-            ["Run", "Objective", "Steps", "Tokens", "FLOPs", "Time", "Tokens/s", "Last validation"], map(_summary, runs)
-        ),
+        _table(("Run", "Objective", "Steps", "Tokens", "FLOPs", "Time", "Tokens/s", "Validation"), map(_summary, runs)),
         *(alerts or ['<p class="note">The metrics so far show no plateau, divergence, overfitting or waiting.</p>']),
         f"<h2>Loss and throughput</h2><p>{' '.join(run.label for run in runs)}</p>",
         '<p class="note">Dots are the held-out loss, and faint lines the training loss, which is higher where more is '
@@ -113,10 +111,8 @@ def _shortened(text: str) -> str:
 
 
 def _summary(run: _Shown) -> list[Any]:
-    last, held_out = (
-        (run.lines or [dict.fromkeys(("step", "tokens", "flops", "seconds"), 0)])[-1],
-        run.split("validation"),
-    )
+    last = run.lines[-1] if run.lines else dict.fromkeys(("step", "tokens", "flops", "seconds"), 0)
+    held_out = run.split("validation")
     speeds = [line["tokens_per_second"] for line in run.split("train")] or [0]
     return [
         run.label,
@@ -160,11 +156,9 @@ def _differences(runs: Sequence[_Shown]) -> str:
     settings = [dict(flattened(as_settings(run.folder.config))) for run in runs]
     for own in settings:
         own |= {key: ", ".join(map(_described, own[key])) for key in ("data.train", "data.validation")}
-    rows = [
-        [key, *(_written(own[key]) if key in own else "" for own in settings)]
-        for key in dict.fromkeys(key for own in settings for key in own if key != "run_dir")
-        if len({_written(own[key]) for own in settings if key in own}) > 1
-    ]
+    keys = dict.fromkeys(key for own in settings for key in own if key != "run_dir")
+    differing = [key for key in keys if len({_written(own[key]) for own in settings if key in own}) > 1]
+    rows = [[key, *(_written(own[key]) if key in own else "" for own in settings)] for key in differing]
     return "<h2>Settings that differ</h2>" + _table(["Key", *(run.label for run in runs)], rows) if rows else ""
 
 

@@ -50,11 +50,8 @@ def _filled(model: Model, folder: RunDir, cached: CachedBlock, random: np.random
     for text in (plain[i] for i in random.permutation(len(plain))[: 4 * COUNT]):
         encoding = model.tokenizer.encode(text, add_special_tokens=False)
         spans = [(start + text[start:end].startswith(" "), end) for start, end in encoding.offsets]
-        whole = [
-            (a, b)
-            for a, b in spans
-            if text[a:b].isalpha() and not re.search(r"[\w'’]", text[a - 1 : a] + text[b : b + 1], re.ASCII)
-        ]
+        words = [(a, b) for a, b in spans if text[a:b].isalpha()]
+        whole = [(a, b) for a, b in words if not re.search(r"[\w'’]", text[a - 1 : a] + text[b : b + 1], re.ASCII)]
         if whole and len(encoding) + 4 <= folder.config.data.length:
             start, end = whole[random.integers(len(whole))]
             masked = f"{text[:start]}[MASK]{text[end:]}"

@@ -54,17 +54,12 @@ class CheckpointWriter:
         items = {"params": state.params, "optimizer": named_state(state.optimizer)}
         checksums, finite = jax.device_get(inspect_arrays(items))
         if not finite:
-            raise TrainingError(
-                f"The state at step {progress.step} is not finite and was not saved: lower optimizer.learning_rate"
-            )
+            raise TrainingError(f"The state at step {progress.step} is not finite: lower optimizer.learning_rate")
         self._policies[0] = policies.CustomSteps([progress.best_step] if progress.best_step else [])
         record = {"progress": asdict(progress), "checksums": jax.tree.map(int, checksums)}
         args = {item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items()}
-        self._guarded(
-            lambda: self._manager.save(
-                progress.step, args=ocp.args.Composite(progress=ocp.args.JsonSave(record), **args), force=True
-            )
-        )
+        composite = ocp.args.Composite(progress=ocp.args.JsonSave(record), **args)
+        self._guarded(lambda: self._manager.save(progress.step, args=composite, force=True))
 
     def close(self) -> None:
         """Waits for the last save."""

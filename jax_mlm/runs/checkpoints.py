@@ -62,12 +62,11 @@ class OtherParametersError(InputError):
 
 def named_state(optimizer: Any) -> Params:
     """Optax's state as "mu.embeddings.tokens" and so on, without the positions in its chain."""
-    return {
-        ".".join(
-            str(getattr(key, "name", None) or key.key) for key in path if not isinstance(key, jax.tree_util.SequenceKey)
-        ): leaf
-        for path, leaf in jax.tree.flatten_with_path(optimizer)[0]
-    }
+    named = {}
+    for path, leaf in jax.tree.flatten_with_path(optimizer)[0]:
+        keys = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
+        named[jax.tree_util.keystr(tuple(keys), simple=True, separator=".")] = leaf
+    return named
 
 
 def _checksum(x: Any) -> Any:

@@ -1,6 +1,8 @@
 """A run's whole config. Each section's class lives beside the code that it configures."""
 
-from dataclasses import dataclass, field, make_dataclass
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, field, make_dataclass, replace
 from functools import cache
 
 from jax_mlm.data.config import DataConfig
@@ -12,9 +14,64 @@ from jax_mlm.parallel.devices import ComputeConfig
 from jax_mlm.parallel.distributed import DistributedConfig
 from jax_mlm.parallel.sharding import MeshConfig
 from jax_mlm.runs.checkpoints import CheckpointConfig
-from jax_mlm.runs.train_config import TrainConfig
 from jax_mlm.text.examples import ExampleFormat
-from jax_mlm.utils.errors import require, require_at_least
+from jax_mlm.utils.errors import InputError, require, require_at_least
+
+LENGTH_KEYS = ("steps", "tokens", "epochs")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = None
+    tokens: int | None = None
+    epochs: float | None = None
+    batch_size: int = 16
+    microbatches: int = 1
+    device_tokens: int | None = None
+    ramp_steps: int = 0
+    unigram_start: bool = False
+    log_every: int = 50
+    profile_steps: tuple[int, int] | None = None
+    freeze: tuple[str, ...] = ()
+    lora_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name in LENGTH_KEYS if getattr(self, name) is not None]
+        require(len(given) == 1, f"give exactly one of steps, tokens and epochs, not {given or 'none'}")
+        require(0 < getattr(self, given[0]) < math.inf, f"{given[0]} must be above 0")
+        require_at_least(self, 1, "batch_size", "microbatches", "device_tokens", "log_every", "lora_rank")
+        require(self.microbatches == 1 or not self.device_tokens, "give microbatches or device_tokens, not both")
+        require_at_least(self, 0, "ramp_steps")
+        if self.ramp_steps and self.microbatches == 1 and not self.device_tokens:
+            raise InputError("ramp_steps adds microbatches one by one, so it needs several")
+        first, last = self.profile_steps or (1, 1)
+        require(1 <= first <= last, "profile_steps must be [first, last], counted from 1")
+
+    def on(self, devices: int, length: int) -> "TrainConfig":
+        """A copy in which `device_tokens` has become a number of microbatches. A microbatch has at least one row."""
+        if self.device_tokens is None:
+            return self
+        rows = max(self.batch_size // devices, 1)
+        at_once = max(n for n in range(1, rows + 1) if rows % n == 0 and (n == 1 or n * length <= self.device_tokens))
+        ramp_steps = self.ramp_steps if at_once < rows else 0
+        return replace(self, microbatches=rows // at_once, device_tokens=None, ramp_steps=ramp_steps)
+
+    def active(self, step: int) -> int:
+        """How many microbatches `step` (from 0) has: one at first, and all of them from `ramp_steps` on."""
+        return self.microbatches if step >= self.ramp_steps else 1 + step * (self.microbatches - 1) // self.ramp_steps
+
+    def rows_before(self, step: int) -> int:
+        """How many rows the steps before `step` take in all."""
+        joined = (-(-n * self.ramp_steps // max(self.microbatches - 1, 1)) for n in range(self.microbatches))
+        return sum(max(step - start, 0) for start in joined) * (self.batch_size // self.microbatches)
+
+    def total_steps(self, row_length: int, rows_per_epoch: int) -> int:
+        """Epochs are rounded up, so that every row is seen. Tokens are rounded down, so that a budget is kept."""
+        if self.steps is not None:
+            return self.steps
+        if self.tokens is not None:
+            return max(1, bisect_left(range(1 << 40), self.tokens // row_length + 1, key=self.rows_before) - 1)
+        return bisect_left(range(1 << 40), (self.epochs or 0) * rows_per_epoch, key=self.rows_before)
 
 
 @dataclass(frozen=True)
@@ -50,18 +107,12 @@ class RunConfig:
     def __post_init__(self) -> None:
         require(self.run_dir, "run_dir is empty")
         require(0 <= self.seed < 1 << 31, f"seed must be from 0 to 2^31 - 1, got {self.seed}")
-        require(
-            self.init_from or not (self.init_generator or self.init_step is not None or self.init_optimizer),
-            "init_generator, init_step and init_optimizer need init_from",
-        )
-        require(
-            not (self.init_from and self.data.tokenizer), "init_from has its own tokenizer, so leave out data.tokenizer"
-        )
-        require(
-            self.model.positions != "learned" or self.data.length <= self.model.max_positions,
-            f"data.length={self.data.length} is past the model's {self.model.max_positions} learned positions "
-            "(model.max_positions)",
-        )
+        if not self.init_from and (self.init_generator or self.init_step is not None or self.init_optimizer):
+            raise InputError("init_generator, init_step and init_optimizer need init_from")
+        if self.init_from and self.data.tokenizer:
+            raise InputError("init_from has its own tokenizer, so leave out data.tokenizer")
+        if self.model.positions == "learned" and self.data.length > (limit := self.model.max_positions):
+            raise InputError(f"data.length={self.data.length} is past the model's {limit} learned positions")
         require(self.init_from or not self.train.lora_rank, "train.lora_rank adapts a trained model, so set init_from")
 
     @property

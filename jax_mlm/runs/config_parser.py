@@ -18,8 +18,7 @@ from jax_mlm.data.config import Source
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.custom import ENCODERS
 from jax_mlm.objectives.registry import DEFAULT_KIND, OBJECTIVES, objective_class
-from jax_mlm.runs.config import RunConfig, run_config_class
-from jax_mlm.runs.train_config import LENGTH_KEYS
+from jax_mlm.runs.config import LENGTH_KEYS, RunConfig, run_config_class
 from jax_mlm.utils.errors import InputError, require
 from jax_mlm.utils.plugins import import_plugins
 from jax_mlm.utils.storage import Path, as_path
@@ -59,9 +58,7 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
     shipped = shipped_configs()
     path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
     if path is None:
-        raise InputError(
-            f"{name} is neither a file nor a shipped config{_suggestion(name, shipped)}. They are {', '.join(shipped)}"
-        )
+        raise InputError(f"{name} is not a file or one of the configs {', '.join(shipped)}{_suggestion(name, shipped)}")
     settings = read_yaml(path)
     is_shipped = path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes()
     released = is_shipped or (path.name == "config.yaml" and (path.parent / "run.json").exists())

@@ -18,12 +18,8 @@ def diagnose(lines: Sequence[Line], loss: str = "loss") -> dict[str, str]:
     diverging = _diverging(train, held_out)
     held_out = [line for line in held_out if line["loss"] is not None]
     overfitting = not diverging and _overfitting(train, held_out)
-    found = {
-        "diverging": diverging,
-        "plateau": not diverging and not overfitting and _plateau(held_out),
-        "overfitting": overfitting,
-        "waiting": _waiting(train),
-    }
+    plateau = not diverging and not overfitting and _plateau(held_out)
+    found = {"diverging": diverging, "plateau": plateau, "overfitting": overfitting, "waiting": _waiting(train)}
     return {kind: message for kind, message in found.items() if message}
 
 

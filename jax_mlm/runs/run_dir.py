@@ -101,8 +101,7 @@ class RunDir:
         if not self.started:
             write_bytes(self.path / ".jax_mlm", b"")  # It marks the folder as ours, if this start is interrupted.
             tokenizer.save(self.path)
-        write_bytes(
-            self.path / "config.yaml", yaml.safe_dump(as_settings(config), sort_keys=False, allow_unicode=True).encode()
-        )
+        text = yaml.safe_dump(as_settings(config), sort_keys=False, allow_unicode=True)
+        write_bytes(self.path / "config.yaml", text.encode())
         write_json(self.path / "run.json", record | {"format": FORMAT})
         (self.path / ".jax_mlm").unlink(missing_ok=True)

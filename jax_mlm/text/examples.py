@@ -6,6 +6,7 @@ Besides `tokens` and `segments` (see `batch`), a packed batch has:
     sequence  [rows, slots] int32    which sequence is segment 1, 2, ... of the row; -1 for an empty slot
 """
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import numpy as np
 
 from jax_mlm.text.batch import Batch, Vocabulary
 
+SURROGATE = re.compile("[\ud800-\udfff]")  # A string that holds one of these is not valid Unicode.
 MANY_TEXTS = range(2, 1000)  # A query, its positive document, and any number of negatives.
 
 

@@ -105,9 +105,7 @@ class Tokenizer:
         distinct = list(dict.fromkeys(texts))
         unknown = [self.vocabulary.pad if self.unknown_id is None else self.unknown_id] * words
         encodings = self.backend.encode_batch_fast(distinct, add_special_tokens=False)
-        known = {
-            text: np.array(found.ids or unknown, np.int32) for text, found in zip(distinct, encodings, strict=True)
-        }
+        known = dict(zip(distinct, (np.array(found.ids or unknown, np.int32) for found in encodings), strict=True))
         return [known[text] for text in texts]
 
     def _spell_out(self, ids: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -134,13 +132,8 @@ class Tokenizer:
     def save(self, folder: Path, **settings: Any) -> None:
         """Writes files that transformers' AutoTokenizer reads too."""
         names = {f"{role}_token": name for role, name in self.roles.items()}
-        config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "clean_up_tokenization_spaces": self.tidy,
-            **names,
-            **settings,
-        }
-        write_json(folder / "tokenizer_config.json", config)
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": self.tidy}
+        write_json(folder / "tokenizer_config.json", config | names | settings)
         write_bytes(folder / "tokenizer.json", self.backend.to_str().encode())
 
 
@@ -181,11 +174,8 @@ def read_tokenizer(path: Path) -> Tokenizer:
     folder = path if path.is_dir() else path.parent
     if path.is_dir():
         found = [path / name for name in FILES[:2] if (path / name).exists()]
-        require(
-            found,
-            f"{path} has no tokenizer.json or vocab.txt; transformers writes one with "
-            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)",
-        )
+        advice = "transformers writes one with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+        require(found, f"{path} has no tokenizer.json or vocab.txt; {advice}")
         path = found[0]
     settings: dict[str, Any] = {}
     for name in FILES[2:4]:

@@ -18,16 +18,15 @@ from jax_mlm.objectives.finetuning.task import Task, TaskSpec
 from jax_mlm.objectives.registry import OBJECTIVES
 from jax_mlm.parallel.distributed import join
 from jax_mlm.parallel.sharding import BatchPlacement
-from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.config import RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flattened, validate, with_changes
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.runs.train_config import TrainConfig
 from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.resume import same_run, stored_tokenizer
 from jax_mlm.training.sources import SourcePreparer
 from jax_mlm.training.warm_start import config_from_model, config_from_run, read_init_model
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError, require
 from jax_mlm.utils.hosts import Hosts
 from jax_mlm.utils.progress import Monitor, Silent
 
@@ -88,8 +87,9 @@ def build_job(
         heads = init_model.heads if init_model else Heads()
         family = family_of(config.model, heads, record["family"])
         stored = resumed.classifier if resumed else heads.classifier
-        spec = TaskSpec(corpus.dataset_stats(), config.train.batch_size, _head(config, wanted, family, stored))
-        objective: Objective = _checked(cls.variant(config.objective, spec.stats)(*arguments, spec), corpus)
+        stats = stats_of(corpus.caches[: len(config.data.train)])
+        spec = TaskSpec(stats, config.train.batch_size, _head(config, wanted, family, stored))
+        objective: Objective = _checked(cls.variant(config.objective, stats)(*arguments, spec), corpus)
         record = record | {"family": family.name}
     else:
         # Tokenizing a corpus can take hours, so all that can be checked without it is checked first.
@@ -116,9 +116,8 @@ def build_config(
     config = _without_inapplicable_keys(config, request.written, resumed.config if resumed else RunConfig("unused"))
     # `load` needs these modules again, also if a script imported them or they came with init_from.
     homes = [cls.__module__ for cls in (config.objective_class, ENCODERS.get(str(config.model.encoder))) if cls]
-    plugins = dict.fromkeys(
-        [*config.plugins, *(name for name in homes if not name.startswith(("jax_mlm.", "__main__")))]
-    )
+    homes = [name for name in homes if not name.startswith(("jax_mlm.", "__main__"))]
+    plugins = dict.fromkeys([*config.plugins, *homes])
     config = replace(config, plugins=tuple(plugins), optimizer=config.optimizer.at(config.model.width))
     return (same_run(config, resumed, monitor), resumed.tokenizer) if resumed else (config, tokenizer)
 
@@ -144,10 +143,8 @@ def _without_inapplicable_keys(config: RunConfig, written: Collection[str], base
     others = set().union(*(cls.run_keys() for cls in OBJECTIVES.values())) - config.objective_class.run_keys()
     for key in sorted(others):
         kinds = ", ".join(sorted(kind for kind, cls in OBJECTIVES.items() if key in cls.run_keys()))
-        require(
-            key not in written or given[key] in (kept[key], usual[key]),
-            f"{key} does not apply to objective.kind={config.objective.kind}, so leave it out. It is for {kinds}",
-        )
+        if key in written and given[key] not in (kept[key], usual[key]):
+            raise InputError(f"{key} does not apply to objective.kind={config.objective.kind}. It is only for {kinds}")
     return checked(type(config), with_changes(as_settings(config), {key: kept[key] for key in others}))
 
 
@@ -171,10 +168,8 @@ def _head(
 def _checked(task: Task, corpus: Corpus) -> Task:
     """Checks that every source holds examples of the same kind as the training data."""
     for number, (source, cache) in enumerate(zip(corpus.config.sources, corpus.caches, strict=True)):
-        require(
-            not task.spec.stats.labels or all(block.labels for block in cache.blocks),
-            f"{source.path} has examples without labels, but others have labels. Give all a label column, or none",
-        )
+        if task.spec.stats.labels and not all(block.labels for block in cache.blocks):
+            raise InputError(f"{source.path} has no labels, but other examples do. Give all a label column, or none")
         stats = stats_of([cache])
         require(task.spec.stats.labels or not stats.labels, f"{source.path} has labels, but the training data has none")
         task.check_source(source.path, stats, validation=number >= len(corpus.config.train))

@@ -93,11 +93,8 @@ def _unused_accelerators() -> list[str]:
     if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"] == "cpu":
         return []
     present = {"a TPU": (tpu_chips(), "`tpu`"), "an NVIDIA GPU": (nvidia_gpus(), "`cuda12` or `cuda13`")}
-    return [
-        f"This machine has {kind}, but JAX runs on the CPU. Install the {extra} extra, or set JAX_PLATFORMS=cpu."
-        for kind, (found, extra) in present.items()
-        if found
-    ]
+    message = "This machine has {}, but JAX runs on the CPU. Install the {} extra, or set JAX_PLATFORMS=cpu."
+    return [message.format(kind, extra) for kind, (found, extra) in present.items() if found]
 
 
 @contextmanager

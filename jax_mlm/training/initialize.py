@@ -68,9 +68,8 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
     if config.train.unigram_start and (losses := pipeline.unigram_losses) is not None:
         # With the tokens' frequencies in its output bias, the model need not spend its layers on learning them
         # (Meister et al., 2023, arXiv:2212.09686).
-        given.setdefault(
-            "token_head.bias", np.pad(losses.mean() - losses, (0, config.model.padded_vocab - len(losses)))
-        )
+        bias = np.pad(losses.mean() - losses, (0, config.model.padded_vocab - len(losses)))
+        given.setdefault("token_head.bias", bias)
     if model is None and config.example_format:
         note("With no init_from, the weights start at random.")
     rate, usual = config.optimizer.learning_rate, USUAL.at(config.model.width).learning_rate

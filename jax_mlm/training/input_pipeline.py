@@ -17,7 +17,7 @@ from jax_mlm.metrics import abbreviated
 from jax_mlm.objectives.finetuning.task import Contrastive, Task
 from jax_mlm.parallel.sharding import BatchPlacement
 from jax_mlm.runs.checkpoints import Progress
-from jax_mlm.runs.train_config import TrainConfig
+from jax_mlm.runs.config import TrainConfig
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
 from jax_mlm.training.builder import Job, place_rows
@@ -79,9 +79,7 @@ class DocumentPipeline(InputPipeline):
 
     def describe(self) -> str:
         rows, corpus = self.train.rows_before(self.steps), self.corpus.statistics(self.layout)
-        passes = [
-            f"{share * rows / block_rows(blocks, self.layout).sum():,.2f}" for blocks, share in self.corpus.mixture
-        ]
+        passes = [f"{share * rows / block_rows(own, self.layout).sum():,.2f}" for own, share in self.corpus.mixture]
         return (
             f"Corpus: {corpus['documents']:,} documents, {corpus['tokens']:,} tokens, {corpus['rows']:,} rows "
             f"({corpus['packing_efficiency']:.1%} full). {self.steps:,} steps take {rows * self.layout.length:,} "

@@ -22,9 +22,7 @@ MAX_SKIPPED_IN_A_ROW = 10
 def listed(metrics: Line) -> str:
     """The scores of a validation line, as text."""
     counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence")
-    return ", ".join(
-        f"{name} {value:.4f}" for name, value in metrics.items() if name not in counts and value is not None
-    )
+    return ", ".join(f"{name} {x:.4f}" for name, x in metrics.items() if name not in counts and x is not None)
 
 
 class MetricLogger:

@@ -5,35 +5,39 @@ import os
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from jax_mlm.data.cache.prepare import sampled_parts
+from jax_mlm.data.config import BUILTIN
 from jax_mlm.data.pipeline.packing import empty_rows
+from jax_mlm.data.sources.base import OpenSource, open_source
+from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
+from jax_mlm.data.sources.tfds import names_tfds
 from jax_mlm.models.model_def import parameter_count
 from jax_mlm.parallel.attention_kernels import choose_execution
 from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.config import RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest
-from jax_mlm.runs.train_config import TrainConfig
 from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
 from jax_mlm.training.builder import build_config, outline, place_rows
-from jax_mlm.training.data_plan import data_plan
+from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.warm_start import read_init_model
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError, TrainingError, require
+from jax_mlm.utils.hosts import Hosts
 from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils.storage import explained_network_faults
 
 _FLAT = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 # These generations are named by cores, two to a chip.
 _CUBIC = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8"}
-TARGETS = {
-    f"{kind}-{size}": f"{kind}:{shape}"
-    for kind, shapes in (("v4", _CUBIC), ("v5e", _FLAT), ("v5p", _CUBIC), ("v6e", _FLAT))
-    for size, shape in shapes.items()
-}
+_SHAPES = {"v4": _CUBIC, "v5e": _FLAT, "v5p": _CUBIC, "v6e": _FLAT}
+TARGETS = {f"{kind}-{size}": f"{kind}:{shape}" for kind, shapes in _SHAPES.items() for size, shape in shapes.items()}
 # libtpu would otherwise ask the cloud's metadata server which machine this is.
 _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -44,15 +48,16 @@ _OFFLINE = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
 _COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+# Bytes of a file for each token of English in it. The figure for Parquet is FineWeb-Edu's; the others are Wikipedia's.
+PLAIN_BYTES = 4.6
+COMPRESSED_BYTES = {".parquet": 2.8, ".pq": 2.8} | dict.fromkeys([".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"], 1.7)
 
 
 def target_devices(target: str) -> list[Any]:
     target = target.replace("v5litepod", "v5e")
     require(target in TARGETS, f"unknown target {target}; the known ones are {', '.join(TARGETS)}")
-    require(
-        importlib.util.find_spec("libtpu"),
-        "--target needs the TPU compiler, which the `tpu` extra installs; it needs no TPU",
-    )
+    if not importlib.util.find_spec("libtpu"):
+        raise InputError("--target needs the TPU compiler, which the `tpu` extra installs; it needs no TPU")
     from jax.experimental import topologies
 
     os.environ.update(_OFFLINE)
@@ -73,10 +78,8 @@ def lower_step(
     steps = train.total_steps(objective.layout.length, 1)
     train_step = TrainStep(objective, execution, config.optimizer, mesh, steps, train.freeze, train.lora_rank)
     rows = empty_rows(objective.layout, 1) | {"index": np.zeros((1, 2), np.uint32), "votes": np.zeros((1, 2), np.int32)}
-    batch = {
-        name: jax.ShapeDtypeStruct((*placement.shape, x.shape[1]), x.dtype, sharding=placement.sharding)
-        for name, x in rows.items()
-    }
+    abstract = partial(jax.ShapeDtypeStruct, sharding=placement.sharding)
+    batch = {name: abstract((*placement.shape, x.shape[1]), x.dtype) for name, x in rows.items()}
     return train_step, train, train_step.train.trace(train_step.abstract_state, batch, 0, 0, 1)
 
 
@@ -126,4 +129,45 @@ def _on_target(
         "advice": None if used <= chip.memory else MEMORY_ADVICE,
         "collectives": dict(Counter(_COLLECTIVE.findall(program))),
         "splash": "splash_mha" in program,
+    }
+
+
+def data_plan(config: RunConfig, monitor: Monitor, strict: bool) -> dict[str, Any]:
+    """Sizes are in bytes. A source that cannot be listed is an error if `strict`, and otherwise has a `note`."""
+    sources, listed = [], {}
+    for number, source in enumerate(config.data.sources):
+        sources.append(entry := {"path": source.path})
+        try:
+            with explained_network_faults():
+                if source.path == BUILTIN:
+                    entry["note"] = "it is built in, and about 2 MB"
+                elif names_tfds(source.path):  # Opening it would prepare it.
+                    entry["note"] = "TFDS downloads and prepares it once; its catalogue gives the size"
+                else:
+                    listed[number] = open_source(config.data.completed(source), monitor)
+        except (InputError, TrainingError, OSError) as error:
+            if strict:
+                raise
+            entry["note"] = f"it could not be listed ({str(error).removeprefix(source.path + ': ')})"
+    sampled = [] if config.init_from or config.data.tokenizer else [n for n in listed if n < len(config.data.train)]
+    samples = dict(zip(sampled, sampled_parts([listed[number] for number in sampled]), strict=True))
+    for number, opened in listed.items():
+        sample = sum(part.size for part in samples.get(number, ()))
+        sources[number] |= _sizes(opened, sample, config.model.vocab_size)
+    return {"sources": sources, "cache_dir": str(cache_root(config, Hosts()))}
+
+
+def _sizes(source: OpenSource, sample: int, vocab_size: int) -> dict[str, Any]:
+    """`sample` is the size of what is read once more, beforehand, to train the tokenizer."""
+    sizes, remote = [part.size for part in source.parts], source.name.startswith(HUB_PREFIX)
+    tokens = sum(sizes) / COMPRESSED_BYTES.get(source.files[0].suffix.lower(), PLAIN_BYTES)
+    return {
+        "pinned": source.pinned,
+        "files": len(source.files),
+        "bytes": sum(sizes),
+        "download_bytes": remote * (sum(sizes) + sample),
+        "temporary_bytes": remote * max(sizes),
+        "estimated_tokens": round(tokens),
+        # An id takes two or four bytes, and one bit says whether it starts a word.
+        "estimated_cache_bytes": round(tokens * ((2 if vocab_size <= 1 << 16 else 4) + 1 / 8)),
     }

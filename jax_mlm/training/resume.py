@@ -12,7 +12,7 @@ from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.step import TrainStep
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError, require
 from jax_mlm.utils.hosts import Hosts
 from jax_mlm.utils.progress import Monitor
 from jax_mlm.utils.storage import as_path
@@ -48,10 +48,8 @@ def _identity(config: RunConfig) -> dict[str, Any]:
     if config.objective_class.metric:  # Scores on other rows could not be compared with the best one so far.
         settings["evaluation.rows"] = config.evaluation.rows
     del settings["data.train"], settings["data.validation"]
-    return settings | {
-        "the list of weights in data.train": [source.weight for source in config.data.train],
-        "the number of sources in data.validation": len(config.data.validation),
-    }
+    settings["the list of weights in data.train"] = [source.weight for source in config.data.train]
+    return settings | {"the number of sources in data.validation": len(config.data.validation)}
 
 
 def stored_tokenizer(run: RunDir, name: str) -> Tokenizer:
@@ -72,10 +70,8 @@ def earlier_choices(run: RunDir, compute: ComputeConfig, device: Any) -> tuple[C
 def restore(run: RunDir, train_step: TrainStep, hosts: Hosts, monitor: Monitor) -> tuple[TrainState, Progress]:
     state, progress = read_state(run.checkpoints, None, train_step.abstract_state, hosts, monitor.note)
     planned, steps = run.record["steps"], train_step.steps
-    require(
-        progress.step <= steps,
-        f"{run.path} is at step {progress.step:,}, past the {steps:,} asked for; set another run_dir",
-    )
+    if progress.step > steps:
+        raise InputError(f"{run.path} is at step {progress.step:,}, past the {steps:,} asked for; set another run_dir")
     monitor.note(f"Resuming from the checkpoint of step {progress.step:,}.")
     if planned != steps:
         old, new = (float(learning_rate(train_step.config, progress.step, length)) for length in (planned, steps))

@@ -63,12 +63,9 @@ class TrainStep:
         self.shardings = state_shardings(state, mesh)
         self.abstract_state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, self.shardings)
         self._specs = state_specs(shapes, mesh)
-        replicated = NamedSharding(mesh, REPLICATED)
-        options = compiler_options(mesh.devices.flat[0])
+        outputs, options = (self.shardings, NamedSharding(mesh, REPLICATED)), compiler_options(mesh.devices.flat[0])
         self.init = jax.jit(self._init, out_shardings=self.shardings)
-        self.train = jax.jit(
-            self._train, donate_argnums=0, out_shardings=(self.shardings, replicated), compiler_options=options
-        )
+        self.train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs, compiler_options=options)
         self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED))
 
     def trainable(self, params: Params) -> Params:

@@ -61,10 +61,8 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
         job = build_job(request, hosts, monitor, run_dir if run_dir.started else None, mesh=mesh)
         pipeline = make_pipeline(job, mesh)
         train_step = make_train_step(job, pipeline, mesh)
-        if job.resumed:
-            trainer = Trainer(job, pipeline, train_step, *restore(run_dir, train_step, hosts, monitor))
-        else:
-            trainer = Trainer(job, pipeline, train_step, *initialize(job, pipeline, train_step))
+        start = restore(run_dir, train_step, hosts, monitor) if job.resumed else initialize(job, pipeline, train_step)
+        trainer = Trainer(job, pipeline, train_step, *start)
         stack.callback(delattr, trainer, "state")  # It would fill the devices until the next garbage collection.
         write_run_dir(job, run_dir, train_step, trainer.progress)
         if trainer.progress.step < pipeline.steps:
@@ -73,9 +71,8 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
             monitor.note(f"{run_dir.path} is finished; to train on, raise train.steps.")
         # The folder's own copy is behind if the last upload failed.
         lines = trainer.log.validations if trainer.log else read_metrics(run_dir.path)
-    best = [
-        line for line in lines if line["split"] == "validation" and trainer.progress.best_step in (None, line["step"])
-    ]
+    validations = [line for line in lines if line["split"] == "validation"]
+    best = [line for line in validations if trainer.progress.best_step in (None, line["step"])]
     return Run(str(run_dir.path), trainer.progress.step, best[-1] if best else {}), job
 
 

@@ -11,7 +11,7 @@ from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.config_parser import Settings, as_settings, section, validate
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError, require
 from jax_mlm.utils.progress import Monitor
 
 # These options change neither the shape nor the meaning of any weight.
@@ -25,9 +25,8 @@ def read_init_model(config: RunConfig, monitor: Monitor) -> Pretrained | None:
     if not config.init_from:
         return None
     model = read_model(config.init_from, config.init_step, monitor)
-    return (
-        replace(model, generator=read_model(config.init_generator, None, monitor)) if config.init_generator else model
-    )
+    generator = read_model(config.init_generator, None, monitor) if config.init_generator else model.generator
+    return replace(model, generator=generator)
 
 
 def config_from_model(settings: Settings, model: Pretrained) -> RunConfig:
@@ -54,11 +53,8 @@ def _laid_over(settings: Settings, model: Settings, objective: Settings) -> RunC
     config = validate(settings | sections | {"objective": objective | section(settings, "objective")})
     free = OVERRIDABLE + ("max_positions",) * (config.model.positions != "learned")
     for name, value in as_settings(config.model).items():
-        require(
-            name in free or value == model.get(name),
-            f"model.{name}={value} does not fit init_from, which has {model.get(name)}. "
-            f"Only {', '.join(free)} can differ",
-        )
+        problem = f"model.{name}={value} does not fit init_from, which has {model.get(name)}"
+        require(name in free or value == model.get(name), f"{problem}. Only {', '.join(free)} can differ")
     for name in objective.keys() & cls.size_keys:
         wanted, value = getattr(config.objective, name), objective[name]
         require(wanted == value, f"objective.{name}={wanted} does not fit init_from, which has {value}")
@@ -69,10 +65,8 @@ def initial_params(model: Pretrained, objective: Objective, shapes: Params, moni
     """The parameters among `shapes` that `model` supplies. Whole modules, such as a head, may be new."""
     params = objective.starting_params(model)
     for name in shapes.keys() & params.keys():
-        require(
-            params[name].shape == shapes[name].shape,
-            f"{name} has shape {params[name].shape} in init_from, but this run needs {shapes[name].shape}",
-        )
+        if (found := params[name].shape) != shapes[name].shape:
+            raise InputError(f"{name} has shape {found} in init_from, but this run needs {shapes[name].shape}")
     if new := sorted({name.partition(".")[0] for name in shapes.keys() - params.keys() if not name.endswith(ADAPTERS)}):
         monitor.note(f"These modules are not in {model.name}, so they start at random: {', '.join(new)}.")
     if unused := sorted({name.partition(".")[0] for name in params.keys() - shapes.keys()}):

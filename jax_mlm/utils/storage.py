@@ -101,9 +101,8 @@ def digest(value: Any) -> str:
 
 
 def check_format(path: Path, found: Any, supported: int) -> None:
-    require(
-        found == supported, f"{path} is in format {found}, and this version reads format {supported}: upgrade jax-mlm"
-    )
+    if found != supported:
+        raise InputError(f"{path} is in format {found}, and this version reads format {supported}: upgrade jax-mlm")
 
 
 def walk(folder: Path, depth: int | None = None) -> list[Path]:

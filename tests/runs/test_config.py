@@ -8,8 +8,8 @@ from helpers import VOCABULARY, make_objective
 from jax_mlm import InputError
 from jax_mlm.models.config import Execution
 from jax_mlm.models.model_def import ModelDef
+from jax_mlm.runs.config import TrainConfig
 from jax_mlm.runs.config_parser import as_settings, read_request, shipped_configs, validate
-from jax_mlm.runs.train_config import TrainConfig
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.training.builder import build_config
 from jax_mlm.utils.progress import Silent

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from jax_mlm.text.examples import Example
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError
 from jax_mlm.utils.storage import Path, check_format, digest, read_json, write_bytes, write_json
 
 FORMAT = 1
@@ -72,9 +72,8 @@ class StoredExamples:
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
         self._tokens, self._labels = arrays["tokens"], json.loads(arrays["labels"].tobytes())
-        self._texts, self._bounds = (
-            np.append(0, arrays[name].cumsum(dtype=np.int64)) for name in ("counts", "lengths")
-        )
+        self._texts = np.append(0, arrays["counts"].cumsum(dtype=np.int64))
+        self._bounds = np.append(0, arrays["lengths"].cumsum(dtype=np.int64))
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -127,8 +126,6 @@ class Cache:
             data = path.read_bytes()
         except FileNotFoundError:
             data = b""
-        require(
-            zlib.crc32(data) == block.crc32,
-            f"{path} is missing or damaged: delete the folder {self.folder}, and it is prepared again",
-        )
+        if zlib.crc32(data) != block.crc32:
+            raise InputError(f"{path} is missing or damaged: delete the folder {self.folder}, and it is prepared again")
         return safetensors.numpy.load(data)

@@ -146,9 +146,8 @@ class Preparation:
             if chosen := [i for i, record in enumerate(encoded) if held[i] == held_out and record]:
                 path = self.folder / f"{part:05d}-{shard:05d}{'-held' * held_out}.safetensors"
                 size = sum(len(text.encode()) for i in chosen for text in _texts(records[i]))
-                blocks.append(
-                    write_block(path, [encoded[i] for i in chosen], held_out, size, self.tokenizer.unknown_id)
-                )
+                kept = [encoded[i] for i in chosen]
+                blocks.append(write_block(path, kept, held_out, size, self.tokenizer.unknown_id))
         empty = len(records) - sum(block.documents for block in blocks)
         write_json(self._receipt(part, shard), {"empty": empty, "blocks": [asdict(block) for block in blocks]})
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import grain
 import numpy as np
 
 from jax_mlm.data.pipeline.rows import Rows, take_grouped
@@ -23,6 +22,8 @@ def assemble(rows: Rows, numbers: np.ndarray) -> Batch:
 @contextmanager
 def batches(steps: range, make: Callable[[int], Batch]) -> Iterator[Iterator[Batch]]:
     """`make(step)` for each of `steps`."""
+    import grain  # It takes a second to import, and only training needs it.
+
     dataset = grain.MapDataset.source(steps).map(make)
     # There is only one thread, because one window of blocks is in memory and the steps must read it in order.
     iterator = iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=PREFETCH)))

@@ -55,9 +55,8 @@ class ExampleWindow:
     def rows(self, numbers: np.ndarray) -> Batch:
         places = self.order[numbers]
         blocks = np.searchsorted(self.starts, places, "right") - 1
-        examples = (
-            self.blocks[block][place] for block, place in zip(blocks, places - self.starts[blocks], strict=True)
-        )
+        within = places - self.starts[blocks]
+        examples = (self.blocks[block][number] for block, number in zip(blocks, within, strict=True))
         return {"examples": np.fromiter(examples, object, len(numbers))}
 
 

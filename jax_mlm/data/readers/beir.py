@@ -104,10 +104,8 @@ def read_run(path: Path, queries: Collection[str], depth: int) -> dict[str, list
     for number, line in file.lines():
         if not (cells := line.split()):
             continue
-        require(
-            len(cells) == 6 and is_number(cells[4]) and "," not in cells[4],
-            f"{path}, line {number}: a TREC run has lines of `query Q0 document rank score name`",
-        )
+        if len(cells) != 6 or not is_number(cells[4]) or "," in cells[4]:
+            raise InputError(f"{path}, line {number}: a TREC run has lines of `query Q0 document rank score name`")
         if cells[0] in queries:
             best = scored[cells[0]]
             best.append((-float(cells[4]), cells[2]))

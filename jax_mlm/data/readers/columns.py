@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from jax_mlm.data.readers.fields import METADATA, MISSING, SAMPLE_RECORDS, SURROGATE, TEXT_NAMES, lookup, named_field
+from jax_mlm.data.readers.fields import METADATA, MISSING, SAMPLE_RECORDS, TEXT_NAMES, lookup, named_field
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import is_number
-from jax_mlm.text.examples import Example
+from jax_mlm.text.examples import SURROGATE, Example
 from jax_mlm.utils.errors import InputError, require
 
 Records = Iterator[tuple[int, Any]]
@@ -96,10 +96,10 @@ class _Columns:
         return rest[0] if len(rest) == 1 else None
 
     def unclear(self, what: str, how: str) -> InputError:
-        if len(self.names) == 1:
-            hint = "If it is a table, check data.format, which decides between commas (csv) and tabs (tsv)"
-            return InputError(f"{self.file.path} has only one field, {self.names[0]!r}, and more are needed. {hint}")
-        return InputError(f"{self.file.path}: it is unclear which of the fields {self.names} {what}. Name {how}")
+        hint = ". Only one column was found. If commas separate the columns, set data.format=csv" * (
+            self.names == ["1"]
+        )
+        return InputError(f"{self.file.path}: it is unclear which of the fields {self.names} {what}. Name {how}{hint}")
 
 
 def examples_of(file: File, records: Records, unit: str, texts: range, labelled: bool | None) -> Iterator[Example]:
@@ -185,8 +185,8 @@ def _has_decimal_commas(file: File, values: list[Any]) -> bool:
         return False
     require(
         file.semicolons and not all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value) for value in written),
-        f"{file.path}: the comma in the label {written[0]!r} may mark decimals or thousands, or separate labels. "
-        "An example has one label, and a score needs a decimal point",
+        f"{file.path}: the comma in the label {written[0]!r} may mark decimals or thousands, or separate several "
+        "labels. An example has one label, and a score needs a decimal point",
     )
     return True
 

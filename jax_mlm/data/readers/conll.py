@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from jax_mlm.data.readers.streams import File
 from jax_mlm.metrics import names_entities
 from jax_mlm.text.examples import Example
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError, require
 
 CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 SAMPLE_LINES = 2000
@@ -31,9 +31,8 @@ class _Layout:
         self.names = CONLLU if self.universal else tuple(map(str.casefold, first)) if self.headed else ()
         counting = all(a[0].isdigit() and b[0] in ("0", "1", str(int(a[0]) + 1)) for a, b in pairwise(rows))
         self.word = 2 if self.universal or (counting and others and self.width > 2) else 1
-        entities = [
-            n + 1 for n in range(self.word, self.width) if names_entities(row[n] for row in rows[self.headed :])
-        ]
+        body = rows[self.headed :]
+        entities = [n + 1 for n in range(self.word, self.width) if names_entities(row[n] for row in body)]
         self.tag = 4 if self.universal else entities[0] if len(entities) == 1 and self.word == 2 else self.width
 
     def cells(self, line: str) -> list[str]:
@@ -43,10 +42,8 @@ class _Layout:
         if name.casefold() in self.names:
             return self.names.index(name.casefold())
         known = f"1 to {self.width}" + f", or {', '.join(self.names)}" * bool(self.names)
-        require(
-            name.isdigit() and 1 <= int(name) <= self.width,
-            f"{file.path} has no column {name!r}; its columns are {known}",
-        )
+        if not (name.isdigit() and 1 <= int(name) <= self.width):
+            raise InputError(f"{file.path} has no column {name!r}; its columns are {known}")
         return int(name) - 1
 
 
@@ -61,18 +58,13 @@ def is_conll(file: File) -> bool:
 def conll_sentences(file: File, tagged: bool) -> Iterator[Example]:
     """By default, the words are the first column that is not a counter. The tags are the last, or UPOS in CoNLL-U."""
     layout, named = _Layout(file), file.options.field_names
-    require(
-        layout.width > 1 or not tagged,
-        f"{file.path} is not CoNLL: a line needs a word and a tag, separated by a tab or space",
-    )
+    if tagged and layout.width < 2:
+        raise InputError(f"{file.path} is not CoNLL: a line needs a word and a tag, separated by a tab or space")
     require(len(named) <= 1, "a tagger reads one column of words; data.field names several")
-    word, tag = (
-        layout.column(file, named[0] if named else str(layout.word)),
-        layout.column(file, file.options.label or str(layout.tag)),
-    )
-    file.note(
-        f"CoNLL of {layout.width} columns: words taken from column {word + 1}" + f", and tags from {tag + 1}" * tagged
-    )
+    word = layout.column(file, named[0] if named else str(layout.word))
+    tag = layout.column(file, file.options.label or str(layout.tag))
+    tags_note = f", and tags from {tag + 1}" if tagged else ""
+    file.note(f"CoNLL of {layout.width} columns: words taken from column {word + 1}{tags_note}")
 
     words, tags, whole, header = list[str](), list[str](), True, layout.headed
     for number, line in file.lines():

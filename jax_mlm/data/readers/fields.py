@@ -7,12 +7,12 @@ from typing import Any
 
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import is_number
+from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils.errors import InputError, require
 
 TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")
 SAMPLE_RECORDS = 200
 METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source)$")
-SURROGATE = re.compile("[\ud800-\udfff]")
 MISSING = object()
 
 
@@ -53,9 +53,8 @@ def named_field(file: File, records: list[dict[str, Any]], name: str) -> str:
     names = list(dict.fromkeys(key for record in records for key in record))
     if any(lookup(record, name) is not MISSING for record in records):
         return next((key for key in names if name not in names and key.strip().casefold() == name.casefold()), name)
-    require(
-        name.isdigit() and 1 <= int(name) <= len(names), f"{file.path} has no field {name!r}; its fields are {names}"
-    )
+    if not (name.isdigit() and 1 <= int(name) <= len(names)):
+        raise InputError(f"{file.path} has no field {name!r}; its fields are {names}")
     return names[int(name) - 1]
 
 
@@ -71,11 +70,8 @@ def _choose(file: File, records: list[dict[str, Any]]) -> str:
 
     usual = [name for name in names if name.strip().casefold() in TEXT_NAMES]
     nested = any(isinstance(value, dict | list) for record in records for value in record.values())
-    candidates = (
-        [name for name in usual if name.strip().casefold() == "text"]
-        or usual
-        or [name for name in names if not nested and holds_text(name) and not METADATA.search(name.casefold())]
-    )
+    others = [name for name in names if not nested and holds_text(name) and not METADATA.search(name.casefold())]
+    candidates = [name for name in usual if name.strip().casefold() == "text"] or usual or others
     if len({name.strip().casefold() for name in candidates}) != 1:
         raise InputError(f"{file.path}: which of the fields {names} holds the text? Name it with field=NAME")
     file.note(f"text taken from the field {candidates[0]!r}")

@@ -12,7 +12,7 @@ from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.plain import plain_documents
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import table_records
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.errors import InputError
 from jax_mlm.utils.storage import Path, as_path, walk
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
@@ -86,10 +86,10 @@ def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
     named = [name.casefold() for name in file.options.field_names]
     if (form := format_of(file)) != "text":
         return texts_of(file, *read_records(file, form, named or TEXT_NAMES, (*named, "text")[0]))
-    require(
-        file.options.field is None or file.options.format or file.options.documents,
-        f"{file.path} is read as plain text, which has no field {file.options.field!r}; set format (csv, json, ...)",
-    )
+    if (field := file.options.field) is not None and not (file.options.format or file.options.documents):
+        raise InputError(
+            f"{file.path} is read as plain text, which has no field {field!r}; set format (csv, json, ...)"
+        )
     return (text for _, text in plain_documents(file, default_unit))
 
 

@@ -13,13 +13,13 @@ import chardet
 import xopen
 
 from jax_mlm.data.config import ReadOptions
+from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils.errors import InputError, require
 from jax_mlm.utils.storage import Path
 
 MAX_RECORD = 64 << 20  # In characters. The longest books are a quarter of this.
 CHUNK, PREVIEW = 1 << 16, 1 << 20
 LEAST_CONFIDENCE = 0.05  # chardet stays below this when a few accents are all that it has to go by.
-_INVALID = re.compile("[\udc80-\udcff]")  # Bytes that could not be decoded.
 _ACCENT_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
@@ -128,7 +128,7 @@ class File:
             raise InputError(f"{self.path}, {unit} {number}: a record is past the limit of {MAX_RECORD:,} characters")
 
     def _checked(self, number: int, line: str) -> str:
-        if line.isascii() or not _INVALID.search(line):
+        if line.isascii() or not SURROGATE.search(line):
             return line.removeprefix("\ufeff")  # Files that were joined have byte order marks in the middle.
         self.broken(number, f"the bytes are not valid {self.options.encoding or 'UTF-8'}; is encoding set rightly?")
         return "\n"
@@ -137,7 +137,7 @@ class File:
         """A byte order mark decides first, then the `encoding` option, then the content."""
         named, text = self.options.encoding, sample.decode("utf-8", "surrogateescape")
         # chardet would take UTF-8 with one bad byte for another encoding. We report that byte's line instead.
-        valid = len(text) - len(text.encode("ascii", "ignore")) >= 2 * len(_INVALID.findall(text))
+        valid = len(text) - len(text.encode("ascii", "ignore")) >= 2 * len(SURROGATE.findall(text))
         if sample.startswith(codecs.BOM_UTF8) or (valid and not named and 100 * sample.count(0) <= len(sample)):
             return "utf-8"
         era = chardet.EncodingEra.MODERN_WEB

@@ -16,7 +16,7 @@ from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.builtin import python_documents
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX, HubDataset
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils.errors import InputError
 from jax_mlm.utils.progress import Monitor
 from jax_mlm.utils.storage import Path, digest, stamp
 
@@ -85,9 +85,7 @@ def open_source(source: Source, monitor: Monitor, default_unit: str | None = Non
 
 def _options(source: Source) -> dict[str, Any]:
     """The read options that are set, so that a new option leaves old caches valid."""
-    return {
-        name: value for name, value in asdict(source).items() if name not in ("path", "weight") and value is not None
-    }
+    return {name: x for name, x in asdict(source).items() if name not in ("path", "weight") and x is not None}
 
 
 def list_files(path: str, any_extension: bool) -> tuple[list[Path], list[Path], HubDataset | None]:
@@ -95,10 +93,8 @@ def list_files(path: str, any_extension: bool) -> tuple[list[Path], list[Path], 
     if not path.startswith(HUB_PREFIX):
         return *find_files(path, any_extension), None
     hub = HubDataset(path)
-    require(
-        not (hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.stamps)),
-        f"{path} is a BEIR folder, which cannot be read from the Hub. Download it, and name the local folder",
-    )
+    if hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.stamps):
+        raise InputError(f"{path} is a BEIR folder, which cannot be read from the Hub. Download it, and name the copy")
     return *without_notices(list(hub.stamps), hub.root, any_extension or not hub.is_folder), hub
 
 

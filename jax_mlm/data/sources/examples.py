@@ -19,7 +19,7 @@ from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
 from jax_mlm.text.examples import Example, ExampleFormat
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError, require
 from jax_mlm.utils.progress import Monitor
 from jax_mlm.utils.storage import Path, digest, stamp
 
@@ -110,22 +110,20 @@ def _check_one_split(path: str) -> None:
     files = [file.parts for file in list_files(path, any_extension=True)[0]]
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*files, strict=False))))
     names = ["/".join(parts[shared:]) for parts in files]
-    training, others = (
-        [name for name in names if re.search(pattern, name.lower())]
-        for pattern in (r"train(ing)?(?![a-z])", r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
+    training = [name for name in names if re.search(r"train(ing)?(?![a-z])", name.lower())]
+    other_split = re.compile(r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
+    others = [name for name in names if other_split.search(name.lower()) and name not in training]
+    require(
+        not (training and others), f"{path} holds both {training[:1]} and {others[:1]}: name the files of one split"
     )
-    if others := [name for name in others if name not in training]:
-        require(not training, f"{path} holds both {training[:1]} and {others[:1]}: name the files of one split")
 
 
 def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) -> Iterator[Example]:
     for texts, labels in part.read(stats):
         if wanted.matching and labels:
-            require(
-                labels[0] in ("0", "1", "false", "true"),
-                f"{name}: {wanted.name} learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}. "
-                "To ignore the labels, give an empty data.label=",
-            )
+            if labels[0] not in ("0", "1", "false", "true"):
+                problem = f"{wanted.name} learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}"
+                raise InputError(f"{name}: {problem}. To ignore the labels, give an empty data.label=")
             if labels[0] in ("0", "false"):
                 stats.notes["pairs labelled 0 left out"] = 1
                 continue

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -52,9 +53,8 @@ class HubDataset:
         folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
 
         def listed(folder: str, recursive: bool) -> list[Any]:
-            return self._retried(
-                lambda: _collected(api.list_repo_tree(match[1], folder, recursive=recursive, **self._where))
-            )
+            listing = partial(api.list_repo_tree, match[1], folder, recursive=recursive, **self._where)
+            return self._retried(lambda: _collected(listing()))
 
         if re.search(r"[*?[]", pattern):
             matches, deep = re.compile(glob_translate(pattern)), "/" in pattern[len(folder) + 1 :] or "**" in pattern
@@ -86,9 +86,9 @@ class HubDataset:
                 self._raise_if_lasting(error)
                 if (pause := next(pauses, None)) is None:
                     cause = str(error.__cause__ or error).strip().partition("\n")[0]
+                    problem = f"{self._address}: the Hub failed {len(PAUSES) + 1} times ({cause})"
                     raise HubUnreachableError(
-                        f"{self._address}: the Hub failed {len(PAUSES) + 1} times ({cause}). What is tokenized is "
-                        "kept; run the same command again"
+                        f"{problem}. What is tokenized is kept; run the same command again"
                     ) from error
                 time.sleep(pause)
 

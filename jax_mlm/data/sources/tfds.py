@@ -45,14 +45,12 @@ class TfdsSplit:
         except Exception as error:  # TFDS raises many kinds, from KeyError to AssertionError.
             raise InputError(f"{path}: {str(error).strip().splitlines()[0][:500]}") from error
         self.format = getattr(self.builder.info.file_format, "value", "tfrecord")
-        require(
-            self.format != "tfrecord" or has_tensorflow(),
-            f"{path} is stored as TFRecord, which needs TensorFlow: install the `tfrecord` extra",
-        )
-        require(
-            self.format != "array_record" or not is_remote(self.builder.data_dir),
-            f"{path}: ArrayRecord cannot be read from gs://; mount the bucket, or prepare it as Parquet",
-        )
+        if self.format == "tfrecord" and not has_tensorflow():
+            raise InputError(f"{path} is stored as TFRecord, which needs TensorFlow: install the `tfrecord` extra")
+        if self.format == "array_record" and is_remote(self.builder.data_dir):
+            raise InputError(
+                f"{path}: ArrayRecord cannot be read from gs://; mount the bucket, or prepare it as Parquet"
+            )
 
     def records(self, shard: Any) -> Iterator[tuple[int, Any]]:
         """(number in its file, features) for one of `shards`."""

@@ -103,10 +103,6 @@ class Family:
         return []
 
 
-def per_layer(ours: str, theirs: str, names: dict[str, str]) -> dict[str, str]:
-    return {f"{ours}.{{}}.{our}": f"{theirs}.{{}}.{their}" for our, their in names.items()}
-
-
 def family_of(config: ModelConfig, heads: Heads, known: str | None = None) -> Family:
     """The `known` family that a model came from, or the nearest one. `export_config` checks that it really fits."""
     nearest = next(family for family in FAMILIES.values() if family.is_nearest(config, heads))

@@ -1,6 +1,6 @@
 """BERT (Devlin et al., 2019, arXiv:1810.04805)."""
 
-from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family, per_layer
+from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Heads
 from jax_mlm.models.model_def import Params
@@ -8,14 +8,8 @@ from jax_mlm.models.model_def import Params
 
 class Bert(Family):
     name, prefix, trunk = "bert", "Bert", "bert"
-    fixed = ENCODER | {
-        "positions": "learned",
-        "norm_placement": "post",
-        "bias": True,
-        "gated_mlp": False,
-        "window": None,
-        "position_offset": 0,
-    }
+    fixed = ENCODER | {"positions": "learned", "position_offset": 0, "window": None}
+    fixed |= {"norm_placement": "post", "bias": True, "gated_mlp": False}
     keys = SIZE_KEYS | {
         "vocab_size": ("vocab_size", 30522),
         "activation": ("hidden_act", "gelu"),
@@ -31,20 +25,14 @@ class Bert(Family):
         "embeddings.positions": "embeddings.position_embeddings.weight",
         "embeddings.types": "embeddings.token_type_embeddings.weight",
         "embeddings.norm": "embeddings.LayerNorm",
-        **per_layer(
-            "encoder.layers",
-            "encoder.layer",
-            {
-                "attention.query": "attention.self.query",
-                "attention.key": "attention.self.key",
-                "attention.value": "attention.self.value",
-                "attention.output": "attention.output.dense",
-                "attention_norm": "attention.output.LayerNorm",
-                "mlp.up": "intermediate.dense",
-                "mlp.down": "output.dense",
-                "mlp_norm": "output.LayerNorm",
-            },
-        ),
+        "encoder.layers.{}.attention.query": "encoder.layer.{}.attention.self.query",
+        "encoder.layers.{}.attention.key": "encoder.layer.{}.attention.self.key",
+        "encoder.layers.{}.attention.value": "encoder.layer.{}.attention.self.value",
+        "encoder.layers.{}.attention.output": "encoder.layer.{}.attention.output.dense",
+        "encoder.layers.{}.attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
+        "encoder.layers.{}.mlp.up": "encoder.layer.{}.intermediate.dense",
+        "encoder.layers.{}.mlp.down": "encoder.layer.{}.output.dense",
+        "encoder.layers.{}.mlp_norm": "encoder.layer.{}.output.LayerNorm",
     }
     tokens = {
         "token_head.dense": "cls.predictions.transform.dense",

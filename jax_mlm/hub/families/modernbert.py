@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family, Options, per_layer
+from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family, Options
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Heads
 from jax_mlm.models.heads import ClassifierConfig
@@ -36,21 +36,15 @@ class ModernBert(Family):
         "embeddings.tokens": "embeddings.tok_embeddings.weight",
         "embeddings.norm": "embeddings.norm",
         "encoder.final_norm": "final_norm",
-        **per_layer(
-            "encoder.layers",
-            "layers",
-            {
-                "attention.query": "attn.Wqkv#0/3",
-                "attention.key": "attn.Wqkv#1/3",
-                "attention.value": "attn.Wqkv#2/3",
-                "attention.output": "attn.Wo",
-                "attention_norm": "attn_norm",
-                "mlp.gate": "mlp.Wi#0/2",
-                "mlp.up": "mlp.Wi#1/2",
-                "mlp.down": "mlp.Wo",
-                "mlp_norm": "mlp_norm",
-            },
-        ),
+        "encoder.layers.{}.attention.query": "layers.{}.attn.Wqkv#0/3",
+        "encoder.layers.{}.attention.key": "layers.{}.attn.Wqkv#1/3",
+        "encoder.layers.{}.attention.value": "layers.{}.attn.Wqkv#2/3",
+        "encoder.layers.{}.attention.output": "layers.{}.attn.Wo",
+        "encoder.layers.{}.attention_norm": "layers.{}.attn_norm",
+        "encoder.layers.{}.mlp.gate": "layers.{}.mlp.Wi#0/2",
+        "encoder.layers.{}.mlp.up": "layers.{}.mlp.Wi#1/2",
+        "encoder.layers.{}.mlp.down": "layers.{}.mlp.Wo",
+        "encoder.layers.{}.mlp_norm": "layers.{}.mlp_norm",
     }
     tokens = {"token_head.dense": "head.dense", "token_head.norm": "head.norm", "token_head.bias": "decoder.bias"}
     sequence = {"classifier.dense": "head.dense", "classifier.norm": "head.norm", "classifier.output": "classifier"}

@@ -1,6 +1,6 @@
 """T5 (Raffel et al., 2020, arXiv:1910.10683), with the gated MLP and untied output of its version 1.1."""
 
-from jax_mlm.hub.families.base import THEIR_ACTIVATIONS, Family, Options, per_layer
+from jax_mlm.hub.families.base import THEIR_ACTIVATIONS, Family, Options
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.encoder import Heads
 from jax_mlm.text.batch import Vocabulary
@@ -14,20 +14,15 @@ def _stack(stack: str, branches: dict[str, str]) -> dict[str, str]:
         parts = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if ours == "mlp" else parts
         names |= {f"{ours}.{our}": f"layer.{n}.{theirs}.{their}" for our, their in parts.items()}
         names[f"{ours}_norm"] = f"layer.{n}.layer_norm"
-    return per_layer(f"{stack}.layers", f"{stack}.block", names) | {
-        f"{stack}.relative_bias": f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
-        f"{stack}.final_norm": f"{stack}.final_layer_norm",
-    }
+    names = {f"{stack}.layers.{{}}.{ours}": f"{stack}.block.{{}}.{theirs}" for ours, theirs in names.items()}
+    names[f"{stack}.relative_bias"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    return names | {f"{stack}.final_norm": f"{stack}.final_layer_norm"}
 
 
 class T5(Family):
     name, prefix, trunk, init = "t5", "T5", "", "fan_in"
-    fixed = {"positions": "relative", "norm": "rms", "norm_placement": "pre", "bias": False, "token_types": 0} | {
-        "embedding_norm": False,
-        "scale_attention": False,
-        "window": None,
-        "causal": False,
-    }
+    fixed = {"positions": "relative", "norm": "rms", "norm_placement": "pre", "bias": False, "token_types": 0}
+    fixed |= {"embedding_norm": False, "scale_attention": False, "window": None, "causal": False}
     keys = {
         "vocab_size": ("vocab_size", 32128),
         "layers": ("num_layers", 6),
@@ -42,14 +37,10 @@ class T5(Family):
         "dropout": ("dropout_rate", 0.1),
         "tied_output": ("tie_word_embeddings", True),
     }
-    body = (
-        {"embeddings.tokens": "shared.weight", "output": "lm_head.weight"}
-        | _stack("encoder", {"attention": "SelfAttention", "mlp": "DenseReluDense"})
-        | _stack("decoder", {"attention": "SelfAttention", "cross": "EncDecAttention", "mlp": "DenseReluDense"})
-    )
-    tied = dict.fromkeys(
-        ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"], "shared.weight"
-    )
+    body = {"embeddings.tokens": "shared.weight", "output": "lm_head.weight"}
+    body |= _stack("encoder", {"attention": "SelfAttention", "mlp": "DenseReluDense"})
+    body |= _stack("decoder", {"attention": "SelfAttention", "cross": "EncDecAttention", "mlp": "DenseReluDense"})
+    tied = {f"{name}.weight": "shared.weight" for name in ("encoder.embed_tokens", "decoder.embed_tokens", "lm_head")}
     unused = r".*EncDecAttention\.relative_attention_bias\.weight"
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:

@@ -12,7 +12,7 @@ import optax
 from jax_mlm.metrics import as_number, check_known, class_metrics, correlations
 from jax_mlm.models.encoder import Encoder
 from jax_mlm.models.flops import stack_flops
-from jax_mlm.models.pooling import pooled
+from jax_mlm.models.heads import pooled
 from jax_mlm.models.pretrained import Pretrained
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task, TaskSpec
@@ -62,10 +62,8 @@ class Classify(Task):
     def variant(cls, config: ClassifyConfig, stats: DatasetStats) -> type[Task]:
         """Unless the config says, the task is regression if all labels are numbers and some have a fraction."""
         numbers, odd = _numbers(stats.labels), [label for label in stats.labels if _numbers([label]) is None]
-        require(
-            config.regression is not None or not 0 < 2 * len(odd) <= len(stats.labels) > 2,
-            f"most labels are numbers, but not {odd[:3]}. Correct those, or set objective.regression=false for classes",
-        )
+        if config.regression is None and 0 < 2 * len(odd) <= len(stats.labels) > 2:
+            raise InputError(f"most labels are numbers, but not {odd[:3]}. For classes, set objective.regression=false")
         regression = numbers is not None and (numbers % 1).any() if config.regression is None else config.regression
         return Regress if regression else cls
 
@@ -75,11 +73,8 @@ class Classify(Task):
         self._numbers = {name: number for number, name in enumerate(self.head.labels)}
 
     def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
-        usual = self.spec.stats.most
-        require(
-            stats.fewest == stats.most == usual,
-            f"{path} has {stats.fewest} text(s) in an example, but other examples have {usual}",
-        )
+        if not stats.fewest == stats.most == (usual := self.spec.stats.most):
+            raise InputError(f"{path} has {stats.fewest} text(s) in an example, but other examples have {usual}")
         super().check_source(path, stats, validation)
 
     def _labels(self) -> tuple[str, ...]:

@@ -13,14 +13,14 @@ import numpy as np
 
 from jax_mlm.models.attention import HIDDEN
 from jax_mlm.models.encoder import Encoder
-from jax_mlm.models.pooling import pooled
+from jax_mlm.models.heads import pooled
 from jax_mlm.models.pretrained import Pooling, Pretrained
 from jax_mlm.models.products import matmul
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Contrastive, global_table, own_share
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.examples import MANY_TEXTS, EncodedSequence, Example, ExampleFormat, make_sequence
-from jax_mlm.utils.errors import require
+from jax_mlm.utils.errors import InputError, require
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,8 @@ class Embed(Contrastive):
         """An embedding model that is trained further keeps its pooling and its prefixes."""
         if (pooling := model.pooling) is None:
             return {}
-        require(
-            not pooling.refusal or "pooling" in given,
-            f"init_from cannot embed as it is: {pooling.refusal}. Set objective.pooling to train it with another",
-        )
+        if pooling.refusal and "pooling" not in given:
+            raise InputError(f"init_from cannot embed: {pooling.refusal}. Set objective.pooling to train it anyway")
         prefixes = {name: getattr(pooling, name) or pooling.prompt for name in ("query_prefix", "document_prefix")}
         return {"pooling": pooling.mode} | prefixes
 
@@ -77,9 +75,7 @@ class Embed(Contrastive):
         documents: dict[bytes, tuple[int, EncodedSequence]] = {}
         for example in examples:
             query, *others = (make_sequence(self.vocabulary, self.length, text) for text in example.texts[: self.texts])
-            numbers = [
-                documents.setdefault(sequence.ids.tobytes(), (len(documents), sequence))[0] for sequence in others
-            ]
+            numbers = [documents.setdefault(other.ids.tobytes(), (len(documents), other))[0] for other in others]
             queries.append(query)
             targets.append((numbers[0], query_ids.setdefault(query.ids.tobytes(), len(query_ids) + 1)))
         target, query_id = np.array(targets + [(0, 1)] * len(documents), np.int32).T
@@ -92,10 +88,8 @@ class Embed(Contrastive):
         return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)
 
     def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
-        count = self.batch_size
-        table, target, query_id = (
-            global_table(x, inputs, count * self.texts) for x in (vectors, inputs["target"], inputs["query_id"])
-        )
+        count, columns = self.batch_size, (vectors, inputs["target"], inputs["query_id"])
+        table, target, query_id = (global_table(x, inputs, count * self.texts) for x in columns)
         queries, own_target, own_id = (own_share(x[:count]) for x in (table, target, query_id))
         logits = self.config.scale * matmul("qd,nd->qn", queries, table[count:])
         right = jnp.zeros(logits.shape, bool).at[:, target[:count]].max(own_id[:, None] == query_id[:count])

@@ -12,7 +12,7 @@ import optax
 from jax_mlm.metrics import as_number
 from jax_mlm.models.attention import HIDDEN
 from jax_mlm.models.encoder import Encoder
-from jax_mlm.models.pooling import pooled
+from jax_mlm.models.heads import pooled
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.finetuning.classify import SCORE, Regress
 from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, own_share
@@ -35,11 +35,8 @@ class Listwise(Contrastive):
         if stats.labels:
             require(stats.most == 2, "a labelled example for a reranker must be one query and one document")
             return Pointwise
-        require(
-            stats.most > 2,
-            "a reranker needs wrong documents too: give labels (data.label), a field of negatives, or "
-            "data.negatives_from=EMBEDDING_MODEL",
-        )
+        advice = "give labels (data.label), a field of negatives, or data.negatives_from=EMBEDDING_MODEL"
+        require(stats.most > 2, f"a reranker needs wrong documents too: {advice}")
         return cls
 
     @classmethod
@@ -70,10 +67,8 @@ class Listwise(Contrastive):
         return model.classifier(pooled(model, inputs, str(self.head.pooling), fold(keys, 0)), fold(keys, 1))
 
     def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
-        scores, present = (
-            own_share(global_table(x, inputs, self.batch_size * self.documents).reshape(self.batch_size, -1))
-            for x in (vectors, jnp.ones_like(vectors))
-        )
+        tables = (global_table(x, inputs, self.batch_size * self.documents) for x in (vectors, jnp.ones_like(vectors)))
+        scores, present = (own_share(table.reshape(self.batch_size, -1)) for table in tables)
         return self._choose(jnp.where(present > 0, scores, HIDDEN), jnp.zeros(len(scores), int), present[:, 1] > 0)
 
 

@@ -80,9 +80,8 @@ class Task(Objective):
         """Packs the examples into as many rows as they need. Each array of `encode` becomes `[rows, slots, ...]`."""
         sequences, values = self.encode(examples)
         batch = SequencePacker(sequences).pack(self.length, self.slots, self.vocabulary.pad)
-        return batch | {
-            name: np.concatenate([x, np.zeros_like(x[:1])])[batch["sequence"]] for name, x in values.items()
-        }
+        padded = {name: np.concatenate([x, np.zeros_like(x[:1])]) for name, x in values.items()}  # For the index -1.
+        return batch | {name: x[batch["sequence"]] for name, x in padded.items()}
 
     def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
         return batch, {self.scored_term: batch["scored"]}

@@ -56,15 +56,9 @@ class ElectraConfig(MaskedConfig):
         width = self.generator_width or max(model.width // 4, 1)
         heads = self.generator_heads or max(model.heads * width // model.width, 1)
         require(width % heads == 0, f"generator_width ({width}) must be a multiple of generator_heads ({heads})")
-        return replace(
-            model,
-            layers=self.generator_layers or model.layers,
-            width=width,
-            embedding_width=model.table_width,
-            heads=heads,
-            head_size=None,
-            mlp_width=self.generator_mlp_width or max(model.mlp_width * width // model.width, 1),
-        )
+        mlp_width = self.generator_mlp_width or max(model.mlp_width * width // model.width, 1)
+        sizes = replace(model, width=width, heads=heads, head_size=None, embedding_width=model.table_width)
+        return replace(sizes, layers=self.generator_layers or model.layers, mlp_width=mlp_width)
 
 
 class ElectraPair(nnx.Module):
@@ -126,11 +120,8 @@ class ElectraObjective(MaskedObjective):
         logits = model.detect(corrupted, segments, fold(dropout_keys, 2))
         bins = jnp.clip(jnp.floor((logits / AUC_RANGE + 1) * (AUC_BINS / 2)), 0, AUC_BINS - 1).astype(jnp.int32)
         histogram = jnp.zeros((2, AUC_BINS)).at[replaced.astype(jnp.int32), bins].add(real)
-        losses = {
-            "tokens": token_losses.sum(),
-            "replaced": replaced_token_loss(logits, replaced, real, reduction="sum"),
-        }
-        return losses, {"accuracy": right.sum(), "histogram": histogram}
+        detection = replaced_token_loss(logits, replaced, real, reduction="sum")
+        return {"tokens": token_losses.sum(), "replaced": detection}, {"accuracy": right.sum(), "histogram": histogram}
 
     def flops_per_row(self) -> float:
         selected, width = self.max_selected(self.config), self.model.width
