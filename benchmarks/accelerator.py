@@ -83,7 +83,6 @@ def check_attention() -> tuple[str, str, bool]:
     """Prints how each back end compares with dense float32 attention. Gives the platform, devices and any fault."""
     import jax
 
-    from jax_mlm.models.attention import dense_attention
     from jax_mlm.models.config import ModelConfig
     from jax_mlm.parallel.attention_kernels import KERNELS, XLA, obstacle
     from jax_mlm.parallel.devices import compute_dtype
@@ -94,7 +93,7 @@ def check_attention() -> tuple[str, str, bool]:
     fused = [k for k in KERNELS.get(device.platform, ()) if not obstacle(k, ModelConfig(), 1024, device, dtype, True)]
     for kernel in [XLA, *fused]:
         for reach in (None, 64):
-            fault = kernel_fault(kernel.attend, ModelConfig(), 1024, reach, dtype, dense_attention)
+            fault = kernel_fault(kernel.attend, ModelConfig(), 1024, reach, dtype)
             print(f"{kernel.name}, {'global' if reach is None else 'windowed'}: {fault or 'matches'}", file=sys.stderr)
             failed |= fault is not None
     return device.platform, f"{jax.device_count()} x {device.device_kind}", failed

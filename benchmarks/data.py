@@ -18,8 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from jax_mlm.data.cache.format import Block, Cache, Tokens
-from jax_mlm.data.pipeline.loader import assemble, batches
-from jax_mlm.data.pipeline.rows import ShuffledRows
+from jax_mlm.data.pipeline.rows import ShuffledRows, assemble, batches
 from jax_mlm.text.batch import RowLayout
 from jax_mlm.text.tokenizer import train_tokenizer
 from jax_mlm.utils.storage import as_path

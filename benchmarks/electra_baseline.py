@@ -14,8 +14,7 @@ import numpy as np
 from scipy import stats
 
 from jax_mlm import replace_tokens
-from jax_mlm.data.pipeline.loader import assemble
-from jax_mlm.data.pipeline.rows import Rows
+from jax_mlm.data.pipeline.rows import Rows, assemble
 from jax_mlm.models.config import Execution
 from jax_mlm.models.model_def import ModelDef
 from jax_mlm.runs.checkpoints import read_params

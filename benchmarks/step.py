@@ -27,8 +27,7 @@ def ours(family: str, length: int, dtype: str = "float32") -> Figures:
     import jax
 
     from jax_mlm.data.cache.format import Cache, write_block
-    from jax_mlm.data.pipeline.loader import assemble, batches
-    from jax_mlm.data.pipeline.rows import ShuffledRows
+    from jax_mlm.data.pipeline.rows import ShuffledRows, assemble, batches
     from jax_mlm.models.config import Execution, ModelConfig
     from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
     from jax_mlm.optim.optimizers import OptimizerConfig

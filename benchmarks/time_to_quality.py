@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mlm.data.pipeline.loader import assemble, batches
+from jax_mlm.data.pipeline.rows import assemble, batches
 from jax_mlm.models.model_def import parameter_count
 from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs.config_parser import as_settings, parse_overrides, read_request

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils import InputError, require
 
 CUTOFF, RECALL_CUTOFF = 10, 100
 Numbers = Sequence[Any] | np.ndarray
+Grades = Mapping[str, float]
 
 
 def ratio(total: Any, count: Any) -> float:
@@ -71,9 +72,7 @@ def tag_metrics(truth: Sequence[Sequence[str]], guesses: Iterable[str], tags: It
     return {"accuracy": ratio(right, sum(map(len, truth)))} | (entities if names_entities(tags) else {})
 
 
-def ranking_metrics(
-    rankings: Mapping[str, Sequence[str]], grades: Mapping[str, Mapping[str, float]]
-) -> dict[str, float]:
+def ranking_metrics(rankings: Mapping[str, Iterable[str]], grades: Mapping[str, Grades]) -> dict[str, float]:
     """nDCG, MRR and recall, averaged over the judged queries. As in trec_eval, a document's gain is its grade."""
     rows, discounts = [], 1 / np.log2(np.arange(CUTOFF) + 2)
     for query, judged in grades.items():

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from jax_mlm.utils.errors import require
-from jax_mlm.utils.progress import Monitor
+import jax_mlm
+from jax_mlm.utils import Monitor, require
+from jax_mlm.utils.storage import as_path
 
 if TYPE_CHECKING:
     from jax_mlm.inference.model import Model
@@ -141,19 +142,14 @@ def _target_rows(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def export(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.inference.load import load
-    from jax_mlm.utils.storage import as_path
-
-    folder = as_path(args.folder)
-    notes = load(args.model, step=args.step).export(folder)
+    folder, notes = as_path(args.folder), jax_mlm.load(args.model, step=args.step).export(args.folder)
     return {"folder": str(folder), "notes": notes}, "\n".join([*notes, f"Exported to {folder}"])
 
 
 def fill(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.inference.generate import visible
-    from jax_mlm.inference.load import load
 
-    masks = load(args.model, step=args.step).fill(args.text, args.top_k)
+    masks = jax_mlm.load(args.model, step=args.step).fill(args.text, args.top_k)
     blocks = ["\n".join(f"  {candidate.score:6.1%}  {visible(candidate.text)}" for candidate in mask) for mask in masks]
     blocks = [f"Mask {number}\n{block}" for number, block in enumerate(blocks, 1)]
     return [[asdict(candidate) for candidate in mask] for mask in masks], "\n".join(blocks)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import Monitor
 
 
 class Bars(Monitor):

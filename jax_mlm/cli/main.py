@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from jax_mlm.utils.errors import InputError, TrainingError
+from jax_mlm.utils import InputError, TrainingError
 
 _COMMANDS = {
     "check": "test this machine with a short run, offline, and describe it for a bug report",

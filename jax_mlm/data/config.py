@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from jax_mlm.utils.errors import InputError, require, require_at_least
+from jax_mlm.utils import InputError, require, require_at_least
 
 BUILTIN = "builtin:python-docs"
 

@@ -1,45 +1,55 @@
 """`jax-mlm evaluate`: scoring a trained model on the data that the user names."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import jax
+import numpy as np
+
 from jax_mlm.data.config import DataConfig, Source
 from jax_mlm.data.readers.beir import Beir
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.examples import open_examples
-from jax_mlm.evaluation.perplexity import language_metrics
+from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.inference.load import load, read_model
 from jax_mlm.inference.model import Model, counting_cuts
+from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.metrics import RECALL_CUTOFF, as_number, correlations, ranking_metrics
-from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.models import Pretrained
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import OBJECTIVES
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.attention_kernels import inference_execution
-from jax_mlm.parallel.sharding import MeshConfig, make_mesh
-from jax_mlm.runs.config_parser import Overrides, Settings, as_settings, checked, parse_overrides, with_changes
+from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
+from jax_mlm.runs.config_parser import (
+    Overrides,
+    RunRequest,
+    Settings,
+    as_settings,
+    checked,
+    parse_overrides,
+    with_changes,
+)
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.search.retrieval import Results, rerank, search, unit
-from jax_mlm.text.examples import Example, ExampleFormat
-from jax_mlm.training.builder import build_job
+from jax_mlm.search.retrieval import rerank, search, unit
+from jax_mlm.text import Example, ExampleFormat
+from jax_mlm.training.builder import Job, build_job
 from jax_mlm.training.input_pipeline import make_pipeline
 from jax_mlm.training.step import TrainStep
-from jax_mlm.training.validation import evaluate
-from jax_mlm.utils.errors import InputError, require, require_at_least
-from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.training.validation import HeldOutSet, evaluate, held_out_rows
+from jax_mlm.training.warm_start import initial_params
+from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require, require_at_least
 from jax_mlm.utils.storage import as_path, write_bytes
 
 _SPLITS = ("test", "dev", "validation")
+BATCH_TOKENS, DEFAULT_LENGTH = 2048, 128  # For scoring text: the tokens on each device at once, and in a row.
 SIMILARITY = ExampleFormat("similarity", range(2, 3))
 # Besides these three tasks, each fine-tuning objective may score the models that it makes.
-TASK_KEYS = {
-    "language": {"rows", "positions"},
-    "retrieval": {"reranker", "rerank_depth", "windows", "run_file"},
-    "similarity": set(),
-}
+TASKS = ("language", "retrieval", "similarity")
+TASK_KEYS = {"language": ("rows", "positions"), "retrieval": ("reranker", "rerank_depth", "windows", "run_file")}
 TRAINING_KEYS = {f"data.{key}" for key in ("train", "holdout", "tokenizer", "length", "negatives", "negatives_from")}
 
 
@@ -71,26 +81,25 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
     formats = {kind: cls.example_format(cls.Config()) or SIMILARITY for kind, cls in tasks.items()}
     predicts_text = not tuned and (run.is_run or pretrained.predicts_tokens)
     task = config.task or _task_for(pretrained, formats or {"similarity": SIMILARITY}, predicts_text, sources)
-    choices = [*TASK_KEYS, *tasks]
-    require(task in choices, f"{name} has no head for task={task}. It can be scored on {', '.join(choices)}")
+    require(task in (*TASKS, *tasks), f"{name} has no head for task={task}. Choose from {', '.join([*TASKS, *tasks])}")
     searches = task == "retrieval" and not pretrained.heads.classifier
     if own and tuned and not (sources and (run.config.objective.kind in tasks or searches)):
         require(not changes, f"{', '.join(changes)} needs data.validation")
-        return {"task": run.config.objective.kind} | _as_in_training(pretrained, run, monitor)
+        job, mesh = build_job(run.request, Hosts(), monitor, run), make_mesh(MeshConfig())
+        held_out = make_pipeline(job, mesh).held_out
+        return {"task": job.objective.kind} | _as_in_training(pretrained, job, held_out, config.dtype)
     require(sources or (own and task == "language"), f"name the data to score {name} on: data.validation=PATH")
     for other, keys in TASK_KEYS.items():
         wrong = sorted(key for key in keys if getattr(config, key) != getattr(EvaluateConfig, key) and other != task)
         require(not wrong, f"{', '.join(wrong)} applies only to task={other}, and this is task={task}")
     if task == "language":
         require(predicts_text or pretrained.predicts_tokens, f"{name} has no head that predicts tokens")
-        data = None if own else replace(config.data, validation=tuple(sources))
-        sizes = config.max_length, config.rows, config.positions
-        return {"task": task} | language_metrics(pretrained, data, *sizes, config.dtype, monitor)
+        return {"task": task} | _language(pretrained, own, config, monitor)
     model = Model(pretrained, config.dtype)
     model.max_length = config.max_length or model.max_length
     with counting_cuts(model, monitor):
         if task == "retrieval":
-            return {"task": task} | _retrieval(model, pretrained, sources, config, monitor)
+            return {"task": task} | _retrieval(model, sources, config, monitor)
         wanted = formats.get(task, SIMILARITY)
         examples = [example for source in sources for example in _examples(source, wanted, monitor)]
         examples = examples if run.is_run else _with_label_names(examples, model.labels, monitor)
@@ -119,12 +128,41 @@ def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: 
     return [Example(texts, [numbered[label] for label in labels]) for texts, labels in examples]
 
 
-def _as_in_training(model: Pretrained, run: RunDir, monitor: Monitor) -> dict[str, Any]:
-    job, mesh = build_job(run.request, Hosts(), monitor, run), make_mesh(MeshConfig())
-    if (held_out := make_pipeline(job, mesh).held_out) is None:
+def _as_in_training(model: Pretrained, job: Job, held_out: HeldOutSet | None, dtype: str) -> dict[str, float]:
+    """Runs the evaluator that training uses for its validation."""
+    if held_out is None:
         raise InputError(f"{model.name} held nothing out. Name the data to score it on with data.validation")
-    execution = inference_execution(model.config, "float32", monitor.note)
-    return evaluate(TrainStep(job.objective, execution, OptimizerConfig(), mesh, 1), model.params, held_out)
+    execution = inference_execution(model.config, dtype, job.monitor.note)
+    train_step = TrainStep(job.objective, execution, OptimizerConfig(), make_mesh(MeshConfig()), 1)
+    params = initial_params(model, job.objective, train_step.model_def.shapes, Silent())
+    return evaluate(train_step, jax.device_put(params, train_step.shardings.params), held_out)
+
+
+def _language(model: Pretrained, own: bool, config: EvaluateConfig, monitor: Monitor) -> dict[str, Any]:
+    """Scores text under the model's pre-training objective: the run's `own` held-out text, or `data.validation`."""
+    run, length, data, mesh = RunDir(model.name), config.max_length, config.data, make_mesh(MeshConfig())
+    if own:
+        require(length is None, "max_length needs data.validation; a run's own text is scored at its own length")
+        job = build_job(run.request, Hosts(), monitor, run)
+        rows = job.corpus.validation_rows(job.objective.layout)
+        baseline = job.corpus.unigram_losses(model.config.vocab_size)
+    else:  # There is no unigram baseline, because its frequencies would come from the scored text itself.
+        length = length or (run.config.data.length if run.is_run else min(DEFAULT_LENGTH, model.max_length))
+        text = as_settings(replace(data, train=data.validation, validation=(), holdout=0, length=length))
+        request = RunRequest({"run_dir": "unused", "init_from": model.name, "data": text})
+        job = build_job(request, Hosts(), monitor, model=model)
+        rows, baseline = job.corpus.training_rows(job.objective.layout, 0), None
+    placement = BatchPlacement(mesh, mesh.size * max(BATCH_TOKENS // job.objective.length, 1), 1)
+    metrics = _as_in_training(model, job, held_out_rows(rows, config.rows, placement, baseline), config.dtype)
+    assert rows is not None
+    del metrics["scored_per_sequence"]
+    count, predictor = min(config.rows, rows.per_epoch), model.generator or model
+    if model.config.causal and predictor.heads.tokens:
+        metrics["perplexity"] = math.exp(metrics[job.objective.text_loss])
+    elif predictor.heads.tokens and model.tokenizer.vocabulary.mask is not None:
+        runner, batch = InferenceRunner(predictor, config.dtype), rows.take(np.arange(count))
+        metrics["pseudo_perplexity"] = pseudo_perplexity(runner, batch, config.positions, monitor)
+    return {"rows": count, "length": job.objective.length} | metrics
 
 
 def _task_for(model: Pretrained, formats: dict[str, ExampleFormat], predicts_text: bool, sources: list[Source]) -> str:
@@ -161,14 +199,11 @@ def _similarity(model: Any, examples: Sequence[Example], path: str) -> dict[str,
     return correlations(scores, (vectors[0::2] * vectors[1::2]).sum(-1))
 
 
-def _retrieval(
-    model: Model, pretrained: Pretrained, sources: list[Source], config: EvaluateConfig, monitor: Monitor
-) -> dict[str, Any]:
+def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, monitor: Monitor) -> dict[str, Any]:
     beir = Beir.find(sources[0].path, sources[0], _SPLITS)
     if beir is None or len(sources) > 1:
         raise InputError("retrieval needs one BEIR folder: corpus.jsonl, queries.jsonl and qrels/")
-    advice = f"name an embedding model as MODEL, and this one as reranker={pretrained.name}"
-    require(not pretrained.heads.classifier, f"a classifier cannot search a corpus: {advice}")
+    require(not model.labels, "a classifier cannot search: name an embedding model as MODEL, and this one as reranker")
     require(not config.run_file or not as_path(config.run_file).exists(), f"{config.run_file} exists; name a new file")
     with ExitStack() as stack:
         if config.reranker:  # It is loaded before the search, so that a wrong name is reported at once.
@@ -177,10 +212,10 @@ def _retrieval(
             stack.enter_context(counting_cuts(second, monitor))
         monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
         results = search(model, beir.queries, beir.documents(), max(RECALL_CUTOFF, config.rerank_depth), monitor)
-        metrics: dict[str, Any] = {"queries": len(results)} | _scored(results, beir)
+        metrics: dict[str, Any] = {"queries": len(results)} | ranking_metrics(results, beir.grades)
         if config.reranker:
             results = rerank(second, beir, results, config.rerank_depth, config.windows, monitor)
-            metrics |= {f"reranked_{name}": value for name, value in _scored(results, beir).items()}
+            metrics |= {f"reranked_{name}": value for name, value in ranking_metrics(results, beir.grades).items()}
     for note in beir.stats.remarks():
         monitor.note(f"{sources[0].path}: {note}")
     if config.run_file:
@@ -188,7 +223,3 @@ def _retrieval(
         lines = (f"{query} Q0 {key} {rank} {score:.8g} jax_mlm\n" for query, rank, key, score in ranked)
         write_bytes(as_path(config.run_file), "".join(lines).encode())
     return metrics
-
-
-def _scored(results: Results, beir: Beir) -> dict[str, float]:
-    return ranking_metrics({query: list(found) for query, found in results.items()}, beir.grades)

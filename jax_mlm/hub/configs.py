@@ -3,10 +3,9 @@
 from dataclasses import asdict
 
 from jax_mlm.hub.families.base import FAMILIES, THEIR_ACTIVATIONS, Family, Options
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.text.batch import Vocabulary
-from jax_mlm.utils.errors import require
+from jax_mlm.models import Heads, ModelConfig
+from jax_mlm.text import Vocabulary
+from jax_mlm.utils import require
 
 _OUR_ACTIVATIONS = {theirs: ours for ours, theirs in THEIR_ACTIVATIONS.items()}
 _OUR_ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}

@@ -8,9 +8,8 @@ from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.importing import GENERATOR_FOLDER, MULTI_LABEL, POOLING_MODES
 from jax_mlm.hub.weights import export_weights
-from jax_mlm.models.model_def import parameter_count, without
-from jax_mlm.models.pretrained import Pooling, Pretrained
-from jax_mlm.utils.errors import InputError
+from jax_mlm.models import Heads, Pooling, Pretrained, parameter_count, without
+from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path, write_bytes, write_json
 
 _CARD = """---
@@ -48,7 +47,8 @@ def export_model(model: Pretrained, folder: Path) -> list[str]:
         notes.append(f"The objective's own head is left out, because {family.name} has no place for it.")
     if model.pooling and model.pooling.refusal:
         raise InputError(f"{model.name} would embed differently once exported: {model.pooling.refusal}")
-    notes += family.export_notes(model.heads)
+    if family.pooler and model.heads == Heads():
+        notes.append("transformers will warn that the model has no pooler. Embeddings do not use it.")
     _write(model, family, folder)
     if model.generator is not None:
         try:

@@ -7,10 +7,8 @@ from jax_mlm.hub.configs import import_config
 from jax_mlm.hub.families.base import Family, Options
 from jax_mlm.hub.repository import Repository
 from jax_mlm.hub.weights import Tensors, import_weights, plain_names
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.models import Heads, ModelConfig, Pooling, Pretrained, model_def_of
+from jax_mlm.utils import InputError, require
 
 GENERATOR_FOLDER = "generator"
 MULTI_LABEL = "multi_label_classification"
@@ -39,7 +37,10 @@ def import_model(name: str) -> Pretrained:
     limit = limit or repository.json("tokenizer_config.json").get("model_max_length") or config.max_positions
     limit = int(min(limit, config.max_positions))
     model = Pretrained(name, config, heads, params, tokenizer, limit, pooling, family.name)
-    model = replace(model, spare=family.spare_params(tensors), multi_label=theirs.get("problem_type") == MULTI_LABEL)
+    model = replace(model, multi_label=theirs.get("problem_type") == MULTI_LABEL)
+    weight, bias = tensors.get("pooler.dense.weight"), tensors.get("pooler.dense.bias")
+    if "pooler" in family.sequence.get("classifier.dense", "") and weight is not None and bias is not None:
+        model = replace(model, spare={"classifier.dense.kernel": weight.T, "classifier.dense.bias": bias})
     if repository.folder and repository.file(f"{GENERATOR_FOLDER}/config.json"):
         return replace(model, generator=import_model(str(repository.folder / GENERATOR_FOLDER)))
     return model

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 
 from jax_mlm.text.tokenizer import FILES, Tokenizer, read_tokenizer
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, as_path, read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

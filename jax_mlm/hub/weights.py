@@ -7,10 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_mlm.hub.families.base import Family
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.model_def import Params
-from jax_mlm.utils.errors import require
+from jax_mlm.models import Heads, ModelConfig, Params
+from jax_mlm.utils import require
 
 Tensors = dict[str, np.ndarray]
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}

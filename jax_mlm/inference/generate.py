@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jax_mlm.inference.runner import InferenceRunner, bucket
-from jax_mlm.models.pretrained import Pretrained
-from jax_mlm.text.batch import Batch
-from jax_mlm.text.examples import EncodedSequence
+from jax_mlm.models import Pretrained
+from jax_mlm.text import Batch, EncodedSequence
 from jax_mlm.text.tokenizer import Tokenizer
-from jax_mlm.utils.errors import require
+from jax_mlm.utils import require
 
 GENERATION_ROWS = 16
 MAX_SPAN = 12
@@ -121,11 +120,11 @@ def _decode(runner: InferenceRunner, function: Callable, sources: list, forced: 
     return np.asarray(runner.run(function, batch, vocabulary.pad, vocabulary.eos))[: len(sources)]
 
 
-def _greedy(module: Any, batch: Batch, pad: int, eos: int) -> jax.Array:
+def _greedy(module: Any, batch: Batch, pad: int, eos: int) -> Array:
     return module.generate(batch["tokens"], batch["segments"], batch["forced"], pad, eos)
 
 
-def _next_logits(module: Any, batch: Batch, pad: int, eos: int) -> jax.Array:
+def _next_logits(module: Any, batch: Batch, pad: int, eos: int) -> Array:
     """`[rows, vocabulary]` for the token after the forced ones."""
     given = batch["forced"] >= 0
     previous = jnp.pad(jnp.where(given, batch["forced"], pad)[:, :-1], ((0, 0), (1, 0)), constant_values=pad)

@@ -7,17 +7,15 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jax_mlm.hub.importing import import_model
 from jax_mlm.inference.model import Model
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
+from jax_mlm.models import Heads, ModelConfig, Pooling, Pretrained, model_def_of
 from jax_mlm.optim.lora import merge_adapters
 from jax_mlm.parallel.attention_kernels import choose_execution
 from jax_mlm.parallel.devices import ComputeConfig
-from jax_mlm.utils.errors import require
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import Monitor, require
 from jax_mlm.utils.storage import as_path
 
 
@@ -35,7 +33,7 @@ def load(model: str | os.PathLike, *, step: int | None = None, dtype: str = "flo
 
 def build_encoder(
     source: ModelConfig | Model,
-    key: jax.Array | None = None,
+    key: Array | None = None,
     *,
     dtype: str = "float32",
     attention: str = "auto",

@@ -16,13 +16,11 @@ import tokenizers
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.inference.generate import Candidate, fill, generate, softmax
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.models.config import Execution
-from jax_mlm.models.pretrained import Pooling, Pretrained
+from jax_mlm.models import Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
-from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, word_windows
+from jax_mlm.text import SURROGATE, EncodedSequence, make_sequence, word_windows
 from jax_mlm.text.tokenizer import UNSPACED, Tokenizer
-from jax_mlm.utils.errors import InputError, TruncationWarning, require
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 from jax_mlm.utils.storage import as_path
 
 CHUNK_TEXTS = 8192

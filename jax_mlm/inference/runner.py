@@ -7,16 +7,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.models.heads import pooled
-from jax_mlm.models.model_def import ModelDef, Params
-from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.models import ModelDef, Params, Pretrained, pooled
 from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.devices import compiler_options, compute_dtype
-from jax_mlm.text.batch import Batch
-from jax_mlm.text.examples import EncodedSequence, SequencePacker, token_positions
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.text import Batch, EncodedSequence, SequencePacker, token_positions
+from jax_mlm.utils import Monitor
 
 SHORTEST_ROW = 64
 SHORTEST_LONE_ROW = 16  # For a call whose texts do not fill one usual row, such as a single query.
@@ -44,9 +42,9 @@ class InferenceRunner:
         params = {name: x.astype(narrow) if _is_ours(name) else x for name, x in model.params.items()}
         self._params = jax.device_put(params, NamedSharding(mesh, whole))
 
-        def run(function: Callable, options: tuple, model_def: ModelDef, params: Params, batch: Batch) -> jax.Array:
+        def run(function: Callable, options: tuple, model_def: ModelDef, params: Params, batch: Batch) -> Array:
             @jax.shard_map(mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
-            def on_each_device(params: Params, batch: Batch) -> jax.Array:
+            def on_each_device(params: Params, batch: Batch) -> Array:
                 return function(model_def.bind(params), batch, *options)
 
             return on_each_device(params, batch)
@@ -55,7 +53,7 @@ class InferenceRunner:
         self._model_def = cache(lambda fused: model.model_def(inference_execution(model.config, dtype, note, fused)))
         self._run = jax.jit(run, static_argnums=(0, 1, 2), compiler_options=compiler_options(mesh.devices[0]))
 
-    def run(self, function: Callable[..., jax.Array], batch: Batch, *options: Any, fused: bool = False) -> jax.Array:
+    def run(self, function: Callable[..., Array], batch: Batch, *options: Any, fused: bool = False) -> Array:
         """Compiles and runs `function(module, batch, *options)`. The devices must divide the batch's rows."""
         return self._run(function, options, self._model_def(fused), self._params, batch)
 
@@ -105,11 +103,11 @@ def _is_ours(name: str) -> bool:
     return name.endswith(".kernel") and not name.startswith(("encoder.module.", "head."))
 
 
-def _pooled(module: Any, batch: Batch, pooling: str, classify: bool) -> jax.Array:
+def _pooled(module: Any, batch: Batch, pooling: str, classify: bool) -> Array:
     vectors = pooled(module, batch, pooling)
     return module.classifier(vectors) if classify else vectors
 
 
-def _logits(module: Any, batch: Batch, classify: bool) -> jax.Array:
+def _logits(module: Any, batch: Batch, classify: bool) -> Array:
     hidden = module(batch["tokens"], batch["segments"], keep=batch.get("keep"))
     return module.classifier(hidden) if classify else module.logits(hidden)

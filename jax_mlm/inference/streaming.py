@@ -17,9 +17,8 @@ from jax_mlm.data.readers.files import format_of, read_records, read_texts
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import open_files, open_source
 from jax_mlm.data.sources.examples import STRUCTURED, read_examples
-from jax_mlm.text.examples import ExampleFormat
-from jax_mlm.utils.errors import require
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.text import ExampleFormat
+from jax_mlm.utils import Monitor, require
 from jax_mlm.utils.storage import as_path
 
 CHUNK = 1024

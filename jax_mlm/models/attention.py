@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jax_mlm.models.products import matmul
-from jax_mlm.text.batch import fold
+from jax_mlm.text import fold
 
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
 QUERY_BLOCK = 256
@@ -31,23 +32,23 @@ class AttentionMask:
         dropout: the rate on the probabilities; it acts only with `dropout_keys [rows]`.
     """
 
-    query_segments: jax.Array
-    key_segments: jax.Array
-    query_index: jax.Array | None = None
+    query_segments: Array
+    key_segments: Array
+    query_index: Array | None = None
     reach: int | None = None
     causal: bool = False
-    bias: Callable[[jax.Array], jax.Array] | None = None
+    bias: Callable[[Array], Array] | None = None
     dropout: float = 0.0
-    dropout_keys: jax.Array | None = None
+    dropout_keys: Array | None = None
 
-    def positions(self) -> jax.Array:
+    def positions(self) -> Array:
         return jnp.arange(self.query_segments.shape[1])[None] if self.query_index is None else self.query_index
 
-    def offsets(self) -> jax.Array:
+    def offsets(self) -> Array:
         """Key index minus query index, `[rows or 1, queries, keys]`."""
         return jnp.arange(self.key_segments.shape[1]) - self.positions()[..., None]
 
-    def visible(self) -> jax.Array:
+    def visible(self) -> Array:
         """`[rows, queries, keys]` booleans."""
         visible = self.query_segments[:, :, None] == self.key_segments[:, None, :]
         if self.reach is not None:
@@ -55,10 +56,10 @@ class AttentionMask:
         return visible & (self.offsets() <= 0) if self.causal else visible
 
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, AttentionMask], jax.Array]
+Attend = Callable[[Array, Array, Array, AttentionMask], Array]
 
 
-def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
+def dropout(x: Array, rate: float, keys: Array | None) -> Array:
     """Drops entries of `x [rows, ...]`, each row by its own key."""
     if keys is None or rate == 0:
         return x
@@ -69,7 +70,7 @@ def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
     return jnp.where(bits >= jnp.uint32(rate * (1 << 32)), x / (1 - rate), 0)
 
 
-def _mixed(x: jax.Array) -> jax.Array:
+def _mixed(x: Array) -> Array:
     """MurmurHash3's finaliser: each bit of a 32-bit word flips about half of the result's."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
@@ -82,8 +83,8 @@ def needs_all_queries(length: int, reach: int | None) -> bool:
 
 
 def xla_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, dense: Attend | None = None, limit: int = DENSE_LIMIT
-) -> jax.Array:
+    q: Array, k: Array, v: Array, mask: AttentionMask, dense: Attend | None = None, limit: int = DENSE_LIMIT
+) -> Array:
     """Attention whose memory grows linearly with length, and its time too under a window.
 
     Args:
@@ -103,7 +104,7 @@ def xla_attention(
     return dense(q, k, v, mask) if q.shape[1] <= limit else _blocked(dense, q, k, v, mask)
 
 
-def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
+def dense_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
     """The reference: one `[rows, heads, queries, keys]` matrix of float32 scores."""
     scores = matmul("bqhd,bkhd->bhqk", q, k, jnp.float32)
     if mask.bias is not None:
@@ -113,12 +114,12 @@ def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMas
     return matmul("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
 
-def forward_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
+def forward_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
     """`xla_attention` for inference on a CPU, where it takes a third of the time. It has no dropout."""
     return xla_attention(q, k, v, mask, _dense_in_one_pass)
 
 
-def _dense_in_one_pass(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
+def _dense_in_one_pass(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
     """With heads first, an added mask and the division last, XLA's CPU code never stores the scores."""
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     scores = matmul("bhqd,bhkd->bhqk", q, k, jnp.float32) + jnp.where(mask.visible()[:, None], 0, HIDDEN)
@@ -130,29 +131,29 @@ def _dense_in_one_pass(q: jax.Array, k: jax.Array, v: jax.Array, mask: Attention
 
 
 @jax.custom_jvp
-def _softmax(scores: jax.Array) -> jax.Array:
+def _softmax(scores: Array) -> Array:
     """A softmax whose derivative uses only its result, which the backward pass stores anyway."""
     return jax.nn.softmax(scores)
 
 
 @_softmax.defjvp
-def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     weights = _softmax(primals[0])
     return weights, weights * (tangents[0] - (weights * tangents[0]).sum(-1, keepdims=True))
 
 
-def _blocks(x: jax.Array, size: int, fill: int = 0) -> jax.Array:
+def _blocks(x: Array, size: int, fill: int = 0) -> Array:
     """`[rows, length, ...]` to `[rows, blocks, size, ...]`, padded at the end."""
     padding = [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2)
     return jnp.pad(x, padding, constant_values=fill).reshape(x.shape[0], -1, size, *x.shape[2:])
 
 
-def _blocked(dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
+def _blocked(dense: Attend, q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
     """One block of queries at a time; the backward pass computes each block's scores again."""
     parts = [_blocks(x, QUERY_BLOCK).swapaxes(0, 1) for x in (q, mask.query_segments, mask.positions())]
 
     @jax.checkpoint
-    def attend(block: tuple[jax.Array, ...]) -> jax.Array:
+    def attend(block: tuple[Array, ...]) -> Array:
         queries, segments, index, number = block
         keys = fold(mask.dropout_keys, number)
         part = replace(mask, query_segments=segments, query_index=index, dropout_keys=keys)
@@ -162,15 +163,13 @@ def _blocked(dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, mask: Atte
     return out.swapaxes(0, 1).reshape(q.shape[0], -1, *q.shape[2:])[:, : q.shape[1]]
 
 
-def _banded(
-    dense: Attend, q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, block: int, reach: int
-) -> jax.Array:
+def _banded(dense: Attend, q: Array, k: Array, v: Array, mask: AttentionMask, block: int, reach: int) -> Array:
     """Each block of queries becomes a row of its own, with just the keys that it can reach."""
 
-    def as_rows(x: jax.Array) -> jax.Array:
+    def as_rows(x: Array) -> Array:
         return x.reshape(-1, *x.shape[2:])
 
-    def with_margins(x: jax.Array, fill: int = 0) -> jax.Array:
+    def with_margins(x: Array, fill: int = 0) -> Array:
         x = _blocks(x, block, fill)
         around = jnp.pad(x, [(0, 0), (1, 1)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
         return as_rows(jnp.concatenate([around[:, :-2, -reach:], x, around[:, 2:, :reach]], 2))

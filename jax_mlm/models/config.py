@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jax_mlm.models.attention import Attend, xla_attention
 from jax_mlm.models.positions import rotate
-from jax_mlm.utils.errors import InputError, require, require_at_least
+from jax_mlm.utils import InputError, require, require_at_least
 
 # Tables are padded to this multiple, which suits matrix units and any usual mesh. Checkpoints depend on it.
 VOCAB_MULTIPLE = 128
@@ -107,4 +107,4 @@ class Execution:
     attention: Attend = xla_attention
     remat: bool = False
     scan: bool = False
-    rotate: Callable[[jax.Array, jax.Array], jax.Array] = rotate
+    rotate: Callable[[Array, Array], Array] = rotate

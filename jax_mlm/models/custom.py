@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.layers import Builder, Linear, take
+from jax_mlm.models.layers import Builder, Keys, Linear, take
 from jax_mlm.models.stack import Stack
-from jax_mlm.utils.errors import require
+from jax_mlm.utils import require
 
 ENCODERS: dict[str, Any] = {}
 Module = TypeVar("Module", bound=type[nnx.Module])
@@ -45,9 +46,7 @@ class CustomStack(nnx.Module):
         self.projection = Linear(build, config.table_width, config.width) if projected else None
         self.module = ENCODERS[str(config.encoder)](config, build.rngs)
 
-    def __call__(
-        self, x: jax.Array, segments: jax.Array, keys: jax.Array | None = None, *, keep: jax.Array | None = None
-    ) -> jax.Array:
+    def __call__(self, x: Array, segments: Array, keys: Keys = None, *, keep: Array | None = None) -> Array:
         x = x if self.projection is None else self.projection(x).astype(jnp.float32)
         hidden = (jax.checkpoint(self.module.__call__) if self.remat else self.module)(x, segments, keys)
         require(hidden.shape == x.shape, f"{type(self.module).__name__} must return {x.shape}, not {hidden.shape}")

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.custom import make_stack
 from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DetectorHead, TokenHead
-from jax_mlm.models.layers import Builder
+from jax_mlm.models.layers import Builder, Keys
 from jax_mlm.models.projection import Projection, Scores
 from jax_mlm.models.stack import Embeddings
 
@@ -41,13 +41,13 @@ class Encoder(nnx.Module):
 
     def __call__(
         self,
-        tokens: jax.Array,
+        tokens: Array,
         segments: ArrayLike | None = None,
         *,
-        types: jax.Array | None = None,
-        keys: jax.Array | None = None,
-        keep: jax.Array | None = None,
-    ) -> jax.Array:
+        types: Array | None = None,
+        keys: Keys = None,
+        keep: Array | None = None,
+    ) -> Array:
         """Float32 hidden states `[rows, length, width]`.
 
         Args:
@@ -61,11 +61,11 @@ class Encoder(nnx.Module):
         segments = jnp.ones_like(tokens, jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
         return self.encoder(self.embeddings(tokens, segments, types), segments, keys, keep=keep)
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
+    def logits(self, hidden: Array) -> Array:
         """Float32 `[..., vocabulary]` from hidden states `[..., width]`."""
         return self.projection().logits(self.token_head(hidden))
 
-    def score(self, hidden: jax.Array, labels: jax.Array) -> Scores:
+    def score(self, hidden: Array, labels: Array) -> Scores:
         """The cross-entropy of `logits(hidden)` at `labels [...]`, computed without holding all the logits."""
         return self.projection().score(self.token_head(hidden), labels)
 

@@ -5,12 +5,13 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from jax_mlm.models.attention import AttentionMask
-from jax_mlm.models.layers import Builder, KeysValues
+from jax_mlm.models.layers import Builder, Keys, KeysValues
 from jax_mlm.models.projection import Projection, Scores
 from jax_mlm.models.stack import Embeddings, Stack
-from jax_mlm.text.batch import Batch, fold
+from jax_mlm.text import Batch, fold
 
 
 class EncoderDecoder(nnx.Module):
@@ -24,30 +25,23 @@ class EncoderDecoder(nnx.Module):
             self.output = build.normal((config.padded_vocab, config.width), config.width**-0.5)
 
     def __call__(
-        self,
-        tokens: jax.Array,
-        segments: jax.Array | None = None,
-        *,
-        keys: jax.Array | None = None,
-        keep: jax.Array | None = None,
-    ) -> jax.Array:
+        self, tokens: Array, segments: Array | None = None, *, keys: Keys = None, keep: Array | None = None
+    ) -> Array:
         """The encoder's hidden states `[rows, length, width]`; the arguments are as for `Encoder`."""
         segments = jnp.ones_like(tokens, jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
         return self.encoder(self.embeddings(tokens, segments), segments, fold(keys, 0), keep=keep)
 
-    def decode(
-        self, encoded: jax.Array, segments: jax.Array, previous: jax.Array, *, keys: jax.Array | None = None
-    ) -> jax.Array:
+    def decode(self, encoded: Array, segments: Array, previous: Array, *, keys: Keys = None) -> Array:
         """The decoder's hidden states `[rows, targets, width]`, given the targets shifted right by one."""
         ones = jnp.ones_like(previous, jnp.int32)
         source = encoded, AttentionMask(ones, segments, dropout=self.config.attention_dropout)
         return self.decoder(self.embeddings(previous, ones), ones, fold(keys, 1), source=source)
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
+    def logits(self, hidden: Array) -> Array:
         """Float32 `[..., vocabulary]` from the decoder's hidden states `[..., width]`."""
         return self.projection().logits(hidden)
 
-    def score(self, inputs: Batch, labels: jax.Array, keys: jax.Array | None) -> Scores:
+    def score(self, inputs: Batch, labels: Array, keys: Keys) -> Scores:
         """The cross-entropy of `labels [rows, targets]`, given "tokens", "segments" and the "previous" targets."""
         encoded = self(inputs["tokens"], inputs["segments"], keys=keys)
         return self.projection().score(self.decode(encoded, inputs["segments"], inputs["previous"], keys=keys), labels)
@@ -57,9 +51,7 @@ class EncoderDecoder(nnx.Module):
         table = self.embeddings.tokens[...] * config.width**-0.5 if config.tied_output else self.output[...]
         return Projection(table, None, config.vocab_size, self.dtype)
 
-    def generate(
-        self, tokens: jax.Array, segments: jax.Array, forced: jax.Array, pad_id: int, eos_id: int
-    ) -> jax.Array:
+    def generate(self, tokens: Array, segments: Array, forced: Array, pad_id: int, eos_id: int) -> Array:
         """Greedy output `[rows, steps]`, padded after the end-of-sequence token.
 
         `forced [rows, steps]` holds the tokens that are given, and -1 where the model chooses.
@@ -81,8 +73,8 @@ class EncoderDecoder(nnx.Module):
         return jax.lax.while_loop(lambda carry: (carry[0] < steps) & ~carry[2].all(), advance, start)[3]
 
     def _decode_one(
-        self, token: jax.Array, step: jax.Array, cache: list[KeysValues], sources: list[KeysValues], segments: jax.Array
-    ) -> tuple[jax.Array, list[KeysValues]]:
+        self, token: Array, step: Array, cache: list[KeysValues], sources: list[KeysValues], segments: Array
+    ) -> tuple[Array, list[KeysValues]]:
         """The hidden state `[rows, width]` after `token [rows]`, and the cache with its keys and values."""
         one = jnp.ones((len(token), 1), jnp.int32)
         # The causal mask hides the part of the cache that is not yet written.

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from jax_mlm.models.attention import HIDDEN, dropout
 from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm
 from jax_mlm.models.products import matmul
 from jax_mlm.models.projection import Projection
-from jax_mlm.text.batch import Batch
+from jax_mlm.text import Batch
 
 
 class TokenHead(nnx.Module):
@@ -20,14 +20,14 @@ class TokenHead(nnx.Module):
     def __init__(self, build: Builder) -> None:
         config = self.config = build.config
         self.dtype = build.execution.dtype
-        self.dense = Linear(build, config.width, config.table_width, writes_residual=True)
+        self.dense = Linear(build, config.width, config.table_width, residual=True)
         self.norm = Norm(build, config.table_width)
         self.bias = nnx.Param(jnp.zeros(config.padded_vocab, jnp.float32))
 
-    def __call__(self, hidden: jax.Array) -> jax.Array:
+    def __call__(self, hidden: Array) -> Array:
         return self.norm(ACTIVATIONS[self.config.activation](self.dense(hidden)))
 
-    def projection(self, table: jax.Array) -> Projection:
+    def projection(self, table: Array) -> Projection:
         return Projection(table, self.bias[...], self.config.vocab_size, self.dtype)
 
 
@@ -39,7 +39,7 @@ class DetectorHead(nnx.Module):
         self.dense = Linear(build, width, width)
         self.output = Linear(build, width, 1, bias=True)
 
-    def __call__(self, hidden: jax.Array) -> jax.Array:
+    def __call__(self, hidden: Array) -> Array:
         return self.output(ACTIVATIONS[self.activation](self.dense(hidden)))[..., 0].astype(jnp.float32)
 
 
@@ -63,7 +63,7 @@ class ClassifierHead(nnx.Module):
         self.norm = Norm(build, width) if config.norm else None
         self.output = Linear(build, width, len(config.labels), bias=True)
 
-    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: Array, keys: Array | None = None) -> Array:
         """Pooled or per-token states `[rows, ..., width]` to float32 `[rows, ..., labels]`; `keys` turn dropout on."""
         if self.dense is not None:
             x = ACTIVATIONS[str(self.config.activation)](self.dense(x))
@@ -71,7 +71,7 @@ class ClassifierHead(nnx.Module):
         return self.output(x).astype(jnp.float32)
 
 
-def pooled(model: Any, batch: Batch, mode: str, keys: jax.Array | None = None) -> jax.Array:
+def pooled(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Array:
     """`[rows, slots, width]` for packed texts (see `examples`), by "first", "mean" or "max"; `keys` turn dropout on."""
     tokens, segments = batch["tokens"], batch["segments"]
     members = segments[:, None, :] == jnp.arange(1, batch["sequence"].shape[1] + 1)[:, None]

@@ -12,23 +12,26 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from jax_mlm.models.attention import AttentionMask, dropout, needs_all_queries
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.products import matmul
-from jax_mlm.text.batch import fold
+from jax_mlm.text import fold
 
 INIT_STD = 0.02
-KeysValues = tuple[jax.Array, ...]
+KeysValues = tuple[Array, ...]
+Keys = Array | None  # `[rows]` PRNG keys, which turn dropout on.
+DecoderSource = tuple[Array, AttentionMask] | None  # The encoder's output, and the mask through which it is read.
 
 
-def _gelu(x: jax.Array) -> jax.Array:
+def _gelu(x: Array) -> Array:
     # jax.nn.gelu goes through erfc, which is slower. In bfloat16, 1 + erf would cancel.
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": _gelu,
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
@@ -50,31 +53,23 @@ class Builder:
 
 
 class Linear(nnx.Module):
-    """`writes_residual` marks the layers that depth-scaled initialisation shrinks."""
+    """`bias` adds a bias whatever the config says. A `residual` layer starts smaller under depth-scaled init."""
 
     lora_a: nnx.Param  # Only `optim.lora` sets these two.
     lora_b: nnx.Param
 
     def __init__(
-        self,
-        build: Builder,
-        inputs: int,
-        outputs: int,
-        *,
-        bias: bool | None = None,
-        writes_residual: bool = False,
-        gain: float = 1.0,
+        self, build: Builder, inputs: int, outputs: int, bias: bool = False, residual: bool = False, gain: float = 1.0
     ) -> None:
         config = build.config
         std = inputs**-0.5 if config.fan_in else INIT_STD
-        if config.init == "depth_scaled" and writes_residual:
+        if config.init == "depth_scaled" and residual:
             std /= math.sqrt(2 * config.layers)
         self.dtype = build.execution.dtype
         self.kernel = build.normal((inputs, outputs), gain * std)
-        has_bias = config.bias if bias is None else bias
-        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if has_bias else None
+        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias or config.bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
         y = matmul("ni,io->no", flat, self.kernel[...].astype(self.dtype))
         if hasattr(self, "lora_a"):
@@ -86,7 +81,7 @@ class Linear(nnx.Module):
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _normalised(x: jax.Array, centre: bool, eps: float) -> tuple[jax.Array, jax.Array]:
+def _normalised(x: Array, centre: bool, eps: float) -> tuple[Array, Array]:
     """The normalised `x`, and the factor `[..., 1]`. Our derivative stores one array like `x`, and JAX's three."""
     x = x - x.mean(-1, keepdims=True) if centre else x
     factor = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
@@ -108,13 +103,13 @@ class Norm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(width, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32)) if build.config.bias and self.centre else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         x = _normalised(x.astype(jnp.float32), self.centre, self.eps)[0] * self.scale[...]
         return x if self.bias is None else x + self.bias[...]
 
 
 @partial(jax.checkpoint, static_argnums=0)  # Computing it again is cheaper than keeping its intermediate arrays.
-def _activated(activation: str, up: jax.Array, gate: jax.Array | None) -> jax.Array:
+def _activated(activation: str, up: Array, gate: Array | None) -> Array:
     return ACTIVATIONS[activation](up) if gate is None else ACTIVATIONS[activation](gate) * up
 
 
@@ -126,9 +121,9 @@ class MLP(nnx.Module):
         self.activation = config.activation
         self.gate = Linear(build, config.width, config.mlp_width) if config.gated_mlp else None
         self.up = Linear(build, config.width, config.mlp_width)
-        self.down = Linear(build, config.mlp_width, config.width, writes_residual=True)
+        self.down = Linear(build, config.mlp_width, config.width, residual=True)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         return self.down(_activated(self.activation, self.up(x), None if self.gate is None else self.gate(x)))
 
 
@@ -142,23 +137,23 @@ class Attention(nnx.Module):
         self.query = Linear(build, config.width, inner, gain=scale / self.scale)
         self.key = Linear(build, config.width, inner)
         self.value = Linear(build, config.width, inner)
-        self.output = Linear(build, inner, config.width, writes_residual=True)
+        self.output = Linear(build, inner, config.width, residual=True)
 
-    def keys_values(self, x: jax.Array, angles: jax.Array | None = None) -> KeysValues:
+    def keys_values(self, x: Array, angles: Array | None = None) -> KeysValues:
         """Keys and values, each `[rows, length, heads, size]`, of `x [rows, length, width]`."""
         return self._by_head(self.key(x), angles), self._by_head(self.value(x))
 
-    def mix(self, x: jax.Array, memory: KeysValues, mask: AttentionMask, angles: jax.Array | None = None) -> jax.Array:
+    def mix(self, x: Array, memory: KeysValues, mask: AttentionMask, angles: Array | None = None) -> Array:
         """What `x [rows, queries, width]` reads from `memory`, before the output projection."""
         q = self._by_head(self.query(x), angles) * self.scale
         return self.execution.attention(q, memory[0], memory[1], mask).reshape(*x.shape[:2], -1)
 
-    def _by_head(self, x: jax.Array, angles: jax.Array | None = None) -> jax.Array:
+    def _by_head(self, x: Array, angles: Array | None = None) -> Array:
         x = x.reshape(*x.shape[:2], self.heads, -1)
         return x if angles is None else self.execution.rotate(x, angles)
 
 
-def take(x: jax.Array, keep: jax.Array) -> jax.Array:
+def take(x: Array, keep: Array) -> Array:
     """`x [rows, length, ...]` at `keep [rows, K]`; an unused slot (-1) reads position 0."""
     return jax.vmap(lambda row, index: row[index])(x, jnp.maximum(keep, 0))
 
@@ -175,19 +170,9 @@ class Layer(nnx.Module):
         self.mlp_norm, self.mlp = Norm(build, width), MLP(build)
 
     def __call__(
-        self,
-        x: jax.Array,
-        mask: AttentionMask,
-        angles: jax.Array | None,
-        keys: jax.Array | None,
-        *,
-        keep: jax.Array | None = None,
-        source: tuple[jax.Array, AttentionMask] | None = None,
-    ) -> jax.Array:
-        """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`.
-
-        `source` is the encoder's output and the mask in which a decoder reads it.
-        """
+        self, x: Array, mask: AttentionMask, angles: Array | None, keys: Keys, keep: Array | None, source: DecoderSource
+    ) -> Array:
+        """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`."""
         inner = self.enter(self.attention_norm, x)
         memory = self.attention.keys_values(inner, angles)
         mask = replace(mask, dropout_keys=fold(keys, 0))
@@ -204,9 +189,7 @@ class Layer(nnx.Module):
         cross = None if source is None else (self.cross.keys_values(source[0]), source[1])
         return self.finish(x, mixed, cross, keys)
 
-    def finish(
-        self, x: jax.Array, mixed: jax.Array, cross: tuple[KeysValues, AttentionMask] | None, keys: jax.Array | None
-    ) -> jax.Array:
+    def finish(self, x: Array, mixed: Array, cross: tuple[KeysValues, AttentionMask] | None, keys: Keys) -> Array:
         """Everything after self-attention has mixed its values."""
         x = self._leave(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))
         if cross is not None:
@@ -215,10 +198,10 @@ class Layer(nnx.Module):
             x = self._leave(self.cross_norm, x, self.cross.output(mixed), fold(keys, 3))
         return self._leave(self.mlp_norm, x, self.mlp(self.enter(self.mlp_norm, x)), fold(keys, 4))
 
-    def enter(self, norm: Norm | None, x: jax.Array) -> jax.Array:
+    def enter(self, norm: Norm | None, x: Array) -> Array:
         """A residual branch's input."""
         return norm(x) if norm is not None and self.config.norm_placement == "pre" else x
 
-    def _leave(self, norm: Norm | None, x: jax.Array, branch: jax.Array, keys: jax.Array | None) -> jax.Array:
+    def _leave(self, norm: Norm | None, x: Array, branch: Array, keys: Keys) -> Array:
         x += dropout(branch, self.config.dropout, keys)
         return norm(x) if norm is not None and self.config.norm_placement == "post" else x

@@ -7,9 +7,9 @@ dilutes that direction, so the preference fades with depth. The architecture doe
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.layers import Attention
@@ -41,7 +41,7 @@ def start_locally(model: Any) -> None:
             _aim(layer.attention, shared / (shared**2).sum(), offsets, frequencies)
 
 
-def _aim(attention: Attention, reader: jax.Array, offsets: np.ndarray, frequencies: np.ndarray) -> None:
+def _aim(attention: Attention, reader: Array, offsets: np.ndarray, frequencies: np.ndarray) -> None:
     """Adds PEAK x the mean of cos(frequency x (distance - offset)) to each head's scores.
 
     `reader [width]` gives about 1 for any embedding; `offsets` is `[heads]` and `frequencies` `[head size / 2]`.

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.custom import CustomStack
 from jax_mlm.models.layers import Builder, Layer
 from jax_mlm.models.locality import start_locally, starts_locally
-from jax_mlm.utils.errors import require
+from jax_mlm.utils import require
 
 # Dotted attribute paths to arrays, such as "encoder.layers.0.mlp.up.kernel".
 Params = dict[str, Any]
@@ -68,7 +69,7 @@ class ModelDef:
         matrices = [name for name, shape in self.shapes.items() if name.endswith(".kernel") and shape.ndim == 2]
         self.hidden_matrices = {name for name in matrices if name.startswith(layers)}
 
-    def init(self, key: jax.Array, given: Params | None = None) -> Params:
+    def init(self, key: Array, given: Params | None = None) -> Params:
         """Random parameters, except for those that are `given`."""
         given, state = given or {}, nnx.state(self._make(jax.random.fold_in(key, 1)))
         variables = dict(zip(self.shapes, nnx.to_flat_state(state).leaves, strict=True))

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jax_mlm.models.products import matmul
 
@@ -12,21 +13,21 @@ def rotary_frequencies(size: int, base: float) -> np.ndarray:
     return 1 / (base ** (np.arange(0, size, 2) / size)).astype(np.float32)
 
 
-def rotary_angles(positions: jax.Array, size: int, base: float) -> jax.Array:
+def rotary_angles(positions: Array, size: int, base: float) -> Array:
     """Cosines and sines, `[rows, length, 2, size / 2]`, for `positions [rows, length]`."""
     angles = positions[..., None].astype(jnp.float32) * rotary_frequencies(size, base)
     # Without the barrier, XLA evaluates the cosines again for every head of every layer.
     return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)], -2))
 
 
-def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+def rotate(x: Array, angles: Array) -> Array:
     """Rotates `x [rows, length, heads, size]`, pairing each entry of the first half with one of the second."""
     cos, sin = angles[:, :, None, 0], angles[:, :, None, 1]
     first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
 
-def rotate_by_product(x: jax.Array, angles: jax.Array) -> jax.Array:
+def rotate_by_product(x: Array, angles: Array) -> Array:
     """`rotate` for a TPU, where splitting a head copies the whole array. A matrix product swaps the halves instead."""
     size, both = x.shape[-1], jnp.tile(angles, 2)[:, :, None]
     swap = np.eye(size, k=size // 2) - np.eye(size, k=-(size // 2))
@@ -34,7 +35,7 @@ def rotate_by_product(x: jax.Array, angles: jax.Array) -> jax.Array:
     return (x * both[..., 0, :] + swapped * both[..., 1, :]).astype(x.dtype)
 
 
-def relative_bias(table: jax.Array, offsets: jax.Array, max_distance: int, causal: bool) -> jax.Array:
+def relative_bias(table: Array, offsets: Array, max_distance: int, causal: bool) -> Array:
     """Looks up `table [buckets, heads]` at `offsets [..., queries, keys]`: `[..., heads, queries, keys]`.
 
     Near distances get a bucket each and far ones share logarithmically wider buckets. Without `causal`,

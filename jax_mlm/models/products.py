@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 
-def matmul(spec: str, a: jax.Array, b: jax.Array, out_dtype: Any = None) -> jax.Array:
+def matmul(spec: str, a: Array, b: Array, out_dtype: Any = None) -> Array:
     """An einsum in which float32 means float32: accelerators would otherwise round its inputs.
 
     A product of bfloat16 arrays is summed in float32. Its result is bfloat16 unless `out_dtype` says otherwise.
@@ -19,12 +20,12 @@ def matmul(spec: str, a: jax.Array, b: jax.Array, out_dtype: Any = None) -> jax.
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _narrow_product(spec: str, out_dtype: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+def _narrow_product(spec: str, out_dtype: Any, a: Array, b: Array) -> Array:
     elsewhere = partial(jnp.einsum, spec, preferred_element_type=out_dtype)
     return jax.lax.platform_dependent(a, b, cpu=lambda a, b: _on_cpu(spec, a, b).astype(out_dtype), default=elsewhere)
 
 
-def _on_cpu(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def _on_cpu(spec: str, a: Array, b: Array) -> Array:
     """XLA uses a CPU's bfloat16 instructions only for a float32 result, and only if `a`'s summed axes come last."""
     left, right, out = re.split(",|->", spec)
     batch = [axis for axis in left if axis in right and axis in out]
@@ -36,7 +37,7 @@ def _on_cpu(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(f"{ordered},{right}->{out}", a, b, preferred_element_type=jnp.float32)
 
 
-def _narrow_gradients(spec: str, _: Any, inputs: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple:
+def _narrow_gradients(spec: str, _: Any, inputs: tuple[Array, Array], grad: Array) -> tuple:
     """Narrows the gradient of a wide result too, or the backward products would run in float32."""
     (a, b), (left, right, out) = inputs, re.split(",|->", spec)
     grad = grad.astype(a.dtype)

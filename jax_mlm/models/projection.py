@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jax_mlm.losses import label_scores
 from jax_mlm.models.attention import HIDDEN
@@ -15,28 +16,28 @@ CHUNK = 2048  # Positions at a time: enough that adding up the table's gradient 
 class Scores(NamedTuple):
     """Only `total` has a gradient. `losses` and `right` (the label has the top logit) have the labels' shape."""
 
-    total: jax.Array
-    losses: jax.Array
-    right: jax.Array
+    total: Array
+    losses: Array
+    right: Array
 
 
 class Projection:
     """Scores features against a float32 `[padded vocabulary, width]` table. It owns no parameter."""
 
-    def __init__(self, table: jax.Array, bias: jax.Array | None, vocab_size: int, dtype: jnp.dtype) -> None:
+    def __init__(self, table: Array, bias: Array | None, vocab_size: int, dtype: jnp.dtype) -> None:
         self.table, self.vocab_size, self.dtype = table, vocab_size, dtype
         self.bias = jnp.where(jnp.arange(len(table)) < vocab_size, jnp.float32(0) if bias is None else bias, HIDDEN)
 
-    def padded_logits(self, features: jax.Array) -> jax.Array:
+    def padded_logits(self, features: Array) -> Array:
         """Float32 `[..., padded vocabulary]`, in which the padding has no probability."""
         flat = features.reshape(-1, features.shape[-1]).astype(self.dtype)
         return _logits(flat, self.table, self.bias).reshape(*features.shape[:-1], -1)
 
-    def logits(self, features: jax.Array) -> jax.Array:
+    def logits(self, features: Array) -> Array:
         """Float32 `[..., vocabulary]`."""
         return self.padded_logits(features)[..., : self.vocab_size]
 
-    def score(self, features: jax.Array, labels: jax.Array) -> Scores:
+    def score(self, features: Array, labels: Array) -> Scores:
         """The cross-entropy of `features [..., width]` at `labels [...]`; a negative label is not scored."""
         count = labels.size
         chunks = -(-count // CHUNK)
@@ -48,17 +49,17 @@ class Projection:
         return Scores(total, *(jax.lax.stop_gradient(x).ravel()[:count].reshape(labels.shape) for x in each))
 
 
-def _logits(features: jax.Array, table: jax.Array, bias: jax.Array) -> jax.Array:
+def _logits(features: Array, table: Array, bias: Array) -> Array:
     return matmul("nd,vd->nv", features, table.astype(features.dtype), jnp.float32) + bias
 
 
 @jax.custom_vjp
-def _score(features: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
+def _score(features: Array, table: Array, bias: Array, labels: Array) -> tuple[Array, ...]:
     losses, right = jax.lax.map(lambda x: label_scores(_logits(x[0], table, bias), x[1])[:2], (features, labels))
     return losses.sum(), losses, right
 
 
-def _forward(features: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array) -> tuple[tuple, tuple]:
+def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple[tuple, tuple]:
     """Computes the gradient in the forward pass, chunk by chunk, so that no chunk's logits have to be stored."""
     weights = table.astype(features.dtype)
 

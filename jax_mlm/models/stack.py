@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from jax_mlm.models.attention import AttentionMask, dropout
-from jax_mlm.models.layers import INIT_STD, Builder, Layer, Linear, Norm, take
+from jax_mlm.models.layers import INIT_STD, Builder, DecoderSource, Keys, Layer, Linear, Norm, take
 from jax_mlm.models.positions import relative_bias, rotary_angles
-from jax_mlm.text.batch import fold, segment_positions
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.text import fold, segment_positions
+from jax_mlm.utils import InputError, require
 
 
 class Embeddings(nnx.Module):
@@ -28,7 +29,7 @@ class Embeddings(nnx.Module):
             self.types = build.normal((config.token_types, width), std)
         self.norm = Norm(build, width) if config.embedding_norm else None
 
-    def __call__(self, tokens: jax.Array, segments: jax.Array, types: jax.Array | None = None) -> jax.Array:
+    def __call__(self, tokens: Array, segments: Array, types: Array | None = None) -> Array:
         """`[rows, length]` ids to `[rows, length, embedding width]`. A traced id past the table gives NaN."""
         config = self.config
         if not isinstance(tokens, jax.core.Tracer):
@@ -60,20 +61,11 @@ class Stack(nnx.Module):
         self.final_norm = Norm(build, config.width) if pre_norm else None
 
     def __call__(
-        self,
-        x: jax.Array,
-        segments: jax.Array,
-        keys: jax.Array | None = None,
-        *,
-        keep: jax.Array | None = None,
-        source: tuple[jax.Array, AttentionMask] | None = None,
-    ) -> jax.Array:
+        self, x: Array, segments: Array, keys: Keys = None, *, keep: Array | None = None, source: DecoderSource = None
+    ) -> Array:
         """Maps embeddings `[rows, length, ...]` to float32 hidden states `[rows, length, width]`.
 
-        Args:
-            keys: `[rows]` PRNG keys, which turn dropout on.
-            keep: `[rows, K]` positions. Only they are returned, and the last layer skips the others.
-            source: for a decoder, the encoder's output and the mask in which it is read.
+        With `keep [rows, K]`, only those positions are returned, and the last layer skips the others.
         """
         config, count = self.config, len(self.layers)
         x = dropout(x, config.dropout, fold(keys, count))
@@ -85,7 +77,7 @@ class Stack(nnx.Module):
             bases = {config.rotary_base, config.local_rotary_base}
             angles = {base: rotary_angles(positions, config.head_width, base) for base in sorted(bases)}
 
-        def run(layer: Layer, x: jax.Array, like: int, number: int | jax.Array, keep: jax.Array | None) -> jax.Array:
+        def run(layer: Layer, x: Array, like: int, number: int | Array, keep: Array | None) -> Array:
             mask, own_angles = self.mask(segments, segments, reach=config.reach(like)), angles.get(config.base_of(like))
             apply = partial(layer, mask=mask, angles=own_angles, keys=fold(keys, number), keep=keep, source=source)
             return jax.checkpoint(apply)(x) if self.execution.remat else apply(x)
@@ -100,7 +92,7 @@ class Stack(nnx.Module):
             x = take(x, keep)
         return x if self.final_norm is None else self.final_norm(x)
 
-    def mask(self, queries: jax.Array, keys: jax.Array, reach: int | None = None) -> AttentionMask:
+    def mask(self, queries: Array, keys: Array, reach: int | None = None) -> AttentionMask:
         """This stack's self-attention mask, from the segments of the queries and of the keys."""
         config, bias = self.config, None
         if config.positions == "relative":
@@ -121,13 +113,13 @@ class Stack(nnx.Module):
         groups = (len(self.layers) - start - spare_last) // self._period
         return range(start, start + groups * self._period) if self.execution.scan and groups > 1 else range(0)
 
-    def _scan(self, run: Callable[..., jax.Array], x: jax.Array, scanned: range) -> jax.Array:
+    def _scan(self, run: Callable[..., Array], x: Array, scanned: range) -> Array:
         """Stacks the weights here, so that checkpoints and optimizer statistics stay per layer."""
         graph, period = nnx.graphdef(self.layers[scanned.start]), self._period
         states = [nnx.state(self.layers[i]) for i in scanned]
         stacked = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *states[j::period]) for j in range(period)]
 
-        def run_group(x: jax.Array, group: tuple[list[nnx.State], jax.Array]) -> tuple[jax.Array, None]:
+        def run_group(x: Array, group: tuple[list[nnx.State], Array]) -> tuple[Array, None]:
             for j, state in enumerate(group[0]):
                 x = run(nnx.merge(graph, state), x, scanned.start + j, group[1] + j, None)
             return x, None

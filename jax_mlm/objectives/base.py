@@ -6,23 +6,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from jax_mlm.metrics import ratio
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Encoder, Heads
-from jax_mlm.models.encoder_decoder import EncoderDecoder
-from jax_mlm.models.flops import stack_flops
-from jax_mlm.models.layers import Builder
+from jax_mlm.models import Builder, Encoder, EncoderDecoder, Heads, ModelConfig, Pretrained, stack_flops
 from jax_mlm.models.model_def import Params, without
-from jax_mlm.models.pretrained import Pretrained
-from jax_mlm.text.batch import Batch, RowLayout, Vocabulary
-from jax_mlm.text.examples import ExampleFormat
-from jax_mlm.utils.errors import require
+from jax_mlm.text import Batch, ExampleFormat, RowLayout, Vocabulary
+from jax_mlm.utils import require
 
-Arrays = dict[str, jax.Array]
+Arrays = dict[str, Array]
 Totals = dict[str, Any]  # Sums over rows: "loss/TERM", "weight/TERM", and "sum/NAME" for each statistic.
 _TOKEN_NAMES = {"mask": "a mask token ([MASK] or <mask>)", "eos": "an end-of-sequence token (</s> or [SEP])"}
 
@@ -83,7 +77,7 @@ class Objective(ABC):
     # The training step.
 
     @abstractmethod
-    def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
+    def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         """Corrupts the rows. It runs inside `jit`, and does not see the model.
 
         Args:
@@ -97,7 +91,7 @@ class Objective(ABC):
         """
 
     @abstractmethod
-    def losses(self, model: Any, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+    def losses(self, model: Any, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         """Each term's loss, summed with its weights, and any statistics, also as sums. `keys` is `[rows]`."""
 
     @classmethod

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.models import Pretrained
 from jax_mlm.objectives.base import Objective, ObjectiveConfig
-from jax_mlm.utils.errors import require
+from jax_mlm.utils import require
 
 DEFAULT_KIND = "masked"
 OBJECTIVES: dict[str, type[Objective]] = {}

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from jax_mlm.models.model_def import Params
+from jax_mlm.models import Params
 from jax_mlm.optim.lora import ADAPTERS, HEADS
-from jax_mlm.utils.errors import require
+from jax_mlm.utils import require
 
 
 def trainable_names(params: Params, freeze: Sequence[str], lora: bool) -> list[str]:

@@ -6,9 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_mlm.models.layers import Builder, Layer, Linear
-from jax_mlm.models.model_def import Params
-from jax_mlm.utils.errors import require
+from jax_mlm.models import Builder, Layer, Linear, Params
+from jax_mlm.utils import require
 
 ADAPTERS = (".lora_a", ".lora_b")
 HEADS = ("classifier", "detector", "head", "token_head")  # These modules are trained in full.

@@ -13,16 +13,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
-from jax_mlm.models.model_def import Params
-from jax_mlm.models.products import matmul
+from jax_mlm.models import Params, matmul
 
 MOMENTUM = 0.95
 UPDATE_RMS = 0.4  # Twice what Adam's updates usually have, so that one learning rate suits both.
 ITERATIONS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 
 
-def orthogonalised(matrices: jax.Array, dtype: Any) -> jax.Array:
+def orthogonalised(matrices: Array, dtype: Any) -> Array:
     """Newton-Schulz steps that bring the singular values of each of `[n, rows, columns]` near 1.
 
     The result need not be exact, so their products can run in a narrow `dtype`.
@@ -31,7 +31,7 @@ def orthogonalised(matrices: jax.Array, dtype: Any) -> jax.Array:
         return orthogonalised(matrices.mT, dtype).mT
     a, b, c = COEFFICIENTS
 
-    def improve(_: Any, x: jax.Array) -> jax.Array:
+    def improve(_: Any, x: Array) -> Array:
         gram = matmul("nik,njk->nij", x, x)
         return a * x + matmul("nik,nkj->nij", b * gram + matmul("nik,nkj->nij", c * gram, gram), x)
 

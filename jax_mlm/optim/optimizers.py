@@ -8,13 +8,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
-from jax_mlm.models.model_def import Params
+from jax_mlm.models import Params
 from jax_mlm.optim.muon import muon
-from jax_mlm.utils.errors import require, require_at_least, require_share
+from jax_mlm.utils import require, require_at_least, require_share
 
 BASE_WIDTH = 768
 
@@ -52,7 +52,7 @@ class OptimizerConfig:
         return replace(self, learning_rate=rate, base_rate=None)
 
 
-def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> jax.Array:
+def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> Array:
     """The rate for `step` (from 0) of `steps`. It is above 0 at the first step and at the last."""
     warmup = round(config.warmup_share * steps) if config.warmup_steps is None else config.warmup_steps
     if config.schedule == "rsqrt":  # Its warm-up is flat, as in Raffel et al., 2020.

@@ -12,15 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.experimental import multihost_utils
 
+from jax_mlm.models import Execution, ModelConfig, rotate, rotate_by_product
 from jax_mlm.models.attention import Attend, AttentionMask, forward_attention, xla_attention
-from jax_mlm.models.config import Execution, ModelConfig
-from jax_mlm.models.positions import rotate, rotate_by_product
 from jax_mlm.parallel.devices import SCAN_FROM_LAYERS, ComputeConfig, before_ampere, compute_dtype
 from jax_mlm.parallel.kernel_trials import kernel_fault, kernel_seconds
-from jax_mlm.utils.errors import require
-from jax_mlm.utils.progress import Silent
+from jax_mlm.utils import Silent, require
 
 # A kernel displaces one that is listed before it only if it needs at most this share of the time. Without a margin,
 # noise would decide between equals, and two runs of one config would round differently.
@@ -29,9 +28,7 @@ CUDNN_LIMIT = 4096  # The most queries in one call. cuDNN keeps no scores, but i
 INFERENCE_LENGTH = 512  # Inference runs at many lengths. Its kernels are tried at this one.
 
 
-def splash_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, interpret: bool = False
-) -> jax.Array:
+def splash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
     """JAX's TPU kernel. It skips the blocks outside a window, and needs a length that is a multiple of 128."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -49,21 +46,17 @@ def splash_attention(
     return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q, k, v)), segments).swapaxes(1, 2)
 
 
-def cudnn_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, implementation: Any = "cudnn"
-) -> jax.Array:
+def cudnn_attention(q: Array, k: Array, v: Array, mask: AttentionMask, implementation: Any = "cudnn") -> Array:
     """NVIDIA's GPU kernel. It takes packing and windows only as a dense mask, so it is called block by block."""
 
-    def dense(q: jax.Array, k: jax.Array, v: jax.Array, block: AttentionMask) -> jax.Array:
+    def dense(q: Array, k: Array, v: Array, block: AttentionMask) -> Array:
         visible = block.visible()[:, None]
         return jax.nn.dot_product_attention(q, k, v, mask=visible, scale=1.0, implementation=implementation)
 
     return xla_attention(q, k, v, mask, dense, CUDNN_LIMIT)
 
 
-def pallas_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, interpret: bool = False
-) -> jax.Array:
+def pallas_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
     """Our GPU kernel. It skips the blocks that windows and packed documents hide."""
     from jax_mlm.parallel.flash_attention import flash_attention  # Pallas takes half a second to import.
 
@@ -102,7 +95,7 @@ class ChosenKernels:
 
     by_reach: dict[int | None, Kernel]
 
-    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask) -> jax.Array:
+    def __call__(self, q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
         kernel = self.by_reach.get(mask.reach, XLA)
         return (kernel if kernel.fits(q.shape[1], k.shape[1], mask) else XLA).attend(q, k, v, mask)
 

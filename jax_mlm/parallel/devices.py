@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_mlm.models.products import matmul
-from jax_mlm.utils.errors import require
+from jax_mlm.models import matmul
+from jax_mlm.utils import require
 
 SCAN_FROM_LAYERS = 8
 CPU_INFO = Path("/proc/cpuinfo")

@@ -11,8 +11,7 @@ from typing import Any
 
 import jax
 
-from jax_mlm.utils.errors import InputError, require
-from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils import Hosts, InputError, require
 
 _barrier_numbers = itertools.count()
 

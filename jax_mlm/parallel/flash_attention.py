@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 
-from jax_mlm.models.attention import HIDDEN, AttentionMask
+from jax_mlm.models import HIDDEN, AttentionMask
 
 BLOCK = 64  # Queries or keys at a time. Small blocks follow a window of 128 and short documents closely.
 SMALLEST_HEAD = 16  # Triton multiplies no narrower matrices.
@@ -36,9 +37,7 @@ class BlockMask(NamedTuple):
     key_segments: Any
 
 
-def flash_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask, interpret: bool = False
-) -> jax.Array:
+def flash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
     """Attention without a bias or dropout, at any length. A query that sees no key gives zeros.
 
     Args:
@@ -59,7 +58,7 @@ def block_mask(mask: AttentionMask) -> BlockMask:
     reach = keys + places.shape[1] if mask.reach is None else mask.reach
     last = jnp.minimum(places if mask.causal else places + reach, keys - 1)
 
-    def padded(x: jax.Array, **how: Any) -> jax.Array:
+    def padded(x: Array, **how: Any) -> Array:
         return jnp.pad(x.astype(jnp.int32), ((0, 0), (0, -x.shape[1] % BLOCK)), **how)
 
     return BlockMask(
@@ -70,10 +69,10 @@ def block_mask(mask: AttentionMask) -> BlockMask:
     )
 
 
-def touching_blocks(mask: BlockMask) -> jax.Array:
+def touching_blocks(mask: BlockMask) -> Array:
     """`[rows, query blocks, key blocks]`: false where no query of the one block can see a key of the other."""
 
-    def by_block(x: jax.Array) -> jax.Array:
+    def by_block(x: Array) -> Array:
         return x.reshape(len(x), -1, BLOCK)
 
     # Documents are numbered upwards and padding (segment 0) follows them. Sorting it last keeps the ranges narrow.
@@ -89,25 +88,25 @@ def touching_blocks(mask: BlockMask) -> jax.Array:
     )
 
 
-def spans(touching: jax.Array) -> tuple[jax.Array, jax.Array]:
+def spans(touching: Array) -> tuple[Array, Array]:
     """For `[rows, blocks, others]`, the first of the others to visit and the one after the last, `[rows, blocks]`."""
     others = jnp.arange(touching.shape[-1], dtype=jnp.int32)
     return jnp.where(touching, others, len(others)).min(-1), jnp.where(touching, others + 1, 0).max(-1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(interpret: bool, q: jax.Array, k: jax.Array, v: jax.Array, mask: BlockMask) -> jax.Array:
+def _attend(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> Array:
     return _forward(interpret, q, k, v, mask)[0]
 
 
-def _forward(interpret: bool, q: jax.Array, k: jax.Array, v: jax.Array, mask: BlockMask) -> tuple[jax.Array, tuple]:
+def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> tuple[Array, tuple]:
     rows, queries, heads, _ = q.shape
     per_query = jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)
     out, normalisers = _launch(_forward_kernel, touching_blocks(mask), (mask, q, k, v), (q, per_query), interpret)
     return out, (q, k, v, mask, out, normalisers)
 
 
-def _backward(interpret: bool, saved: tuple, d_out: jax.Array) -> tuple:
+def _backward(interpret: bool, saved: tuple, d_out: Array) -> tuple:
     """Two kernels, so that each gradient has one writer: no atomic additions, and the same bits in every run."""
     q, k, v, mask, out, normalisers = saved
     baselines = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
@@ -120,7 +119,7 @@ def _backward(interpret: bool, saved: tuple, d_out: jax.Array) -> tuple:
 _attend.defvjp(_forward, _backward)
 
 
-def _launch(kernel: Callable[..., None], touching: jax.Array, inputs: tuple, like: tuple, interpret: bool) -> tuple:
+def _launch(kernel: Callable[..., None], touching: Array, inputs: tuple, like: tuple, interpret: bool) -> tuple:
     """Runs `kernel` once for each block, head and row. It may read its whole row and head, and writes one block.
 
     Args:
@@ -152,17 +151,17 @@ def _launch(kernel: Callable[..., None], touching: jax.Array, inputs: tuple, lik
     )(*inputs)
 
 
-def _block(ref: Ref, number: jax.Array) -> jax.Array:
+def _block(ref: Ref, number: Array) -> Array:
     """Loads one block of a `[length]` or `[length, size]` array."""
     return ref[pl.ds(pl.multiple_of(number * BLOCK, BLOCK), BLOCK)]
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+def _dot(a: Array, b: Array) -> Array:
     precision = "highest" if b.dtype == jnp.float32 else None
     return jnp.dot(a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def _masked(scores: jax.Array, mask: BlockMask, queries: jax.Array, keys: jax.Array, query_axis: int = 0) -> jax.Array:
+def _masked(scores: Array, mask: BlockMask, queries: Array, keys: Array, query_axis: int = 0) -> Array:
     """Hides some of the `[BLOCK, BLOCK]` scores between the blocks numbered `queries` and `keys`."""
     segments, first, last = (jnp.expand_dims(_block(ref, queries), 1 - query_axis) for ref in mask[:3])
     key_segments = jnp.expand_dims(_block(mask.key_segments, keys), query_axis)
@@ -175,7 +174,7 @@ def _forward_kernel(span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, out: Ref
     own = pl.program_id(0)
     queries = _block(q, own)
 
-    def visit(other: jax.Array, sums: tuple) -> tuple:
+    def visit(other: Array, sums: tuple) -> tuple:
         values, total, highest = sums
         scores = _masked(_dot(queries, _block(k, other).T), mask, own, other)
         higher = jnp.maximum(highest, scores.max(1))
@@ -196,7 +195,7 @@ def _query_gradient_kernel(
     own = pl.program_id(0)
     queries, d_values, normaliser, baseline = (_block(ref, own) for ref in (q, d_out, normalisers, baselines))
 
-    def visit(other: jax.Array, d_queries: jax.Array) -> jax.Array:
+    def visit(other: Array, d_queries: Array) -> Array:
         keys = _block(k, other)
         weights = jnp.exp(_masked(_dot(queries, keys.T), mask, own, other) - normaliser[:, None])
         d_scores = weights * (_dot(d_values, _block(v, other).T) - baseline[:, None])
@@ -213,7 +212,7 @@ def _key_gradient_kernel(
     own = pl.program_id(0)
     keys, values = _block(k, own), _block(v, own)
 
-    def visit(other: jax.Array, sums: tuple) -> tuple:
+    def visit(other: Array, sums: tuple) -> tuple:
         queries, d_values, normaliser, baseline = (_block(ref, other) for ref in (q, d_out, normalisers, baselines))
         weights = jnp.exp(_masked(_dot(keys, queries.T), mask, other, own, query_axis=1) - normaliser[None])
         d_scores = weights * (_dot(values, d_values.T) - baseline[None])

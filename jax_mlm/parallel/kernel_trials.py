@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jax_mlm.models.attention import Attend, AttentionMask, xla_attention
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.utils.errors import one_line
+from jax_mlm.models import Attend, AttentionMask, ModelConfig, dense_attention, xla_attention
+from jax_mlm.utils import one_line
 
 TOLERANCES = {"bfloat16": 0.03, "float32": 1e-4}  # Relative. Rounding to bfloat16 itself costs about 0.005.
 TIMED_TOKENS = 16_384  # About one microbatch of a base model.
@@ -19,16 +19,9 @@ REPEATS, CALLS = 3, 4
 
 
 def kernel_fault(
-    kernel: Attend,
-    model: ModelConfig,
-    length: int,
-    reach: int | None,
-    dtype: Any,
-    reference: Attend = xla_attention,
-    *,
-    gradients: bool = True,
+    kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any, *, gradients: bool = True
 ) -> str | None:
-    """Runs `kernel` beside a float32 `reference` on packed, padded rows, and says what is wrong, if anything."""
+    """Runs `kernel` beside XLA's float32 attention on packed, padded rows, and says what is wrong, if anything."""
     segments = np.ones((2, length), np.int32)
     segments[1, length // 3 :], segments[1, -5:] = 2, 0
     inputs = _random_inputs(model, segments, dtype)
@@ -37,6 +30,7 @@ def kernel_fault(
     except Exception as error:  # A kernel's compiler can raise anything. The caller then falls back to XLA.
         return one_line(error)
     wide = [x.astype(jnp.float32) for x in inputs]
+    reference = dense_attention if kernel is xla_attention else xla_attention  # XLA's own blocks need a check too.
     expected = jax.device_get(_compiled(reference, model, reach, gradients)(segments, *wide))
     names = ("output", "gradient for the queries", "gradient for the keys", "gradient for the values")
     for name, ours, theirs in zip(names, found, expected, strict=False):
@@ -64,7 +58,7 @@ def kernel_seconds(
     return min(times[1:])
 
 
-def _random_inputs(model: ModelConfig, segments: Any, dtype: Any) -> list[jax.Array]:
+def _random_inputs(model: ModelConfig, segments: Any, dtype: Any) -> list[Array]:
     """Scaled queries, keys, values and a gradient for the output, each `[rows, length, heads, size]`."""
     shape = (4, 2, segments.shape[1], model.heads, model.head_width)
     q, *others = np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -73,7 +67,7 @@ def _random_inputs(model: ModelConfig, segments: Any, dtype: Any) -> list[jax.Ar
 
 
 def _compiled(kernel: Attend, model: ModelConfig, reach: int | None, gradients: bool) -> Callable[..., tuple]:
-    def run(segments: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> tuple:
+    def run(segments: Array, q: Array, k: Array, v: Array, d_out: Array) -> tuple:
         mask = AttentionMask(segments, segments, reach=reach, causal=model.causal)
         if not gradients:
             return (kernel(q, k, v, mask),)

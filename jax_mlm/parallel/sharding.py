@@ -10,8 +10,8 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.text.batch import AXES, Batch
-from jax_mlm.utils.errors import InputError, require, require_at_least
+from jax_mlm.text import AXES, Batch
+from jax_mlm.utils import InputError, require, require_at_least
 
 BATCH_SPEC = PartitionSpec(None, AXES)  # [microbatches, rows, ...]
 

@@ -19,8 +19,7 @@ from jax_mlm.runs.diagnostics import Line, diagnose
 from jax_mlm.runs.metrics_log import read_metrics
 from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.training.logger import listed
-from jax_mlm.utils.errors import InputError, require
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, write_bytes
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b")

@@ -14,9 +14,8 @@ from jax_mlm.data.readers.passages import sentences_of
 from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
 from jax_mlm.inference.model import Model, counting_cuts
-from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.utils.progress import Monitor, Silent
+from jax_mlm.utils import Monitor, Silent
 from jax_mlm.utils.storage import as_path
 
 DOCUMENTS, COUNT, CANDIDATES = 200, 5, 20
@@ -30,11 +29,11 @@ def held_out_examples(folder: RunDir) -> list[Shown]:
     blocks = Corpus(config.data, kept).validation_blocks if len(kept) == len(caches) else []
     if not blocks or not folder.started:
         return []
-    pretrained, objective = read_model(str(folder.path), None, Monitor()), config.objective_class
+    pretrained = read_model(str(folder.path), None, Monitor())
     model, random = Model(pretrained, "float32"), np.random.default_rng(0)
     with counting_cuts(model, Silent()):
-        if issubclass(objective, Task):
-            return list(_answers(model, objective, folder, blocks[0], random))
+        if config.example_format:
+            return list(_answers(model, folder, blocks[0], random))
         has_mask = config.model.decoder_layers or folder.tokenizer.vocabulary.mask is not None
         fills = pretrained.predicts_tokens and has_mask and not config.model.causal
         return list(islice(_filled(model, folder, blocks[0], random), COUNT)) if fills else []
@@ -59,14 +58,21 @@ def _filled(model: Model, folder: RunDir, cached: CachedBlock, random: np.random
             yield {"text": masked, "answer": text[start:end], "guesses": guesses}
 
 
-def _answers(
-    model: Model, task: type[Task], folder: RunDir, cached: CachedBlock, random: np.random.Generator
-) -> Iterator[Shown]:
+def _answers(model: Model, folder: RunDir, cached: CachedBlock, random: np.random.Generator) -> Iterator[Shown]:
     """A task's examples with the model's answers. A query picks from the documents of `CANDIDATES` examples."""
-    stored = cached[0].read_examples(cached[1])
+    stored, wanted = cached[0].read_examples(cached[1]), folder.config.example_format
     chosen = [stored[number] for number in random.permutation(len(stored))[:CANDIDATES]]
     inputs = [[folder.tokenizer.decode(ids).strip() for ids in example.texts] for example in chosen]
     documents = [document for texts in inputs for document in texts[1:2]]
     for texts, (_, labels) in zip(inputs[:COUNT], chosen, strict=False):
-        if sample := task.sample(model, texts, [] if labels else documents):
-            yield {"text": sample[0], "answer": " ".join(labels) or texts[1], "guesses": [sample[1]]}
+        if labels and isinstance(found := model.predict([texts])[0], list):
+            text, guess = " ".join(texts), " ".join(word.label for word in found)
+        elif labels:
+            text, guess = " | ".join(texts), f"{found.score:.2f}" if found.label is None else found.label
+        elif not (wanted and wanted.ranked):
+            text, guess = texts[0], model.generate(texts[0])
+        elif model.labels:
+            text, guess = texts[0], documents[model.rerank(texts[0], documents)[0].index]
+        else:
+            text, guess = texts[0], documents[np.argmax(model.embed(documents) @ model.embed(texts[0]))]
+        yield {"text": text, "answer": " ".join(labels) or texts[1], "guesses": [guess]}

@@ -15,12 +15,10 @@ import pydantic
 import yaml
 
 from jax_mlm.data.config import Source
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.custom import ENCODERS
+from jax_mlm.models import ENCODERS, ModelConfig
 from jax_mlm.objectives.registry import DEFAULT_KIND, OBJECTIVES, objective_class
 from jax_mlm.runs.config import LENGTH_KEYS, RunConfig, run_config_class
-from jax_mlm.utils.errors import InputError, require
-from jax_mlm.utils.plugins import import_plugins
+from jax_mlm.utils import InputError, import_plugins, require
 from jax_mlm.utils.storage import Path, as_path
 
 Settings = dict[str, Any]

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import filelock
 
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, is_remote, write_bytes
 
 BEAT_SECONDS = 5.0

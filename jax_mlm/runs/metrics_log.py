@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jax_mlm.runs.diagnostics import Line
-from jax_mlm.utils.errors import one_line
+from jax_mlm.utils import one_line
 from jax_mlm.utils.storage import Path, exists, is_remote, walk, write_bytes
 
 UPLOAD_SECONDS = 60.0

@@ -7,15 +7,13 @@ from typing import Any
 
 import yaml
 
-from jax_mlm.models.custom import ENCODERS
-from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.models import ENCODERS, ClassifierConfig
 from jax_mlm.objectives.registry import OBJECTIVES
 from jax_mlm.runs.checkpoints import saved_steps
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.config_parser import RunRequest, as_names, as_settings, read_yaml, section, validate
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
-from jax_mlm.utils.errors import require
-from jax_mlm.utils.plugins import import_plugins
+from jax_mlm.utils import import_plugins, require
 from jax_mlm.utils.storage import as_path, check_format, exists, read_json, walk, write_bytes, write_json
 
 FORMAT = 1

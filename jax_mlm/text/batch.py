@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 Batch = dict[str, Any]
 AXES = ("data", "fsdp")  # The axes of the device mesh. Rows are split over both.
@@ -53,18 +54,18 @@ class RowLayout:
     separator: int | None = None
 
 
-def segment_positions(segments: jax.Array) -> jax.Array:
+def segment_positions(segments: Array) -> Array:
     """`[..., length]` positions that restart at each segment, and are 0 in padding."""
     index = jnp.arange(segments.shape[-1], dtype=jnp.int32)
     begins = segments != jnp.roll(segments, 1, -1)
     return jnp.where(segments > 0, index - jax.lax.cummax(jnp.where(begins, index, 0), segments.ndim - 1), 0)
 
 
-def row_keys(key: jax.Array, index: jax.Array) -> jax.Array:
+def row_keys(key: Array, index: Array) -> Array:
     """One key per row from `index [rows, 2]`, so that randomness does not depend on where a row is run."""
     return jax.vmap(lambda words: jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1]))(index)
 
 
-def fold(keys: Any, number: int | jax.Array) -> Any:
+def fold(keys: Any, number: int | Array) -> Any:
     """Folds `number` into each of `keys [rows]`. None, which means "no dropout", stays None."""
     return None if keys is None else jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
 from jax_mlm.text.batch import Vocabulary
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, digest, read_json, write_bytes, write_json
 
 SENTINELS = 100

@@ -4,31 +4,22 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from jax.sharding import Mesh
-
 from jax_mlm.data.corpus import Corpus, stats_of
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.repository import Repository
-from jax_mlm.models.custom import ENCODERS
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.heads import ClassifierConfig
-from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.models import ENCODERS, ClassifierConfig, Heads, ModelConfig, Pretrained
 from jax_mlm.objectives.base import Objective
 from jax_mlm.objectives.finetuning.task import Task, TaskSpec
-from jax_mlm.objectives.registry import OBJECTIVES
+from jax_mlm.objectives.registry import DEFAULT_KIND, OBJECTIVES
 from jax_mlm.parallel.distributed import join
-from jax_mlm.parallel.sharding import BatchPlacement
-from jax_mlm.runs.config import RunConfig, TrainConfig
-from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flattened, validate, with_changes
+from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flattened, section, validate, with_changes
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.resume import same_run, stored_tokenizer
 from jax_mlm.training.sources import SourcePreparer
 from jax_mlm.training.warm_start import config_from_model, config_from_run, read_init_model
-from jax_mlm.utils.errors import InputError, require
-from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.progress import Monitor, Silent
+from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require
 
 
 @dataclass
@@ -54,8 +45,9 @@ class Job:
 
 def outline(request: RunRequest) -> RunConfig:
     """The config as far as it is known before `init_from` is read, which decides the model and the objective."""
-    undecided = ("model", "objective") if request.settings.get("init_from") else ()
-    return validate({key: value for key, value in request.settings.items() if key not in undecided})
+    settings = request.settings
+    kind = {"kind": section(settings, "objective").get("kind", DEFAULT_KIND)}
+    return validate(settings | {"model": {}, "objective": kind} if settings.get("init_from") else settings)
 
 
 def join_hosts(request: RunRequest, monitor: Monitor) -> tuple[Hosts, Monitor]:
@@ -65,17 +57,10 @@ def join_hosts(request: RunRequest, monitor: Monitor) -> tuple[Hosts, Monitor]:
 
 
 def build_job(
-    request: RunRequest,
-    hosts: Hosts,
-    monitor: Monitor,
-    resumed: RunDir | None = None,
-    *,
-    init_model: Pretrained | None = None,
-    mesh: Mesh | None = None,
+    request: RunRequest, hosts: Hosts, monitor: Monitor, resumed: RunDir | None = None, model: Pretrained | None = None
 ) -> Job:
-    """`init_model` saves reading `init_from` again. With a `mesh`, the batch size is checked before tokenizing."""
-    if not (init_model or resumed):
-        init_model = read_init_model(outline(request), monitor)
+    """`model` is what `init_from` names, if the caller has already read it."""
+    init_model = None if resumed else model or read_init_model(outline(request), monitor)
     config, tokenizer = build_config(request, monitor, resumed, init_model)
     sources, wanted = SourcePreparer(config, hosts, monitor, resumed), config.example_format
     tokenizer = tokenizer or sources.train_tokenizer()
@@ -88,14 +73,11 @@ def build_job(
         family = family_of(config.model, heads, record["family"])
         stored = resumed.classifier if resumed else heads.classifier
         stats = stats_of(corpus.caches[: len(config.data.train)])
-        spec = TaskSpec(stats, config.train.batch_size, _head(config, wanted, family, stored))
+        spec = TaskSpec(stats, config.train.batch_size, _head(config.model, wanted.words, family, stored))
         objective: Objective = _checked(cls.variant(config.objective, stats)(*arguments, spec), corpus)
         record = record | {"family": family.name}
     else:
-        # Tokenizing a corpus can take hours, so all that can be checked without it is checked first.
-        objective = cls(*arguments)
-        if mesh is not None:
-            place_rows(config, mesh)
+        objective = cls(*arguments)  # It checks its settings first, because tokenizing a corpus can take hours.
         corpus, entries = sources.prepare(tokenizer)
     record = record | objective.record() | {"sources": entries}
     return Job(config, hosts, monitor, resumed, init_model, tokenizer, corpus, objective, record)
@@ -120,12 +102,6 @@ def build_config(
     plugins = dict.fromkeys([*config.plugins, *homes])
     config = replace(config, plugins=tuple(plugins), optimizer=config.optimizer.at(config.model.width))
     return (same_run(config, resumed, monitor), resumed.tokenizer) if resumed else (config, tokenizer)
-
-
-def place_rows(config: RunConfig, mesh: Mesh) -> tuple[TrainConfig, BatchPlacement]:
-    """How a pre-training batch is split into microbatches, and over the devices."""
-    train = config.train.on(mesh.size, config.data.length)
-    return train, BatchPlacement(mesh, train.batch_size, train.microbatches)
 
 
 def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
@@ -155,14 +131,12 @@ def _first_record(config: RunConfig, init_model: Pretrained | None) -> dict[str,
     return {"family": init_model.family, "pooling": pooling, "max_length": length}
 
 
-def _head(
-    config: RunConfig, wanted: ExampleFormat, family: Family, stored: ClassifierConfig | None
-) -> ClassifierConfig:
+def _head(model: ModelConfig, by_word: bool, family: Family, stored: ClassifierConfig | None) -> ClassifierConfig:
     """The `stored` classifier if it is of the right kind, or else a new one as the model's family has it."""
-    if stored and (stored.pooling is None) == wanted.words:
+    if stored and (stored.pooling is None) == by_word:
         return stored
-    pooling = "mean" if config.model.causal else family.poolings[0]  # A causal model's first token sees no text.
-    return family.classifier(config.model, (), None if wanted.words else pooling)
+    pooling = "mean" if model.causal else family.poolings[0]  # A causal model's first token sees no text.
+    return family.classifier(model, (), None if by_word else pooling)
 
 
 def _checked(task: Task, corpus: Corpus) -> Task:

@@ -18,8 +18,7 @@ from typing import Any
 
 import jax
 
-from jax_mlm.models.attention import dense_attention
-from jax_mlm.models.config import ModelConfig
+from jax_mlm.models import ModelConfig
 from jax_mlm.parallel.attention_kernels import KERNELS, XLA, layer_kind, obstacle
 from jax_mlm.parallel.devices import GIB, compute_dtype
 from jax_mlm.parallel.distributed import join, nvidia_gpus, tpu_chips
@@ -30,9 +29,7 @@ from jax_mlm.runs.diagnostics import Line
 from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.training.builder import outline
 from jax_mlm.training.trainer import run_training
-from jax_mlm.utils.errors import InputError, TrainingError, one_line, require
-from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.progress import Monitor, Silent
+from jax_mlm.utils import Hosts, InputError, Monitor, Silent, TrainingError, one_line, require
 from jax_mlm.utils.storage import Path, as_path
 
 Report = dict[str, Any]
@@ -121,14 +118,14 @@ def _scratch(folder: str | None, hosts: Hosts) -> Iterator[Path]:
 
 
 def _try_kernels(report: Report, monitor: Monitor) -> None:
-    """Compares each back end's output and gradients with dense float32 attention."""
+    """Compares each back end's output and gradients with a float32 reference."""
     device = jax.local_devices()[0]
     dtype, report["kernels"] = compute_dtype("auto", device), []
     for kernel in (*KERNELS.get(device.platform, ()), XLA):
         monitor.note(f"Comparing {kernel.name}'s attention with the reference.")
         unused = None if kernel is XLA else obstacle(kernel, HEADS, LENGTH, device, dtype, training=True)
         for reach in (None, REACH):
-            fault = None if unused else kernel_fault(kernel.attend, HEADS, LENGTH, reach, dtype, dense_attention)
+            fault = None if unused else kernel_fault(kernel.attend, HEADS, LENGTH, reach, dtype)
             result = f"not tried, because {unused}" if unused else fault or "matches the reference"
             report["kernels"].append({"kernel": kernel.name, "layer": layer_kind(reach), "result": result})
             if fault:

@@ -6,12 +6,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_mlm.models.model_def import parameter_count
+from jax_mlm.models import parameter_count
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
 from jax_mlm.parallel.attention_kernels import ChosenKernels, choose_execution
-from jax_mlm.runs.checkpoint_writer import remove_unusable_steps
-from jax_mlm.runs.checkpoints import Progress, read_state
+from jax_mlm.runs.checkpoints import Progress, read_state, remove_unusable_steps
 from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.training.builder import Job
 from jax_mlm.training.input_pipeline import InputPipeline
@@ -19,7 +18,7 @@ from jax_mlm.training.resume import earlier_choices
 from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.warm_start import initial_params
-from jax_mlm.utils.errors import require
+from jax_mlm.utils import require
 from jax_mlm.utils.storage import Path, as_path, is_remote
 
 USUAL = OptimizerConfig(base_rate=5e-5)  # The usual learning rate for a model that is already trained.

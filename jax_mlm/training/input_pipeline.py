@@ -11,16 +11,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_mlm.data.pipeline.loader import assemble
-from jax_mlm.data.pipeline.rows import block_rows
+from jax_mlm.data.pipeline.rows import assemble, block_rows
 from jax_mlm.metrics import abbreviated
 from jax_mlm.objectives.finetuning.task import Contrastive, Task
 from jax_mlm.parallel.sharding import BatchPlacement
 from jax_mlm.runs.checkpoints import Progress
-from jax_mlm.runs.config import TrainConfig
-from jax_mlm.text.batch import Batch
-from jax_mlm.text.examples import Example
-from jax_mlm.training.builder import Job, place_rows
+from jax_mlm.runs.config import RunConfig, TrainConfig
+from jax_mlm.text import Batch, Example
+from jax_mlm.training.builder import Job
 from jax_mlm.training.validation import HeldOutSet, held_out_rows
 
 TRIAL_BATCHES, TRIAL_EXAMPLES = 40, 20_000
@@ -54,6 +52,12 @@ def make_pipeline(job: Job, mesh: Mesh) -> InputPipeline:
     return ExamplePipeline(job, job.objective, mesh) if isinstance(job.objective, Task) else DocumentPipeline(job, mesh)
 
 
+def place_rows(config: RunConfig, mesh: Mesh) -> tuple[TrainConfig, BatchPlacement]:
+    """How a pre-training batch is split into microbatches, and over the devices."""
+    train = config.train.on(mesh.size, config.data.length)
+    return train, BatchPlacement(mesh, train.batch_size, train.microbatches)
+
+
 class DocumentPipeline(InputPipeline):
     """Each host assembles only its own rows."""
 
@@ -63,8 +67,8 @@ class DocumentPipeline(InputPipeline):
         self.rows = job.corpus.training_rows(self.layout, config.seed)
         self.steps = self.train.total_steps(self.layout.length, self.rows.per_epoch)
         self.unigram_losses, self._offset = job.corpus.unigram_losses(config.model.vocab_size), 0
-        if rows := job.corpus.validation_rows(self.layout):
-            self.held_out = held_out_rows(rows, config.evaluation.rows, self.placement, self.unigram_losses)
+        rows = job.corpus.validation_rows(self.layout)
+        self.held_out = held_out_rows(rows, config.evaluation.rows, self.placement, self.unigram_losses)
 
     def seek(self, progress: Progress) -> None:
         self._offset = progress.rows - self.train.rows_before(progress.step)

@@ -14,7 +14,7 @@ from jax_mlm.runs.diagnostics import Line, diagnose
 from jax_mlm.training.builder import Job
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import added, summarise
-from jax_mlm.utils.errors import TrainingError
+from jax_mlm.utils import TrainingError
 
 MAX_SKIPPED_IN_A_ROW = 10
 

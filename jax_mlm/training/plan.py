@@ -11,26 +11,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mlm.data.cache.prepare import sampled_parts
+from jax_mlm.data.cache.builder import sampled_parts
 from jax_mlm.data.config import BUILTIN
 from jax_mlm.data.pipeline.packing import empty_rows
 from jax_mlm.data.sources.base import OpenSource, open_source
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.data.sources.tfds import names_tfds
-from jax_mlm.models.model_def import parameter_count
+from jax_mlm.models import parameter_count
 from jax_mlm.parallel.attention_kernels import choose_execution
 from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
 from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs.config import RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest
 from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
-from jax_mlm.training.builder import build_config, outline, place_rows
+from jax_mlm.training.builder import build_config, outline
+from jax_mlm.training.input_pipeline import place_rows
 from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.warm_start import read_init_model
-from jax_mlm.utils.errors import InputError, TrainingError, require
-from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import Hosts, InputError, Monitor, TrainingError, require
 from jax_mlm.utils.storage import explained_network_faults
 
 _FLAT = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -88,21 +87,21 @@ def plan(request: RunRequest, target: str | None, utilisation: float, monitor: M
     require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
     config, tokenizer = build_config(request, monitor, init_model=read_init_model(outline(request), monitor))
     require(not config.example_format, "plan is only for pre-training, because a task's rows depend on its examples")
-    result = {} if target is None else _on_target(config, tokenizer, target, utilisation, monitor)
+    result = {}
+    if target is not None:
+        monitor.note(f"Compiling for {target}.")
+        traced = lower_step(config, tokenizer, target_devices(target), monitor)
+        result = {"target": target} | _on_target(*traced, utilisation)
     return result | {"data": data_plan(config, monitor, strict=target is None)}
 
 
-def _on_target(
-    config: RunConfig, tokenizer: Tokenizer | None, target: str, utilisation: float, monitor: Monitor
-) -> dict[str, Any]:
-    devices = target_devices(target)
+def _on_target(train_step: TrainStep, train: TrainConfig, traced: Any, utilisation: float) -> dict[str, Any]:
+    devices = train_step.mesh.devices.ravel()
     chip = chip_of(devices[0])
     assert chip is not None
-    train_step, train, traced = lower_step(config, tokenizer, devices, monitor)
     row_flops = train_step.objective.flops_per_row()
     seconds = row_flops * train.rows_before(train_step.steps) / (chip.flops * len(devices) * utilisation)
     result: dict[str, Any] = {
-        "target": target,
         "chips": len(devices),
         "microbatches": train.microbatches,
         "parameters": parameter_count(train_step.model_def.shapes),
@@ -112,7 +111,6 @@ def _on_target(
         "hours": None if train.epochs else seconds / 3600,
         "capacity_gib": chip.memory / GIB,
     }
-    monitor.note(f"Compiling for {target}.")
     try:
         compiled = traced.lower().compile()
     except jax.errors.JaxRuntimeError as error:

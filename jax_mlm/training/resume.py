@@ -12,9 +12,7 @@ from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.step import TrainStep
-from jax_mlm.utils.errors import InputError, require
-from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import Hosts, InputError, Monitor, require
 from jax_mlm.utils.storage import as_path
 
 # The keys that a resumed run may change. Its sources may move too, because they are compared by their content.

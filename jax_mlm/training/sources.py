@@ -15,11 +15,9 @@ from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.data.sources.tfds import TFDS_PREFIX
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.search.negatives import mining_from
+from jax_mlm.search.retrieval import mining_from
 from jax_mlm.text.tokenizer import Tokenizer
-from jax_mlm.utils.errors import require
-from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import Hosts, Monitor, require
 from jax_mlm.utils.storage import Path, as_path, is_remote
 
 

@@ -16,10 +16,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.models.config import Execution
-from jax_mlm.models.model_def import ModelDef, Params
+from jax_mlm.models import Execution, ModelDef, Params
 from jax_mlm.objectives.base import Arrays, Objective, terms_of
 from jax_mlm.objectives.finetuning.task import Contrastive
 from jax_mlm.optim.freezing import trainable_names
@@ -27,8 +27,8 @@ from jax_mlm.optim.lora import with_adapters
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
 from jax_mlm.parallel.devices import compiler_options
 from jax_mlm.parallel.sharding import BATCH_SPEC, sharded_axis, state_shardings, state_specs
-from jax_mlm.text.batch import AXES, Batch, fold, row_keys
-from jax_mlm.utils.errors import require
+from jax_mlm.text import AXES, Batch, fold, row_keys
+from jax_mlm.utils import require
 
 REPLICATED = PartitionSpec()
 # Streams of the run's seed. Evaluation ignores the seed, so that every run is scored on the same masks.
@@ -71,13 +71,13 @@ class TrainStep:
     def trainable(self, params: Params) -> Params:
         return {name: params[name] for name in self._trainable}
 
-    def _init(self, seed: jax.Array, given: Params) -> TrainState:
+    def _init(self, seed: Array, given: Params) -> TrainState:
         """A new state, made in place on the mesh, in which `given` parameters replace random ones."""
         params = self.model_def.init(jax.random.fold_in(jax.random.key(seed), INIT_STREAM), given)
         return TrainState(params, self.optimizer.init(self.trainable(params)))
 
     def _train(
-        self, state: TrainState, batch: Batch, seed: jax.Array, step: jax.Array, active: jax.Array
+        self, state: TrainState, batch: Batch, seed: Array, step: Array, active: Array
     ) -> tuple[TrainState, Arrays]:
         """Step `step` (from 0) on the first `active` microbatches; the others must be all padding."""
         grads, totals = self.gradients(state.params, batch, seed, step / max(self.steps - 1, 1), active)
@@ -102,7 +102,7 @@ class TrainStep:
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def _gradients(
-        self, shards: Params, batch: Batch, seed: jax.Array, progress: jax.Array, active: jax.Array
+        self, shards: Params, batch: Batch, seed: Array, progress: Array, active: Array
     ) -> tuple[Params, Arrays]:
         prepared, counts = self._prepare(batch, jax.random.fold_in(jax.random.key(seed), ROW_STREAM), progress)
         objective, all_params = self.objective, self._gather(shards)
@@ -117,7 +117,7 @@ class TrainStep:
 
         if isinstance(objective, Contrastive) and len(batch["index"]) > 1:
 
-            def represent(params: Params, microbatch: tuple) -> jax.Array:
+            def represent(params: Params, microbatch: tuple) -> Array:
                 return objective.represent(self.model_def.bind(all_params | params), *microbatch)
 
             vectors = jax.lax.map(partial(represent, params), prepared)
@@ -130,7 +130,7 @@ class TrainStep:
             grads, totals = _accumulate(partial(gradient, params), prepared, active)
         return self._scatter(grads), jax.lax.psum(totals, AXES) | counts
 
-    def _evaluate(self, shards: Params, batch: Batch, unigram_losses: jax.Array | None) -> Arrays:
+    def _evaluate(self, shards: Params, batch: Batch, unigram_losses: Array | None) -> Arrays:
         """The totals without dropout. With `unigram_losses [vocabulary]`, also the loss of that baseline.
 
         A statistic named "predictions" is not summed, but comes back `[microbatches, rows, ...]`.
@@ -151,7 +151,7 @@ class TrainStep:
             totals["unigram_tokens"] = (labels >= 0).sum()
         return jax.lax.psum(totals, AXES) | counts
 
-    def _prepare(self, batch: Batch, key: jax.Array, progress: jax.Array | None) -> tuple[tuple, Arrays]:
+    def _prepare(self, batch: Batch, key: Array, progress: Array | None) -> tuple[tuple, Arrays]:
         """This device's (inputs, model keys), each `[microbatches, rows, ...]`, and global counts."""
         leading = batch["index"].shape[:2]
         rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
@@ -168,14 +168,14 @@ class TrainStep:
         return _totals(*self.objective.losses(self.model_def.bind(params), inputs, keys, training))
 
     def _gather(self, shards: Params) -> Params:
-        def gather(name: str) -> jax.Array:
+        def gather(name: str) -> Array:
             axis = sharded_axis(self.model_def.shapes[name].shape, self.mesh)
             return shards[name] if axis is None else jax.lax.all_gather(shards[name], "fsdp", axis=axis, tiled=True)
 
         return {name: gather(name) for name in shards}
 
     def _scatter(self, grads: Params) -> Params:
-        def scatter(grad: jax.Array) -> jax.Array:
+        def scatter(grad: Array) -> Array:
             axis = sharded_axis(grad.shape, self.mesh)
             if axis is None:
                 return jax.lax.psum(grad, AXES)

@@ -9,29 +9,27 @@ from contextlib import ExitStack, closing, contextmanager
 import jax
 import numpy as np
 
-from jax_mlm.data.pipeline.loader import batches
+from jax_mlm.data.pipeline.rows import batches
 from jax_mlm.objectives.base import Totals
 from jax_mlm.optim.optimizers import TrainState
 from jax_mlm.parallel.devices import MEMORY_ADVICE
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs.checkpoint_writer import CheckpointWriter
-from jax_mlm.runs.checkpoints import Progress
+from jax_mlm.runs.checkpoints import CheckpointWriter, Progress
 from jax_mlm.runs.config_parser import Overrides, RunRequest, read_request
 from jax_mlm.runs.diagnostics import Line
 from jax_mlm.runs.lock import exclusive
 from jax_mlm.runs.metrics_log import MetricsLog, profiled, read_metrics
 from jax_mlm.runs.run_dir import Run, RunDir
-from jax_mlm.text.batch import Batch
+from jax_mlm.text import Batch
 from jax_mlm.training.builder import Job, build_job, join_hosts, outline
 from jax_mlm.training.initialize import initialize, make_train_step, write_run_dir
-from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline
+from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline, place_rows
 from jax_mlm.training.logger import MetricLogger
 from jax_mlm.training.preemption import exit_as_asked, stop_requests
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
-from jax_mlm.utils.errors import TrainingError, require
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import Monitor, TrainingError, require
 from jax_mlm.utils.storage import explained_network_faults
 
 EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every is set.
@@ -51,18 +49,21 @@ def train(config: str | os.PathLike | None = None, overrides: Overrides = None, 
 
 def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = None) -> tuple[Run, Job]:
     hosts, monitor = join_hosts(request, monitor)
-    run_dir = RunDir(outline(request).run_dir)
+    config = outline(request)
+    run_dir = RunDir(config.run_dir)
     with hosts.sharing_errors(), explained_network_faults(), ExitStack() as stack, _explained_memory():
         if hosts.leads:
             run_dir.check_usable()
             stack.enter_context(exclusive(run_dir.path, monitor.note))
         hosts.barrier("lock")
-        mesh = make_mesh(outline(request).mesh)
-        job = build_job(request, hosts, monitor, run_dir if run_dir.started else None, mesh=mesh)
+        mesh = make_mesh(config.mesh)
+        if config.example_format is None:
+            place_rows(config, mesh)  # This checks the batch size before the long wait for the corpus.
+        job = build_job(request, hosts, monitor, run_dir if run_dir.started else None)
         pipeline = make_pipeline(job, mesh)
         train_step = make_train_step(job, pipeline, mesh)
         start = restore(run_dir, train_step, hosts, monitor) if job.resumed else initialize(job, pipeline, train_step)
-        trainer = Trainer(job, pipeline, train_step, *start)
+        trainer = Trainer(job, pipeline, train_step, start)
         stack.callback(delattr, trainer, "state")  # It would fill the devices until the next garbage collection.
         write_run_dir(job, run_dir, train_step, trainer.progress)
         if trainer.progress.step < pipeline.steps:
@@ -79,10 +80,9 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
 class Trainer:
     """Runs the steps. It reads each step's totals one step late, so that the devices never wait for the host."""
 
-    def __init__(
-        self, job: Job, pipeline: InputPipeline, train_step: TrainStep, state: TrainState, progress: Progress
-    ) -> None:
-        self.job, self.pipeline, self.train_step, self.state, self.progress = job, pipeline, train_step, state, progress
+    def __init__(self, job: Job, pipeline: InputPipeline, step: TrainStep, start: tuple[TrainState, Progress]) -> None:
+        self.job, self.pipeline, self.train_step = job, pipeline, step
+        self.state, self.progress = start
         self.log: MetricsLog | None = None  # Only the first host has one.
         self._unread: Totals | None = None
         self._saved_at, self._stop_voted, self._save_voted = time.monotonic(), False, False

@@ -3,49 +3,42 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
-from jax_mlm.data.pipeline.loader import assemble
-from jax_mlm.data.pipeline.rows import Rows
+from jax_mlm.data.pipeline.rows import Rows, assemble
 from jax_mlm.metrics import ratio
-from jax_mlm.models.model_def import Params
+from jax_mlm.models import Params
 from jax_mlm.objectives.base import Objective, Totals, terms_of
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.parallel.sharding import BatchPlacement
-from jax_mlm.text.batch import Batch
-from jax_mlm.text.examples import Example
+from jax_mlm.text import Batch, Example
 from jax_mlm.training.step import TrainStep
 
 
 @dataclass(frozen=True)
 class HeldOutSet:
-    """What the evaluator scores.
+    """What the evaluator scores."""
 
-    Attributes:
-        batches: gives `[microbatches, rows, ...]` batches on the host.
-        place: puts such a batch on the devices.
-        unigram_losses: each token's loss `[vocabulary]` under the baseline, for documents.
-        examples: what the batches hold, for a task.
-    """
-
-    batches: Callable[[], Iterable[Batch]]
-    place: Callable[[Batch], Batch]
-    unigram_losses: np.ndarray | None = None
-    examples: Sequence[Example] = ()
+    batches: Callable[[], Iterable[Batch]]  # It gives `[microbatches, rows, ...]` batches on the host.
+    place: Callable[[Batch], Batch]  # It puts such a batch on the devices.
+    unigram_losses: np.ndarray | None = None  # For documents: each token's loss `[vocabulary]` under the baseline.
+    examples: Sequence[Example] = ()  # For a task: what the batches hold.
 
 
-def held_out_rows(rows: Rows, limit: int, placement: BatchPlacement, unigram_losses: np.ndarray | None) -> HeldOutSet:
-    """The first `limit` rows. Each is scored once, with the same mask at any batch size."""
+def held_out_rows(rows: Rows | None, limit: int, placement: BatchPlacement, unigram: Any) -> HeldOutSet | None:
+    """The first `limit` rows, if there are any. Each is scored once, with the same mask at any batch size."""
 
-    def batches() -> Iterator[Batch]:
+    def batches(rows: Rows) -> Iterator[Batch]:
         count = min(limit, rows.per_epoch)
         for first in range(0, count, math.prod(placement.shape)):
             numbers = first + placement.local_rows
             yield assemble(rows, np.where(numbers < count, numbers, -1))
 
-    return HeldOutSet(batches, placement.place, unigram_losses)
+    return None if rows is None else HeldOutSet(partial(batches, rows), placement.place, unigram)
 
 
 def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> dict[str, float]:
@@ -57,7 +50,7 @@ def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> dic
     for result in jax.device_get(results):
         predictions, totals = result.pop("predictions", None), added(totals, result)
     if predictions is not None and isinstance(objective, Task):  # Such a task has all its examples in one batch.
-        metrics = objective.prediction_metrics(held_out.examples, batch, predictions)
+        metrics = objective.score(held_out.examples, batch, predictions)
     if "unigram_loss" in totals:
         metrics["unigram_loss"] = ratio(totals["unigram_loss"], totals["unigram_tokens"])
     return summarise(objective, totals) | metrics

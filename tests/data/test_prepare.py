@@ -8,7 +8,7 @@ import pytest
 
 from helpers import sentences
 from jax_mlm import InputError
-from jax_mlm.data.cache import prepare
+from jax_mlm.data.cache import builder as prepare
 from jax_mlm.data.cache.builder import CacheBuilder
 from jax_mlm.data.config import DataConfig, Source
 from jax_mlm.data.corpus import Corpus

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from helpers import CLS, PAD, SEP
 from jax_mlm.data.cache.format import Tokens
-from jax_mlm.data.pipeline.loader import assemble, batches
 from jax_mlm.data.pipeline.packing import filled_positions
-from jax_mlm.data.pipeline.rows import MixedRows, ShuffledRows
+from jax_mlm.data.pipeline.rows import MixedRows, ShuffledRows, assemble, batches
 from jax_mlm.text.batch import RowLayout
 
 FRAMED = RowLayout(128, PAD, (CLS,), (SEP,))

@@ -15,7 +15,7 @@ from helpers import assert_close, assert_same_weights, logged, sentences, settin
 from jax_mlm import InputError, load, train
 from jax_mlm.runs import checkpoints, lock
 from jax_mlm.runs import metrics_log as metrics
-from jax_mlm.runs.checkpoint_writer import remove_unusable_steps
+from jax_mlm.runs.checkpoints import remove_unusable_steps
 from jax_mlm.training import initialize
 from jax_mlm.utils.errors import TrainingError
 from jax_mlm.utils.storage import as_path

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_mlm.data.cache.format import Tokens
-from jax_mlm.text.batch import Batch, RowLayout
+from jax_mlm.text import Batch, RowLayout
 
 
 def _frame(layout: RowLayout) -> int:

@@ -4,8 +4,9 @@ Each epoch shuffles the blocks, then the documents and rows within a window of b
 one request a row. The shuffles use RandomState, whose stream NumPy keeps the same in every version.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -13,10 +14,11 @@ import numpy as np
 
 from jax_mlm.data.cache.format import Block, Cache, StoredExamples
 from jax_mlm.data.pipeline.packing import Window, empty_rows, row_count
-from jax_mlm.text.batch import Batch, RowLayout
+from jax_mlm.text import Batch, RowLayout
 
 CachedBlock = tuple[Cache, Block]
 MIXTURE_PERIOD = 1 << 16
+PREFETCH = 8
 
 
 class Rows(Protocol):
@@ -130,3 +132,25 @@ class MixedRows:
 
     def empty(self, count: int) -> Batch:
         return self.sources[0].empty(count)
+
+
+def assemble(rows: Rows, numbers: np.ndarray) -> Batch:
+    """The rows with these numbers, in their shape `[microbatches, rows]`. -1 gives a row of padding."""
+    flat = numbers.ravel().astype(np.int64)
+    batch = take_grouped(rows, np.minimum(flat, 0), lambda _, chosen: rows.take(flat[chosen]))
+    batch["index"] = np.stack(np.divmod(np.maximum(flat, 0), 1 << 32), -1).astype(np.uint32)
+    return {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}
+
+
+@contextmanager
+def batches(steps: range, make: Callable[[int], Batch]) -> Iterator[Iterator[Batch]]:
+    """`make(step)` for each of `steps`."""
+    import grain  # It takes a second to import, and only training needs it.
+
+    dataset = grain.MapDataset.source(steps).map(make)
+    # There is only one thread, because one window of blocks is in memory and the steps must read it in order.
+    iterator = iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=PREFETCH)))
+    try:
+        yield iterator
+    finally:
+        iterator.close()

@@ -11,7 +11,7 @@ from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.readers.tables import is_number, table_records
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.metrics import as_number
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, as_path
 
 _COLUMNS = ("query-id", "corpus-id", "score")

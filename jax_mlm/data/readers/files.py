@@ -12,7 +12,7 @@ from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.plain import plain_documents
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import table_records
-from jax_mlm.utils.errors import InputError
+from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path, as_path, walk
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")

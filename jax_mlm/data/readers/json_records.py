@@ -11,7 +11,7 @@ import json_stream
 from jax_mlm.data.readers import streams
 from jax_mlm.data.readers.fields import TEXT_NAMES
 from jax_mlm.data.readers.streams import File
-from jax_mlm.utils.errors import InputError
+from jax_mlm.utils import InputError
 
 MAX_METADATA = 200  # In characters. A longer string beside a list may itself be the text.
 _TOO_DEEP = "nested past the limit of about 1,000 levels"

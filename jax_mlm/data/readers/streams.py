@@ -13,8 +13,8 @@ import chardet
 import xopen
 
 from jax_mlm.data.config import ReadOptions
-from jax_mlm.text.examples import SURROGATE
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.text import SURROGATE
+from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path
 
 MAX_RECORD = 64 << 20  # In characters. The longest books are a quarter of this.

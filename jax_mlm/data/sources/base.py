@@ -16,8 +16,7 @@ from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.builtin import python_documents
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX, HubDataset
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
-from jax_mlm.utils.errors import InputError
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import InputError, Monitor
 from jax_mlm.utils.storage import Path, digest, stamp
 
 PART_BYTES = 64 << 20

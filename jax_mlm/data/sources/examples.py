@@ -18,9 +18,8 @@ from jax_mlm.data.readers.passages import cloze_pairs
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
-from jax_mlm.text.examples import Example, ExampleFormat
-from jax_mlm.utils.errors import InputError, require
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.text import Example, ExampleFormat
+from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, stamp
 
 MINING_DEPTH = 30  # Negatives are drawn from this many of the best-ranked documents, or from twice their number.

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
-from jax_mlm.utils.errors import InputError, TrainingError
+from jax_mlm.utils import InputError, TrainingError
 from jax_mlm.utils.storage import Path
 
 HUB_PREFIX = "hf://"

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
-from jax_mlm.utils.errors import InputError, require
-from jax_mlm.utils.progress import Monitor
+from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, is_remote
 
 TFDS_PREFIX = "tfds:"

@@ -1,5 +1,5 @@
 """The Hugging Face model families. Each is one file that registers itself."""
 
-from jax_mlm.utils.plugins import import_submodules
+from jax_mlm.utils import import_submodules
 
 import_submodules(__name__)

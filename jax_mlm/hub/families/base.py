@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.heads import ClassifierConfig
-from jax_mlm.models.model_def import Params
-from jax_mlm.models.pretrained import Pretrained
-from jax_mlm.text.batch import Vocabulary
+from jax_mlm.models import ClassifierConfig, Heads, ModelConfig, Params, Pretrained
+from jax_mlm.text import Vocabulary
+from jax_mlm.utils import InputError
 
 Options = dict[str, Any]
 FAMILIES: dict[str, "Family"] = {}
@@ -39,6 +36,9 @@ class Family:
         tied: their second names for one tensor.
         unused: a regular expression for their weights that no output of ours depends on.
         poolings: the ways in which a sequence classifier can pool. The first is the default for a new one.
+        classifier_activation: that of a sequence classifier's hidden layer.
+        token_activation: that of the token head, if it does not follow the config.
+        pooler: whether transformers' model without a head has a pooler.
     """
 
     name: str
@@ -56,6 +56,9 @@ class Family:
     unused = r"pooler\..*"
     init = "fixed"
     poolings: tuple[str, ...] = ("first",)
+    classifier_activation = "tanh"
+    token_activation: str | None = None
+    pooler = False
 
     def __init_subclass__(cls) -> None:
         FAMILIES[cls.name] = cls()
@@ -73,11 +76,13 @@ class Family:
         return {}
 
     def check_heads(self, config: ModelConfig, heads: Heads) -> None:
-        """Raises an `InputError` if this family would compute one of the heads differently."""
+        """Raises an `InputError` if this family would compute the token head differently."""
+        if heads.tokens and self.token_activation not in (None, config.activation):
+            raise InputError(f"{self.name}'s token head has {self.token_activation}, not {config.activation}")
 
     def classifier(self, config: ModelConfig, labels: tuple[str, ...], pooling: Any) -> ClassifierConfig:
         """The head that transformers puts on this family. With no `pooling`, it is the head that labels tokens."""
-        return ClassifierConfig(labels, pooling, pooling and "tanh", norm=False)
+        return ClassifierConfig(labels, pooling, pooling and self.classifier_activation, norm=False)
 
     def stored_pooling(self, theirs: Options) -> str:
         """How the sequence classifier of a config.json pools."""
@@ -92,15 +97,8 @@ class Family:
         """Corrects a name from the tables, where it depends on the config."""
         return name
 
-    def spare_params(self, tensors: Params) -> Params:
-        """Weights that no head uses, but that a new classifier starts from."""
-        return {}
-
     def export_params(self, model: Pretrained) -> Params:
         return model.params
-
-    def export_notes(self, heads: Heads) -> list[str]:
-        return []
 
 
 def family_of(config: ModelConfig, heads: Heads, known: str | None = None) -> Family:

@@ -1,13 +1,12 @@
 """BERT (Devlin et al., 2019, arXiv:1810.04805)."""
 
 from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.model_def import Params
+from jax_mlm.models import Heads, ModelConfig
 
 
 class Bert(Family):
     name, prefix, trunk = "bert", "Bert", "bert"
+    pooler = True
     fixed = ENCODER | {"positions": "learned", "position_offset": 0, "window": None}
     fixed |= {"norm_placement": "post", "bias": True, "gated_mlp": False}
     keys = SIZE_KEYS | {
@@ -50,14 +49,3 @@ class Bert(Family):
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
         plain = config.positions == "learned" and config.table_width == config.width and not heads.detector
         return plain and self.name == ("roberta" if config.position_offset else "bert")
-
-    def spare_params(self, tensors: Params) -> Params:
-        """The pooler, if this family's classifier reads through it."""
-        weight, bias = tensors.get("pooler.dense.weight"), tensors.get("pooler.dense.bias")
-        if "pooler" not in self.sequence["classifier.dense"] or weight is None or bias is None:
-            return {}
-        return {"classifier.dense.kernel": weight.T, "classifier.dense.bias": bias}
-
-    def export_notes(self, heads: Heads) -> list[str]:
-        bare = heads == Heads() and "pooler" in self.unused
-        return ["transformers will warn that the model has no pooler. Embeddings do not use it."] if bare else []

@@ -1,12 +1,8 @@
 """ELECTRA's discriminator and generator (Clark et al., 2020, arXiv:2003.10555)."""
 
-from typing import Any
-
 from jax_mlm.hub.families.bert import Bert
 from jax_mlm.hub.families.roberta import Roberta
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.heads import ClassifierConfig
+from jax_mlm.models import Heads, ModelConfig
 
 
 class Electra(Bert):
@@ -25,10 +21,8 @@ class Electra(Bert):
     }
     tied = {"generator_lm_head.weight": "embeddings.word_embeddings.weight"}
     unused = r"embeddings_project\..*"  # transformers uses this projection only if the two widths differ.
-    sequence, check_heads = Roberta.sequence, Roberta.check_heads
+    sequence = Roberta.sequence
+    classifier_activation, token_activation, pooler = "gelu", "gelu", False
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
         return config.positions == "learned" and (heads.detector or config.table_width != config.width)
-
-    def classifier(self, config: ModelConfig, labels: tuple[str, ...], pooling: Any) -> ClassifierConfig:
-        return ClassifierConfig(labels, pooling, pooling and "gelu", norm=False)

@@ -3,11 +3,9 @@
 from typing import Any
 
 from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family, Options
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.heads import ClassifierConfig
-from jax_mlm.text.batch import Vocabulary
-from jax_mlm.utils.errors import require
+from jax_mlm.models import ClassifierConfig, Heads, ModelConfig
+from jax_mlm.text import Vocabulary
+from jax_mlm.utils import require
 
 BIAS_KEYS = ("attention_bias", "mlp_bias", "norm_bias", "classifier_bias")
 

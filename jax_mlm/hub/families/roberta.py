@@ -4,18 +4,15 @@ import numpy as np
 
 from jax_mlm.hub.families.base import Options
 from jax_mlm.hub.families.bert import Bert
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.models.model_def import Params
-from jax_mlm.models.pretrained import Pretrained
-from jax_mlm.text.batch import Vocabulary
-from jax_mlm.utils.errors import require
+from jax_mlm.models import Heads, ModelConfig, Params, Pretrained
+from jax_mlm.text import Vocabulary
 
 
 class Roberta(Bert):
     """Its position table begins with unused rows: the first position is the padding id plus 1."""
 
     name, prefix, trunk = "roberta", "Roberta", "roberta"
+    token_activation = "gelu"
     fixed = {name: value for name, value in Bert.fixed.items() if name != "position_offset"}
     tokens = {
         "token_head.dense": "lm_head.dense",
@@ -36,10 +33,6 @@ class Roberta(Bert):
         shift = model.tokenizer.vocabulary.pad + 1 - model.config.position_offset
         table = np.pad(model.params["embeddings.positions"], ((max(shift, 0), 0), (0, 0)))
         return model.params | {"embeddings.positions": table[max(-shift, 0) :]}
-
-    def check_heads(self, config: ModelConfig, heads: Heads) -> None:
-        message = f"model.activation={config.activation} has no equivalent: {self.name}'s token head always uses gelu"
-        require(not heads.tokens or config.activation == "gelu", message)
 
 
 class XlmRoberta(Roberta):

@@ -1,10 +1,9 @@
 """T5 (Raffel et al., 2020, arXiv:1910.10683), with the gated MLP and untied output of its version 1.1."""
 
 from jax_mlm.hub.families.base import THEIR_ACTIVATIONS, Family, Options
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Heads
-from jax_mlm.text.batch import Vocabulary
-from jax_mlm.utils.errors import require
+from jax_mlm.models import Heads, ModelConfig
+from jax_mlm.text import Vocabulary
+from jax_mlm.utils import require
 
 
 def _stack(stack: str, branches: dict[str, str]) -> dict[str, str]:

@@ -4,22 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from jax_mlm.metrics import as_number, check_known, class_metrics, correlations
-from jax_mlm.models.encoder import Encoder
-from jax_mlm.models.flops import stack_flops
-from jax_mlm.models.heads import pooled
-from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.models import Encoder, Pretrained, pooled, stack_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task, TaskSpec
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.batch import Batch, fold
-from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence, slot_order
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.text import Batch, DatasetStats, EncodedSequence, Example, ExampleFormat, fold, make_sequence, slot_order
+from jax_mlm.utils import InputError, require
 
 SCORE = ("score",)  # The labels of a head whose one output is a number.
 MAX_CLASSES = 10_000
@@ -83,7 +79,7 @@ class Classify(Task):
     def _targets(self, examples: Sequence[Example]) -> np.ndarray:
         return np.array([self._numbers[example.labels[0]] for example in examples], np.int32)
 
-    def _loss(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         """The losses and the predictions, `[rows, slots]`."""
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets), logits.argmax(-1)
 
@@ -91,7 +87,7 @@ class Classify(Task):
         sequences = [make_sequence(self.vocabulary, self.length, *example.texts) for example in examples]
         return sequences, {"target": self._targets(examples), "scored": np.ones(len(sequences), bool)}
 
-    def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+    def losses(self, model: Encoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         dropout_keys = keys if training else None
         vectors = pooled(model, inputs, str(self.head.pooling), fold(dropout_keys, 0))
         losses, predictions = self._loss(model.classifier(vectors, fold(dropout_keys, 1)), inputs["target"])
@@ -101,9 +97,7 @@ class Classify(Task):
     def flops_per_row(self) -> float:
         return 3 * stack_flops(self.model, self.length, self.slots if self.head.pooling == "first" else None)
 
-    def prediction_metrics(
-        self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray
-    ) -> dict[str, float]:
+    def score(self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray) -> dict[str, float]:
         guesses = predictions.ravel()[slot_order(batch)]
         if self.head.labels == SCORE:
             return correlations(self._targets(examples), guesses)
@@ -123,11 +117,6 @@ class Classify(Task):
         guesses = [numbers[found.label] for found in model.predict(inputs)]
         return class_metrics([numbers[label] for label in truth], guesses, len(model.labels))
 
-    @classmethod
-    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
-        [found] = model.predict([texts])
-        return " | ".join(texts), f"{found.score:.2f}" if found.label is None else found.label
-
 
 class Regress(Classify):
     """Regression with the squared error."""
@@ -140,5 +129,5 @@ class Regress(Classify):
     def _targets(self, examples: Sequence[Example]) -> np.ndarray:
         return np.array([as_number(example.labels[0]) for example in examples], np.float32)
 
-    def _loss(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         return jnp.square(logits[..., 0] - targets), logits[..., 0]

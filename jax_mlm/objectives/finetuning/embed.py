@@ -10,17 +10,14 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jax_mlm.models.attention import HIDDEN
-from jax_mlm.models.encoder import Encoder
-from jax_mlm.models.heads import pooled
-from jax_mlm.models.pretrained import Pooling, Pretrained
-from jax_mlm.models.products import matmul
+from jax_mlm.models import HIDDEN, Encoder, Pooling, Pretrained, matmul, pooled
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Contrastive, global_table, own_share
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.examples import MANY_TEXTS, EncodedSequence, Example, ExampleFormat, make_sequence
-from jax_mlm.utils.errors import InputError, require
+from jax_mlm.text import MANY_TEXTS, EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.utils import InputError, require
 
 
 @dataclass(frozen=True)
@@ -65,10 +62,6 @@ class Embed(Contrastive):
         prefixes = {name: getattr(self.config, name) for name in ("query_prefix", "document_prefix")}
         return super().record() | {"pooling": asdict(Pooling(self.config.pooling, normalize=True)) | prefixes}
 
-    @classmethod
-    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
-        return texts[0], documents[np.argmax(model.embed(documents) @ model.embed(texts[0]))]
-
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
         """The global table holds `batch_size` queries, then the documents. Equal queries share a "query_id"."""
         queries, query_ids, targets = [], dict[bytes, int](), []
@@ -83,11 +76,11 @@ class Embed(Contrastive):
         values = {"place": place, "target": target, "query_id": query_id, "scored": place < self.batch_size}
         return queries + [sequence for _, sequence in documents.values()], values
 
-    def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
+    def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
         vectors = pooled(model, inputs, self.config.pooling, keys)
         return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)
 
-    def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+    def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         count, columns = self.batch_size, (vectors, inputs["target"], inputs["query_id"])
         table, target, query_id = (global_table(x, inputs, count * self.texts) for x in columns)
         queries, own_target, own_id = (own_share(x[:count]) for x in (table, target, query_id))

@@ -4,22 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from jax_mlm.metrics import as_number
-from jax_mlm.models.attention import HIDDEN
-from jax_mlm.models.encoder import Encoder
-from jax_mlm.models.heads import pooled
+from jax_mlm.models import HIDDEN, Encoder, pooled
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.finetuning.classify import SCORE, Regress
 from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, own_share
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.batch import fold
-from jax_mlm.text.examples import MANY_TEXTS, DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence
-from jax_mlm.utils.errors import require
+from jax_mlm.text import MANY_TEXTS, DatasetStats, EncodedSequence, Example, ExampleFormat, fold, make_sequence
+from jax_mlm.utils import require
 
 
 @register_objective("rerank")
@@ -39,12 +36,6 @@ class Listwise(Contrastive):
         require(stats.most > 2, f"a reranker needs wrong documents too: {advice}")
         return cls
 
-    @classmethod
-    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
-        if not documents:  # The examples have labels.
-            return Pointwise.sample(model, texts, documents)
-        return texts[0], documents[model.rerank(texts[0], documents)[0].index]
-
     def setup(self) -> None:
         self.batch_size, self.documents = self.spec.batch_size, self.spec.stats.most - 1
         self.head = replace(self.spec.head, labels=SCORE)
@@ -63,10 +54,10 @@ class Listwise(Contrastive):
         # A list counts once, and only if it has a second document to choose.
         return sequences, {"place": place, "scored": place % self.documents == 1}
 
-    def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
+    def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
         return model.classifier(pooled(model, inputs, str(self.head.pooling), fold(keys, 0)), fold(keys, 1))
 
-    def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+    def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         tables = (global_table(x, inputs, self.batch_size * self.documents) for x in (vectors, jnp.ones_like(vectors)))
         scores, present = (own_share(table.reshape(self.batch_size, -1)) for table in tables)
         return self._choose(jnp.where(present > 0, scores, HIDDEN), jnp.zeros(len(scores), int), present[:, 1] > 0)
@@ -77,7 +68,7 @@ class Pointwise(Regress):
 
     kind = Listwise.kind
 
-    def _loss(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         top = max(map(as_number, self.spec.stats.labels))
         require(top > 0, "no training label is above 0, so no document is relevant")
         return optax.sigmoid_binary_cross_entropy(logits[..., 0], jnp.clip(targets / top, 0, 1)), logits[..., 0]

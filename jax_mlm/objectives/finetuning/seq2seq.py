@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jax_mlm.losses import IGNORE_INDEX
 from jax_mlm.metrics import ratio
-from jax_mlm.models.encoder_decoder import EncoderDecoder
-from jax_mlm.models.flops import encoder_decoder_flops
-from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.models import EncoderDecoder, Pretrained, encoder_decoder_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.examples import EncodedSequence, Example, ExampleFormat, make_sequence
-from jax_mlm.utils.errors import require_at_least
+from jax_mlm.text import EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.utils import require_at_least
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Seq2Seq(Task):
             sequences.append(sequence._replace(cut=sequence.cut or len(ids) > len(row)))
         return sequences, {"target": target, "scored": target != IGNORE_INDEX}
 
-    def losses(self, model: EncoderDecoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+    def losses(self, model: EncoderDecoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         target, scored, pad = inputs["target"][:, 0], inputs["scored"][:, 0], self.vocabulary.pad
         previous = jnp.pad(jnp.where(scored, target, pad)[:, :-1], ((0, 0), (1, 0)), constant_values=pad)
         labels = jnp.where(scored, target, IGNORE_INDEX)
@@ -81,7 +79,3 @@ class Seq2Seq(Task):
         outputs = model.generate(sources, 1 + max(map(len, model.tokenizer.encode_batch_fast(targets))))
         same = sum(output.split() == target.split() for output, target in zip(outputs, targets, strict=True))
         return {"exact_match": ratio(same, len(examples))}
-
-    @classmethod
-    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
-        return texts[0], model.generate(texts[0])

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from jax_mlm.metrics import check_known, names_entities, tag_metrics
-from jax_mlm.models.encoder import Encoder
-from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.models import Encoder, Pretrained
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.finetuning.classify import label_names
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.batch import Batch, fold
+from jax_mlm.text import Batch, fold
 from jax_mlm.text.examples import EncodedSequence, Example, ExampleFormat, SequencePacker, token_positions, word_windows
 
 
@@ -51,7 +50,7 @@ class Tag(Task):
         scored.flat[places] = True
         return batch | {"target": target, "scored": scored}
 
-    def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+    def losses(self, model: Encoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         dropout_keys = keys if training else None
         hidden = model(inputs["tokens"], inputs["segments"], keys=fold(dropout_keys, 0))
         logits = model.classifier(hidden, fold(dropout_keys, 1))
@@ -59,9 +58,7 @@ class Tag(Task):
         total = jnp.where(inputs["scored"], losses, 0).sum()
         return {"words": total}, {} if training else {"predictions": logits.argmax(-1)}
 
-    def prediction_metrics(
-        self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray
-    ) -> dict[str, float]:
+    def score(self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray) -> dict[str, float]:
         guesses = predictions.ravel()[token_positions(batch, [starts for _, starts in self._windows(examples)])]
         return tag_metrics([example.labels for example in examples], (self.tags[i] for i in guesses), self.tags)
 
@@ -75,7 +72,3 @@ class Tag(Task):
         check_known((tag for tags in truth for tag in tags), model.labels, path)
         sentences = model.predict([example.texts for example in examples])
         return tag_metrics(truth, (word.label for words in sentences for word in words), model.labels)
-
-    @classmethod
-    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str]:
-        return " ".join(texts), " ".join(word.label for word in model.predict([texts])[0])

@@ -8,16 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jax_mlm.metrics import as_number, check_known
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.encoder import Encoder
-from jax_mlm.models.heads import ClassifierConfig
-from jax_mlm.models.model_def import Params, renamed, without
-from jax_mlm.models.pretrained import Pretrained
+from jax_mlm.models import ClassifierConfig, Encoder, ModelConfig, Params, Pretrained, renamed, without
 from jax_mlm.objectives.base import Arrays, Objective
-from jax_mlm.text.batch import AXES, Batch, Vocabulary
-from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, SequencePacker
+from jax_mlm.text import AXES, Batch, DatasetStats, EncodedSequence, Example, SequencePacker, Vocabulary
 
 TOKENS_PER_SLOT = 8  # A row holds at most `length / TOKENS_PER_SLOT` texts.
 
@@ -83,12 +79,10 @@ class Task(Objective):
         padded = {name: np.concatenate([x, np.zeros_like(x[:1])]) for name, x in values.items()}  # For the index -1.
         return batch | {name: x[batch["sequence"]] for name, x in padded.items()}
 
-    def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
+    def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         return batch, {self.scored_term: batch["scored"]}
 
-    def prediction_metrics(
-        self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray
-    ) -> dict[str, float]:
+    def score(self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray) -> dict[str, float]:
         """Metrics from the statistic "predictions" `[rows, ...]`, which `losses` may return outside training."""
         return {}
 
@@ -123,11 +117,6 @@ class Task(Objective):
         """The metrics of the model's predictions for examples that are still text."""
         raise NotImplementedError
 
-    @classmethod
-    def sample(cls, model: Any, texts: list[str], documents: list[str]) -> tuple[str, str] | None:
-        """An example's input and the model's answer, for the report. A query chooses among `documents`."""
-        return None
-
 
 class Contrastive(Task):
     """A loss that compares sequences across rows, microbatches and devices. The step calls its two halves."""
@@ -139,17 +128,17 @@ class Contrastive(Task):
         return super().run_keys() | {"data.negatives", "data.negatives_from"}
 
     @abstractmethod
-    def represent(self, model: Encoder, inputs: Arrays, keys: jax.Array | None) -> jax.Array:
+    def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
         """Vectors `[rows, slots, size]`, in which no row depends on another. `keys` turn dropout on."""
 
     @abstractmethod
-    def contrast(self, vectors: jax.Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+    def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         """The result of `losses` for this device's share of the examples. It runs under `shard_map`."""
 
-    def losses(self, model: Encoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+    def losses(self, model: Encoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         return self.contrast(self.represent(model, inputs, keys if training else None), inputs)
 
-    def _choose(self, logits: jax.Array, target: jax.Array, real: jax.Array) -> tuple[Arrays, Arrays]:
+    def _choose(self, logits: Array, target: Array, real: Array) -> tuple[Arrays, Arrays]:
         """The cross-entropy of picking `target [n]` from `logits [n, candidates]`, where `real [n]`."""
         chosen = jnp.take_along_axis(logits, target[:, None], 1)
         losses, rank = jax.nn.logsumexp(logits, 1) - chosen[:, 0], (logits >= chosen).sum(1)
@@ -157,14 +146,14 @@ class Contrastive(Task):
         return {"examples": jnp.where(real, losses, 0).sum()}, statistics
 
 
-def global_table(values: jax.Array, inputs: Arrays, size: int) -> jax.Array:
+def global_table(values: Array, inputs: Arrays, size: int) -> Array:
     """Gathers `values [..., slots, ...]` from all devices into `[size, ...]`, at the indices `inputs["place"]`."""
     places = jnp.where(inputs["sequence"] >= 0, inputs["place"], size)
     table = jnp.zeros((size, *values.shape[places.ndim :]), values.dtype)
     return jax.lax.psum(table.at[places].add(values, mode="drop"), AXES)
 
 
-def own_share(table: jax.Array) -> jax.Array:
+def own_share(table: Array) -> Array:
     """This device's part of `table [n, ...]`, padded with zeros if the devices do not divide n."""
     devices = jax.lax.axis_size(AXES)
     padded = jnp.pad(table, [(0, -len(table) % devices)] + [(0, 0)] * (table.ndim - 1))

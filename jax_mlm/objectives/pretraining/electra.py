@@ -9,24 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from jax_mlm.losses import label_scores, replaced_token_loss
 from jax_mlm.masking.replace import replace_tokens
 from jax_mlm.metrics import ratio
-from jax_mlm.models.config import ModelConfig
-from jax_mlm.models.custom import make_stack
-from jax_mlm.models.encoder import Heads
+from jax_mlm.models import Builder, DetectorHead, Embeddings, Heads, ModelConfig, Pretrained, TokenHead, make_stack
 from jax_mlm.models.flops import stack_flops, token_head_flops
-from jax_mlm.models.heads import DetectorHead, TokenHead
-from jax_mlm.models.layers import Builder
 from jax_mlm.models.model_def import Params, renamed, without
-from jax_mlm.models.pretrained import Pretrained
-from jax_mlm.models.stack import Embeddings
 from jax_mlm.objectives.base import Arrays, Totals
 from jax_mlm.objectives.pretraining.masked import EVALUATION_RATE, MaskedConfig, MaskedObjective
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.batch import Batch, fold
-from jax_mlm.utils.errors import require, require_at_least
+from jax_mlm.text import Batch, fold
+from jax_mlm.utils import require, require_at_least
 
 # The AUC comes from histograms of the logits, which add up over batches and devices.
 AUC_BINS = 1024
@@ -74,12 +69,12 @@ class ElectraPair(nnx.Module):
         self.generator, self.token_head = make_stack(small), TokenHead(small)
         self.embedding_delta = jax.tree.map(jnp.zeros_like, Embeddings(build)) if disentangled else None
 
-    def propose(self, tokens: jax.Array, segments: jax.Array, keep: jax.Array, keys: jax.Array | None) -> jax.Array:
+    def propose(self, tokens: Array, segments: Array, keep: Array, keys: Array | None) -> Array:
         """The generator's logits `[rows, K, padded vocabulary]` at `keep [rows, K]`."""
         hidden = self.generator(self.embeddings(tokens, segments), segments, keys, keep=keep)
         return self.token_head.projection(self.embeddings.tokens[...]).padded_logits(self.token_head(hidden))
 
-    def detect(self, tokens: jax.Array, segments: jax.Array, keys: jax.Array | None) -> jax.Array:
+    def detect(self, tokens: Array, segments: Array, keys: Array | None) -> Array:
         """The discriminator's logits `[rows, length]`."""
         embeddings = self.embeddings
         if self.embedding_delta is not None:
@@ -103,15 +98,15 @@ class ElectraObjective(MaskedObjective):
     def build(self, build: Builder) -> Any:
         return ElectraPair(build, self.generator, self.config.disentangled)
 
-    def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
+    def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         inputs, weights = super().prepare(keys, batch, progress)
         return inputs, weights | {"replaced": batch["segments"] > 0}
 
-    def losses(self, model: Any, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+    def losses(self, model: Any, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         tokens, segments, labels, keep = (inputs[name] for name in ("tokens", "segments", "text_labels", "keep"))
         dropout_keys, real = keys if training else None, segments > 0
 
-        def sample(key: jax.Array, *row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def sample(key: Array, *row: Array) -> tuple[Array, Array]:
             return replace_tokens(key, *row[:3], positions=row[3], temperature=self.config.temperature)
 
         proposals = model.propose(tokens, segments, keep, fold(dropout_keys, 0))

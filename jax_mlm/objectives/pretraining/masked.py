@@ -8,15 +8,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jax_mlm.losses import IGNORE_INDEX
 from jax_mlm.masking.gather import gather_labels
 from jax_mlm.masking.tokens import mask_tokens
-from jax_mlm.models.flops import stack_flops, token_head_flops
+from jax_mlm.models import stack_flops, token_head_flops
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.batch import Batch
-from jax_mlm.utils.errors import require, require_at_least, require_share
+from jax_mlm.text import Batch
+from jax_mlm.utils import require, require_at_least, require_share
 
 # Validation always masks 15% of single tokens, so that the held-out losses of different recipes can be compared.
 EVALUATION_RATE = 0.15
@@ -49,13 +50,13 @@ class MaskedObjective(Objective):
         selectable = self.length - len(self.layout.prefix) - len(self.layout.suffix)
         return max(1, int(max(config.rate, config.final_rate or 0) * selectable + 0.51))
 
-    def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
+    def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         config, vocabulary = self.evaluation if progress is None else self.config, self.vocabulary
-        rate: float | jax.Array = config.rate
+        rate: float | Array = config.rate
         if progress is not None and config.final_rate is not None:
             rate += progress * (config.final_rate - config.rate)
 
-        def mask_row(key: jax.Array, row: Batch) -> tuple[jax.Array, jax.Array]:
+        def mask_row(key: Array, row: Batch) -> tuple[Array, Array]:
             assert vocabulary.mask is not None
             key, span_key = jax.random.split(key)
             return mask_tokens(
@@ -79,7 +80,7 @@ class MaskedObjective(Objective):
         inputs = {"tokens": tokens, "segments": batch["segments"], "text_labels": labels, "keep": positions}
         return inputs, {"tokens": labels != IGNORE_INDEX}
 
-    def losses(self, model: Any, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+    def losses(self, model: Any, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         hidden = model(inputs["tokens"], inputs["segments"], keys=keys if training else None, keep=inputs["keep"])
         scores = model.score(hidden, inputs["text_labels"])
         return {"tokens": scores.total}, {"accuracy": scores.right.sum()}
@@ -89,7 +90,7 @@ class MaskedObjective(Objective):
         return 3 * (stack_flops(self.model, self.length, selected) + token_head_flops(self.model, selected))
 
 
-def _groups(config: MaskedConfig, key: jax.Array, row: Batch) -> jax.Array | None:
+def _groups(config: MaskedConfig, key: Array, row: Batch) -> Array | None:
     """Ids `[length]` of the tokens that are selected together: whole words, or spans of geometric length."""
     if not config.whole_words and config.mean_span == 1:
         return None

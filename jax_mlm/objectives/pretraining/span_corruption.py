@@ -5,16 +5,16 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jax_mlm.losses import IGNORE_INDEX
 from jax_mlm.masking.spans import corrupt_spans, span_counts, span_lengths
 from jax_mlm.metrics import ratio
-from jax_mlm.models.encoder_decoder import EncoderDecoder
-from jax_mlm.models.flops import encoder_decoder_flops
+from jax_mlm.models import EncoderDecoder, encoder_decoder_flops
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig, Totals
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.batch import Batch, RowLayout
-from jax_mlm.utils.errors import require, require_at_least
+from jax_mlm.text import Batch, RowLayout
+from jax_mlm.utils import require, require_at_least
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class SpanCorruptionObjective(Objective):
         )
         self.layout = RowLayout(raw_length, vocabulary.pad, separator=vocabulary.eos)
 
-    def prepare(self, keys: jax.Array, batch: Batch, progress: jax.Array | None) -> tuple[Arrays, Arrays]:
+    def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         pad, eos, sentinels = self.vocabulary.pad, self.vocabulary.eos, self.vocabulary.sentinels
         assert eos is not None
         rate, mean_span = self.config.rate, self.config.mean_span
@@ -59,7 +59,7 @@ class SpanCorruptionObjective(Objective):
         }
         return inputs, {"tokens": targets != pad}
 
-    def losses(self, model: EncoderDecoder, inputs: Arrays, keys: jax.Array, training: bool) -> tuple[Arrays, Arrays]:
+    def losses(self, model: EncoderDecoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         total, losses, right = model.score(inputs, inputs["labels"], keys if training else None)
         in_span = inputs["text_labels"] != IGNORE_INDEX
         sums = {"accuracy": (right & in_span).sum(), "span_loss": (losses * in_span).sum(), "count": in_span.sum()}
