@@ -10,10 +10,8 @@ _NAMES_BY_MODULE = {
     "masking.replace": ["replace_tokens"],
     "masking.spans": ["corrupt_spans", "span_lengths"],
     "masking.tokens": ["mask_tokens"],
-    "models.config": ["ModelConfig"],
-    "models.custom": ["register_encoder"],
-    "objectives.base": ["Objective", "ObjectiveConfig"],
-    "objectives.registry": ["register_objective"],
+    "models": ["ModelConfig", "register_encoder"],
+    "objectives": ["Objective", "ObjectiveConfig", "register_objective"],
     "training.trainer": ["train"],
     "utils.errors": ["InputError", "TrainingError", "TruncationWarning"],
 }
@@ -27,10 +25,8 @@ if TYPE_CHECKING:  # Editors and type checkers cannot follow `__getattr__`.
     from jax_mlm.masking.replace import replace_tokens
     from jax_mlm.masking.spans import corrupt_spans, span_lengths
     from jax_mlm.masking.tokens import mask_tokens
-    from jax_mlm.models.config import ModelConfig
-    from jax_mlm.models.custom import register_encoder
-    from jax_mlm.objectives.base import Objective, ObjectiveConfig
-    from jax_mlm.objectives.registry import register_objective
+    from jax_mlm.models import ModelConfig, register_encoder
+    from jax_mlm.objectives import Objective, ObjectiveConfig, register_objective
     from jax_mlm.training.trainer import train
     from jax_mlm.utils.errors import InputError, TrainingError, TruncationWarning
 

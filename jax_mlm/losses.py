@@ -13,10 +13,11 @@ from jax_mlm.masking.checks import as_ids
 IGNORE_INDEX = -100
 
 Reduction = Literal["mean", "sum", "none"]
+Axis = Hashable | None
 
 
 def masked_cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, reduction: Reduction = "mean", axis_name: Hashable | None = None
+    logits: ArrayLike, labels: ArrayLike, *, reduction: Reduction = "mean", axis_name: Axis = None
 ) -> jax.Array:
     """Cross-entropy at the positions whose label is not `IGNORE_INDEX`.
 
@@ -54,12 +55,7 @@ def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def replaced_token_loss(
-    logits: ArrayLike,
-    replaced: ArrayLike,
-    real: ArrayLike,
-    *,
-    reduction: Reduction = "mean",
-    axis_name: Hashable | None = None,
+    logits: ArrayLike, replaced: ArrayLike, real: ArrayLike, *, reduction: Reduction = "mean", axis_name: Axis = None
 ) -> jax.Array:
     """The loss of replaced-token detection (Clark et al., 2020): binary cross-entropy at every real position.
 
@@ -78,7 +74,7 @@ def replaced_token_loss(
     return _reduce(jax.nn.softplus(jnp.where(replaced, -logits, logits)), real, reduction, axis_name)
 
 
-def _reduce(losses: jax.Array, scored: jax.Array, reduction: str, axis_name: Hashable | None) -> jax.Array:
+def _reduce(losses: jax.Array, scored: jax.Array, reduction: str, axis_name: Axis) -> jax.Array:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     losses = jnp.where(scored, losses, 0)

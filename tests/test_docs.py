@@ -16,7 +16,9 @@ def blocks(language):
 
 
 def test_every_key_is_documented_with_its_default():
-    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
+    rows = dict(
+        re.findall(r"^\| `([\w.]+)` \| (.*?) \| .*\|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    )
     assert rows.keys() == {key for kind in OBJECTIVES for key in known_keys(config_class(kind))}
     defaults = {}
     for kind in [*OBJECTIVES, "masked"]:

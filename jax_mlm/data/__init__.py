@@ -1,1 +1,18 @@
 """Text to batches."""
+
+from jax_mlm.data.cache.builder import CacheBuilder, sampled_parts
+from jax_mlm.data.cache.format import Cache
+from jax_mlm.data.config import BUILTIN, DataConfig, Source
+from jax_mlm.data.corpus import Corpus, stats_of
+from jax_mlm.data.pipeline.packing import empty_rows
+from jax_mlm.data.pipeline.rows import CachedBlock, Rows, assemble, batches, block_rows
+from jax_mlm.data.readers.beir import Beir
+from jax_mlm.data.readers.columns import WORD_NAMES
+from jax_mlm.data.readers.conll import is_conll
+from jax_mlm.data.readers.fields import lookup
+from jax_mlm.data.readers.passages import sentences_of
+from jax_mlm.data.readers.streams import File, ReadStats
+from jax_mlm.data.sources.base import MissingSourceError, OpenSource, open_files, open_source
+from jax_mlm.data.sources.examples import Mining, open_examples
+from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
+from jax_mlm.data.sources.tfds import TFDS_PREFIX, names_tfds

@@ -12,7 +12,8 @@ from jax_mlm.data.config import DataConfig
 from jax_mlm.data.pipeline.packing import filled_positions
 from jax_mlm.data.pipeline.rows import CachedBlock, MixedRows, Rows, ShuffledRows, block_rows
 from jax_mlm.data.readers.streams import ReadStats
-from jax_mlm.text import DatasetStats, RowLayout
+from jax_mlm.text.batch import RowLayout
+from jax_mlm.text.examples import DatasetStats
 from jax_mlm.utils import require
 
 UNIGRAM_BLOCKS = 32

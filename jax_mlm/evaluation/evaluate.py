@@ -9,21 +9,18 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jax_mlm.data.config import DataConfig, Source
-from jax_mlm.data.readers.beir import Beir
-from jax_mlm.data.readers.streams import ReadStats
-from jax_mlm.data.sources.examples import open_examples
+from jax_mlm.data import Beir, DataConfig, ReadStats, Source, open_examples
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.inference.load import load, read_model
 from jax_mlm.inference.model import Model, counting_cuts
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.metrics import RECALL_CUTOFF, as_number, correlations, ranking_metrics
 from jax_mlm.models import Pretrained
-from jax_mlm.objectives.finetuning.task import Task
-from jax_mlm.objectives.registry import OBJECTIVES
+from jax_mlm.objectives import OBJECTIVES, Task
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
+from jax_mlm.runs import RunDir
 from jax_mlm.runs.config_parser import (
     Overrides,
     RunRequest,
@@ -33,9 +30,8 @@ from jax_mlm.runs.config_parser import (
     parse_overrides,
     with_changes,
 )
-from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.search.retrieval import rerank, search, unit
-from jax_mlm.text import Example, ExampleFormat
+from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.builder import Job, build_job
 from jax_mlm.training.input_pipeline import make_pipeline
 from jax_mlm.training.step import TrainStep

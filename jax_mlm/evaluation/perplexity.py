@@ -6,7 +6,8 @@ import numpy as np
 
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.losses import masked_cross_entropy
-from jax_mlm.text import Batch, EncodedSequence
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import EncodedSequence
 from jax_mlm.utils import Monitor, require
 
 MASKED_AT_ONCE = 64  # Each masked token needs a row of logits over the whole vocabulary.

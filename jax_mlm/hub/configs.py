@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from jax_mlm.hub.families.base import FAMILIES, THEIR_ACTIVATIONS, Family, Options
 from jax_mlm.models import Heads, ModelConfig
-from jax_mlm.text import Vocabulary
+from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import require
 
 _OUR_ACTIVATIONS = {theirs: ours for ours, theirs in THEIR_ACTIVATIONS.items()}

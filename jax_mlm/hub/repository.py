@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
+from jax_mlm.hub.families.bert import wordpiece_tokenizer
 from jax_mlm.text.tokenizer import FILES, Tokenizer, read_tokenizer
 from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, as_path, read_json
@@ -63,11 +64,11 @@ class Repository:
 
     def tokenizer(self) -> Tokenizer:
         if self.folder is not None:
-            return read_tokenizer(self.folder)
+            return read_tokenizer(self.folder, wordpiece_tokenizer)
         main, *_ = [self.file(FILES[0]) or self.file(FILES[1]), *map(self.file, FILES[2:])]
         if main is None:
             raise InputError(f"{self.name} has no {FILES[0]} or {FILES[1]}")
-        return read_tokenizer(main)
+        return read_tokenizer(main, wordpiece_tokenizer)
 
     def weights(self) -> dict[str, np.ndarray]:
         """Every float tensor, as float32. Integer tensors are left out; a quantised weight is reported as missing."""

@@ -9,10 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import softmax
 
 from jax_mlm.inference.runner import InferenceRunner, bucket
 from jax_mlm.models import Pretrained
-from jax_mlm.text import Batch, EncodedSequence
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import EncodedSequence
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import require
 
@@ -38,11 +40,6 @@ def visible(text: str) -> str:
     return text if text.strip() else repr(text)
 
 
-def softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
-
-
 def fill(runner: InferenceRunner, text: str, top_k: int) -> list[list[Candidate]]:
     """The `top_k` best candidates for each mask in `text`."""
     model, config, tokenizer = runner.model, runner.model.config, runner.model.tokenizer
@@ -57,7 +54,8 @@ def fill(runner: InferenceRunner, text: str, top_k: int) -> list[list[Candidate]
     if config.decoder_layers:
         return _fill_spans(runner, ids, [ids[position] for position in positions], top_k)
     logits = runner.logits_at([EncodedSequence(np.array(ids), len(ids))], [np.array(positions)], limit, classify=False)
-    return [[_candidate(tokenizer, [token], row) for token in _best(tokenizer, row, top_k)] for row in softmax(logits)]
+    chances = softmax(logits, -1)
+    return [[_candidate(tokenizer, [token], row) for token in _best(tokenizer, row, top_k)] for row in chances]
 
 
 def generate(runner: InferenceRunner, texts: Sequence[Any], max_tokens: int) -> list[str]:

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from jax_mlm.hub.importing import import_model
 from jax_mlm.inference.model import Model
@@ -32,12 +31,7 @@ def load(model: str | os.PathLike, *, step: int | None = None, dtype: str = "flo
 
 
 def build_encoder(
-    source: ModelConfig | Model,
-    key: Array | None = None,
-    *,
-    dtype: str = "float32",
-    attention: str = "auto",
-    length: int = 512,
+    source: ModelConfig | Model, key: Any = None, *, dtype: Any = "float32", attention: Any = "auto", length: int = 512
 ) -> Any:
     """A Flax NNX encoder for your own training loop. Call it on `(tokens, segments)`, then call its `logits`.
 
@@ -47,7 +41,7 @@ def build_encoder(
         dtype, attention: as the keys `compute.dtype` and `compute.attention`.
         length: the length of your rows. The attention kernels are tried at this length.
     """
-    compute = ComputeConfig(cast(Any, dtype), cast(Any, attention))
+    compute = ComputeConfig(dtype, attention)
     choose = partial(choose_execution, compute, length=length, device=jax.local_devices()[0], note=Monitor().note)
     if isinstance(source, Model):
         require(key is None, "a loaded model has its weights already, so leave out the key")

@@ -12,13 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 import tokenizers
+from scipy.special import expit, softmax
 
 from jax_mlm.hub.exporting import export_model
-from jax_mlm.inference.generate import Candidate, fill, generate, softmax
+from jax_mlm.inference.generate import Candidate, fill, generate
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.models import Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
-from jax_mlm.text import SURROGATE, EncodedSequence, make_sequence, word_windows
+from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, word_windows
 from jax_mlm.text.tokenizer import UNSPACED, Tokenizer
 from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 from jax_mlm.utils.storage import as_path
@@ -168,7 +169,7 @@ class Model:
         logits = self._logits(self._sequences(*zip(*texts, strict=True)) if texts else [])
         if len(self.labels) == 1:
             return [Prediction(None, float(score), {}) for score in logits[:, 0]]
-        chances = 1 / (1 + np.exp(-logits)) if self._pretrained.multi_label else softmax(logits)
+        chances = expit(logits) if self._pretrained.multi_label else softmax(logits, -1)
         by_label = [dict(zip(self.labels, row, strict=True)) for row in chances.tolist()]
         return [Prediction(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
 
@@ -180,7 +181,7 @@ class Model:
         if not windows:
             return [[] for _ in sentences]
         sequences, starts = zip(*windows, strict=True)
-        chances = softmax(self._runner.logits_at(sequences, starts, self._limit, classify=True))
+        chances = softmax(self._runner.logits_at(sequences, starts, self._limit, classify=True), -1)
         best = ((self.labels[row.argmax()], float(row.max())) for row in chances)
         return [[Tagged(word, *next(best)) for word in words] for words in sentences]
 

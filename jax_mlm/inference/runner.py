@@ -13,7 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax_mlm.models import ModelDef, Params, Pretrained, pooled
 from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.devices import compiler_options, compute_dtype
-from jax_mlm.text import Batch, EncodedSequence, SequencePacker, token_positions
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import EncodedSequence, SequencePacker, token_positions
 from jax_mlm.utils import Monitor
 
 SHORTEST_ROW = 64

@@ -9,15 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_mlm.data.config import Source
-from jax_mlm.data.readers.columns import WORD_NAMES
-from jax_mlm.data.readers.conll import is_conll
-from jax_mlm.data.readers.fields import lookup
+from jax_mlm.data import WORD_NAMES, File, ReadStats, Source, is_conll, lookup, open_files, open_source
 from jax_mlm.data.readers.files import format_of, read_records, read_texts
-from jax_mlm.data.readers.streams import File, ReadStats
-from jax_mlm.data.sources.base import open_files, open_source
 from jax_mlm.data.sources.examples import STRUCTURED, read_examples
-from jax_mlm.text import ExampleFormat
+from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import Monitor, require
 from jax_mlm.utils.storage import as_path
 

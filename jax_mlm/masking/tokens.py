@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_mlm.losses import IGNORE_INDEX
@@ -98,18 +99,10 @@ def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
         raise ValueError(f"mask_id and special_ids leave no ordinary token in the vocabulary of {vocab}")
 
 
-@partial(jax.jit, static_argnames=("exact", "max_selected", "trim"))
+@partial(jax.jit, static_argnames=("exact", "cap", "trim"))
 def _mask(
-    key: jax.Array,
-    tokens: jax.Array,
-    ids: tuple[Any, Any, jax.Array],
-    shares: tuple[Any, Any, Any],
-    special: jax.Array | None,
-    word_ids: jax.Array | None,
-    exact: bool,
-    max_selected: int | None,
-    trim: bool,
-) -> tuple[jax.Array, jax.Array]:
+    key: Array, tokens: Array, ids: tuple, shares: tuple, special: Any, word_ids: Any, exact: bool, cap: Any, trim: bool
+) -> tuple[Array, Array]:
     whole = word_ids is not None and not trim
     mask_id, vocab, special_ids = (jnp.asarray(value, jnp.int32) for value in ids)
     rate, mask_prob, random_prob = (jnp.asarray(share, jnp.float32) for share in shares)
@@ -123,7 +116,7 @@ def _mask(
     if word_ids is not None:
         selected &= word_ids >= 0
         scores = jnp.take_along_axis(scores, _word_starts(word_ids), -1)
-    budget: ArrayLike | None = max_selected
+    budget: ArrayLike | None = cap
     if exact:
         count = target_count(rate, selected.sum(-1, keepdims=True))
         if whole:  # Select at least one word, even if it is longer than the count.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_mlm.models.products import matmul
-from jax_mlm.text import fold
+from jax_mlm.text.batch import fold
 
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
 QUERY_BLOCK = 256

@@ -11,7 +11,7 @@ from jax_mlm.models.attention import AttentionMask
 from jax_mlm.models.layers import Builder, Keys, KeysValues
 from jax_mlm.models.projection import Projection, Scores
 from jax_mlm.models.stack import Embeddings, Stack
-from jax_mlm.text import Batch, fold
+from jax_mlm.text.batch import Batch, fold
 
 
 class EncoderDecoder(nnx.Module):

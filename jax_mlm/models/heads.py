@@ -11,7 +11,7 @@ from jax_mlm.models.attention import HIDDEN, dropout
 from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm
 from jax_mlm.models.products import matmul
 from jax_mlm.models.projection import Projection
-from jax_mlm.text import Batch
+from jax_mlm.text.batch import Batch
 
 
 class TokenHead(nnx.Module):

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax import Array
 from jax_mlm.models.attention import AttentionMask, dropout, needs_all_queries
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.products import matmul
-from jax_mlm.text import fold
+from jax_mlm.text.batch import fold
 
 INIT_STD = 0.02
 KeysValues = tuple[Array, ...]
@@ -52,6 +53,11 @@ class Builder:
         return nnx.Param(std * jax.random.normal(self.rngs.params(), shape, jnp.float32))
 
 
+def scaled_adapter(lora_a: Any) -> Any:
+    """LoRA's matrix A `[inputs, rank]` with its scale, which `optim.lora` explains."""
+    return lora_a * math.sqrt(lora_a.shape[0] / lora_a.shape[1])
+
+
 class Linear(nnx.Module):
     """`bias` adds a bias whatever the config says. A `residual` layer starts smaller under depth-scaled init."""
 
@@ -73,7 +79,7 @@ class Linear(nnx.Module):
         flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
         y = matmul("ni,io->no", flat, self.kernel[...].astype(self.dtype))
         if hasattr(self, "lora_a"):
-            narrow = matmul("ni,ir->nr", flat, self.lora_a[...].astype(self.dtype))
+            narrow = matmul("ni,ir->nr", flat, scaled_adapter(self.lora_a[...]).astype(self.dtype))
             y += matmul("nr,ro->no", narrow, self.lora_b[...].astype(self.dtype))
         if self.bias is not None:
             y += self.bias[...].astype(self.dtype)

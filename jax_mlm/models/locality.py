@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.layers import Attention
 from jax_mlm.models.positions import rotary_frequencies
 from jax_mlm.models.products import matmul
@@ -20,10 +19,6 @@ from jax_mlm.models.stack import Stack
 PEAK = 14.0  # The score at the preferred distance.
 SLOWEST = 0.09  # Radians a position. Slower pairs cannot tell neighbours apart.
 NOISE = 0.3  # The share of their random values that queries and keys keep.
-
-
-def starts_locally(config: ModelConfig) -> bool:
-    return (config.init, config.positions, config.norm_placement, config.encoder) == ("local", "rotary", "pre", None)
 
 
 def start_locally(model: Any) -> None:

@@ -13,7 +13,7 @@ from jax import Array
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.custom import CustomStack
 from jax_mlm.models.layers import Builder, Layer
-from jax_mlm.models.locality import start_locally, starts_locally
+from jax_mlm.models.locality import start_locally
 from jax_mlm.utils import require
 
 # Dotted attribute paths to arrays, such as "encoder.layers.0.mlp.up.kernel".
@@ -52,7 +52,8 @@ class ModelDef:
     """
 
     def __init__(self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution) -> None:
-        self.config = config
+        recipe = config.init, config.positions, config.norm_placement, config.encoder
+        self._local = recipe == ("local", "rotary", "pre", None)
         self._make = lambda key: make(_LazyBuilder(config, execution, nnx.Rngs(key)))
         module = nnx.eval_shape(lambda: self._make(0))
         self._graph, state = nnx.split(module)
@@ -79,7 +80,7 @@ class ModelDef:
         noise = jax.lax.optimization_barrier(jax.random.normal(key, (bounds[-1],), np.float32))
         for name, (start, stop) in zip(drawn, pairwise(bounds), strict=True):
             params[name] *= noise[start:stop].reshape(params[name].shape)
-        if drawn and starts_locally(self.config):
+        if drawn and self._local:
             start_locally(model := self.bind(params))
             params = dict(zip(self.shapes, jax.tree.leaves(nnx.state(model)), strict=True)) | given
         return params

@@ -27,17 +27,7 @@ class Pooling:
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A trained model with all that is needed to run it, to train it further and to export it.
-
-    Attributes:
-        family: its Hugging Face model type, if that is known.
-        generator: the small model that was trained beside a replaced-token detector.
-        spare: weights that no head uses, but that a new classifier starts from.
-        texts: how many texts a classifier was trained to read at once, if that is known.
-        multi_label: whether each of a classifier's labels has a probability of its own.
-        target_length: the most tokens that a decoder was trained to write.
-        objective: the `objective` section of the run that trained it. It is empty for a model that is not a run.
-    """
+    """A trained model with all that is needed to run it, to train it further and to export it."""
 
     name: str
     config: ModelConfig
@@ -46,13 +36,13 @@ class Pretrained:
     tokenizer: "Tokenizer"
     max_length: int
     pooling: Pooling | None = None
-    family: str | None = None
-    generator: "Pretrained | None" = None
-    spare: Params = field(default_factory=dict)
-    texts: int | None = None
-    multi_label: bool = False
-    target_length: int = 64
-    objective: dict[str, Any] = field(default_factory=dict)
+    family: str | None = None  # Its Hugging Face model type, if that is known.
+    generator: "Pretrained | None" = None  # The small model that was trained beside a replaced-token detector.
+    spare: Params = field(default_factory=dict)  # Weights that no head uses, but that a new classifier starts from.
+    texts: int | None = None  # How many texts a classifier was trained to read at once, if that is known.
+    multi_label: bool = False  # Whether each of a classifier's labels has a probability of its own.
+    target_length: int = 64  # The most tokens that a decoder was trained to write.
+    objective: dict[str, Any] = field(default_factory=dict)  # For one of our runs, its config's `objective` section.
 
     @property
     def predicts_tokens(self) -> bool:

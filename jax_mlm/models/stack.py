@@ -12,7 +12,7 @@ from jax import Array
 from jax_mlm.models.attention import AttentionMask, dropout
 from jax_mlm.models.layers import INIT_STD, Builder, DecoderSource, Keys, Layer, Linear, Norm, take
 from jax_mlm.models.positions import relative_bias, rotary_angles
-from jax_mlm.text import fold, segment_positions
+from jax_mlm.text.batch import fold, segment_positions
 from jax_mlm.utils import InputError, require
 
 

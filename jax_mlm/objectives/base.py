@@ -13,7 +13,8 @@ from jax import Array
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Builder, Encoder, EncoderDecoder, Heads, ModelConfig, Pretrained, stack_flops
 from jax_mlm.models.model_def import Params, without
-from jax_mlm.text import Batch, ExampleFormat, RowLayout, Vocabulary
+from jax_mlm.text.batch import Batch, RowLayout, Vocabulary
+from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import require
 
 Arrays = dict[str, Array]

@@ -1,4 +1,8 @@
-"""LoRA (Hu et al., 2021, arXiv:2106.09685): a frozen matrix W is trained as W + AB, where A and B have a low rank."""
+"""LoRA (Hu et al., 2021, arXiv:2106.09685): a frozen matrix W is trained as W + sAB, where A and B have a low rank.
+
+The scale s is sqrt(inputs / rank). With it, a step of Adam changes W + sAB about as much as it would change W in full
+fine-tuning, so the same learning rates suit every rank (compare Kalajdzievski, 2023, arXiv:2312.03732).
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_mlm.models import Builder, Layer, Linear, Params
+from jax_mlm.models import Builder, Layer, Linear, Params, scaled_adapter
 from jax_mlm.utils import require
 
 ADAPTERS = (".lora_a", ".lora_b")
@@ -14,11 +18,7 @@ HEADS = ("classifier", "detector", "head", "token_head")  # These modules are tr
 
 
 def with_adapters(make: Callable[[Builder], nnx.Module], rank: int, build: Builder) -> nnx.Module:
-    """The model that `make` builds, with A and B added to every attention and MLP matrix.
-
-    B starts at 0, so the model's outputs do not change. A has the variance 1 / rank. A step on B then changes W + AB
-    about as much as the same step on W would, so the learning rates of full fine-tuning suit every rank.
-    """
+    """The model that `make` builds, with A and B added to every attention and MLP matrix. B starts at 0."""
     model = make(build)
     layers = [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, Layer)]
     require(layers, "train.lora_rank needs the built-in encoder. For a custom one, use train.freeze")
@@ -26,15 +26,15 @@ def with_adapters(make: Callable[[Builder], nnx.Module], rank: int, build: Build
     for linear in linears:
         inputs, outputs = linear.kernel.shape
         require(rank <= max(inputs, outputs), f"train.lora_rank={rank} is more than the width of the model")
-        linear.lora_a = build.normal((inputs, rank), rank**-0.5)
+        linear.lora_a = build.normal((inputs, rank), inputs**-0.5)
         linear.lora_b = nnx.Param(jnp.zeros((rank, outputs), jnp.float32))
     return model
 
 
 def merge_adapters(params: Params) -> Params:
-    """NumPy parameters without adapters, in which each W is replaced by W + AB."""
+    """NumPy parameters without adapters, in which each W is replaced by W + sAB."""
     merged = {name: value for name, value in params.items() if not name.endswith(ADAPTERS)}
     for linear in (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a")):
-        change = params[f"{linear}.lora_a"] @ params[f"{linear}.lora_b"]
+        change = scaled_adapter(params[f"{linear}.lora_a"]) @ params[f"{linear}.lora_b"]
         merged[f"{linear}.kernel"] = params[f"{linear}.kernel"] + change
     return merged

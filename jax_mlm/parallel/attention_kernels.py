@@ -65,17 +65,12 @@ def pallas_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpre
 
 @dataclass(frozen=True)
 class Kernel:
-    """An attention back end and its limits.
-
-    Attributes:
-        multiple: what the length of its rows must be a multiple of. None if it takes any queries and keys.
-        float32: whether it also runs in float32.
-    """
+    """An attention back end and its limits."""
 
     name: str
     attend: Attend
-    multiple: int | None = None
-    float32: bool = True
+    multiple: int | None = None  # The length of its rows must be a multiple of this. With None, it takes any shape.
+    float32: bool = True  # Whether it also runs in float32.
 
     def fits(self, queries: int, keys: int, mask: AttentionMask) -> bool:
         return not self.multiple or (mask.query_index is None and queries == keys and keys % self.multiple == 0)

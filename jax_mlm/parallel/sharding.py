@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.text import AXES, Batch
+from jax_mlm.text.batch import AXES, Batch
 from jax_mlm.utils import InputError, require, require_at_least
 
 BATCH_SPEC = PartitionSpec(None, AXES)  # [microbatches, rows, ...]
@@ -45,10 +45,6 @@ def state_specs(state: Any, mesh: Mesh) -> Any:
         return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "fsdp")
 
     return jax.tree.map(spec, state)
-
-
-def state_shardings(state: Any, mesh: Mesh) -> Any:
-    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs(state, mesh))
 
 
 class BatchPlacement:

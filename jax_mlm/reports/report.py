@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,16 +15,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from jax_mlm.reports.samples import held_out_examples
+from jax_mlm.runs import Line, RunDir, diagnose, read_metrics
 from jax_mlm.runs.config_parser import as_settings, flattened
-from jax_mlm.runs.diagnostics import Line, diagnose
-from jax_mlm.runs.metrics_log import read_metrics
-from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.training.logger import listed
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, write_bytes
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b")
-MOST_POINTS, MOST_CHARACTERS = 500, 240
+MOST_POINTS = 500
+_TOO_LONG = re.compile(r"^(.{240}).+", re.DOTALL)
 _MARK = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="jax-mlm">'
 _HEAD = """<meta name="viewport" content="width=device-width, initial-scale=1"><title>Run report</title><style>
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 66rem; margin: 2rem auto; padding: 0 1rem; color: #1c1c1c;
@@ -99,14 +99,10 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
 
 def _table(header: Sequence[Any], rows: Any) -> str:
     def row(cells: Sequence[Any], tag: str) -> str:
-        texts = (cell if isinstance(cell, _Html) else escape(_shortened(str(cell))) for cell in cells)
+        texts = (cell if isinstance(cell, _Html) else escape(_TOO_LONG.sub(r"\1…", str(cell))) for cell in cells)
         return f"<tr>{''.join(f'<{tag}>{text}</{tag}>' for text in texts)}</tr>"
 
     return f'<div class="table"><table>{row(header, "th")}{"".join(row(cells, "td") for cells in rows)}</table></div>'
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= MOST_CHARACTERS else text[:MOST_CHARACTERS] + "…"
 
 
 def _summary(run: _Shown) -> list[Any]:

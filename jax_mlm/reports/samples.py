@@ -7,14 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jax_mlm.data.cache.format import Cache
-from jax_mlm.data.corpus import Corpus
-from jax_mlm.data.pipeline.rows import CachedBlock
-from jax_mlm.data.readers.passages import sentences_of
+from jax_mlm.data import Cache, CachedBlock, Corpus, sentences_of
 from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
 from jax_mlm.inference.model import Model, counting_cuts
-from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.runs import RunDir
 from jax_mlm.utils import Monitor, Silent
 from jax_mlm.utils.storage import as_path
 

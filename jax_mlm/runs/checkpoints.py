@@ -1,4 +1,4 @@
-"""Reads Orbax checkpoints. They are flat dictionaries under our own names, with checksums, and fit any mesh."""
+"""Orbax checkpoints. They are flat dictionaries under our own names, with checksums, and they fit any mesh."""
 
 import json
 import os
@@ -213,7 +213,7 @@ def remove_unusable_steps(folder: Path, resumed: int) -> None:
 
 
 class CheckpointWriter:
-    """Saves in the background."""
+    """Saves in the background. A checkpoint is deleted only by the retention policy, or once it is proved damaged."""
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self.folder = folder

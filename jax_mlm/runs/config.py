@@ -5,16 +5,15 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, make_dataclass, replace
 from functools import cache
 
-from jax_mlm.data.config import DataConfig
+from jax_mlm.data import DataConfig
 from jax_mlm.models import ModelConfig
-from jax_mlm.objectives.base import Objective, ObjectiveConfig
-from jax_mlm.objectives.registry import objective_class
+from jax_mlm.objectives import Objective, ObjectiveConfig, objective_class
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.devices import ComputeConfig
 from jax_mlm.parallel.distributed import DistributedConfig
 from jax_mlm.parallel.sharding import MeshConfig
 from jax_mlm.runs.checkpoints import CheckpointConfig
-from jax_mlm.text import ExampleFormat
+from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import InputError, require, require_at_least
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")

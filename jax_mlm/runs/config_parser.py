@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from jax_mlm.data.config import Source
+from jax_mlm.data import Source
 from jax_mlm.models import ENCODERS, ModelConfig
-from jax_mlm.objectives.registry import DEFAULT_KIND, OBJECTIVES, objective_class
+from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, objective_class
 from jax_mlm.runs.config import LENGTH_KEYS, RunConfig, run_config_class
 from jax_mlm.utils import InputError, import_plugins, require
 from jax_mlm.utils.storage import Path, as_path

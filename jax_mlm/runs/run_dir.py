@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from jax_mlm.models import ENCODERS, ClassifierConfig
-from jax_mlm.objectives.registry import OBJECTIVES
+from jax_mlm.objectives import OBJECTIVES
 from jax_mlm.runs.checkpoints import saved_steps
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.config_parser import RunRequest, as_names, as_settings, read_yaml, section, validate
@@ -21,17 +21,11 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Run:
-    """What `train` returns. It can be passed wherever a run's folder is wanted.
-
-    Attributes:
-        folder: the run folder.
-        step: the steps done.
-        metrics: the last held-out evaluation, or in fine-tuning the best; empty if nothing was held out.
-    """
+    """What `train` returns. It can be passed wherever a run's folder is wanted."""
 
     folder: str
-    step: int
-    metrics: dict[str, Any]
+    step: int  # The number of steps that are done.
+    metrics: dict[str, Any]  # The last validation, or in fine-tuning the best. It is empty if nothing was held out.
 
     def __fspath__(self) -> str:
         return self.folder

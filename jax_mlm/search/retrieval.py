@@ -6,9 +6,7 @@ from itertools import islice
 import jax
 import numpy as np
 
-from jax_mlm.data.readers.beir import Beir
-from jax_mlm.data.sources.base import MissingSourceError
-from jax_mlm.data.sources.examples import Mining
+from jax_mlm.data import Beir, Mining, MissingSourceError
 from jax_mlm.hub.repository import Repository
 from jax_mlm.inference.load import load
 from jax_mlm.inference.model import Model, counting_cuts

@@ -29,25 +29,15 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class ExampleFormat:
-    """The examples that a task reads from a file.
+    """The examples that a task reads from a file."""
 
-    Attributes:
-        name: part of the key under which the examples are cached. Two different formats need two names.
-        texts: how many text fields an example may have.
-        labelled: whether an example has a label. With None, the label is optional.
-        words: an example is a sentence as a list of words, with a label for each word.
-        ranked: the first text is a query, and the others are documents. BEIR folders and mined negatives fit.
-        matching: the texts must belong together. Pairs labelled 0 are left out, and plain text is cut into pairs.
-        prefixes: text to put before an example's first text, and before its other texts.
-    """
-
-    name: str
-    texts: range = range(1, 3)
-    labelled: bool | None = True
-    words: bool = False
-    ranked: bool = False
-    matching: bool = False
-    prefixes: tuple[str, ...] = ()
+    name: str  # The examples are cached under this name, so two different formats need two names.
+    texts: range = range(1, 3)  # How many text fields an example may have.
+    labelled: bool | None = True  # With None, a label is optional.
+    words: bool = False  # An example is a sentence as a list of words, with a label for each word.
+    ranked: bool = False  # The first text is a query and the others are documents, as in BEIR or with mined negatives.
+    matching: bool = False  # The texts must match: pairs labelled 0 are left out, and plain text is cut into pairs.
+    prefixes: tuple[str, ...] = ()  # Text to put before an example's first text, and before its other texts.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -169,8 +169,8 @@ def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     return Tokenizer(backend)
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
-    """From a `tokenizer.json`, a WordPiece `vocab.txt`, or a folder that holds one."""
+def read_tokenizer(path: Path, from_vocab: Callable[..., tokenizers.Tokenizer] | None = None) -> Tokenizer:
+    """Reads a `tokenizer.json`, or a folder that holds one. With `from_vocab`, a `vocab.txt` will do too."""
     folder = path if path.is_dir() else path.parent
     if path.is_dir():
         found = [path / name for name in FILES[:2] if (path / name).exists()]
@@ -185,27 +185,8 @@ def read_tokenizer(path: Path) -> Tokenizer:
     roles = {role: name["content"] if isinstance(name, dict) else name for role, name in named.items() if name}
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        backend = _wordpiece(text, settings, added) if path.suffix == ".txt" else tokenizers.Tokenizer.from_str(text)
+        is_vocab = path.suffix == ".txt"
+        backend = from_vocab(text, settings, added) if from_vocab and is_vocab else tokenizers.Tokenizer.from_str(text)
         return Tokenizer(backend, roles, bool(settings.get("clean_up_tokenization_spaces")))
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise InputError(f"{path} is not a tokenizer.json or a WordPiece vocab.txt: {error}") from error
-
-
-def _wordpiece(text: str, settings: dict[str, Any], added: dict[str, int]) -> tokenizers.Tokenizer:
-    kind = (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
-    require(re.fullmatch(r"(Bert|DistilBert|Electra)Tokenizer", kind), f"{kind} splits text in a way of its own")
-    entries = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
-    cased = any(entry.isalpha() and not entry.islower() and entry.isascii() for entry in entries)
-    bert = tokenizers.BertWordPieceTokenizer(
-        {entry: i for i, entry in enumerate(entries)},
-        lowercase=settings.get("do_lower_case", not cased),
-        strip_accents=settings.get("strip_accents"),
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-    )
-    backend = tokenizers.Tokenizer.from_str(bert.to_str())
-    extras = {i: {"content": name} for name, i in added.items()}
-    extras |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
-    for i, token in sorted(extras.items()):
-        backend.add_tokens([AddedToken(**token)])
-        require(backend.token_to_id(token["content"]) == i, f"the added token {token['content']!r} cannot have id {i}")
-    return backend

@@ -4,17 +4,14 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from jax_mlm.data.corpus import Corpus, stats_of
+from jax_mlm.data import Corpus, stats_of
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.repository import Repository
 from jax_mlm.models import ENCODERS, ClassifierConfig, Heads, ModelConfig, Pretrained
-from jax_mlm.objectives.base import Objective
-from jax_mlm.objectives.finetuning.task import Task, TaskSpec
-from jax_mlm.objectives.registry import DEFAULT_KIND, OBJECTIVES
+from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, Objective, Task, TaskSpec
 from jax_mlm.parallel.distributed import join
-from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flattened, section, validate, with_changes
-from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.resume import same_run, stored_tokenizer
 from jax_mlm.training.sources import SourcePreparer
@@ -24,23 +21,17 @@ from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require
 
 @dataclass
 class Job:
-    """What a run needs before it is put on devices.
-
-    Attributes:
-        resumed: the run folder, if it has a checkpoint to go on from.
-        init_model: the model that `init_from` names, unless the run is resumed.
-        record: what `run.json` keeps.
-    """
+    """What a run needs before it is put on devices."""
 
     config: RunConfig
     hosts: Hosts
     monitor: Monitor
-    resumed: RunDir | None
-    init_model: Pretrained | None
+    resumed: RunDir | None  # The run folder, if it has a checkpoint to go on from.
+    init_model: Pretrained | None  # The model that `init_from` names, unless the run is resumed.
     tokenizer: Tokenizer
     corpus: Corpus
     objective: Objective
-    record: dict[str, Any]
+    record: dict[str, Any]  # What `run.json` keeps.
 
 
 def outline(request: RunRequest) -> RunConfig:

@@ -23,10 +23,8 @@ from jax_mlm.parallel.attention_kernels import KERNELS, XLA, layer_kind, obstacl
 from jax_mlm.parallel.devices import GIB, compute_dtype
 from jax_mlm.parallel.distributed import join, nvidia_gpus, tpu_chips
 from jax_mlm.parallel.kernel_trials import kernel_fault
-from jax_mlm.runs.checkpoints import saved_steps
+from jax_mlm.runs import Line, RunDir, saved_steps
 from jax_mlm.runs.config_parser import Overrides, RunRequest, Settings, parse_overrides, read_request
-from jax_mlm.runs.diagnostics import Line
-from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.training.builder import outline
 from jax_mlm.training.trainer import run_training
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, TrainingError, one_line, require

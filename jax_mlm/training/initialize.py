@@ -10,8 +10,7 @@ from jax_mlm.models import parameter_count
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
 from jax_mlm.parallel.attention_kernels import ChosenKernels, choose_execution
-from jax_mlm.runs.checkpoints import Progress, read_state, remove_unusable_steps
-from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.runs import Progress, RunDir, read_state, remove_unusable_steps
 from jax_mlm.training.builder import Job
 from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.resume import earlier_choices

@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_mlm.data.pipeline.rows import assemble, block_rows
+from jax_mlm.data import assemble, block_rows
 from jax_mlm.metrics import abbreviated
-from jax_mlm.objectives.finetuning.task import Contrastive, Task
+from jax_mlm.objectives import Contrastive, Task
 from jax_mlm.parallel.sharding import BatchPlacement
-from jax_mlm.runs.checkpoints import Progress
-from jax_mlm.runs.config import RunConfig, TrainConfig
-from jax_mlm.text import Batch, Example
+from jax_mlm.runs import Progress, RunConfig, TrainConfig
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import Example
 from jax_mlm.training.builder import Job
 from jax_mlm.training.validation import HeldOutSet, held_out_rows
 

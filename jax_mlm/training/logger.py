@@ -1,16 +1,14 @@
 """Counts a run's steps, and turns their totals into log lines, a progress bar and warnings."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import jax
 
-from jax_mlm.objectives.base import Totals
+from jax_mlm.objectives import Totals
 from jax_mlm.parallel.devices import peak_flops
-from jax_mlm.runs.checkpoints import Progress
-from jax_mlm.runs.diagnostics import Line, diagnose
+from jax_mlm.runs import Line, Progress, diagnose
 from jax_mlm.training.builder import Job
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import added, summarise
@@ -44,12 +42,6 @@ class MetricLogger:
 
     def restart_clock(self) -> None:
         self._clock, self.waited = time.perf_counter(), 0.0
-
-    @contextmanager
-    def waiting_for_data(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.waited += time.perf_counter() - start
 
     def record(self, totals: Totals) -> None:
         """Counts the next step, and writes a line if one is due."""

@@ -11,17 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mlm.data.cache.builder import sampled_parts
-from jax_mlm.data.config import BUILTIN
-from jax_mlm.data.pipeline.packing import empty_rows
-from jax_mlm.data.sources.base import OpenSource, open_source
-from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
-from jax_mlm.data.sources.tfds import names_tfds
+from jax_mlm.data import BUILTIN, HUB_PREFIX, OpenSource, empty_rows, names_tfds, open_source, sampled_parts
 from jax_mlm.models import parameter_count
 from jax_mlm.parallel.attention_kernels import choose_execution
 from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs.config import RunConfig, TrainConfig
+from jax_mlm.runs import RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest
 from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
 from jax_mlm.training.builder import build_config, outline

@@ -24,8 +24,3 @@ def stop_requests() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def exit_as_asked(received: list[int]) -> None:
-    """Exits as the signal would have. A host that got no signal itself exits as on SIGTERM."""
-    raise KeyboardInterrupt if signal.SIGINT in received else SystemExit(128 + signal.SIGTERM)

@@ -6,10 +6,8 @@ from typing import Any
 from jax_mlm.hub.repository import Repository
 from jax_mlm.optim.optimizers import TrainState, learning_rate
 from jax_mlm.parallel.devices import ComputeConfig
-from jax_mlm.runs.checkpoints import Progress, read_state
-from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs import Progress, RunConfig, RunDir, read_state
 from jax_mlm.runs.config_parser import as_settings, flattened
-from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import Hosts, InputError, Monitor, require

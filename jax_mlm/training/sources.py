@@ -1,20 +1,14 @@
 """Turns a run's sources into caches, in step on all hosts. A resumed run must find the text that it began with."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from typing import Any
 
-from jax_mlm.data.cache.builder import CacheBuilder, default_cache_dir
-from jax_mlm.data.cache.format import Cache
-from jax_mlm.data.config import Source
-from jax_mlm.data.corpus import Corpus
+from jax_mlm.data import HUB_PREFIX, TFDS_PREFIX, Cache, CacheBuilder, Corpus, Source, open_examples
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
-from jax_mlm.data.sources.examples import open_examples
-from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
-from jax_mlm.data.sources.tfds import TFDS_PREFIX
-from jax_mlm.runs.config import RunConfig
-from jax_mlm.runs.run_dir import RunDir
+from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.search.retrieval import mining_from
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Hosts, Monitor, require
@@ -25,8 +19,8 @@ def cache_root(config: RunConfig, hosts: Hosts) -> Path:
     """The folder of the caches. Several hosts are known to share only the place that holds their run folder."""
     require(not re.fullmatch("gs://[^/]*/?", config.run_dir), "run_dir must be a folder within the bucket")
     shared = hosts.count > 1 or is_remote(config.run_dir)
-    default = as_path(config.run_dir).parent / "jax_mlm_cache" if shared else default_cache_dir()
-    return as_path(config.data.cache_dir or default)
+    local = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jax_mlm"
+    return as_path(config.data.cache_dir or (as_path(config.run_dir).parent / "jax_mlm_cache" if shared else local))
 
 
 class SourcePreparer:

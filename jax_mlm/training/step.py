@@ -20,14 +20,13 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_mlm.models import Execution, ModelDef, Params
-from jax_mlm.objectives.base import Arrays, Objective, terms_of
-from jax_mlm.objectives.finetuning.task import Contrastive
+from jax_mlm.objectives import Arrays, Contrastive, Objective, terms_of
 from jax_mlm.optim.freezing import trainable_names
 from jax_mlm.optim.lora import with_adapters
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
 from jax_mlm.parallel.devices import compiler_options
-from jax_mlm.parallel.sharding import BATCH_SPEC, sharded_axis, state_shardings, state_specs
-from jax_mlm.text import AXES, Batch, fold, row_keys
+from jax_mlm.parallel.sharding import BATCH_SPEC, sharded_axis, state_specs
+from jax_mlm.text.batch import AXES, Batch, fold, row_keys
 from jax_mlm.utils import require
 
 REPLICATED = PartitionSpec()
@@ -60,7 +59,7 @@ class TrainStep:
         self._trainable = trainable_names(shapes, freeze, lora=bool(lora_rank))
         self.optimizer = make_optimizer(optimizer, self.model_def.hidden_matrices, execution.dtype)
         state = TrainState(shapes, jax.eval_shape(self.optimizer.init, self.trainable(shapes)))
-        self.shardings = state_shardings(state, mesh)
+        self.shardings = jax.tree.map(partial(NamedSharding, mesh), state_specs(state, mesh))
         self.abstract_state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, self.shardings)
         self._specs = state_specs(shapes, mesh)
         outputs, options = (self.shardings, NamedSharding(mesh, REPLICATED)), compiler_options(mesh.devices.flat[0])

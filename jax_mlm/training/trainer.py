@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -9,23 +10,19 @@ from contextlib import ExitStack, closing, contextmanager
 import jax
 import numpy as np
 
-from jax_mlm.data.pipeline.rows import batches
-from jax_mlm.objectives.base import Totals
+from jax_mlm.data import batches
+from jax_mlm.objectives import Totals
 from jax_mlm.optim.optimizers import TrainState
 from jax_mlm.parallel.devices import MEMORY_ADVICE
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs.checkpoints import CheckpointWriter, Progress
+from jax_mlm.runs import CheckpointWriter, Line, MetricsLog, Progress, Run, RunDir, exclusive, profiled, read_metrics
 from jax_mlm.runs.config_parser import Overrides, RunRequest, read_request
-from jax_mlm.runs.diagnostics import Line
-from jax_mlm.runs.lock import exclusive
-from jax_mlm.runs.metrics_log import MetricsLog, profiled, read_metrics
-from jax_mlm.runs.run_dir import Run, RunDir
-from jax_mlm.text import Batch
+from jax_mlm.text.batch import Batch
 from jax_mlm.training.builder import Job, build_job, join_hosts, outline
 from jax_mlm.training.initialize import initialize, make_train_step, write_run_dir
 from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline, place_rows
 from jax_mlm.training.logger import MetricLogger
-from jax_mlm.training.preemption import exit_as_asked, stop_requests
+from jax_mlm.training.preemption import stop_requests
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
@@ -106,8 +103,8 @@ class Trainer:
                 self._validate()
 
             for done in range(first + 1, steps + 1):
-                with self.logger.waiting_for_data():
-                    batch = next(stream)
+                asked, batch = time.perf_counter(), next(stream)
+                self.logger.waited += time.perf_counter() - asked
                 if done == first_traced and self.job.hosts.leads:
                     self._read_totals()
                     trace.enter_context(profiled(run_dir.path / "tensorboard", note))
@@ -132,7 +129,7 @@ class Trainer:
 
         if self.progress.step < steps:
             note(f"Saved and stopped at step {self.progress.step:,}. Run the same command again to resume.")
-            exit_as_asked(signals)
+            raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
 
     def _launch(self, step: int, batch: Batch, wants_to_stop: bool) -> None:
         """Starts `step` (from 0) on the devices, with this host's votes, and then reads the step before it."""

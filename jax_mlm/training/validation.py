@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mlm.data.pipeline.rows import Rows, assemble
+from jax_mlm.data import Rows, assemble
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Params
-from jax_mlm.objectives.base import Objective, Totals, terms_of
-from jax_mlm.objectives.finetuning.task import Task
+from jax_mlm.objectives import Objective, Task, Totals, terms_of
 from jax_mlm.parallel.sharding import BatchPlacement
-from jax_mlm.text import Batch, Example
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import Example
 from jax_mlm.training.step import TrainStep
 
 

@@ -4,12 +4,10 @@ from dataclasses import replace
 
 from jax_mlm.inference.load import read_model
 from jax_mlm.models import Params, Pretrained
-from jax_mlm.objectives.base import Objective
-from jax_mlm.objectives.registry import default_objective, objective_class
+from jax_mlm.objectives import Objective, default_objective, objective_class
 from jax_mlm.optim.lora import ADAPTERS
-from jax_mlm.runs.config import RunConfig
+from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.runs.config_parser import Settings, as_settings, section, validate
-from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.utils import InputError, Monitor, require
 
 # These options change neither the shape nor the meaning of any weight.

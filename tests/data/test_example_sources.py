@@ -137,7 +137,7 @@ def test_negatives_come_from_a_run_or_a_search_and_are_never_positives(tmp_path)
     [
         ("classify", "a.csv", "text,topic,mood\na b,x,y\n", "holds the label"),
         ("classify", "a.csv", "id,text\n1,a b\n", "holds the label"),
-        ("classify", "a.tsv", "a b\t3\nc d\t8,20\n", "several labels"),
+        ("classify", "a.tsv", "a b\t3\nc d\t8,20\n", "separate several labels"),
         ("embed", "a.csv", "body,title\na b,c d\n", "hold the texts"),
         ("classify", "a.csv", "text,label\na b,x\nc d,\n", "line 3: 'label' must hold one label"),
         ("classify", "a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' must hold one label"),

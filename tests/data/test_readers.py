@@ -160,8 +160,8 @@ def test_a_truncated_archive_is_an_error(suffix, tmp_path):
         ("a.jsonl", '{"question": "why so", "answer": "because"}', r"\['question', 'answer'\]"),
         ("a.json", FILES["json"][:-30], "line 1[45]: not valid JSON"),
         ("a.json", FILES["json"][:-1], "cut short"),
-        ("a.txt", "Привет, мир".encode("cp1251"), "encoding=cp1251"),
-        ("a.txt", "café\n".encode("cp1252") + "café\n".encode(), "line 2 is UTF-8 but line 1 is not"),
+        ("a.txt", "café\n".encode("cp1252") + "café\n".encode(), "line 1: the bytes are not valid UTF-8"),
+        ("a.txt", "déjà vu\n".encode("cp1252") * 9 + "café\n".encode(), "mixes UTF-8 and Windows-1252"),
         ("a.csv", b"PK\x03\x04" + bytes(50), "zip"),
         ("a.txt", bytes(range(256)) + bytes(100), "binary"),
     ],
@@ -171,6 +171,42 @@ def test_what_is_ambiguous_or_wrong_is_explained(name, content, message, tmp_pat
         read(tmp_path / name, content)
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((text, "cp1252") for text in ("café", "£5", "BMW für Müller", "½ cup", "Ø", "it’s “fine”")),
+        ("Привет, мир", "cp1251"),
+        ("これは日本語の文章です。今日はとても良い天気ですね。", "shift_jis"),
+        ("这是一个中文句子，今天的天气非常好。", "gbk"),
+        ("이것은 한국어 문장입니다. 오늘 날씨가 좋습니다.", "euc-kr"),
+    ],
+)
+def test_the_encoding_is_detected_also_far_into_a_file(text, encoding, tmp_path):
+    assert read(tmp_path / "a.txt", text.encode(encoding)) == [text]
+    lines = ["plain words"] * 30_000 + [text] * 3
+    assert read(tmp_path / "a.txt.gz", gzip.compress("\n".join(lines).encode(encoding))) == lines
+
+
+def test_the_content_decides_the_compression_and_not_the_name(tmp_path):
+    data = FILES["jsonl"].encode()
+    assert read(tmp_path / "a.jsonl.gz", data) == read(tmp_path / "a.jsonl", lzma.compress(data)) == TEXTS
+    skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"  # pzstd begins its files with one.
+    assert read(tmp_path / "a.jsonl.zst", skippable_frame + zstd.compress(data)) == TEXTS
+
+
+@pytest.mark.parametrize("limit", [1 << 20, 4096], ids=["in memory", "streamed"])
+def test_json_as_python_and_other_tools_write_it(limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "MAX_RECORD", limit)
+    monkeypatch.setattr(streams, "CHUNK", 512)
+    records = [{"id": 10**30, "score": float("nan"), "text": text} for text in [*TEXTS, "a\tb 😀"] * 50]
+    texts, array = [record["text"] for record in records], json.dumps(records).replace("\\t", "\t")
+    assert read(tmp_path / "a.json", array) == texts
+    assert read(tmp_path / "a.json", f"{array}\n{array}") == texts * 2
+    assert read(tmp_path / "a.json", "\n".join(json.dumps(record, indent=1) for record in records)) == texts
+    with pytest.raises(InputError, match="not valid JSON"):
+        read(tmp_path / "a.json", array[:-40])
+
+
 def test_a_named_encoding_is_used(tmp_path):
     assert read(tmp_path / "a.txt", "Привет".encode("cp1251"), encoding="cp1251") == ["Привет"]
 
@@ -178,7 +214,7 @@ def test_a_named_encoding_is_used(tmp_path):
 @pytest.mark.parametrize("kind", ["txt", "jsonl", "json"])
 def test_a_record_past_the_limit_is_refused(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "MAX_RECORD", 2 << 20)
-    with pytest.raises(InputError, match="line 1: a record is past the limit"):
+    with pytest.raises(InputError, match=r"(line|record) 1: a record is past the limit"):
         read(tmp_path / f"a.{kind}", '{"text": "' + "x" * (9 << 20))
 
 

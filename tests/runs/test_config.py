@@ -1,15 +1,18 @@
 import math
+import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import VOCABULARY, make_objective
+from helpers import VOCABULARY, make_objective, settings
 from jax_mlm import InputError
+from jax_mlm.evaluation.evaluate import evaluate_model
 from jax_mlm.models.config import Execution
 from jax_mlm.models.model_def import ModelDef
 from jax_mlm.runs.config import TrainConfig
 from jax_mlm.runs.config_parser import as_settings, read_request, shipped_configs, validate
+from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.training.builder import build_config
 from jax_mlm.utils.progress import Silent
@@ -114,6 +117,43 @@ def test_lengths_in_tokens_and_epochs():
 def test_microbatches_follow_from_the_tokens_that_a_device_holds(devices, length, microbatches):
     assert parsed(config="modernbert_base").train.on(devices, length).microbatches == microbatches
     assert parsed("train.microbatches=2", config="modernbert_base").train.on(devices, length).microbatches == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "override"),
+    [
+        ("classify", "train.unigram_start=true"),
+        ("t5_tiny", "train.unigram_start=true"),
+        ("classify", "data.negatives=8"),
+        ("tag", "data.negatives_from=runs/a"),
+        ("embed", "train.ramp_steps=5"),
+        ("seq2seq", "data.label=a"),
+        ("modern_tiny", "data.label=a"),
+        ("electra_tiny", "evaluation.metric=auc"),
+    ],
+)
+def test_a_key_for_another_objective_is_refused(config, override):
+    with pytest.raises(InputError, match=f"{override.partition('=')[0]} does not apply to objective.kind="):
+        build_config(read_request(config, [override]), Silent())
+
+
+def test_such_a_key_is_accepted_from_a_shipped_config_or_a_stored_run(finished, corpus, tmp_path):
+    for config in ("modern_tiny", f"{finished.folder}/config.yaml"):  # Both have train.unigram_start=true.
+        assert not build_config(read_request(config, ["objective.kind=classify"]), Silent())[0].train.unigram_start
+    (tmp_path / "mine.yaml").write_text("objective: {kind: classify}\ntrain: {unigram_start: true}")
+    with pytest.raises(InputError, match="It is only for electra, masked, next_token"):
+        build_config(read_request(tmp_path / "mine.yaml", []), Silent())
+
+    run = shutil.copytree(finished, tmp_path / "run")
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("negatives: 4", "negatives: 8"))
+    request = read_request(None, settings(corpus, run, data__negatives=8))
+    assert build_config(request, Silent(), RunDir(run))[0].data.negatives == 8
+
+
+@pytest.mark.parametrize("override", ["reranker=a", "rerank_depth=5", "data.length=16", "data.holdout=0.5", "task=tag"])
+def test_evaluate_refuses_a_key_that_its_task_does_not_use(override, finished):
+    with pytest.raises(InputError, match=override.partition("=")[0]):
+        evaluate_model(finished.folder, None, [override], Silent())
 
 
 def test_a_tasks_rate_follows_the_width_unless_one_is_given():

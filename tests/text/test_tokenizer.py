@@ -5,7 +5,8 @@ from tokenizers import models, pre_tokenizers
 
 from helpers import sentences
 from jax_mlm import InputError
-from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
+from jax_mlm.hub.repository import Repository
+from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
 from jax_mlm.utils.storage import Path
 
 LETTERS = [*"abcdefghijklmnopqrstuvwxyz<>/[]", *"我们喜欢猫"]
@@ -24,7 +25,7 @@ def kinds(tmp_path_factory):
     unigram.pre_tokenizer, unsplit.pre_tokenizer = (pre_tokenizers.Metaspace(), pre_tokenizers.Metaspace(split=False))
     trained = train_tokenizer(sentences(50), 400)
     return {
-        "wordpiece": read_tokenizer(path),
+        "wordpiece": Repository(str(path)).tokenizer(),
         "bytes": trained,
         "metaspace": Tokenizer(unigram),
         "unsplit": Tokenizer(unsplit),
@@ -54,7 +55,7 @@ def test_literal_control_strings_are_text(kinds, kind):
 
 def test_a_trained_tokenizer_is_lossless_and_survives_saving(kinds, tmp_path):
     kinds["bytes"].save(Path(tmp_path))
-    loaded, text = read_tokenizer(Path(tmp_path)), " Ünïcode\t 猫 😀\n"
+    loaded, text = Repository(str(tmp_path)).tokenizer(), " Ünïcode\t 猫 😀\n"
     assert loaded.vocabulary == kinds["bytes"].vocabulary and loaded.fingerprint == kinds["bytes"].fingerprint
     assert loaded.decode(loaded.encode_documents([text])[0][0]) == text
     assert (loaded.vocabulary.prefix, loaded.vocabulary.suffix, len(loaded.vocabulary.sentinels)) == ((1,), (2,), 100)
@@ -70,16 +71,16 @@ def test_sentinels_are_found_by_name_after_tokens_are_added(kinds):
 
 def test_what_is_no_tokenizer_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
-        read_tokenizer(Path(tmp_path))
+        Repository(str(tmp_path)).tokenizer()
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(InputError, match="is not a tokenizer"):
-        read_tokenizer(Path(tmp_path))
+        Repository(str(tmp_path)).tokenizer()
 
 
 def test_a_vocab_file_gets_its_added_tokens_and_no_other_algorithm(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na")
     (tmp_path / "added_tokens.json").write_text('{"covid19": 6}')
-    assert read_tokenizer(Path(tmp_path)).backend.encode("a COVID19").ids == [2, 5, 6, 3]
+    assert Repository(str(tmp_path)).tokenizer().backend.encode("a COVID19").ids == [2, 5, 6, 3]
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
     with pytest.raises(InputError, match="BertJapaneseTokenizer"):
-        read_tokenizer(Path(tmp_path))
+        Repository(str(tmp_path)).tokenizer()

@@ -112,7 +112,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(copy, 
         ({"model__width": 32}, "model.width is 16 there, not 32"),
         ({"seed": 1}, "seed is 0 there"),
         ({"objective__kind": "electra"}, "objective.kind is masked"),
-        ({"data__train": __file__}, r"test_training\.py has 1 file"),
+        ({"data__train": __file__}, r"test_trainer\.py has 1 file"),
         ({"train__steps": 5}, "past the 5 asked for"),
     ],
 )

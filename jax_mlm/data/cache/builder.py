@@ -15,10 +15,10 @@ from jax_mlm.data.config import Source
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, open_source
 from jax_mlm.data.sources.hub_datasets import HubUnreachableError
-from jax_mlm.text import Example
+from jax_mlm.text.examples import Example
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
 from jax_mlm.utils import Hosts, InputError, Monitor, require
-from jax_mlm.utils.storage import Path, as_path, digest, read_json, write_json
+from jax_mlm.utils.storage import Path, digest, read_json, write_json
 
 SAMPLE_PER_ENTRY = 2000  # Characters of text for each entry of a trained vocabulary.
 MAX_SAMPLE = 200_000_000
@@ -76,6 +76,12 @@ def not_shared(folder: Path) -> InputError:
 
 @dataclass(frozen=True)
 class Preparation:
+    """Tokenizes one source. The hosts share the work, and an interrupted job keeps its finished shards.
+
+    A part is cut into shards by characters alone, so the result does not depend on who does the work. A shard's
+    receipt is written after its blocks, a part's receipt after its shards, and the manifest after all parts.
+    """
+
     source: OpenSource
     tokenizer: Tokenizer
     holdout: float
@@ -191,10 +197,6 @@ def _held_out(texts: list[str], share: float, first: bool) -> list[bool]:
         return [value < share for value in fractions]
     low, high = min(fractions), max(fractions)
     return [value < high and (value < share or value == low) for value in fractions]
-
-
-def default_cache_dir() -> Path:
-    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jax_mlm"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from jax_mlm.text import Example
+from jax_mlm.text.examples import Example
 from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path, check_format, digest, read_json, write_bytes, write_json
 

@@ -1,7 +1,7 @@
 """Packs documents into rows. No token is dropped, and the number of rows is known without reading the tokens.
 
 A block's documents are laid end to end on a line, each separated from the next by a gap as wide as a frame
-(the prefix plus the suffix). The line is cut every `length - frame` places, and each piece of a document
+(the prefix plus the suffix). The line is cut every `length - frame` positions, and each piece of a document
 gets its own frame. So a row never overflows, wastes at most one frame, and the number of rows follows from
 the counts of tokens and documents, whatever their order.
 """
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_mlm.data.cache.format import Tokens
-from jax_mlm.text import Batch, RowLayout
+from jax_mlm.text.batch import Batch, RowLayout
 
 
 def _frame(layout: RowLayout) -> int:

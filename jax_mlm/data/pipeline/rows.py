@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_mlm.data.cache.format import Block, Cache, StoredExamples
 from jax_mlm.data.pipeline.packing import Window, empty_rows, row_count
-from jax_mlm.text import Batch, RowLayout
+from jax_mlm.text.batch import Batch, RowLayout
 
 CachedBlock = tuple[Cache, Block]
 MIXTURE_PERIOD = 1 << 16

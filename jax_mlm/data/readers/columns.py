@@ -8,7 +8,7 @@ from typing import Any
 from jax_mlm.data.readers.fields import METADATA, MISSING, SAMPLE_RECORDS, TEXT_NAMES, lookup, named_field
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import is_number
-from jax_mlm.text import SURROGATE, Example
+from jax_mlm.text.examples import SURROGATE, Example
 from jax_mlm.utils import InputError, require
 
 Records = Iterator[tuple[int, Any]]

@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 
 from jax_mlm.data.readers.streams import File
 from jax_mlm.metrics import names_entities
-from jax_mlm.text import Example
+from jax_mlm.text.examples import Example
 from jax_mlm.utils import InputError, require
 
 CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")

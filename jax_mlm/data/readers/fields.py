@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import is_number
-from jax_mlm.text import SURROGATE
+from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils import InputError, require
 
 TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")

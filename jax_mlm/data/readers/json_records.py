@@ -46,11 +46,12 @@ def _lines(file: File) -> Iterator[tuple[int, Any]]:
 def _records(file: File) -> Iterator[Any]:
     """The elements of top-level arrays, and any other top-level values."""
     try:
-        chunks, start = file.chunks(), ""
-        while len(start) <= streams.MAX_RECORD and (chunk := next(chunks, None)) is not None:
-            start += chunk
+        chunks, start, size = file.chunks(), [], 0
+        while size <= streams.MAX_RECORD and (chunk := next(chunks, None)) is not None:
+            start.append(chunk)
+            size += len(chunk)
         # json_stream needs little memory, but it refuses a whole file for one bad escape and names no line.
-        for value in _parsed(start) if len(start) <= streams.MAX_RECORD else _streamed(file, chain([start], chunks)):
+        for value in _parsed("".join(start)) if size <= streams.MAX_RECORD else _streamed(file, chain(start, chunks)):
             yield from value if isinstance(value, list) else _unwrapped(file, value)
     except InputError:
         raise
@@ -71,20 +72,26 @@ def _parsed(text: str) -> Iterator[Any]:
 
 def _streamed(file: File, chunks: Iterator[str]) -> Iterator[Any]:
     """The same values as `_parsed`, except that an array comes as one list for each of its elements."""
-    size, count = 0, 0
+    size, count, failures = 0, 0, list[Exception]()
 
-    def limited() -> Iterator[str]:
+    def limited() -> Iterator[bytes]:
         nonlocal size
-        for chunk in chunks:
-            for start in range(0, len(chunk), streams.CHUNK):
-                file.check_size(count + 1, size := size + min(len(chunk) - start, streams.CHUNK), "record")
-                yield chunk[start : start + streams.CHUNK].removeprefix("\ufeff")
+        try:
+            for chunk in chunks:
+                file.check_size(count + 1, size := size + len(chunk), "record")
+                yield from filter(None, [chunk.removeprefix("\ufeff").encode()])
+        except Exception as error:  # json_stream would turn it into an OSError, so it is raised again below.
+            failures.append(error)
 
-    for value in json_stream.load_many(limited()):
-        is_array = isinstance(value, json_stream.base.StreamingJSONList)
-        for item in map(json_stream.to_standard_types, value if is_array else [value]):
-            size, count = 0, count + 1
-            yield [item] if is_array else item
+    try:
+        for value in json_stream.load_many(limited()):
+            is_array = isinstance(value, json_stream.base.StreamingJSONList)
+            for item in map(json_stream.to_standard_types, value if is_array else [value]):
+                size, count = 0, count + 1
+                yield [item] if is_array else item
+    finally:
+        if failures:
+            raise failures[0]
 
 
 def _unwrapped(file: File, value: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Iterator
 
-from jax_mlm.text import Example
+from jax_mlm.text.examples import Example
 
 PASSAGE_CHARACTERS, FEWEST_WORDS = 500, 8
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")

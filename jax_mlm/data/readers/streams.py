@@ -13,13 +13,14 @@ import chardet
 import xopen
 
 from jax_mlm.data.config import ReadOptions
-from jax_mlm.text import SURROGATE
+from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path
 
 MAX_RECORD = 64 << 20  # In characters. The longest books are a quarter of this.
 CHUNK, PREVIEW = 1 << 16, 1 << 20
-LEAST_CONFIDENCE = 0.05  # chardet stays below this when a few accents are all that it has to go by.
+LEAST_CONFIDENCE = 0.4  # Below this, chardet takes some Western text with few accents for Baltic or Turkish.
+_LONG_ASCII = re.compile(rb"([\t-~]{24})[\t-~]+([\t-~]{24})")  # Its middle would only dilute chardet's evidence.
 _ACCENT_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
@@ -49,6 +50,7 @@ class File:
     stats: ReadStats
     semicolons: bool = False
     copy: Path | None = None
+    encoding: str | None = None  # `chunks` sets it.
 
     @property
     def stored(self) -> Path:
@@ -80,17 +82,17 @@ class File:
 
     def chunks(self) -> Iterator[str]:
         """The text in pieces, with every line end as "\\n". An `EOFError` means that the archive is damaged."""
-        start, encoding, decoder = self.stats.bytes_read, None, codecs.getincrementaldecoder("ascii")()
+        start, self.encoding, decoder = self.stats.bytes_read, None, codecs.getincrementaldecoder("ascii")()
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         with self.open() as (stream, stored):
             while data := stored.read_from(stream):
                 # ASCII reads the same in every encoding that we detect, so detection waits for another byte.
-                if encoding is None and (self.options.encoding or not data.isascii() or b"\0" in data):
+                if self.encoding is None and (self.options.encoding or not data.isascii() or b"\0" in data):
                     with suppress(EOFError):  # The next read raises it again.
                         data += stored.read_from(stream)
-                    encoding = self._encoding(data)
-                    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
-                mixed = encoding == "cp1252" and not self.options.encoding and _ACCENT_IN_UTF8.search(data)
+                    self.encoding = self._encoding(data)
+                    decoder = codecs.getincrementaldecoder(self.encoding)("surrogateescape")
+                mixed = self.encoding == "cp1252" and not self.options.encoding and _ACCENT_IN_UTF8.search(data)
                 require(not mixed, f"{self.path} mixes UTF-8 and Windows-1252. Correct it, or set encoding")
                 yield newlines.decode(decoder.decode(data))
                 self.stats.bytes_read = start + stored.tell()
@@ -130,7 +132,7 @@ class File:
     def _checked(self, number: int, line: str) -> str:
         if line.isascii() or not SURROGATE.search(line):
             return line.removeprefix("\ufeff")  # Files that were joined have byte order marks in the middle.
-        self.broken(number, f"the bytes are not valid {self.options.encoding or 'UTF-8'}; is encoding set rightly?")
+        self.broken(number, f"the bytes are not valid {self.encoding} (set encoding if the file has another)")
         return "\n"
 
     def _encoding(self, sample: bytes) -> str:
@@ -139,15 +141,16 @@ class File:
         # chardet would take UTF-8 with one bad byte for another encoding. We report that byte's line instead.
         valid = len(text) - len(text.encode("ascii", "ignore")) >= 2 * len(SURROGATE.findall(text))
         if sample.startswith(codecs.BOM_UTF8) or (valid and not named and 100 * sample.count(0) <= len(sample)):
-            return "utf-8"
-        era = chardet.EncodingEra.MODERN_WEB
+            return "UTF-8"
+        era, sample = chardet.EncodingEra.MODERN_WEB, _LONG_ASCII.sub(rb"\1\2", sample)
         found = chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)
         known_format = found["mime_type"] not in ("text/plain", "application/octet-stream") and not found["encoding"]
         require(not known_format, f"{self.path} is {found['mime_type']}. Unpack it, or export it as text or a table")
         if named and found["encoding"] not in ("utf-16", "utf-32"):
             return named
         require(found["encoding"], f"{self.path} is binary, not text. If it is text, set encoding")
-        encoding = str(found["encoding"]) if found["confidence"] >= LEAST_CONFIDENCE else "cp1252"
+        few_accents = found["confidence"] < LEAST_CONFIDENCE and not re.search(rb"[\x80-\xff]{4}", sample)
+        encoding = "cp1252" if few_accents else str(found["encoding"])
         self.note(f"not UTF-8, so read as {encoding} (set encoding if that is wrong)")
         return encoding
 

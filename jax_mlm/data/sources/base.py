@@ -50,21 +50,15 @@ class Part:
 
 @dataclass(frozen=True)
 class OpenSource:
-    """A source that has been listed but not read.
-
-    Attributes:
-        fingerprint: changes whenever the text may have changed, for example when a file is touched or moved.
-        extent: the source's size in words. If that changes, the text has certainly changed.
-        pinned: a path that will always give this same text, if the source has one.
-    """
+    """A source that has been listed but not read."""
 
     name: str
     parts: list[Part]
-    fingerprint: str
-    extent: str
+    fingerprint: str  # It changes whenever the text may have changed, for example when a file is touched or moved.
+    extent: str  # A description of its size. If this changes, the text has certainly changed.
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
-    pinned: str | None = None
+    pinned: str | None = None  # A path that will always give this same text, if the source has one.
 
 
 def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:

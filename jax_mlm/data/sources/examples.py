@@ -18,7 +18,7 @@ from jax_mlm.data.readers.passages import cloze_pairs
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
-from jax_mlm.text import Example, ExampleFormat
+from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, stamp
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jax_mlm.models import ClassifierConfig, Heads, ModelConfig, Params, Pretrained
-from jax_mlm.text import Vocabulary
+from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import InputError
 
 Options = dict[str, Any]
@@ -23,42 +23,28 @@ SIZE_KEYS: Options = {
 class Family:
     """How one architecture's config and weights map to ours. The tables serve both import and export.
 
-    A subclass registers itself under its `name`, which is the `model_type` in config.json.
-
-    Attributes:
-        prefix: how transformers' class names begin.
-        trunk: the attribute under which a model with a head keeps its body.
-        fixed: the values of our options that the architecture does not let vary.
-        keys: maps our option to (their key, their default).
-        assumed: their keys of which we implement only one value.
-        body, tokens, detector, sequence, tagger: map our modules and parameters to theirs, for the body and for
-            each head. "{}" stands for the layer's number, and "#n/m" for the nth of m blocks in a fused matrix.
-        tied: their second names for one tensor.
-        unused: a regular expression for their weights that no output of ours depends on.
-        poolings: the ways in which a sequence classifier can pool. The first is the default for a new one.
-        classifier_activation: that of a sequence classifier's hidden layer.
-        token_activation: that of the token head, if it does not follow the config.
-        pooler: whether transformers' model without a head has a pooler.
+    A subclass registers itself under its `name`, which is the `model_type` in config.json. In the tables of weights,
+    "{}" stands for the layer's number, and "#n/m" for the nth of m blocks in a fused matrix.
     """
 
     name: str
-    prefix: str
-    trunk: str
-    fixed: Options
-    keys: Options
-    body: dict[str, str]
-    assumed: Options = {}
+    prefix: str  # How transformers' class names begin.
+    trunk: str  # The attribute under which a model with a head keeps its body.
+    fixed: Options  # The values of our options that the architecture does not let vary.
+    keys: Options  # Maps our option to (their key, their default).
+    assumed: Options = {}  # Their keys of which we implement only one value.
+    body: dict[str, str]  # Maps our modules and parameters to theirs. The next four tables do so for each head.
     tokens: dict[str, str] = {}
     detector: dict[str, str] = {}
     sequence: dict[str, str] = {}
     tagger: dict[str, str] = {}
-    tied: dict[str, str] = {}
-    unused = r"pooler\..*"
+    tied: dict[str, str] = {}  # Their second names for one tensor.
+    unused = r"pooler\..*"  # Their weights that no output of ours depends on.
     init = "fixed"
-    poolings: tuple[str, ...] = ("first",)
+    poolings: tuple[str, ...] = ("first",)  # How a sequence classifier can pool. The first is used for a new one.
     classifier_activation = "tanh"
-    token_activation: str | None = None
-    pooler = False
+    token_activation: str | None = None  # The token head's activation, if it does not follow the config.
+    pooler = False  # Whether transformers' model without a head has a pooler.
 
     def __init_subclass__(cls) -> None:
         FAMILIES[cls.name] = cls()

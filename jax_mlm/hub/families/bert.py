@@ -1,7 +1,13 @@
 """BERT (Devlin et al., 2019, arXiv:1810.04805)."""
 
+import re
+from typing import Any
+
+import tokenizers
+
 from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family
 from jax_mlm.models import Heads, ModelConfig
+from jax_mlm.utils import require
 
 
 class Bert(Family):
@@ -49,3 +55,27 @@ class Bert(Family):
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
         plain = config.positions == "learned" and config.table_width == config.width and not heads.detector
         return plain and self.name == ("roberta" if config.position_offset else "bert")
+
+
+def wordpiece_tokenizer(text: str, settings: dict[str, Any], added: dict[str, int]) -> tokenizers.Tokenizer:
+    """The tokenizer of a `vocab.txt`, with the settings and the added tokens of the files beside it."""
+    kind = (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
+    require(
+        re.fullmatch(r"(Bert|DistilBert|Electra)Tokenizer", kind),
+        f"{kind} splits text in a way that we do not implement",
+    )
+    entries = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    cased = any(entry.isalpha() and not entry.islower() and entry.isascii() for entry in entries)
+    bert = tokenizers.BertWordPieceTokenizer(
+        {entry: i for i, entry in enumerate(entries)},
+        lowercase=settings.get("do_lower_case", not cased),
+        strip_accents=settings.get("strip_accents"),
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+    )
+    backend = tokenizers.Tokenizer.from_str(bert.to_str())
+    extras = {i: {"content": name} for name, i in added.items()}
+    extras |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
+    for i, token in sorted(extras.items()):
+        backend.add_tokens([tokenizers.AddedToken(**token)])
+        require(backend.token_to_id(token["content"]) == i, f"the added token {token['content']!r} cannot have id {i}")
+    return backend

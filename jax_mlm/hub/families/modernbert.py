@@ -4,7 +4,7 @@ from typing import Any
 
 from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family, Options
 from jax_mlm.models import ClassifierConfig, Heads, ModelConfig
-from jax_mlm.text import Vocabulary
+from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import require
 
 BIAS_KEYS = ("attention_bias", "mlp_bias", "norm_bias", "classifier_bias")

@@ -5,7 +5,7 @@ import numpy as np
 from jax_mlm.hub.families.base import Options
 from jax_mlm.hub.families.bert import Bert
 from jax_mlm.models import Heads, ModelConfig, Params, Pretrained
-from jax_mlm.text import Vocabulary
+from jax_mlm.text.batch import Vocabulary
 
 
 class Roberta(Bert):

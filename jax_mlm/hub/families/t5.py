@@ -2,7 +2,7 @@
 
 from jax_mlm.hub.families.base import THEIR_ACTIVATIONS, Family, Options
 from jax_mlm.models import Heads, ModelConfig
-from jax_mlm.text import Vocabulary
+from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import require
 
 

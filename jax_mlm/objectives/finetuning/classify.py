@@ -14,7 +14,8 @@ from jax_mlm.models import Encoder, Pretrained, pooled, stack_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task, TaskSpec
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import Batch, DatasetStats, EncodedSequence, Example, ExampleFormat, fold, make_sequence, slot_order
+from jax_mlm.text.batch import Batch, fold
+from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence, slot_order
 from jax_mlm.utils import InputError, require
 
 SCORE = ("score",)  # The labels of a head whose one output is a number.

@@ -16,7 +16,7 @@ from jax_mlm.models import HIDDEN, Encoder, Pooling, Pretrained, matmul, pooled
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Contrastive, global_table, own_share
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import MANY_TEXTS, EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.text.examples import MANY_TEXTS, EncodedSequence, Example, ExampleFormat, make_sequence
 from jax_mlm.utils import InputError, require
 
 

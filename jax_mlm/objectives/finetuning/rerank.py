@@ -15,7 +15,8 @@ from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.finetuning.classify import SCORE, Regress
 from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, own_share
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import MANY_TEXTS, DatasetStats, EncodedSequence, Example, ExampleFormat, fold, make_sequence
+from jax_mlm.text.batch import fold
+from jax_mlm.text.examples import MANY_TEXTS, DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence
 from jax_mlm.utils import require
 
 

@@ -14,7 +14,7 @@ from jax_mlm.models import EncoderDecoder, Pretrained, encoder_decoder_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.text.examples import EncodedSequence, Example, ExampleFormat, make_sequence
 from jax_mlm.utils import require_at_least
 
 

@@ -15,7 +15,7 @@ from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.finetuning.classify import label_names
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import Batch, fold
+from jax_mlm.text.batch import Batch, fold
 from jax_mlm.text.examples import EncodedSequence, Example, ExampleFormat, SequencePacker, token_positions, word_windows
 
 

@@ -13,24 +13,19 @@ from jax import Array
 from jax_mlm.metrics import as_number, check_known
 from jax_mlm.models import ClassifierConfig, Encoder, ModelConfig, Params, Pretrained, renamed, without
 from jax_mlm.objectives.base import Arrays, Objective
-from jax_mlm.text import AXES, Batch, DatasetStats, EncodedSequence, Example, SequencePacker, Vocabulary
+from jax_mlm.text.batch import AXES, Batch, Vocabulary
+from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, SequencePacker
 
 TOKENS_PER_SLOT = 8  # A row holds at most `length / TOKENS_PER_SLOT` texts.
 
 
 @dataclass(frozen=True)
 class TaskSpec:
-    """What a task needs besides its config.
+    """What a task needs besides its config."""
 
-    Attributes:
-        stats: what the training examples hold.
-        batch_size: the examples in a step.
-        head: the model family's classifier, with the labels that the starting model already has, if any.
-    """
-
-    stats: DatasetStats
-    batch_size: int
-    head: ClassifierConfig
+    stats: DatasetStats  # What the training examples hold.
+    batch_size: int  # The number of examples in a step.
+    head: ClassifierConfig  # The model family's classifier, with the labels that the starting model has, if any.
 
 
 class Task(Objective):

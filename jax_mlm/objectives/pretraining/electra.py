@@ -20,7 +20,7 @@ from jax_mlm.models.model_def import Params, renamed, without
 from jax_mlm.objectives.base import Arrays, Totals
 from jax_mlm.objectives.pretraining.masked import EVALUATION_RATE, MaskedConfig, MaskedObjective
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import Batch, fold
+from jax_mlm.text.batch import Batch, fold
 from jax_mlm.utils import require, require_at_least
 
 # The AUC comes from histograms of the logits, which add up over batches and devices.

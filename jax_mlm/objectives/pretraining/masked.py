@@ -4,6 +4,7 @@ The option `mean_span` masks spans of geometric length (Joshi et al., 2020, arXi
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jax_mlm.masking.tokens import mask_tokens
 from jax_mlm.models import stack_flops, token_head_flops
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import Batch
+from jax_mlm.text.batch import Batch
 from jax_mlm.utils import require, require_at_least, require_share
 
 # Validation always masks 15% of single tokens, so that the held-out losses of different recipes can be compared.
@@ -55,28 +56,18 @@ class MaskedObjective(Objective):
         rate: float | Array = config.rate
         if progress is not None and config.final_rate is not None:
             rate += progress * (config.final_rate - config.rate)
+        assert vocabulary.mask is not None
+        cap, shares = self.max_selected(config), {"mask_prob": config.mask_prob, "random_prob": config.random_prob}
+        mask = partial(mask_tokens, mask_id=vocabulary.mask, vocab=vocabulary.size, special_ids=vocabulary.special)
+        mask = partial(mask, exact=True, max_selected=cap, **shares)
 
         def mask_row(key: Array, row: Batch) -> tuple[Array, Array]:
-            assert vocabulary.mask is not None
             key, span_key = jax.random.split(key)
-            return mask_tokens(
-                key,
-                row["tokens"],
-                vocabulary.mask,
-                vocabulary.size,
-                rate,
-                special=row["segments"] == 0,
-                special_ids=vocabulary.special,
-                mask_prob=config.mask_prob,
-                random_prob=config.random_prob,
-                word_ids=_groups(config, span_key, row),
-                exact=True,
-                max_selected=self.max_selected(config),
-                trim=not config.whole_words,
-            )
+            padding, groups = row["segments"] == 0, _groups(config, span_key, row)
+            return mask(key, row["tokens"], rate=rate, special=padding, word_ids=groups, trim=not config.whole_words)
 
         tokens, labels = jax.vmap(mask_row)(keys, batch)
-        labels, positions = gather_labels(labels, self.max_selected(config))
+        labels, positions = gather_labels(labels, cap)
         inputs = {"tokens": tokens, "segments": batch["segments"], "text_labels": labels, "keep": positions}
         return inputs, {"tokens": labels != IGNORE_INDEX}
 

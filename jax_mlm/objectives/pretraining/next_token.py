@@ -7,7 +7,7 @@ from jax_mlm.losses import IGNORE_INDEX
 from jax_mlm.models import Encoder, stack_flops, token_head_flops
 from jax_mlm.objectives.base import Arrays, Objective
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import Batch
+from jax_mlm.text.batch import Batch
 
 
 @register_objective("next_token")

@@ -13,7 +13,7 @@ from jax_mlm.metrics import ratio
 from jax_mlm.models import EncoderDecoder, encoder_decoder_flops
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig, Totals
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text import Batch, RowLayout
+from jax_mlm.text.batch import Batch, RowLayout
 from jax_mlm.utils import require, require_at_least
 
 

@@ -1,0 +1,160 @@
+"""The programs in examples/, and the public interface that they use."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import yaml
+from flax import nnx
+
+import jax_mlm
+from helpers import MODERN, ROOT, VOCABULARY, arguments, assert_close, assert_same_weights, logged, settings, weights
+from jax_mlm import InputError, build_encoder, load, train
+from jax_mlm.cli.main import main
+from jax_mlm.models import ENCODERS, Execution, Heads
+from jax_mlm.models.encoder import Encoder
+from jax_mlm.models.layers import Builder
+from jax_mlm.objectives import OBJECTIVES
+from jax_mlm.optim.optimizers import OptimizerConfig
+from jax_mlm.parallel.sharding import MeshConfig, make_mesh
+from jax_mlm.runs.config_parser import read_request, validate
+from jax_mlm.training.step import TrainStep
+
+BOTH = {"plugins": ["examples.objective", "examples.model"], "objective.kind": "shuffled", "objective.rate": 0.3}
+BOTH |= {"model.encoder": "convolution", "model.radius": 1, "mesh.fsdp": 2, "evaluation.every": 10}
+
+
+@pytest.fixture(autouse=True)
+def only_the_built_in_ones_stay_registered():
+    built_in = dict(OBJECTIVES)
+    yield
+    OBJECTIVES.clear(), OBJECTIVES.update(built_in), ENCODERS.clear()
+    for name in BOTH["plugins"]:
+        sys.modules.pop(name, None)
+
+
+def run_example(name, words, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, *words])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_each_example_is_short_and_uses_only_public_names():
+    assert sorted(path.name for path in (ROOT / "examples").glob("*.py")) == ["loop.py", "model.py", "objective.py"]
+    for path in (ROOT / "examples").glob("*.py"):
+        assert len(path.read_text().splitlines()) < 80 and "\nfrom jax_mlm." not in path.read_text()
+
+
+@pytest.mark.parametrize(("name", "output"), [("objective.py", "shape (16,)"), ("model.py", "Guesses: [")])
+def test_the_examples_that_use_the_trainer_learn(name, output, corpus, tmp_path, monkeypatch, capsys):
+    run_example(name, arguments(settings(corpus, tmp_path / "run", checkpoint__every=None)), monkeypatch)
+    losses = logged(tmp_path / "run", "validation")
+    assert losses[-1] < losses[0] - 0.03 and output in capsys.readouterr().out
+
+
+def test_the_hand_written_loop_learns(monkeypatch, capsys):
+    run_example("loop.py", ["12"], monkeypatch)
+    first, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert last < first - 1
+
+
+def test_plugins_are_sharded_resumed_evaluated_and_loaded_in_a_new_process(corpus, tmp_path, capsys):
+    overrides = settings(corpus, tmp_path / "run") | BOTH
+    assert main(["train", *arguments(overrides)]) == 0
+    again = shutil.copytree(tmp_path / "run", tmp_path / "again")
+    shutil.rmtree(again / "checkpoints/10")
+    run = train(None, overrides | {"run_dir": again})
+    assert_same_weights(run, tmp_path / "run")
+    assert 0.5 < run.metrics["accuracy"] <= 1 and "unigram_loss" not in run.metrics
+
+    model = load(run)
+    assert_close(model.module.head.kernel[...], weights(run)["head.kernel"], 0)
+    texts = ["The cat purrs.", "The dog barks in the barn."]
+    assert_close(model.embed(texts)[0], model.module(np.array([model.tokenizer.encode(texts[0]).ids]))[0].mean(0))
+    with pytest.raises(InputError, match="custom encoder 'convolution' has no Hugging Face equivalent"):
+        model.export(tmp_path / "exported")
+    with pytest.raises(InputError, match="radius is 1 there, not 2"):
+        train(None, overrides | {"model.radius": 2})
+    assert main(["report", run.folder, "--output", str(tmp_path / "report.html")]) == 0
+
+    command = [sys.executable, "-m", "jax_mlm", "evaluate", run.folder, "--json"]
+    found = subprocess.run(command, cwd=ROOT, env=os.environ, capture_output=True, text=True)
+    assert yaml.safe_load(found.stdout)["loss"] == pytest.approx(run.metrics["loss"], abs=1e-5), found.stderr
+
+
+def test_opening_a_run_imports_no_code_from_its_folder(finished, tmp_path, monkeypatch):
+    run = shutil.copytree(finished, tmp_path / "run")
+    (run / "mine.py").write_text("raise SystemError")
+    stored = yaml.safe_load((run / "config.yaml").read_text())
+    (run / "config.yaml").write_text(yaml.safe_dump(stored | {"plugins": ["run.mine"], "objective": {"kind": "mine"}}))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="holds its own plugin"):
+        load("run")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("plugins=[absent]", "absent cannot be imported"),
+        ("plugins=[examples/model.py]", "is not a module name"),
+        ("objective.kind=shuffled", "set plugins"),
+        ("model.encoder=convolution", "nothing is registered as 'convolution'"),
+        ("model.radius=3", "unknown key model.radius"),
+    ],
+)
+def test_what_is_not_registered_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        validate(read_request(None, [override]).settings)
+
+
+def test_a_built_in_objective_cannot_be_replaced():
+    with pytest.raises(InputError, match="built-in"):
+        jax_mlm.register_objective("masked")(type("Mine", (jax_mlm.Objective,), {}))
+
+
+def test_state_that_is_not_a_parameter_is_refused():
+    @jax_mlm.register_encoder("normed")
+    class Normed(nnx.Module):
+        def __init__(self, config, rngs):
+            self.norm = nnx.BatchNorm(config.width, rngs=rngs)
+
+    objective = OBJECTIVES["masked"](OBJECTIVES["masked"].Config(), replace(MODERN, encoder="normed"), VOCABULARY, 16)
+    with pytest.raises(InputError, match=r"encoder\.module\.norm\.mean is not a float32 nnx\.Param"):
+        TrainStep(objective, Execution(), OptimizerConfig(), make_mesh(MeshConfig()), 1)
+
+
+def test_a_built_encoder_has_random_weights_that_its_key_decides():
+    first, same, other = (build_encoder(MODERN, jax.random.key(seed)) for seed in (0, 0, 1))
+    direct = Encoder(Builder(replace(MODERN, layers=1), Execution(), nnx.Rngs(0)), Heads())
+    kernels = [model.encoder.layers[0].mlp.up.kernel[...] for model in (first, same, other, direct)]
+    assert (kernels[0] == kernels[1]).all() and (kernels[0] != kernels[2]).all()
+    assert [float(kernel.std()) for kernel in kernels] == pytest.approx([MODERN.width**-0.5] * 4, rel=0.15)
+    with pytest.raises(InputError, match="need a key"):
+        build_encoder(MODERN)
+    with pytest.raises(InputError, match="attention=cudnn cannot run here"):
+        build_encoder(MODERN, jax.random.key(0), attention="cudnn")
+
+
+def test_an_encoder_from_a_loaded_model_is_a_copy_that_uses_the_chosen_kernel(finished, monkeypatch):
+    from jax_mlm.parallel import attention_kernels as kernels
+
+    model, tokens, calls = load(finished), np.array([[1, 200, 300, 2]]), []
+    expected = jax.jit(lambda: model.module(tokens))()  # The first use of `module` may be inside `jit`.
+
+    def counted(q, k, v, mask):
+        calls.append(q.shape)
+        return kernels.xla_attention(q, k, v, mask)
+
+    monkeypatch.setitem(kernels.KERNELS, "cpu", [kernels.Kernel("Pallas", counted)])
+    monkeypatch.setattr(kernels, "kernel_seconds", lambda *args, **kwargs: 1.0)
+    encoder = build_encoder(model, length=16)
+    assert_close(nnx.jit(lambda encoder: encoder(tokens))(encoder), expected)
+    assert calls[-1] == (1, 4, 2, 8)
+    encoder.embeddings.tokens[...] = jnp.zeros_like(encoder.embeddings.tokens[...])
+    assert model.module.embeddings.tokens[...].any()
