@@ -74,8 +74,9 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
     if model is not None and rate > 10 * usual:
         note(f"A learning rate of {rate:.3g} is high for a trained model; about {usual:.0e} is usual.")
     shardings = train_step.shardings.params
-    placed = {name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in given.items()}
-    return train_step.init(config.seed, placed), Progress()
+    given = {name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in given.items()}
+    del model  # With this, only one copy of the weights is left when the optimizer's state is made.
+    return train_step.init(config.seed, given), Progress()
 
 
 def _branch(job: Job, train_step: TrainStep) -> tuple[TrainState, Progress]:

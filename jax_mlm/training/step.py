@@ -63,7 +63,7 @@ class TrainStep:
         self.abstract_state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, self.shardings)
         self._specs = state_specs(shapes, mesh)
         outputs, options = (self.shardings, NamedSharding(mesh, REPLICATED)), compiler_options(mesh.devices.flat[0])
-        self.init = jax.jit(self._init, out_shardings=self.shardings)
+        self.init = jax.jit(self._init, donate_argnums=1, out_shardings=self.shardings)
         self.train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs, compiler_options=options)
         self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED))
 
