@@ -84,16 +84,20 @@ def check_attention() -> tuple[str, str, bool]:
     import jax
 
     from jax_mlm.models.config import ModelConfig
-    from jax_mlm.parallel.attention_kernels import KERNELS, XLA, obstacle
+    from jax_mlm.parallel.attention_kernels import KERNELS, XLA, unsupported_reason
     from jax_mlm.parallel.devices import compute_dtype
-    from jax_mlm.parallel.kernel_trials import kernel_fault
+    from jax_mlm.parallel.kernel_trials import kernel_error
 
     device, failed = jax.devices()[0], False
     dtype = compute_dtype("auto", device)
-    fused = [k for k in KERNELS.get(device.platform, ()) if not obstacle(k, ModelConfig(), 1024, device, dtype, True)]
+    fused = [
+        k
+        for k in KERNELS.get(device.platform, ())
+        if not unsupported_reason(k, ModelConfig(), 1024, device, dtype, True)
+    ]
     for kernel in [XLA, *fused]:
         for reach in (None, 64):
-            fault = kernel_fault(kernel.attend, ModelConfig(), 1024, reach, dtype)
+            fault = kernel_error(kernel.attend, ModelConfig(), 1024, reach, dtype)
             print(f"{kernel.name}, {'global' if reach is None else 'windowed'}: {fault or 'matches'}", file=sys.stderr)
             failed |= fault is not None
     return device.platform, f"{jax.device_count()} x {device.device_kind}", failed

@@ -36,7 +36,7 @@ def masked_cross_entropy(
     logits, labels = jnp.asarray(logits), as_ids("labels", labels, min_rank=0)
     chex.assert_shape(logits, (*labels.shape, None), custom_message="logits must be [*labels.shape, vocab]")
     scored = labels != IGNORE_INDEX
-    # Selecting before the softmax keeps an infinity at an ignored position out of the gradient.
+    # Zero the ignored positions before the softmax, so that an infinite logit there cannot make the gradient NaN.
     logits = jnp.where(scored[..., None], logits, 0).astype(jnp.float32)
     losses = label_scores(logits, labels)[0]
     losses = jnp.where((labels >= 0) & (labels < logits.shape[-1]), losses, jnp.nan)
@@ -50,8 +50,8 @@ def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.A
     """
     chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
     top = jax.lax.stop_gradient(logits.max(-1))
-    normaliser = top + jnp.log(jnp.exp(logits - top[..., None]).sum(-1))
-    return jnp.where(labels >= 0, normaliser - chosen, 0), (labels >= 0) & (chosen >= top), normaliser
+    logsumexp = top + jnp.log(jnp.exp(logits - top[..., None]).sum(-1))
+    return jnp.where(labels >= 0, logsumexp - chosen, 0), (labels >= 0) & (chosen >= top), logsumexp
 
 
 def replaced_token_loss(

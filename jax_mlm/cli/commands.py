@@ -57,13 +57,13 @@ def check(args: Namespace, monitor: Monitor) -> Result:
 def train(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.reports.samples import held_out_examples
     from jax_mlm.runs.run_dir import RunDir
-    from jax_mlm.training.logger import listed
+    from jax_mlm.training.logger import format_metrics
     from jax_mlm.training.trainer import run_training
 
     run, job = run_training(_request(args), monitor)
-    if not job.hosts.leads:
+    if not job.hosts.is_main:
         return None, ""
-    # Reading the checkpoint back is a collective on several hosts, and the others have left.
+    # The samples need the checkpoint. With several hosts all must read it together, but the others have returned.
     examples = held_out_examples(RunDir(run)) if job.hosts.count == 1 and not job.config.example_format else []
     lines = ["", "Held-out sentences, each with one word masked:"] * bool(examples)
     for example in examples:
@@ -71,7 +71,9 @@ def train(args: Namespace, monitor: Monitor) -> Result:
         lines.append(f"    guesses: {', '.join(example['guesses'])}  (it was: {example['answer']})")
     lines += ["", f"Done: {run.step:,} steps, in {run.folder}"]
     if run.metrics and job.objective.metric:
-        lines.append(f"Step {run.metrics['step']:,} was the best, and load and export use it: {listed(run.metrics)}")
+        lines.append(
+            f"Step {run.metrics['step']:,} was the best, and load and export use it: {format_metrics(run.metrics)}"
+        )
     elif "unigram_loss" in run.metrics and run.metrics[job.objective.text_loss] is not None:
         name, unigram = job.objective.text_loss, run.metrics["unigram_loss"]
         lines.append(
@@ -159,7 +161,7 @@ def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[A
     """The model, and its inputs in chunks."""
     from jax_mlm.data.config import Source
     from jax_mlm.inference.load import read_model
-    from jax_mlm.inference.model import Model, counting_cuts
+    from jax_mlm.inference.model import Model, reporting_truncation
     from jax_mlm.inference.streaming import input_chunks
 
     require(bool(args.texts) != bool(args.input), "give either texts or --input PATH")
@@ -170,20 +172,20 @@ def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[A
         options = {name: getattr(args, name) for name in ("documents", "encoding", "skip_broken")}
         chunks = input_chunks(Source(args.input, field=tuple(args.field or ()) or None, **options), monitor, kind)
     elif kind == "pairs":
-        require(len(args.texts) % 2 == 0, f"{args.model} reads pairs, so give the texts two by two")
+        require(len(args.texts) % 2 == 0, f"{args.model} reads pairs, so give an even number of texts")
         chunks = iter([list(zip(args.texts[::2], args.texts[1::2], strict=True))])
     model = Model(pretrained, args.dtype)
     model.max_length = args.max_length or model.max_length
 
     def counted() -> Iterator[list[Any]]:
-        with counting_cuts(model, monitor):
+        with reporting_truncation(model, monitor):
             yield from chunks
 
     return model, counted()
 
 
 def _print_streamed(lines: Iterator[str], as_array: bool) -> Result:
-    """A line per result; with `as_array` they are JSON, wrapped into one array."""
+    """Prints each result as it arrives. With `as_array`, the lines are JSON values and are wrapped in one array."""
     first = next(lines, "")
     sys.stdout.write("[" * as_array + first)
     sys.stdout.writelines(f"{',' * as_array}\n{line}" for line in lines)

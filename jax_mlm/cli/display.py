@@ -11,14 +11,14 @@ from jax_mlm.utils import Monitor
 
 
 class Bars(Monitor):
-    """One bar, for the task at hand, under the notes. Text is never read as markup."""
+    """Shows one progress bar for the current task, below the notes. Messages are never parsed as Rich markup."""
 
     def __init__(self, bar: Progress) -> None:
         super().__init__()
         self._bar, self._id = bar, bar.add_task("", visible=False, detail="")
 
     def note(self, message: str) -> None:
-        if self._task != "Training":  # Other tasks are over by the time that something is said.
+        if self._task != "Training":  # Outside training, a note means that the task has ended, so its bar is hidden.
             self._bar.update(self._id, visible=False)
         self._bar.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
 

@@ -20,7 +20,7 @@ _COMMANDS = {
     "fill": "fill each [MASK] in a text",
     "embed": "turn texts into vectors",
     "rerank": "order documents by a cross-encoder's score for a query",
-    "predict": "label texts with a classifier, or their words with a tagger",
+    "predict": "label texts with a classifier, tag their words, or generate text with an encoder-decoder",
 }
 _SETTINGS = "a YAML file or a shipped config (default: modern_tiny), then overrides such as data.train=corpus.txt"
 
@@ -36,10 +36,10 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         elif name not in ("check", "report"):
             command.add_argument("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a Hub name")
             command.add_argument("--step", type=int, help="a run's kept step (default: the best, or else the newest)")
-    commands["check"].add_argument("--folder", help="for its temporary files; several hosts need one that they share")
+    commands["check"].add_argument("--folder", help="a folder for temporary files; all hosts must share it")
     commands["check"].add_argument("settings", nargs="*", metavar="distributed.KEY=value", help="as for train")
     commands["plan"].add_argument("--target", help="a slice to compile the step for, such as v5e-64")
-    commands["plan"].add_argument("--utilisation", type=float, default=0.4, help="for the hours (default: 0.4)")
+    commands["plan"].add_argument("--utilisation", type=float, default=0.4, help="assumed MFU (default: 0.4)")
     commands["report"].add_argument("runs", nargs="+", metavar="RUN")
     commands["report"].add_argument("--output", default="report.html", metavar="FILE", help="default: report.html")
     commands["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder")
@@ -51,15 +51,15 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         command.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
         command.add_argument("--field", action="append", help="the text's field, by name or number; twice for a pair")
         command.add_argument("--documents", choices=["line", "block", "file"], help="what one text is (default: line)")
-        command.add_argument("--encoding", help="the input's encoding, if it is not found")
+        command.add_argument("--encoding", help="the input's encoding (default: detect it)")
         command.add_argument("--skip-broken", action="store_true", help="skip broken records, which get no result")
         command.add_argument("--max-length", type=int, help="cut texts off here (default: the model's limit)")
         command.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
     commands["embed"].add_argument("--output", metavar="FILE.npy", help="write the vectors to a new file")
-    commands["rerank"].add_argument("--top-k", type=int, help="show only the best")
-    commands["embed"].add_argument("--role", choices=["query", "document"], help="add the model's prefix for it")
+    commands["rerank"].add_argument("--top-k", type=int, help="show only this many of the best documents")
+    commands["embed"].add_argument("--role", choices=["query", "document"], help="add this role's prefix")
     commands["rerank"].add_argument("--windows", action="store_true", help="score a long document by its best part")
-    commands["predict"].add_argument("--pairs", action="store_true", help="take the texts two by two")
+    commands["predict"].add_argument("--pairs", action="store_true", help="read each two texts as one pair")
     commands["evaluate"].add_argument("settings", nargs="*", metavar="key=value", help="such as data.validation=PATH")
     return top, commands
 
@@ -67,7 +67,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A result is not lost to a terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")  # Escape what the terminal cannot encode.
     top, commands = parsers()
     if not argv or argv[0] not in commands:
         top.parse_args(argv)  # Prints the help or the error, and exits.

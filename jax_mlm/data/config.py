@@ -55,7 +55,7 @@ class DataConfig(ReadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.train, "train names no source")
+        require(self.train, "train needs at least one source")
         require(len({source.weight is None for source in self.train}) == 1, "give every source a weight, or none")
         require(all(source.weight is None for source in self.validation), "validation sources take no weight")
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
@@ -68,10 +68,10 @@ class DataConfig(ReadOptions):
 
     @property
     def holdout_share(self) -> float:
-        """The share of training documents to hold out. None are if there is a validation source."""
+        """The share of training documents to hold out. It is 0 if there is a validation source."""
         return 0.0 if self.validation else self.holdout
 
-    def completed(self, source: Source) -> Source:
-        """`source` with this section's read options wherever it has none of its own."""
+    def with_defaults(self, source: Source) -> Source:
+        """A copy of `source` in which each unset read option takes its value from this section."""
         unset = [option.name for option in fields(ReadOptions) if getattr(source, option.name) is None]
         return replace(source, **{name: getattr(self, name) for name in unset})

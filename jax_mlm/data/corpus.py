@@ -48,7 +48,7 @@ class Corpus:
 
     @property
     def mixture(self) -> list[tuple[list[CachedBlock], float]]:
-        """Groups of blocks that are shuffled together, with their shares of the rows. Without weights there is one."""
+        """Each source's blocks and its share of the rows. Without weights, all sources are shuffled as one group."""
         weights = [source.weight for source in self.config.train if source.weight]
         if not weights:
             return [(self.training_blocks, 1.0)]
@@ -65,17 +65,17 @@ class Corpus:
         return ShuffledRows(blocks, layout, (0,), self.config.shuffle_blocks) if blocks else None
 
     def unigram_losses(self, vocab_size: int) -> np.ndarray:
-        """Each token's loss `[vocab_size]` for a model that knows only the training frequencies (add-one)."""
+        """Each token's loss `[vocab_size]` under the training frequencies, with add-one smoothing."""
 
         def count(cached: CachedBlock) -> np.ndarray:
             return np.bincount(cached[0].read(cached[1]).tokens, minlength=vocab_size)
 
-        chances = np.zeros(vocab_size)
+        probs = np.zeros(vocab_size)
         with ThreadPoolExecutor(8) as pool:
             for blocks, share in self.mixture:
                 counts = 1 + sum(pool.map(count, blocks[:: -(-len(blocks) // UNIGRAM_BLOCKS)]))
-                chances += share * counts / np.sum(counts)
-        return -np.log(chances).astype(np.float32)
+                probs += share * counts / np.sum(counts)
+        return -np.log(probs).astype(np.float32)
 
     def statistics(self, layout: RowLayout | None) -> dict[str, Any]:
         skipped = {name: sum(getattr(cache, name) for cache in self.caches) for name in ("empty", "broken")}

@@ -12,7 +12,7 @@ import numpy as np
 from jax_mlm.data import Beir, DataConfig, ReadStats, Source, open_examples
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.inference.load import load, read_model
-from jax_mlm.inference.model import Model, counting_cuts
+from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.metrics import RECALL_CUTOFF, as_number, correlations, ranking_metrics
 from jax_mlm.models import Pretrained
@@ -41,7 +41,7 @@ from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require, require_a
 from jax_mlm.utils.storage import as_path, write_bytes
 
 _SPLITS = ("test", "dev", "validation")
-BATCH_TOKENS, DEFAULT_LENGTH = 2048, 128  # For scoring text: the tokens on each device at once, and in a row.
+BATCH_TOKENS, DEFAULT_LENGTH = 2048, 128  # For task=language: tokens per device in a batch, and tokens per row.
 SIMILARITY = ExampleFormat("similarity", range(2, 3))
 # Besides these three tasks, each fine-tuning objective may score the models that it makes.
 TASKS = ("language", "retrieval", "similarity")
@@ -68,10 +68,13 @@ class EvaluateConfig:
 
 
 def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: Monitor) -> dict[str, Any]:
-    """Chooses the task from the model and the data, and scores it. A run's default data is what it held out."""
+    """Chooses the task from the model and the data, and scores it. By default, a run uses its held-out data."""
     changes, run = parse_overrides(overrides), RunDir(name)
     own, config = run.is_run and "data.validation" not in changes, _configured(run, changes)
-    pretrained, sources = read_model(name, step, monitor), [config.data.completed(s) for s in config.data.validation]
+    pretrained, sources = (
+        read_model(name, step, monitor),
+        [config.data.with_defaults(s) for s in config.data.validation],
+    )
     tuned = run.is_run and run.config.example_format is not None
     tasks = {kind: cls for kind, cls in OBJECTIVES.items() if issubclass(cls, Task) and cls.can_evaluate(pretrained)}
     formats = {kind: cls.example_format(cls.Config()) or SIMILARITY for kind, cls in tasks.items()}
@@ -93,7 +96,7 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
         return {"task": task} | _language(pretrained, own, config, monitor)
     model = Model(pretrained, config.dtype)
     model.max_length = config.max_length or model.max_length
-    with counting_cuts(model, monitor):
+    with reporting_truncation(model, monitor):
         if task == "retrieval":
             return {"task": task} | _retrieval(model, sources, config, monitor)
         wanted = formats.get(task, SIMILARITY)
@@ -104,7 +107,7 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
 
 
 def _configured(run: RunDir, changes: Settings) -> EvaluateConfig:
-    """A run lends its `data` section. For another file it lends only the field names, which a task's files share."""
+    """Starts from a run's `data` section. With a new `data.validation`, at most `field` and `label` are kept."""
     wrong = ", ".join(sorted(TRAINING_KEYS & changes.keys()))
     require(not wrong, f"{wrong} applies only to training. evaluate takes data.validation and max_length")
     data = as_settings(run.config.data) if run.is_run else {}
@@ -115,7 +118,7 @@ def _configured(run: RunDir, changes: Settings) -> EvaluateConfig:
 
 
 def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: Monitor) -> list[Example]:
-    """Data sets often give a released model's labels by their numbers."""
+    """Replaces the labels 0, 1, ... by the model's label names, because data sets often hold only the numbers."""
     numbered = {str(number): name for number, name in enumerate(names)}
     given = {label for example in examples for label in example.labels}
     if len(names) < 2 or not given <= numbered.keys() - set(names):
@@ -127,7 +130,7 @@ def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: 
 def _as_in_training(model: Pretrained, job: Job, held_out: HeldOutSet | None, dtype: str) -> dict[str, float]:
     """Runs the evaluator that training uses for its validation."""
     if held_out is None:
-        raise InputError(f"{model.name} held nothing out. Name the data to score it on with data.validation")
+        raise InputError(f"{model.name} has no held-out data. Name the data to score it on with data.validation")
     execution = inference_execution(model.config, dtype, job.monitor.note)
     train_step = TrainStep(job.objective, execution, OptimizerConfig(), make_mesh(MeshConfig()), 1)
     params = initial_params(model, job.objective, train_step.model_def.shapes, Silent())
@@ -205,7 +208,7 @@ def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, moni
         if config.reranker:  # It is loaded before the search, so that a wrong name is reported at once.
             second = load(config.reranker, dtype=config.dtype)
             second.rerank("", [])
-            stack.enter_context(counting_cuts(second, monitor))
+            stack.enter_context(reporting_truncation(second, monitor))
         monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
         results = search(model, beir.queries, beir.documents(), max(RECALL_CUTOFF, config.rerank_depth), monitor)
         metrics: dict[str, Any] = {"queries": len(results)} | ranking_metrics(results, beir.grades)

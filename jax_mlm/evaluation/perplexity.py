@@ -14,7 +14,7 @@ MASKED_AT_ONCE = 64  # Each masked token needs a row of logits over the whole vo
 
 
 def pseudo_perplexity(runner: InferenceRunner, batch: Batch, positions: int, monitor: Monitor) -> float:
-    """exp of the mean loss of a token that is masked alone, over `positions` random positions."""
+    """Masks `positions` random tokens, one at a time, and returns the exponential of their mean loss."""
     vocabulary, tokens, segments = runner.model.tokenizer.vocabulary, batch["tokens"], batch["segments"]
     ordinary = np.argwhere((segments > 0) & ~np.isin(tokens, vocabulary.special))
     require(len(ordinary), "the text has no token that the model knows")

@@ -1,1 +1,1 @@
-"""Hugging Face models in and out, without PyTorch."""
+"""Imports and exports Hugging Face models, without PyTorch."""

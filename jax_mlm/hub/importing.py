@@ -40,14 +40,14 @@ def import_model(name: str) -> Pretrained:
     model = replace(model, multi_label=theirs.get("problem_type") == MULTI_LABEL)
     weight, bias = tensors.get("pooler.dense.weight"), tensors.get("pooler.dense.bias")
     if "pooler" in family.sequence.get("classifier.dense", "") and weight is not None and bias is not None:
-        model = replace(model, spare={"classifier.dense.kernel": weight.T, "classifier.dense.bias": bias})
+        model = replace(model, pooler={"classifier.dense.kernel": weight.T, "classifier.dense.bias": bias})
     if repository.folder and repository.file(f"{GENERATOR_FOLDER}/config.json"):
         return replace(model, generator=import_model(str(repository.folder / GENERATOR_FOLDER)))
     return model
 
 
 def _heads(family: Family, theirs: Options, config: ModelConfig, tensors: Tensors) -> Heads:
-    """A head counts as present if any of its weights is, so that a partial one is reported."""
+    """Finds the model's heads. One weight is enough to count, so that an incomplete head gives an error later."""
     architecture = " ".join(theirs.get("architectures") or [])
 
     def has(table: dict[str, str]) -> bool:

@@ -44,7 +44,7 @@ class Repository:
         except errors.HFValidationError:
             raise InputError(f"{self.name}: no such file or folder") from None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-            # A mirror's 404 lacks the header by which the client tells a missing file from a failed request.
+            # A mirror's 404 lacks the Hub's error header, so the client reports a missing file as a failed request.
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
             if ((status == 404 or constants.HF_HUB_OFFLINE) and name != "config.json") or self._known_absent(name):
                 return None

@@ -51,7 +51,7 @@ def _plain(family: Family, name: str) -> str:
 
 
 def import_weights(family: Family, config: ModelConfig, heads: Heads, shapes: Params, tensors: Tensors) -> Params:
-    """Our parameters from `plain_names` tensors."""
+    """Converts their tensors to our parameters. The tensors must have gone through `plain_names`."""
     places = {our: p._replace(name=_plain(family, p.name)) for our, p in _places(family, config, heads, shapes).items()}
     wanted, tensors = {place.name for place in places.values()}, dict(tensors)
     for alias, name in family.tied.items():

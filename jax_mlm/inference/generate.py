@@ -1,4 +1,4 @@
-"""Text from a model: candidates for masks, and an encoder-decoder's spans and free output."""
+"""Fills masks with the best candidates, and generates text with an encoder-decoder."""
 
 import itertools
 import re
@@ -54,8 +54,8 @@ def fill(runner: InferenceRunner, text: str, top_k: int) -> list[list[Candidate]
     if config.decoder_layers:
         return _fill_spans(runner, ids, [ids[position] for position in positions], top_k)
     logits = runner.logits_at([EncodedSequence(np.array(ids), len(ids))], [np.array(positions)], limit, classify=False)
-    chances = softmax(logits, -1)
-    return [[_candidate(tokenizer, [token], row) for token in _best(tokenizer, row, top_k)] for row in chances]
+    probs = softmax(logits, -1)
+    return [[_candidate(tokenizer, [token], row) for token in _best(tokenizer, row, top_k)] for row in probs]
 
 
 def generate(runner: InferenceRunner, texts: Sequence[Any], max_tokens: int) -> list[str]:
@@ -79,14 +79,14 @@ def _with_own_masks(model: Pretrained, text: str) -> str:
     return re.sub(r"\s+(?=<extra_id_\d+>)", "", text)  # Some tokenizers would make a token of that space.
 
 
-def _best(tokenizer: Tokenizer, chances: np.ndarray, count: int) -> list[int]:
-    order = np.argsort(-chances[: tokenizer.vocabulary.size], kind="stable")
+def _best(tokenizer: Tokenizer, probs: np.ndarray, count: int) -> list[int]:
+    order = np.argsort(-probs[: tokenizer.vocabulary.size], kind="stable")
     return order[~np.isin(order, tokenizer.vocabulary.sentinels)][:count].tolist()
 
 
-def _candidate(tokenizer: Tokenizer, span: list[int], chances: np.ndarray) -> Candidate:
+def _candidate(tokenizer: Tokenizer, span: list[int], probs: np.ndarray) -> Candidate:
     token, text = tokenizer.decode(span[:1]), tokenizer.decode(span)
-    return Candidate(span[0], token.strip() or token, float(chances[span[0]]), text.strip() or text)
+    return Candidate(span[0], token.strip() or token, float(probs[span[0]]), text.strip() or text)
 
 
 def _fill_spans(runner: InferenceRunner, ids: list[int], sentinels: list[int], top_k: int) -> list[list[Candidate]]:
@@ -95,18 +95,18 @@ def _fill_spans(runner: InferenceRunner, ids: list[int], sentinels: list[int], t
     special, steps = tokenizer.vocabulary.special, bucket(len(sentinels) * (MAX_SPAN + 1) + 1)
     for sentinel in sentinels:
         written.append(sentinel)
-        chances = softmax(_decode(runner, _next_logits, [ids], [written], steps)[0])
+        probs = softmax(_decode(runner, _next_logits, [ids], [written], steps)[0])
         free = [-1] * (MAX_SPAN - 1)
-        forced = [[*written, first, *free, tokenizer.vocabulary.eos] for first in _best(tokenizer, chances, top_k)]
+        forced = [[*written, first, *free, tokenizer.vocabulary.eos] for first in _best(tokenizer, probs, top_k)]
         outputs = _decode(runner, _greedy, [ids] * len(forced), forced, steps)[:, len(written) :].tolist()
         spans = [[first, *itertools.takewhile(lambda token: token not in special, rest)] for first, *rest in outputs]
-        results.append([_candidate(tokenizer, span, chances) for span in spans])
+        results.append([_candidate(tokenizer, span, probs) for span in spans])
         written += [token for token in spans[0] if token not in special]
     return results
 
 
 def _decode(runner: InferenceRunner, function: Callable, sources: list, forced: list, steps: int) -> np.ndarray:
-    """Runs `function` on a row for each source. The decoder begins with the `forced` ids, where -1 means free."""
+    """Runs `function` on a row for each source. The decoder must output the `forced` ids, and chooses at -1."""
     vocabulary, rows = runner.model.tokenizer.vocabulary, -(-len(sources) // runner.devices) * runner.devices
     length = bucket(max(map(len, sources)), runner.model.config.max_positions)
 
@@ -123,7 +123,7 @@ def _greedy(module: Any, batch: Batch, pad: int, eos: int) -> Array:
 
 
 def _next_logits(module: Any, batch: Batch, pad: int, eos: int) -> Array:
-    """`[rows, vocabulary]` for the token after the forced ones."""
+    """The logits `[rows, vocabulary]` of the token that follows the forced tokens."""
     given = batch["forced"] >= 0
     previous = jnp.pad(jnp.where(given, batch["forced"], pad)[:, :-1], ((0, 0), (1, 0)), constant_values=pad)
     hidden = module.decode(module(batch["tokens"], batch["segments"]), batch["segments"], previous)

@@ -70,7 +70,7 @@ def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
     config, record, objective = run.config, run.record, run.config.objective_class
     heads = Heads(objective.token_head, False, run.classifier, partial(objective.make_head, config.objective))
     params = merge_adapters(read_params(run.checkpoints, step, monitor.note))
-    tokenizer = run.tokenizer.closed_by_eos() if config.model.decoder_layers else run.tokenizer
+    tokenizer = run.tokenizer.with_eos_suffix() if config.model.decoder_layers else run.tokenizer
     pooling = record["pooling"] and Pooling(**record["pooling"])
     model = Pretrained(name, config.model, heads, params, tokenizer, record["max_length"], pooling, record["family"])
     model = replace(model, texts=record.get("texts"), objective=as_settings(config.objective))

@@ -62,7 +62,7 @@ class Model:
         module: the Flax NNX module. Call it on `(tokens, segments)` for hidden states.
         tokenizer: its `tokenizers.Tokenizer`.
         labels: a classifier's or tagger's label names.
-        max_length: the tokens at which a text is cut off.
+        max_length: the number of tokens after which a text is truncated.
         truncated: how many texts have been cut off so far.
     """
 
@@ -75,7 +75,7 @@ class Model:
 
     @cached_property
     def module(self) -> Any:
-        """It uses no fused kernel, so that the caller can differentiate and shard it in any way."""
+        """The Flax NNX module. It uses no fused kernel, so the caller can differentiate and shard it in any way."""
         model, execution = self._pretrained, Execution(compute_dtype(self._dtype, jax.local_devices()[0]))
         with jax.ensure_compile_time_eval():  # The first use may be inside the caller's `jit`.
             return model.model_def(execution).bind(jax.device_put(model.params))
@@ -169,8 +169,8 @@ class Model:
         logits = self._logits(self._sequences(*zip(*texts, strict=True)) if texts else [])
         if len(self.labels) == 1:
             return [Prediction(None, float(score), {}) for score in logits[:, 0]]
-        chances = expit(logits) if self._pretrained.multi_label else softmax(logits, -1)
-        by_label = [dict(zip(self.labels, row, strict=True)) for row in chances.tolist()]
+        probs = expit(logits) if self._pretrained.multi_label else softmax(logits, -1)
+        by_label = [dict(zip(self.labels, row, strict=True)) for row in probs.tolist()]
         return [Prediction(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
 
     def _tag(self, items: list[Any]) -> list[list[Tagged]]:
@@ -181,8 +181,8 @@ class Model:
         if not windows:
             return [[] for _ in sentences]
         sequences, starts = zip(*windows, strict=True)
-        chances = softmax(self._runner.logits_at(sequences, starts, self._limit, classify=True), -1)
-        best = ((self.labels[row.argmax()], float(row.max())) for row in chances)
+        probs = softmax(self._runner.logits_at(sequences, starts, self._limit, classify=True), -1)
+        best = ((self.labels[row.argmax()], float(row.max())) for row in probs)
         return [[Tagged(word, *next(best)) for word in words] for words in sentences]
 
     @property
@@ -193,7 +193,7 @@ class Model:
     def _sequences(self, *columns: Sequence[str]) -> list[EncodedSequence]:
         rows = zip(*map(self._encode, columns), strict=True)
         sequences = [make_sequence(self._vocabulary, self._limit, *ids) for ids in rows]
-        if cut := sum(sequence.cut for sequence in sequences):
+        if cut := sum(sequence.truncated for sequence in sequences):
             self.truncated += cut
             message = f"{cut:,} of {len(sequences):,} texts were cut off at {self.max_length:,} tokens"
             warnings.warn(message, TruncationWarning, stacklevel=3)
@@ -217,8 +217,8 @@ class Model:
 
 
 @contextmanager
-def counting_cuts(model: Model, monitor: Monitor) -> Iterator[None]:
-    """Reports cut-off texts once, at the end, instead of warning of each chunk."""
+def reporting_truncation(model: Model, monitor: Monitor) -> Iterator[None]:
+    """Reports the number of truncated texts once, at the end, instead of a warning for each chunk."""
     with warnings.catch_warnings(action="ignore", category=TruncationWarning):
         yield
     if model.truncated:
@@ -229,5 +229,5 @@ def _strings(texts: str | Iterable[str]) -> list[str]:
     texts = [texts] if isinstance(texts, str) else list(texts)
     for number, text in enumerate(texts):
         require(isinstance(text, str), f"text {number} is {type(text).__name__}, not a string")
-        require(not SURROGATE.search(text), f"text {number} is not valid Unicode; is the terminal not set to UTF-8?")
+        require(not SURROGATE.search(text), f"text {number} is not valid Unicode; check that the terminal uses UTF-8")
     return texts

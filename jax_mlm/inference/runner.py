@@ -20,12 +20,12 @@ from jax_mlm.utils import Monitor
 SHORTEST_ROW = 64
 SHORTEST_LONE_ROW = 16  # For a call whose texts do not fill one usual row, such as a single query.
 MOST_SLOTS, TOKENS_PER_SLOT = 32, 4
-FUSED_FROM_TOKENS = 4096  # Choosing a fused attention kernel takes seconds, which only larger batches repay.
-BATCH_TOKENS = {"cpu": 1024}  # The most tokens on each device at once. On an accelerator it is 16,384.
+FUSED_FROM_TOKENS = 4096  # Choosing a fused attention kernel takes seconds, so small batches do not use one.
+BATCH_TOKENS = {"cpu": 1024}  # Tokens on a device at once. More would not make a CPU faster; accelerators get 16,384.
 
 
 def bucket(length: int, limit: int | None = None, shortest: int = SHORTEST_ROW) -> int:
-    """The power of two that holds `length`, but no more than `limit`."""
+    """Rounds `length` up to a power of two that is at least `shortest`. The result is capped at `limit`."""
     size = max(shortest, 1 << (length - 1).bit_length())
     return size if limit is None else min(size, limit)
 
@@ -39,8 +39,8 @@ class InferenceRunner:
     def __init__(self, model: Pretrained, dtype: str) -> None:
         mesh, whole, by_rows = Mesh(np.array(jax.local_devices()), ("rows",)), PartitionSpec(), PartitionSpec("rows")
         self.model, self.devices, narrow = model, mesh.size, compute_dtype(dtype, mesh.devices[0])
-        # Linear layers would otherwise round their weights again at every call.
-        params = {name: x.astype(narrow) if _is_ours(name) else x for name, x in model.params.items()}
+        # Cast the linear layers' weights to the compute dtype once, and not at every call.
+        params = {name: x.astype(narrow) if _is_builtin_kernel(name) else x for name, x in model.params.items()}
         self._params = jax.device_put(params, NamedSharding(mesh, whole))
 
         def run(function: Callable, options: tuple, model_def: ModelDef, params: Params, batch: Batch) -> Array:
@@ -55,7 +55,7 @@ class InferenceRunner:
         self._run = jax.jit(run, static_argnums=(0, 1, 2), compiler_options=compiler_options(mesh.devices[0]))
 
     def run(self, function: Callable[..., Array], batch: Batch, *options: Any, fused: bool = False) -> Array:
-        """Compiles and runs `function(module, batch, *options)`. The devices must divide the batch's rows."""
+        """Compiles and runs `function(module, batch, *options)`. The rows must split evenly over devices."""
         return self._run(function, options, self._model_def(fused), self._params, batch)
 
     def pooled(self, sequences: Sequence[EncodedSequence], limit: int, pooling: str, classify: bool) -> np.ndarray:
@@ -63,7 +63,7 @@ class InferenceRunner:
         distinct = {(sequence.ids.tobytes(), sequence.second): sequence for sequence in sequences}
         keys, found, batches = list(distinct), dict[tuple, np.ndarray](), self._batches(list(distinct.values()), limit)
         results = ((batch, self.run(_pooled, batch, pooling, classify, fused=fused)) for batch, fused in batches)
-        for (batch, result), _ in pairwise(chain(results, [({}, None)])):  # Looking ahead starts the next batch.
+        for (batch, result), _ in pairwise(chain(results, [({}, None)])):  # The next batch runs meanwhile.
             used = batch["sequence"] >= 0
             found.update(zip((keys[n] for n in batch["sequence"][used]), np.asarray(result)[used], strict=True))
         return np.stack([found[sequence.ids.tobytes(), sequence.second] for sequence in sequences])
@@ -99,7 +99,7 @@ class InferenceRunner:
             yield packer.pack(length, slots, pad, rows), share >= FUSED_FROM_TOKENS
 
 
-def _is_ours(name: str) -> bool:
+def _is_builtin_kernel(name: str) -> bool:
     """Whether this is the matrix of a built-in linear layer. A user's modules choose their own precision."""
     return name.endswith(".kernel") and not name.startswith(("encoder.module.", "head."))
 

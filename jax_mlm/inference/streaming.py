@@ -37,7 +37,7 @@ def _sentences(file: File) -> Iterator[Any]:
 def input_chunks(source: Source, monitor: Monitor, kind: str = "text") -> Iterator[list[Any]]:
     """One input per record, empty ones too, so that results line up with the file. Blank lines are not records.
 
-    An input is a text. With the `kind` "pairs" it is two, and with "words" a list where the file has such lists.
+    An input is a text. With `kind="pairs"` it is two texts. With "words" it is a list of words, if the file has those.
     """
     if kind in ("pairs", "words"):
         opened = open_files(source, lambda _: _pairs if kind == "pairs" else _sentences)

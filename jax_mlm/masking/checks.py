@@ -12,7 +12,7 @@ def is_static(*values: Any) -> bool:
 
 
 def as_ids(name: str, values: Any, min_rank: int = 1) -> jax.Array:
-    """Converts integers of any width to int32, where -100 and -1 do not wrap."""
+    """Converts integers of any type to int32. In an unsigned type, the markers -100 and -1 would wrap around."""
     array = jnp.asarray(values)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, got {array.dtype}")

@@ -11,7 +11,7 @@ from jax_mlm.masking.selection import first_positions
 
 
 def gather_masked(hidden: ArrayLike, labels: ArrayLike, max_selected: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Moves each row's labelled positions to the front, so that only they meet the vocabulary projection.
+    """Moves each row's labelled positions to the front, so that logits are computed only for them.
 
     Give `mask_tokens` the same `max_selected`: a row with more labels keeps only its first ones.
 

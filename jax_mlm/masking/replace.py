@@ -65,7 +65,7 @@ def _row_labels(labels: jax.Array, positions: jax.Array, tokens: jax.Array) -> j
     spread = _scatter(jnp.full_like(tokens, IGNORE_INDEX), positions, labels)
     if labels.shape != tokens.shape:
         return spread
-    # With K = length the shapes cannot tell: gathered labels are those that fill exactly the used slots.
+    # If K = length, both layouts have one shape. The labels count as gathered if they fill exactly the used slots.
     gathered = ((labels != IGNORE_INDEX) == (positions >= 0)).all(-1, keepdims=True)
     return jnp.where(gathered, spread, labels)
 
@@ -78,7 +78,7 @@ def _scatter(rows: jax.Array, positions: jax.Array, values: jax.Array) -> jax.Ar
 def _sample(key: jax.Array, logits: jax.Array, temperature: float) -> jax.Array:
     """Samples by the inverse CDF, which needs one random number per position. Gumbel noise needs one per logit."""
     weights = jnp.exp((logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-20))
-    # A parallel sum's rounding could otherwise give an impossible token a sliver of the range.
+    # Exclude the tokens of weight 0. Rounding in a parallel cumsum could otherwise give them a small probability.
     cumulative = jnp.where(weights > 0, jnp.cumsum(weights, -1), -1)
     point = jax.random.uniform(key, (*logits.shape[:-1], 1), jnp.float32) * cumulative.max(-1, keepdims=True)
     return jnp.argmax(cumulative >= point, -1).astype(jnp.int32)

@@ -14,7 +14,7 @@ from jax_mlm.masking.selection import first_positions, lowest
 
 
 def span_counts(length: int, rate: float, mean_span: float) -> tuple[int, int]:
-    """The tokens removed from a sequence, and the spans they form. Shapes and masks both come from here."""
+    """How many tokens are removed from a sequence, and in how many spans. The shapes and the masks both use this."""
     if rate == 0 or length < 2:
         return 0, 0
     noise = min(max(round(length * rate), 1), length - 1)

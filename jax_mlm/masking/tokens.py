@@ -46,7 +46,7 @@ def mask_tokens(
         special_ids: ids that are never selected and never drawn.
         mask_prob: the share of selected positions that become `mask_id`.
         random_prob: the share that become a random ordinary token. The rest stay as they are.
-        word_ids: `[..., length]` integers. A run of equal ids is selected whole or not at all; -1 never.
+        word_ids: `[..., length]` integers. A run of equal ids is selected as a whole. -1 is never selected.
         exact: select max(1, round(rate x selectable positions)) per row. Whole words may fall short
             of that, and exceed it only to select one word.
         max_selected: a cap per row. Positions over it are neither corrupted nor labelled.
@@ -107,7 +107,7 @@ def _mask(
     mask_id, vocab, special_ids = (jnp.asarray(value, jnp.int32) for value in ids)
     rate, mask_prob, random_prob = (jnp.asarray(share, jnp.float32) for share in shares)
     scores, actions = jax.random.bits(key, (2, *tokens.shape), jnp.uint32)
-    # Selected positions have low scores, and replaced ones a narrow range of actions. Their XOR is still uniform.
+    # This saves a third random draw. At replaced positions `scores` and `actions` are biased, but their XOR is uniform.
     random_ids = _ordinary_ids(scores ^ actions, jnp.append(special_ids, mask_id), vocab)
 
     selected = (tokens != special_ids.reshape(-1, *[1] * tokens.ndim)).all(0)

@@ -1,6 +1,6 @@
 """Flax NNX models. Their options name mechanisms, and no code here knows a model family."""
 
-from jax_mlm.models.attention import HIDDEN, Attend, AttentionMask, dense_attention, xla_attention
+from jax_mlm.models.attention import MASK_VALUE, Attend, AttentionMask, dense_attention, xla_attention
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.custom import ENCODERS, make_stack, register_encoder
 from jax_mlm.models.encoder import Encoder, Heads

@@ -14,7 +14,7 @@ from jax_mlm.text.batch import fold
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
 QUERY_BLOCK = 256
 MIN_BAND_BLOCK = 32
-HIDDEN = -1e30  # Finite, so that a query with no key to see gives no NaN.
+MASK_VALUE = -1e30  # Finite, so that a query whose keys are all masked gives no NaN.
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,13 @@ def dropout(x: Array, rate: float, keys: Array | None) -> Array:
         return x
     words = jax.random.key_data(keys).reshape(len(x), -1, *[1] * (x.ndim - 1))
     place = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-    # XLA fuses this hash with the operations around it. jax.random would take longer than a small model itself.
+    # A hash replaces jax.random, which takes longer than the rest of a small model. XLA can fuse the hash.
     bits = _mixed(_mixed(place + words[:, 0]) ^ words[:, 1])
     return jnp.where(bits >= jnp.uint32(rate * (1 << 32)), x / (1 - rate), 0)
 
 
 def _mixed(x: Array) -> Array:
-    """MurmurHash3's finaliser: each bit of a 32-bit word flips about half of the result's."""
+    """MurmurHash3's finaliser: flipping one input bit flips about half of the 32 output bits."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
@@ -85,13 +85,13 @@ def needs_all_queries(length: int, reach: int | None) -> bool:
 def xla_attention(
     q: Array, k: Array, v: Array, mask: AttentionMask, dense: Attend | None = None, limit: int = DENSE_LIMIT
 ) -> Array:
-    """Attention whose memory grows linearly with length, and its time too under a window.
+    """Attention whose memory is linear in the length. With a sliding window, its time is linear too.
 
     Args:
         q: `[rows, queries, heads, size]`, already scaled.
         k, v: `[rows, keys, heads, size]`.
         dense: a kernel to run on each block, in place of `dense_attention`.
-        limit: the most queries that it gets at once.
+        limit: with more queries than this, `dense` is called block by block.
 
     Returns:
         The shape and type of `q`.
@@ -109,7 +109,7 @@ def dense_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
     scores = matmul("bqhd,bkhd->bhqk", q, k, jnp.float32)
     if mask.bias is not None:
         scores += mask.bias(mask.offsets())
-    weights = _softmax(jnp.where(mask.visible()[:, None], scores, HIDDEN))
+    weights = _softmax(jnp.where(mask.visible()[:, None], scores, MASK_VALUE))
     weights = dropout(weights, mask.dropout, mask.dropout_keys)
     return matmul("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
@@ -120,9 +120,9 @@ def forward_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Arra
 
 
 def _dense_in_one_pass(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
-    """With heads first, an added mask and the division last, XLA's CPU code never stores the scores."""
+    """Puts the heads first, adds the mask and divides last. In this form, XLA's CPU code never stores the scores."""
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    scores = matmul("bhqd,bhkd->bhqk", q, k, jnp.float32) + jnp.where(mask.visible()[:, None], 0, HIDDEN)
+    scores = matmul("bhqd,bhkd->bhqk", q, k, jnp.float32) + jnp.where(mask.visible()[:, None], 0, MASK_VALUE)
     if mask.bias is not None:
         scores += mask.bias(mask.offsets())
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))

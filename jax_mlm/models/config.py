@@ -11,7 +11,7 @@ from jax_mlm.models.attention import Attend, xla_attention
 from jax_mlm.models.positions import rotate
 from jax_mlm.utils import InputError, require, require_at_least
 
-# Tables are padded to this multiple, which suits matrix units and any usual mesh. Checkpoints depend on it.
+# The vocabulary is padded to this multiple, which suits matrix units and any usual mesh. Checkpoints depend on it.
 VOCAB_MULTIPLE = 128
 
 
@@ -72,7 +72,7 @@ class ModelConfig:
         if self.decoder_layers:
             require(self.positions == "relative", "decoder_layers needs positions=relative")
             require(self.table_width == self.width, "decoder_layers needs embedding_width equal to width")
-            require(self.window is None and not self.causal, "decoder_layers excludes window and causal")
+            require(self.window is None and not self.causal, "decoder_layers cannot be used with window or causal")
 
     @property
     def head_width(self) -> int:
@@ -91,7 +91,7 @@ class ModelConfig:
         return self.init in ("fan_in", "local")
 
     def reach(self, layer: int) -> int | None:
-        """How far to each side a layer sees; None for a global layer."""
+        """The radius of a layer's attention window, in tokens. It is None for a global layer."""
         return None if self.window is None or layer % self.global_every == 0 else self.window // 2
 
     def base_of(self, layer: int) -> float:

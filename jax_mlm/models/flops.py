@@ -14,7 +14,7 @@ from jax_mlm.models.layers import Builder
 
 
 def stack_flops(config: ModelConfig, length: int, kept: int | None = None, source: int | None = None) -> float:
-    """The last layer computes only `kept` positions. With a `source` length, the stack is the decoder."""
+    """The FLOPs of the encoder, or with a `source` length of the decoder. The last layer computes `kept` positions."""
     if config.encoder:  # Its structure is unknown, so each weight is assumed to be used once for each token.
         stack = nnx.eval_shape(lambda: CustomStack(Builder(config, Execution(), nnx.Rngs(0))))
         return 2.0 * length * sum(weight.size for weight in jax.tree.leaves(nnx.state(stack, nnx.Param)))

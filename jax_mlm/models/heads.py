@@ -1,4 +1,4 @@
-"""What turns hidden states into predictions."""
+"""The heads, which turn hidden states into predictions."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jax_mlm.models.attention import HIDDEN, dropout
+from jax_mlm.models.attention import MASK_VALUE, dropout
 from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm
 from jax_mlm.models.products import matmul
 from jax_mlm.models.projection import Projection
@@ -72,14 +72,14 @@ class ClassifierHead(nnx.Module):
 
 
 def pooled(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Array:
-    """`[rows, slots, width]` for packed texts (see `examples`), by "first", "mean" or "max"; `keys` turn dropout on."""
+    """A vector per packed text, `[rows, slots, width]`. `mode` is "first", "mean" or "max"; `keys` are for dropout."""
     tokens, segments = batch["tokens"], batch["segments"]
     members = segments[:, None, :] == jnp.arange(1, batch["sequence"].shape[1] + 1)[:, None]
-    # With a single type there is nothing to tell a pair's two texts by.
+    # Token types are passed only if the model has a second type for the second text of a pair.
     types = {"types": batch["types"]} if model.config.token_types > 1 else {}
     if mode == "first":
         return model(tokens, segments, keys=keys, keep=members.argmax(-1), **types)
     hidden, sizes = model(tokens, segments, keys=keys, **types), members.sum(-1, keepdims=True)
     if mode == "max":
-        return jnp.where(sizes > 0, jnp.where(members[..., None], hidden[:, None], HIDDEN).max(2), 0)
+        return jnp.where(sizes > 0, jnp.where(members[..., None], hidden[:, None], MASK_VALUE).max(2), 0)
     return matmul("bsl,blw->bsw", members.astype(hidden.dtype), hidden) / jnp.maximum(sizes, 1)

@@ -27,7 +27,7 @@ DecoderSource = tuple[Array, AttentionMask] | None  # The encoder's output, and 
 
 
 def _gelu(x: Array) -> Array:
-    # jax.nn.gelu goes through erfc, which is slower. In bfloat16, 1 + erf would cancel.
+    # jax.nn.gelu goes through erfc, which is slower. This uses float32, as 1 + erf loses its digits in bfloat16.
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
@@ -88,7 +88,7 @@ class Linear(nnx.Module):
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _normalised(x: Array, centre: bool, eps: float) -> tuple[Array, Array]:
-    """The normalised `x`, and the factor `[..., 1]`. Our derivative stores one array like `x`, and JAX's three."""
+    """The normalised `x`, and the factor `[..., 1]`. Our JVP stores one array of x's size; JAX's would store 3."""
     x = x - x.mean(-1, keepdims=True) if centre else x
     factor = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
     return x * factor, factor
@@ -138,7 +138,7 @@ class Attention(nnx.Module):
         config = build.config
         inner, scale = config.heads * config.head_width, config.head_width**-0.5
         self.heads, self.execution = config.heads, build.execution
-        # A model that does not scale its scores starts with the scale in its query weights.
+        # Without `scale_attention`, the initial query weights are multiplied by the scale instead.
         self.scale: float = scale if config.scale_attention else 1.0
         self.query = Linear(build, config.width, inner, gain=scale / self.scale)
         self.key = Linear(build, config.width, inner)
@@ -149,8 +149,8 @@ class Attention(nnx.Module):
         """Keys and values, each `[rows, length, heads, size]`, of `x [rows, length, width]`."""
         return self._by_head(self.key(x), angles), self._by_head(self.value(x))
 
-    def mix(self, x: Array, memory: KeysValues, mask: AttentionMask, angles: Array | None = None) -> Array:
-        """What `x [rows, queries, width]` reads from `memory`, before the output projection."""
+    def attend(self, x: Array, memory: KeysValues, mask: AttentionMask, angles: Array | None = None) -> Array:
+        """Attends from `x [rows, queries, width]` to the keys and values in `memory`, without the output projection."""
         q = self._by_head(self.query(x), angles) * self.scale
         return self.execution.attention(q, memory[0], memory[1], mask).reshape(*x.shape[:2], -1)
 
@@ -179,35 +179,35 @@ class Layer(nnx.Module):
         self, x: Array, mask: AttentionMask, angles: Array | None, keys: Keys, keep: Array | None, source: DecoderSource
     ) -> Array:
         """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`."""
-        inner = self.enter(self.attention_norm, x)
+        inner = self.pre_norm(self.attention_norm, x)
         memory = self.attention.keys_values(inner, angles)
         mask = replace(mask, dropout_keys=fold(keys, 0))
         if keep is None:
-            mixed = self.attention.mix(inner, memory, mask, angles)
+            mixed = self.attention.attend(inner, memory, mask, angles)
         elif needs_all_queries(x.shape[1], mask.reach):
-            mixed = take(self.attention.mix(inner, memory, mask, angles), keep)
+            mixed = take(self.attention.attend(inner, memory, mask, angles), keep)
         else:
             segments = take(mask.query_segments, keep)
             mask = replace(mask, query_segments=segments, query_index=jnp.maximum(keep, 0))
             angles = None if angles is None else take(angles, keep)
-            mixed = self.attention.mix(take(inner, keep), memory, mask, angles)
+            mixed = self.attention.attend(take(inner, keep), memory, mask, angles)
         x = x if keep is None else take(x, keep)
         cross = None if source is None else (self.cross.keys_values(source[0]), source[1])
         return self.finish(x, mixed, cross, keys)
 
     def finish(self, x: Array, mixed: Array, cross: tuple[KeysValues, AttentionMask] | None, keys: Keys) -> Array:
-        """Everything after self-attention has mixed its values."""
-        x = self._leave(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))
+        """The rest of the layer after `Attention.mix`: the output projection, any cross-attention, and the MLP."""
+        x = self._add_residual(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))
         if cross is not None:
             mask = replace(cross[1], dropout_keys=fold(keys, 2))
-            mixed = self.cross.mix(self.enter(self.cross_norm, x), cross[0], mask)
-            x = self._leave(self.cross_norm, x, self.cross.output(mixed), fold(keys, 3))
-        return self._leave(self.mlp_norm, x, self.mlp(self.enter(self.mlp_norm, x)), fold(keys, 4))
+            mixed = self.cross.attend(self.pre_norm(self.cross_norm, x), cross[0], mask)
+            x = self._add_residual(self.cross_norm, x, self.cross.output(mixed), fold(keys, 3))
+        return self._add_residual(self.mlp_norm, x, self.mlp(self.pre_norm(self.mlp_norm, x)), fold(keys, 4))
 
-    def enter(self, norm: Norm | None, x: Array) -> Array:
+    def pre_norm(self, norm: Norm | None, x: Array) -> Array:
         """A residual branch's input."""
         return norm(x) if norm is not None and self.config.norm_placement == "pre" else x
 
-    def _leave(self, norm: Norm | None, x: Array, branch: Array, keys: Keys) -> Array:
+    def _add_residual(self, norm: Norm | None, x: Array, branch: Array, keys: Keys) -> Array:
         x += dropout(branch, self.config.dropout, keys)
         return norm(x) if norm is not None and self.config.norm_placement == "post" else x

@@ -17,14 +17,14 @@ from jax_mlm.models.products import matmul
 from jax_mlm.models.stack import Stack
 
 PEAK = 14.0  # The score at the preferred distance.
-SLOWEST = 0.09  # Radians a position. Slower pairs cannot tell neighbours apart.
+SLOWEST = 0.09  # In radians per position. Lower rotary frequencies cannot tell neighbours apart, so they are unused.
 NOISE = 0.3  # The share of their random values that queries and keys keep.
 
 
 def start_locally(model: Any) -> None:
     """Changes the embeddings and every stack of a newly initialised model, in place."""
     embeddings = model.embeddings
-    signs = np.resize(np.array([1, -1], np.float32), embeddings.config.table_width)  # Norms keep a zero-mean vector.
+    signs = np.resize(np.array([1, -1], np.float32), embeddings.config.table_width)  # Zero mean, so norms keep it.
     embeddings.tokens[...] += embeddings.std * signs
     for stack in (part for part in vars(model).values() if isinstance(part, Stack)):
         config, shared = stack.config, jnp.asarray(signs * 0.5**0.5)  # Half of a normed embedding's variance.

@@ -32,15 +32,15 @@ def without(params: Params, *modules: str) -> Params:
     return {name: value for name, value in params.items() if not name.startswith(prefixes)}
 
 
-class _Undrawn(nnx.Param):
+class _Uninitialized(nnx.Param):
     """A weight that holds its standard deviation until `ModelDef.init` draws it."""
 
 
 class _LazyBuilder(Builder):
-    """Leaves the drawing to `ModelDef.init`. One draw for all weights compiles much faster than one for each."""
+    """Leaves the random values to `ModelDef.init`. One draw for all weights compiles much faster than one for each."""
 
     def normal(self, shape: tuple[int, ...], std: float) -> nnx.Param:
-        return _Undrawn(jnp.full(shape, std, jnp.float32))
+        return _Uninitialized(jnp.full(shape, std, jnp.float32))
 
 
 class ModelDef:
@@ -75,7 +75,9 @@ class ModelDef:
         given, state = given or {}, nnx.state(self._make(jax.random.fold_in(key, 1)))
         variables = dict(zip(self.shapes, nnx.to_flat_state(state).leaves, strict=True))
         params = {name: variable[...] for name, variable in variables.items()} | given
-        drawn = [name for name, variable in variables.items() if isinstance(variable, _Undrawn) and name not in given]
+        drawn = [
+            name for name, variable in variables.items() if isinstance(variable, _Uninitialized) and name not in given
+        ]
         bounds = np.cumsum([0, *(params[name].size for name in drawn)])
         noise = jax.lax.optimization_barrier(jax.random.normal(key, (bounds[-1],), np.float32))
         for name, (start, stop) in zip(drawn, pairwise(bounds), strict=True):

@@ -9,7 +9,7 @@ from jax_mlm.models.products import matmul
 
 
 def rotary_frequencies(size: int, base: float) -> np.ndarray:
-    """`[size / 2]`, rounded as PyTorch rounds them: position 1,000 multiplies a last bit's error by 1,000."""
+    """The frequencies `[size / 2]`. They are rounded as in PyTorch, because any difference grows with the position."""
     return 1 / (base ** (np.arange(0, size, 2) / size)).astype(np.float32)
 
 
@@ -44,7 +44,7 @@ def relative_bias(table: Array, offsets: Array, max_distance: int, causal: bool)
     count = table.shape[0] if causal else table.shape[0] // 2
     near = count // 2
     distances = np.arange(max_distance + 1, dtype=np.float32)
-    # In float32, as the released weights were trained: float64 moves distances that lie on a boundary.
+    # The released weights were trained with float32 here. In float64, a distance on a boundary could change its bucket.
     growth = np.log(np.maximum(distances, near) / near) / np.float32(np.log(max_distance / near))
     by_distance = np.where(distances < near, distances, near + growth * (count - near)).astype(np.int32)
     edges = np.searchsorted(by_distance, np.arange(1, count))
@@ -52,5 +52,5 @@ def relative_bias(table: Array, offsets: Array, max_distance: int, causal: bool)
     buckets = (distance[..., None] >= edges).sum(-1)
     if not causal:
         buckets += count * (offsets > 0)
-    # A product, not a gather, whose gradient would be a slow scatter.
+    # This is a one-hot product, because the gradient of a gather would be a slow scatter.
     return jnp.einsum("...qkn,nh->...hqk", jax.nn.one_hot(buckets, table.shape[0]), table, precision="highest")

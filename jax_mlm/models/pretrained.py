@@ -38,7 +38,7 @@ class Pretrained:
     pooling: Pooling | None = None
     family: str | None = None  # Its Hugging Face model type, if that is known.
     generator: "Pretrained | None" = None  # The small model that was trained beside a replaced-token detector.
-    spare: Params = field(default_factory=dict)  # Weights that no head uses, but that a new classifier starts from.
+    pooler: Params = field(default_factory=dict)  # Weights that no head uses, but that a new classifier starts from.
     texts: int | None = None  # How many texts a classifier was trained to read at once, if that is known.
     multi_label: bool = False  # Whether each of a classifier's labels has a probability of its own.
     target_length: int = 64  # The most tokens that a decoder was trained to write.

@@ -10,17 +10,17 @@ from jax import Array
 
 
 def matmul(spec: str, a: Array, b: Array, out_dtype: Any = None) -> Array:
-    """An einsum in which float32 means float32: accelerators would otherwise round its inputs.
+    """An einsum that keeps full precision for float32 inputs, which accelerators would round by default.
 
     A product of bfloat16 arrays is summed in float32. Its result is bfloat16 unless `out_dtype` says otherwise.
     """
     if a.dtype == jnp.float32:
         return jnp.einsum(spec, a, b, precision="highest")
-    return _narrow_product(spec, out_dtype or a.dtype, a, b)
+    return _bfloat16_product(spec, out_dtype or a.dtype, a, b)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _narrow_product(spec: str, out_dtype: Any, a: Array, b: Array) -> Array:
+def _bfloat16_product(spec: str, out_dtype: Any, a: Array, b: Array) -> Array:
     elsewhere = partial(jnp.einsum, spec, preferred_element_type=out_dtype)
     return jax.lax.platform_dependent(a, b, cpu=lambda a, b: _on_cpu(spec, a, b).astype(out_dtype), default=elsewhere)
 
@@ -32,16 +32,16 @@ def _on_cpu(spec: str, a: Array, b: Array) -> Array:
     ordered = "".join(sorted(left, key=lambda axis: (axis not in batch, axis not in out)))
     if ordered != left:
         a = jnp.einsum(f"{left}->{ordered}", a)
-        # XLA treats a transposition as a mere change of layout, unless a flat copy has to be made of it.
+        # Force a real copy in the new order. Otherwise XLA treats the transpose as only a change of layout.
         a = jax.lax.optimization_barrier(a.ravel()).reshape(a.shape)
     return jnp.einsum(f"{ordered},{right}->{out}", a, b, preferred_element_type=jnp.float32)
 
 
-def _narrow_gradients(spec: str, _: Any, inputs: tuple[Array, Array], grad: Array) -> tuple:
-    """Narrows the gradient of a wide result too, or the backward products would run in float32."""
+def _bfloat16_gradients(spec: str, _: Any, inputs: tuple[Array, Array], grad: Array) -> tuple:
+    """Casts the gradient to the inputs' dtype. After a float32 result, the backward products would run in float32."""
     (a, b), (left, right, out) = inputs, re.split(",|->", spec)
     grad = grad.astype(a.dtype)
     return matmul(f"{out},{right}->{left}", grad, b), matmul(f"{left},{out}->{right}", a, grad)
 
 
-_narrow_product.defvjp(lambda spec, dtype, a, b: (_narrow_product(spec, dtype, a, b), (a, b)), _narrow_gradients)
+_bfloat16_product.defvjp(lambda spec, dtype, a, b: (_bfloat16_product(spec, dtype, a, b), (a, b)), _bfloat16_gradients)

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_mlm.losses import label_scores
-from jax_mlm.models.attention import HIDDEN
+from jax_mlm.models.attention import MASK_VALUE
 from jax_mlm.models.products import matmul
 
-CHUNK = 2048  # Positions at a time: enough that adding up the table's gradient is cheap beside the products.
+CHUNK = 2048  # Positions per chunk. With this many, summing the table's gradient costs little next to the matmuls.
 
 
 class Scores(NamedTuple):
-    """Only `total` has a gradient. `losses` and `right` (the label has the top logit) have the labels' shape."""
+    """Only `total` has a gradient. `losses` and `correct` (the label has the top logit) have the labels' shape."""
 
     total: Array
     losses: Array
-    right: Array
+    correct: Array
 
 
 class Projection:
@@ -26,7 +26,7 @@ class Projection:
 
     def __init__(self, table: Array, bias: Array | None, vocab_size: int, dtype: jnp.dtype) -> None:
         self.table, self.vocab_size, self.dtype = table, vocab_size, dtype
-        self.bias = jnp.where(jnp.arange(len(table)) < vocab_size, jnp.float32(0) if bias is None else bias, HIDDEN)
+        self.bias = jnp.where(jnp.arange(len(table)) < vocab_size, jnp.float32(0) if bias is None else bias, MASK_VALUE)
 
     def padded_logits(self, features: Array) -> Array:
         """Float32 `[..., padded vocabulary]`, in which the padding has no probability."""
@@ -66,12 +66,12 @@ def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple
     def add_chunk(sums: tuple, chunk: tuple) -> tuple[tuple, tuple]:
         x, labels = chunk
         logits = _logits(x, weights, bias)
-        losses, right, normaliser = label_scores(logits, labels)
-        normaliser = jnp.where(labels >= 0, normaliser, jnp.inf)
-        error = jnp.exp(logits - normaliser[:, None]) - (jnp.arange(len(table)) == labels[:, None])
+        losses, right, logsumexp = label_scores(logits, labels)
+        logsumexp = jnp.where(labels >= 0, logsumexp, jnp.inf)
+        error = jnp.exp(logits - logsumexp[:, None]) - (jnp.arange(len(table)) == labels[:, None])
         error = error.astype(x.dtype)
         to_table = matmul("nv,nd->vd", error, x, jnp.float32)
-        # A product, because XLA's CPU code for a column sum takes longer than the whole table's gradient.
+        # This sum is written as a matmul, because XLA's column sum on a CPU is slower than the table's gradient.
         to_bias = matmul("n,nv->v", (labels >= 0).astype(x.dtype), error, jnp.float32)
         sums = sums[0] + to_table, sums[1] + to_bias
         return sums, (matmul("nv,vd->nd", error, weights), losses, right)

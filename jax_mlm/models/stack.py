@@ -105,16 +105,16 @@ class Stack(nnx.Module):
         return 1 if self.config.window is None else self.config.global_every
 
     def _scanned(self, spare_last: bool) -> range:
-        """The layers that run as a loop over whole groups, each group one period of the attention kinds."""
+        """The layers that run under `lax.scan`. Each iteration runs one period of the global and windowed layers."""
         start = int(self.layers[0].attention_norm is None)
-        # Taking the last layer out of a longer group unrolls the whole group. Only dropout makes that
-        # necessary, since its masks are drawn in the shape of what the layer computes.
+        # Leaving the last layer out of the scan unrolls its whole group. For a group of several layers, that is
+        # done only with dropout, whose masks depend on the shape of what the layer computes.
         spare_last &= self._period == 1 or self.config.dropout > 0 or self.config.attention_dropout > 0
         groups = (len(self.layers) - start - spare_last) // self._period
         return range(start, start + groups * self._period) if self.execution.scan and groups > 1 else range(0)
 
     def _scan(self, run: Callable[..., Array], x: Array, scanned: range) -> Array:
-        """Stacks the weights here, so that checkpoints and optimizer statistics stay per layer."""
+        """Runs the `scanned` layers. Their weights are stacked only here, so the stored state stays per layer."""
         graph, period = nnx.graphdef(self.layers[scanned.start]), self._period
         states = [nnx.state(self.layers[i]) for i in scanned]
         stacked = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *states[j::period]) for j in range(period)]

@@ -1,4 +1,4 @@
-"""What is learned. Each objective is one file that registers itself, and all run on the same step and loop."""
+"""The training objectives. Each is one file that registers itself, and all run on the same step and loop."""
 
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig, Totals, terms_of
 from jax_mlm.objectives.finetuning.task import Contrastive, Task, TaskSpec

@@ -1,4 +1,4 @@
-"""The base class of all objectives. The rest of the package knows an objective only through it."""
+"""The base class of all objectives. Other packages use only the base classes, and never name an objective."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -41,8 +41,8 @@ class Objective(ABC):
         causal: the value of `model.causal` that the objective needs. None accepts both.
         needs_decoder: whether the model is an encoder-decoder.
         needs_token: "mask" or "eos", if the tokenizer must have that token.
-        coefficients: by term. A term that is not listed has the coefficient 1.
-        scored_term: the term whose weights count the scored positions. By default it is the first term.
+        coefficients: the factor of each term in the loss. A term that is not listed has the coefficient 1.
+        scored_term: the term whose weights count the scored positions. By default, the first in alphabetical order.
         text_loss: the metric to compare with the unigram loss.
         metric: the validation metric that picks the best checkpoint. With None, the newest checkpoint is used.
         size_keys: the keys of `Config` that set the shapes of weights. `init_from` decides their values.
@@ -125,10 +125,10 @@ class Objective(ABC):
 
     @classmethod
     def run_keys(cls) -> set[str]:
-        """The keys of other sections that apply to this objective, among those that do not apply to all."""
+        """Some keys of other sections apply to only some objectives. This returns those that apply to this one."""
         return {"train.ramp_steps", "init_optimizer"} | ({"train.unigram_start"} if cls.token_head else set())
 
-    # Starting from a trained model, and becoming one.
+    # Starting from a trained model, and converting a finished run to one.
 
     @classmethod
     def continues(cls, model: Pretrained) -> bool:
@@ -141,7 +141,7 @@ class Objective(ABC):
         return dict(model.objective) if model.objective.get("kind") == cls.kind else {}
 
     def starting_params(self, model: Pretrained) -> Params:
-        """What `model` offers to this run, under this run's names. Another objective's own head is not offered."""
+        """The parameters to take from `model`, under this run's names. Another objective's own head is left out."""
         return dict(model.params) if model.objective.get("kind") == self.kind else without(model.params, "head")
 
     def record(self) -> dict[str, Any]:

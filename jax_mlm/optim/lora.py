@@ -1,7 +1,7 @@
 """LoRA (Hu et al., 2021, arXiv:2106.09685): a frozen matrix W is trained as W + sAB, where A and B have a low rank.
 
-The scale s is sqrt(inputs / rank). With it, a step of Adam changes W + sAB about as much as it would change W in full
-fine-tuning, so the same learning rates suit every rank (compare Kalajdzievski, 2023, arXiv:2312.03732).
+The scale s is sqrt(inputs / rank). With it, the size of Adam's step on W + sAB depends on neither the rank nor the
+width, so one learning rate suits every rank (compare Kalajdzievski, 2023, arXiv:2312.03732).
 """
 
 from collections.abc import Callable

@@ -1,9 +1,9 @@
 """Muon (Jordan et al., 2024): momentum that is made orthogonal, for the hidden matrices.
 
-Its updates are scaled to match Adam's, as in Liu et al., 2025 (arXiv:2502.16982).
+Its updates are scaled so that it can share Adam's learning rate, as in Liu et al., 2025 (arXiv:2502.16982).
 
-Optax has one too, but its state would put Optax's own structure into checkpoints, and it compiles an iteration for
-each matrix where this compiles one for each shape.
+Optax's Muon is not used, because it would put Optax's own structure into checkpoints. It also compiles the iteration
+once for each matrix, while this version compiles it once for each shape.
 """
 
 from collections import defaultdict
@@ -25,7 +25,7 @@ ITERATIONS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
 def orthogonalised(matrices: Array, dtype: Any) -> Array:
     """Newton-Schulz steps that bring the singular values of each of `[n, rows, columns]` near 1.
 
-    The result need not be exact, so their products can run in a narrow `dtype`.
+    The result need not be exact, so the matrix products can run in a low-precision `dtype`.
     """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT, dtype).mT

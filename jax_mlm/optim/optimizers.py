@@ -17,6 +17,7 @@ from jax_mlm.optim.muon import muon
 from jax_mlm.utils import require, require_at_least, require_share
 
 BASE_WIDTH = 768
+LORA_FACTOR = 5  # LoRA can change the weights in few directions, so it needs larger steps than full fine-tuning.
 
 
 class TrainState(NamedTuple):
@@ -46,9 +47,10 @@ class OptimizerConfig:
         require(self.eps > 0, "eps must be above 0")
         require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be above 0, or null for none")
 
-    def at(self, width: int) -> "OptimizerConfig":
-        """A copy in which `base_rate` has become a learning rate. Adam's best rate is about 1 / width."""
-        rate = self.learning_rate if self.base_rate is None else self.base_rate * BASE_WIDTH / width
+    def for_width(self, width: int, lora: bool = False) -> "OptimizerConfig":
+        """A copy in which `base_rate` has become a learning rate. Adam's best rate scales as 1 / width."""
+        base_width = BASE_WIDTH * (LORA_FACTOR if lora else 1)
+        rate = self.learning_rate if self.base_rate is None else self.base_rate * base_width / width
         return replace(self, learning_rate=rate, base_rate=None)
 
 

@@ -18,13 +18,13 @@ from jax.experimental import multihost_utils
 from jax_mlm.models import Execution, ModelConfig, rotate, rotate_by_product
 from jax_mlm.models.attention import Attend, AttentionMask, forward_attention, xla_attention
 from jax_mlm.parallel.devices import SCAN_FROM_LAYERS, ComputeConfig, before_ampere, compute_dtype
-from jax_mlm.parallel.kernel_trials import kernel_fault, kernel_seconds
+from jax_mlm.parallel.kernel_trials import kernel_error, kernel_seconds
 from jax_mlm.utils import Silent, require
 
-# A kernel displaces one that is listed before it only if it needs at most this share of the time. Without a margin,
-# noise would decide between equals, and two runs of one config would round differently.
+# A kernel replaces an earlier one in the list only if it needs less than this share of its time. Without a margin,
+# timing noise would pick between equally fast kernels, and two runs of one config would round differently.
 MARGIN = 0.9
-CUDNN_LIMIT = 4096  # The most queries in one call. cuDNN keeps no scores, but its mask grows with their number.
+CUDNN_LIMIT = 4096  # The most queries in one call. cuDNN stores no scores, but its mask is queries x keys.
 INFERENCE_LENGTH = 512  # Inference runs at many lengths. Its kernels are tried at this one.
 
 
@@ -86,7 +86,7 @@ KERNELS = {
 
 @dataclass(frozen=True, eq=False)
 class ChosenKernels:
-    """The attention function that sends each kind of layer to its kernel, and shapes that do not fit it to XLA."""
+    """The attention function that calls each layer's chosen kernel. If the shape does not fit, it calls XLA."""
 
     by_reach: dict[int | None, Kernel]
 
@@ -118,7 +118,7 @@ def choose_execution(
     Args:
         check: False is for planning without the device. It takes the first kernel that applies, without a trial.
         training: whether gradients and dropout matter. In training, all hosts make one choice together.
-        earlier: the `ChosenKernels.names` of a run that resumes on the same devices. They stay if they pass the check.
+        earlier: the `ChosenKernels.names` of a run that resumes on the same devices. They are kept if still correct.
     """
     dtype, chosen = compute_dtype(config.dtype, device), {}
     candidates, obstacles = _candidates(config, model, length, device, dtype, training)
@@ -130,7 +130,7 @@ def choose_execution(
             chosen[reach], findings = _fastest(rivals, model, length, reach, dtype, training)
         reasons = "; ".join(findings + obstacles)
         note(f"{layer_kind(reach)}: {chosen[reach].name}{reasons and f' ({reasons})'}.")
-    # On a CPU a loop's copies cost more than the compilation that it saves.
+    # On a CPU, scanning over layers is off by default: its copies cost more time than it saves in compilation.
     deep = model.layers >= SCAN_FROM_LAYERS and device.platform != "cpu"
     rotation = rotate_by_product if device.platform == "tpu" else rotate
     return Execution(dtype, ChosenKernels(chosen), config.remat, deep if config.scan is None else config.scan, rotation)
@@ -149,7 +149,9 @@ def inference_execution(model: ModelConfig, dtype: str, note: Callable[[str], No
     return choose_execution(config, model, INFERENCE_LENGTH, device, note if fused else Silent().note, training=False)
 
 
-def obstacle(kernel: Kernel, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool) -> str | None:
+def unsupported_reason(
+    kernel: Kernel, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool
+) -> str | None:
     """Why a fused kernel cannot serve this model on this device, if it cannot."""
     obstacles = {
         "needs a GPU from Ampere on": before_ampere(device),
@@ -166,7 +168,7 @@ def _candidates(
 ) -> tuple[list[Kernel], list[str]]:
     """The kernels to choose among, in the order of preference, and why the platform's others are not among them."""
     fused, platform = KERNELS.get(device.platform, []), device.platform.upper()
-    obstacles = {kernel: obstacle(kernel, model, length, device, dtype, training) for kernel in fused}
+    obstacles = {kernel: unsupported_reason(kernel, model, length, device, dtype, training) for kernel in fused}
     usable = [kernel for kernel in fused if obstacles[kernel] is None] + [XLA]
     reasons = list(filter(None, obstacles.values())) if fused else [f"there is no fused kernel for a {platform}"]
     if config.attention == "auto":
@@ -179,7 +181,7 @@ def _candidates(
 def _fastest(
     candidates: list[Kernel], model: ModelConfig, length: int, reach: int | None, dtype: Any, training: bool
 ) -> tuple[Kernel, list[str]]:
-    """The kernel to use, and what each trial found. XLA is the reference, and serves if no other kernel is right."""
+    """The kernel to use, and what each trial found. XLA is the reference, and the fallback if the others fail."""
 
     def worst_of_hosts(value: float) -> float:
         return float(multihost_utils.process_allgather(np.float32(value)).max()) if training else value
@@ -187,7 +189,7 @@ def _fastest(
     best, best_seconds, findings = XLA, np.inf, []
     for kernel in candidates:
         trial = (kernel.attend, model, length, reach, dtype)
-        fault = None if kernel is XLA else kernel_fault(*trial, gradients=training)
+        fault = None if kernel is XLA else kernel_error(*trial, gradients=training)
         if worst_of_hosts(fault is not None):
             findings.append(f"{kernel.name} failed its check: {fault or 'on another host'}")
             continue

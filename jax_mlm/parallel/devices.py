@@ -68,12 +68,12 @@ def before_ampere(device: Any) -> bool:
 
 @cache
 def cpu_has_bfloat16() -> bool:
-    """Whether Linux reports x86's bfloat16 products, as it does from Zen 4 and Sapphire Rapids on."""
+    """Whether Linux reports x86's bfloat16 instructions, which CPUs have from Zen 4 and Sapphire Rapids on."""
     return CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text().split()
 
 
 def compute_dtype(name: str, device: Any) -> Any:
-    """For "auto", bfloat16 where the hardware has it. Elsewhere it is emulated, slowly."""
+    """ "auto" gives bfloat16 if the hardware has it, and otherwise float32, because emulated bfloat16 is slow."""
     if name != "auto":
         return jnp.dtype(name)
     native = cpu_has_bfloat16() if device.platform == "cpu" else not before_ampere(device)

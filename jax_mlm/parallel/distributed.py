@@ -58,7 +58,7 @@ class DistributedConfig:
             raise InputError("process must be from 0 to processes - 1")
 
 
-def cluster_in_sight() -> bool:
+def cluster_detected() -> bool:
     """Whether a launcher has started several tasks, or this machine has TPU chips."""
     # SLURM_NTASKS alone is also set in a batch script that started only this one process.
     if any(int(os.environ.get(name) or 1) > 1 for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")):
@@ -70,7 +70,7 @@ def cluster_in_sight() -> bool:
 
 
 def tpu_chips() -> int:
-    from jax._src import hardware_utils  # It reads the PCI bus; JAX has no public way short of starting.
+    from jax._src import hardware_utils  # It reads the PCI bus; JAX's public API would start the devices.
 
     return hardware_utils.num_available_tpu_chips_and_device_id()[0]
 
@@ -81,8 +81,8 @@ def nvidia_gpus() -> int:
 
 def join(config: DistributedConfig) -> Hosts:
     """Connects to the other hosts, if there are any. It must be called before anything uses a device."""
-    if not jax.distributed.is_initialized() and (config.coordinator or cluster_in_sight()):
-        # That service would take SIGTERM away from the loop, which agrees on a last step itself.
+    if not jax.distributed.is_initialized() and (config.coordinator or cluster_detected()):
+        # JAX's preemption service would catch SIGTERM. Our loop needs that signal to choose its last step.
         jax.config.update("jax_enable_preemption_service", False)
         if config.coordinator:
             loopback = config.coordinator.startswith(("127.", "localhost:"))
@@ -108,6 +108,6 @@ def _join_detected() -> None:
     try:
         jax.distributed.initialize(local_device_ids=own)
     except (ValueError, RuntimeError):
-        # A notebook's single TPU host has no cluster to describe, or has used its devices already.
+        # The error is ignored on a notebook's single TPU host, which has no cluster or has already used its devices.
         if "SLURM_STEP_NUM_TASKS" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ or jax.process_count() > 1:
             raise

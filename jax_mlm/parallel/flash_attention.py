@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from jax_mlm.models import HIDDEN, AttentionMask
+from jax_mlm.models import MASK_VALUE, AttentionMask
 
-BLOCK = 64  # Queries or keys at a time. Small blocks follow a window of 128 and short documents closely.
-SMALLEST_HEAD = 16  # Triton multiplies no narrower matrices.
-# The running maximum starts above HIDDEN, so that a block in which a query sees nothing adds nothing to it.
+BLOCK = 64  # Queries or keys at a time. Small blocks waste little work on a window of 128 or on short documents.
+SMALLEST_HEAD = 16  # The smallest matrix dimension that Triton can multiply.
+# The running maximum starts above MASK_VALUE, so that a block in which a query sees nothing adds nothing to it.
 FIRST_MAXIMUM = -1e20
 Ref = Any  # A kernel's view of an array in device memory.
 
@@ -89,7 +89,7 @@ def touching_blocks(mask: BlockMask) -> Array:
 
 
 def spans(touching: Array) -> tuple[Array, Array]:
-    """For `[rows, blocks, others]`, the first of the others to visit and the one after the last, `[rows, blocks]`."""
+    """From `touching [rows, blocks, others]`, the range that each block visits: start and stop, `[rows, blocks]`."""
     others = jnp.arange(touching.shape[-1], dtype=jnp.int32)
     return jnp.where(touching, others, len(others)).min(-1), jnp.where(touching, others + 1, 0).max(-1)
 
@@ -102,15 +102,15 @@ def _attend(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> A
 def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> tuple[Array, tuple]:
     rows, queries, heads, _ = q.shape
     per_query = jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)
-    out, normalisers = _launch(_forward_kernel, touching_blocks(mask), (mask, q, k, v), (q, per_query), interpret)
-    return out, (q, k, v, mask, out, normalisers)
+    out, logsumexps = _launch(_forward_kernel, touching_blocks(mask), (mask, q, k, v), (q, per_query), interpret)
+    return out, (q, k, v, mask, out, logsumexps)
 
 
 def _backward(interpret: bool, saved: tuple, d_out: Array) -> tuple:
     """Two kernels, so that each gradient has one writer: no atomic additions, and the same bits in every run."""
-    q, k, v, mask, out, normalisers = saved
+    q, k, v, mask, out, logsumexps = saved
     baselines = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
-    inputs, touching = (mask, q, k, v, d_out, normalisers, baselines), touching_blocks(mask)
+    inputs, touching = (mask, q, k, v, d_out, logsumexps, baselines), touching_blocks(mask)
     [d_q] = _launch(_query_gradient_kernel, touching, inputs, (q,), interpret)
     d_k, d_v = _launch(_key_gradient_kernel, touching.swapaxes(1, 2), inputs, (k, v), interpret)
     return d_q, d_k, d_v, None
@@ -166,10 +166,10 @@ def _masked(scores: Array, mask: BlockMask, queries: Array, keys: Array, query_a
     segments, first, last = (jnp.expand_dims(_block(ref, queries), 1 - query_axis) for ref in mask[:3])
     key_segments = jnp.expand_dims(_block(mask.key_segments, keys), query_axis)
     index = jnp.expand_dims(keys * BLOCK + jnp.arange(BLOCK), query_axis)
-    return jnp.where((segments == key_segments) & (first <= index) & (index <= last), scores, HIDDEN)
+    return jnp.where((segments == key_segments) & (first <= index) & (index <= last), scores, MASK_VALUE)
 
 
-def _forward_kernel(span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, out: Ref, normalisers: Ref) -> None:
+def _forward_kernel(span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, out: Ref, logsumexps: Ref) -> None:
     """The online softmax: whenever a query's highest score rises, what it has summed so far is scaled down."""
     own = pl.program_id(0)
     queries = _block(q, own)
@@ -186,18 +186,18 @@ def _forward_kernel(span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, out: Ref
     values, total, highest = jax.lax.fori_loop(span[0][own], span[1][own], visit, start)
     total = jnp.where(total == 0, 1.0, total)
     out[...] = (values / total[:, None]).astype(out.dtype)
-    normalisers[...] = highest + jnp.log(total)
+    logsumexps[...] = highest + jnp.log(total)
 
 
 def _query_gradient_kernel(
-    span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, d_out: Ref, normalisers: Ref, baselines: Ref, d_q: Ref
+    span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, d_out: Ref, logsumexps: Ref, baselines: Ref, d_q: Ref
 ) -> None:
     own = pl.program_id(0)
-    queries, d_values, normaliser, baseline = (_block(ref, own) for ref in (q, d_out, normalisers, baselines))
+    queries, d_values, logsumexp, baseline = (_block(ref, own) for ref in (q, d_out, logsumexps, baselines))
 
     def visit(other: Array, d_queries: Array) -> Array:
         keys = _block(k, other)
-        weights = jnp.exp(_masked(_dot(queries, keys.T), mask, own, other) - normaliser[:, None])
+        weights = jnp.exp(_masked(_dot(queries, keys.T), mask, own, other) - logsumexp[:, None])
         d_scores = weights * (_dot(d_values, _block(v, other).T) - baseline[:, None])
         return d_queries + _dot(d_scores, keys)
 
@@ -206,15 +206,15 @@ def _query_gradient_kernel(
 
 
 def _key_gradient_kernel(
-    span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, d_out: Ref, normalisers: Ref, baselines: Ref, d_k: Ref, d_v: Ref
+    span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, d_out: Ref, logsumexps: Ref, baselines: Ref, d_k: Ref, d_v: Ref
 ) -> None:
-    """Its scores are `[keys, queries]`, so that no product's result has to be transposed."""
+    """The gradients for keys and values. The scores are `[keys, queries]`, so no result has to be transposed."""
     own = pl.program_id(0)
     keys, values = _block(k, own), _block(v, own)
 
     def visit(other: Array, sums: tuple) -> tuple:
-        queries, d_values, normaliser, baseline = (_block(ref, other) for ref in (q, d_out, normalisers, baselines))
-        weights = jnp.exp(_masked(_dot(keys, queries.T), mask, other, own, query_axis=1) - normaliser[None])
+        queries, d_values, logsumexp, baseline = (_block(ref, other) for ref in (q, d_out, logsumexps, baselines))
+        weights = jnp.exp(_masked(_dot(keys, queries.T), mask, other, own, query_axis=1) - logsumexp[None])
         d_scores = weights * (_dot(values, d_values.T) - baseline[None])
         return sums[0] + _dot(d_scores, queries), sums[1] + _dot(weights, d_values)
 

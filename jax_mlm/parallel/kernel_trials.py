@@ -18,7 +18,7 @@ DOCUMENT_TOKENS = 512  # The mean length of the documents in the timed rows.
 REPEATS, CALLS = 3, 4
 
 
-def kernel_fault(
+def kernel_error(
     kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any, *, gradients: bool = True
 ) -> str | None:
     """Runs `kernel` beside XLA's float32 attention on packed, padded rows, and says what is wrong, if anything."""
@@ -30,7 +30,7 @@ def kernel_fault(
     except Exception as error:  # A kernel's compiler can raise anything. The caller then falls back to XLA.
         return one_line(error)
     wide = [x.astype(jnp.float32) for x in inputs]
-    reference = dense_attention if kernel is xla_attention else xla_attention  # XLA's own blocks need a check too.
+    reference = dense_attention if kernel is xla_attention else xla_attention  # Blocked XLA is checked too.
     expected = jax.device_get(_compiled(reference, model, reach, gradients)(segments, *wide))
     names = ("output", "gradient for the queries", "gradient for the keys", "gradient for the values")
     for name, ours, theirs in zip(names, found, expected, strict=False):

@@ -33,7 +33,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
 
 
 def sharded_axis(shape: tuple[int, ...], mesh: Mesh) -> int | None:
-    """The longest axis of a matrix that `fsdp` divides. Vectors are too small to be worth a collective."""
+    """The axis to shard: the longest whose size is a multiple of `fsdp`. Vectors are small, so they are replicated."""
     parts = mesh.shape["fsdp"]
     axes = [axis for axis, size in enumerate(shape) if size % parts == 0]
     return max(axes, key=shape.__getitem__) if parts > 1 and len(shape) > 1 and axes else None

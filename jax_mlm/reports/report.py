@@ -17,7 +17,7 @@ from matplotlib.ticker import EngFormatter
 from jax_mlm.reports.samples import held_out_examples
 from jax_mlm.runs import Line, RunDir, diagnose, read_metrics
 from jax_mlm.runs.config_parser import as_settings, flattened
-from jax_mlm.training.logger import listed
+from jax_mlm.training.logger import format_metrics
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, write_bytes
 
@@ -84,7 +84,7 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
         *(alerts or ['<p class="note">The metrics so far show no plateau, divergence, overfitting or waiting.</p>']),
         f"<h2>Loss and throughput</h2><p>{' '.join(run.label for run in runs)}</p>",
         '<p class="note">Dots are the held-out loss, and faint lines the training loss, which is higher where more is '
-        "masked. A dashed line is the unigram loss: what lies below it comes from context. Losses compare only under "
+        "masked. A dashed line is the unigram loss: a model below it uses context. Compare losses only under "
         "one tokenizer and objective; the one shown is the loss of predicting the hidden text. "
         "Time leaves out compilation, evaluation and saving.</p>",
         f'<div class="charts">{"".join(_chart(runs, *axes) for axes in _CHARTS)}</div>',
@@ -117,7 +117,7 @@ def _summary(run: _Shown) -> list[Any]:
         f"{last['flops']:.2g}",
         timedelta(seconds=round(last["seconds"])),
         f"{statistics.median(speeds):,.0f}",
-        listed(held_out[-1]) if held_out else "none",
+        format_metrics(held_out[-1]) if held_out else "none",
     ]
 
 
@@ -158,7 +158,7 @@ def _differences(runs: Sequence[_Shown]) -> str:
 
 
 def _written(value: Any) -> str:
-    """As on the command line."""
+    """Formats a value as it is written on the command line."""
     if isinstance(value, float):
         return f"{value:g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -172,7 +172,7 @@ def _described(source: dict[str, Any]) -> str:
 def _predictions(run: _Shown, monitor: Monitor) -> str:
     try:
         examples = held_out_examples(run.folder)
-        reason = "" if examples else _obstacle(run.folder)
+        reason = "" if examples else _why_no_predictions(run.folder)
     except InputError as error:
         examples, reason = [], str(error)
         monitor.note(f"{run.name}: {error}")
@@ -181,9 +181,9 @@ def _predictions(run: _Shown, monitor: Monitor) -> str:
     return f"<h3>{run.label}</h3>{body}"
 
 
-def _obstacle(folder: RunDir) -> str:
+def _why_no_predictions(folder: RunDir) -> str:
     """Why a run would have no predictions to show."""
     if not folder.started:
         return "it has no checkpoint yet"
     gone = [source["cache"] for source in folder.record["sources"] if not as_path(source["cache"]).exists()]
-    return f"its cache, {gone[0]}, is gone" if gone else "it has no held-out text with gaps or labels to predict"
+    return f"its cache, {gone[0]}, is gone" if gone else "it has no held-out text with masks or labels to predict"

@@ -10,7 +10,7 @@ import numpy as np
 from jax_mlm.data import Cache, CachedBlock, Corpus, sentences_of
 from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
-from jax_mlm.inference.model import Model, counting_cuts
+from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.runs import RunDir
 from jax_mlm.utils import Monitor, Silent
 from jax_mlm.utils.storage import as_path
@@ -20,7 +20,7 @@ Shown = dict[str, Any]
 
 
 def held_out_examples(folder: RunDir) -> list[Shown]:
-    """Each has a `text`, the right `answer` and the model's `guesses`. There are none if the cache is gone."""
+    """Samples, each with a `text`, its `answer` and the model's `guesses`. There are none if the cache is gone."""
     config, caches = folder.config, [Cache.open(as_path(source["cache"])) for source in folder.record["sources"]]
     kept = [cache for cache in caches if cache]
     blocks = Corpus(config.data, kept).validation_blocks if len(kept) == len(caches) else []
@@ -28,7 +28,7 @@ def held_out_examples(folder: RunDir) -> list[Shown]:
         return []
     pretrained = read_model(str(folder.path), None, Monitor())
     model, random = Model(pretrained, "float32"), np.random.default_rng(0)
-    with counting_cuts(model, Silent()):
+    with reporting_truncation(model, Silent()):
         if config.example_format:
             return list(_answers(model, folder, blocks[0], random))
         has_mask = config.model.decoder_layers or folder.tokenizer.vocabulary.mask is not None

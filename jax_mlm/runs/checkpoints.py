@@ -22,7 +22,7 @@ from jax_mlm.utils.storage import Path, is_remote, read_json, walk
 COMMIT_FILE = "commit_success.txt"  # A bucket has no renames, so Orbax writes this last.
 # How TensorStore's messages begin when a file holds the wrong bytes.
 _BAD_BYTES = re.compile(r"DATA_LOSS:|OUT_OF_RANGE:|FAILED_PRECONDITION:.*(Truncated Zstd|ZSTD_decompress)")
-# Orbax shares out the writing of a replicated array, and compiles a program for each shape on each device to do so.
+# Orbax writes a replicated array in slices, which compiles for each shape and device. Small arrays are not sliced.
 SMALLEST_SLICE = 8 << 20
 
 
@@ -59,7 +59,7 @@ class Progress:
 
 
 class OtherParametersError(InputError):
-    """A whole checkpoint does not hold the arrays that this run needs."""
+    """The checkpoint is intact, but it does not hold the arrays that this run needs."""
 
 
 def named_state(optimizer: Any) -> Params:
@@ -103,7 +103,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def _restore(path: Path, targets: dict[str, Params | None]) -> tuple[dict[str, Params], dict[str, Any]]:
-    """Items in their targets' shardings, or as NumPy arrays where the target is None. It runs no collective."""
+    """Reads each item in its target's shardings, or as NumPy arrays if the target is None. It runs no collective."""
     record, items = read_json(path / "progress" / "metadata"), {}
     for item, target in targets.items():
         if target is not None and (odd := sorted(target.keys() ^ record["checksums"][item].keys())):
@@ -116,10 +116,10 @@ def _restore(path: Path, targets: dict[str, Params | None]) -> tuple[dict[str, P
 
 
 def proven_damage(path: Path) -> str | None:
-    """What is wrong with the checkpoint at `path`, or None if it is whole.
+    """What is wrong with the checkpoint at `path`, or None if it is intact.
 
     An error from reading it in place proves nothing, since the network or the device may be at fault. So all of its
-    files are copied here first, and only what the copy holds counts as proof.
+    files are copied to a temporary folder first, and only damage in that copy counts.
     """
     try:
         with tempfile.TemporaryDirectory() as scratch:
@@ -154,7 +154,7 @@ def _damage_of_copy(path: Path) -> str | None:
 def _read(
     folder: Path, only: int | None, targets: dict[str, Params | None], hosts: Hosts, note: Callable[[str], None]
 ) -> tuple[dict[str, Params], Progress]:
-    """The newest whole checkpoint. If one host finds its shards damaged, all hosts go back to an earlier step."""
+    """The newest intact checkpoint. If one host finds its shards damaged, all hosts go back to an earlier step."""
     steps = saved_steps(folder)
     require(steps, f"{folder} holds no checkpoint yet")
     require(only is None or only in steps, f"{folder} has no step {only}; it keeps {sorted(steps)}")
@@ -170,14 +170,14 @@ def _read(
             sums = jax.device_get(jax.tree.map(_checksum, items) if on_host else inspect_arrays(items)[0])
             if all(sums[item] == record["checksums"][item] for item in items):
                 return items, Progress(**record["progress"])
-        damage = proven_damage(folder / str(step)) if hosts.leads else None
+        damage = proven_damage(folder / str(step)) if hosts.is_main else None
         if not (damage := max(hosts.barrier("damage", damage or ""))):
             raise TrainingError(
                 f"The checkpoint of step {step} in {folder} is whole, but reading it failed "
-                f"({fault or 'the arrays changed on their way'}). Nothing was deleted; try again with the same command"
+                f"({fault or 'the data read was corrupted'}). Nothing was deleted; try again with the same command"
             )
         note(f"The checkpoint of step {step} is damaged: {damage}.")
-    raise InputError(f"{folder} has no whole checkpoint; to start again, use another run_dir")
+    raise InputError(f"{folder} has no intact checkpoint; to start again, use another run_dir")
 
 
 def read_params(folder: Path, step: int | None, note: Callable[[str], None]) -> Params:
@@ -220,7 +220,7 @@ class CheckpointWriter:
         kept: list[Any] = [policies.CustomSteps([]), policies.LatestN(config.keep)]  # The first holds the best step.
         kept += [policies.EveryNSteps(config.keep_every)] if config.keep_every else []
         self._policies, retention = kept, policies.AnyPreservationPolicy(kept)
-        # Orbax's own clean-up stays off: a fault in its listing makes a whole step look unfinished.
+        # Orbax's own clean-up stays off: if listing a folder fails, it takes a finished step for an unfinished one.
         options = ocp.CheckpointManagerOptions(preservation_policy=retention, lightweight_initialize=True)
         arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=SMALLEST_SLICE)
         types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
@@ -250,5 +250,5 @@ class CheckpointWriter:
             remedy = "" if is_remote(self.folder) else "free some space or lower checkpoint.keep, and "
             raise TrainingError(
                 f"A checkpoint could not be written to {self.folder} ({str(error).strip()[:300]}). Earlier ones "
-                f"are whole: {remedy}run the same command again"
+                f"are intact: {remedy}run the same command again"
             ) from error

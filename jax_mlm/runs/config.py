@@ -42,11 +42,11 @@ class TrainConfig:
         require(self.microbatches == 1 or not self.device_tokens, "give microbatches or device_tokens, not both")
         require_at_least(self, 0, "ramp_steps")
         if self.ramp_steps and self.microbatches == 1 and not self.device_tokens:
-            raise InputError("ramp_steps adds microbatches one by one, so it needs several")
+            raise InputError("ramp_steps adds microbatches one by one, so set microbatches above 1 or device_tokens")
         first, last = self.profile_steps or (1, 1)
         require(1 <= first <= last, "profile_steps must be [first, last], counted from 1")
 
-    def on(self, devices: int, length: int) -> "TrainConfig":
+    def for_devices(self, devices: int, length: int) -> "TrainConfig":
         """A copy in which `device_tokens` has become a number of microbatches. A microbatch has at least one row."""
         if self.device_tokens is None:
             return self

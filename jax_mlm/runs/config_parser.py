@@ -25,7 +25,7 @@ Settings = dict[str, Any]
 Config = TypeVar("Config")
 Overrides = Mapping[str, Any] | Iterable[str] | None
 
-# Setting one key of a group replaces whichever of them the file has.
+# The keys in each group exclude each other. An override of one of them removes the others from the file's settings.
 _ALTERNATIVES = [
     ("train", LENGTH_KEYS),
     ("train", ("microbatches", "device_tokens")),
@@ -37,7 +37,7 @@ _adapter: Any = cache(pydantic.TypeAdapter)
 
 @dataclass(frozen=True)
 class RunRequest:
-    """Settings that are not yet checked. `written` are the keys that come from neither a shipped config nor a run."""
+    """Settings that are not yet checked. `written` are the keys from overrides or from the user's own file."""
 
     settings: Settings
     written: frozenset[str] = frozenset()
@@ -63,7 +63,7 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
     written = frozenset(changes).union(() if released else dict(flattened(settings)))
     if not changes.get("init_from"):
         require(not is_shipped or path.stem != "continue", "the config `continue` needs init_from=MODEL")
-    elif not is_shipped:  # Often the config of the run that this one branches from.
+    elif not is_shipped:  # It may be the parent run's config. The tokenizer comes from init_from instead.
         settings["data"] = section(settings, "data") | {"tokenizer": None}
     else:
         # The sizes come from init_from. Only those that the user wrote are checked against it.
@@ -103,7 +103,7 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def parse_overrides(overrides: Overrides) -> Settings:
-    """Values stay text until their key's type is known, so that a folder may be named 2024 or "no"."""
+    """Maps dotted keys to values. These stay text until their type is known, so a folder may be named 2024 or "no"."""
     if isinstance(overrides, Mapping):
         return dict(flattened(overrides))
     changes: Settings = {}

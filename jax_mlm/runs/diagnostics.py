@@ -12,7 +12,7 @@ WAITING_SHARE = 0.2
 
 
 def diagnose(lines: Sequence[Line], loss: str = "loss") -> dict[str, str]:
-    """A warning for each of "plateau", "diverging", "overfitting" and "waiting" that the metric `loss` shows now."""
+    """The current warnings, by kind: "plateau", "diverging", "overfitting" or "waiting". `loss` names the metric."""
     lines = [line | {"loss": line.get(loss)} for line in lines]
     train, held_out = ([line for line in lines if line["split"] == split] for split in ("train", "validation"))
     diverging = _diverging(train, held_out)

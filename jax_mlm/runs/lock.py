@@ -36,7 +36,7 @@ def exclusive(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
 
 def _file_lock(folder: Path) -> filelock.BaseFileLock | None:
     folder.mkdir(parents=True, exist_ok=True)
-    # filelock's own fallback, a file that merely exists, would outlive a killed trainer.
+    # filelock's fallback is off, because its marker file would stay behind when a trainer is killed.
     lock = filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False)
     try:
         lock.acquire()
@@ -63,7 +63,7 @@ def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
             with suppress(Exception):  # A missed beat is made up for by the next.
                 if not (found := read()).startswith(owner.encode()) and found:
                     note(f"error: this trainer stalled, and {_busy(folder)}")
-                    os._exit(1)  # A last save would be written into the other trainer's run.
+                    os._exit(1)  # Exit without saving, because the folder now belongs to the other trainer.
                 write_bytes(path, f"{owner} {time.time()}".encode())
 
     if seen := read():
@@ -72,7 +72,7 @@ def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
             time.sleep(BEAT_SECONDS)
             require(read() in (seen, b""), _busy(folder))
     write_bytes(path, owner.encode())
-    time.sleep(BEAT_SECONDS / 2)  # Of two that start together, the later writer wins.
+    time.sleep(BEAT_SECONDS / 2)  # If two trainers start together, the one that writes last gets the lock.
     require(read() == owner.encode(), _busy(folder))
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()

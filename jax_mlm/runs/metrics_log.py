@@ -76,7 +76,7 @@ class MetricsLog:
         """Returns at once, so that a slow bucket holds up neither a step nor a save."""
         self._uploaded = time.monotonic()
         if self._local != self._folder:
-            self._upload.cancel()  # If it has not begun, the new one does its work.
+            self._upload.cancel()  # A queued upload is dropped, because the new one sends all files.
             self._upload = self._uploader.submit(_upload, self._local, self._folder, self._note)
 
     def close(self) -> None:
@@ -93,7 +93,7 @@ class MetricsLog:
 
 @contextmanager
 def profiled(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
-    """Traces the devices into `folder`, by way of the local disk because it may be in a bucket."""
+    """Traces the devices into `folder`, through a temporary folder, because `folder` may be in a bucket."""
     with tempfile.TemporaryDirectory() as scratch:
         with jax.profiler.trace(scratch):
             yield

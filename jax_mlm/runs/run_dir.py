@@ -84,7 +84,7 @@ class RunDir:
             others = [file.name for file in walk(self.path, 2) if not file.name.startswith(".")]
             require(not others, f"run_dir {self.path} holds other files ({', '.join(others[:3])}); name a new folder")
 
-    def refusal(self, difference: str) -> str:
+    def mismatch(self, difference: str) -> str:
         """The message for a command that does not match the run in this folder."""
         advice = "Set another run_dir, or go on from its weights with init_from"
         return f"{self.path} holds a different run: {difference}. {advice}"

@@ -9,7 +9,7 @@ import numpy as np
 from jax_mlm.data import Beir, Mining, MissingSourceError
 from jax_mlm.hub.repository import Repository
 from jax_mlm.inference.load import load
-from jax_mlm.inference.model import Model, counting_cuts
+from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, stamp, walk
 
@@ -26,7 +26,7 @@ def search(
 ) -> Results:
     """The `depth` nearest of (id, text) `documents` by cosine. Only one chunk of them is in memory at a time.
 
-    Some sets have each query among the documents, with the same id and text. It is left out of its own results.
+    Some sets have each query among the documents, with the same id and text. Such a query is left out of its results.
     """
     vectors, numbers = unit(model.embed(queries.values(), role="query")), {key: n for n, key in enumerate(queries)}
     scores, ids = np.full((len(queries), depth), -np.inf, np.float32), np.empty((len(queries), depth), object)
@@ -81,7 +81,7 @@ def mining_from(name: str, count: int, monitor: Monitor) -> Mining:
         monitor.note(f"Mining negatives with {name}.")
         # Rounding can change the ranking, and a run must find the same negatives on every kind of CPU.
         model = load(name, dtype="float32" if jax.default_backend() == "cpu" else "auto")
-        with counting_cuts(model, monitor):
+        with reporting_truncation(model, monitor):
             return {query: list(found) for query, found in search(model, queries, documents, depth, monitor).items()}
 
     files = [(str(file), stamp(file)) for file in walk(path, 1) if file.name[0] != "."] if path.exists() else name

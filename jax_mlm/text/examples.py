@@ -54,7 +54,7 @@ class EncodedSequence(NamedTuple):
 
     ids: np.ndarray
     second: int
-    cut: bool = False
+    truncated: bool = False
 
 
 def make_sequence(vocabulary: Vocabulary, length: int, *texts: np.ndarray) -> EncodedSequence:

@@ -88,7 +88,7 @@ class Tokenizer:
         return copy
 
     def encode_documents(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each text's ids, with no control token among them, and which of them begin a word."""
+        """Each text's ids, and which of them begin a word. A "[MASK]" or other special token is read as plain text."""
         splits_words = len(set(self._literal.encode("a b", add_special_tokens=False).word_ids)) > 1
         breaks = re.compile(f"[{UNSPACED}]" if splits_words else rf"[{UNSPACED}]|\s")
         documents = []
@@ -116,14 +116,14 @@ class Tokenizer:
         flags = [start and n == 0 for start, piece in zip(starts, pieces, strict=True) for n in range(len(piece))]
         return np.fromiter(chain(*pieces), np.int32), np.array(flags, bool)
 
-    def closed_by_eos(self) -> "Tokenizer":
-        """A copy that only appends the end-of-sequence token, as an encoder-decoder's inputs have it."""
+    def with_eos_suffix(self) -> "Tokenizer":
+        """A copy for an encoder-decoder's inputs. The only special token that it adds is the end-of-sequence token."""
         copy, eos = tokenizers.Tokenizer.from_str(self.backend.to_str()), self.roles["eos"]
         copy.post_processor = processors.TemplateProcessing(f"$A {eos}", f"$A {eos} $B {eos}", [(eos, self.id(eos))])
         return Tokenizer(copy, self.roles, self.tidy)
 
     def for_words(self) -> "Tokenizer":
-        """A copy that reads a lone word as it would after a space, which byte-level BPE otherwise does not."""
+        """A copy for texts that are split into words. Byte-level BPE then encodes each word with a leading space."""
         copy = tokenizers.Tokenizer.from_str(self.backend.to_str())
         if isinstance(copy.pre_tokenizer, pre_tokenizers.ByteLevel):
             copy.pre_tokenizer.add_prefix_space = True

@@ -34,8 +34,8 @@ class Job:
     record: dict[str, Any]  # What `run.json` keeps.
 
 
-def outline(request: RunRequest) -> RunConfig:
-    """The config as far as it is known before `init_from` is read, which decides the model and the objective."""
+def early_config(request: RunRequest) -> RunConfig:
+    """The config before `init_from` is read. With `init_from`, the model and objective sections are not final."""
     settings = request.settings
     kind = {"kind": section(settings, "objective").get("kind", DEFAULT_KIND)}
     return validate(settings | {"model": {}, "objective": kind} if settings.get("init_from") else settings)
@@ -43,15 +43,15 @@ def outline(request: RunRequest) -> RunConfig:
 
 def join_hosts(request: RunRequest, monitor: Monitor) -> tuple[Hosts, Monitor]:
     """Connects to the other hosts. The monitor that comes back prints only on the first host."""
-    hosts = join(outline(request).distributed)
-    return hosts, monitor if hosts.leads else Silent()
+    hosts = join(early_config(request).distributed)
+    return hosts, monitor if hosts.is_main else Silent()
 
 
 def build_job(
     request: RunRequest, hosts: Hosts, monitor: Monitor, resumed: RunDir | None = None, model: Pretrained | None = None
 ) -> Job:
     """`model` is what `init_from` names, if the caller has already read it."""
-    init_model = None if resumed else model or read_init_model(outline(request), monitor)
+    init_model = None if resumed else model or read_init_model(early_config(request), monitor)
     config, tokenizer = build_config(request, monitor, resumed, init_model)
     sources, wanted = SourcePreparer(config, hosts, monitor, resumed), config.example_format
     tokenizer = tokenizer or sources.train_tokenizer()
@@ -78,7 +78,7 @@ def build_config(
     request: RunRequest, monitor: Monitor, resumed: RunDir | None = None, init_model: Pretrained | None = None
 ) -> tuple[RunConfig, Tokenizer | None]:
     """The final config, and the tokenizer unless it has to be trained."""
-    config, tokenizer = outline(request), init_model.tokenizer if init_model else None
+    config, tokenizer = early_config(request), init_model.tokenizer if init_model else None
     if init_model:
         config = config_from_model(request.settings, init_model)
     elif resumed and config.init_from:
@@ -87,11 +87,12 @@ def build_config(
         tokenizer = stored_tokenizer(resumed, name) if resumed else Repository(name).tokenizer()
         config = replace(config, model=replace(config.model, vocab_size=tokenizer.vocabulary.size))
     config = _without_inapplicable_keys(config, request.written, resumed.config if resumed else RunConfig("unused"))
-    # `load` needs these modules again, also if a script imported them or they came with init_from.
+    # Store the modules of a custom objective and encoder as plugins, because `load` must import them again.
     homes = [cls.__module__ for cls in (config.objective_class, ENCODERS.get(str(config.model.encoder))) if cls]
     homes = [name for name in homes if not name.startswith(("jax_mlm.", "__main__"))]
     plugins = dict.fromkeys([*config.plugins, *homes])
-    config = replace(config, plugins=tuple(plugins), optimizer=config.optimizer.at(config.model.width))
+    optimizer = config.optimizer.for_width(config.model.width, lora=bool(config.train.lora_rank))
+    config = replace(config, plugins=tuple(plugins), optimizer=optimizer)
     return (same_run(config, resumed, monitor), resumed.tokenizer) if resumed else (config, tokenizer)
 
 
@@ -105,7 +106,7 @@ def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
 
 
 def _without_inapplicable_keys(config: RunConfig, written: Collection[str], baseline: RunConfig) -> RunConfig:
-    """Gives the keys that belong to other objectives their values in `baseline`. It refuses one that the user set."""
+    """Resets the keys of other objectives to their values in `baseline`. If the user changed one, that is an error."""
     given, kept, usual = (dict(flattened(as_settings(side))) for side in (config, baseline, RunConfig("unused")))
     others = set().union(*(cls.run_keys() for cls in OBJECTIVES.values())) - config.objective_class.run_keys()
     for key in sorted(others):

@@ -19,13 +19,13 @@ from typing import Any
 import jax
 
 from jax_mlm.models import ModelConfig
-from jax_mlm.parallel.attention_kernels import KERNELS, XLA, layer_kind, obstacle
+from jax_mlm.parallel.attention_kernels import KERNELS, XLA, layer_kind, unsupported_reason
 from jax_mlm.parallel.devices import GIB, compute_dtype
 from jax_mlm.parallel.distributed import join, nvidia_gpus, tpu_chips
-from jax_mlm.parallel.kernel_trials import kernel_fault
+from jax_mlm.parallel.kernel_trials import kernel_error
 from jax_mlm.runs import Line, RunDir, saved_steps
 from jax_mlm.runs.config_parser import Overrides, RunRequest, Settings, parse_overrides, read_request
-from jax_mlm.training.builder import outline
+from jax_mlm.training.builder import early_config
 from jax_mlm.training.trainer import run_training
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, TrainingError, one_line, require
 from jax_mlm.utils.storage import Path, as_path
@@ -35,14 +35,14 @@ Report = dict[str, Any]
 STEPS, LOG_EVERY, STOP_AFTER = 60, 10, 30
 LEAST_GAIN = 0.2  # By how much the held-out loss must fall.
 RESUME_TOLERANCE = 0.01  # Relative. Some GPU operations add in no fixed order, so the two runs may drift apart.
-LENGTH, HEADS, REACH = 1024, ModelConfig(width=768, heads=12), 64  # As in the base model.
-# What the base model needs on a device: its state, and the activations of one row for each byte of the dtype.
+LENGTH, BASE_SHAPE, REACH = 1024, ModelConfig(width=768, heads=12), 64  # As in the base model.
+# The base model's memory on a device: its state, and one row's activations (multiply by the dtype's size in bytes).
 STATE_BYTES, ROW_BYTES, MOST_ROWS = 4 * GIB, 0.625 * GIB, 32
 _PACKAGES = re.compile(r"jax.*|libtpu|nvidia-cudnn.*|flax|optax|orbax-checkpoint|numpy|tokenizers")
 
 
 def check(folder: str | None, overrides: Overrides, monitor: Monitor) -> Report:
-    """The findings, in which whatever went wrong is listed under "problems" and makes "ok" false.
+    """Runs the check, and returns its report. Each failure is listed under "problems", and makes "ok" false.
 
     Args:
         folder: where the runs are kept until the end. Several hosts need one that they share.
@@ -50,11 +50,11 @@ def check(folder: str | None, overrides: Overrides, monitor: Monitor) -> Report:
     """
     others = [key for key in parse_overrides(overrides) if not key.startswith("distributed.")]
     require(not others, f"check takes only the distributed keys, and not {', '.join(others)}")
-    cluster = outline(read_request(None, overrides)).distributed
+    cluster = early_config(read_request(None, overrides)).distributed
     start, report = time.monotonic(), _machine()
     with _recording_failure(report, "starting JAX"):
         hosts = join(cluster)
-        monitor = monitor if hosts.leads else Silent()
+        monitor = monitor if hosts.is_main else Silent()
         report |= _devices(hosts)
         report["problems"] += _unused_accelerators()
     if report["device"] is not None:
@@ -68,7 +68,7 @@ def check(folder: str | None, overrides: Overrides, monitor: Monitor) -> Report:
 
 
 def _machine() -> Report:
-    # Of two copies the first is the one that is imported, and a broken install can leave an entry with no name.
+    # If a package is installed twice, Python imports the first copy. A broken install can leave an entry with no name.
     packages = [found for found in importlib.metadata.distributions() if found.name]
     installed = {found.name.lower().replace("_", "-"): found.version for found in reversed(packages)}
     versions = {name: installed[name] for name in sorted(installed) if _PACKAGES.fullmatch(name)}
@@ -84,7 +84,7 @@ def _devices(hosts: Hosts) -> Report:
 
 
 def _unused_accelerators() -> list[str]:
-    """With the wrong build, JAX falls back to the CPU, and everything else here would pass."""
+    """Reports an accelerator that JAX does not use. The wrong build falls back to the CPU, and would pass the check."""
     if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"] == "cpu":
         return []
     present = {"a TPU": (tpu_chips(), "`tpu`"), "an NVIDIA GPU": (nvidia_gpus(), "`cuda12` or `cuda13`")}
@@ -111,7 +111,7 @@ def _scratch(folder: str | None, hosts: Hosts) -> Iterator[Path]:
         yield scratch
         hosts.barrier("checked")
     finally:
-        if hosts.leads:
+        if hosts.is_main:
             scratch.rmtree(missing_ok=True)
 
 
@@ -121,9 +121,9 @@ def _try_kernels(report: Report, monitor: Monitor) -> None:
     dtype, report["kernels"] = compute_dtype("auto", device), []
     for kernel in (*KERNELS.get(device.platform, ()), XLA):
         monitor.note(f"Comparing {kernel.name}'s attention with the reference.")
-        unused = None if kernel is XLA else obstacle(kernel, HEADS, LENGTH, device, dtype, training=True)
+        unused = None if kernel is XLA else unsupported_reason(kernel, BASE_SHAPE, LENGTH, device, dtype, training=True)
         for reach in (None, REACH):
-            fault = None if unused else kernel_fault(kernel.attend, HEADS, LENGTH, reach, dtype)
+            fault = None if unused else kernel_error(kernel.attend, BASE_SHAPE, LENGTH, reach, dtype)
             result = f"not tried, because {unused}" if unused else fault or "matches the reference"
             report["kernels"].append({"kernel": kernel.name, "layer": layer_kind(reach), "result": result})
             if fault:

@@ -20,7 +20,7 @@ from jax_mlm.training.warm_start import initial_params
 from jax_mlm.utils import require
 from jax_mlm.utils.storage import Path, as_path, is_remote
 
-USUAL = OptimizerConfig(base_rate=5e-5)  # The usual learning rate for a model that is already trained.
+FINE_TUNING = OptimizerConfig(base_rate=5e-5)  # The usual learning rate for a model that is already trained.
 
 
 def keep_compiled_programs(folder: Path) -> None:
@@ -70,8 +70,8 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
         given.setdefault("token_head.bias", bias)
     if model is None and config.example_format:
         note("With no init_from, the weights start at random.")
-    rate, usual = config.optimizer.learning_rate, USUAL.at(config.model.width).learning_rate
-    if model is not None and rate > 10 * usual:
+    usual = FINE_TUNING.for_width(config.model.width, lora=bool(config.train.lora_rank)).learning_rate
+    if model is not None and (rate := config.optimizer.learning_rate) > 10 * usual:
         note(f"A learning rate of {rate:.3g} is high for a trained model; about {usual:.0e} is usual.")
     shardings = train_step.shardings.params
     given = {name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in given.items()}
@@ -95,7 +95,7 @@ def _branch(job: Job, train_step: TrainStep) -> tuple[TrainState, Progress]:
 def write_run_dir(job: Job, run_dir: RunDir, train_step: TrainStep, progress: Progress) -> None:
     """Writes the config and the record. It comes last, so that a run that is refused changes nothing."""
     job.hosts.barrier("read")
-    if job.hosts.leads and progress.step < train_step.steps:
+    if job.hosts.is_main and progress.step < train_step.steps:
         remove_unusable_steps(run_dir.checkpoints, progress.step)
         execution, device = train_step.execution, jax.local_devices()[0].device_kind
         used = {"dtype": execution.dtype.name, "attention": cast(ChosenKernels, execution.attention).names()}

@@ -54,7 +54,7 @@ def make_pipeline(job: Job, mesh: Mesh) -> InputPipeline:
 
 def place_rows(config: RunConfig, mesh: Mesh) -> tuple[TrainConfig, BatchPlacement]:
     """How a pre-training batch is split into microbatches, and over the devices."""
-    train = config.train.on(mesh.size, config.data.length)
+    train = config.train.for_devices(mesh.size, config.data.length)
     return train, BatchPlacement(mesh, train.batch_size, train.microbatches)
 
 
@@ -104,7 +104,7 @@ class ExamplePipeline(InputPipeline):
         trials = [self._examples(step) for step in range(np.clip(TRIAL_EXAMPLES // self.size, 1, TRIAL_BATCHES))]
         needs = np.array([len(task.collate(examples)["tokens"]) for examples in trials])
         self._sequences = [task.encode(examples)[0] for examples in trials]
-        # A large batch gets few trials, which do not show the spread. But it also varies little, so 2% is enough.
+        # The rows for nearly any batch. A large batch has too few trials for a std, but varies little, so 2% is added.
         usual = max(needs.max(), needs.mean() + 3 * needs.std(), needs.mean() * 1.02)
         share = math.ceil(min(usual, max(map(len, self._sequences))) / mesh.size)
         microbatches = config.train.microbatches
@@ -124,7 +124,7 @@ class ExamplePipeline(InputPipeline):
         return self.rows.take(step * self.size + np.arange(self.size))["examples"]
 
     def _shaped(self, batch: Batch, least: int, number: int) -> Batch:
-        """Pads packed rows to at least `least` microbatches, and gives each row the index that its keys come from."""
+        """Pads packed rows to at least `least` microbatches, and gives each row the index that seeds its PRNG keys."""
         rows = self.placement.shape[1]
         total = max(least, math.ceil(len(batch["tokens"]) / rows)) * rows
         fills = {"tokens": self.task.vocabulary.pad, "sequence": -1}
@@ -168,7 +168,7 @@ class ExamplePipeline(InputPipeline):
                 lines.append("The tags are numbers; entity scores need their names, such as B-PER.")
         elif head:
             lines.append("The model gives one score.")
-        if cut := sum(sequence.cut for sequence in sequences):
+        if cut := sum(sequence.truncated for sequence in sequences):
             lines.append(f"About {cut / len(sequences):.1%} of the texts are cut off; a higher data.length keeps more.")
         if left_out := self._validation_count - scored:
             lines.append(f"{left_out:,} more validation examples are not scored; raise evaluation.rows to score them.")

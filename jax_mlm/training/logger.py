@@ -11,13 +11,13 @@ from jax_mlm.parallel.devices import peak_flops
 from jax_mlm.runs import Line, Progress, diagnose
 from jax_mlm.training.builder import Job
 from jax_mlm.training.step import TrainStep
-from jax_mlm.training.validation import added, summarise
+from jax_mlm.training.validation import add_totals, summarise
 from jax_mlm.utils import TrainingError
 
 MAX_SKIPPED_IN_A_ROW = 10
 
 
-def listed(metrics: Line) -> str:
+def format_metrics(metrics: Line) -> str:
     """The scores of a validation line, as text."""
     counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence")
     return ", ".join(f"{name} {x:.4f}" for name, x in metrics.items() if name not in counts and x is not None)
@@ -53,10 +53,12 @@ class MetricLogger:
         progress.tokens += tokens
         progress.flops += flops
         progress.seconds += seconds
-        self._timed = added(self._timed, {"seconds": seconds, "waited": self.waited, "tokens": tokens, "flops": flops})
+        self._timed = add_totals(
+            self._timed, {"seconds": seconds, "waited": self.waited, "tokens": tokens, "flops": flops}
+        )
         self.restart_clock()
         if totals["finite"]:
-            self.skipped_in_a_row, self._window = 0, added(self._window, totals)
+            self.skipped_in_a_row, self._window = 0, add_totals(self._window, totals)
             self._show(summarise(self.objective, totals)["loss"], seconds, tokens)
         else:
             self._skip()
@@ -100,7 +102,7 @@ class MetricLogger:
         self._write("train", line)
 
     def validated(self, metrics: dict[str, float]) -> None:
-        message = f"validation {listed(metrics)}"
+        message = f"validation {format_metrics(metrics)}"
         if "unigram_loss" in metrics:
             gap = metrics["unigram_loss"] - metrics[self.objective.text_loss]
             name, side = self.objective.text_loss, "below" if gap > 0 else "above"
@@ -115,7 +117,7 @@ class MetricLogger:
         lines.append({"step": progress.step, "split": split, **metrics, **spent})
         for listener in self.listeners:
             listener(lines[-1])
-        if split == "validation" or len(lines) % (1 + len(lines) // 100) == 0:  # A long history is slow to read.
+        if split == "validation" or len(lines) % (1 + len(lines) // 100) == 0:  # Check a long history less often.
             for kind, message in diagnose(lines, self.objective.text_loss).items():
                 if kind not in self._warned:
                     self._warned.add(kind)

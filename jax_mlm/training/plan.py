@@ -19,7 +19,7 @@ from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs import RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest
 from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
-from jax_mlm.training.builder import build_config, outline
+from jax_mlm.training.builder import build_config, early_config
 from jax_mlm.training.input_pipeline import place_rows
 from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
@@ -28,7 +28,7 @@ from jax_mlm.utils import Hosts, InputError, Monitor, TrainingError, require
 from jax_mlm.utils.storage import explained_network_faults
 
 _FLAT = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-# These generations are named by cores, two to a chip.
+# In v4 and v5p, the number in a slice's name counts cores, and a chip has two cores.
 _CUBIC = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8"}
 _SHAPES = {"v4": _CUBIC, "v5e": _FLAT, "v5p": _CUBIC, "v6e": _FLAT}
 TARGETS = {f"{kind}-{size}": f"{kind}:{shape}" for kind, shapes in _SHAPES.items() for size, shape in shapes.items()}
@@ -80,7 +80,7 @@ def lower_step(
 def plan(request: RunRequest, target: str | None, utilisation: float, monitor: Monitor) -> dict[str, Any]:
     """Without a `target`, only the data is planned. With one, the corpus need not be there yet."""
     require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
-    config, tokenizer = build_config(request, monitor, init_model=read_init_model(outline(request), monitor))
+    config, tokenizer = build_config(request, monitor, init_model=read_init_model(early_config(request), monitor))
     require(not config.example_format, "plan is only for pre-training, because a task's rows depend on its examples")
     result = {}
     if target is not None:
@@ -137,7 +137,7 @@ def data_plan(config: RunConfig, monitor: Monitor, strict: bool) -> dict[str, An
                 elif names_tfds(source.path):  # Opening it would prepare it.
                     entry["note"] = "TFDS downloads and prepares it once; its catalogue gives the size"
                 else:
-                    listed[number] = open_source(config.data.completed(source), monitor)
+                    listed[number] = open_source(config.data.with_defaults(source), monitor)
         except (InputError, TrainingError, OSError) as error:
             if strict:
                 raise
@@ -151,7 +151,7 @@ def data_plan(config: RunConfig, monitor: Monitor, strict: bool) -> dict[str, An
 
 
 def _sizes(source: OpenSource, sample: int, vocab_size: int) -> dict[str, Any]:
-    """`sample` is the size of what is read once more, beforehand, to train the tokenizer."""
+    """A source's size estimates. `sample` is the number of extra bytes that are read to train the tokenizer."""
     sizes, remote = [part.size for part in source.parts], source.name.startswith(HUB_PREFIX)
     tokens = sum(sizes) / COMPRESSED_BYTES.get(source.files[0].suffix.lower(), PLAIN_BYTES)
     return {

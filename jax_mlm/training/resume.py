@@ -19,7 +19,7 @@ ADJUSTABLE = (
     *("checkpoint.", "compute.", "mesh.", "distributed.", "train.steps", "train.tokens", "train.epochs"),
     *("train.microbatches", "train.device_tokens", "train.log_every", "train.profile_steps"),
 )
-# The corpora that released configs named, and how the paths that replaced them in those configs begin.
+# Maps each corpus of an earlier release's configs to the start of the path that those configs name now.
 REPLACED_CORPORA = {
     "tfds:wikipedia/20230601.en": "hf://datasets/wikimedia/wikipedia@",
     "tfds:c4/en": "hf://datasets/HuggingFaceFW/fineweb-edu@",
@@ -35,7 +35,7 @@ def same_run(config: RunConfig, run: RunDir, monitor: Monitor) -> RunConfig:
         config = replace(config, data=replace(config.data, train=(first,)))
     stored, given = _identity(run.config), _identity(config)
     differences = [f"{key} is {stored.get(key)} there, not {x}" for key, x in given.items() if stored.get(key) != x]
-    require(not differences, run.refusal("; ".join(differences[:6])))
+    require(not differences, run.mismatch("; ".join(differences[:6])))
     return config
 
 
@@ -51,12 +51,12 @@ def _identity(config: RunConfig) -> dict[str, Any]:
 def stored_tokenizer(run: RunDir, name: str) -> Tokenizer:
     """The run's tokenizer. If the file that it came from still exists, that must be unchanged."""
     same = not as_path(name).exists() or Repository(name).tokenizer().fingerprint == run.tokenizer.fingerprint
-    require(same, run.refusal(f"the tokenizer {name} is not the one that it was trained with"))
+    require(same, run.mismatch(f"the tokenizer {name} is not the one that it was trained with"))
     return run.tokenizer
 
 
 def earlier_choices(run: RunDir, compute: ComputeConfig, device: Any) -> tuple[ComputeConfig, dict[str, str] | None]:
-    """The dtype and the attention kernels that "auto" chose when the run began. Keeping them keeps it bit for bit."""
+    """The dtype and the attention kernels that "auto" chose before. A run needs the same ones to resume bit for bit."""
     same_setup = run.record.get("device") == device.device_kind and run.config.compute == compute
     if (compute.dtype, device.platform, run.record.get("dtype", "float32")) == ("auto", "cpu", "float32"):
         compute = replace(compute, dtype="float32")

@@ -1,4 +1,4 @@
-"""Turns a run's sources into caches, in step on all hosts. A resumed run must find the text that it began with."""
+"""Turns a run's sources into caches, on all hosts together. A resumed run must find the text that it began with."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from jax_mlm.utils.storage import Path, as_path, is_remote
 
 
 def cache_root(config: RunConfig, hosts: Hosts) -> Path:
-    """The folder of the caches. Several hosts are known to share only the place that holds their run folder."""
+    """The folder of the caches. With a bucket or several hosts, the default is beside the shared run folder."""
     require(not re.fullmatch("gs://[^/]*/?", config.run_dir), "run_dir must be a folder within the bucket")
     shared = hosts.count > 1 or is_remote(config.run_dir)
     local = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jax_mlm"
@@ -24,7 +24,7 @@ def cache_root(config: RunConfig, hosts: Hosts) -> Path:
 
 
 class SourcePreparer:
-    """A source is known here by its number in `data.sources`."""
+    """Opens and tokenizes a run's sources. Its methods identify a source by its index in `data.sources`."""
 
     def __init__(self, config: RunConfig, hosts: Hosts, monitor: Monitor, resumed: RunDir | None) -> None:
         self.config, self.data, self.hosts, self.monitor, self.resumed = config, config.data, hosts, monitor, resumed
@@ -62,11 +62,11 @@ class SourcePreparer:
             return kept, stored
         if self.resumed:
             change = f"{path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
-            require(opened.extent == stored["extent"], self.resumed.refusal(change))
+            require(opened.extent == stored["extent"], self.resumed.mismatch(change))
         cache = self.builder.cache(opened, tokenizer, self.data.holdout_share if number < len(self.data.train) else 0.0)
         if self.resumed:
             change = f"the text of {path} is not the text that it was trained on"
-            require(cache.content == stored["content"], self.resumed.refusal(change))
+            require(cache.content == stored["content"], self.resumed.mismatch(change))
         entry = {"path": path, "extent": opened.extent, "content": cache.content, "cache": str(cache.folder)}
         return cache, entry | ({"pinned": opened.pinned} if opened.pinned else {})
 
@@ -75,16 +75,16 @@ class SourcePreparer:
 
         `pinned` replaces the source's path, so that a resumed run reads the revision that it began with.
         """
-        source, reports, opened = self.data.completed(self.data.sources[number]), [], None
+        source, reports, opened = self.data.with_defaults(self.data.sources[number]), [], None
         source = replace(source, path=pinned or source.path)
         for leaders_turn in (True, False):
-            if self.hosts.leads == leaders_turn:
+            if self.hosts.is_main == leaders_turn:
                 try:
                     opened = self._open_here(source, validation=number >= len(self.data.train))
                     report: list[Any] = [opened.fingerprint, opened.extent]
                 except MissingSourceError as error:
                     report = ["", [str(error), error.gone]]
-            reports = self.hosts.barrier("source", json.dumps(report) if self.hosts.leads or not leaders_turn else "")
+            reports = self.hosts.barrier("source", json.dumps(report) if self.hosts.is_main or not leaders_turn else "")
         fingerprints, extents = zip(*map(json.loads, reports), strict=True)
         if opened is None or "" in fingerprints:
             raise MissingSourceError(*extents[fingerprints.index("")])

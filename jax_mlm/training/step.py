@@ -30,7 +30,7 @@ from jax_mlm.text.batch import AXES, Batch, fold, row_keys
 from jax_mlm.utils import require
 
 REPLICATED = PartitionSpec()
-# Streams of the run's seed. Evaluation ignores the seed, so that every run is scored on the same masks.
+# The streams are folded into the run's seed. Evaluation has a fixed seed, so all runs get the same masks.
 INIT_STREAM, ROW_STREAM, EVALUATION_SEED = 0, 1, 0
 
 
@@ -180,7 +180,7 @@ class TrainStep:
                 return jax.lax.psum(grad, AXES)
             return jax.lax.psum(jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True), "data")
 
-        return grads if self.mesh.size == 1 else jax.tree.map(scatter, grads)  # On one device, it only copies.
+        return grads if self.mesh.size == 1 else jax.tree.map(scatter, grads)  # One device needs no sum.
 
 
 def _totals(losses: Arrays, statistics: Arrays) -> Arrays:
@@ -190,7 +190,7 @@ def _totals(losses: Arrays, statistics: Arrays) -> Arrays:
 
 
 def _accumulate(function: Callable[[Any], Any], microbatches: Any, active: Any) -> Any:
-    """Sums `function` over the first `active` microbatches. A traced bound lets a batch ramp compile once."""
+    """Sums `function` over the first `active` microbatches. `active` is traced, so a batch ramp compiles once."""
     function = jax.jit(function)  # Traced once for both uses below.
 
     def run(number: Any) -> Any:

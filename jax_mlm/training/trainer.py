@@ -18,7 +18,7 @@ from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs import CheckpointWriter, Line, MetricsLog, Progress, Run, RunDir, exclusive, profiled, read_metrics
 from jax_mlm.runs.config_parser import Overrides, RunRequest, read_request
 from jax_mlm.text.batch import Batch
-from jax_mlm.training.builder import Job, build_job, join_hosts, outline
+from jax_mlm.training.builder import Job, build_job, early_config, join_hosts
 from jax_mlm.training.initialize import initialize, make_train_step, write_run_dir
 from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline, place_rows
 from jax_mlm.training.logger import MetricLogger
@@ -46,10 +46,10 @@ def train(config: str | os.PathLike | None = None, overrides: Overrides = None, 
 
 def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = None) -> tuple[Run, Job]:
     hosts, monitor = join_hosts(request, monitor)
-    config = outline(request)
+    config = early_config(request)
     run_dir = RunDir(config.run_dir)
     with hosts.sharing_errors(), explained_network_faults(), ExitStack() as stack, _explained_memory():
-        if hosts.leads:
+        if hosts.is_main:
             run_dir.check_usable()
             stack.enter_context(exclusive(run_dir.path, monitor.note))
         hosts.barrier("lock")
@@ -61,13 +61,13 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
         train_step = make_train_step(job, pipeline, mesh)
         start = restore(run_dir, train_step, hosts, monitor) if job.resumed else initialize(job, pipeline, train_step)
         trainer = Trainer(job, pipeline, train_step, start)
-        stack.callback(delattr, trainer, "state")  # It would fill the devices until the next garbage collection.
+        stack.callback(delattr, trainer, "state")  # Free the device memory on exit, before any garbage collection.
         write_run_dir(job, run_dir, train_step, trainer.progress)
         if trainer.progress.step < pipeline.steps:
             trainer.run(run_dir, on_metrics)
         else:
-            monitor.note(f"{run_dir.path} is finished; to train on, raise train.steps.")
-        # The folder's own copy is behind if the last upload failed.
+            monitor.note(f"{run_dir.path} is finished; to train longer, raise train.steps.")
+        # Prefer the lines in memory, because the folder's metrics.jsonl lacks some if the last upload failed.
         lines = trainer.log.validations if trainer.log else read_metrics(run_dir.path)
     validations = [line for line in lines if line["split"] == "validation"]
     best = [line for line in validations if trainer.progress.best_step in (None, line["step"])]
@@ -85,14 +85,14 @@ class Trainer:
         self._saved_at, self._stop_voted, self._save_voted = time.monotonic(), False, False
 
     def run(self, run_dir: RunDir, on_metrics: OnMetrics) -> None:
-        """Trains to the last step. Every decision rests on what all hosts know, so that they stay in step."""
+        """Trains to the last step. All hosts decide from the same values, so they evaluate, save and stop together."""
         config, note, first, steps = self.job.config, self.job.monitor.note, self.progress.step, self.pipeline.steps
         evaluate_every = config.evaluation.every or math.ceil(steps / EVALUATIONS)
         first_traced, last_traced = config.train.profile_steps or (None, None)
         self.pipeline.seek(self.progress)
         with ExitStack() as stack:
             signals = stack.enter_context(stop_requests())
-            if self.job.hosts.leads:
+            if self.job.hosts.is_main:
                 self.log = stack.enter_context(closing(MetricsLog(run_dir.path, first, note)))
             listeners = [listener for listener in (self.log and self.log.write, on_metrics) if listener]
             self.logger = MetricLogger(self.job, self.train_step, self.progress, listeners)
@@ -105,7 +105,7 @@ class Trainer:
             for done in range(first + 1, steps + 1):
                 asked, batch = time.perf_counter(), next(stream)
                 self.logger.waited += time.perf_counter() - asked
-                if done == first_traced and self.job.hosts.leads:
+                if done == first_traced and self.job.hosts.is_main:
                     self._read_totals()
                     trace.enter_context(profiled(run_dir.path / "tensorboard", note))
                 self._launch(done - 1, batch, wants_to_stop=bool(signals))
@@ -120,7 +120,7 @@ class Trainer:
                 if done == last_traced:
                     trace.close()
                 is_best = validate and self._validate()
-                # A state that has stopped giving finite steps must not push good checkpoints out.
+                # Skip regular saves while steps are not finite, or they would replace the good checkpoints.
                 if done == steps or self._stop_voted or ((save or is_best) and not self.logger.skipped_in_a_row):
                     self._save(writer)
                 self.logger.restart_clock()
@@ -150,7 +150,7 @@ class Trainer:
             self.logger.record(totals)
 
     def _validate(self) -> bool:
-        """Scores the held-out set, and returns whether this step is the best so far. Step 0 has no checkpoint."""
+        """Scores the held-out set, and returns whether this step is the best. Step 0 never is: it is not saved."""
         if self.pipeline.held_out is None:
             return False
         progress, metrics = self.progress, evaluate(self.train_step, self.state.params, self.pipeline.held_out)

@@ -45,10 +45,10 @@ def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> dic
     objective, results = train_step.objective, []
     for batch in held_out.batches():
         results.append(train_step.evaluate(params, held_out.place(batch), held_out.unigram_losses))
-        jax.block_until_ready(results[-2:-1])  # At most one batch waits behind the one that runs.
+        jax.block_until_ready(results[-2:-1])  # Wait for the previous batch, so that at most one batch is queued.
     totals, metrics = Totals(), {}
     for result in jax.device_get(results):
-        predictions, totals = result.pop("predictions", None), added(totals, result)
+        predictions, totals = result.pop("predictions", None), add_totals(totals, result)
     if predictions is not None and isinstance(objective, Task):  # Such a task has all its examples in one batch.
         metrics = objective.score(held_out.examples, batch, predictions)
     if "unigram_loss" in totals:
@@ -56,7 +56,7 @@ def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> dic
     return summarise(objective, totals) | metrics
 
 
-def added(totals: Totals, more: Totals) -> Totals:
+def add_totals(totals: Totals, more: Totals) -> Totals:
     """Adds in float64 on the host, so that sums over many steps stay exact."""
     return {name: totals.get(name, 0.0) + np.asarray(value, np.float64) for name, value in more.items()}
 

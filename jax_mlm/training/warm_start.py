@@ -29,19 +29,19 @@ def config_from_model(settings: Settings, model: Pretrained) -> RunConfig:
     """The config of a new run that starts from `model`."""
     given = section(settings, "objective")
     cls = objective_class(str(given["kind"])) if "kind" in given else default_objective(model)
-    return _laid_over(settings, as_settings(model.config), cls.inherited_settings(model, given) | {"kind": cls.kind})
+    return _merged(settings, as_settings(model.config), cls.inherited_settings(model, given) | {"kind": cls.kind})
 
 
 def config_from_run(settings: Settings, init_from: str, resumed: RunDir) -> RunConfig:
     """The config of a resumed run. It has stored what it inherited, so `init_from` need not exist any more."""
     stored = resumed.config
-    require(init_from == stored.init_from, resumed.refusal(f"init_from is {stored.init_from} there, not {init_from}"))
+    require(init_from == stored.init_from, resumed.mismatch(f"init_from is {stored.init_from} there, not {init_from}"))
     kind = section(settings, "objective").get("kind", stored.objective.kind)
     objective = as_settings(stored.objective) if kind == stored.objective.kind else {"kind": kind}
-    return _laid_over(settings, as_settings(stored.model), objective)
+    return _merged(settings, as_settings(stored.model), objective)
 
 
-def _laid_over(settings: Settings, model: Settings, objective: Settings) -> RunConfig:
+def _merged(settings: Settings, model: Settings, objective: Settings) -> RunConfig:
     """Lays `settings` over the inherited sections, and checks that the weights still fit."""
     cls = objective_class(objective["kind"])
     causal = {} if cls.causal is None else {"causal": cls.causal}

@@ -9,7 +9,7 @@ class Hosts:
     index, count = 0, 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the first host, which writes the run folder and prints."""
         return self.index == 0
 

@@ -30,7 +30,7 @@ def as_path(path: str | os.PathLike) -> Path:
     hint = "; a data set is named hf://datasets/OWNER/NAME/GLOB" * ("huggingface.co/datasets" in text)
     require(text.startswith("gs://"), f"{text}: only local and gs:// paths are supported{hint}")
     require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
-    # All reading goes through the one client that is tested: neither TensorFlow's nor gcsfs's experimental class.
+    # Use only the standard gcsfs client, which the tests cover. Turn off TensorFlow's and gcsfs's experimental one.
     os.environ.setdefault("EPATH_USE_TF", "0")
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     # gcsfs remembers listings for ever, which would hide what other hosts write.

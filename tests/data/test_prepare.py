@@ -60,9 +60,9 @@ def test_the_cache_holds_the_tokenizers_output_however_many_hosts_share_the_work
     monkeypatch.setattr(sources, "PART_BYTES", 100)
     for n, chunk in enumerate(np.array_split(np.array(TEXTS, object), files)):
         written(tmp_path / f"{n}.jsonl", chunk)
-    barrier, done, write = threading.Barrier(count, timeout=60), [], prepare.Preparation._write_shard
+    barrier, done, write = threading.Barrier(count, timeout=60), [], prepare.TokenizeJob._write_shard
     monkeypatch.setattr(
-        prepare.Preparation,
+        prepare.TokenizeJob,
         "_write_shard",
         lambda self, *job: (done.append((self.hosts.index, *job[:2])), write(self, *job)),
     )
@@ -78,18 +78,18 @@ def test_the_cache_holds_the_tokenizers_output_however_many_hosts_share_the_work
 
 
 def test_an_interrupted_cache_is_finished_and_never_used_half(tokenizer, tmp_path, monkeypatch):
-    path, write, done = written(tmp_path / "a.jsonl"), prepare.Preparation._write_shard, []
+    path, write, done = written(tmp_path / "a.jsonl"), prepare.TokenizeJob._write_shard, []
 
     def failing(self, part, shard, texts):
         if shard >= 4:
             raise KeyboardInterrupt
         write(self, part, shard, texts)
 
-    monkeypatch.setattr(prepare.Preparation, "_write_shard", failing)
+    monkeypatch.setattr(prepare.TokenizeJob, "_write_shard", failing)
     with pytest.raises(KeyboardInterrupt):
         cached(path, tmp_path, tokenizer)
     monkeypatch.setattr(
-        prepare.Preparation, "_write_shard", lambda self, *job: (done.append(job[1]), write(self, *job))
+        prepare.TokenizeJob, "_write_shard", lambda self, *job: (done.append(job[1]), write(self, *job))
     )
     cache = cached(path, tmp_path, tokenizer)
     assert documents(cache) == encoded(tokenizer) and sorted(done) == list(range(4, len(cache.blocks)))

@@ -31,9 +31,9 @@ def alone(model, text):
 def test_fill_gives_the_modules_probabilities(model):
     text = "The [MASK] purrs in the [MASK]."
     places = np.flatnonzero(np.array(model.tokenizer.encode(text).tokens) == " [MASK]")
-    chances = special.softmax(model.module.logits(alone(model, text)[places]), -1)
-    chances[:, 4:104] = 0  # Sentinels are never offered.
-    for candidates, row in zip(model.fill(text, 3), chances, strict=True):
+    probs = special.softmax(model.module.logits(alone(model, text)[places]), -1)
+    probs[:, 4:104] = 0  # Sentinels are never offered.
+    for candidates, row in zip(model.fill(text, 3), probs, strict=True):
         assert [c.token_id for c in candidates] == np.argsort(-row)[:3].tolist()
         assert_close([c.score for c in candidates], list(np.sort(row)[::-1][:3]))
     with pytest.raises(InputError, match="nothing to fill"):

@@ -68,11 +68,11 @@ def test_pallas_serves_queries_at_chosen_places_and_segments_in_any_order(reach)
 @pytest.mark.parametrize("kernel", [kernels.splash_attention, kernels.pallas_attention])
 def test_a_fused_kernel_passes_the_check_in_bfloat16(kernel):
     interpreted = partial(kernel, interpret=True)
-    assert trials.kernel_fault(interpreted, replace(MODERN, width=128), 128, 16, jnp.bfloat16) is None
+    assert trials.kernel_error(interpreted, replace(MODERN, width=128), 128, 16, jnp.bfloat16) is None
 
 
 def test_a_kernel_that_cannot_run_is_a_reason_and_not_a_crash():
-    assert "Error" in trials.kernel_fault(kernels.cudnn_attention, MODERN, 128, None, jnp.bfloat16)
+    assert "Error" in trials.kernel_error(kernels.cudnn_attention, MODERN, 128, None, jnp.bfloat16)
 
 
 def test_the_timing_tells_much_work_from_little():

@@ -10,6 +10,7 @@ from jax_mlm import InputError
 from jax_mlm.evaluation.evaluate import evaluate_model
 from jax_mlm.models.config import Execution
 from jax_mlm.models.model_def import ModelDef
+from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.runs.config import TrainConfig
 from jax_mlm.runs.config_parser import as_settings, read_request, shipped_configs, validate
 from jax_mlm.runs.run_dir import RunDir
@@ -115,8 +116,8 @@ def test_lengths_in_tokens_and_epochs():
     ("devices", "length", "microbatches"), [(8, 1024, 72), (256, 1024, 3), (256, 16384, 18), (256, 128, 1)]
 )
 def test_microbatches_follow_from_the_tokens_that_a_device_holds(devices, length, microbatches):
-    assert parsed(config="modernbert_base").train.on(devices, length).microbatches == microbatches
-    assert parsed("train.microbatches=2", config="modernbert_base").train.on(devices, length).microbatches == 2
+    assert parsed(config="modernbert_base").train.for_devices(devices, length).microbatches == microbatches
+    assert parsed("train.microbatches=2", config="modernbert_base").train.for_devices(devices, length).microbatches == 2
 
 
 @pytest.mark.parametrize(
@@ -162,3 +163,5 @@ def test_a_tasks_rate_follows_the_width_unless_one_is_given():
 
     assert (rate("model.width=768"), rate("model.width=128")) == pytest.approx((5e-5, 3e-4))
     assert rate("model.width=128", "optimizer.learning_rate=0.1") == 0.1
+    assert OptimizerConfig(base_rate=1e-5).for_width(768, lora=True).learning_rate == pytest.approx(5e-5)
+    assert OptimizerConfig(learning_rate=0.1).for_width(768, lora=True).learning_rate == 0.1

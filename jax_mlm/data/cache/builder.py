@@ -25,7 +25,7 @@ MAX_SAMPLE = 200_000_000
 SHARD_CHARACTERS = 4 << 20
 ENCODE_DOCUMENTS = 1024
 SAMPLE_PARTS = 64
-HUB_SAMPLE_PARTS = 16  # Fewer, because each is downloaded for this alone, and is often gigabytes.
+HUB_SAMPLE_PARTS = 16  # Fewer, because each part is an extra download, often of gigabytes.
 SAMPLE_PIECE = 8192
 
 
@@ -60,7 +60,7 @@ def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, 
                 continue
             for start in range(0, len(text), SAMPLE_PIECE):
                 piece = text[start : start + SAMPLE_PIECE]
-                # The running count keeps repeated text from being all in or all out.
+                # The running size is hashed too, so that copies of a text are sampled independently.
                 heapq.heappush(kept, (hash_fraction(f"{size + start} {piece}"), piece))
                 size += len(piece)
                 while size > characters:
@@ -75,11 +75,11 @@ def not_shared(folder: Path) -> InputError:
 
 
 @dataclass(frozen=True)
-class Preparation:
+class TokenizeJob:
     """Tokenizes one source. The hosts share the work, and an interrupted job keeps its finished shards.
 
-    A part is cut into shards by characters alone, so the result does not depend on who does the work. A shard's
-    receipt is written after its blocks, a part's receipt after its shards, and the manifest after all parts.
+    A part is cut into shards by character count, so the result does not depend on the hosts. A receipt marks work as
+    done: a shard's is written after its blocks, and a part's after its shards. The manifest is written last.
     """
 
     source: OpenSource
@@ -94,7 +94,7 @@ class Preparation:
         if Cache.open(self.folder) is None:
             self._tokenize_share()
         self.hosts.barrier("shards")
-        if self.hosts.leads and Cache.open(self.folder) is None:
+        if self.hosts.is_main and Cache.open(self.folder) is None:
             self._collect().write_manifest(self.source.name)
         self.hosts.barrier("manifest")
         if (cache := Cache.open(self.folder)) is None:
@@ -106,7 +106,7 @@ class Preparation:
 
     def _tokenize_share(self) -> None:
         parts, hosts = self.source.parts, self.hosts
-        # With fewer parts than hosts, several read the same part and take turns at its shards.
+        # With fewer parts than hosts, several hosts read the same part, and each tokenizes every nth shard.
         lanes = -(-hosts.count // max(len(parts), 1))
         share = [divmod(job, lanes) for job in range(hosts.index, len(parts) * lanes, hosts.count)]
         done, total = 0, sum(parts[number].size for number, _ in share)
@@ -183,13 +183,13 @@ def _shards(part: Part, stats: ReadStats) -> Iterator[list[Any]]:
 
 
 def _key(record: str | Example) -> str:
-    """The text that decides whether a record is held out. All examples with one query must go to the same side."""
+    """The text that decides whether a record is held out. Examples with one query must be in the same split."""
     tagged = isinstance(record, Example) and len(record.labels) == len(record.texts)
     return " ".join(_texts(record)[: None if tagged else 1])
 
 
 def _held_out(texts: list[str], share: float, first: bool) -> list[bool]:
-    """Which texts to hold out. The `first` shard gives some to each side, or a small corpus could leave one empty."""
+    """Which texts to hold out. The `first` shard gives texts to both splits, so that neither split is empty."""
     if not share:
         return [False] * len(texts)
     fractions = [hash_fraction(text) for text in texts]
@@ -219,14 +219,14 @@ class CacheBuilder:
             self.monitor.note(f"The Hub cannot be reached, so what was prepared from {kept['pinned']} is used.")
             parts = [Part(size, partial(_unreadable, error)) for size in kept["sizes"]]
             return OpenSource(source.path, parts, kept["fingerprint"], kept["extent"], pinned=kept["pinned"])
-        if opened.pinned and self.hosts.leads:
+        if opened.pinned and self.hosts.is_main:
             known = {name: getattr(opened, name) for name in ("fingerprint", "extent", "pinned")}
             write_json(listing, known | {"sizes": [part.size for part in opened.parts]})
         return opened
 
     def tokenizer(self, sources: Sequence[OpenSource], size: int, holdout: float) -> Tokenizer:
         folder = self.root / "tokenizers" / digest([FORMAT, [source.fingerprint for source in sources], size, holdout])
-        if self.hosts.leads and not (folder / "tokenizer.json").exists():
+        if self.hosts.is_main and not (folder / "tokenizer.json").exists():
             sample = sample_text(sources, min(size * SAMPLE_PER_ENTRY, MAX_SAMPLE), holdout, self.monitor)
             self.monitor.note(f"Training a tokenizer on {sum(map(len, sample)):,} characters.")
             train_tokenizer(sample, size).save(folder)
@@ -240,7 +240,7 @@ class CacheBuilder:
 
     def cache(self, source: OpenSource, tokenizer: Tokenizer, holdout: float) -> Cache:
         folder = self.folder(digest([FORMAT, source.fingerprint, tokenizer.fingerprint, holdout]))
-        return Preparation(source, tokenizer, holdout, folder, self.hosts, self.monitor).run()
+        return TokenizeJob(source, tokenizer, holdout, folder, self.hosts, self.monitor).run()
 
 
 def _unreadable(error: Exception, stats: ReadStats) -> NoReturn:

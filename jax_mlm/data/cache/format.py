@@ -1,7 +1,7 @@
 """The token cache's format: blocks of documents, and a manifest that is written last.
 
 A block is a safetensors file with `tokens` (no special ones) and `lengths` (one per text). A block of documents
-adds `word_starts` (one packed bit per token), and one of examples `counts` (their texts) and `labels` (JSON).
+adds `word_starts` (one packed bit per token). A block of examples adds `counts` (texts in each) and `labels` (JSON).
 """
 
 import json
@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """A block's entry in the manifest. Its counts give the number of its rows at any length, without reading it.
+    """A block's entry in the manifest. From its counts, the number of rows is known without reading the block.
 
     In a block of examples, `documents` counts the examples, and the last three fields describe them.
     """
@@ -68,7 +68,7 @@ def write_block(path: Path, records: Sequence[Any], held_out: bool, text_bytes: 
 
 
 class StoredExamples:
-    """A block's examples, cut out of its arrays as they are asked for."""
+    """A block's examples. Each is sliced from the block's arrays when it is indexed."""
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
         self._tokens, self._labels = arrays["tokens"], json.loads(arrays["labels"].tobytes())
@@ -85,7 +85,7 @@ class StoredExamples:
 
 @dataclass(frozen=True)
 class Cache:
-    """One source's tokens. `empty` and `broken` count the records that gave none."""
+    """One source's tokens. `empty` and `broken` count the records that were skipped."""
 
     folder: Path
     blocks: tuple[Block, ...]

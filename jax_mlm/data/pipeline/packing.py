@@ -41,12 +41,12 @@ def empty_rows(layout: RowLayout, count: int) -> Batch:
 
 
 def _ranges(counts: np.ndarray) -> np.ndarray:
-    """0, ..., n - 1 for each n of `counts`, joined."""
+    """Concatenates `arange(n)` for each n in `counts`: [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
-class Window:
-    """Some blocks in memory, with their documents and then their rows in an order drawn from `random`."""
+class ShuffleBuffer:
+    """A shuffle buffer of blocks. It shuffles each block's documents, packs them, and then shuffles the rows."""
 
     def __init__(self, blocks: Sequence[Tokens], layout: RowLayout, random: np.random.RandomState) -> None:
         self.layout, self.capacity = layout, layout.length - _frame(layout)
@@ -68,13 +68,13 @@ class Window:
         self.order = random.permutation(rows)
 
     def rows(self, numbers: np.ndarray) -> Batch:
-        """`[len(numbers), length]` arrays."""
+        """The rows with these numbers, as `[len(numbers), length]` arrays."""
         layout, frame = self.layout, _frame(self.layout)
         low = self.order[numbers] * self.capacity
         first = np.searchsorted(self.ends, low, "right")
         pieces = np.searchsorted(self.starts, low + self.capacity) - first
 
-        # One entry per piece.
+        # From here on, the arrays have one entry for each piece of a document.
         row, rank = np.repeat(np.arange(len(low)), pieces), _ranges(pieces)
         document = first[row] + rank
         begin = np.maximum(self.starts[document], low[row])
@@ -89,7 +89,7 @@ class Window:
         within = _ranges(size)
         source = np.repeat(self.sources[document] + begin - self.starts[document], size) + within
         target = np.repeat(text_at, size) + within
-        tokens[target] = self.tokens.take(source, mode="clip")  # A separator's place is past its document.
+        tokens[target] = self.tokens.take(source, mode="clip")  # A separator's index may be past the end.
         word_starts[target] = self.word_starts.take(source, mode="clip")
         word_starts[text_at] = True
         for offset, token in enumerate(layout.prefix):

@@ -1,7 +1,7 @@
 """Rows as a pure function of (seed, row number), so that resuming is a seek on any number of hosts.
 
-Each epoch shuffles the blocks, then the documents and rows within a window of blocks: a bucket cannot serve
-one request a row. The shuffles use RandomState, whose stream NumPy keeps the same in every version.
+Each epoch shuffles the blocks, then the documents and rows within a window of blocks. A global shuffle would need one
+bucket request per row. The shuffles use RandomState, whose stream NumPy keeps the same in every version.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jax_mlm.data.cache.format import Block, Cache, StoredExamples
-from jax_mlm.data.pipeline.packing import Window, empty_rows, row_count
+from jax_mlm.data.pipeline.packing import ShuffleBuffer, empty_rows, row_count
 from jax_mlm.text.batch import Batch, RowLayout
 
 CachedBlock = tuple[Cache, Block]
@@ -25,7 +25,7 @@ class Rows(Protocol):
     per_epoch: int
 
     def take(self, numbers: np.ndarray) -> Batch:
-        """`[len(numbers), ...]` arrays. Numbers past `per_epoch` lie in later epochs."""
+        """These rows, as `[len(numbers), ...]` arrays. Numbers past `per_epoch` lie in later epochs."""
 
     def empty(self, count: int) -> Batch:
         """Rows of padding."""
@@ -47,7 +47,7 @@ def block_rows(blocks: Sequence[CachedBlock], layout: RowLayout | None) -> np.nd
     return documents if layout is None else row_count(layout, tokens, documents)
 
 
-class ExampleWindow:
+class ExampleBuffer:
     """Blocks of examples in an order drawn from `random`."""
 
     def __init__(self, blocks: Sequence[StoredExamples], random: np.random.RandomState) -> None:
@@ -63,7 +63,7 @@ class ExampleWindow:
 
 
 class ShuffledRows:
-    """With no `layout`, the blocks hold examples, and a row is one of them under the name "examples"."""
+    """Rows that are shuffled anew in each epoch. With no `layout`, a row is one example, under the key "examples"."""
 
     def __init__(
         self, blocks: Sequence[CachedBlock], layout: RowLayout | None, seed: Sequence[int], window: int
@@ -73,7 +73,7 @@ class ShuffledRows:
         self.per_epoch = int(self._rows.sum())
         self._windows = -(-len(blocks) // window)
         self._pool = ThreadPoolExecutor(16, "jax_mlm_blocks")
-        # The window in use, and the next one on its way.
+        # The cache holds the blocks of two windows: the current one, and the next one, which is prefetched.
         self._fetch = lru_cache(2 * window)(self._start_reading)
         self._plan, self._window = lru_cache(2)(self._make_plan), lru_cache(1)(self._make_window)
 
@@ -104,11 +104,11 @@ class ShuffledRows:
         epoch, window = divmod(number, self._windows)
         return [self._fetch(int(block)) for block in self._plan(epoch)[0][window]]
 
-    def _make_window(self, number: int) -> Window | ExampleWindow:
+    def _make_window(self, number: int) -> ShuffleBuffer | ExampleBuffer:
         blocks = [read.result() for read in self._reads(number)]
         self._reads(number + 1)
         random = np.random.RandomState([*self.seed, *divmod(number, self._windows)])
-        return ExampleWindow(blocks, random) if self.layout is None else Window(blocks, self.layout, random)
+        return ExampleBuffer(blocks, random) if self.layout is None else ShuffleBuffer(blocks, self.layout, random)
 
 
 class MixedRows:
@@ -144,7 +144,7 @@ def assemble(rows: Rows, numbers: np.ndarray) -> Batch:
 
 @contextmanager
 def batches(steps: range, make: Callable[[int], Batch]) -> Iterator[Iterator[Batch]]:
-    """`make(step)` for each of `steps`."""
+    """An iterator over `make(step)` for each of `steps`. A background thread prefetches the batches."""
     import grain  # It takes a second to import, and only training needs it.
 
     dataset = grain.MapDataset.source(steps).map(make)

@@ -27,7 +27,7 @@ class Beir:
 
     @classmethod
     def find(cls, name: str, options: ReadOptions, splits: tuple[str, ...]) -> "Beir | None":
-        """The set that FOLDER, FOLDER@SPLIT or a qrels file names, if any. The default is the first of `splits`."""
+        """Opens FOLDER, FOLDER@SPLIT or a qrels file, or returns None. FOLDER uses the first of `splits` it has."""
         if name.startswith(HUB_PREFIX):
             return None
         path = as_path(name)
@@ -54,7 +54,7 @@ class Beir:
 
     @cached_property
     def grades(self) -> dict[str, dict[str, float]]:
-        """Each query's judged documents."""
+        """The relevance grades, by query id and then by document id."""
         file, grades = File(self.qrels, self.options, self.stats), defaultdict[str, dict[str, float]](dict)
         for number, record in table_records(file, True, _COLUMNS):
             named = [cell for name in _COLUMNS for key, cell in record.items() if key.casefold() == name]
@@ -74,7 +74,7 @@ class Beir:
         return self._select(self.files[1], self.grades, "query")
 
     def documents(self) -> Iterator[tuple[str, str]]:
-        """(id, title and text), streamed."""
+        """Yields each document's id and its text, which begins with its title."""
         return self._texts(self.files[2])
 
     def texts(self, ids: Collection[str]) -> dict[str, str]:

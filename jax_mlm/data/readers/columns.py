@@ -30,7 +30,7 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
 
 
 class _Columns:
-    """A file's fields, judged by its first records."""
+    """Guesses the role of each field in a file from the first records."""
 
     def __init__(self, file: File, records: Records) -> None:
         sample = list(islice(records, SAMPLE_RECORDS))
@@ -54,7 +54,7 @@ class _Columns:
         return [name for key, name in self.by_name.items() if pattern.search(key) and not METADATA.search(key)]
 
     def texts(self, label: str | None, counts: range, labelled: bool | None) -> list[str]:
-        """The text fields. A query and a document are told apart by their names, or by position if there are none."""
+        """The text fields. The field names say which is the query. Without a header, the column order does."""
         if named := self.file.options.field_names:
             return [named_field(self.file, self.sample, name) for name in named]
         rest = {key: name for key, name in self.by_name.items() if name != label}
@@ -82,7 +82,7 @@ class _Columns:
         return all(is_number(text) or text in ("true", "false") for text in map(label_text, self.values(name)))
 
     def remaining_label(self, texts: list[str]) -> str | None:
-        """The only column that is neither text nor an id. Without a header, the only one with fractions will do."""
+        """The only column that is neither text nor an id. Without a header, one with decimals is preferred."""
 
         def is_id(name: str) -> bool:
             values = list(map(str, self.values(name)))
@@ -103,7 +103,7 @@ class _Columns:
 
 
 def examples_of(file: File, records: Records, unit: str, texts: range, labelled: bool | None) -> Iterator[Example]:
-    """Examples from a number of text fields in `texts`. With `labelled=None`, a label is optional."""
+    """Yields examples. `texts` is the allowed number of text fields. With `labelled=None`, a label is optional."""
     columns = _Columns(file, records)
     label = columns.usual_label(labelled)
     fields = columns.texts(label, texts, labelled)

@@ -17,7 +17,7 @@ _EXTENSION = re.compile(r"\.(conllu?|iob2?|bio)(\.\w+)?$", re.IGNORECASE)
 
 
 class _Layout:
-    """A file's columns, judged by its first lines."""
+    """Guesses a file's columns from its first lines."""
 
     def __init__(self, file: File) -> None:
         sample = [line.strip() for _, line in islice(file.preview().lines(), SAMPLE_LINES)]

@@ -36,7 +36,7 @@ def texts_of(file: File, records: Iterator[tuple[int, Any]], unit: str = "line")
 
 
 def lookup(record: Any, name: str) -> Any:
-    """A field by its name in any case; dots reach into nested objects."""
+    """The value of a field, or `MISSING`. The name's case is ignored, and "a.b" means the field b inside a."""
     if not isinstance(record, dict):
         return None if record is None else MISSING
     if name in record:
@@ -49,7 +49,7 @@ def lookup(record: Any, name: str) -> Any:
 
 
 def named_field(file: File, records: list[dict[str, Any]], name: str) -> str:
-    """The field that the user named, or numbered from 1."""
+    """The name of the field that the user chose, either by name or by its number from 1."""
     names = list(dict.fromkeys(key for record in records for key in record))
     if any(lookup(record, name) is not MISSING for record in records):
         return next((key for key in names if name not in names and key.strip().casefold() == name.casefold()), name)
@@ -61,7 +61,7 @@ def named_field(file: File, records: list[dict[str, Any]], name: str) -> str:
 def _choose(file: File, records: list[dict[str, Any]]) -> str:
     names = list(dict.fromkeys(name for record in records for name in record))
     if named := file.options.field_names:
-        require(len(named) == 1, f"data.field names {len(named)} fields, and this reads one text a record")
+        require(len(named) == 1, f"data.field names {len(named)} fields, but only one text field is read here")
         return named_field(file, records, named[0])
 
     def holds_text(name: str) -> bool:

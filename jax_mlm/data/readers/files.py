@@ -1,4 +1,4 @@
-"""Which files a path names, and the texts in each."""
+"""Lists the files that a path names, and reads the texts in each."""
 
 import json
 import re
@@ -33,10 +33,10 @@ def _format_by_name(path: Path) -> str | None:
 
 
 def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], list[Path]]:
-    """The files of a file, folder or glob, in a fixed order, and those of a folder that are left out."""
+    """Lists a file, folder or glob in a fixed order. Returns the files to read, and the files that are left out."""
     path = as_path(pattern)
     if path.is_dir():
-        return without_notices(walk(path), path, any_extension)
+        return filter_data_files(walk(path), path, any_extension)
     if path.exists():
         return [path], []
     fixed = re.split(r"[*?[]", str(path))[0]
@@ -45,11 +45,11 @@ def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], l
         return [], []
     matches = re.compile(glob_translate(str(path)))
     depth = None if "**" in str(path) else len(path.parts) - len(root.parts)
-    return without_notices([file for file in walk(root, depth) if matches.match(str(file))], root, True)
+    return filter_data_files([file for file in walk(root, depth) if matches.match(str(file))], root, True)
 
 
-def without_notices(files: list[Path], root: Path, any_extension: bool) -> tuple[list[Path], list[Path]]:
-    """Splits files into those to read and those to leave out. Run folders are dropped, as one may be in a corpus."""
+def filter_data_files(files: list[Path], root: Path, any_extension: bool) -> tuple[list[Path], list[Path]]:
+    """Splits files into those to read and those to leave out. A run folder inside a corpus is in neither list."""
     runs = {file.parent for file in files if file.name == "run.json" and (file.parent / "config.yaml").exists()}
     kept: list[Path] = []
     left_out: list[Path] = []
@@ -70,7 +70,7 @@ def format_of(file: File) -> str:
 def read_records(
     file: File, form: str, wanted: Collection[str], only: str | None = None
 ) -> tuple[Iterator[tuple[int, Any]], str]:
-    """Numbered records, and what the numbers count.
+    """The numbered records, and the unit of the numbers: "line", "row" or "record".
 
     `wanted` are lower-case names by which a table's header is recognised. `only` names the one column that is needed.
     """
@@ -82,7 +82,7 @@ def read_records(
 
 
 def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
-    """One string per record, empty ones too. `default_unit` is for plain text whose options name none."""
+    """One string per record, empty ones too. For plain text, `default_unit` applies if `documents` is not set."""
     named = [name.casefold() for name in file.options.field_names]
     if (form := format_of(file)) != "text":
         return texts_of(file, *read_records(file, form, named or TEXT_NAMES, (*named, "text")[0]))
@@ -112,7 +112,7 @@ def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
     with file.open() as (stream, _):
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            # Other columns may be large (images, embeddings), so they stay unread where the text is known.
+            # Other columns may be large (images, embeddings), so only the text column is read if it is known.
             columns = [name for name in table.schema_arrow.names if name.casefold() == only] or None
             classes = {} if only else _class_names(table.schema_arrow.metadata or {})
             for batch in table.iter_batches(batch_size=256, columns=columns):

@@ -20,7 +20,7 @@ _DECODER = json.JSONDecoder(strict=False)  # This accepts raw tabs inside string
 
 
 def json_records(file: File, by_line: bool) -> tuple[Iterator[tuple[int, Any]], str]:
-    """Numbered records, and what the numbers count. The first lines decide the layout, or else `by_line` does."""
+    """Numbered records, and their unit ("line" or "record"). The layout is detected, with `by_line` as the default."""
     first, second, *_ = [*file.first_lines(), "", ""]
     if first.startswith("[") or first == "{":
         by_line = False
@@ -108,6 +108,6 @@ def _unwrapped(file: File, value: Any) -> list[Any]:
     if prose or not (lists := [name for name in lists if isinstance(value[name][0], kinds)]):
         return [value]
     if len(lists) > 1:
-        raise InputError(f"{file.path} is an object with several lists {lists}; export the one with the records")
+        raise InputError(f"{file.path} is an object with several lists {lists}; keep only the list of records")
     file.note(f"records taken from the list {lists[0]!r}")
     return value[lists[0]]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from jax_mlm.data.readers.streams import PREVIEW, File
 
-MAX_BLOCK_LINES = 200  # If blank lines are rarer than this, they are not taken for separators.
+MAX_BLOCK_LINES = 200  # If the mean block has more lines than this, each line is read as a document.
 _DESCRIPTIONS = {"file": "file", "line": "line", "block": "block between blank lines"}
 
 

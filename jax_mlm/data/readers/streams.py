@@ -20,7 +20,7 @@ from jax_mlm.utils.storage import Path
 MAX_RECORD = 64 << 20  # In characters. The longest books are a quarter of this.
 CHUNK, PREVIEW = 1 << 16, 1 << 20
 LEAST_CONFIDENCE = 0.4  # Below this, chardet takes some Western text with few accents for Baltic or Turkish.
-_LONG_ASCII = re.compile(rb"([\t-~]{24})[\t-~]+([\t-~]{24})")  # Its middle would only dilute chardet's evidence.
+_LONG_ASCII = re.compile(rb"([\t-~]{24})[\t-~]+([\t-~]{24})")  # Shortened, as ASCII tells chardet nothing.
 _ACCENT_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
@@ -40,7 +40,7 @@ class ReadStats:
 
 @dataclass
 class File:
-    """A file, how to read it, and where to count what happens. The table reader sets `semicolons`.
+    """A file with its read options and its read statistics. The table reader sets `semicolons`.
 
     Messages name `path`. If the file was downloaded, its bytes are read from `copy`.
     """
@@ -75,7 +75,7 @@ class File:
     def open(self) -> Iterator[tuple[Any, "_Stored"]]:
         """The decompressed stream, and the stored bytes. xopen recognises the compression by the first bytes."""
         with self.stored.open("rb") as file:
-            pzstd = file.read(4) == b"\x50\x2a\x4d\x18"  # It begins with a frame that xopen does not know.
+            pzstd = file.read(4) == b"\x50\x2a\x4d\x18"  # pzstd's first frame is one that xopen does not know.
             raw: Any = _Stored(file)
             stream = xopen.xopen(raw, "rb", threads=0, format="zst" if pzstd else None)
             yield file if stream is raw else stream, raw
@@ -86,7 +86,7 @@ class File:
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         with self.open() as (stream, stored):
             while data := stored.read_from(stream):
-                # ASCII reads the same in every encoding that we detect, so detection waits for another byte.
+                # ASCII reads the same in every encoding that we detect, so detection waits for a non-ASCII byte.
                 if self.encoding is None and (self.options.encoding or not data.isascii() or b"\0" in data):
                     with suppress(EOFError):  # The next read raises it again.
                         data += stored.read_from(stream)
@@ -158,8 +158,8 @@ class File:
 class _Stored(io.RawIOBase):
     """A file's stored bytes, as a decompressor reads them.
 
-    Python's bzip2 and xz readers stop without an error at a damaged stream. So the file's last byte is handed out in a
-    read of its own, and it is left over if they stop early.
+    Python's bzip2 and xz readers stop without an error at a damaged stream. To detect that, the last byte is given in a
+    separate read. If the reader stops early, that byte is still unread.
     """
 
     def __init__(self, file: IO[bytes]) -> None:

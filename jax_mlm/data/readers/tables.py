@@ -33,7 +33,7 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
     file.note(f"table with the columns {names}" if names else "table without a header: columns are 1, 2, ...")
 
     lines = (line for number, line in file.lines() if number >= start)
-    padded = bool(names) and f"{delimiter} " in sample[header_line - 1]  # Typed by hand, as in "id, text".
+    padded = bool(names) and f"{delimiter} " in sample[header_line - 1]  # A space follows each delimiter: "id, text".
     reader = _reader(lines, delimiter, quoted, strict=True, skipinitialspace=padded)
     while True:
         number = start + reader.line_num
@@ -69,7 +69,7 @@ def _sample_rows(lines: list[str], delimiter: str, quoted: bool) -> list[Row]:
 
 
 def _named_row(rows: list[Row], wanted: Collection[str]) -> Row | None:
-    """The first row that names a wanted column, and nothing that could only be data."""
+    """Finds the header: the first row that has a wanted column name and does not look like data."""
     headers = set()  # The widths of earlier rows that would do as a header.
     for number, row in enumerate(rows[:HEADER_WITHIN]):
         cells = [cell.strip() for cell in row[1] if cell.strip()]
@@ -85,7 +85,7 @@ def _named_row(rows: list[Row], wanted: Collection[str]) -> Row | None:
 
 def _delimiter(lines: list[str], default: str, wanted: Collection[str]) -> str:
     def evidence(delimiter: str) -> tuple[bool, float]:
-        """Whether it finds the header, and the share of rows that it splits."""
+        """Whether a header is found with this delimiter, and the share of rows that it splits into cells."""
         rows = _sample_rows(lines, delimiter, delimiter != "\t")
         named = _named_row(rows, wanted)
         if named is not None:
@@ -93,7 +93,7 @@ def _delimiter(lines: list[str], default: str, wanted: Collection[str]) -> str:
         share = sum(len(cells) > 1 for _, cells in rows) / max(len(rows), 1)
         return False, share if share >= 0.7 else 0
 
-    # Prose is full of commas but seldom of the others, so they go first. Ties go to the earliest.
+    # A tie goes to the earlier delimiter. The comma is last, because ordinary text is full of commas.
     best = max(("\t", ";", "|", ",") if default == "," else ("\t",), key=evidence)
     if default == "\t" and not any("\t" in line for line in lines):
         best = max((";", ","), key=evidence)
@@ -112,7 +112,7 @@ def _uses_quoting(file: File) -> bool:
     """Whether quotes in a TSV wrap cells, as a spreadsheet's do, or are just text."""
     lines = dropwhile(lambda line: '"' not in line, (line for _, line in file.lines()))
     first = next(lines, "")
-    if not first or _BARE_QUOTE.match(first):  # A writer that quotes would have wrapped this cell.
+    if not first or _BARE_QUOTE.match(first):  # A quote inside an unquoted cell means that quotes are text.
         return False
     try:
         reader = _reader((line for part in ([first], lines) for line in part), "\t", True, strict=True)
@@ -122,7 +122,7 @@ def _uses_quoting(file: File) -> bool:
 
 
 def _header(rows: list[Row], wanted: Collection[str]) -> tuple[int, list[str], int]:
-    """The header's line and names (0 and none without one), and the line at which the table starts."""
+    """The header's line number, the column names, and the table's first line. With no header, (0, [], 1)."""
     row = _named_row(rows, wanted)
     if row is None and rows:
         filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]

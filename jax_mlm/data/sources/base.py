@@ -11,7 +11,7 @@ from typing import Any
 
 from jax_mlm.data.config import BUILTIN, Source
 from jax_mlm.data.readers.fields import texts_of
-from jax_mlm.data.readers.files import find_files, read_texts, without_notices
+from jax_mlm.data.readers.files import filter_data_files, find_files, read_texts
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.builtin import python_documents
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX, HubDataset
@@ -35,7 +35,7 @@ class MissingSourceError(InputError):
 
 @dataclass(frozen=True)
 class Part:
-    """`read` gives texts or examples. `size` is in the unit that it adds to `ReadStats.bytes_read`."""
+    """A piece of a source. `read` yields its texts or examples. `size` is in the unit of `ReadStats.bytes_read`."""
 
     size: int
     read: Callable[[ReadStats], Iterator[Any]]
@@ -88,7 +88,7 @@ def list_files(path: str, any_extension: bool) -> tuple[list[Path], list[Path], 
     hub = HubDataset(path)
     if hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.stamps):
         raise InputError(f"{path} is a BEIR folder, which cannot be read from the Hub. Download it, and name the copy")
-    return *without_notices(list(hub.stamps), hub.root, any_extension or not hub.is_folder), hub
+    return *filter_data_files(list(hub.stamps), hub.root, any_extension or not hub.is_folder), hub
 
 
 def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extension: bool = False) -> OpenSource:
@@ -97,7 +97,7 @@ def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extens
     notes = []
     if left_out:
         names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
-        notes.append(f"left out {len(left_out)} file(s) that are hidden, notices or of unknown format: {names}")
+        notes.append(f"left out {len(left_out)} file(s) (hidden, README, licence or unknown format): {names}")
     if not files:
         raise MissingSourceError("; ".join([f"{source.path}: no such file, or no file to read there", *notes]))
     with ThreadPoolExecutor(16) as pool:

@@ -14,10 +14,10 @@ _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "en
 
 
 def python_documents() -> Iterator[str]:
-    """Each distinct text once. Modules are parsed, not imported: importing some of them has effects."""
+    """Each distinct text once. Modules are parsed, not imported: importing some of them has side effects."""
     seen = set()
     for text in (*_topics(), *_docstrings()):
-        # Runs of spaces and rules of dashes would be easy targets that say nothing of language.
+        # Remove repeated spaces and lines of dashes, which are easy to predict and teach no language.
         text = " ".join(re.sub(r"([-=*~+|_])(?:\s*[-=*~+|_]){3,}", " ", text).split())
         if len(text) >= MIN_CHARACTERS and text not in seen:
             seen.add(text)
@@ -27,7 +27,7 @@ def python_documents() -> Iterator[str]:
 def _topics() -> Iterator[str]:
     from pydoc_data.topics import topics
 
-    # By paragraph, because topics quote one another and a held-out text must not be in training too.
+    # Topics share paragraphs. Splitting them lets the copies be removed, so no held-out text is also trained on.
     for name in sorted(topics):
         yield from topics[name].split("\n\n")
 

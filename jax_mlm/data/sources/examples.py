@@ -22,7 +22,7 @@ from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, stamp
 
-MINING_DEPTH = 30  # Negatives are drawn from this many of the best-ranked documents, or from twice their number.
+MINING_DEPTH = 30  # Negatives come from this many top-ranked documents, or from 2 x `Mining.count` if that is more.
 STRUCTURED = ("json", "jsonl", "parquet")
 Rankings = dict[str, list[str]]
 Search = Callable[[Mapping[str, str], Iterable[tuple[str, str]], int], Rankings]
@@ -143,14 +143,14 @@ def _judged_pairs(beir: Beir, mining: Mining | None, stats: ReadStats) -> Iterat
     chosen = [(query, [key, *_negatives(mining, ranked, relevant, query, key)]) for query, key in pairs]
     texts = beir.texts({key for _, keys in chosen for key in keys})
     for query, (positive, *others) in chosen:
-        known = {texts[key] for key in relevant[query]} | {""}  # A copy of a positive is no negative.
+        known = {texts[key] for key in relevant[query]} | {""}  # A copy of a positive must not become a negative.
         yield Example([beir.queries[query], texts[positive], *(texts[k] for k in others if texts[k] not in known)])
 
 
 def _mined_pairs(parts: list[Part], mining: Mining, stats: ReadStats) -> Iterator[Example]:
-    """Adds negatives from among the source's other documents. These have no ids, so each text serves as its own."""
+    """Adds negatives from among the source's other documents. They have no ids, so the text is used as the id."""
     examples, relevant = [example for part in parts for example in part.read(stats)], defaultdict(list)
-    require(not any(example.labels for example in examples), "negatives are mined for pairs without labels")
+    require(not any(example.labels for example in examples), "negatives are mined only for unlabelled pairs")
     for (query, positive, *_), _ in examples:
         relevant[query].append(positive)
     documents = dict.fromkeys(text for example in examples for text in example.texts[1:] if text.strip())

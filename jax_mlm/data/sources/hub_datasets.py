@@ -28,7 +28,7 @@ class HubUnreachableError(TrainingError):
 
 
 class HubDataset:
-    """The files that an address matches, all at the one commit that its revision named when they were listed.
+    """The files that an address matches. The revision is resolved once, so that all files come from one commit.
 
     Attributes:
         pinned: the address with that commit as its revision.
@@ -77,7 +77,7 @@ class HubDataset:
             yield Path(self._retried(lambda: hf_hub_download(self._repository, name, local_dir=scratch, **where)))
 
     def _retried(self, request: Callable[[], Result]) -> Result:
-        """huggingface_hub repeats some of its requests, but not all, and one failure must not end hours of work."""
+        """Retries `request`. huggingface_hub retries only some requests, and one failure must not end hours of work."""
         pauses = iter(PAUSES)
         while True:
             try:
@@ -113,7 +113,7 @@ class HubDataset:
 
 
 def _collected(listing: Iterable[Result]) -> list[Result]:
-    """All entries. huggingface_hub sets no time limit on a listing, so a thread reads it while this one watches."""
+    """Reads a listing in a thread, and raises `TimeoutError` if it stalls. huggingface_hub has no timeout for it."""
     entries: list[Result] = []
     errors: list[Exception] = []
 

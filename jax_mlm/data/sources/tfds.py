@@ -28,7 +28,7 @@ def has_tensorflow() -> bool:
 
 
 class TfdsSplit:
-    """A split, or a slice of one, as the parts of files that it covers.
+    """A split of a TFDS dataset, or a slice of one. `shards` lists the files and record ranges that it covers.
 
     Where the path names no split, it is the first of `splits` that the dataset has.
     """
@@ -53,7 +53,7 @@ class TfdsSplit:
 
     def records(self, shard: Any) -> Iterator[tuple[int, Any]]:
         """(number in its file, features) for one of `shards`."""
-        # Not as_data_source: its Parquet reader ignores a slice's offsets.
+        # TFDS's `as_data_source` is not used, because its Parquet reader ignores a slice's offsets.
         read = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}[self.format]
         chosen = itertools.islice(enumerate(read(shard.filename), 1), shard.skip, shard.skip + shard.take)
         return ((number, self.builder.info.features.deserialize_example_np(raw)) for number, raw in chosen)
@@ -95,7 +95,7 @@ def _parquet_records(path: str) -> Iterator[bytes]:
 def _tfrecords(path: str) -> Iterator[bytes]:
     import tensorflow as tf
 
-    tf.config.set_visible_devices([], "GPU")  # TensorFlow would otherwise claim its memory.
+    tf.config.set_visible_devices([], "GPU")  # TensorFlow would otherwise take the GPU's memory.
     return tf.data.TFRecordDataset(path).as_numpy_iterator()
 
 

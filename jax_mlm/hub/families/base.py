@@ -32,18 +32,18 @@ class Family:
     trunk: str  # The attribute under which a model with a head keeps its body.
     fixed: Options  # The values of our options that the architecture does not let vary.
     keys: Options  # Maps our option to (their key, their default).
-    assumed: Options = {}  # Their keys of which we implement only one value.
+    assumed: Options = {}  # Their config keys for which we support only one value, with that value.
     body: dict[str, str]  # Maps our modules and parameters to theirs. The next four tables do so for each head.
     tokens: dict[str, str] = {}
     detector: dict[str, str] = {}
     sequence: dict[str, str] = {}
     tagger: dict[str, str] = {}
-    tied: dict[str, str] = {}  # Their second names for one tensor.
-    unused = r"pooler\..*"  # Their weights that no output of ours depends on.
+    tied: dict[str, str] = {}  # Maps the name of each of their tied weights to the weight that it copies.
+    unused = r"pooler\..*"  # A pattern for their weights that we ignore, because no output depends on them.
     init = "fixed"
     poolings: tuple[str, ...] = ("first",)  # How a sequence classifier can pool. The first is used for a new one.
     classifier_activation = "tanh"
-    token_activation: str | None = None  # The token head's activation, if it does not follow the config.
+    token_activation: str | None = None  # The token head's activation, if the family fixes it.
     pooler = False  # Whether transformers' model without a head has a pooler.
 
     def __init_subclass__(cls) -> None:

@@ -9,7 +9,7 @@ from jax_mlm.text.batch import Vocabulary
 
 
 class Roberta(Bert):
-    """Its position table begins with unused rows: the first position is the padding id plus 1."""
+    """RoBERTa's position table begins with unused rows: the first position is the padding id plus 1."""
 
     name, prefix, trunk = "roberta", "Roberta", "roberta"
     token_activation = "gelu"

@@ -33,7 +33,7 @@ def label_names(spec: TaskSpec) -> tuple[str, ...]:
     require(len(labels) > 1, f"every training example has the label {labels[0]!r}, so there is nothing to learn")
     require(len(labels) <= MAX_CLASSES, f"there are {len(labels):,} different labels; is data.label the right field?")
     numbered, known = _numbers(labels) is not None, set(spec.head.labels)
-    # A subset of numbers does not count: ratings from 1 to 3 do not mean the same as 1 to 3 out of 5.
+    # Numeric labels must match exactly, because a rating of 3 out of 3 does not mean the same as 3 out of 5.
     if set(labels) == known or (set(labels) < known and not numbered):
         return spec.head.labels
     return tuple(sorted(labels, key=float)) if numbered else labels

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_mlm.models import HIDDEN, Encoder, Pooling, Pretrained, matmul, pooled
+from jax_mlm.models import MASK_VALUE, Encoder, Pooling, Pretrained, matmul, pooled
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
-from jax_mlm.objectives.finetuning.task import Contrastive, global_table, own_share
+from jax_mlm.objectives.finetuning.task import Contrastive, global_table, local_shard
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.examples import MANY_TEXTS, EncodedSequence, Example, ExampleFormat, make_sequence
 from jax_mlm.utils import InputError, require
@@ -33,7 +33,7 @@ class EmbedConfig(ObjectiveConfig):
 
 @register_objective("embed")
 class Embed(Contrastive):
-    """A repeated document is encoded once. If two examples have the same query, neither document is a negative."""
+    """A repeated document is encoded once. No positive of a query is a negative for an example with the same query."""
 
     Config = EmbedConfig
 
@@ -83,9 +83,9 @@ class Embed(Contrastive):
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         count, columns = self.batch_size, (vectors, inputs["target"], inputs["query_id"])
         table, target, query_id = (global_table(x, inputs, count * self.texts) for x in columns)
-        queries, own_target, own_id = (own_share(x[:count]) for x in (table, target, query_id))
+        queries, own_target, own_id = (local_shard(x[:count]) for x in (table, target, query_id))
         logits = self.config.scale * matmul("qd,nd->qn", queries, table[count:])
         right = jnp.zeros(logits.shape, bool).at[:, target[:count]].max(own_id[:, None] == query_id[:count])
         negatives = (query_id[count:] > 0) & ~right
         allowed = negatives | (own_target[:, None] == jnp.arange(logits.shape[1]))
-        return self._choose(jnp.where(allowed, logits, HIDDEN), own_target, own_id > 0)
+        return self._choose(jnp.where(allowed, logits, MASK_VALUE), own_target, own_id > 0)

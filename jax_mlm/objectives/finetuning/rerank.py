@@ -10,10 +10,10 @@ import optax
 from jax import Array
 
 from jax_mlm.metrics import as_number
-from jax_mlm.models import HIDDEN, Encoder, pooled
+from jax_mlm.models import MASK_VALUE, Encoder, pooled
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.finetuning.classify import SCORE, Regress
-from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, own_share
+from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, local_shard
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import fold
 from jax_mlm.text.examples import MANY_TEXTS, DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence
@@ -52,7 +52,7 @@ class Listwise(Contrastive):
                 sequences.append(make_sequence(self.vocabulary, self.length, query, document))
                 places.append(number * self.documents + rank)
         place = np.array(places, np.int32)
-        # A list counts once, and only if it has a second document to choose.
+        # Marking each query's second document counts the query once, and only if it has a negative.
         return sequences, {"place": place, "scored": place % self.documents == 1}
 
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
@@ -60,8 +60,8 @@ class Listwise(Contrastive):
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         tables = (global_table(x, inputs, self.batch_size * self.documents) for x in (vectors, jnp.ones_like(vectors)))
-        scores, present = (own_share(table.reshape(self.batch_size, -1)) for table in tables)
-        return self._choose(jnp.where(present > 0, scores, HIDDEN), jnp.zeros(len(scores), int), present[:, 1] > 0)
+        scores, present = (local_shard(table.reshape(self.batch_size, -1)) for table in tables)
+        return self._choose(jnp.where(present > 0, scores, MASK_VALUE), jnp.zeros(len(scores), int), present[:, 1] > 0)
 
 
 class Pointwise(Regress):

@@ -48,11 +48,11 @@ class Seq2Seq(Task):
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
         sequences, target = [], np.full((len(examples), self.target_length), IGNORE_INDEX, np.int32)
         for row, example in zip(target, examples, strict=True):
-            # A target that is cut off gets no end token, which would teach the model to stop in mid-sentence.
+            # A truncated target loses its end token. Keeping it would teach the model to stop in mid-sentence.
             ids = np.append(example.texts[1], self.vocabulary.suffix)
             row[: len(ids)] = ids[: len(row)]
             sequence = make_sequence(self.vocabulary, self.length, example.texts[0])
-            sequences.append(sequence._replace(cut=sequence.cut or len(ids) > len(row)))
+            sequences.append(sequence._replace(truncated=sequence.truncated or len(ids) > len(row)))
         return sequences, {"target": target, "scored": target != IGNORE_INDEX}
 
     def losses(self, model: EncoderDecoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
@@ -60,7 +60,7 @@ class Seq2Seq(Task):
         previous = jnp.pad(jnp.where(scored, target, pad)[:, :-1], ((0, 0), (1, 0)), constant_values=pad)
         labels = jnp.where(scored, target, IGNORE_INDEX)
         scores = model.score(inputs | {"previous": previous}, labels, keys if training else None)
-        return {"tokens": scores.total}, {"accuracy": scores.right.sum()}
+        return {"tokens": scores.total}, {"accuracy": scores.correct.sum()}
 
     def flops_per_row(self) -> float:
         return 3 * encoder_decoder_flops(self.model, self.length, self.target_length)

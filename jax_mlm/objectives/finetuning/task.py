@@ -33,7 +33,7 @@ class Task(Objective):
 
     token_head = False
     scored_term: str = "examples"
-    metric = "loss"  # Higher is better for every other metric.
+    metric = "loss"  # The lowest loss is best. For any other metric, the highest value is best.
 
     def __init__(self, config: Any, model: ModelConfig, vocabulary: Vocabulary, length: int, spec: TaskSpec) -> None:
         self.spec, self.slots = spec, length // TOKENS_PER_SLOT
@@ -71,7 +71,7 @@ class Task(Objective):
         """Packs the examples into as many rows as they need. Each array of `encode` becomes `[rows, slots, ...]`."""
         sequences, values = self.encode(examples)
         batch = SequencePacker(sequences).pack(self.length, self.slots, self.vocabulary.pad)
-        padded = {name: np.concatenate([x, np.zeros_like(x[:1])]) for name, x in values.items()}  # For the index -1.
+        padded = {name: np.concatenate([x, np.zeros_like(x[:1])]) for name, x in values.items()}  # Index -1 gives 0.
         return batch | {name: x[batch["sequence"]] for name, x in padded.items()}
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
@@ -87,7 +87,7 @@ class Task(Objective):
         if head is None:
             return params
         if not head.norm:
-            params |= model.spare if head.activation else {}
+            params |= model.pooler if head.activation else {}
         elif model.config.table_width == model.config.width:
             params |= renamed(model.params, token_head="classifier")
             params.pop("classifier.bias", None)
@@ -100,7 +100,7 @@ class Task(Objective):
         texts = {"texts": min(self.spec.stats.most, 2)} if head and head.pooling else {}
         return {"classifier": head and asdict(head), "pooling": None, "max_length": self.length} | texts
 
-    # These use a trained model, which is what `load` returns.
+    # The next two methods serve `jax-mlm evaluate`, which scores a trained model.
 
     @classmethod
     def can_evaluate(cls, model: Pretrained) -> bool:
@@ -114,7 +114,7 @@ class Task(Objective):
 
 
 class Contrastive(Task):
-    """A loss that compares sequences across rows, microbatches and devices. The step calls its two halves."""
+    """A loss that compares sequences across rows, microbatches and devices. It is `represent`, then `contrast`."""
 
     metric = "mrr"
 
@@ -134,7 +134,7 @@ class Contrastive(Task):
         return self.contrast(self.represent(model, inputs, keys if training else None), inputs)
 
     def _choose(self, logits: Array, target: Array, real: Array) -> tuple[Arrays, Arrays]:
-        """The cross-entropy of picking `target [n]` from `logits [n, candidates]`, where `real [n]`."""
+        """The cross-entropy of `target [n]` under `logits [n, candidates]`, summed where `real [n]` is true."""
         chosen = jnp.take_along_axis(logits, target[:, None], 1)
         losses, rank = jax.nn.logsumexp(logits, 1) - chosen[:, 0], (logits >= chosen).sum(1)
         statistics = {"accuracy": (real & (rank == 1)).sum(), "mrr": (real / jnp.maximum(rank, 1)).sum()}
@@ -148,8 +148,8 @@ def global_table(values: Array, inputs: Arrays, size: int) -> Array:
     return jax.lax.psum(table.at[places].add(values, mode="drop"), AXES)
 
 
-def own_share(table: Array) -> Array:
-    """This device's part of `table [n, ...]`, padded with zeros if the devices do not divide n."""
+def local_shard(table: Array) -> Array:
+    """This device's part of `table [n, ...]`, padded with zeros if n is not a multiple of the device count."""
     devices = jax.lax.axis_size(AXES)
     padded = jnp.pad(table, [(0, -len(table) % devices)] + [(0, 0)] * (table.ndim - 1))
     return padded.reshape(devices, -1, *table.shape[1:])[jax.lax.axis_index(AXES)]

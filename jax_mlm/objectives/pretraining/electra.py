@@ -159,7 +159,7 @@ class ElectraObjective(MaskedObjective):
         return settings | {f"generator_{name}": getattr(generator.config, name) for name in GENERATOR_SIZES}
 
     def starting_params(self, model: Pretrained) -> Params:
-        params = without(super().starting_params(model), "token_head")  # Only the generator has one in this run.
+        params = without(super().starting_params(model), "token_head")  # Only the generator has a token head.
         if model.generator is None:
             return params
         params |= renamed(model.generator.params, encoder="generator", token_head="token_head")

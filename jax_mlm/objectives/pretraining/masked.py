@@ -20,7 +20,7 @@ from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch
 from jax_mlm.utils import require, require_at_least, require_share
 
-# Validation always masks 15% of single tokens, so that the held-out losses of different recipes can be compared.
+# Validation always masks 15% of the tokens, with no spans or words, so that all recipes' losses can be compared.
 EVALUATION_RATE = 0.15
 
 
@@ -74,7 +74,7 @@ class MaskedObjective(Objective):
     def losses(self, model: Any, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         hidden = model(inputs["tokens"], inputs["segments"], keys=keys if training else None, keep=inputs["keep"])
         scores = model.score(hidden, inputs["text_labels"])
-        return {"tokens": scores.total}, {"accuracy": scores.right.sum()}
+        return {"tokens": scores.total}, {"accuracy": scores.correct.sum()}
 
     def flops_per_row(self) -> float:
         selected = self.max_selected(self.config)
