@@ -15,7 +15,19 @@ import yaml
 from flax import nnx
 
 import jax_mlm
-from helpers import MODERN, ROOT, VOCABULARY, arguments, assert_close, assert_same_weights, logged, settings, weights
+from helpers import (
+    MODERN,
+    ROOT,
+    VOCABULARY,
+    arguments,
+    assert_close,
+    assert_same_weights,
+    logged,
+    rows_of,
+    settings,
+    split,
+    weights,
+)
 from jax_mlm import InputError, build_encoder, load, train
 from jax_mlm.cli.main import main
 from jax_mlm.models import ENCODERS, Execution, Heads
@@ -103,7 +115,7 @@ def test_opening_a_run_imports_no_code_from_its_folder(finished, tmp_path, monke
     [
         ("plugins=[absent]", "absent cannot be imported"),
         ("plugins=[examples/model.py]", "is not a module name"),
-        ("objective.kind=shuffled", "set plugins"),
+        ("objective.kind=shuffled", "name its module under plugins"),
         ("model.encoder=convolution", "nothing is registered as 'convolution'"),
         ("model.radius=3", "unknown key model.radius"),
     ],
@@ -118,15 +130,40 @@ def test_a_built_in_objective_cannot_be_replaced():
         jax_mlm.register_objective("masked")(type("Mine", (jax_mlm.Objective,), {}))
 
 
-def test_state_that_is_not_a_parameter_is_refused():
-    @jax_mlm.register_encoder("normed")
-    class Normed(nnx.Module):
-        def __init__(self, config, rngs):
-            self.norm = nnx.BatchNorm(config.width, rngs=rngs)
+def traced_step(cls, model=MODERN):
+    mesh = make_mesh(MeshConfig(), jax.devices()[:1])
+    step = TrainStep(cls(cls.Config(), model, VOCABULARY, 16), Execution(), OptimizerConfig(), mesh, 1)
+    step.train.trace(step.abstract_state, split(rows_of([16, 9], 16), 1), 0, 0, 1)
 
-    objective = OBJECTIVES["masked"](OBJECTIVES["masked"].Config(), replace(MODERN, encoder="normed"), VOCABULARY, 16)
-    with pytest.raises(InputError, match=r"encoder\.module\.norm\.mean is not a float32 nnx\.Param"):
-        TrainStep(objective, Execution(), OptimizerConfig(), make_mesh(MeshConfig()), 1)
+
+@pytest.mark.parametrize("state", [lambda rngs: nnx.BatchNorm(16, rngs=rngs), lambda rngs: jnp.arange(16) * 1.0])
+def test_state_that_is_not_a_parameter_is_refused(state):
+    @jax_mlm.register_encoder("stateful")
+    class Stateful(nnx.Module):
+        def __init__(self, config, rngs):
+            self.state = state(rngs)
+
+    with pytest.raises(InputError, match=r"\.state(\.mean)? is not a float32 nnx\.Param"):
+        traced_step(OBJECTIVES["masked"], replace(MODERN, encoder="stateful"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"coefficients": {"typo": 2.0}}, "coefficients may name only"),
+        ({"prepare": lambda _, keys, batch, progress: (batch, dict.fromkeys("ab", batch["tokens"]))}, "scored_term"),
+        ({"prepare": lambda _, keys, batch, progress: ({"rate": 0.1}, {"a": batch["tokens"]})}, r"\[rows, \.\.\.\]"),
+        ({"losses": lambda *_: {"a": 1.0}}, "two dicts"),
+        ({"losses": lambda *_: ({"b": 1.0}, {})}, r"for each of \['a'\]"),
+        ({"losses": lambda *_: ({"a": jnp.ones(2)}, {})}, "a summed loss"),
+        ({"token_head": False, "losses": lambda _, model, *rest: model.logits(jnp.ones(16))}, "no token head"),
+        ({"Config": type("Config", (jax_mlm.ObjectiveConfig,), {"rate": 0.1})}, "@dataclass"),
+    ],
+)
+def test_mistakes_in_an_objective_are_explained(mistake, message):
+    methods = {"prepare": lambda _, keys, batch, progress: (batch, {"a": batch["tokens"]}), "losses": None}
+    with pytest.raises(InputError, match=message):
+        traced_step(jax_mlm.register_objective("mine")(type("Mine", (jax_mlm.Objective,), methods | mistake)))
 
 
 def test_a_built_encoder_has_random_weights_that_its_key_decides():

@@ -48,7 +48,7 @@ def build_encoder(
         model = source._pretrained
         return model.model_def(choose(model.config)).bind(jax.tree.map(jnp.array, model.params))
     require(isinstance(source, ModelConfig), "build_encoder needs a ModelConfig, or a model from jax_mlm.load")
-    require(key is not None, "random weights need a key, such as jax.random.key(0)")
+    require(isinstance(key, jax.Array), "random weights need a key, such as jax.random.key(0)")
     model_def = model_def_of(source, Heads(tokens=True), choose(source))
     return model_def.bind(jax.jit(model_def.init)(key))
 

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jax_mlm.models.attention import dropout
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.layers import Builder, Keys, Linear, take
 from jax_mlm.models.stack import Stack
-from jax_mlm.utils import require
+from jax_mlm.text.batch import fold
+from jax_mlm.utils import check_config_class, require
 
 ENCODERS: dict[str, Any] = {}
 Module = TypeVar("Module", bound=type[nnx.Module])
@@ -29,7 +31,7 @@ def register_encoder(name: str) -> Callable[[Module], Module]:
 
     def register(cls: Module) -> Module:
         require(issubclass(cls, nnx.Module), f"{cls.__name__} must be a subclass of flax.nnx.Module")
-        require(issubclass(getattr(cls, "Config", ModelConfig), ModelConfig), "Config must extend ModelConfig")
+        check_config_class(cls, ModelConfig)
         ENCODERS[name] = cls
         return cls
 
@@ -40,13 +42,14 @@ class CustomStack(nnx.Module):
     """Gives a registered encoder the interface of `Stack`."""
 
     def __init__(self, build: Builder) -> None:
-        config, self.remat = build.config, build.execution.remat
+        config, self.remat, self.dropout = build.config, build.execution.remat, build.config.dropout
         require(config.encoder in ENCODERS, f"no encoder is registered as {config.encoder!r}")
         projected = config.table_width != config.width
         self.projection = Linear(build, config.table_width, config.width) if projected else None
         self.module = ENCODERS[str(config.encoder)](config, build.rngs)
 
     def __call__(self, x: Array, segments: Array, keys: Keys = None, *, keep: Array | None = None) -> Array:
+        x, keys = dropout(x, self.dropout, fold(keys, 0)), fold(keys, 1)
         x = x if self.projection is None else self.projection(x).astype(jnp.float32)
         hidden = (jax.checkpoint(self.module.__call__) if self.remat else self.module)(x, segments, keys)
         require(hidden.shape == x.shape, f"{type(self.module).__name__} must return {x.shape}, not {hidden.shape}")

@@ -14,6 +14,7 @@ from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DetectorHead,
 from jax_mlm.models.layers import Builder, Keys
 from jax_mlm.models.projection import Projection, Scores
 from jax_mlm.models.stack import Embeddings
+from jax_mlm.utils import require
 
 
 @dataclass(frozen=True)
@@ -70,4 +71,5 @@ class Encoder(nnx.Module):
         return self.projection().score(self.token_head(hidden), labels)
 
     def projection(self) -> Projection:
+        require(hasattr(self, "token_head"), "this model has no token head, so it cannot predict tokens")
         return self.token_head.projection(self.embeddings.tokens[...])

@@ -14,10 +14,11 @@ from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.custom import CustomStack
 from jax_mlm.models.layers import Builder, Layer
 from jax_mlm.models.locality import start_locally
-from jax_mlm.utils import require
+from jax_mlm.utils import InputError
 
 # Dotted attribute paths to arrays, such as "encoder.layers.0.mlp.up.kernel".
 Params = dict[str, Any]
+_ONLY_PARAMS = "A model can hold no other state: compute constants in __call__, and draw dropout from its keys"
 
 
 def renamed(params: Params, **modules: str) -> Params:
@@ -60,11 +61,11 @@ class ModelDef:
         self._tree, self.shapes = jax.tree.structure(state), Params()
         for (path, variable), leaf in zip(nnx.to_flat_state(state), jax.tree.leaves(state), strict=True):
             self.shapes[name := ".".join(map(str, path))] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-            require(
-                isinstance(variable, nnx.Param) and leaf.dtype == jnp.float32,
-                f"{name} is not a float32 nnx.Param, and a model can hold no other state. Compute constants in "
-                "__call__, and draw dropout from the keys that it is given",
-            )
+            if not isinstance(variable, nnx.Param) or leaf.dtype != jnp.float32:
+                raise InputError(f"{name} is not a float32 nnx.Param. {_ONLY_PARAMS}")
+        for _, part in nnx.iter_modules(module):
+            for name in (name for name, value in vars(part).items() if isinstance(value, jax.core.Tracer)):
+                raise InputError(f"{type(part).__name__}.{name} is not a float32 nnx.Param. {_ONLY_PARAMS}")
         paths = (path for path, part in nnx.iter_modules(module) if isinstance(part, Layer | CustomStack))
         layers = tuple(".".join(map(str, path)) + "." for path in paths)
         matrices = [name for name, shape in self.shapes.items() if name.endswith(".kernel") and shape.ndim == 2]

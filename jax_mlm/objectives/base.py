@@ -42,9 +42,9 @@ class Objective(ABC):
         needs_decoder: whether the model is an encoder-decoder.
         needs_token: "mask" or "eos", if the tokenizer must have that token.
         coefficients: the factor of each term in the loss. A term that is not listed has the coefficient 1.
-        scored_term: the term whose weights count the scored positions. By default, the first in alphabetical order.
+        scored_term: the term whose weights count the scored positions. With several terms, it must be set.
         text_loss: the metric to compare with the unigram loss.
-        metric: the validation metric that picks the best checkpoint. With None, the newest checkpoint is used.
+        metric: the validation metric whose highest value picks the best checkpoint. With None, the newest is used.
         size_keys: the keys of `Config` that set the shapes of weights. `init_from` decides their values.
     """
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from jax_mlm.models import Pretrained
 from jax_mlm.objectives.base import Objective, ObjectiveConfig
-from jax_mlm.utils import require
+from jax_mlm.utils import check_config_class, require
 
 DEFAULT_KIND = "masked"
 OBJECTIVES: dict[str, type[Objective]] = {}
@@ -17,7 +17,7 @@ def register_objective(kind: str) -> Callable[[Class], Class]:
 
     def register(cls: Class) -> Class:
         require(issubclass(cls, Objective), f"{cls.__name__} must be a subclass of jax_mlm.Objective")
-        require(issubclass(cls.Config, ObjectiveConfig), f"{cls.__name__}.Config must extend jax_mlm.ObjectiveConfig")
+        check_config_class(cls, ObjectiveConfig)
         # A user's objective may be replaced, because a notebook registers it again each time that its cell runs.
         built_in = kind in OBJECTIVES and OBJECTIVES[kind].__module__.startswith("jax_mlm.")
         require(not built_in, f"{kind!r} is a built-in objective, so {cls.__name__} needs another name")
@@ -28,8 +28,8 @@ def register_objective(kind: str) -> Callable[[Class], Class]:
 
 
 def objective_class(kind: str) -> type[Objective]:
-    known = ", ".join(sorted(OBJECTIVES))
-    require(kind in OBJECTIVES, f"objective.kind must be one of {known}, got {kind!r}. For your own, set plugins")
+    advice = "To use your own, import or define it first, or name its module under plugins in the config"
+    require(kind in OBJECTIVES, f"objective.kind must be one of {sorted(OBJECTIVES)}, got {kind!r}. {advice}")
     return OBJECTIVES[kind]
 
 

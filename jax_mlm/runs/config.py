@@ -112,6 +112,8 @@ class RunConfig:
             raise InputError("init_from has its own tokenizer, so leave out data.tokenizer")
         if self.model.positions == "learned" and self.data.length > (limit := self.model.max_positions):
             raise InputError(f"data.length={self.data.length} is past the model's {limit} learned positions")
+        if self.train.lora_rank and self.optimizer.kind == "adafactor":
+            raise InputError("train.lora_rank needs adamw or muon, as Adafactor barely moves weights that start at 0")
         require(self.init_from or not self.train.lora_rank, "train.lora_rank adapts a trained model, so set init_from")
 
     @property

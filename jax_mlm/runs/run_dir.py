@@ -59,7 +59,8 @@ class RunDir:
         plugins, encoder = as_names(settings.pop("plugins", None)), section(settings, "model").get("encoder")
         if section(settings, "objective").get("kind") not in OBJECTIVES or encoder not in (None, *ENCODERS):
             # A run folder may come from a stranger, so opening it must not run code that came with it.
-            inside = [name for name in plugins if as_path(name.replace(".", "/")).is_relative_to(self.path)]
+            files = [as_path(name.replace(".", "/") + end) for name in plugins for end in (".py", "/__init__.py")]
+            inside = [file.name for file in files if file.is_relative_to(self.path) and file.exists()]
             require(not inside, f"{self.path} holds its own plugin {inside}. If you trust it, import it yourself first")
             import_plugins(plugins)
         return replace(validate(settings), plugins=tuple(plugins))

@@ -109,6 +109,8 @@ def _without_inapplicable_keys(config: RunConfig, written: Collection[str], base
     """Resets the keys of other objectives to their values in `baseline`. If the user changed one, that is an error."""
     given, kept, usual = (dict(flattened(as_settings(side))) for side in (config, baseline, RunConfig("unused")))
     others = set().union(*(cls.run_keys() for cls in OBJECTIVES.values())) - config.objective_class.run_keys()
+    if "data.label" in others and "data.train" in written and any(source.label for source in config.data.train):
+        require(config.data.train == baseline.data.train, f"objective.kind={config.objective.kind} reads no label")
     for key in sorted(others):
         kinds = ", ".join(sorted(kind for kind, cls in OBJECTIVES.items() if key in cls.run_keys()))
         if key in written and given[key] not in (kept[key], usual[key]):

@@ -11,6 +11,7 @@ from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
 from jax_mlm.parallel.attention_kernels import ChosenKernels, choose_execution
 from jax_mlm.runs import Progress, RunDir, read_state, remove_unusable_steps
+from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.training.builder import Job
 from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.resume import earlier_choices
@@ -83,9 +84,9 @@ def _branch(job: Job, train_step: TrainStep) -> tuple[TrainState, Progress]:
     """`init_optimizer`: the whole state of another run, and its place in the data, so that no row is seen twice."""
     config, parent = job.config, RunDir(str(job.config.init_from))
     require(parent.is_run, "init_optimizer needs init_from to be a run, because other models keep no optimizer state")
-    for name in ("optimizer", "objective"):
-        kind = getattr(parent.config, name).kind
-        require(getattr(config, name).kind == kind, f"init_optimizer needs {name}.kind={kind}, as in {parent.path}")
+    ours, theirs = (dict(flattened(as_settings(side))) for side in (config, parent.config))
+    for key in ("optimizer.kind", "objective.kind", "train.freeze", "train.lora_rank"):
+        require(ours[key] == theirs[key], f"init_optimizer needs {key}={theirs[key]}, as in {parent.path}")
     like, note = train_step.abstract_state, job.monitor.note
     state, progress = read_state(parent.checkpoints, config.init_step, like, job.hosts, note)
     note(f"Branching from step {progress.step:,} of {parent.path}, with its optimizer state.")

@@ -27,7 +27,7 @@ from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate,
 from jax_mlm.parallel.devices import compiler_options
 from jax_mlm.parallel.sharding import BATCH_SPEC, sharded_axis, state_specs
 from jax_mlm.text.batch import AXES, Batch, fold, row_keys
-from jax_mlm.utils import require
+from jax_mlm.utils import InputError, require
 
 REPLICATED = PartitionSpec()
 # The streams are folded into the run's seed. Evaluation has a fixed seed, so all runs get the same masks.
@@ -109,8 +109,6 @@ class TrainStep:
 
         def weighted(totals: Arrays) -> tuple[Any, Arrays]:
             coefficients = {term: objective.coefficients.get(term, 1.0) for term in terms_of(counts)}
-            named = coefficients.keys() == {name[5:] for name in totals if name.startswith("loss/")}
-            require(named, f"{type(objective).__name__}.losses must return the terms {list(coefficients)} of prepare")
             means = (c * totals[f"loss/{t}"] / jnp.maximum(counts[f"weight/{t}"], 1) for t, c in coefficients.items())
             return sum(means), totals
 
@@ -156,6 +154,13 @@ class TrainStep:
         rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
         keys = row_keys(key, rows["index"])
         inputs, weights = self.objective.prepare(fold(keys, 0), rows, progress)
+        terms = self._terms = sorted(weights)
+        name = type(self.objective).__name__
+        require(set(self.objective.coefficients) <= set(terms), f"{name}.coefficients may name only the terms {terms}")
+        scored = self.objective.scored_term or (terms[0] if len(terms) == 1 else None)
+        require(scored in terms, f"{name}.scored_term must name the term that counts the scored positions: {terms}")
+        by_row = all(jnp.shape(x)[:1] == keys.shape for x in jax.tree.leaves(inputs))
+        require(by_row, f"each input that {name}.prepare returns must have the shape [rows, ...]")
         counts = {f"weight/{term}": weight.sum(dtype=jnp.float32) for term, weight in weights.items()}
         real = rows["segments"] > 0
         counts |= {"tokens": real.sum(), "rows": real.any(-1).sum()}
@@ -163,8 +168,11 @@ class TrainStep:
         return prepared, jax.lax.psum(counts, AXES)
 
     def _forward(self, params: Params, microbatch: tuple, training: bool) -> Arrays:
-        inputs, keys = microbatch
-        return _totals(*self.objective.losses(self.model_def.bind(params), inputs, keys, training))
+        result = self.objective.losses(self.model_def.bind(params), microbatch[0], microbatch[1], training)
+        paired = isinstance(result, tuple) and all(isinstance(part, dict) for part in result)
+        if not paired or result[0].keys() != set(self._terms) or any(map(jnp.ndim, result[0].values())):
+            raise InputError(f"losses must return two dicts: a summed loss for each of {self._terms}, and statistics")
+        return _totals(*result)
 
     def _gather(self, shards: Params) -> Params:
         def gather(name: str) -> Array:
@@ -184,8 +192,6 @@ class TrainStep:
 
 
 def _totals(losses: Arrays, statistics: Arrays) -> Arrays:
-    unsummed = [name for name, total in losses.items() if jnp.ndim(total)]
-    require(not unsummed, f"an objective must return each loss as one sum, but {unsummed} is an array")
     return {f"sum/{name}": x for name, x in statistics.items()} | {f"loss/{term}": x for term, x in losses.items()}
 
 

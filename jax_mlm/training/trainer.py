@@ -157,7 +157,9 @@ class Trainer:
         self.logger.validated(metrics)
         if (name := self.job.config.evaluation.metric or self.job.objective.metric) is None:
             return False
-        require(name in metrics, f"evaluation.metric must be one of {', '.join(metrics)}, got {name!r}")
+        require(
+            name in metrics, f"evaluation.metric, or the objective's, must be one of {', '.join(metrics)}: {name!r}"
+        )
         score = [0.0 if name == "loss" else metrics[name], -metrics["loss"]]
         healthy = progress.step > 0 and math.isfinite(sum(score)) and not self.logger.skipped_in_a_row
         if is_best := healthy and (progress.best_score is None or score > progress.best_score):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jax_mlm.inference.load import read_model
-from jax_mlm.models import Params, Pretrained
+from jax_mlm.models import ModelConfig, Params, Pretrained
 from jax_mlm.objectives import Objective, default_objective, objective_class
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.runs import RunConfig, RunDir
@@ -49,8 +49,10 @@ def _merged(settings: Settings, model: Settings, objective: Settings) -> RunConf
     config = validate(settings | sections | {"objective": objective | section(settings, "objective")})
     free = OVERRIDABLE + ("max_positions",) * (config.model.positions != "learned")
     for name, value in as_settings(config.model).items():
-        problem = f"model.{name}={value} does not fit init_from, which has {model.get(name)}"
-        require(name in free or value == model.get(name), f"{problem}. Only {', '.join(free)} can differ")
+        # A custom encoder's own keys may differ. If one changes a shape, `initial_params` refuses it.
+        if hasattr(ModelConfig, name) and name not in free and value != model[name]:
+            problem = f"model.{name}={value} does not fit init_from, which has {model[name]}"
+            raise InputError(f"{problem}. Only {', '.join(free)} can differ")
     for name in objective.keys() & cls.size_keys:
         wanted, value = getattr(config.objective, name), objective[name]
         require(wanted == value, f"objective.{name}={wanted} does not fit init_from, which has {value}")

@@ -10,5 +10,5 @@ from jax_mlm.utils.errors import (
     require_share,
 )
 from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.plugins import import_plugins, import_submodules
+from jax_mlm.utils.plugins import check_config_class, import_plugins, import_submodules
 from jax_mlm.utils.progress import Monitor, Silent

@@ -15,6 +15,12 @@ def import_submodules(package: str) -> None:
         importlib.import_module(module.name)
 
 
+def check_config_class(cls: type, base: type) -> None:
+    """Without its own `@dataclass`, a subclass's fields would be accepted as keys and then ignored."""
+    if not issubclass(config := getattr(cls, "Config", base), base) or "__dataclass_fields__" not in vars(config):
+        raise InputError(f"{cls.__name__}.Config must extend {base.__name__}, and have @dataclass(frozen=True)")
+
+
 def import_plugins(names: Iterable[str]) -> None:
     """Imports the user's modules. As with `python -m`, they may be in the current folder."""
     for name in names:

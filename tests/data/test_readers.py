@@ -162,9 +162,12 @@ def test_a_truncated_archive_is_an_error(suffix, tmp_path):
         ("a.json", FILES["json"][:-1], "cut short"),
         ("a.txt", "café\n".encode("cp1252") + "café\n".encode(), "line 1: the bytes are not valid UTF-8"),
         ("a.txt", "déjà vu\n".encode("cp1252") * 9 + "café\n".encode(), "mixes UTF-8 and Windows-1252"),
+        ("a.txt", b"caf\xe9 x\n" + b"words\n" * 50_000 + "Привет".encode(), "mixes UTF-8 and Windows-1252"),
+        ("a.txt", b"corpus.txt".ljust(257, b"\0") + b"ustar\0".ljust(255, b"\0") + b"words\n" * 50_000, "tar"),
         ("a.csv", b"PK\x03\x04" + bytes(50), "zip"),
         ("a.txt", bytes(range(256)) + bytes(100), "binary"),
     ],
+    ids=lambda value: ascii(value[:30]),
 )
 def test_what_is_ambiguous_or_wrong_is_explained(name, content, message, tmp_path):
     with pytest.raises(InputError, match=message):
@@ -194,17 +197,32 @@ def test_the_content_decides_the_compression_and_not_the_name(tmp_path):
     assert read(tmp_path / "a.jsonl.zst", skippable_frame + zstd.compress(data)) == TEXTS
 
 
-@pytest.mark.parametrize("limit", [1 << 20, 4096], ids=["in memory", "streamed"])
-def test_json_as_python_and_other_tools_write_it(limit, tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "MAX_RECORD", limit)
+def test_json_as_python_and_other_tools_write_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "MAX_RECORD", 4096)
     monkeypatch.setattr(streams, "CHUNK", 512)
-    records = [{"id": 10**30, "score": float("nan"), "text": text} for text in [*TEXTS, "a\tb 😀"] * 50]
+    records = [
+        {"id": 10**30, "score": float("nan"), "cut": "\ud83d", "text": text} for text in [*TEXTS, "a\tb 😀"] * 50
+    ]
     texts, array = [record["text"] for record in records], json.dumps(records).replace("\\t", "\t")
-    assert read(tmp_path / "a.json", array) == texts
+    assert read(tmp_path / "a.json", array) == read(tmp_path / "a.json", array[:-1] + ",\n]") == texts
     assert read(tmp_path / "a.json", f"{array}\n{array}") == texts * 2
     assert read(tmp_path / "a.json", "\n".join(json.dumps(record, indent=1) for record in records)) == texts
     with pytest.raises(InputError, match="not valid JSON"):
         read(tmp_path / "a.json", array[:-40])
+
+
+@pytest.mark.parametrize("suffix", list(COMPRESSORS)[1:])
+def test_skip_broken_keeps_what_comes_before_the_damage(suffix, tmp_path):
+    lines = [f"line {number}" for number in range(5000)]
+    data = COMPRESSORS[suffix]("\n".join(lines).encode()) + b"\nsome other bytes"
+    found = read(tmp_path / f"a.txt{suffix}", data, skip_broken=True)
+    assert found == lines[: len(found)] and len(found) > 4890
+
+
+def test_skip_broken_passes_over_zero_bytes_and_bad_bytes_in_utf8(tmp_path):
+    line = b'{"text": "a"}\n'
+    assert read(tmp_path / "a.jsonl", line * 999 + bytes(4096) + b"\n" + line, skip_broken=True) == ["a"] * 1000
+    assert read(tmp_path / "a.txt", "café\n".encode() + b"a\xe9\xe8\xe0\nok\n", skip_broken=True) == ["café", "ok"]
 
 
 def test_a_named_encoding_is_used(tmp_path):
@@ -214,7 +232,7 @@ def test_a_named_encoding_is_used(tmp_path):
 @pytest.mark.parametrize("kind", ["txt", "jsonl", "json"])
 def test_a_record_past_the_limit_is_refused(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "MAX_RECORD", 2 << 20)
-    with pytest.raises(InputError, match=r"(line|record) 1: a record is past the limit"):
+    with pytest.raises(InputError, match="line 1: a record is past the limit"):
         read(tmp_path / f"a.{kind}", '{"text": "' + "x" * (9 << 20))
 
 

@@ -119,5 +119,7 @@ def test_lora_needs_trained_weights(finished, corpus, tmp_path):
     overrides = {"train.lora_rank": 2, "run_dir": tmp_path / "run", "data.train": corpus, "data.length": 32}
     with pytest.raises(InputError, match="set init_from"):
         train("modern_tiny", overrides)
+    with pytest.raises(InputError, match="needs adamw or muon"):
+        train("modern_tiny", overrides | {"init_from": finished, "optimizer.kind": "adafactor"})
     with pytest.raises(InputError, match=r"LoRA would leave generator\..* random"):
         train("electra_tiny", overrides | {"init_from": finished})

@@ -88,12 +88,11 @@ class Beir:
 
     def _texts(self, path: Path) -> Iterator[tuple[str, str]]:
         file = File(path, self.options, self.stats)
-        records, unit = json_records(file, by_line=True)
-        for number, record in records:
+        for number, record in json_records(file, by_line=True):
             record = record if isinstance(record, dict) else {}
             key, parts = record.get("_id", record.get("id")), [record.get(name) or "" for name in ("title", "text")]
             if key is None or "text" not in record or not all(isinstance(part, str) for part in parts):
-                file.broken(number, 'a record needs "_id" and "text"', unit)
+                file.broken(number, 'a record needs "_id" and "text"')
             else:
                 yield str(key), " ".join(parts).strip()
 

@@ -78,7 +78,7 @@ def read_records(
         return _parquet_records(file, only), "row"
     if form in ("csv", "tsv"):
         return table_records(file, form == "tsv", wanted), "line"
-    return json_records(file, by_line=form == "jsonl")
+    return json_records(file, by_line=form == "jsonl"), "line"
 
 
 def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:

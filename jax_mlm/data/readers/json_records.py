@@ -3,30 +3,27 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import islice
 from typing import Any
 
-import json_stream
-
-from jax_mlm.data.readers import streams
 from jax_mlm.data.readers.fields import TEXT_NAMES
-from jax_mlm.data.readers.streams import File
+from jax_mlm.data.readers.streams import CHUNK, File
 from jax_mlm.utils import InputError
 
 MAX_METADATA = 200  # In characters. A longer string beside a list may itself be the text.
 _TOO_DEEP = "nested past the limit of about 1,000 levels"
-_SPACE = re.compile(r"[\s\ufeff]*")
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # This accepts raw tabs inside strings.
 
 
-def json_records(file: File, by_line: bool) -> tuple[Iterator[tuple[int, Any]], str]:
-    """Numbered records, and their unit ("line" or "record"). The layout is detected, with `by_line` as the default."""
+def json_records(file: File, by_line: bool) -> Iterator[tuple[int, Any]]:
+    """Yields each record with its line number. The layout is detected, with `by_line` as the default."""
     first, second, *_ = [*file.first_lines(), "", ""]
     if first.startswith("[") or first == "{":
         by_line = False
     elif first.endswith("}") and second.startswith("{"):
         by_line = True
-    return (_lines(file), "line") if by_line else (enumerate(_records(file), 1), "record")
+    return _lines(file) if by_line else _values(file)
 
 
 def _lines(file: File) -> Iterator[tuple[int, Any]]:
@@ -43,55 +40,37 @@ def _lines(file: File) -> Iterator[tuple[int, Any]]:
             yield number, value
 
 
-def _records(file: File) -> Iterator[Any]:
-    """The elements of top-level arrays, and any other top-level values."""
+def _values(file: File) -> Iterator[tuple[int, Any]]:
+    """The elements of top-level arrays, and any other top-level values, each parsed by Python's `json` on its own.
+
+    Streaming parsers (ijson, json-stream) would refuse a whole file for one NaN, half an emoji or a trailing comma.
+    """
+    chunks, text, done, line, in_array = filter(None, file.chunks()), "", 0, 1, False
     try:
-        chunks, start, size = file.chunks(), [], 0
-        while size <= streams.MAX_RECORD and (chunk := next(chunks, None)) is not None:
-            start.append(chunk)
-            size += len(chunk)
-        # json_stream needs little memory, but it refuses a whole file for one bad escape and names no line.
-        for value in _parsed("".join(start)) if size <= streams.MAX_RECORD else _streamed(file, chain(start, chunks)):
-            yield from value if isinstance(value, list) else _unwrapped(file, value)
-    except InputError:
-        raise
-    except json.JSONDecodeError as error:
-        hint = "; is the file cut short?" * (error.pos >= len(error.doc.rstrip()))
-        raise InputError(f"{file.path}, line {error.lineno}: not valid JSON ({error.msg}{hint})") from None
+        while True:
+            start = _BETWEEN_VALUES.match(text, done).end()  # type: ignore[union-attr]
+            line, done = line + text.count("\n", done, start), start
+            if text.startswith("]" if in_array else "[", start):
+                in_array, done = not in_array, start + 1
+                continue
+            try:
+                value, done = _DECODER.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                file.check_size(line, len(text) - start)
+                at_end = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+                # The value may go on in the file. Reading as much again keeps the time linear in its length.
+                if at_end and (more := "".join(islice(chunks, 1 + (len(text) - start) // CHUNK))):
+                    text, done = text[start:] + more, 0
+                    continue
+                if start == len(text) and not in_array:
+                    return
+                line += text.count("\n", start, error.pos)
+                raise ValueError(error.msg + "; is the file cut short?" * at_end) from None
+            yield from ((line, record) for record in ([value] if in_array else _unwrapped(file, value)))
+            line += text.count("\n", start, done)
     except (ValueError, EOFError, RecursionError) as error:
-        problem = _TOO_DEEP if isinstance(error, RecursionError) else error
-        raise InputError(f"{file.path}: not valid JSON, or cut short ({problem})") from None
-
-
-def _parsed(text: str) -> Iterator[Any]:
-    end = 0
-    while (end := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        value, end = _DECODER.raw_decode(text, end)
-        yield value
-
-
-def _streamed(file: File, chunks: Iterator[str]) -> Iterator[Any]:
-    """The same values as `_parsed`, except that an array comes as one list for each of its elements."""
-    size, count, failures = 0, 0, list[Exception]()
-
-    def limited() -> Iterator[bytes]:
-        nonlocal size
-        try:
-            for chunk in chunks:
-                file.check_size(count + 1, size := size + len(chunk), "record")
-                yield from filter(None, [chunk.removeprefix("\ufeff").encode()])
-        except Exception as error:  # json_stream would turn it into an OSError, so it is raised again below.
-            failures.append(error)
-
-    try:
-        for value in json_stream.load_many(limited()):
-            is_array = isinstance(value, json_stream.base.StreamingJSONList)
-            for item in map(json_stream.to_standard_types, value if is_array else [value]):
-                size, count = 0, count + 1
-                yield [item] if is_array else item
-    finally:
-        if failures:
-            raise failures[0]
+        problem = _TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({error})"
+        raise error if isinstance(error, InputError) else InputError(f"{file.path}, line {line}: {problem}") from None
 
 
 def _unwrapped(file: File, value: Any) -> list[Any]:

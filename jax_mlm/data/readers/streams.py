@@ -21,7 +21,8 @@ MAX_RECORD = 64 << 20  # In characters. The longest books are a quarter of this.
 CHUNK, PREVIEW = 1 << 16, 1 << 20
 LEAST_CONFIDENCE = 0.4  # Below this, chardet takes some Western text with few accents for Baltic or Turkish.
 _LONG_ASCII = re.compile(rb"([\t-~]{24})[\t-~]+([\t-~]{24})")  # Shortened, as ASCII tells chardet nothing.
-_ACCENT_IN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+_UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}|[\xe0\xf0][\x90-\xbf][\x80-\xbf]")
+_NOT_TEXT = re.compile(rb"PK\x03\x04|%PDF-|\xd0\xcf\x11\xe0|ARROW1|7z\xbc\xaf|.{257}ustar[\x00 ]", re.DOTALL)
 
 
 @dataclass
@@ -75,7 +76,7 @@ class File:
     def open(self) -> Iterator[tuple[Any, "_Stored"]]:
         """The decompressed stream, and the stored bytes. xopen recognises the compression by the first bytes."""
         with self.stored.open("rb") as file:
-            pzstd = file.read(4) == b"\x50\x2a\x4d\x18"  # pzstd's first frame is one that xopen does not know.
+            pzstd = file.read(4)[1:] == b"\x2a\x4d\x18"  # It begins with a skippable frame, which xopen does not know.
             raw: Any = _Stored(file)
             stream = xopen.xopen(raw, "rb", threads=0, format="zst" if pzstd else None)
             yield file if stream is raw else stream, raw
@@ -85,17 +86,20 @@ class File:
         start, self.encoding, decoder = self.stats.bytes_read, None, codecs.getincrementaldecoder("ascii")()
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         with self.open() as (stream, stored):
-            while data := stored.read_from(stream):
+            head = data = stored.read_from(stream)
+            require(not _NOT_TEXT.match(head), f"{self.path} is a zip, tar, PDF, Office or Arrow file, and not text")
+            wide = 100 * head.count(0, 0, 4096) > min(len(head), 4096)  # UTF-16 and UTF-32 are full of zero bytes.
+            while data:
                 # ASCII reads the same in every encoding that we detect, so detection waits for a non-ASCII byte.
-                if self.encoding is None and (self.options.encoding or not data.isascii() or b"\0" in data):
+                if self.encoding is None and (self.options.encoding or wide or not data.isascii()):
                     with suppress(EOFError):  # The next read raises it again.
                         data += stored.read_from(stream)
-                    self.encoding = self._encoding(data)
+                    self.encoding = self._encoding(data, wide)
                     decoder = codecs.getincrementaldecoder(self.encoding)("surrogateescape")
-                mixed = self.encoding == "cp1252" and not self.options.encoding and _ACCENT_IN_UTF8.search(data)
+                mixed = self.encoding == "cp1252" and not self.options.encoding and _UTF8_CHARACTER.search(data)
                 require(not mixed, f"{self.path} mixes UTF-8 and Windows-1252. Correct it, or set encoding")
                 yield newlines.decode(decoder.decode(data))
-                self.stats.bytes_read = start + stored.tell()
+                data, self.stats.bytes_read = stored.read_from(stream), start + stored.tell()
             yield newlines.decode(decoder.decode(b"", final=True), final=True)
 
     def lines(self) -> Iterator[tuple[int, str]]:
@@ -125,9 +129,9 @@ class File:
                     break
         return [line.strip() for line in text.split("\n") if line.strip()]
 
-    def check_size(self, number: int, size: int, unit: str = "line") -> None:
+    def check_size(self, number: int, size: int) -> None:
         if size > MAX_RECORD:
-            raise InputError(f"{self.path}, {unit} {number}: a record is past the limit of {MAX_RECORD:,} characters")
+            raise InputError(f"{self.path}, line {number}: a record is past the limit of {MAX_RECORD:,} characters")
 
     def _checked(self, number: int, line: str) -> str:
         if line.isascii() or not SURROGATE.search(line):
@@ -135,17 +139,16 @@ class File:
         self.broken(number, f"the bytes are not valid {self.encoding} (set encoding if the file has another)")
         return "\n"
 
-    def _encoding(self, sample: bytes) -> str:
+    def _encoding(self, sample: bytes, wide: bool) -> str:
         """A byte order mark decides first, then the `encoding` option, then the content."""
         named, text = self.options.encoding, sample.decode("utf-8", "surrogateescape")
         # chardet would take UTF-8 with one bad byte for another encoding. We report that byte's line instead.
-        valid = len(text) - len(text.encode("ascii", "ignore")) >= 2 * len(SURROGATE.findall(text))
-        if sample.startswith(codecs.BOM_UTF8) or (valid and not named and 100 * sample.count(0) <= len(sample)):
+        first = next((line for line in text.split("\n") if not line.isascii()), "")
+        valid = not SURROGATE.search(first) or len(_UTF8_CHARACTER.findall(sample)) >= len(SURROGATE.findall(text))
+        if sample.startswith(codecs.BOM_UTF8) or (valid and not named and not wide):
             return "UTF-8"
         era, sample = chardet.EncodingEra.MODERN_WEB, _LONG_ASCII.sub(rb"\1\2", sample)
         found = chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)
-        known_format = found["mime_type"] not in ("text/plain", "application/octet-stream") and not found["encoding"]
-        require(not known_format, f"{self.path} is {found['mime_type']}. Unpack it, or export it as text or a table")
         if named and found["encoding"] not in ("utf-16", "utf-32"):
             return named
         require(found["encoding"], f"{self.path} is binary, not text. If it is text, set encoding")
@@ -163,7 +166,7 @@ class _Stored(io.RawIOBase):
     """
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.size, self.failed = file, file.seek(0, io.SEEK_END), False
+        self.file, self.size, self.failed, self.damage = file, file.seek(0, io.SEEK_END), False, ""
         self.seek, self.tell, self.readable, self.seekable = file.seek, file.tell, file.readable, file.seekable  # type: ignore[method-assign]
         file.seek(0)
 
@@ -177,10 +180,15 @@ class _Stored(io.RawIOBase):
         """The next bytes of the decompressed `stream`. It raises `EOFError` for any damage to the archive."""
         if stream is self.file:
             return stream.read(CHUNK)
+        data = b""
         try:
-            data = stream.read1(CHUNK)
+            # A read that fails loses what it had decompressed, so each read is small.
+            while not self.damage and len(data) < CHUNK and (more := stream.read1(1024)):
+                data += more
         except Exception as error:  # Each decompressor has its own kind of error.
-            raise error if self.failed else EOFError(str(error)) from None
-        if not data and self.tell() < self.size:
-            raise EOFError("what follows is not a compressed stream")
+            if self.failed:
+                raise
+            self.damage = str(error) or type(error).__name__
+        if not data and (self.damage or self.tell() < self.size):
+            raise EOFError(self.damage or "what follows is not a compressed stream")
         return data
