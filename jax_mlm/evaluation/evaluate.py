@@ -21,15 +21,7 @@ from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.runs import RunDir
-from jax_mlm.runs.config_parser import (
-    Overrides,
-    RunRequest,
-    Settings,
-    as_settings,
-    checked,
-    parse_overrides,
-    with_changes,
-)
+from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, checked, parse_overrides, with_changes
 from jax_mlm.search.retrieval import rerank, search, unit
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.builder import Job, build_job
@@ -46,7 +38,7 @@ SIMILARITY = ExampleFormat("similarity", range(2, 3))
 # Besides these three tasks, each fine-tuning objective may score the models that it makes.
 TASKS = ("language", "retrieval", "similarity")
 TASK_KEYS = {"language": ("rows", "positions"), "retrieval": ("reranker", "rerank_depth", "windows", "run_file")}
-TRAINING_KEYS = {f"data.{key}" for key in ("train", "holdout", "tokenizer", "length", "negatives", "negatives_from")}
+TRAINING_KEYS = ("train", "holdout", "tokenizer", "length", "negatives", "negatives_from", "shuffle_blocks")
 
 
 @dataclass(frozen=True)
@@ -71,10 +63,8 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
     """Chooses the task from the model and the data, and scores it. By default, a run uses its held-out data."""
     changes, run = parse_overrides(overrides), RunDir(name)
     own, config = run.is_run and "data.validation" not in changes, _configured(run, changes)
-    pretrained, sources = (
-        read_model(name, step, monitor),
-        [config.data.with_defaults(s) for s in config.data.validation],
-    )
+    pretrained = read_model(name, step, monitor)
+    sources = [config.data.with_defaults(source) for source in config.data.validation]
     tuned = run.is_run and run.config.example_format is not None
     tasks = {kind: cls for kind, cls in OBJECTIVES.items() if issubclass(cls, Task) and cls.can_evaluate(pretrained)}
     formats = {kind: cls.example_format(cls.Config()) or SIMILARITY for kind, cls in tasks.items()}
@@ -92,6 +82,8 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
         wrong = sorted(key for key in keys if getattr(config, key) != getattr(EvaluateConfig, key) and other != task)
         require(not wrong, f"{', '.join(wrong)} applies only to task={other}, and this is task={task}")
     if task == "language":
+        unused = [key for key in changes if own and key.startswith("data.") and key != "data.cache_dir"]
+        require(not unused, f"{', '.join(unused)} needs data.validation")
         require(predicts_text or pretrained.predicts_tokens, f"{name} has no head that predicts tokens")
         return {"task": task} | _language(pretrained, own, config, monitor)
     model = Model(pretrained, config.dtype)
@@ -106,9 +98,9 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
         return {"task": task, "examples": len(examples)} | score(model, examples, sources[0].path)
 
 
-def _configured(run: RunDir, changes: Settings) -> EvaluateConfig:
+def _configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
     """Starts from a run's `data` section. With a new `data.validation`, at most `field` and `label` are kept."""
-    wrong = ", ".join(sorted(TRAINING_KEYS & changes.keys()))
+    wrong = ", ".join(f"data.{key}" for key in TRAINING_KEYS if f"data.{key}" in changes)
     require(not wrong, f"{wrong} applies only to training. evaluate takes data.validation and max_length")
     data = as_settings(run.config.data) if run.is_run else {}
     if data and "data.validation" in changes:

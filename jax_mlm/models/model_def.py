@@ -76,9 +76,7 @@ class ModelDef:
         given, state = given or {}, nnx.state(self._make(jax.random.fold_in(key, 1)))
         variables = dict(zip(self.shapes, nnx.to_flat_state(state).leaves, strict=True))
         params = {name: variable[...] for name, variable in variables.items()} | given
-        drawn = [
-            name for name, variable in variables.items() if isinstance(variable, _Uninitialized) and name not in given
-        ]
+        drawn = [name for name in variables if isinstance(variables[name], _Uninitialized) and name not in given]
         bounds = np.cumsum([0, *(params[name].size for name in drawn)])
         noise = jax.lax.optimization_barrier(jax.random.normal(key, (bounds[-1],), np.float32))
         for name, (start, stop) in zip(drawn, pairwise(bounds), strict=True):

@@ -26,7 +26,8 @@ from jax_mlm.training.preemption import stop_requests
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
-from jax_mlm.utils import Monitor, TrainingError, require
+from jax_mlm.utils import Monitor, TrainingError
+from jax_mlm.utils.errors import InputError
 from jax_mlm.utils.storage import explained_network_faults
 
 EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every is set.
@@ -157,9 +158,8 @@ class Trainer:
         self.logger.validated(metrics)
         if (name := self.job.config.evaluation.metric or self.job.objective.metric) is None:
             return False
-        require(
-            name in metrics, f"evaluation.metric, or the objective's, must be one of {', '.join(metrics)}: {name!r}"
-        )
+        if name not in metrics:
+            raise InputError(f"evaluation.metric (or the objective's) must be one of {list(metrics)}, got {name!r}")
         score = [0.0 if name == "loss" else metrics[name], -metrics["loss"]]
         healthy = progress.step > 0 and math.isfinite(sum(score)) and not self.logger.skipped_in_a_row
         if is_best := healthy and (progress.best_score is None or score > progress.best_score):

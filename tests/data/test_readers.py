@@ -193,6 +193,7 @@ def test_the_encoding_is_detected_also_far_into_a_file(text, encoding, tmp_path)
 def test_the_content_decides_the_compression_and_not_the_name(tmp_path):
     data = FILES["jsonl"].encode()
     assert read(tmp_path / "a.jsonl.gz", data) == read(tmp_path / "a.jsonl", lzma.compress(data)) == TEXTS
+    assert read(tmp_path / "a.txt", "BZh is a word") == ["BZh is a word"]
     skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"  # pzstd begins its files with one.
     assert read(tmp_path / "a.jsonl.zst", skippable_frame + zstd.compress(data)) == TEXTS
 

@@ -151,7 +151,7 @@ def test_such_a_key_is_accepted_from_a_shipped_config_or_a_stored_run(finished, 
     assert build_config(request, Silent(), RunDir(run))[0].data.negatives == 8
 
 
-@pytest.mark.parametrize("override", ["reranker=a", "rerank_depth=5", "data.length=16", "data.holdout=0.5", "task=tag"])
+@pytest.mark.parametrize("override", ["reranker=a", "rerank_depth=5", "data.length=16", "data.field=a", "task=tag"])
 def test_evaluate_refuses_a_key_that_its_task_does_not_use(override, finished):
     with pytest.raises(InputError, match=override.partition("=")[0]):
         evaluate_model(finished.folder, None, [override], Silent())

@@ -87,9 +87,7 @@ def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
     if (form := format_of(file)) != "text":
         return texts_of(file, *read_records(file, form, named or TEXT_NAMES, (*named, "text")[0]))
     if (field := file.options.field) is not None and not (file.options.format or file.options.documents):
-        raise InputError(
-            f"{file.path} is read as plain text, which has no field {field!r}; set format (csv, json, ...)"
-        )
+        raise InputError(f"{file.path} is read as plain text, which has no field {field!r}. Set data.format")
     return (text for _, text in plain_documents(file, default_unit))
 
 

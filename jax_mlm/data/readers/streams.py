@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import chardet
 import xopen
@@ -76,9 +76,10 @@ class File:
     def open(self) -> Iterator[tuple[Any, "_Stored"]]:
         """The decompressed stream, and the stored bytes. xopen recognises the compression by the first bytes."""
         with self.stored.open("rb") as file:
-            pzstd = file.read(4)[1:] == b"\x2a\x4d\x18"  # It begins with a skippable frame, which xopen does not know.
-            raw: Any = _Stored(file)
-            stream = xopen.xopen(raw, "rb", threads=0, format="zst" if pzstd else None)
+            head, raw = file.read(7), cast(Any, _Stored(file))
+            pzstd = head[1:4] == b"\x2a\x4d\x18"  # It begins with a skippable frame, which xopen does not know.
+            text = head.startswith(b"BZh") and head[4:] not in (b"1AY", b"\x17rE")  # xopen would take it for bzip2.
+            stream = raw if text else xopen.xopen(raw, "rb", threads=0, format="zst" if pzstd else None)
             yield file if stream is raw else stream, raw
 
     def chunks(self) -> Iterator[str]:
@@ -88,7 +89,7 @@ class File:
         with self.open() as (stream, stored):
             head = data = stored.read_from(stream)
             require(not _NOT_TEXT.match(head), f"{self.path} is a zip, tar, PDF, Office or Arrow file, and not text")
-            wide = 100 * head.count(0, 0, 4096) > min(len(head), 4096)  # UTF-16 and UTF-32 are full of zero bytes.
+            wide = head.count(0, 0, 4096) > max(len(head[:4096]) / 100, 1)  # UTF-16 and UTF-32 are full of zero bytes.
             while data:
                 # ASCII reads the same in every encoding that we detect, so detection waits for a non-ASCII byte.
                 if self.encoding is None and (self.options.encoding or wide or not data.isascii()):
@@ -151,9 +152,9 @@ class File:
         found = chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)
         if named and found["encoding"] not in ("utf-16", "utf-32"):
             return named
-        require(found["encoding"], f"{self.path} is binary, not text. If it is text, set encoding")
+        require(found["encoding"] or not wide, f"{self.path} is binary, not text. If it is text, set encoding")
         few_accents = found["confidence"] < LEAST_CONFIDENCE and not re.search(rb"[\x80-\xff]{4}", sample)
-        encoding = "cp1252" if few_accents else str(found["encoding"])
+        encoding = "cp1252" if few_accents else found["encoding"] or "cp1252"
         self.note(f"not UTF-8, so read as {encoding} (set encoding if that is wrong)")
         return encoding
 

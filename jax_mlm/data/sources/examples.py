@@ -112,9 +112,8 @@ def _check_one_split(path: str) -> None:
     training = [name for name in names if re.search(r"train(ing)?(?![a-z])", name.lower())]
     other_split = re.compile(r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
     others = [name for name in names if other_split.search(name.lower()) and name not in training]
-    require(
-        not (training and others), f"{path} holds both {training[:1]} and {others[:1]}: name the files of one split"
-    )
+    if training and others:
+        raise InputError(f"{path} holds both {training[:1]} and {others[:1]}: name the files of one split")
 
 
 def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) -> Iterator[Example]:

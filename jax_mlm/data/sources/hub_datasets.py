@@ -87,9 +87,7 @@ class HubDataset:
                 if (pause := next(pauses, None)) is None:
                     cause = str(error.__cause__ or error).strip().partition("\n")[0]
                     problem = f"{self._address}: the Hub failed {len(PAUSES) + 1} times ({cause})"
-                    raise HubUnreachableError(
-                        f"{problem}. What is tokenized is kept; run the same command again"
-                    ) from error
+                    raise HubUnreachableError(f"{problem}. Run the same command again to resume") from error
                 time.sleep(pause)
 
     def _raise_if_lasting(self, error: Exception) -> None:

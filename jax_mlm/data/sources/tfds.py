@@ -47,9 +47,7 @@ class TfdsSplit:
         if self.format == "tfrecord" and not has_tensorflow():
             raise InputError(f"{path} is stored as TFRecord, which needs TensorFlow: install the `tfrecord` extra")
         if self.format == "array_record" and is_remote(self.builder.data_dir):
-            raise InputError(
-                f"{path}: ArrayRecord cannot be read from gs://; mount the bucket, or prepare it as Parquet"
-            )
+            raise InputError(f"{path}: ArrayRecord cannot be read from gs://; mount the bucket, or use Parquet")
 
     def records(self, shard: Any) -> Iterator[tuple[int, Any]]:
         """(number in its file, features) for one of `shards`."""
