@@ -21,8 +21,7 @@ from jax_mlm.models import Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
 from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, word_windows
 from jax_mlm.text.tokenizer import UNSPACED, Tokenizer
-from jax_mlm.utils import InputError, Monitor, require
-from jax_mlm.utils.errors import TruncationWarning
+from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 from jax_mlm.utils.storage import as_path
 
 CHUNK_TEXTS = 8192

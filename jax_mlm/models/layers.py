@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +20,7 @@ from jax_mlm.models.products import matmul
 from jax_mlm.text.batch import fold
 
 INIT_STD = 0.02
+LORA_SCALE = 2.0  # The paper's alpha / rank.
 KeysValues = tuple[Array, ...]
 Keys = Array | None  # `[rows]` PRNG keys, which turn dropout on.
 DecoderSource = tuple[Array, AttentionMask] | None  # The encoder's output, and the mask through which it is read.
@@ -53,11 +53,6 @@ class Builder:
         return nnx.Param(std * jax.random.normal(self.rngs.params(), shape, jnp.float32))
 
 
-def scaled_adapter(lora_a: Any) -> Any:
-    """LoRA's matrix A `[inputs, rank]` with its scale, which `optim.lora` explains."""
-    return lora_a * math.sqrt(lora_a.shape[0] / lora_a.shape[1])
-
-
 class Linear(nnx.Module):
     """`bias` adds a bias whatever the config says. A `residual` layer starts smaller under depth-scaled init."""
 
@@ -79,7 +74,7 @@ class Linear(nnx.Module):
         flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
         y = matmul("ni,io->no", flat, self.kernel[...].astype(self.dtype))
         if hasattr(self, "lora_a"):
-            narrow = matmul("ni,ir->nr", flat, scaled_adapter(self.lora_a[...]).astype(self.dtype))
+            narrow = matmul("ni,ir->nr", flat, (LORA_SCALE * self.lora_a[...]).astype(self.dtype))
             y += matmul("nr,ro->no", narrow, self.lora_b[...].astype(self.dtype))
         if self.bias is not None:
             y += self.bias[...].astype(self.dtype)

@@ -1,8 +1,4 @@
-"""LoRA (Hu et al., 2021, arXiv:2106.09685): a frozen matrix W is trained as W + sAB, where A and B have a low rank.
-
-The scale s is sqrt(inputs / rank). With it, the size of Adam's step on W + sAB depends on neither the rank nor the
-width, so one learning rate suits every rank (compare Kalajdzievski, 2023, arXiv:2312.03732).
-"""
+"""LoRA (Hu et al., 2021, arXiv:2106.09685): a frozen matrix W is trained as W + 2AB, with A and B of a low rank."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_mlm.models import Builder, Layer, Linear, Params, scaled_adapter
+from jax_mlm.models import LORA_SCALE, Builder, Layer, Linear, Params
 from jax_mlm.utils import require
 
 ADAPTERS = (".lora_a", ".lora_b")
@@ -26,15 +22,15 @@ def with_adapters(make: Callable[[Builder], nnx.Module], rank: int, build: Build
     for linear in linears:
         inputs, outputs = linear.kernel.shape
         require(rank <= max(inputs, outputs), f"train.lora_rank={rank} is more than the width of the model")
-        linear.lora_a = build.normal((inputs, rank), inputs**-0.5)
+        linear.lora_a = build.normal((inputs, rank), (3 * inputs) ** -0.5)  # As in the authors' code.
         linear.lora_b = nnx.Param(jnp.zeros((rank, outputs), jnp.float32))
     return model
 
 
 def merge_adapters(params: Params) -> Params:
-    """NumPy parameters without adapters, in which each W is replaced by W + sAB."""
+    """NumPy parameters without adapters, in which each W is replaced by W + 2AB."""
     merged = {name: value for name, value in params.items() if not name.endswith(ADAPTERS)}
     for linear in (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a")):
-        change = scaled_adapter(params[f"{linear}.lora_a"]) @ params[f"{linear}.lora_b"]
+        change = LORA_SCALE * params[f"{linear}.lora_a"] @ params[f"{linear}.lora_b"]
         merged[f"{linear}.kernel"] = params[f"{linear}.kernel"] + change
     return merged

@@ -17,7 +17,7 @@ from jax_mlm.optim.muon import muon
 from jax_mlm.utils import require, require_at_least, require_share
 
 BASE_WIDTH = 768
-LORA_FACTOR = 5  # LoRA can change the weights in few directions, so it needs larger steps than full fine-tuning.
+LORA_FACTOR = 5  # A step on two small factors changes their product little, so LoRA needs a higher rate.
 
 
 class TrainState(NamedTuple):

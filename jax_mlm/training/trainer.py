@@ -26,8 +26,7 @@ from jax_mlm.training.preemption import stop_requests
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
-from jax_mlm.utils import Monitor, TrainingError
-from jax_mlm.utils.errors import InputError
+from jax_mlm.utils import InputError, Monitor, TrainingError
 from jax_mlm.utils.storage import explained_network_faults
 
 EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every is set.
