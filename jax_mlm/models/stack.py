@@ -10,13 +10,17 @@ from flax import nnx
 from jax import Array
 
 from jax_mlm.models.attention import AttentionMask, dropout
-from jax_mlm.models.layers import INIT_STD, Builder, DecoderSource, Keys, Layer, Linear, Norm, take
+from jax_mlm.models.layers import INIT_STD, LORA_SCALE, Builder, DecoderSource, Keys, Layer, Linear, Norm, take
 from jax_mlm.models.positions import relative_bias, rotary_angles
+from jax_mlm.models.products import matmul
 from jax_mlm.text.batch import fold, segment_positions
 from jax_mlm.utils import InputError, require
 
 
 class Embeddings(nnx.Module):
+    lora_a: nnx.Param  # Only `optim.lora` sets these two.
+    lora_b: nnx.Param
+
     def __init__(self, build: Builder) -> None:
         config = self.config = build.config
         width = config.table_width
@@ -37,6 +41,8 @@ class Embeddings(nnx.Module):
             require(not wrong.size, f"token ids {wrong[:3]} are outside the vocabulary of {config.vocab_size}")
         known = (tokens >= 0) & (tokens < config.vocab_size)
         x = jnp.take(self.tokens[...], jnp.where(known, tokens, config.padded_vocab), 0)
+        if hasattr(self, "lora_a"):
+            x += matmul("blr,rw->blw", LORA_SCALE * self.lora_a[...][tokens], self.lora_b[...])
         if config.positions == "learned":
             if tokens.shape[-1] > config.max_positions:
                 raise InputError(f"length {tokens.shape[-1]} is past the model's {config.max_positions} positions")

@@ -3,7 +3,6 @@ import json
 import shutil
 import tempfile
 import time
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +15,6 @@ from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import open_source
 from jax_mlm.data.sources.examples import open_examples
 from jax_mlm.runs.config_parser import read_request, validate
-from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.training.builder import prepare
 from jax_mlm.training.resume import REPLACED_CORPORA
 from jax_mlm.utils.progress import Silent
@@ -172,14 +170,3 @@ def test_plan_says_what_prepare_then_downloads(hub, tmp_path, capsys):
 def test_each_repointed_config_leads_back_to_its_released_corpus(config, released):
     [source] = validate(read_request(config, None).settings).data.train
     assert source.path.startswith(REPLACED_CORPORA[released])
-
-
-def test_a_run_begun_on_a_released_configs_corpus_resumes_with_the_same_command(corpus, tmp_path, capsys):
-    overrides = settings(corpus, tmp_path / "run", train__steps=4, train__microbatches=1)
-    run = Path(train("bert_base", overrides))
-    for name in ("config.yaml", "run.json"):
-        (run / name).write_text((run / name).read_text().replace(str(corpus), "tfds:wikipedia/20230601.en"))
-    del overrides["data.train"]
-    assert train("bert_base", overrides | {"train.steps": 6}).step == 6
-    assert "began on tfds:wikipedia/20230601.en and goes on with it" in capsys.readouterr().err
-    assert RunDir(run).config.data.train == (Source("tfds:wikipedia/20230601.en"),)

@@ -67,7 +67,7 @@ def test_the_cache_holds_the_tokenizers_output_however_many_hosts_share_the_work
         lambda self, *job: (done.append((self.hosts.index, *job[:2])), write(self, *job)),
     )
     hosts = [
-        SimpleNamespace(index=i, count=count, leads=not i, barrier=lambda name: barrier.wait()) for i in range(count)
+        SimpleNamespace(index=i, count=count, is_main=not i, barrier=lambda name: barrier.wait()) for i in range(count)
     ]
     with ThreadPoolExecutor(count) as pool:
         caches = list(

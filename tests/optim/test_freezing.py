@@ -99,7 +99,7 @@ def test_a_lora_run_resumes_and_its_export_gives_the_runs_own_outputs(finished, 
     run = train("classify", overrides | {"evaluation.metric": "loss"})
     base, trained = weights(finished), weights(run)
     assert all((trained[name] == base[name]).all() for name in base if name.startswith(("embeddings.", "encoder.")))
-    assert all(trained[name].any() for name in trained if name.endswith("lora_b"))
+    assert all(trained[name].any() for name in trained if "lora_" in name) and "embeddings.lora_a" in trained
 
     load(run).export(tmp_path / "exported")
     texts, labels = zip(*(line.split(",") for line in data.read_text().splitlines()[1:]), strict=True)

@@ -27,7 +27,7 @@ def test_a_pair_is_framed_and_cut_as_the_tokenizer_does_it(first, second, length
     backend.no_truncation()
     assert sequence.ids.tolist() == expected.ids
     assert (np.arange(len(sequence.ids)) >= sequence.second).tolist() == expected.type_ids
-    assert sequence.cut == (len(backend.encode(*texts)) > length)
+    assert sequence.truncated == (len(backend.encode(*texts)) > length)
 
 
 @given(st.lists(st.integers(1, 16), min_size=1, max_size=30), st.integers(1, 4))

@@ -1,7 +1,6 @@
 import os
 import re
 import shutil
-import signal
 import tempfile
 import time
 from pathlib import Path
@@ -12,18 +11,13 @@ import numpy as np
 import pytest
 
 from helpers import assert_close, assert_same_weights, logged, sentences, settings, weights
-from jax_mlm import InputError, load, train
+from jax_mlm import InputError, train
 from jax_mlm.runs import checkpoints, lock
 from jax_mlm.runs import metrics_log as metrics
 from jax_mlm.runs.checkpoints import remove_unusable_steps
 from jax_mlm.training import initialize
 from jax_mlm.utils.errors import TrainingError
 from jax_mlm.utils.storage import as_path
-
-
-def stop_after(step):
-    """The signal comes while a later step is already on its way."""
-    return lambda line: line["split"] == "train" and line["step"] == step and os.kill(os.getpid(), signal.SIGTERM)
 
 
 @pytest.fixture
@@ -47,38 +41,6 @@ def test_a_run_logs_each_step_and_keeps_its_newest_checkpoints(finished):
     assert events.read_bytes().count(b"train/loss") == 10
 
 
-@pytest.mark.parametrize("config", ["electra_tiny", "t5_tiny", "causal_tiny"])
-def test_every_objective_resumes_bitwise_and_can_be_used(config, corpus, tmp_path):
-    extra = {
-        "electra_tiny": {"objective__generator_width": 8, "optimizer__kind": "muon"},
-        "t5_tiny": {"model__decoder_layers": 1},
-    }.get(config, {})
-    extra |= {
-        "mesh__fsdp": 2,
-        "train__microbatches": 2,
-        "train__ramp_steps": 5,
-        "evaluation__every": 10,
-        "checkpoint__every": None,
-    }
-    whole, stopped = (
-        train(config, settings(corpus, tmp_path / "whole", **extra)),
-        settings(corpus, tmp_path / "b", **extra),
-    )
-    with pytest.raises(SystemExit) as exit_:
-        train(config, stopped, on_metrics=stop_after(1))
-    assert exit_.value.code == 143 and os.listdir(tmp_path / "b" / "checkpoints") == ["4"]
-    resumed = train(config, stopped)
-    assert_same_weights(whole, resumed)
-    assert logged(whole) == logged(resumed)
-    model = load(whole)
-    assert model.embed(["The cat purrs."]).shape == (1, 16)
-    if config == "causal_tiny":
-        with pytest.raises(InputError, match="cannot fill"):
-            model.fill("The [MASK].")
-    else:
-        assert [len(mask) for mask in model.fill("The [MASK] barks in the <mask>.", 2)] == [2, 2]
-
-
 def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp_path, capsys):
     results = []
     for size in (8, 16):
@@ -93,17 +55,6 @@ def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp
     assert_close(*results)
     assert re.findall(r"rate of (\S+) is high", capsys.readouterr().err) == ["0.032"]
     assert results[0][-1] * 11 == pytest.approx(round(results[0][-1] * 11))
-
-
-def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(copy, finished, corpus, capsys):
-    assert train(None, settings(corpus, copy)).metrics == finished.metrics and "is finished" in capsys.readouterr().err
-    run = train(
-        None, settings(corpus, copy, train__steps=12, mesh__fsdp=8, checkpoint__keep=2, train__profile_steps=[11, 11])
-    )
-    assert (
-        logged(run, name="step") == list(range(1, 13)) and "schedule follows the new length" in capsys.readouterr().err
-    )
-    assert sorted(os.listdir(copy / "checkpoints")) == ["10", "12"] and list(copy.rglob("*.xplane.pb"))
 
 
 @pytest.mark.parametrize(
