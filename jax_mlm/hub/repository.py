@@ -75,11 +75,9 @@ class Repository:
         if single := self.file("model.safetensors"):
             return _read_tensors(single)
         shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
-        require(
-            shards,
-            f"{self.name} has no model.safetensors. Pickled weights (pytorch_model.bin) can run code and are "
-            "never opened: load the model in transformers, and its save_pretrained writes safetensors",
-        )
+        if not shards:
+            advice = "load the model in transformers, and its save_pretrained writes safetensors"
+            raise InputError(f"{self.name} has no model.safetensors. Pickled weights can run code, so {advice}")
         weights: dict[str, np.ndarray] = {}
         for shard in shards:
             path = None if "/" in shard else self.file(shard)

@@ -6,8 +6,10 @@ AdamW is from Loshchilov and Hutter, 2019 (arXiv:1711.05101), Adafactor from Sha
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -68,13 +70,10 @@ def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> Array:
 
 def make_optimizer(config: OptimizerConfig, hidden: Collection[str], dtype: Any) -> optax.GradientTransformation:
     """An optimizer without its learning rate, which the step applies. Muon updates the `hidden` matrices in `dtype`."""
-
-    def matrices(params: Params) -> dict[str, bool]:
-        return {name: value.ndim > 1 for name, value in params.items()}
-
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
     scale = [muon(hidden, adam, dtype) if config.kind == "muon" else adam]
     if config.kind == "adafactor":
         scale = [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
     clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]
+    matrices = partial(jax.tree.map, lambda weight: weight.ndim > 1)
     return optax.chain(*clip, *scale, optax.add_decayed_weights(config.weight_decay, matrices))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from html import escape
+from itertools import cycle
 from typing import Any
 
 from matplotlib import rc_context
@@ -72,10 +73,8 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
     for name, folder in zip(names, folders, strict=True):
         require(folder.is_run, f"{name} is not a run: it has no run.json")
     short = [folder.path.name for folder in folders]
-    runs = [
-        _Shown(own if short.count(own) == 1 else name, COLOURS[n % len(COLOURS)], folder, read_metrics(folder.path))
-        for n, (name, own, folder) in enumerate(zip(names, short, folders, strict=True))
-    ]
+    titles = [own if short.count(own) == 1 else name for name, own in zip(names, short, strict=True)]
+    runs = [_Shown(*run, read_metrics(run[2].path)) for run in zip(titles, cycle(COLOURS), folders, strict=False)]
     warnings = {run.name: list(diagnose(run.lines, run.loss).values()) for run in runs}
     alerts = [f'<p class="warning">{run.label} {escape(text)}</p>' for run in runs for text in warnings[run.name]]
     page = [

@@ -14,7 +14,7 @@ from jax_mlm.models import EncoderDecoder, encoder_decoder_flops
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig, Totals
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, RowLayout
-from jax_mlm.utils import require, require_at_least
+from jax_mlm.utils import InputError, require, require_at_least
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,9 @@ class SpanCorruptionObjective(Objective):
         config, vocabulary = self.config, self.vocabulary
         raw_length, self.target_length = span_lengths(self.length, rate=config.rate, mean_span=config.mean_span)
         spans = span_counts(raw_length, config.rate, config.mean_span)[1]
-        require(
-            spans <= len(vocabulary.sentinels),
-            f"a row has {spans} spans, but the tokenizer has {len(vocabulary.sentinels)} sentinels "
-            "(<extra_id_0>, ...): lower data.length or objective.rate, or raise objective.mean_span",
-        )
+        if spans > (sentinels := len(vocabulary.sentinels)):
+            advice = "lower data.length or objective.rate, or raise objective.mean_span"
+            raise InputError(f"a row has {spans} spans, but the tokenizer has {sentinels} sentinels: {advice}")
         self.layout = RowLayout(raw_length, vocabulary.pad, separator=vocabulary.eos)
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
