@@ -26,5 +26,5 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jax_mlm.training.builder.default_cache_dir", lambda: tmp_path_factory.getbasetemp() / "cache")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
         yield

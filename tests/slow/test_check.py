@@ -13,7 +13,7 @@ from jax_mlm.cli.main import main
 from jax_mlm.models.attention import xla_attention
 from jax_mlm.parallel.attention_kernels import KERNELS, Kernel
 from jax_mlm.parallel.devices import GIB
-from jax_mlm.runs.config_parser import validate
+from jax_mlm.runs.config_parser import read_request, validate
 from jax_mlm.training import check
 from jax_mlm.utils.storage import as_path
 
@@ -66,6 +66,6 @@ def test_an_accelerator_trains_the_base_model_on_as_many_rows_as_fit(platform, c
     device = SimpleNamespace(platform=platform, compute_capability=capability)
     device.memory_stats = lambda: {"bytes_limit": gib * GIB}
     monkeypatch.setattr(check, "jax", SimpleNamespace(local_devices=lambda: [device], device_count=lambda: 4))
-    config = validate(check._settings(as_path("run"))[1])
+    config = validate(read_request(*check._settings(as_path("run"))).settings)
     assert (config.model.layers, config.data.length, config.train.batch_size) == (22, 1024, 4 * rows)
     assert config.data.train[0].path == "builtin:python-docs" and config.train.steps == 60
