@@ -1,6 +1,7 @@
 """Eight simulated devices, no cloud look-ups, no network, and nothing written outside temporary folders."""
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
@@ -26,10 +27,21 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from helpers import sentences, settings  # noqa: E402
+from jax_mlm.cli.main import main  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def run_json(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        assert main([*map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
 
 
 @pytest.fixture(scope="session")

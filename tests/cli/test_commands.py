@@ -1,5 +1,4 @@
 import io
-import json
 import subprocess
 import sys
 
@@ -14,35 +13,25 @@ from jax_mlm.cli.display import Bars
 from jax_mlm.cli.main import main
 
 
-@pytest.fixture
-def result(capsys):
-    def run(*words):
-        capsys.readouterr()
-        assert main([*map(str, words), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
-
-
-def test_train_and_prepare_print_their_results(result, finished, corpus):
+def test_train_and_prepare_print_their_results(run_json, finished, corpus):
     overrides = arguments(settings(corpus, finished.folder))
-    trained, prepared = result("train", *overrides), result("prepare", "modern_tiny", *overrides)
+    trained, prepared = run_json("train", *overrides), run_json("prepare", "modern_tiny", *overrides)
     assert trained["validation"] == finished.metrics and "[MASK]" in trained["examples"][0]["text"]
     encodings = load(finished).tokenizer.encode_batch(corpus.read_text().split("\n"), add_special_tokens=False)
     assert prepared["tokens"] + prepared["validation"]["tokens"] == sum(map(len, encodings))
     assert prepared["documents"] + prepared["validation"]["documents"] == 150
 
 
-def test_fill_and_embed(result, finished, tmp_path):
+def test_fill_and_embed(run_json, finished, tmp_path):
     model = load(finished)
     assert (
-        result("fill", finished.folder, "--top-k", 1, "The [MASK].")[0][0]["token"]
+        run_json("fill", finished.folder, "--top-k", 1, "The [MASK].")[0][0]["token"]
         == model.fill("The [MASK].")[0][0].token
     )
     (tmp_path / "a.csv").write_text("id;text\n1;The cat\n2;\n3;The dog\n")
     expected = model.embed(["The cat", "", "The dog"])
-    assert_close(np.array(result("embed", finished.folder, "--input", tmp_path / "a.csv")), expected)
-    assert result("embed", finished.folder, "The cat", "", "The dog", "--output", tmp_path / "v.npy")["texts"] == 3
+    assert_close(np.array(run_json("embed", finished.folder, "--input", tmp_path / "a.csv")), expected)
+    assert run_json("embed", finished.folder, "The cat", "", "The dog", "--output", tmp_path / "v.npy")["texts"] == 3
     assert_close(np.load(tmp_path / "v.npy"), expected)
 
 

@@ -1,12 +1,9 @@
-import json
-
 import jax
 import numpy as np
 import pytest
 
 from helpers import logged, tuning, weights, write_tasks
 from jax_mlm import InputError, load, train
-from jax_mlm.cli.main import main
 from jax_mlm.search import retrieval
 from jax_mlm.training import trainer
 from jax_mlm.training.input_pipeline import ExamplePipeline
@@ -16,16 +13,6 @@ from jax_mlm.utils.progress import Silent
 @pytest.fixture
 def data(tmp_path):
     return write_tasks(tmp_path)
-
-
-@pytest.fixture
-def run_json(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        assert main([*map(str, arguments), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def test_a_classifier_learns_keeps_its_best_step_and_resumes_exactly(finished, data, tmp_path, run_json, monkeypatch):

@@ -70,7 +70,7 @@ def format_of(file: File) -> str:
 def read_records(
     file: File, form: str, wanted: Collection[str], only: str | None = None
 ) -> tuple[Iterator[tuple[int, Any]], str]:
-    """The numbered records, and the unit of the numbers: "line", "row" or "record".
+    """The numbered records, and the unit of the numbers: "line" or "row".
 
     `wanted` are lower-case names by which a table's header is recognised. `only` names the one column that is needed.
     """
