@@ -9,12 +9,18 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="tru
 
 def pytest_addoption(parser):
     parser.addoption("--base", action="store_true", help="also compare the base-size models (2 GB of downloads)")
+    parser.addoption("--draws", type=int, default=48, help="how many model folders with random settings to compare")
     parser.addoption("--corpus", help="a corpus on which to continue a released model (default: the built-in text)")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--base"):
         items[:] = [item for item in items if not item.get_closest_marker("base")]
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--draws")))
 
 
 def pytest_configure(config):

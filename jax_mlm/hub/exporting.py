@@ -6,12 +6,14 @@ import safetensors.numpy
 
 from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.families.base import Family, family_of
-from jax_mlm.hub.importing import GENERATOR_FOLDER, MULTI_LABEL, POOLING_MODES
+from jax_mlm.hub.importing import GENERATOR_FOLDER
+from jax_mlm.hub.sentence_files import write_sentence_files
 from jax_mlm.hub.weights import export_weights
-from jax_mlm.models import Heads, Pooling, Pretrained, parameter_count, without
+from jax_mlm.models import Heads, Pretrained, parameter_count, without
 from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path, write_bytes, write_json
 
+_FILE_SUFFIXES = (".onnx", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".gguf", ".tflite", ".zip", ".gz")
 _CARD = """---
 library_name: transformers
 tags: [jax-mlm]
@@ -36,6 +38,8 @@ them before you publish.
 
 def export_model(model: Pretrained, folder: Path) -> list[str]:
     """Writes `model` into a new or empty folder, and returns notes on what had to be left out."""
+    if folder.suffix.lower() in _FILE_SUFFIXES:
+        raise InputError(f"export writes a folder in Hugging Face's format, not a {folder.suffix} file. Name a folder")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty; export to a new folder")
     family, notes = family_of(model.config, model.heads, model.family), []
@@ -61,31 +65,13 @@ def export_model(model: Pretrained, folder: Path) -> list[str]:
 def _write(model: Pretrained, family: Family, folder: Path) -> None:
     config, tokenizer = model.config, model.tokenizer
     theirs = export_config(family, config, model.heads, tokenizer.vocabulary)
-    if model.multi_label:
-        theirs["problem_type"] = MULTI_LABEL
     tensors = export_weights(family, config, model.heads, family.export_params(model))
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
-    inputs = ["input_ids", *["token_type_ids"] * (config.token_types > 1), "attention_mask"]
+    typed = config.token_types > 1 and tokenizer.usage.token_types
+    inputs = ["input_ids", *["token_type_ids"] * typed, "attention_mask"]
     tokenizer.save(folder, model_max_length=model.max_length, model_input_names=inputs)
     if model.pooling is not None:
-        _write_sentence_settings(model, model.pooling, folder)
+        write_sentence_files(model, model.pooling, folder)
     card = _CARD.format(architecture=theirs["architectures"][0], parameters=parameter_count(tensors), model=model)
     write_bytes(folder / "README.md", card.encode())
     write_json(folder / "config.json", theirs)
-
-
-def _write_sentence_settings(model: Pretrained, pooling: Pooling, folder: Path) -> None:
-    kinds = ["Transformer", "Pooling", *["Normalize"] * pooling.normalize]
-    modules = [
-        {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
-        for i, kind in enumerate(kinds)
-    ]
-    modes = {f"pooling_mode_{theirs}": ours == pooling.mode for theirs, ours in POOLING_MODES.items()}
-    write_json(folder / "modules.json", modules)
-    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": model.config.width, **modes})
-    settings = {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase}
-    write_json(folder / "sentence_bert_config.json", settings)
-    prompts = {"default": pooling.prompt, "query": pooling.query_prefix, "document": pooling.document_prefix}
-    if prompts := {name: prompt for name, prompt in prompts.items() if prompt}:
-        default = "default" if pooling.prompt else None
-        write_json(folder / "config_sentence_transformers.json", {"prompts": prompts, "default_prompt_name": default})

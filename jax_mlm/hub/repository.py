@@ -2,16 +2,18 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import safetensors
 
-from jax_mlm.hub.families.bert import wordpiece_tokenizer
-from jax_mlm.text.tokenizer import FILES, Tokenizer, read_tokenizer
+from jax_mlm.hub.settings import Settings
+from jax_mlm.hub.tokenizer_files import FILES, read_tokenizer_files
+from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import InputError, require
-from jax_mlm.utils.storage import Path, as_path, read_json
+from jax_mlm.utils.storage import Path, as_path, read_json, write_bytes
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FLOATS = {
@@ -35,7 +37,7 @@ class Repository:
     def file(self, name: str) -> Path | None:
         if self.folder is not None:
             return self.folder / name if (self.folder / name).exists() else None
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
         try:
             return Path(hf_hub_download(self.name, name))
@@ -44,37 +46,64 @@ class Repository:
         except errors.HFValidationError:
             raise InputError(f"{self.name}: no such file or folder") from None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-            # A mirror's 404 lacks the Hub's error header, so the client reports a missing file as a failed request.
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if ((status == 404 or constants.HF_HUB_OFFLINE) and name != "config.json") or self._known_absent(name):
+            responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+            status = next((response.status_code for response in responses if response is not None), None)
+            if self._is_absent(name, status):
                 return None
-            reason = str(error).strip().splitlines()[0]
-            raise InputError(f"{self.name} is not a folder, and the Hub did not give its {name}: {reason}") from error
+            raise InputError(self._failure(name, status, error)) from error
 
-    def _known_absent(self, name: str) -> bool:
-        """Offline, the Hub's cache still remembers which files a model lacks."""
+    def _is_absent(self, name: str, status: int | None) -> bool:
+        """Whether the model is known to lack this file. A file that could only not be fetched may hold settings."""
         from huggingface_hub import try_to_load_from_cache
 
-        return not isinstance(try_to_load_from_cache(self.name, name), str | None)
+        config, cached = (try_to_load_from_cache(self.name, file) for file in ("config.json", name))
+        if status == 404 and isinstance(config, str):
+            # A mirror's 404 lacks the Hub's error header, so the client does not note the absence in its cache.
+            snapshot = Path(config).parent
+            with suppress(OSError):
+                write_bytes(snapshot.parent.parent / ".no_exist" / snapshot.name / name, b"")
+            return True
+        # Only a download of the whole repository brings its .gitattributes.
+        whole = isinstance(try_to_load_from_cache(self.name, ".gitattributes"), str) and not name.endswith(
+            "safetensors"
+        )
+        return whole or not isinstance(cached, str | None)
+
+    def _failure(self, name: str, status: int | None, error: Exception) -> str:
+        if status in (401, 403, 404):
+            advice = "Check the name. For access, accept its terms on the Hub and set HF_TOKEN"
+            return f"{self.name} is not a folder, and on the Hub it does not exist, or is private or gated. {advice}"
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        return f"{self.name}: {name} is not in the cache, and the Hub did not give it ({reason}). Load it once online"
 
     def json(self, name: str) -> Any:
         """The file's content; {} if there is no such file."""
         path = self.file(name)
         return {} if path is None else read_json(path)
 
-    def tokenizer(self) -> Tokenizer:
+    def settings(self, name: str) -> Settings:
+        return Settings(name, self.json(name))
+
+    def tokenizer_path(self) -> Path:
+        """The tokenizer's folder or main file, with its other files beside it."""
         if self.folder is not None:
-            return read_tokenizer(self.folder, wordpiece_tokenizer)
+            return self.folder
         main, *_ = [self.file(FILES[0]) or self.file(FILES[1]), *map(self.file, FILES[2:])]
         if main is None:
             raise InputError(f"{self.name} has no {FILES[0]} or {FILES[1]}")
-        return read_tokenizer(main, wordpiece_tokenizer)
+        return main
+
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer alone, for a new model."""
+        return read_tokenizer_files(self.tokenizer_path())[0]
 
     def weights(self) -> dict[str, np.ndarray]:
         """Every float tensor, as float32. Integer tensors are left out; a quantised weight is reported as missing."""
         if single := self.file("model.safetensors"):
             return _read_tensors(single)
-        shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
+        shards = sorted(
+            set(map(str, self.settings("model.safetensors.index.json").typed("weight_map", dict, {}).values()))
+        )
         if not shards:
             advice = "load the model in transformers, and its save_pretrained writes safetensors"
             raise InputError(f"{self.name} has no model.safetensors. Pickled weights can run code, so {advice}")

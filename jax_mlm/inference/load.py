@@ -57,7 +57,10 @@ def read_model(name: str, step: int | None, monitor: Monitor) -> Pretrained:
     if (as_path(name) / "run.json").exists():
         return _read_run(name, step, monitor)
     require(step is None, f"{name} is not a run, so it has no step {step}")
-    return import_model(name)
+    model = import_model(name)
+    for note in model.notes:
+        monitor.note(f"{name}: {note}")
+    return model
 
 
 def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
@@ -72,6 +75,9 @@ def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
     params = merge_adapters(read_params(run.checkpoints, step, monitor.note))
     tokenizer = run.tokenizer.with_eos_suffix() if config.model.decoder_layers else run.tokenizer
     pooling = record["pooling"] and Pooling(**record["pooling"])
+    tokenizer = (
+        tokenizer.lowercased() if pooling and pooling.lowercase else tokenizer
+    )  # Older runs did not store it so.
     model = Pretrained(name, config.model, heads, params, tokenizer, record["max_length"], pooling, record["family"])
     model = replace(model, texts=record.get("texts"), objective=as_settings(config.objective))
     return objective.to_pretrained(config.objective, model)

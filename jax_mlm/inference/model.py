@@ -17,7 +17,7 @@ from scipy.special import expit, softmax
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.inference.generate import Candidate, fill, generate
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.models import Execution, Pooling, Pretrained
+from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
 from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, word_windows
 from jax_mlm.text.tokenizer import UNSPACED, Tokenizer
@@ -62,6 +62,7 @@ class Model:
         module: the Flax NNX module. Call it on `(tokens, segments)` for hidden states.
         tokenizer: its `tokenizers.Tokenizer`.
         labels: a classifier's or tagger's label names.
+        similarity: how its vectors are compared: "cosine", "dot", "euclidean" or "manhattan".
         max_length: the number of tokens after which a text is truncated.
         truncated: how many texts have been cut off so far.
     """
@@ -72,6 +73,7 @@ class Model:
         self.tokenizer = tokenizers.Tokenizer.from_str(pretrained.tokenizer.backend.to_str())
         self.labels = self._head.labels if self._head else ()
         self.max_length, self.truncated = pretrained.max_length, 0
+        self.similarity = (pretrained.pooling or Pooling()).similarity
 
     @cached_property
     def module(self) -> Any:
@@ -111,14 +113,16 @@ class Model:
         """
         pooling = self._pretrained.pooling or Pooling()
         require(pooling.refusal is None, f"{self._pretrained.name} cannot embed here: {pooling.refusal}")
-        prefixes = {None: "", "query": pooling.query_prefix, "document": pooling.document_prefix}
+        prefixes = {None: pooling.prompt, "query": pooling.query_prefix, "document": pooling.document_prefix}
         require(role in prefixes, f"role must be query or document, got {role!r}")
-        inputs = [(prefixes[role] or pooling.prompt) + text for text in _strings(texts)]
-        inputs = [text.lower() for text in inputs] if pooling.lowercase else inputs
+        inputs, limit = [prefixes[role] + text for text in _strings(texts)], self._limit
+        # A limit that the user has set on this model wins over the role's own.
+        if role and limit == self._pretrained.max_length:
+            limit = min(getattr(pooling, f"{role}_length") or limit, self._pretrained.config.max_positions)
         vectors = np.zeros((len(inputs), self._pretrained.config.width), np.float32)
         for at in range(0, len(inputs), CHUNK_TEXTS):
-            sequences = self._sequences(inputs[at : at + CHUNK_TEXTS])
-            vectors[at : at + CHUNK_TEXTS] = self._runner.pooled(sequences, self.max_length, pooling.mode, False)
+            sequences = self._sequences(inputs[at : at + CHUNK_TEXTS], limit=limit)
+            vectors[at : at + CHUNK_TEXTS] = self._runner.pooled(sequences, max(limit, MIN_LENGTH), pooling.mode, False)
         if pooling.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
         return vectors[0] if isinstance(texts, str) else vectors
@@ -169,7 +173,8 @@ class Model:
         logits = self._logits(self._sequences(*zip(*texts, strict=True)) if texts else [])
         if len(self.labels) == 1:
             return [Prediction(None, float(score), {}) for score in logits[:, 0]]
-        probs = expit(logits) if self._pretrained.multi_label else softmax(logits, -1)
+        problem = self._head and self._head.problem_type
+        probs = logits if problem == "regression" else expit(logits) if problem == MULTI_LABEL else softmax(logits, -1)
         by_label = [dict(zip(self.labels, row, strict=True)) for row in probs.tolist()]
         return [Prediction(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
 
@@ -190,12 +195,12 @@ class Model:
         require(self.max_length >= MIN_LENGTH, f"max_length must be at least {MIN_LENGTH}, got {self.max_length}")
         return self.max_length
 
-    def _sequences(self, *columns: Sequence[str]) -> list[EncodedSequence]:
-        rows = zip(*map(self._encode, columns), strict=True)
-        sequences = [make_sequence(self._vocabulary, self._limit, *ids) for ids in rows]
+    def _sequences(self, *columns: Sequence[str], limit: int | None = None) -> list[EncodedSequence]:
+        rows, limit = zip(*map(self._encode, columns), strict=True), limit or self._limit
+        sequences = [make_sequence(self._vocabulary, limit, *ids) for ids in rows]
         if cut := sum(sequence.truncated for sequence in sequences):
             self.truncated += cut
-            message = f"{cut:,} of {len(sequences):,} texts were cut off at {self.max_length:,} tokens"
+            message = f"{cut:,} of {len(sequences):,} texts were cut off at {limit:,} tokens"
             warnings.warn(message, TruncationWarning, stacklevel=3)
         return sequences
 

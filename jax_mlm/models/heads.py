@@ -1,6 +1,6 @@
 """The heads, which turn hidden states into predictions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm
 from jax_mlm.models.products import matmul
 from jax_mlm.models.projection import Projection
 from jax_mlm.text.batch import Batch
+
+RAW_SCORES, MULTI_LABEL = "torch.nn.modules.linear.Identity", "multi_label_classification"
 
 
 class TokenHead(nnx.Module):
@@ -54,6 +56,14 @@ class ClassifierConfig:
     pooling: Literal["first", "mean"] | None
     activation: str | None
     norm: bool
+    problem_type: str | None = None  # As in transformers. It says whether logits get a softmax, sigmoids or nothing.
+    served_activation: str = RAW_SCORES  # What sentence-transformers' CrossEncoder applies to an export's logits.
+
+    def with_labels(self, labels: tuple[str, ...]) -> "ClassifierConfig":
+        """The head for `labels`. How its outputs are read carries over only if the outputs stay the same."""
+        if labels == self.labels or len(labels) == len(self.labels) == 1:
+            return replace(self, labels=labels)
+        return ClassifierConfig(labels, self.pooling, self.activation, self.norm)
 
 
 class ClassifierHead(nnx.Module):

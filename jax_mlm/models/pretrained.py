@@ -11,6 +11,8 @@ from jax_mlm.models.model_def import ModelDef, Params
 if TYPE_CHECKING:
     from jax_mlm.text.tokenizer import Tokenizer
 
+SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
+
 
 @dataclass(frozen=True)
 class Pooling:
@@ -19,10 +21,14 @@ class Pooling:
     mode: Literal["first", "mean", "max"] = "mean"
     normalize: bool = False
     lowercase: bool = False
-    prompt: str = ""
+    prompt: str = ""  # The prefix of a text that has no role.
     refusal: str | None = None
     query_prefix: str = ""
     document_prefix: str = ""
+    other_prompts: dict[str, str] = field(default_factory=dict)  # By name. They are kept for an export.
+    query_length: int | None = None  # If it is set, it replaces the model's length limit for queries.
+    document_length: int | None = None
+    similarity: str = "cosine"  # How two vectors are compared: one of `SIMILARITIES`.
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Pretrained:
     generator: "Pretrained | None" = None  # The small model that was trained beside a replaced-token detector.
     pooler: Params = field(default_factory=dict)  # Weights that no head uses, but that a new classifier starts from.
     texts: int | None = None  # How many texts a classifier was trained to read at once, if that is known.
-    multi_label: bool = False  # Whether each of a classifier's labels has a probability of its own.
+    notes: tuple[str, ...] = ()  # What the user should know about how the model's files were read.
     target_length: int = 64  # The most tokens that a decoder was trained to write.
     objective: dict[str, Any] = field(default_factory=dict)  # For one of our runs, its config's `objective` section.
 

@@ -1,10 +1,11 @@
 """Searching a corpus with an embedding model, and reordering the results with a reranker."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import islice
 
 import jax
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from jax_mlm.data import Beir, Mining, MissingSourceError
 from jax_mlm.hub.repository import Repository
@@ -21,23 +22,43 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
-def search(
-    model: Model, queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int, monitor: Monitor
-) -> Results:
-    """The `depth` nearest of (id, text) `documents` by cosine. Only one chunk of them is in memory at a time.
+def similarities(queries: np.ndarray, documents: np.ndarray, kind: str) -> np.ndarray:
+    """`[queries, documents]` scores of one of the kinds in `SIMILARITIES`. A distance is negated."""
+    if kind in ("cosine", "dot"):
+        return queries @ documents.T if kind == "dot" else unit(queries) @ unit(documents).T
+    return -cdist(queries, documents, "euclidean" if kind == "euclidean" else "cityblock").astype(np.float32)
 
-    Some sets have each query among the documents, with the same id and text. Such a query is left out of its results.
+
+def search(
+    model: Model,
+    queries: Mapping[str, str],
+    documents: Iterable[tuple[str, str]],
+    depth: int,
+    monitor: Monitor,
+    judged: Mapping[str, Container[str]] | None = None,
+) -> Results:
+    """The `depth` nearest of (id, text) `documents`. Only one chunk of them is in memory at a time.
+
+    Some sets have each query among the documents, with the same id and text. Such a copy is left out of the query's
+    results, unless it is `judged` for that query.
     """
-    vectors, numbers = unit(model.embed(queries.values(), role="query")), {key: n for n, key in enumerate(queries)}
+
+    def is_copy(key: str, text: str) -> bool:
+        same = (
+            key in queries and text.endswith(queries[key]) and 2 * len(queries[key]) > len(text)
+        )  # It may have a title.
+        return same and key not in (judged or {}).get(key, ())
+
+    vectors, numbers = model.embed(queries.values(), role="query"), {key: n for n, key in enumerate(queries)}
     scores, ids = np.full((len(queries), depth), -np.inf, np.float32), np.empty((len(queries), depth), object)
     stream, done = iter(documents), 0
     while chunk := list(islice(stream, DOCUMENT_CHUNK)):
-        embedded = unit(model.embed([text for _, text in chunk], role="document"))
+        embedded = model.embed([text for _, text in chunk], role="document")
         names = np.array([key for key, _ in chunk], object)
-        selves = [(numbers[key], n) for n, (key, text) in enumerate(chunk) if key in queries and queries[key] in text]
+        selves = [(numbers[key], n) for n, (key, text) in enumerate(chunk) if is_copy(key, text)]
         for first in range(0, len(queries), QUERY_CHUNK):
             rows = slice(first, first + QUERY_CHUNK)
-            both = np.hstack([scores[rows], vectors[rows] @ embedded.T])
+            both = np.hstack([scores[rows], similarities(vectors[rows], embedded, model.similarity)])
             for query, document in selves:
                 if 0 <= query - first < QUERY_CHUNK:
                     both[query - first, depth + document] = -np.inf

@@ -24,7 +24,7 @@ class Vocabulary:
     """The special token ids that an objective needs, without the tokenizer itself.
 
     A text is put between `prefix` and `suffix`. In a pair, `middle` separates the two texts, and the second
-    text has the token type `pair_type`.
+    text has the token type `pair_type`. A text that is too long loses its end, or with `cut_left` its start.
     """
 
     size: int
@@ -37,6 +37,7 @@ class Vocabulary:
     suffix: tuple[int, ...] = ()
     middle: tuple[int, ...] = ()
     pair_type: int = 0
+    cut_left: bool = False
 
 
 @dataclass(frozen=True)

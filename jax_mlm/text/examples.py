@@ -64,8 +64,12 @@ def make_sequence(vocabulary: Vocabulary, length: int, *texts: np.ndarray) -> En
     first, second = texts[0], texts[1] if len(texts) > 1 else texts[0][:0]
     shorter = min(len(first), len(second), room // 2)
     kept = room - shorter if len(first) > len(second) else shorter
-    head = np.concatenate([vocabulary.prefix, first[:kept], between])
-    ids = np.concatenate([head, second[: room - min(kept, len(first))], vocabulary.suffix]).astype(np.int32)
+
+    def cut(ids: np.ndarray, count: int) -> np.ndarray:
+        return ids[max(len(ids) - count, 0) :] if vocabulary.cut_left else ids[:count]
+
+    head = np.concatenate([vocabulary.prefix, cut(first, kept), between])
+    ids = np.concatenate([head, cut(second, room - min(kept, len(first))), vocabulary.suffix]).astype(np.int32)
     typed = len(texts) > 1 and vocabulary.pair_type
     return EncodedSequence(ids, len(head) if typed else len(ids), len(first) + len(second) > room)
 

@@ -7,7 +7,7 @@ from typing import Any
 from jax_mlm.data import Corpus, stats_of
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.repository import Repository
-from jax_mlm.models import ENCODERS, ClassifierConfig, Heads, ModelConfig, Pretrained
+from jax_mlm.models import ENCODERS, ClassifierConfig, Heads, ModelConfig, Pooling, Pretrained
 from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, Objective, Task, TaskSpec
 from jax_mlm.parallel.distributed import join
 from jax_mlm.runs import RunConfig, RunDir
@@ -64,9 +64,13 @@ def build_job(
         family = family_of(config.model, heads, record["family"])
         stored = resumed.classifier if resumed else heads.classifier
         stats = stats_of(corpus.caches[: len(config.data.train)])
-        spec = TaskSpec(stats, config.train.batch_size, _head(config.model, wanted.words, family, stored))
-        objective: Objective = _checked(cls.variant(config.objective, stats)(*arguments, spec), corpus)
+        head, pooling = _head(config.model, wanted.words, family, stored), record["pooling"]
+        spec = TaskSpec(stats, config.train.batch_size, head, pooling and Pooling(**pooling))
+        objective: Objective = (task := _checked(cls.variant(config.objective, stats)(*arguments, spec), corpus))
         record = record | {"family": family.name}
+        if init_model:
+            kept = task.already_does(init_model) and "data.length" not in request.written
+            record["max_length"] = init_model.max_length if kept else config.data.length
     else:
         objective = cls(*arguments)  # It checks its settings first, because tokenizing a corpus can take hours.
         corpus, entries = sources.prepare(tokenizer)

@@ -49,8 +49,11 @@ def _identity(config: RunConfig) -> dict[str, Any]:
 
 
 def stored_tokenizer(run: RunDir, name: str) -> Tokenizer:
-    """The run's tokenizer. If the file that it came from still exists, that must be unchanged."""
-    same = not as_path(name).exists() or Repository(name).tokenizer().fingerprint == run.tokenizer.fingerprint
+    """The run's tokenizer. If the file that it came from still exists, that must have the same vocabulary."""
+    same = (
+        not as_path(name).exists()
+        or Repository(name).tokenizer().backend.get_vocab() == run.tokenizer.backend.get_vocab()
+    )
     require(same, run.mismatch(f"the tokenizer {name} is not the one that it was trained with"))
     return run.tokenizer
 

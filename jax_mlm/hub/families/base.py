@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import tokenizers
+
+from jax_mlm.hub.settings import Settings
 from jax_mlm.models import ClassifierConfig, Heads, ModelConfig, Params, Pretrained
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import InputError
@@ -18,6 +21,15 @@ SIZE_KEYS: Options = {
     "heads": ("num_attention_heads", 12),
     "mlp_width": ("intermediate_size", 3072),
 }
+# Keys of any config.json that change no output: bookkeeping, what to return, how to initialise and to save memory,
+# the rates of dropouts that we do not have, ids that the tokenizer gives too, and options for generating text.
+HARMLESS = r"""
+    _.* name_or_path .*_version transformers\.js_config finetuning_task task_specific_params label2id (torch_)?dtype
+    use_bfloat16 torchscript tf_legacy_loss attn_implementation output_.* return_dict.* use_cache gradient_checkpointing
+    chunk_size_feed_forward initializer_.* classifier_dropout .*_token_ids? tie_encoder_decoder prefix
+    (max|min)_length do_sample early_stopping num_beams num_beam_groups .*_penalty temperature top_[kp] typical_p
+    .*no_repeat_ngram_size bad_words_ids num_return_sequences remove_invalid_values .*suppress_tokens
+"""
 
 
 class Family:
@@ -33,6 +45,7 @@ class Family:
     fixed: Options  # The values of our options that the architecture does not let vary.
     keys: Options  # Maps our option to (their key, their default).
     assumed: Options = {}  # Their config keys for which we support only one value, with that value.
+    harmless = HARMLESS  # Patterns for their config keys that change no output. Any other unread key is refused.
     body: dict[str, str]  # Maps our modules and parameters to theirs. The next four tables do so for each head.
     tokens: dict[str, str] = {}
     detector: dict[str, str] = {}
@@ -45,6 +58,10 @@ class Family:
     classifier_activation = "tanh"
     token_activation: str | None = None  # The token head's activation, if the family fixes it.
     pooler = False  # Whether transformers' model without a head has a pooler.
+    tokenizer_classes: tuple[str, ...] = ()  # transformers' classes that build a tokenizer as `rebuild_tokenizer` does.
+    tokenizer_model: Any = ()  # Their algorithm, as a class in `tokenizers.models`.
+    special_tokens: dict[str, str] = {}  # Their default tokens, by role.
+    inputs: tuple[str, ...] = ()  # What they give the model besides ids and a mask.
 
     def __init_subclass__(cls) -> None:
         FAMILIES[cls.name] = cls()
@@ -53,12 +70,22 @@ class Family:
         """Whether a model that was trained from scratch is exported as this family. At most one family says yes."""
         return False
 
-    def import_options(self, theirs: Options, ours: Options) -> Options:
+    def import_options(self, theirs: Settings, ours: Options) -> Options:
         """Our options that the `keys` table cannot express. `ours` holds what the table gave."""
         return {}
 
     def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
         """Their keys that the `keys` table cannot express. `theirs` holds what the table gave."""
+        return {}
+
+    def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
+        """Sets the steps of `backend` that `tokenizer_classes` build themselves."""
+
+    def check_vocabulary(self, theirs: Settings, vocabulary: Vocabulary) -> None:
+        """Raises an `InputError` if the config needs other special tokens than the tokenizer has."""
+
+    def import_pooler(self, tensors: Params) -> Params:
+        """The weights that a new classifier starts from, under its names."""
         return {}
 
     def check_heads(self, config: ModelConfig, heads: Heads) -> None:
@@ -70,7 +97,7 @@ class Family:
         """The head that transformers puts on this family. With no `pooling`, it is the head that labels tokens."""
         return ClassifierConfig(labels, pooling, pooling and self.classifier_activation, norm=False)
 
-    def stored_pooling(self, theirs: Options) -> str:
+    def stored_pooling(self, theirs: Settings) -> str:
         """How the sequence classifier of a config.json pools."""
         return "first"
 

@@ -1,13 +1,12 @@
 """BERT (Devlin et al., 2019, arXiv:1810.04805)."""
 
-import re
-from typing import Any
-
 import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family
-from jax_mlm.models import Heads, ModelConfig
-from jax_mlm.utils import require
+from jax_mlm.hub.families.base import ENCODER, HARMLESS, SIZE_KEYS, Family
+from jax_mlm.hub.settings import Settings
+from jax_mlm.models import Heads, ModelConfig, Params
+from jax_mlm.text.tokenizer import pair_template
 
 
 class Bert(Family):
@@ -25,6 +24,13 @@ class Bert(Family):
         "attention_dropout": ("attention_probs_dropout_prob", 0.1),
     }
     assumed = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
+    assumed |= {"add_cross_attention": False, "is_encoder_decoder": False, "is_causal": False, "pruned_heads": {}}
+    # These keys are left over from the original TensorFlow code, and transformers does not read them.
+    harmless = HARMLESS + " directionality pooler_.* summary_.* embedding_size"
+    tokenizer_classes: tuple[str, ...] = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
+    tokenizer_model: type = models.WordPiece
+    special_tokens = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+    inputs: tuple[str, ...] = ("token_type_ids",)
     body = {
         "embeddings.tokens": "embeddings.word_embeddings.weight",
         "embeddings.positions": "embeddings.position_embeddings.weight",
@@ -56,26 +62,20 @@ class Bert(Family):
         plain = config.positions == "learned" and config.table_width == config.width and not heads.detector
         return plain and self.name == ("roberta" if config.position_offset else "bert")
 
+    def import_pooler(self, tensors: Params) -> Params:
+        weight, bias = tensors.get("pooler.dense.weight"), tensors.get("pooler.dense.bias")
+        if "pooler" not in self.sequence["classifier.dense"] or weight is None or bias is None:
+            return {}
+        return {"classifier.dense.kernel": weight.T, "classifier.dense.bias": bias}
 
-def wordpiece_tokenizer(text: str, settings: dict[str, Any], added: dict[str, int]) -> tokenizers.Tokenizer:
-    """The tokenizer of a `vocab.txt`, with the settings and the added tokens of the files beside it."""
-    kind = (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
-    require(
-        re.fullmatch(r"(Bert|DistilBert|Electra)Tokenizer", kind),
-        f"{kind} splits text in a way that we do not implement",
-    )
-    entries = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
-    cased = any(entry.isalpha() and not entry.islower() and entry.isascii() for entry in entries)
-    bert = tokenizers.BertWordPieceTokenizer(
-        {entry: i for i, entry in enumerate(entries)},
-        lowercase=settings.get("do_lower_case", not cased),
-        strip_accents=settings.get("strip_accents"),
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-    )
-    backend = tokenizers.Tokenizer.from_str(bert.to_str())
-    extras = {i: {"content": name} for name, i in added.items()}
-    extras |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
-    for i, token in sorted(extras.items()):
-        backend.add_tokens([tokenizers.AddedToken(**token)])
-        require(backend.token_to_id(token["content"]) == i, f"the added token {token['content']!r} cannot have id {i}")
-    return backend
+    def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
+        backend.model = models.WordPiece(
+            backend.get_vocab(with_added_tokens=False), unk_token=roles.get("unk", "[UNK]")
+        )
+        backend.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=settings.typed("tokenize_chinese_chars", bool, True),
+            strip_accents=settings.typed("strip_accents", bool),
+            lowercase=settings.typed("do_lower_case", bool, True),
+        )
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+        backend.post_processor = pair_template(backend, f"{roles['cls']} $A {roles['sep']}", f"$B:1 {roles['sep']}:1")

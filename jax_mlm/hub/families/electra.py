@@ -8,7 +8,8 @@ from jax_mlm.models import Heads, ModelConfig
 class Electra(Bert):
     name, prefix, trunk = "electra", "Electra", "electra"
     fixed = {name: value for name, value in Bert.fixed.items() if name != "embedding_width"}
-    keys = Bert.keys | {"embedding_width": ("embedding_size", 128)}
+    keys = Bert.keys | {"embedding_width": ("embedding_size", 128), "width": ("hidden_size", 256)}
+    keys |= {"heads": ("num_attention_heads", 4), "mlp_width": ("intermediate_size", 1024)}
     body = Bert.body | {"encoder.projection": "embeddings_project"}
     tokens = {
         "token_head.dense": "generator_predictions.dense",

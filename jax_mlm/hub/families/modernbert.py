@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jax_mlm.hub.families.base import ENCODER, SIZE_KEYS, Family, Options
+from jax_mlm.hub.families.base import ENCODER, HARMLESS, SIZE_KEYS, Family, Options
+from jax_mlm.hub.settings import Settings
 from jax_mlm.models import ClassifierConfig, Heads, ModelConfig
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import require
@@ -29,7 +30,11 @@ class ModernBert(Family):
         "dropout": ("mlp_dropout", 0.0),
         "attention_dropout": ("attention_dropout", 0.0),
     }
-    assumed = {"decoder_bias": True, "tie_word_embeddings": True, "rope_scaling": None}
+    assumed = {"decoder_bias": True, "tie_word_embeddings": True, "rope_scaling": None, "is_causal": False}
+    assumed |= {"is_decoder": False, "is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
+    # Choices of speed, and keys that the released configs have but transformers does not read.
+    harmless = f"""{HARMLESS} embedding_dropout deterministic_flash_attn sparse_pred.* reference_compile
+        repad_logits_with_grad layer_norm_eps position_embedding_type"""
     body = {
         "embeddings.tokens": "embeddings.tok_embeddings.weight",
         "embeddings.norm": "embeddings.norm",
@@ -52,22 +57,24 @@ class ModernBert(Family):
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
         return config.positions != "learned" and not config.decoder_layers
 
-    def import_options(self, theirs: Options, ours: Options) -> Options:
+    def import_options(self, theirs: Settings, ours: Options) -> Options:
         """transformers 5 writes the layer pattern and the rotary bases under new keys."""
         require(len({theirs.get(key, False) for key in BIAS_KEYS}) == 1, f"{BIAS_KEYS} must be equal")
         require(
             theirs.get("classifier_activation", "gelu") == ours["activation"],
             "classifier_activation must equal hidden_activation",
         )
-        options = {"local_rotary_base": ours["local_rotary_base"] or ours["rotary_base"]}
+        options: Options = {}
+        if theirs.get("local_rope_theta", True) is None:
+            options["local_rotary_base"] = ours["rotary_base"]
+        ropes = theirs.section("rope_parameters")
         for name, kind in (("rotary_base", "full_attention"), ("local_rotary_base", "sliding_attention")):
-            rope = (theirs.get("rope_parameters") or {}).get(kind) or {}
-            require(
-                rope.get("rope_type", "default") == "default", f"rope_type={rope.get('rope_type')} is not supported"
-            )
-            if "rope_theta" in rope:
-                options[name] = rope["rope_theta"]
-        if kinds := theirs.get("layer_types"):
+            rope = ropes.section(kind)
+            rope.choice("rope_type", "default")
+            options[name] = rope.typed("rope_theta", int | float, (ours | options)[name])
+            rope.refuse_others()
+        ropes.refuse_others()
+        if kinds := theirs.typed("layer_types", list):
             full = [i for i, kind in enumerate(kinds) if kind == "full_attention"]
             options["global_every"] = period = full[1] if len(full) > 1 else max(len(kinds), ours["global_every"])
             require(full == list(range(0, len(kinds), period)), "layer_types must make every nth layer global")
@@ -84,5 +91,5 @@ class ModernBert(Family):
     def classifier(self, config: ModelConfig, labels: tuple[str, ...], pooling: Any) -> ClassifierConfig:
         return ClassifierConfig(labels, pooling, config.activation, norm=True)
 
-    def stored_pooling(self, theirs: Options) -> str:
-        return "mean" if theirs.get("classifier_pooling") == "mean" else "first"
+    def stored_pooling(self, theirs: Settings) -> str:
+        return "mean" if theirs.choice("classifier_pooling", "cls", "mean") == "mean" else "first"

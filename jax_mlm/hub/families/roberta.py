@@ -1,11 +1,17 @@
 """RoBERTa (Liu et al., 2019, arXiv:1907.11692) and XLM-RoBERTa (Conneau et al., 2020, arXiv:1911.02116)."""
 
 import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
 
 from jax_mlm.hub.families.base import Options
 from jax_mlm.hub.families.bert import Bert
+from jax_mlm.hub.families.sentencepiece import rebuild_sentencepiece
+from jax_mlm.hub.settings import Settings
 from jax_mlm.models import Heads, ModelConfig, Params, Pretrained
 from jax_mlm.text.batch import Vocabulary
+from jax_mlm.text.tokenizer import pair_template
+from jax_mlm.utils import require
 
 
 class Roberta(Bert):
@@ -21,9 +27,25 @@ class Roberta(Bert):
     }
     sequence = {"classifier.dense": "classifier.dense", "classifier.output": "classifier.out_proj"}
     tied = {"lm_head.decoder.weight": "embeddings.word_embeddings.weight", "lm_head.decoder.bias": "lm_head.bias"}
+    tokenizer_classes, inputs = ("RobertaTokenizer",), ()
+    tokenizer_model: type = models.BPE
+    special_tokens = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "<pad>", "cls": "<s>"}
+    special_tokens |= {"mask": "<mask>"}
 
-    def import_options(self, theirs: Options, ours: Options) -> Options:
-        offset = theirs.get("pad_token_id", 1) + 1
+    def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
+        space, trim = settings.typed("add_prefix_space", bool, False), settings.typed("trim_offsets", bool, True)
+        backend.normalizer, backend.model.dropout = None, None
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=space), decoders.ByteLevel()
+        sep, cls = ((roles[role], backend.get_vocab()[roles[role]]) for role in ("sep", "cls"))
+        backend.post_processor = processors.RobertaProcessing(sep, cls, trim, space)
+
+    def check_vocabulary(self, theirs: Settings, vocabulary: Vocabulary) -> None:
+        """transformers gives no position to a token with the id `pad_token_id`, and we give every token one."""
+        pad = theirs.typed("pad_token_id", int, 1)
+        require(pad == vocabulary.pad, f"{theirs.file}: pad_token_id is {pad}, but the tokenizer's is {vocabulary.pad}")
+
+    def import_options(self, theirs: Settings, ours: Options) -> Options:
+        offset = theirs.typed("pad_token_id", int, 1) + 1
         return {"position_offset": offset, "max_positions": ours["max_positions"] - offset}
 
     def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
@@ -37,3 +59,9 @@ class Roberta(Bert):
 
 class XlmRoberta(Roberta):
     name, prefix = "xlm-roberta", "XLMRoberta"
+    tokenizer_classes, tokenizer_model = ("XLMRobertaTokenizer",), models.Unigram
+
+    def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
+        rebuild_sentencepiece(backend, settings.typed("add_prefix_space", bool, True))
+        bos, eos = roles["bos"], roles["eos"]
+        backend.post_processor = pair_template(backend, f"{bos} $A {eos}", f"{eos} $B {eos}")

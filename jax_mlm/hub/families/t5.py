@@ -1,8 +1,13 @@
 """T5 (Raffel et al., 2020, arXiv:1910.10683), with the gated MLP and untied output of its version 1.1."""
 
-from jax_mlm.hub.families.base import THEIR_ACTIVATIONS, Family, Options
+import tokenizers
+
+from jax_mlm.hub.families.base import HARMLESS, THEIR_ACTIVATIONS, Family, Options
+from jax_mlm.hub.families.sentencepiece import rebuild_sentencepiece
+from jax_mlm.hub.settings import Settings
 from jax_mlm.models import Heads, ModelConfig
 from jax_mlm.text.batch import Vocabulary
+from jax_mlm.text.tokenizer import pair_template
 from jax_mlm.utils import require
 
 
@@ -36,6 +41,10 @@ class T5(Family):
         "dropout": ("dropout_rate", 0.1),
         "tied_output": ("tie_word_embeddings", True),
     }
+    assumed = {"is_encoder_decoder": True, "is_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
+    harmless = HARMLESS + " n_positions"
+    tokenizer_classes, tokenizer_model = ("T5Tokenizer",), tokenizers.models.Unigram
+    special_tokens = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
     body = {"embeddings.tokens": "shared.weight", "output": "lm_head.weight"}
     body |= _stack("encoder", {"attention": "SelfAttention", "mlp": "DenseReluDense"})
     body |= _stack("decoder", {"attention": "SelfAttention", "cross": "EncDecAttention", "mlp": "DenseReluDense"})
@@ -45,13 +54,22 @@ class T5(Family):
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
         return bool(config.decoder_layers)
 
-    def import_options(self, theirs: Options, ours: Options) -> Options:
-        mlp = theirs.get("feed_forward_proj", "relu")
+    def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
+        rebuild_sentencepiece(backend, prefix_space=True)
+        backend.post_processor = pair_template(backend, f"$A {roles['eos']}", f"$B {roles['eos']}")
+
+    def check_vocabulary(self, theirs: Settings, vocabulary: Vocabulary) -> None:
+        theirs.choice("decoder_start_token_id", vocabulary.pad)
+
+    def import_options(self, theirs: Settings, ours: Options) -> Options:
+        mlp = theirs.typed("feed_forward_proj", str, "relu")
+        activation = "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-")
+        scaled = theirs.choice("scale_decoder_outputs", ours["tied_output"], False)
         return {
-            "gated_mlp": mlp.startswith("gated-"),
-            "activation": "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-"),
+            "gated_mlp": theirs.typed("is_gated_act", bool, mlp.startswith("gated-")),
+            "activation": theirs.typed("dense_act_fn", str, activation),
             "decoder_layers": ours["decoder_layers"] or ours["layers"],
-            "tied_output": ours["tied_output"] and theirs.get("scale_decoder_outputs", True),
+            "tied_output": ours["tied_output"] and scaled,
             "attention_dropout": ours["dropout"],
         }
 

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from jax_mlm.metrics import as_number, check_known, class_metrics, correlations
-from jax_mlm.models import Encoder, Pretrained, pooled, stack_flops
+from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Pretrained, pooled, stack_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task, TaskSpec
 from jax_mlm.objectives.registry import register_objective
@@ -65,7 +66,7 @@ class Classify(Task):
         return Regress if regression else cls
 
     def setup(self) -> None:
-        self.head = replace(self.spec.head, labels=self._labels())
+        self.head = self._head()
         self.heads = replace(self.heads, classifier=self.head)
         self._numbers = {name: number for number, name in enumerate(self.head.labels)}
 
@@ -74,14 +75,17 @@ class Classify(Task):
             raise InputError(f"{path} has {stats.fewest} text(s) in an example, but other examples have {usual}")
         super().check_source(path, stats, validation)
 
-    def _labels(self) -> tuple[str, ...]:
-        return label_names(self.spec)
+    def _head(self) -> ClassifierConfig:
+        return self.spec.head.with_labels(label_names(self.spec))
 
     def _targets(self, examples: Sequence[Example]) -> np.ndarray:
         return np.array([self._numbers[example.labels[0]] for example in examples], np.int32)
 
     def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
-        """The losses and the predictions, `[rows, slots]`."""
+        """The losses and the predictions, `[rows, slots]`. A head that is trained further keeps its kind of loss."""
+        own = {MULTI_LABEL: optax.sigmoid_binary_cross_entropy, "regression": optax.squared_error}
+        if loss := own.get(str(self.head.problem_type)):
+            return loss(logits, jax.nn.one_hot(targets, logits.shape[-1])).mean(-1), logits.argmax(-1)
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets), logits.argmax(-1)
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
@@ -124,8 +128,8 @@ class Regress(Classify):
 
     metric = "spearman"
 
-    def _labels(self) -> tuple[str, ...]:
-        return SCORE
+    def _head(self) -> ClassifierConfig:
+        return replace(self.spec.head.with_labels(SCORE), served_activation=RAW_SCORES)
 
     def _targets(self, examples: Sequence[Example]) -> np.ndarray:
         return np.array([as_number(example.labels[0]) for example in examples], np.float32)

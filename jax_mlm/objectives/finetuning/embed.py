@@ -4,7 +4,7 @@ This is the loss with in-batch negatives of Henderson et al., 2017 (arXiv:1705.0
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -23,6 +23,7 @@ from jax_mlm.utils import InputError, require
 @dataclass(frozen=True)
 class EmbedConfig(ObjectiveConfig):
     pooling: Literal["mean", "first", "max"] = "mean"
+    similarity: Literal["cosine", "dot"] = "cosine"
     scale: float = 20.0
     query_prefix: str = ""
     document_prefix: str = ""
@@ -44,30 +45,49 @@ class Embed(Contrastive):
 
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
-        """An embedding model that is trained further keeps its pooling and its prefixes."""
+        """An embedding model that is trained further keeps its pooling, its prefixes and its similarity."""
         if (pooling := model.pooling) is None:
             return {}
         if pooling.refusal and "pooling" not in given:
             raise InputError(f"init_from cannot embed: {pooling.refusal}. Set objective.pooling to train it anyway")
-        prefixes = {name: getattr(pooling, name) or pooling.prompt for name in ("query_prefix", "document_prefix")}
-        return {"pooling": pooling.mode} | prefixes
+        kept = {
+            "pooling": pooling.mode,
+            "query_prefix": pooling.query_prefix,
+            "document_prefix": pooling.document_prefix,
+        }
+        if pooling.normalize or pooling.similarity == "cosine" or given.get("similarity") == "cosine":
+            return kept
+        if pooling.similarity != "dot" and "similarity" not in given:
+            problem = f"init_from has similarity_fn_name={pooling.similarity}, which embed cannot train"
+            raise InputError(f"{problem}. Set objective.similarity to cosine or dot")
+        return kept | {"similarity": "dot", "scale": 1.0}  # Dot products are not confined to [-1, 1].
 
     def setup(self) -> None:
         self.batch_size, self.texts = self.spec.batch_size, self.spec.stats.most
+        pooling = self.spec.pooling or Pooling()
+        self.lengths = [min(own or self.length, self.length) for own in (pooling.query_length, pooling.document_length)]
         sees_text = not (self.model.causal and self.config.pooling == "first")
         require(sees_text, "objective.pooling=first cannot work, because a causal model's first token sees no text")
         require(self.batch_size > 1 or self.texts > 2, "with train.batch_size=1 a query has no negatives")
 
     def record(self) -> dict[str, Any]:
-        prefixes = {name: getattr(self.config, name) for name in ("query_prefix", "document_prefix")}
-        return super().record() | {"pooling": asdict(Pooling(self.config.pooling, normalize=True)) | prefixes}
+        config, earlier = self.config, self.spec.pooling
+        pooling = earlier if earlier and not earlier.refusal else Pooling(normalize=True)
+        if config.similarity == "dot" or not pooling.normalize:
+            pooling = replace(pooling, similarity=config.similarity, normalize=False)
+        prefixes = {name: getattr(config, name) for name in ("query_prefix", "document_prefix")}
+        return super().record() | {"pooling": asdict(replace(pooling, mode=config.pooling, **prefixes))}
+
+    def already_does(self, model: Pretrained) -> bool:
+        return model.pooling is not None
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
         """The global table holds `batch_size` queries, then the documents. Equal queries share a "query_id"."""
         queries, query_ids, targets = [], dict[bytes, int](), []
         documents: dict[bytes, tuple[int, EncodedSequence]] = {}
         for example in examples:
-            query, *others = (make_sequence(self.vocabulary, self.length, text) for text in example.texts[: self.texts])
+            query = make_sequence(self.vocabulary, self.lengths[0], example.texts[0])
+            others = [make_sequence(self.vocabulary, self.lengths[1], text) for text in example.texts[1 : self.texts]]
             numbers = [documents.setdefault(other.ids.tobytes(), (len(documents), other))[0] for other in others]
             queries.append(query)
             targets.append((numbers[0], query_ids.setdefault(query.ids.tobytes(), len(query_ids) + 1)))
@@ -78,6 +98,8 @@ class Embed(Contrastive):
 
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
         vectors = pooled(model, inputs, self.config.pooling, keys)
+        if self.config.similarity == "dot":
+            return vectors.astype(jnp.float32)
         return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jax_mlm.metrics import as_number
-from jax_mlm.models import MASK_VALUE, Encoder, pooled
+from jax_mlm.models import MASK_VALUE, ClassifierConfig, Encoder, pooled
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.finetuning.classify import SCORE, Regress
 from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, local_shard
@@ -39,7 +39,7 @@ class Listwise(Contrastive):
 
     def setup(self) -> None:
         self.batch_size, self.documents = self.spec.batch_size, self.spec.stats.most - 1
-        self.head = replace(self.spec.head, labels=SCORE)
+        self.head = self.spec.head.with_labels(SCORE)
         self.heads = replace(self.heads, classifier=self.head)
 
     def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
@@ -68,6 +68,9 @@ class Pointwise(Regress):
     """Binary cross-entropy on labelled pairs. The highest training label counts as 1, and a negative label as 0."""
 
     kind = Listwise.kind
+
+    def _head(self) -> ClassifierConfig:
+        return self.spec.head.with_labels(SCORE)
 
     def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         top = max(map(as_number, self.spec.stats.labels))

@@ -31,7 +31,7 @@ class Tag(Task):
 
     def setup(self) -> None:
         self.tags = label_names(self.spec)
-        self.heads = replace(self.heads, classifier=replace(self.spec.head, labels=self.tags))
+        self.heads = replace(self.heads, classifier=self.spec.head.with_labels(self.tags))
         self.metric = "entity_f1" if names_entities(self.tags) else "accuracy"
         self._numbers = {name: i for i, name in enumerate(self.tags)}
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jax_mlm.metrics import as_number, check_known
-from jax_mlm.models import ClassifierConfig, Encoder, ModelConfig, Params, Pretrained, renamed, without
+from jax_mlm.models import ClassifierConfig, Encoder, ModelConfig, Params, Pooling, Pretrained, renamed, without
 from jax_mlm.objectives.base import Arrays, Objective
 from jax_mlm.text.batch import AXES, Batch, Vocabulary
 from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, SequencePacker
@@ -26,6 +26,7 @@ class TaskSpec:
     stats: DatasetStats  # What the training examples hold.
     batch_size: int  # The number of examples in a step.
     head: ClassifierConfig  # The model family's classifier, with the labels that the starting model has, if any.
+    pooling: Pooling | None = None  # How the starting model embeds, if it is an embedding model.
 
 
 class Task(Objective):
@@ -98,7 +99,12 @@ class Task(Objective):
     def record(self) -> dict[str, Any]:
         head = self.heads.classifier
         texts = {"texts": min(self.spec.stats.most, 2)} if head and head.pooling else {}
-        return {"classifier": head and asdict(head), "pooling": None, "max_length": self.length} | texts
+        return {"classifier": head and asdict(head), "pooling": None} | texts
+
+    def already_does(self, model: Pretrained) -> bool:
+        """Whether `model` was made for this kind of task, so that its length limit should be kept."""
+        head, earlier = self.heads.classifier, model.heads.classifier
+        return bool(head and earlier and head.pooling == earlier.pooling)
 
     # The next two methods serve `jax-mlm evaluate`, which scores a trained model.
 
