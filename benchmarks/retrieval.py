@@ -12,7 +12,7 @@ import warnings
 from jax_mlm import load, train
 from jax_mlm.data.config import ReadOptions
 from jax_mlm.data.readers.beir import Beir
-from jax_mlm.metrics import ranking_metrics
+from jax_mlm.metrics import ranking_outcomes
 from jax_mlm.search.retrieval import Results, rerank, search
 from jax_mlm.utils.progress import Monitor
 
@@ -31,7 +31,7 @@ def main() -> None:
 
     def report(name: str, results: Results) -> Results:
         rankings = {query: list(found) for query, found in results.items()}
-        every, new = (ranking_metrics(rankings, grades)["ndcg@10"] for grades in (test.grades, unseen))
+        every, new = (ranking_outcomes(rankings, grades).metrics["ndcg@10"] for grades in (test.grades, unseen))
         print(
             f"{name}: nDCG@10 {every:.4f} on {len(test.grades)} queries, {new:.4f} on {len(unseen)} unseen", flush=True
         )

@@ -1,15 +1,20 @@
 """Metrics of predictions. The parity tests compare them with scikit-learn, seqeval and trec_eval."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from jax_mlm.intervals import Outcomes, means
 from jax_mlm.utils import InputError, require
 
 CUTOFF, RECALL_CUTOFF = 10, 100
 Numbers = Sequence[Any] | np.ndarray
 Grades = Mapping[str, float]
+# The letters of IOB, BIOES, BILOU, BMES and BMEWO: begin, inside or middle, end or last, and single, unit or whole.
+_LETTERS = dict(zip("BIMELSUW", "BIIEESSS", strict=True))
 
 
 def ratio(total: Any, count: Any) -> float:
@@ -17,8 +22,12 @@ def ratio(total: Any, count: Any) -> float:
     return float(total / count) if count else 0.0
 
 
-def class_metrics(truth: Numbers, guesses: Numbers, classes: int) -> dict[str, float]:
+def class_outcomes(truth: Numbers, guesses: Numbers, classes: int) -> Outcomes:
     """Accuracy, F1 and Matthews correlation. With two classes, F1 is that of class 1; otherwise it is macro F1."""
+    return Outcomes(np.stack([truth, guesses], 1), lambda rows: _class_metrics(rows[:, 0], rows[:, 1], classes))
+
+
+def _class_metrics(truth: np.ndarray, guesses: np.ndarray, classes: int) -> dict[str, float]:
     true, guessed = (np.bincount(side, minlength=classes).astype(float) for side in (truth, guesses))
     right = np.bincount(truth, np.equal(truth, guesses), classes)
     count, each = len(truth), 2 * right / np.maximum(true + guessed, 1)
@@ -30,49 +39,76 @@ def class_metrics(truth: Numbers, guesses: Numbers, classes: int) -> dict[str, f
     }
 
 
-def correlations(truth: Numbers, guesses: Numbers) -> dict[str, float]:
+def score_outcomes(truth: Numbers, guesses: Numbers) -> Outcomes:
     """Spearman and Pearson correlation. Both are 0 if either side is constant."""
-    from scipy import stats  # Slow to import.
+    return Outcomes(np.stack([truth, guesses], 1).astype(float), _correlations)
 
-    if np.ptp(truth) == 0 or np.ptp(guesses) == 0:
+
+def _correlations(rows: np.ndarray) -> dict[str, float]:
+    from scipy.stats import rankdata  # Slow to import.
+
+    if not np.ptp(rows, axis=0).all():
         return {"spearman": 0.0, "pearson": 0.0}
-    return {"spearman": float(stats.spearmanr(truth, guesses)[0]), "pearson": float(stats.pearsonr(truth, guesses)[0])}
+    return {"spearman": float(np.corrcoef(rankdata(rows.T, axis=1))[0, 1]), "pearson": float(np.corrcoef(rows.T)[0, 1])}
+
+
+@cache
+def split_tag(tag: str) -> tuple[str, str] | None:
+    """A tag's place in its entity (B, I, E, S, or O for outside) and the entity's type. Other tags give None."""
+    if tag in ("O", "o"):
+        return "O", ""
+    if match := re.fullmatch(r"([BIMELSUW])|([BIMELSUWbies])[-_](.+)", tag):
+        return _LETTERS[(match[1] or match[2]).upper()], match[3] or ""
+    return (_LETTERS[match[2]], match[1]) if (match := re.fullmatch(r"(.+)[-_]([BIMELSU])", tag)) else None
 
 
 def names_entities(tags: Iterable[str]) -> bool:
-    """Whether a tag set is IOB, BIOES or BILOU."""
-    others = set(tags) - {"O"}
-    return bool(others) and all(tag[0] in "BIESLU" and tag[1:2] in ("", "-") for tag in others)
+    """Whether the tags mark entities, with a letter before or after each entity's type."""
+    parts = list(map(split_tag, set(tags)))
+    return all(parts) and any(part != ("O", "") for part in parts)
+
+
+def why_no_entities(tags: Sequence[str]) -> list[str]:
+    """A note for tags that may be meant as entities, but that cannot be scored as such."""
+    odd = [tag for tag in tags if not split_tag(tag)]
+    if odd and (2 * len(odd) <= len(tags) or "O" in tags or all(map(str.isdigit, tags))):
+        return [f"There is no entity F1, because tags such as {odd[:3]} do not have the form of O, B-PER or I-PER."]
+    return []
 
 
 def _entities(tags: Sequence[str]) -> Iterator[tuple[int, int, str]]:
     """Yields (start, stop, type) for each entity. As in the CoNLL scorer, a stray I- tag begins a new entity."""
-    start, kind = 0, None
-    for place, tag in enumerate([*tags, "O"]):
-        if kind is not None and (tag[0] in "OBSU" or tag[2:] != kind or tags[place - 1][0] in "ESLU"):
+    start, kind, before = 0, None, "O"
+    for place, (letter, name) in enumerate(split_tag(tag) or ("O", "") for tag in [*tags, "O"]):
+        if kind is not None and (letter in "OBS" or name != kind or before in "ES"):
             yield start, place, kind
             kind = None
-        if kind is None and tag != "O":
-            start, kind = place, tag[2:]
+        if kind is None and letter != "O":
+            start, kind = place, name
+        before = letter
 
 
-def tag_metrics(truth: Sequence[Sequence[str]], guesses: Iterable[str], tags: Iterable[str]) -> dict[str, float]:
+def tag_outcomes(truth: Sequence[Sequence[str]], guesses: Iterable[str], tags: Iterable[str]) -> Outcomes:
     """Word accuracy and entity scores. `truth` has a list for each sentence, and `guesses` is one flat list."""
-    stream, right, found, true, guessed = iter(guesses), 0, 0, 0, 0
+    stream, rows, has_entities = iter(guesses), [], names_entities(tags)
     for sentence in truth:
         own = [next(stream) for _ in sentence]
-        right += sum(a == b for a, b in zip(sentence, own, strict=True))
-        wanted, given = set(_entities(sentence)), set(_entities(own))
-        found, true, guessed = found + len(wanted & given), true + len(wanted), guessed + len(given)
-    entities = {
-        "entity_f1": ratio(2 * found, true + guessed),
-        "entity_precision": ratio(found, guessed),
-        "entity_recall": ratio(found, true),
-    }
-    return {"accuracy": ratio(right, sum(map(len, truth)))} | (entities if names_entities(tags) else {})
+        right, wanted, given = sum(map(str.__eq__, sentence, own)), set(_entities(sentence)), set(_entities(own))
+        rows.append((right, len(own), len(wanted & given), len(wanted), len(given)))
+
+    def summarise(rows: np.ndarray) -> dict[str, float]:
+        right, words, found, true, guessed = rows.sum(0)
+        entities = {
+            "entity_f1": ratio(2 * found, true + guessed),
+            "entity_precision": ratio(found, guessed),
+            "entity_recall": ratio(found, true),
+        }
+        return {"accuracy": ratio(right, words)} | (entities if has_entities else {})
+
+    return Outcomes(np.array(rows), summarise)
 
 
-def ranking_metrics(rankings: Mapping[str, Iterable[str]], grades: Mapping[str, Grades]) -> dict[str, float]:
+def ranking_outcomes(rankings: Mapping[str, Iterable[str]], grades: Mapping[str, Grades]) -> Outcomes:
     """nDCG, MRR and recall, averaged over the judged queries. As in trec_eval, a document's gain is its grade."""
     rows, discounts = [], 1 / np.log2(np.arange(CUTOFF) + 2)
     for query, judged in grades.items():
@@ -81,8 +117,7 @@ def ranking_metrics(rankings: Mapping[str, Iterable[str]], grades: Mapping[str, 
         ndcg = ratio(top @ discounts[: len(top)], ideal[:CUTOFF] @ discounts[: len(ideal)])
         reciprocal = 1 / (np.argmax(top > 0) + 1) if top.any() else 0
         rows.append((ndcg, reciprocal, ratio((gains[:RECALL_CUTOFF] > 0).sum(), len(ideal))))
-    names = f"ndcg@{CUTOFF}", f"mrr@{CUTOFF}", f"recall@{RECALL_CUTOFF}"
-    return dict(zip(names, np.mean(rows, 0).tolist(), strict=True))
+    return means((f"ndcg@{CUTOFF}", f"mrr@{CUTOFF}", f"recall@{RECALL_CUTOFF}"), rows)
 
 
 def as_number(label: str) -> float:
@@ -96,11 +131,7 @@ def as_number(label: str) -> float:
     return number
 
 
-def abbreviated(labels: Sequence[str]) -> str:
-    return ", ".join(labels[:20]) + ", ..." * (len(labels) > 20)
-
-
 def check_known(labels: Iterable[str], known: Sequence[str], path: str) -> None:
     unseen = sorted(set(labels) - set(known))
-    listed = abbreviated(known)
+    listed = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
     require(not unseen, f"{path} has labels that were not seen in training: {unseen[:5]}. The known ones are {listed}")

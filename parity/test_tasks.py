@@ -12,7 +12,7 @@ from sklearn import metrics as sklearn
 from helpers import sentences, settings, tuning, write_tasks
 from jax_mlm import load, train
 from jax_mlm.cli.main import main
-from jax_mlm.metrics import class_metrics, ranking_metrics, tag_metrics
+from jax_mlm.metrics import class_outcomes, ranking_outcomes, tag_outcomes
 
 TEXTS = [*sentences(3), "Unknown wörds, " * 30]
 BERT = "google/bert_uncased_L-2_H-128_A-2"
@@ -95,7 +95,7 @@ def test_a_new_classifier_starts_from_berts_pooler(tmp_path):
 @pytest.mark.parametrize("classes", [2, 5])
 def test_class_metrics_are_scikit_learns(classes):
     truth, guesses = np.random.default_rng(0).integers(0, min(classes, 4), (2, 200))
-    assert class_metrics(truth, guesses, classes) == pytest.approx(
+    assert class_outcomes(truth, guesses, classes).metrics == pytest.approx(
         {
             "accuracy": sklearn.accuracy_score(truth, guesses),
             "f1": sklearn.f1_score(truth, guesses, average="binary" if classes == 2 else "macro"),
@@ -110,7 +110,7 @@ def test_entity_metrics_are_seqevals(prefixes):
     truth, guesses = np.random.default_rng(0).choice(tags, (2, 300, 6)).tolist()
     scorers = {"accuracy": "accuracy", "entity_f1": "f1", "entity_precision": "precision", "entity_recall": "recall"}
     expected = {name: getattr(seqeval, f"{scorer}_score")(truth, guesses) for name, scorer in scorers.items()}
-    assert tag_metrics(truth, np.ravel(guesses), tags) == pytest.approx(expected)
+    assert tag_outcomes(truth, np.ravel(guesses), tags).metrics == pytest.approx(expected)
 
 
 def test_ranking_metrics_are_trec_evals():
@@ -124,7 +124,7 @@ def test_ranking_metrics_are_trec_evals():
             [[*row.values()] for row in pytrec_eval.RelevanceEvaluator(grades, {measure}).evaluate(run).values()]
         )
 
-    assert list(ranking_metrics(rankings, grades).values()) == pytest.approx(
+    assert list(ranking_outcomes(rankings, grades).metrics.values()) == pytest.approx(
         [expected("ndcg_cut.10", 120), expected("recip_rank", 10), expected("recall.100", 120)]
     )
 

@@ -3,12 +3,12 @@
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import jax_mlm
-from jax_mlm.utils import Monitor, require
+from jax_mlm.utils import Monitor, printable, require
 from jax_mlm.utils.storage import as_path
 
 if TYPE_CHECKING:
@@ -25,9 +25,13 @@ def _request(args: Namespace) -> "RunRequest":
     return read_request(args.settings[0] if named else None, args.settings[named:])
 
 
+def _text(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))
+
+
 def _table(rows: dict[str, Any]) -> str:
     width = max(map(len, rows))
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
+    return _text(f"{name:<{width}}  {value}" for name, value in rows.items())
 
 
 def check(args: Namespace, monitor: Monitor) -> Result:
@@ -55,6 +59,7 @@ def check(args: Namespace, monitor: Monitor) -> Result:
 
 
 def train(args: Namespace, monitor: Monitor) -> Result:
+    from jax_mlm.intervals import with_bounds
     from jax_mlm.reports.samples import held_out_examples
     from jax_mlm.runs.run_dir import RunDir
     from jax_mlm.training.logger import format_metrics
@@ -76,10 +81,9 @@ def train(args: Namespace, monitor: Monitor) -> Result:
         )
     elif "unigram_loss" in run.metrics and run.metrics[job.objective.text_loss] is not None:
         name, unigram = job.objective.text_loss, run.metrics["unigram_loss"]
-        lines.append(
-            f"Held-out {name.replace('_', ' ')} {run.metrics[name]:.3f}, against a unigram loss of {unigram:.3f}"
-        )
-    return {"run_dir": run.folder, "step": run.step, "validation": run.metrics, "examples": examples}, "\n".join(lines)
+        loss = with_bounds(run.metrics)[name]
+        lines.append(f"Held-out {name.replace('_', ' ')} {loss}, against a unigram loss of {unigram:.4f}")
+    return {"run_dir": run.folder, "step": run.step, "validation": run.metrics, "examples": examples}, _text(lines)
 
 
 def prepare(args: Namespace, monitor: Monitor) -> Result:
@@ -145,14 +149,14 @@ def _target_rows(result: dict[str, Any]) -> dict[str, Any]:
 
 def export(args: Namespace, monitor: Monitor) -> Result:
     folder, notes = as_path(args.folder), jax_mlm.load(args.model, step=args.step).export(args.folder)
-    return {"folder": str(folder), "notes": notes}, "\n".join([*notes, f"Exported to {folder}"])
+    return {"folder": str(folder), "notes": notes}, _text([*notes, f"Exported to {folder}"])
 
 
 def fill(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.inference.generate import visible
 
     masks = jax_mlm.load(args.model, step=args.step).fill(args.text, args.top_k)
-    blocks = ["\n".join(f"  {candidate.score:6.1%}  {visible(candidate.text)}" for candidate in mask) for mask in masks]
+    blocks = [_text(f"  {candidate.score:6.1%}  {visible(candidate.text)}" for candidate in mask) for mask in masks]
     blocks = [f"Mask {number}\n{block}" for number, block in enumerate(blocks, 1)]
     return [[asdict(candidate) for candidate in mask] for mask in masks], "\n".join(blocks)
 
@@ -201,7 +205,7 @@ def embed(args: Namespace, monitor: Monitor) -> Result:
     if args.output:
         count, width = write_vectors(args.output, vectors)
         result = {"output": args.output, "texts": count, "width": width, "truncated": model.truncated}
-        return result, f"Wrote {count:,} vectors of width {width} to {args.output}"
+        return result, f"Wrote {count:,} vectors of width {width} to {printable(args.output)}"
     return _print_streamed((json.dumps(row.tolist()) for chunk in vectors for row in chunk), args.json)
 
 
@@ -225,19 +229,20 @@ def predict(args: Namespace, monitor: Monitor) -> Result:
         if args.json:
             return json.dumps(result, default=asdict)
         if isinstance(result, str):
-            return " ".join(result.split())
+            return printable(" ".join(result.split()))
         if isinstance(result, list):
-            return "".join(f"{tagged.word}\t{tagged.label}\n" for tagged in result)
-        return f"{result.score:.4f}" if result.label is None else f"{result.label}\t{result.score:.4f}"
+            return "".join(f"{printable(tagged.word)}\t{printable(tagged.label)}\n" for tagged in result)
+        return f"{result.score:.4f}" if result.label is None else f"{printable(result.label)}\t{result.score:.4f}"
 
     return _print_streamed((line(result) for inputs in chunks for result in model.predict(inputs)), args.json)
 
 
 def evaluate(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.evaluation.evaluate import evaluate_model
+    from jax_mlm.intervals import with_bounds
 
     result = evaluate_model(args.model, args.step, args.settings, monitor)
-    return result, _table({name: f"{x:.4f}" if isinstance(x, float) else x for name, x in result.items()})
+    return result, _table(with_bounds(result))
 
 
 def report(args: Namespace, monitor: Monitor) -> Result:
@@ -245,4 +250,4 @@ def report(args: Namespace, monitor: Monitor) -> Result:
 
     warnings = write_report(args.runs, args.output, monitor)
     lines = [f"{name}: {message}" for name, messages in warnings.items() for message in messages]
-    return {"output": args.output, "warnings": warnings}, "\n".join([*lines, f"Wrote {args.output}"])
+    return {"output": args.output, "warnings": warnings}, _text([*lines, f"Wrote {args.output}"])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from jax_mlm.utils import Monitor
+from jax_mlm.utils import Monitor, printable
 
 
 class Bars(Monitor):
@@ -20,11 +20,11 @@ class Bars(Monitor):
     def note(self, message: str) -> None:
         if self._task != "Training":  # Outside training, a note means that the task has ended, so its bar is hidden.
             self._bar.update(self._id, visible=False)
-        self._bar.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar.console.print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def progress(self, task: str, done: float, total: float, detail: str = "") -> None:
         self._task = task
-        self._bar.update(self._id, description=task, detail=detail, visible=True)
+        self._bar.update(self._id, description=task, detail=printable(detail), visible=True)
         self._bar.update(self._id, completed=done if total else 0, total=total or 1)
 
 

@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from jax_mlm.utils import InputError, TrainingError
+from jax_mlm.utils import InputError, TrainingError, printable
 
 _COMMANDS = {
     "check": "test this machine with a short run, offline, and describe it for a bug report",
@@ -22,6 +22,7 @@ _COMMANDS = {
     "rerank": "order documents by a cross-encoder's score for a query",
     "predict": "label texts with a classifier, tag their words, or generate text with an encoder-decoder",
 }
+_DOCUMENTS = "what one plain text is (default: a line, but each of several small files is one text)"
 _SETTINGS = "a YAML file or a shipped config (default: modern_tiny), then overrides such as data.train=corpus.txt"
 
 
@@ -50,7 +51,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         command.add_argument("texts", nargs="*", metavar="TEXT")
         command.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
         command.add_argument("--field", action="append", help="the text's field, by name or number; twice for a pair")
-        command.add_argument("--documents", choices=["line", "block", "file"], help="what one text is (default: line)")
+        command.add_argument("--documents", choices=["line", "block", "file"], help=_DOCUMENTS)
         command.add_argument("--encoding", help="the input's encoding (default: detect it)")
         command.add_argument("--skip-broken", action="store_true", help="skip broken records, which get no result")
         command.add_argument("--max-length", type=int, help="cut texts off here (default: the model's limit)")
@@ -80,13 +81,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         with monitor_for_terminal() as monitor, explained_network_faults():
             result, text = getattr(actions, argv[0])(args, monitor)
         if result is not None:
-            print(json.dumps(result) if args.json else text)
+            print(json.dumps(result) if args.json else "\n".join(map(printable, text.split("\n"))))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         return 0
     except (InputError, TrainingError, OSError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        print(f"error: {error}{'; free some space and run the same command again' * full}", file=sys.stderr)
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        print(f"error: {printable(error)}{'; make room and run the same command again' * full}", file=sys.stderr)
         return 1 if full or isinstance(error, TrainingError) else 2
     return int(argv[0] == "check" and not result["ok"])

@@ -3,7 +3,7 @@
 from jax_mlm.data.cache.builder import CacheBuilder, sampled_parts
 from jax_mlm.data.cache.format import Cache
 from jax_mlm.data.config import BUILTIN, DataConfig, Source
-from jax_mlm.data.corpus import Corpus, stats_of
+from jax_mlm.data.corpus import Corpus, label_counts, stats_of
 from jax_mlm.data.pipeline.packing import empty_rows
 from jax_mlm.data.pipeline.rows import CachedBlock, Rows, assemble, batches, block_rows
 from jax_mlm.data.readers.beir import Beir

@@ -18,6 +18,8 @@ class ReadOptions:
     documents: Literal["file", "line", "block"] | None = None
     encoding: str | None = None
     skip_broken: bool | None = None
+    header: bool | None = None
+    skip_labels: str | tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -28,6 +30,10 @@ class ReadOptions:
     @property
     def field_names(self) -> tuple[str, ...]:
         return (self.field,) if isinstance(self.field, str) else self.field or ()
+
+    @property
+    def skipped_labels(self) -> tuple[str, ...]:
+        return (self.skip_labels,) if isinstance(self.skip_labels, str) else self.skip_labels or ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """All of a run's cached text, as training rows, validation rows and statistics."""
 
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -86,8 +87,7 @@ class Corpus:
         """What the readers guessed or skipped, and whether the tokenizer fits."""
         notes = []
         for source, cache in zip(self.config.sources, self.caches, strict=True):
-            own = [note + f" ({count} files)" * (count > 1) for note, count in cache.notes.items()]
-            own += ReadStats(empty=cache.empty, broken=cache.broken).remarks()
+            own = ReadStats(Counter(cache.notes), cache.empty, cache.broken).remarks()
             tokens, unknown, size = (_total(cache.blocks, name) for name in ("tokens", "unknown", "text_bytes"))
             if unknown > MAX_UNKNOWN_SHARE * tokens or size < MIN_BYTES_PER_TOKEN * tokens:
                 figures = f"{unknown / tokens:.1%} unknown tokens, {size / tokens:.1f} bytes a token"
@@ -100,6 +100,12 @@ def stats_of(caches: Sequence[Cache]) -> DatasetStats:
     blocks = [block for cache in caches for block in cache.blocks]
     labels = tuple(sorted({label for block in blocks for label in block.labels}))
     return DatasetStats(labels, min(block.fewest_texts for block in blocks), max(block.most_texts for block in blocks))
+
+
+def label_counts(caches: Sequence[Cache]) -> Counter[str]:
+    """How often each label occurs in the examples, held out or not."""
+    examples = (cache.read_examples(block) for cache in caches for block in cache.blocks if block.labels)
+    return Counter(label for block in examples for labels in block.labels for label in labels)
 
 
 def _blocks_of(caches: Sequence[Cache], held_out: bool) -> list[CachedBlock]:

@@ -14,7 +14,8 @@ from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.inference.load import load, read_model
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.metrics import RECALL_CUTOFF, as_number, correlations, ranking_metrics
+from jax_mlm.intervals import Outcomes
+from jax_mlm.metrics import RECALL_CUTOFF, as_number, ranking_outcomes, score_outcomes, why_no_entities
 from jax_mlm.models import Pretrained
 from jax_mlm.objectives import OBJECTIVES, Task
 from jax_mlm.optim.optimizers import OptimizerConfig
@@ -22,7 +23,7 @@ from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, checked, parse_overrides, with_changes
-from jax_mlm.search.retrieval import rerank, search, unit
+from jax_mlm.search.retrieval import rerank, search, similarities
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.builder import Job, build_job
 from jax_mlm.training.input_pipeline import make_pipeline
@@ -34,7 +35,7 @@ from jax_mlm.utils.storage import as_path, write_bytes
 
 _SPLITS = ("test", "dev", "validation")
 BATCH_TOKENS, DEFAULT_LENGTH = 2048, 128  # For task=language: tokens per device in a batch, and tokens per row.
-SIMILARITY = ExampleFormat("similarity", range(2, 3))
+SIMILARITY = ExampleFormat("similarity", range(2, 3), graded=True)
 # Besides these three tasks, each fine-tuning objective may score the models that it makes.
 TASKS = ("language", "retrieval", "similarity")
 TASK_KEYS = {"language": ("rows", "positions"), "retrieval": ("reranker", "rerank_depth", "windows", "run_file")}
@@ -94,18 +95,20 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
         wanted = formats.get(task, SIMILARITY)
         examples = [example for source in sources for example in _examples(source, wanted, monitor)]
         examples = examples if run.is_run else _with_label_names(examples, model.labels, monitor)
+        for note in why_no_entities(model.labels) if wanted.words else ():
+            monitor.note(note)
         score = tasks[task].evaluate if task in tasks else _similarity
-        return {"task": task, "examples": len(examples)} | score(model, examples, sources[0].path)
+        return {"task": task} | score(model, examples, sources[0].path).with_intervals()
 
 
 def _configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
-    """Starts from a run's `data` section. With a new `data.validation`, at most `field` and `label` are kept."""
+    """Starts from a run's `data` section. A new `data.validation` keeps only the keys that name fields and labels."""
     wrong = ", ".join(f"data.{key}" for key in TRAINING_KEYS if f"data.{key}" in changes)
     require(not wrong, f"{wrong} applies only to training. evaluate takes data.validation and max_length")
     data = as_settings(run.config.data) if run.is_run else {}
     if data and "data.validation" in changes:
         wanted = run.config.example_format
-        data = {key: data[key] for key in ("field", "label") if wanted and not wanted.ranked}
+        data = {key: data[key] for key in ("field", "label", "skip_labels") if wanted and not wanted.ranked}
     return checked(EvaluateConfig, with_changes({"data": data}, changes))
 
 
@@ -149,10 +152,11 @@ def _language(model: Pretrained, own: bool, config: EvaluateConfig, monitor: Mon
     del metrics["scored_per_sequence"]
     count, predictor = min(config.rows, rows.per_epoch), model.generator or model
     if model.config.causal and predictor.heads.tokens:
-        metrics["perplexity"] = math.exp(metrics[job.objective.text_loss])
+        losses = {end: metrics.get(job.objective.text_loss + end) for end in ("", "_low", "_high")}
+        metrics |= {f"perplexity{end}": math.exp(min(loss, 700)) for end, loss in losses.items() if loss is not None}
     elif predictor.heads.tokens and model.tokenizer.vocabulary.mask is not None:
         runner, batch = InferenceRunner(predictor, config.dtype), rows.take(np.arange(count))
-        metrics["pseudo_perplexity"] = pseudo_perplexity(runner, batch, config.positions, monitor)
+        metrics |= pseudo_perplexity(runner, batch, config.positions, monitor)
     return {"rows": count, "length": job.objective.length} | metrics
 
 
@@ -184,10 +188,10 @@ def _examples(source: Source, wanted: ExampleFormat, monitor: Monitor) -> list[E
     return examples
 
 
-def _similarity(model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
+def _similarity(model: Any, examples: Sequence[Example], path: str) -> Outcomes:
     scores = [as_number(example.labels[0]) for example in examples]
-    vectors = unit(model.embed([text for example in examples for text in example.texts]))
-    return correlations(scores, (vectors[0::2] * vectors[1::2]).sum(-1))
+    pairs = model.embed([text for example in examples for text in example.texts]).reshape(len(examples), 2, 1, -1)
+    return score_outcomes(scores, [similarities(first, second, model.similarity).item() for first, second in pairs])
 
 
 def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, monitor: Monitor) -> dict[str, Any]:
@@ -202,11 +206,13 @@ def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, moni
             second.rerank("", [])
             stack.enter_context(reporting_truncation(second, monitor))
         monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
-        results = search(model, beir.queries, beir.documents(), max(RECALL_CUTOFF, config.rerank_depth), monitor)
-        metrics: dict[str, Any] = {"queries": len(results)} | ranking_metrics(results, beir.grades)
+        depth = max(RECALL_CUTOFF, config.rerank_depth)
+        results = search(model, beir.queries, beir.documents(), depth, monitor, beir.grades)
+        metrics: dict[str, Any] = {"queries": len(results)} | ranking_outcomes(results, beir.grades).with_intervals()
         if config.reranker:
             results = rerank(second, beir, results, config.rerank_depth, config.windows, monitor)
-            metrics |= {f"reranked_{name}": value for name, value in ranking_metrics(results, beir.grades).items()}
+            reranked = ranking_outcomes(results, beir.grades).with_intervals()
+            metrics |= {f"reranked_{name}": value for name, value in reranked.items() if name != "examples"}
     for note in beir.stats.remarks():
         monitor.note(f"{sources[0].path}: {note}")
     if config.run_file:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import chain, pairwise
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.devices import compiler_options, compute_dtype
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import EncodedSequence, SequencePacker, token_positions
-from jax_mlm.utils import Monitor
+from jax_mlm.utils import Monitor, one_behind
 
 SHORTEST_ROW = 64
 SHORTEST_LONE_ROW = 16  # For a call whose texts do not fill one usual row, such as a single query.
@@ -63,7 +62,7 @@ class InferenceRunner:
         distinct = {(sequence.ids.tobytes(), sequence.second): sequence for sequence in sequences}
         keys, found, batches = list(distinct), dict[tuple, np.ndarray](), self._batches(list(distinct.values()), limit)
         results = ((batch, self.run(_pooled, batch, pooling, classify, fused=fused)) for batch, fused in batches)
-        for (batch, result), _ in pairwise(chain(results, [({}, None)])):  # The next batch runs meanwhile.
+        for batch, result in one_behind(results):
             used = batch["sequence"] >= 0
             found.update(zip((keys[n] for n in batch["sequence"][used]), np.asarray(result)[used], strict=True))
         return np.stack([found[sequence.ids.tobytes(), sequence.second] for sequence in sequences])

@@ -14,7 +14,7 @@ from jax_mlm.data.readers.files import format_of, read_records, read_texts
 from jax_mlm.data.sources.examples import STRUCTURED, read_examples
 from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import Monitor, require
-from jax_mlm.utils.storage import as_path
+from jax_mlm.utils.storage import as_path, naming
 
 CHUNK = 1024
 PAIRS = ExampleFormat("pairs", range(2, 3), labelled=False)
@@ -27,7 +27,7 @@ def _pairs(file: File) -> Iterator[Any]:
 
 def _sentences(file: File) -> Iterator[Any]:
     if (form := format_of(file)) in STRUCTURED:
-        first = next(read_records(file.preview(), form, ())[0], (0, None))[1]
+        first = next(read_records(file.preview(), form, ()), (0, None))[1]
         split = any(isinstance(lookup(first, name), list) for name in file.options.field_names or WORD_NAMES)
     else:
         split = form == "text" and not file.options.documents and is_conll(file)
@@ -63,7 +63,7 @@ def write_vectors(name: str, chunks: Iterable[np.ndarray]) -> tuple[int, int]:
     path, shape = as_path(name), (0, 0)
     require(not path.exists(), f"{name} exists; name a new file")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=path.parent if os.path.isdir(path.parent) else None) as body:
+    with naming(path), tempfile.TemporaryFile(dir=path.parent if os.path.isdir(path.parent) else None) as body:
         for chunk in chunks:
             body.write(chunk.astype("<f4").tobytes())
             shape = (shape[0] + len(chunk), chunk.shape[1])

@@ -3,6 +3,8 @@
 import glob
 import itertools
 import os
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +13,9 @@ from typing import Any
 
 import jax
 
-from jax_mlm.utils import Hosts, InputError, require
+from jax_mlm.utils import Hosts, InputError, TrainingError, one_line, printable, require
 
+GRACE_SECONDS = 3  # How long a host has to notice another's error by itself.
 _barrier_numbers = itertools.count()
 
 
@@ -31,18 +34,52 @@ class Cluster(Hosts):
         folder, pause = f"jax_mlm/{name}/{next(_barrier_numbers)}", 0.005
         self._store.key_value_set(f"{folder}/{self.index:06d}", value)
         while len(values := self._store.key_value_dir_get(folder)) < self.count:
-            for _, message in self._store.key_value_dir_get(self._errors):
-                raise InputError(message)
+            if error := self._shared_error():
+                raise error
             time.sleep(pause := min(2 * pause, 1.0))
         return [value for _, value in sorted(values)]
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
+        left = threading.Event()
+        threading.Thread(target=self._watch, args=(left,), daemon=True).start()
         try:
             yield
         except Exception as error:
-            self._store.key_value_set(f"{self._errors}/{self.index}", f"on host {self.index}: {error}")
+            kind = "input" if isinstance(error, InputError) else "other"
+            message = error if isinstance(error, InputError | TrainingError | OSError) else one_line(error)
+            self._store.key_value_set(f"{self._errors}/{self.index}", f"{kind} on host {self.index}: {message}")
+            threading.Thread(target=self._follow, args=(error,), daemon=True).start()
             raise
+        finally:
+            left.set()
+
+    def _shared_error(self) -> Exception | None:
+        for _, stored in self._store.key_value_dir_get(self._errors):
+            kind, _, message = stored.partition(" ")
+            return InputError(message) if kind == "input" else TrainingError(message)
+        return None
+
+    def _watch(self, left: threading.Event) -> None:
+        """Ends this process if another host has failed while this one waits for it in a step, which has no way out."""
+        while not left.wait(1):
+            if (error := self._shared_error()) and not left.wait(GRACE_SECONDS):
+                print(f"error: {printable(error)}", file=sys.stderr, flush=True)
+                self._store.key_value_set(f"{self._errors}-ended/{self.index}", "")
+                time.sleep(GRACE_SECONDS)  # The first host runs the store, which the others must still reach.
+                os._exit(_status(error))
+
+    def _follow(self, error: Exception) -> None:
+        """Ends the host that failed once the others have ended. JAX's shutdown would wait minutes for them."""
+        for _ in range(10 * GRACE_SECONDS):
+            time.sleep(0.5)
+            if self._store.key_value_dir_get(f"{self._errors}-ended"):
+                time.sleep(GRACE_SECONDS - 0.5)
+                os._exit(_status(error))
+
+
+def _status(error: Exception) -> int:
+    return 2 if isinstance(error, InputError) else 1
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from jax_mlm.reports.samples import held_out_examples
-from jax_mlm.runs import Line, RunDir, diagnose, read_metrics
+from jax_mlm.runs import Line, RunDir, diagnose, read_metrics, read_progress, verdict
 from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.training.logger import format_metrics
 from jax_mlm.utils import InputError, Monitor, require
@@ -75,7 +75,7 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
     short = [folder.path.name for folder in folders]
     titles = [own if short.count(own) == 1 else name for name, own in zip(names, short, strict=True)]
     runs = [_Shown(*run, read_metrics(run[2].path)) for run in zip(titles, cycle(COLOURS), folders, strict=False)]
-    warnings = {run.name: list(diagnose(run.lines, run.loss).values()) for run in runs}
+    warnings = {run.name: _warnings(run) for run in runs}
     alerts = [f'<p class="warning">{run.label} {escape(text)}</p>' for run in runs for text in warnings[run.name]]
     page = [
         _MARK + _HEAD,
@@ -94,6 +94,13 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
     ]
     write_bytes(path, "\n".join(page).encode("utf-8", "replace"))
     return warnings
+
+
+def _warnings(run: _Shown) -> list[str]:
+    warnings, progress = list(diagnose(run.lines, run.loss).values()), read_progress(run.folder.checkpoints)
+    if progress and progress.step == run.folder.record["steps"] and (metric := run.folder.record.get("metric")):
+        warnings.append(verdict(run.lines, metric, progress.best_step))
+    return list(filter(None, warnings))
 
 
 def _table(header: Sequence[Any], rows: Any) -> str:

@@ -1,8 +1,16 @@
 """What a run stores: its config, checkpoints and metrics."""
 
-from jax_mlm.runs.checkpoints import CheckpointWriter, Progress, read_state, remove_unusable_steps, saved_steps
+from jax_mlm.runs.checkpoints import (
+    CheckpointWriter,
+    Progress,
+    prove_writable,
+    read_progress,
+    read_state,
+    remove_unusable_steps,
+    saved_steps,
+)
 from jax_mlm.runs.config import RunConfig, TrainConfig
-from jax_mlm.runs.diagnostics import Line, diagnose
+from jax_mlm.runs.diagnostics import Line, diagnose, verdict
 from jax_mlm.runs.lock import exclusive
 from jax_mlm.runs.metrics_log import MetricsLog, profiled, read_metrics
 from jax_mlm.runs.run_dir import Run, RunDir

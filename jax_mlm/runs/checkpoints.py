@@ -1,10 +1,12 @@
 """Orbax checkpoints. They are flat dictionaries under our own names, with checksums, and they fit any mesh."""
 
 import json
+import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import checkpoint_managers as policies
 
 from jax_mlm.models import Params
@@ -155,6 +158,7 @@ def _read(
     folder: Path, only: int | None, targets: dict[str, Params | None], hosts: Hosts, note: Callable[[str], None]
 ) -> tuple[dict[str, Params], Progress]:
     """The newest intact checkpoint. If one host finds its shards damaged, all hosts go back to an earlier step."""
+    check_name(folder)
     steps = saved_steps(folder)
     require(steps, f"{folder} holds no checkpoint yet")
     require(only is None or only in steps, f"{folder} has no step {only}; it keeps {sorted(steps)}")
@@ -202,14 +206,71 @@ def read_state(
     return TrainState(items["params"], jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)), progress
 
 
-def remove_unusable_steps(folder: Path, resumed: int) -> None:
-    """Removes unfinished saves, and the damaged steps after the step `resumed`, which will be saved again."""
+def read_progress(folder: Path) -> Progress | None:
+    """Where the newest checkpoint with a readable record stands. Its arrays are not checked."""
+    for step in saved_steps(folder):
+        with suppress(InputError, FileNotFoundError):
+            return Progress(**read_json(folder / str(step) / "progress" / "metadata")["progress"])
+    return None
+
+
+def remove_unusable_steps(folder: Path, resumed: int | None) -> None:
+    """Removes unfinished saves, and the damaged steps after the step `resumed`, which will be saved again.
+
+    A run that starts anew has no `resumed` step. It removes the starting weights that an earlier try has saved.
+    """
     for name, finished in step_folders(folder).items():
-        if finished and int(name) <= resumed:
+        finished = finished and not (resumed is None and name == "0")
+        if finished and int(name) <= (resumed or 0):
             continue
         if finished and not proven_damage(folder / name):
             raise TrainingError(f"{folder} has a whole checkpoint of the later step {name}; run the same command again")
         (folder / name).rmtree()
+
+
+def prove_writable(run: Path, hosts: Hosts) -> None:
+    """Saves a tiny checkpoint in the run's folder and reads it back, so that no run trains and then cannot save."""
+    folder, whole = run / ".trial", NamedSharding(Mesh(np.array(jax.devices()), ("all",)), PartitionSpec())
+    arrays = {"trial": jax.make_array_from_callback((4,), whole, lambda _: np.arange(4, dtype=np.float32))}
+
+    def clear() -> None:
+        if hosts.is_main and step_folders(folder):
+            folder.rmtree()
+        hosts.barrier("trial")
+
+    clear()
+    with closing(CheckpointWriter(folder, CheckpointConfig())) as writer:
+        writer.save(TrainState(arrays, arrays), Progress())
+    try:
+        fault = "" if _restore(folder / "0", {"params": None})[0]["params"]["trial"][3] == 3 else "its data changed"
+    except Exception as error:  # Orbax and the storage clients raise many kinds of error.
+        fault = one_line(error)
+    fault = max(hosts.barrier("trial", fault))
+    clear()
+    if fault:
+        raise TrainingError(f"A trial checkpoint in {run} could not be read back ({fault}). Set another run_dir")
+
+
+def check_name(folder: Path) -> None:
+    found = re.search(r"[\[*?\\]", str(folder))
+    require(not found, f"{folder} has {found and found[0]!r} in its path, which Orbax reads as a pattern. Rename it")
+
+
+@contextmanager
+def _without_orbax_logs() -> Iterator[None]:
+    """Orbax logs a traceback for each array that fails, and then raises the error, which we explain once."""
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio", "concurrent.futures")]
+
+    def keep(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    for logger in loggers:
+        logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(keep)
 
 
 class CheckpointWriter:
@@ -227,13 +288,15 @@ class CheckpointWriter:
         handlers = {item: ocp.PyTreeCheckpointHandler(type_handler_registry=types) for item in TrainState._fields}
         registry = ocp.handlers.create_default_handler_registry(**handlers, progress=ocp.JsonCheckpointHandler())
         self._manager = ocp.CheckpointManager(folder, options=options, handler_registry=registry)
+        self._quiet = ExitStack()
+        self._quiet.enter_context(_without_orbax_logs())
 
     def save(self, state: TrainState, progress: Progress) -> None:
         items = {"params": state.params, "optimizer": named_state(state.optimizer)}
         checksums, finite = jax.device_get(inspect_arrays(items))
         if not finite:
             raise TrainingError(f"The state at step {progress.step} is not finite: lower optimizer.learning_rate")
-        self._policies[0] = policies.CustomSteps([progress.best_step] if progress.best_step else [])
+        self._policies[0] = policies.CustomSteps([] if progress.best_step is None else [progress.best_step])
         record = {"progress": asdict(progress), "checksums": jax.tree.map(int, checksums)}
         args = {item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items()}
         composite = ocp.args.Composite(progress=ocp.args.JsonSave(record), **args)
@@ -241,7 +304,8 @@ class CheckpointWriter:
 
     def close(self) -> None:
         """Waits for the last save."""
-        self._guarded(self._manager.close)
+        with self._quiet:
+            self._guarded(self._manager.close)
 
     def _guarded(self, action: Callable[[], Any]) -> None:
         try:

@@ -55,6 +55,15 @@ class TrainConfig:
         ramp_steps = self.ramp_steps if at_once < rows else 0
         return replace(self, microbatches=rows // at_once, device_tokens=None, ramp_steps=ramp_steps)
 
+    def schedule(self, length: int, parts: int | None = None) -> "TrainConfig":
+        """A copy whose `microbatches` are the `parts` that a ramp adds one by one, which no mesh may change.
+
+        By default they are the microbatches of one device.
+        """
+        if parts is None:
+            return self.for_devices(1, length)
+        return replace(self, microbatches=parts, device_tokens=None, ramp_steps=self.ramp_steps * (parts > 1))
+
     def active(self, step: int) -> int:
         """How many microbatches `step` (from 0) has: one at first, and all of them from `ramp_steps` on."""
         return self.microbatches if step >= self.ramp_steps else 1 + step * (self.microbatches - 1) // self.ramp_steps

@@ -18,7 +18,9 @@ from jax_mlm.data import Source
 from jax_mlm.models import ENCODERS, ModelConfig
 from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, objective_class
 from jax_mlm.runs.config import LENGTH_KEYS, RunConfig, run_config_class
+from jax_mlm.runs.yaml_files import parse_yaml
 from jax_mlm.utils import InputError, import_plugins, require
+from jax_mlm.utils.limits import MAX_YAML_BYTES
 from jax_mlm.utils.storage import Path, as_path
 
 Settings = dict[str, Any]
@@ -74,23 +76,13 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
 
 
 def read_yaml(path: Path) -> Settings:
+    require(path.stat().length <= MAX_YAML_BYTES, f"{path} is past the limit of {MAX_YAML_BYTES:,} bytes for a config")
     try:
-        settings = yaml.load(path.read_bytes(), _Loader)
+        settings = parse_yaml(path.read_bytes())
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     require(isinstance(settings or {}, dict), f"{path} must hold keys and values, as the shipped configs do")
     return with_changes({}, dict(flattened(settings or {})))
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for key, _ in node.value:
-            if keys.count(key.value) > 1:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -113,10 +105,12 @@ def parse_overrides(overrides: Overrides) -> Settings:
         require(key not in changes or not key.startswith("data."), f"{key} is given twice; write a list as [a,b]")
         structured = text in ("null", "~") or re.fullmatch(r"\[.*\]|\{.*\}", text, re.DOTALL)
         try:
-            changes |= flattened({key.lstrip("-"): yaml.safe_load(text) if structured else text})
+            changes |= flattened({key.lstrip("-"): parse_yaml(text) if structured else text})
         except yaml.YAMLError as error:
             if not re.fullmatch(r"\[[^{}'\"]*\]", text):
-                raise InputError(f"{key}: {text} is not a valid list or mapping") from error
+                raise InputError(
+                    f"{key}: {text} is not a valid list or mapping ({getattr(error, 'problem', error)})"
+                ) from error
             # In YAML, * and [ are syntax. Here they are wildcards, as in [*.bias].
             changes[key.lstrip("-")] = [item.strip() for item in text[1:-1].split(",")]
     return changes
@@ -180,7 +174,17 @@ def known_keys(cls: Any, prefix: str = "") -> Iterator[str]:
 
 def as_names(value: Any) -> list[str]:
     """A list of strings, for a key at which one name may be written without brackets."""
-    return list(map(str, value)) if isinstance(value, list | tuple) else [] if value is None else [str(value)]
+    return list(map(_as_text, value if isinstance(value, list | tuple) else [] if value is None else [value]))
+
+
+def _as_text(value: Any) -> str:
+    return (
+        str(value).lower()
+        if isinstance(value, bool)
+        else os.fspath(value)
+        if isinstance(value, os.PathLike)
+        else str(value)
+    )
 
 
 def _normalised(cls: Any, settings: Settings, prefix: str, top: Any) -> Settings:
@@ -203,7 +207,7 @@ def _normalised(cls: Any, settings: Settings, prefix: str, top: Any) -> Settings
         elif types[name] == tuple[str, ...] or (tuple[str, ...] in options and isinstance(value, list | tuple)):
             value = as_names(value)
         elif str in options and isinstance(value, os.PathLike | int | float):
-            value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+            value = _as_text(value)
         elif int in options and isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
             value = float(value)
         require(not (isinstance(value, bool) and {int, float} & set(options)), f"{key} must be a number, got {value}")

@@ -1,5 +1,6 @@
 """Reads a run's metrics for signs of trouble."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,30 @@ def diagnose(lines: Sequence[Line], loss: str = "loss") -> dict[str, str]:
     return {kind: message for kind, message in found.items() if message}
 
 
+def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
+    """A warning if the held-out examples do not show that fine-tuning helped. Otherwise it is empty."""
+    by_step = {line["step"]: line for line in lines if line["split"] == "validation" and line.get(metric) is not None}
+    if 0 not in by_step or best_step not in by_step:
+        return ""
+    start, best, sign = by_step[0], by_step[best_step], -1 if metric == "loss" else 1
+    examples = f"{best['examples']:,} held-out examples" if "examples" in best else "held-out examples"
+    if best_step == 0:
+        return (
+            f"No step beat the starting weights ({metric} {start[metric]:.4f} on the {examples}), so load and export "
+            "use those. Try a lower optimizer.learning_rate, or more examples."
+        )
+    # Each side's margin towards the other. They are combined as if independent, which errs towards doubt.
+    towards = ("high", "low") if sign > 0 else ("low", "high")
+    bounds = [(line[metric], line.get(f"{metric}_{side}")) for line, side in zip((start, best), towards, strict=True)]
+    margin = math.hypot(*(bound - value for value, bound in bounds if bound is not None))
+    if sign * (best[metric] - start[metric]) > margin:
+        return ""
+    return (
+        f"The {examples} cannot tell whether training helped: {metric} went from {start[metric]:.4f} to "
+        f"{best[metric]:.4f}, and chance alone can move it by {margin:.4f}. Validate on more examples."
+    )
+
+
 def _losses(lines: Sequence[Line]) -> np.ndarray:
     return np.nan_to_num(np.array([line["loss"] for line in lines], float), nan=np.inf, posinf=np.inf)
 
@@ -42,7 +67,7 @@ def _plateau(held_out: Sequence[Line]) -> str:
 
 def _diverging(train: Sequence[Line], held_out: Sequence[Line]) -> str:
     advice = "Lower optimizer.learning_rate, or lengthen the warm-up."
-    if any(lines and lines[-1]["loss"] is None for lines in (train, held_out)):
+    if any(lines and np.isinf(_losses(lines[-1:])[0]) for lines in (train, held_out)):
         return f"The run is diverging: its last loss is not finite. {advice}"
     if len(train) < 2 * SMOOTHING:
         return ""

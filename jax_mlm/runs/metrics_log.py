@@ -7,14 +7,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
 
 from jax_mlm.runs.diagnostics import Line
 from jax_mlm.utils import one_line
-from jax_mlm.utils.storage import Path, exists, is_remote, walk, write_bytes
+from jax_mlm.utils.storage import Path, exists, is_remote, naming, walk, write_bytes
 
 UPLOAD_SECONDS = 60.0
 
@@ -59,7 +59,7 @@ class MetricsLog:
         self._events.write_event(self._event(wall_time=time.time(), step=resumed + bool(resumed), session_log=restart))
 
     def write(self, line: Line) -> None:
-        with (self._local / "metrics.jsonl").open("ab") as file:
+        with naming(path := self._local / "metrics.jsonl"), path.open("ab") as file:
             file.write(encoded := _encoded([line]))
         if line["split"] == "validation":
             self.validations.append(json.loads(encoded))
@@ -67,8 +67,9 @@ class MetricsLog:
         for name, value in line.items():
             if name not in ("step", "split") and value is not None:
                 event.summary.value.add(tag=f"{line['split']}/{name}", simple_value=value)
-        self._events.write_event(event)
-        self._events.flush()
+        with naming(self._local / "tensorboard"):
+            self._events.write_event(event)
+            self._events.flush()
         if time.monotonic() - self._uploaded > UPLOAD_SECONDS:
             self.upload()
 
@@ -80,7 +81,8 @@ class MetricsLog:
             self._upload = self._uploader.submit(_upload, self._local, self._folder, self._note)
 
     def close(self) -> None:
-        self._events.close()
+        with suppress(OSError):  # Each line was flushed, so a fault has been reported already.
+            self._events.close()
         self.upload()
         self._uploader.shutdown()
         if self._local == self._folder:

@@ -9,7 +9,7 @@ import yaml
 
 from jax_mlm.models import ENCODERS, ClassifierConfig
 from jax_mlm.objectives import OBJECTIVES
-from jax_mlm.runs.checkpoints import saved_steps
+from jax_mlm.runs.checkpoints import check_name, saved_steps
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.config_parser import RunRequest, as_names, as_settings, read_yaml, section, validate
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
@@ -42,8 +42,8 @@ class RunDir:
 
     @cached_property
     def started(self) -> bool:
-        """Whether there is a checkpoint. Until then nothing can be lost, and the settings may change."""
-        return self.is_run and bool(saved_steps(self.checkpoints))
+        """Whether a checkpoint holds any training. Until then nothing can be lost, and the settings may change."""
+        return self.is_run and any(saved_steps(self.checkpoints))
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -80,9 +80,12 @@ class RunDir:
         return read_tokenizer(self.path)
 
     def check_usable(self) -> None:
+        check_name(self.path)
         require(not self.path.exists() or self.path.is_dir(), f"run_dir {self.path} is a file")
         if self.path.exists() and not self.is_run and not (self.path / ".jax_mlm").exists():
-            others = [file.name for file in walk(self.path, 2) if not file.name.startswith(".")]
+            others = [
+                file.name for file in walk(self.path, 2) if not file.relative_to(self.path).parts[0].startswith(".")
+            ]
             require(not others, f"run_dir {self.path} holds other files ({', '.join(others[:3])}); name a new folder")
 
     def mismatch(self, difference: str) -> str:

@@ -36,6 +36,7 @@ class ExampleFormat:
     labelled: bool | None = True  # With None, a label is optional.
     words: bool = False  # An example is a sentence as a list of words, with a label for each word.
     ranked: bool = False  # The first text is a query and the others are documents, as in BEIR or with mined negatives.
+    graded: bool = False  # A label says how well the texts match, so a field named "score" holds it.
     matching: bool = False  # The texts must match: pairs labelled 0 are left out, and plain text is cut into pairs.
     prefixes: tuple[str, ...] = ()  # Text to put before an example's first text, and before its other texts.
 

@@ -43,8 +43,9 @@ class Tokenizer:
     """Attributes: `backend`, the `tokenizers.Tokenizer`; `roles`, such as {"mask": "[MASK]"}; `usage`; `vocabulary`."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, roles: dict[str, str] | None = None, usage: Usage = Usage()
+        self, backend: tokenizers.Tokenizer, roles: dict[str, str] | None = None, usage: Usage | None = None
     ) -> None:
+        usage = usage or Usage()
         backend.no_padding()
         backend.no_truncation()
         self.backend, self.usage, self.roles = backend, usage, {}

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from jax_mlm.data import Corpus, stats_of
+from jax_mlm.data import Corpus, label_counts, stats_of
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.repository import Repository
 from jax_mlm.models import ENCODERS, ClassifierConfig, Heads, ModelConfig, Pooling, Pretrained
@@ -48,12 +48,17 @@ def join_hosts(request: RunRequest, monitor: Monitor) -> tuple[Hosts, Monitor]:
 
 
 def build_job(
-    request: RunRequest, hosts: Hosts, monitor: Monitor, resumed: RunDir | None = None, model: Pretrained | None = None
+    request: RunRequest,
+    hosts: Hosts,
+    monitor: Monitor,
+    resumed: RunDir | None = None,
+    model: Pretrained | None = None,
+    check_all: bool = False,
 ) -> Job:
-    """`model` is what `init_from` names, if the caller has already read it."""
+    """`model` is what `init_from` names, if the caller has already read it. `check_all` is as in `CacheBuilder`."""
     init_model = None if resumed else model or read_init_model(early_config(request), monitor)
     config, tokenizer = build_config(request, monitor, resumed, init_model)
-    sources, wanted = SourcePreparer(config, hosts, monitor, resumed), config.example_format
+    sources, wanted = SourcePreparer(config, hosts, monitor, resumed, check_all), config.example_format
     tokenizer = tokenizer or sources.train_tokenizer()
     tokenizer = tokenizer.for_words() if wanted and wanted.words else tokenizer
     record = resumed.record if resumed else _first_record(config, init_model)
@@ -64,9 +69,14 @@ def build_job(
         family = family_of(config.model, heads, record["family"])
         stored = resumed.classifier if resumed else heads.classifier
         stats = stats_of(corpus.caches[: len(config.data.train)])
+        counts = label_counts(corpus.caches[: len(config.data.train)])
+        if not resumed and all(config.data.with_defaults(source).skip_labels is None for source in config.data.train):
+            cls.check_labels(config.objective, counts)
         head, pooling = _head(config.model, wanted.words, family, stored), record["pooling"]
         spec = TaskSpec(stats, config.train.batch_size, head, pooling and Pooling(**pooling))
         objective: Objective = (task := _checked(cls.variant(config.objective, stats)(*arguments, spec), corpus))
+        for line in task.describe_labels(counts):
+            monitor.note(line)
         record = record | {"family": family.name}
         if init_model:
             kept = task.already_does(init_model) and "data.length" not in request.written
@@ -104,7 +114,7 @@ def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
     """Makes the tokenizer and the caches that training would, and describes them."""
     hosts, monitor = join_hosts(request, monitor)
     with hosts.sharing_errors():
-        job = build_job(request, hosts, monitor)
+        job = build_job(request, hosts, monitor, check_all=True)
         statistics = job.corpus.statistics(None if job.config.example_format else job.objective.layout)
         return statistics | {"caches": [str(cache.folder) for cache in job.corpus.caches]}
 

@@ -12,6 +12,7 @@ from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
 from jax_mlm.parallel.attention_kernels import ChosenKernels, choose_execution
 from jax_mlm.runs import Progress, RunDir, read_state, remove_unusable_steps
 from jax_mlm.runs.config_parser import as_settings, flattened
+from jax_mlm.training.best_step import metric_of
 from jax_mlm.training.builder import Job
 from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.resume import earlier_choices
@@ -46,8 +47,10 @@ def make_train_step(job: Job, pipeline: InputPipeline, mesh: Mesh) -> TrainStep:
         f"Model: {total:,} parameters{f', of which {trained:,} are trained,' * (trained < total)} in {execution.dtype} "
         f"on {mesh.size} x {device.device_kind} (data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), "
         f"{pipeline.train.microbatches} microbatch(es) a step, learning rate {config.optimizer.learning_rate:.3g}. "
-        f"Run folder: {as_path(config.run_dir)}\n{pipeline.describe()}"
+        f"Run folder: {as_path(config.run_dir)}"
     )
+    for line in pipeline.describe():
+        note(line)
     if pipeline.held_out is None:
         note("Nothing is held out, so there is no evaluation; set data.validation to have one.")
     return train_step
@@ -60,6 +63,9 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
     if config.init_optimizer:
         return _branch(job, train_step)
     given = {} if model is None else initial_params(model, job.objective, shapes, job.monitor)
+    if metric := metric_of(job):
+        job.record["metric"] = metric
+        job.record["partly_random"] = any(not name.endswith(ADAPTERS) for name in shapes.keys() - given.keys())
     frozen = shapes.keys() - train_step.trainable(shapes).keys()
     if random := sorted(name for name in frozen - given.keys() if not name.endswith(ADAPTERS)):
         require(not config.train.lora_rank, f"LoRA would leave {random[0]} random, because init_from does not have it")
@@ -81,7 +87,7 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
 
 
 def _branch(job: Job, train_step: TrainStep) -> tuple[TrainState, Progress]:
-    """`init_optimizer`: the whole state of another run, and its place in the data, so that no row is seen twice."""
+    """`init_optimizer`: the whole state of another run, and its place in the data."""
     config, parent = job.config, RunDir(str(job.config.init_from))
     require(parent.is_run, "init_optimizer needs init_from to be a run, because other models keep no optimizer state")
     ours, theirs = (dict(flattened(as_settings(side))) for side in (config, parent.config))
@@ -90,14 +96,21 @@ def _branch(job: Job, train_step: TrainStep) -> tuple[TrainState, Progress]:
     like, note = train_step.abstract_state, job.monitor.note
     state, progress = read_state(parent.checkpoints, config.init_step, like, job.hosts, note)
     note(f"Branching from step {progress.step:,} of {parent.path}, with its optimizer state.")
-    return state, Progress(rows=progress.rows)
+    # At another length an epoch has another number of rows, so the share of an epoch is what carries over.
+    old = parent.config
+    layouts = (
+        old.objective_class(old.objective, old.model, job.tokenizer.vocabulary, old.data.length).layout,
+        job.objective.layout,
+    )
+    before, now = (job.corpus.training_rows(layout, config.seed).per_epoch for layout in layouts)
+    return state, Progress(rows=progress.rows * now // before)
 
 
 def write_run_dir(job: Job, run_dir: RunDir, train_step: TrainStep, progress: Progress) -> None:
     """Writes the config and the record. It comes last, so that a run that is refused changes nothing."""
     job.hosts.barrier("read")
     if job.hosts.is_main and progress.step < train_step.steps:
-        remove_unusable_steps(run_dir.checkpoints, progress.step)
+        remove_unusable_steps(run_dir.checkpoints, progress.step if job.resumed else None)
         execution, device = train_step.execution, jax.local_devices()[0].device_kind
         used = {"dtype": execution.dtype.name, "attention": cast(ChosenKernels, execution.attention).names()}
         run_dir.write(job.config, job.tokenizer, job.record | used | {"steps": train_step.steps, "device": device})

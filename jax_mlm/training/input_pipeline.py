@@ -12,14 +12,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_mlm.data import assemble, block_rows
-from jax_mlm.metrics import abbreviated
 from jax_mlm.objectives import Contrastive, Task
 from jax_mlm.parallel.sharding import BatchPlacement
 from jax_mlm.runs import Progress, RunConfig, TrainConfig
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
 from jax_mlm.training.builder import Job
-from jax_mlm.training.validation import HeldOutSet, held_out_rows
+from jax_mlm.training.resume import ramp_parts
+from jax_mlm.training.validation import HeldOutBatch, HeldOutSet, group_bounds, held_out_rows
 
 TRIAL_BATCHES, TRIAL_EXAMPLES = 40, 20_000
 
@@ -45,7 +45,7 @@ class InputPipeline(ABC):
         """The batch on the devices, and the number of its microbatches to run."""
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> list[str]: ...
 
 
 def make_pipeline(job: Job, mesh: Mesh) -> InputPipeline:
@@ -65,30 +65,41 @@ class DocumentPipeline(InputPipeline):
         config, self.corpus, self.layout = job.config, job.corpus, job.objective.layout
         self.train, self.placement = place_rows(config, mesh)
         self.rows = job.corpus.training_rows(self.layout, config.seed)
-        self.steps = self.train.total_steps(self.layout.length, self.rows.per_epoch)
+        steps_of = partial(TrainConfig.total_steps, row_length=self.layout.length, rows_per_epoch=self.rows.per_epoch)
+        parts = ramp_parts(job.resumed, mesh.size, steps_of) if job.resumed and config.train.ramp_steps else None
+        self.schedule = config.train.schedule(config.data.length, parts)
+        self.steps = steps_of(self.schedule)
+        if config.train.ramp_steps:
+            job.record["ramp_parts"] = self.schedule.microbatches
+            if not self.schedule.ramp_steps:
+                job.monitor.note("The whole batch fits into train.device_tokens, so train.ramp_steps has no effect.")
         self.unigram_losses, self._offset = job.corpus.unigram_losses(config.model.vocab_size), 0
         rows = job.corpus.validation_rows(self.layout)
         self.held_out = held_out_rows(rows, config.evaluation.rows, self.placement, self.unigram_losses)
 
     def seek(self, progress: Progress) -> None:
-        self._offset = progress.rows - self.train.rows_before(progress.step)
+        self._offset = progress.rows - self.schedule.rows_before(progress.step)
 
     def batch(self, step: int) -> Batch:
-        numbers = self._offset + self.train.rows_before(step) + self.placement.local_rows
-        numbers[self.train.active(step) :] = -1  # During a ramp, the later microbatches are empty.
-        return assemble(self.rows, numbers)
+        own = self.placement.local_rows  # During a ramp, the rows past the step's size are empty.
+        return assemble(
+            self.rows, np.where(own < self._size(step), self._offset + self.schedule.rows_before(step) + own, -1)
+        )
 
     def place(self, batch: Batch, step: int) -> tuple[Batch, int]:
-        return self.placement.place(batch), self.train.active(step)
+        return self.placement.place(batch), math.ceil(self._size(step) / self.placement.shape[1])
 
-    def describe(self) -> str:
-        rows, corpus = self.train.rows_before(self.steps), self.corpus.statistics(self.layout)
+    def _size(self, step: int) -> int:
+        return self.schedule.active(step) * self.schedule.batch_size // self.schedule.microbatches
+
+    def describe(self) -> list[str]:
+        rows, corpus = self.schedule.rows_before(self.steps), self.corpus.statistics(self.layout)
         passes = [f"{share * rows / block_rows(own, self.layout).sum():,.2f}" for own, share in self.corpus.mixture]
-        return (
+        return [
             f"Corpus: {corpus['documents']:,} documents, {corpus['tokens']:,} tokens, {corpus['rows']:,} rows "
             f"({corpus['packing_efficiency']:.1%} full). {self.steps:,} steps take {rows * self.layout.length:,} "
             f"tokens: {' and '.join(passes)} passes over {'it' if len(passes) == 1 else 'its sources'}."
-        )
+        ]
 
 
 class ExamplePipeline(InputPipeline):
@@ -117,7 +128,7 @@ class ExamplePipeline(InputPipeline):
         self._validation_count = 0
         if rows := job.corpus.validation_rows(None):
             examples = list(rows.take(np.arange(min(config.evaluation.rows, rows.per_epoch)))["examples"])
-            self.held_out = HeldOutSet(partial(self._held_out_batches, examples), self._on_devices, examples=examples)
+            self.held_out = HeldOutSet(len(examples), partial(self._held_out_batches, examples), self._on_devices)
             self._validation_count = rows.per_epoch
 
     def _examples(self, step: int) -> Sequence[Example]:
@@ -135,12 +146,15 @@ class ExamplePipeline(InputPipeline):
         padded["index"] = np.stack([np.full(total, number), np.arange(total)], -1).astype(np.uint32)
         return {name: x.reshape(-1, rows, *x.shape[1:]) for name, x in padded.items()}
 
-    def _held_out_batches(self, examples: Sequence[Example]) -> list[Batch]:
-        """All examples in one batch. If they are each other's negatives, in batches of the training size."""
-        size = self.size if isinstance(self.task, Contrastive) else len(examples)
-        batches = [self.task.collate(examples[at : at + size]) for at in range(0, len(examples), size)]
+    def _held_out_batches(self, examples: Sequence[Example]) -> list[HeldOutBatch]:
+        """A batch for each group. Examples that are each other's negatives are grouped as in training."""
+        bounds = group_bounds(len(examples))
+        if isinstance(self.task, Contrastive):
+            bounds = [(start, start + self.size) for start in range(0, len(examples), self.size)]
+        groups = [examples[start:stop] for start, stop in bounds]
+        batches = list(map(self.task.collate, groups))
         microbatches = math.ceil(max(len(batch["tokens"]) for batch in batches) / self.placement.shape[1])
-        return [self._shaped(batch, microbatches, 0) for batch in batches]
+        return [HeldOutBatch(n, self._shaped(batch, microbatches, 0), groups[n]) for n, batch in enumerate(batches)]
 
     def _on_devices(self, batch: Batch) -> Batch:
         sharding = self.placement.sharding
@@ -152,24 +166,16 @@ class ExamplePipeline(InputPipeline):
     def place(self, batch: Batch, step: int) -> tuple[Batch, int]:
         return self._on_devices(batch), int(batch["segments"].any((1, 2)).sum())
 
-    def describe(self) -> str:
-        sequences, head = list(chain(*self._sequences)), self.task.heads.classifier
-        scored = len(self.held_out.examples) if self.held_out else 0
+    def describe(self) -> list[str]:
+        sequences = list(chain(*self._sequences))
+        scored = self.held_out.size if self.held_out else 0
         lines = [
             f"Examples: {self.rows.per_epoch:,} to train on and {scored:,} to validate on. {self.steps:,} "
             f"steps of {self.size:,} make {self.steps * self.size / self.rows.per_epoch:,.2f} passes; each is "
             f"packed into {math.prod(self.placement.shape):,} rows of {self.task.length:,}."
         ]
-        if head and len(head.labels) > 1:
-            lines.append(f"{len(head.labels):,} labels: {abbreviated(head.labels)}")
-            if "-1" in head.labels and len(head.labels) > 3:
-                lines.append("If the label -1 means unlabelled, take those examples out.")
-            if not head.pooling and all(map(str.isdigit, head.labels)):
-                lines.append("The tags are numbers; entity scores need their names, such as B-PER.")
-        elif head:
-            lines.append("The model gives one score.")
         if cut := sum(sequence.truncated for sequence in sequences):
             lines.append(f"About {cut / len(sequences):.1%} of the texts are cut off; a higher data.length keeps more.")
         if left_out := self._validation_count - scored:
             lines.append(f"{left_out:,} more validation examples are not scored; raise evaluation.rows to score them.")
-        return "\n".join(lines)
+        return lines

@@ -1,11 +1,13 @@
 """Counts a run's steps, and turns their totals into log lines, a progress bar and warnings."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import jax
 
+from jax_mlm.intervals import with_bounds
 from jax_mlm.objectives import Totals
 from jax_mlm.parallel.devices import peak_flops
 from jax_mlm.runs import Line, Progress, diagnose
@@ -19,8 +21,10 @@ MAX_SKIPPED_IN_A_ROW = 10
 
 def format_metrics(metrics: Line) -> str:
     """The scores of a validation line, as text."""
-    counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence")
-    return ", ".join(f"{name} {x:.4f}" for name, x in metrics.items() if name not in counts and x is not None)
+    counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence", "examples")
+    scores = ", ".join(f"{name} {text}" for name, text in with_bounds(metrics).items() if name not in counts)
+    unit = "rows" if "scored_per_sequence" in metrics else "examples"
+    return scores + (f" on {metrics['examples']:,} {unit}" if "examples" in metrics else "")
 
 
 class MetricLogger:
@@ -103,7 +107,7 @@ class MetricLogger:
 
     def validated(self, metrics: dict[str, float]) -> None:
         message = f"validation {format_metrics(metrics)}"
-        if "unigram_loss" in metrics:
+        if "unigram_loss" in metrics and math.isfinite(metrics[self.objective.text_loss]):
             gap = metrics["unigram_loss"] - metrics[self.objective.text_loss]
             name, side = self.objective.text_loss, "below" if gap > 0 else "above"
             message += f". The {name} is {abs(gap):.3f} {side} the unigram loss."

@@ -69,7 +69,7 @@ def lower_step(
     objective = config.objective_class(config.objective, config.model, vocabulary, length)
     train, placement = place_rows(config, mesh)
     execution = choose_execution(config.compute, config.model, length, devices[0], monitor.note, check=False)
-    steps = train.total_steps(objective.layout.length, 1)
+    steps = config.train.schedule(length).total_steps(objective.layout.length, 1)
     train_step = TrainStep(objective, execution, config.optimizer, mesh, steps, train.freeze, train.lora_rank)
     rows = empty_rows(objective.layout, 1) | {"index": np.zeros((1, 2), np.uint32), "votes": np.zeros((1, 2), np.int32)}
     abstract = partial(jax.ShapeDtypeStruct, sharding=placement.sharding)
@@ -86,16 +86,18 @@ def plan(request: RunRequest, target: str | None, utilisation: float, monitor: M
     if target is not None:
         monitor.note(f"Compiling for {target}.")
         traced = lower_step(config, tokenizer, target_devices(target), monitor)
-        result = {"target": target} | _on_target(*traced, utilisation)
+        result = {"target": target} | _on_target(*traced, config.train.schedule(config.data.length), utilisation)
     return result | {"data": data_plan(config, monitor, strict=target is None)}
 
 
-def _on_target(train_step: TrainStep, train: TrainConfig, traced: Any, utilisation: float) -> dict[str, Any]:
+def _on_target(
+    train_step: TrainStep, train: TrainConfig, traced: Any, schedule: TrainConfig, utilisation: float
+) -> dict[str, Any]:
     devices = train_step.mesh.devices.ravel()
     chip = chip_of(devices[0])
     assert chip is not None
     row_flops = train_step.objective.flops_per_row()
-    seconds = row_flops * train.rows_before(train_step.steps) / (chip.flops * len(devices) * utilisation)
+    seconds = row_flops * schedule.rows_before(train_step.steps) / (chip.flops * len(devices) * utilisation)
     result: dict[str, Any] = {
         "chips": len(devices),
         "microbatches": train.microbatches,

@@ -1,12 +1,13 @@
 """Resuming a run: checking that the command describes the same run, and restoring its newest checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from jax_mlm.hub.repository import Repository
 from jax_mlm.optim.optimizers import TrainState, learning_rate
 from jax_mlm.parallel.devices import ComputeConfig
-from jax_mlm.runs import Progress, RunConfig, RunDir, read_state
+from jax_mlm.runs import Progress, RunConfig, RunDir, TrainConfig, read_metrics, read_progress, read_state
 from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.step import TrainStep
@@ -66,8 +67,26 @@ def earlier_choices(run: RunDir, compute: ComputeConfig, device: Any) -> tuple[C
     return compute, run.record["attention"] if same_setup else None
 
 
+def ramp_parts(run: RunDir, devices: int, steps_of: Callable[[TrainConfig], int]) -> int:
+    """The parts in which the run's batch grows. Released runs did not record them, and they depended on the mesh.
+
+    For those, it finds a number of devices that gives the run's rows so far and its length, trying `devices` first.
+    """
+    if "ramp_parts" in run.record:
+        return run.record["ramp_parts"]
+    train, progress = run.config.train, read_progress(run.checkpoints) or Progress()
+    counts = [devices, *(n for n in range(1, train.batch_size + 1) if train.batch_size % n == 0)]
+    ramps = [train.for_devices(count, run.config.data.length) for count in counts]
+    fitting = (x for x in ramps if (x.rows_before(progress.step), steps_of(x)) == (progress.rows, run.record["steps"]))
+    return next(fitting, ramps[0]).microbatches
+
+
 def restore(run: RunDir, train_step: TrainStep, hosts: Hosts, monitor: Monitor) -> tuple[TrainState, Progress]:
     state, progress = read_state(run.checkpoints, None, train_step.abstract_state, hosts, monitor.note)
+    if (name := run.config.evaluation.metric or train_step.objective.metric) and progress.best_step is not None:
+        best = [x for x in read_metrics(run.path) if (x["split"], x["step"]) == ("validation", progress.best_step)]
+        if best and name not in best[0]:  # An earlier release chose by another metric, so the choice begins again.
+            progress.best_score = None
     planned, steps = run.record["steps"], train_step.steps
     if progress.step > steps:
         raise InputError(f"{run.path} is at step {progress.step:,}, past the {steps:,} asked for; set another run_dir")

@@ -26,9 +26,11 @@ def cache_root(config: RunConfig, hosts: Hosts) -> Path:
 class SourcePreparer:
     """Opens and tokenizes a run's sources. Its methods identify a source by its index in `data.sources`."""
 
-    def __init__(self, config: RunConfig, hosts: Hosts, monitor: Monitor, resumed: RunDir | None) -> None:
+    def __init__(
+        self, config: RunConfig, hosts: Hosts, monitor: Monitor, resumed: RunDir | None, check_all: bool
+    ) -> None:
         self.config, self.data, self.hosts, self.monitor, self.resumed = config, config.data, hosts, monitor, resumed
-        self.builder = CacheBuilder(cache_root(config, hosts), hosts, monitor)
+        self.builder = CacheBuilder(cache_root(config, hosts), hosts, monitor, check_all)
 
     def train_tokenizer(self) -> Tokenizer:
         # The validation sources are opened too, so that a mistyped path is reported before the long wait.
@@ -63,7 +65,13 @@ class SourcePreparer:
         if self.resumed:
             change = f"{path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
             require(opened.extent == stored["extent"], self.resumed.mismatch(change))
-        cache = self.builder.cache(opened, tokenizer, self.data.holdout_share if number < len(self.data.train) else 0.0)
+        holdout = self.data.holdout_share if number < len(self.data.train) else 0.0
+        earlier_keys = (self.builder.key(replace(opened, rules=n), tokenizer, holdout) for n in range(opened.rules))
+        if (
+            kept and kept.folder.name in earlier_keys
+        ):  # The files are unchanged, and the run keeps what it read in them.
+            return kept, stored
+        cache = self.builder.cache(opened, tokenizer, holdout)
         if self.resumed:
             change = f"the text of {path} is not the text that it was trained on"
             require(cache.content == stored["content"], self.resumed.mismatch(change))

@@ -15,9 +15,22 @@ from jax_mlm.objectives import Totals
 from jax_mlm.optim.optimizers import TrainState
 from jax_mlm.parallel.devices import MEMORY_ADVICE
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs import CheckpointWriter, Line, MetricsLog, Progress, Run, RunDir, exclusive, profiled, read_metrics
+from jax_mlm.runs import (
+    CheckpointWriter,
+    Line,
+    MetricsLog,
+    Progress,
+    Run,
+    RunDir,
+    exclusive,
+    profiled,
+    prove_writable,
+    read_metrics,
+    verdict,
+)
 from jax_mlm.runs.config_parser import Overrides, RunRequest, read_request
 from jax_mlm.text.batch import Batch
+from jax_mlm.training.best_step import keep_if_best, metric_of
 from jax_mlm.training.builder import Job, build_job, early_config, join_hosts
 from jax_mlm.training.initialize import initialize, make_train_step, write_run_dir
 from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline, place_rows
@@ -26,7 +39,7 @@ from jax_mlm.training.preemption import stop_requests
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
-from jax_mlm.utils import InputError, Monitor, TrainingError
+from jax_mlm.utils import Monitor, TrainingError
 from jax_mlm.utils.storage import explained_network_faults
 
 EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every is set.
@@ -56,6 +69,8 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
         mesh = make_mesh(config.mesh)
         if config.example_format is None:
             place_rows(config, mesh)  # This checks the batch size before the long wait for the corpus.
+        if not run_dir.started:
+            prove_writable(run_dir.path, hosts)
         job = build_job(request, hosts, monitor, run_dir if run_dir.started else None)
         pipeline = make_pipeline(job, mesh)
         train_step = make_train_step(job, pipeline, mesh)
@@ -67,11 +82,8 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
             trainer.run(run_dir, on_metrics)
         else:
             monitor.note(f"{run_dir.path} is finished; to train longer, raise train.steps.")
-        # Prefer the lines in memory, because the folder's metrics.jsonl lacks some if the last upload failed.
-        lines = trainer.log.validations if trainer.log else read_metrics(run_dir.path)
-    validations = [line for line in lines if line["split"] == "validation"]
-    best = [line for line in validations if trainer.progress.best_step in (None, line["step"])]
-    return Run(str(run_dir.path), trainer.progress.step, best[-1] if best else {}), job
+        metrics = trainer.result(run_dir)
+    return Run(str(run_dir.path), trainer.progress.step, metrics), job
 
 
 class Trainer:
@@ -99,8 +111,8 @@ class Trainer:
             writer = stack.enter_context(closing(CheckpointWriter(run_dir.checkpoints, config.checkpoint)))
             stream = stack.enter_context(batches(range(first, steps), self.pipeline.batch))
             trace = stack.enter_context(ExitStack())
-            if first == 0:
-                self._validate()
+            if first == 0 and self._validate():
+                self._save(writer)
 
             for done in range(first + 1, steps + 1):
                 asked, batch = time.perf_counter(), next(stream)
@@ -131,6 +143,20 @@ class Trainer:
             note(f"Saved and stopped at step {self.progress.step:,}. Run the same command again to resume.")
             raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
 
+    def result(self, run_dir: RunDir) -> Line:
+        """The validation line of the best step, or else of the last. It warns if training cannot be shown to help."""
+        # Prefer the lines in memory, because the folder's metrics.jsonl lacks some if the last upload failed.
+        lines, progress = self.log.validations if self.log else read_metrics(run_dir.path), self.progress
+        step = progress.step if progress.best_step is None else progress.best_step
+        found = [line for line in lines if (line["split"], line["step"]) == ("validation", step)]
+        # A kill can cut off the last line. All hosts then score the last step again, together.
+        lost = self.job.hosts.barrier("result", "" if found else "lost")[0]
+        if lost and step == progress.step and (held_out := self.pipeline.held_out):
+            found = [{"step": step, "split": "validation"} | evaluate(self.train_step, self.state.params, held_out)]
+        if (name := metric_of(self.job)) and (warning := verdict([*lines, *found], name, progress.best_step)):
+            self.job.monitor.note(f"Warning: {warning}")
+        return found[-1] if found else {}
+
     def _launch(self, step: int, batch: Batch, wants_to_stop: bool) -> None:
         """Starts `step` (from 0) on the devices, with this host's votes, and then reads the step before it."""
         config, minutes = self.job.config, self.job.config.checkpoint.minutes
@@ -150,20 +176,11 @@ class Trainer:
             self.logger.record(totals)
 
     def _validate(self) -> bool:
-        """Scores the held-out set, and returns whether this step is the best. Step 0 never is: it is not saved."""
+        """Scores the held-out set, and returns whether this step is the best."""
         if self.pipeline.held_out is None:
             return False
-        progress, metrics = self.progress, evaluate(self.train_step, self.state.params, self.pipeline.held_out)
-        self.logger.validated(metrics)
-        if (name := self.job.config.evaluation.metric or self.job.objective.metric) is None:
-            return False
-        if name not in metrics:
-            raise InputError(f"evaluation.metric (or the objective's) must be one of {list(metrics)}, got {name!r}")
-        score = [0.0 if name == "loss" else metrics[name], -metrics["loss"]]
-        healthy = progress.step > 0 and math.isfinite(sum(score)) and not self.logger.skipped_in_a_row
-        if is_best := healthy and (progress.best_score is None or score > progress.best_score):
-            progress.best_step, progress.best_score = progress.step, score
-        return is_best
+        self.logger.validated(metrics := evaluate(self.train_step, self.state.params, self.pipeline.held_out))
+        return not self.logger.skipped_in_a_row and keep_if_best(self.job, self.progress, metrics)
 
     def _save(self, writer: CheckpointWriter) -> None:
         if self.log is not None:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jax_mlm.data import Rows, assemble
+from jax_mlm.intervals import Outcomes, jackknife
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Params
 from jax_mlm.objectives import Objective, Task, Totals, terms_of
@@ -17,43 +19,69 @@ from jax_mlm.parallel.sharding import BatchPlacement
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
 from jax_mlm.training.step import TrainStep
+from jax_mlm.utils import one_behind
+
+GROUPS = 8  # The step gives only sums, so a loss's interval comes from how it differs between groups of examples.
+
+
+class HeldOutBatch(NamedTuple):
+    group: int
+    batch: Batch  # `[microbatches, rows, ...]` on the host.
+    examples: Sequence[Example] = ()  # For a task: what the batch holds.
 
 
 @dataclass(frozen=True)
 class HeldOutSet:
     """What the evaluator scores."""
 
-    batches: Callable[[], Iterable[Batch]]  # It gives `[microbatches, rows, ...]` batches on the host.
-    place: Callable[[Batch], Batch]  # It puts such a batch on the devices.
+    size: int  # The number of examples, or in pre-training of rows.
+    batches: Callable[[], Iterable[HeldOutBatch]]
+    place: Callable[[Batch], Batch]  # It puts a batch on the devices.
     unigram_losses: np.ndarray | None = None  # For documents: each token's loss `[vocabulary]` under the baseline.
-    examples: Sequence[Example] = ()  # For a task: what the batches hold.
+
+
+def group_bounds(count: int) -> Iterable[tuple[int, int]]:
+    """The start and stop of each group. They do not depend on the batch size, so neither do the intervals."""
+    return pairwise(np.linspace(0, count, min(count, GROUPS) + 1).astype(int).tolist())
 
 
 def held_out_rows(rows: Rows | None, limit: int, placement: BatchPlacement, unigram: Any) -> HeldOutSet | None:
     """The first `limit` rows, if there are any. Each is scored once, with the same mask at any batch size."""
 
-    def batches(rows: Rows) -> Iterator[Batch]:
-        count = min(limit, rows.per_epoch)
-        for first in range(0, count, math.prod(placement.shape)):
-            numbers = first + placement.local_rows
-            yield assemble(rows, np.where(numbers < count, numbers, -1))
+    def batches(rows: Rows, count: int) -> Iterator[HeldOutBatch]:
+        for group, (start, stop) in enumerate(group_bounds(count)):
+            for first in range(start, stop, math.prod(placement.shape)):
+                numbers = first + placement.local_rows
+                yield HeldOutBatch(group, assemble(rows, np.where(numbers < stop, numbers, -1)))
 
-    return None if rows is None else HeldOutSet(partial(batches, rows), placement.place, unigram)
+    if rows is None:
+        return None
+    return HeldOutSet(count := min(limit, rows.per_epoch), partial(batches, rows, count), placement.place, unigram)
 
 
 def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> dict[str, float]:
-    objective, results = train_step.objective, []
-    for batch in held_out.batches():
-        results.append(train_step.evaluate(params, held_out.place(batch), held_out.unigram_losses))
-        jax.block_until_ready(results[-2:-1])  # Wait for the previous batch, so that at most one batch is queued.
-    totals, metrics = Totals(), {}
-    for result in jax.device_get(results):
-        predictions, totals = result.pop("predictions", None), add_totals(totals, result)
-    if predictions is not None and isinstance(objective, Task):  # Such a task has all its examples in one batch.
-        metrics = objective.score(held_out.examples, batch, predictions)
-    if "unigram_loss" in totals:
-        metrics["unigram_loss"] = ratio(totals["unigram_loss"], totals["unigram_tokens"])
-    return summarise(objective, totals) | metrics
+    """The number of examples, and each metric with its interval."""
+    objective, groups, outcomes = train_step.objective, dict[int, Totals](), list[Outcomes]()
+    launched = (
+        (part, train_step.evaluate(params, held_out.place(part.batch), held_out.unigram_losses))
+        for part in held_out.batches()
+    )
+    for part, result in one_behind(launched):
+        totals = jax.device_get(result)
+        if isinstance(objective, Task) and (own := objective.score(part.examples, part.batch, totals)):
+            outcomes.append(own)
+        totals.pop("predictions", None)
+        groups[part.group] = add_totals(groups.get(part.group, {}), totals)
+    whole = reduce(add_totals, groups.values())
+    rests = [summarise(objective, {name: whole[name] - x for name, x in own.items()}) for own in groups.values()]
+    metrics = summarise(objective, whole)
+    plain = {name: metrics.pop(name) for name in ("scored_per_sequence",) if name in metrics}
+    if "unigram_loss" in whole:
+        plain["unigram_loss"] = ratio(whole["unigram_loss"], whole["unigram_tokens"])
+    metrics = {"examples": held_out.size} | jackknife(metrics, rests) | plain
+    if outcomes:
+        metrics |= replace(outcomes[0], rows=np.concatenate([own.rows for own in outcomes])).with_intervals()
+    return metrics
 
 
 def add_totals(totals: Totals, more: Totals) -> Totals:

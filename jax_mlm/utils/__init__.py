@@ -10,5 +10,6 @@ from jax_mlm.utils.errors import (
     require_share,
 )
 from jax_mlm.utils.hosts import Hosts
+from jax_mlm.utils.iteration import one_behind
 from jax_mlm.utils.plugins import check_config_class, import_plugins, import_submodules
-from jax_mlm.utils.progress import Monitor, Silent
+from jax_mlm.utils.progress import Monitor, Silent, printable

@@ -18,5 +18,5 @@ class Hosts:
         return [value]
 
     def sharing_errors(self) -> AbstractContextManager[None]:
-        """An error that leaves this context on one host is raised on the other hosts at their next barrier."""
+        """One host's error in this context is raised on the others at their next barrier, or ends them."""
         return nullcontext()

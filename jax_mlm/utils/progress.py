@@ -1,9 +1,17 @@
 """Notes and progress messages of long jobs."""
 
+import re
 import sys
 import time
 
 LINE_SECONDS = 15.0
+# Control characters, line separators, and the marks that turn the direction of text around.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    """One line that a terminal shows as it is. Labels, texts and file names may hold its control codes."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 class Monitor:
@@ -13,7 +21,7 @@ class Monitor:
         self._task, self._printed = "", 0.0
 
     def note(self, message: str) -> None:
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
     def progress(self, task: str, done: float, total: float, detail: str = "") -> None:
         """`total` is 0 where it is not known."""

@@ -58,6 +58,17 @@ def exists(path: Path) -> bool:
     return True
 
 
+@contextmanager
+def naming(path: os.PathLike) -> Iterator[None]:
+    """Puts the file's name into an error from writing it, which the system reports without one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or error.filename:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     """Writes a file atomically, so that no reader sees a part of it. Writes to a bucket are always atomic."""
     if is_remote(path):
@@ -66,7 +77,7 @@ def write_bytes(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
-        with open(draft, "wb") as file:
+        with naming(path), open(draft, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

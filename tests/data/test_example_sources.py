@@ -142,7 +142,7 @@ def test_negatives_come_from_a_run_or_a_search_and_are_never_positives(tmp_path)
         ("classify", "a.csv", "text,label\na b,x\nc d,\n", "line 3: 'label' must hold one label"),
         ("classify", "a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' must hold one label"),
         ("classify", "a.csv", "text;score\na b;1,250\n", "decimals or thousands"),
-        ("embed", "a.csv", "text\na b\n", r"data.field=\[title,body\]"),
+        ("embed", "a.csv", "title,text\na b,c d\n", r"data.field=\[title,body\]"),
         ("embed", "a.csv", "a b,c d,2.5\n", "labels must be 0 or 1"),
         ("tag", "a.conll", "a\tO\nb\nc\tO\n", "line 2: 1 columns"),
         ("tag", "a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: 2 words, but 1 tags"),

@@ -105,7 +105,7 @@ def test_what_cannot_be_opened_is_refused_with_the_way_out(tmp_path):
         load(tmp_path)
     with pytest.raises(InputError, match="no such file or folder"):
         load(tmp_path / "typo")
-    with pytest.raises(InputError, match="the Hub did not give its config"):
+    with pytest.raises(InputError, match=r"config\.json is not in the cache"):
         load("some-team/some-model")
 
 
@@ -138,7 +138,7 @@ def test_every_shipped_config_has_an_equivalent(name):
 
 def test_sentence_settings_survive_and_an_unknown_module_is_refused(tmp_path):
     model = exported(tmp_path, heads=Heads(), pooling=Pooling("first", normalize=True, prompt="query: "))
-    assert import_model(str(tmp_path)).pooling == model.pooling
+    assert import_model(str(tmp_path)).pooling == replace(model.pooling, other_prompts={"default": "query: "})
     modules = json.loads((tmp_path / "modules.json").read_text())
     (tmp_path / "modules.json").write_text(json.dumps([*modules[:2], {"type": "sentence_transformers.models.Dense"}]))
     with pytest.raises(InputError, match="Dense"):

@@ -165,3 +165,21 @@ def test_a_tasks_rate_follows_the_width_unless_one_is_given():
     assert rate("model.width=128", "optimizer.learning_rate=0.1") == 0.1
     assert OptimizerConfig(base_rate=1e-5).for_width(768, lora=True).learning_rate == pytest.approx(5e-5)
     assert OptimizerConfig(learning_rate=0.1).for_width(768, lora=True).learning_rate == 0.1
+
+
+@pytest.mark.parametrize(
+    "typed", ["2024_03_01", "12:30", "no", "True", "true", "2024-13-45", "2024-03-01", "010", "1.10"]
+)
+def test_yaml_keeps_text_as_it_was_typed(typed, tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        f"run_dir: {typed}\ndata: {{field: {typed}, skip_labels: [{typed}, null], header: no}}"
+    )
+    config = parsed(config=tmp_path / "a.yaml")
+    assert (config.run_dir, config.data.field, config.data.skip_labels) == (typed, typed, (typed, "null"))
+    assert config.data.header is False
+
+
+def test_yaml_that_holds_itself_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_text("data: &a {x: *a}")
+    with pytest.raises(InputError, match="an alias refers to a value that holds it"):
+        parsed(config=tmp_path / "a.yaml")

@@ -2,11 +2,25 @@
 
 import shutil
 import socket
+import time
 
 import pytest
 
 from helpers import assert_close, logged, output_of, settings, start_training, tuning, write_tasks
 from jax_mlm import train
+
+FLAKY = """
+import jax
+from jax_mlm.training.input_pipeline import DocumentPipeline
+from jax_mlm.utils import TrainingError
+
+def batch(self, step, real=DocumentPipeline.batch):
+    if step == 20 and jax.process_index() == FAILING:
+        raise TrainingError("the disk went away")
+    return real(self, step)
+
+DocumentPipeline.batch = batch
+"""
 
 
 def on_two_hosts(overrides, status, corpora):
@@ -35,6 +49,18 @@ def test_own_copies_of_the_corpus_and_one_hosts_damaged_shard(corpus, tmp_path):
 def test_one_hosts_error_ends_both_with_its_message(corpus, tmp_path):
     (tmp_path / "thesis.tex").touch()
     assert all("holds other files" in output for output in on_two_hosts(settings(corpus, tmp_path), 2, [corpus] * 2))
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_one_hosts_error_in_mid_training_ends_both_with_its_message(failing, corpus, tmp_path, monkeypatch):
+    (tmp_path / "flaky.py").write_text(FLAKY.replace("FAILING", str(failing)))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    started, outputs = (
+        time.monotonic(),
+        on_two_hosts(settings(corpus, tmp_path / "run", plugins="flaky", train__steps=30), 1, [corpus] * 2),
+    )
+    assert all("the disk went away" in output and "Traceback" not in output for output in outputs), outputs
+    assert time.monotonic() - started < 90  # JAX's own heartbeat would take 100 s to notice.
 
 
 @pytest.mark.parametrize("task", ["tag", "embed"])

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import VOCABULARY, sentences
-from jax_mlm.metrics import class_metrics, ranking_metrics, tag_metrics
+from jax_mlm.metrics import class_outcomes, ranking_outcomes, tag_outcomes
 from jax_mlm.text.examples import (
     EncodedSequence,
     SequencePacker,
@@ -52,11 +52,13 @@ def test_a_long_sentence_loses_no_word(sizes):
 
 def test_metrics_on_cases_worked_by_hand():
     expected = {"accuracy": 3 / 4, "f1": 2 / 3, "matthews": 2 / 12**0.5}
-    assert class_metrics([1, 1, 0, 0], [1, 0, 0, 0], 2) == pytest.approx(expected)
+    assert class_outcomes([1, 1, 0, 0], [1, 0, 0, 0], 2).metrics == pytest.approx(expected)
     # An entity ends with its sentence, and half of one is wrong.
-    found = tag_metrics([["B-X", "I-X"], ["I-X", "B-Y", "I-Y"]], ["B-X", "I-X", "I-X", "B-Y", "O"], ["O", "B-X"])
+    found = tag_outcomes(
+        [["B-X", "I-X"], ["I-X", "B-Y", "I-Y"]], ["B-X", "I-X", "I-X", "B-Y", "O"], ["O", "B-X"]
+    ).metrics
     assert (found["accuracy"], found["entity_f1"]) == pytest.approx((4 / 5, 2 / 3))
-    assert tag_metrics([["NOUN"]], ["NOUN"], ["NOUN", "SYM"]) == {"accuracy": 1}
-    found = ranking_metrics({"q": ["a", "b", "c"]}, {"q": {"b": 2, "z": 1, "a": 0}})
+    assert tag_outcomes([["NOUN"]], ["NOUN"], ["NOUN", "SYM"]).metrics == {"accuracy": 1}
+    found = ranking_outcomes({"q": ["a", "b", "c"]}, {"q": {"b": 2, "z": 1, "a": 0}}).metrics
     ndcg = (2 / np.log2(3)) / (2 + 1 / np.log2(3))
     assert found == pytest.approx({"ndcg@10": ndcg, "mrr@10": 0.5, "recall@100": 0.5})

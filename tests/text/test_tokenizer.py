@@ -53,6 +53,14 @@ def test_literal_control_strings_are_text(kinds, kind):
     assert "".join(words(kinds[kind], text)).lower() == text.lower()
 
 
+@pytest.mark.parametrize("kind", ["wordpiece", "bytes", "metaspace"])
+def test_a_long_text_is_encoded_in_pieces_with_the_same_result(kinds, kind, monkeypatch):
+    texts = [" ".join(sentences(20)), "", "a cat"]
+    expected = kinds[kind].encode_documents(texts), kinds[kind].encode(texts)
+    monkeypatch.setattr("jax_mlm.text.tokenizer.PIECE", 40)
+    np.testing.assert_equal((kinds[kind].encode_documents(texts), kinds[kind].encode(texts)), expected)
+
+
 def test_a_trained_tokenizer_is_lossless_and_survives_saving(kinds, tmp_path):
     kinds["bytes"].save(Path(tmp_path))
     loaded, text = Repository(str(tmp_path)).tokenizer(), " Ünïcode\t 猫 😀\n"

@@ -31,13 +31,9 @@ def test_a_classifier_learns_keeps_its_best_step_and_resumes_exactly(finished, d
     for model in (run.folder, tmp_path / "out"):
         found = run_json("predict", model, "The cat purrs in the barn", "The owl hoots in the barn")
         assert [item["label"] for item in found] == ["pet", "wild <b>"]
-    assert run_json("evaluate", run.folder) == {
-        "task": "classify",
-        "examples": 64,
-        "accuracy": 1,
-        "f1": 1,
-        "matthews": 1,
-    }
+    found = run_json("evaluate", run.folder)
+    assert [found[name] for name in ("task", "examples", "accuracy", "f1", "matthews")] == ["classify", 64, 1, 1, 1]
+    assert (found["accuracy_low"], found["accuracy_high"]) == pytest.approx((0.9434, 1), abs=1e-4)  # Wilson's.
     with pytest.raises(InputError, match="single texts"):
         load(run).predict([("a", "b")])
 
@@ -90,6 +86,8 @@ def test_an_embedding_model_mines_negatives_for_a_reranker(finished, data, tmp_p
 
 def test_search_in_chunks_finds_what_a_whole_matrix_does(monkeypatch):
     class Fixed:
+        similarity = "cosine"
+
         def embed(self, texts, role):
             return vectors[list(map(int, texts))]
 
@@ -100,6 +98,7 @@ def test_search_in_chunks_finds_what_a_whole_matrix_does(monkeypatch):
     found = retrieval.search(Fixed(), dict(list(texts.items())[:10]), texts.items(), 9, Silent())
     # The nearest is the query itself, which is left out.
     assert [list(map(int, keys)) for keys in found.values()] == np.argsort(-vectors[:10] @ vectors.T)[:, 1:10].tolist()
+    assert next(iter(retrieval.search(Fixed(), {"0": "0"}, texts.items(), 9, Silent(), {"0": {"0": 1}})["0"])) == "0"
 
 
 def test_a_t5_learns_to_copy_a_word(data, tmp_path, run_json):
@@ -138,7 +137,7 @@ def test_evaluate_gives_a_runs_own_loss_and_the_plain_pseudo_perplexity(finished
         ("classify", "classify", {"objective.regression": True}, "'pet' is not a number"),
         ("rerank", "rerank", {}, "needs wrong documents too"),
         ("rerank", "rerank", {"data.train": "triples.csv"}, "beir has no negatives"),
-        ("classify", "classify", {"data.train": "dirty.csv"}, r"are numbers, but not \['n/a'\]"),
+        ("classify", "classify", {"data.train": "dirty.csv"}, r"are numbers, but not \['unrated'\]"),
         ("seq2seq", "seq2seq", {}, "needs an encoder-decoder"),
         ("embed", "embed", {"data.train": "beir@dev"}, r"no qrels for dev.*\['test', 'train'\]"),
     ],
@@ -149,7 +148,7 @@ def test_unsuitable_examples_are_refused_before_anything_is_written(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.csv").write_text("text,label\nThe cod,fish\n")
     (tmp_path / "triples.csv").write_text("query,positive,negative\nThe cat,purrs,barks\n")
-    (tmp_path / "dirty.csv").write_text("text,label\nThe cat,0.5\nThe dog,n/a\nThe owl,2\n")
+    (tmp_path / "dirty.csv").write_text("text,label\nThe cat,0.5\nThe dog,unrated\nThe owl,2\n")
     (tmp_path / "pairs.csv").write_text("text1,text2,label\nThe cat,The dog,pet\n")
     with pytest.raises(InputError, match=message):
         train(config, tuning(finished, data[source], tmp_path / "run") | changes)

@@ -2,7 +2,9 @@
 
 import hashlib
 import heapq
+import math
 import os
+import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
-from jax_mlm.data.cache.format import FORMAT, Block, Cache, write_block
+from jax_mlm.data.cache.format import FORMAT, MANIFEST, Block, Cache, write_block
 from jax_mlm.data.config import Source
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, open_source
@@ -18,7 +20,7 @@ from jax_mlm.data.sources.hub_datasets import HubUnreachableError
 from jax_mlm.text.examples import Example
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
 from jax_mlm.utils import Hosts, InputError, Monitor, require
-from jax_mlm.utils.storage import Path, digest, read_json, write_json
+from jax_mlm.utils.storage import Path, digest, read_json, walk, write_json
 
 SAMPLE_PER_ENTRY = 2000  # Characters of text for each entry of a trained vocabulary.
 MAX_SAMPLE = 200_000_000
@@ -27,6 +29,7 @@ ENCODE_DOCUMENTS = 1024
 SAMPLE_PARTS = 64
 HUB_SAMPLE_PARTS = 16  # Fewer, because each part is an extra download, often of gigabytes.
 SAMPLE_PIECE = 8192
+CHECKED_TOKENS = 100_000_000  # Training checks a cache of up to this size when it starts. `prepare` checks any.
 
 
 def hash_fraction(text: str) -> float:
@@ -100,6 +103,27 @@ class TokenizeJob:
         if (cache := Cache.open(self.folder)) is None:
             raise not_shared(self.folder)
         return cache
+
+    def drop_damaged(self, most_tokens: float) -> None:
+        """Marks each shard whose blocks do not match their checksums as not done, so that `run` makes it again."""
+        if self.hosts.is_main:
+            cache = Cache.open(self.folder) or self._unfinished()
+            blocks = cache.blocks if sum(block.tokens for block in cache.blocks) <= most_tokens else ()
+            with ThreadPoolExecutor(8) as pool:
+                damaged = [
+                    block for block, whole in zip(blocks, pool.map(cache.is_whole, blocks), strict=True) if not whole
+                ]
+            for block in damaged:
+                self.monitor.note(f"{self.folder / block.file} is missing or damaged, so it is made again.")
+                self._receipt(*map(int, re.findall(r"\d+", block.file))).unlink(missing_ok=True)
+                (self.folder / MANIFEST).unlink(missing_ok=True)
+        self.hosts.barrier("checked")
+
+    def _unfinished(self) -> Cache:
+        """The blocks that an interrupted job has left."""
+        receipts = walk(self.folder / "receipts") if (self.folder / "receipts").exists() else []
+        shards = [read_json(path) for path in receipts if re.fullmatch(r"\d+-\d+\.json", path.name)]
+        return Cache(self.folder, tuple(Block(**block) for shard in shards for block in shard["blocks"]), 0, 0, {})
 
     def _receipt(self, *numbers: int) -> Path:
         return self.folder / "receipts" / ("-".join(f"{number:05d}" for number in numbers) + ".json")
@@ -206,10 +230,14 @@ class CacheBuilder:
     root: Path
     hosts: Hosts
     monitor: Monitor
+    check_all: bool = False  # Whether a cache of any size is read through, to find damaged blocks.
 
     def open(self, source: Source) -> OpenSource:
         """Like `open_source`. A listing from the Hub is also stored, so that the cache can be found offline."""
-        listing = self.root / "listings" / f"{digest(asdict(replace(source, weight=None)))}.json"
+        # An option that a later release added counts only if it is set, so that stored listings keep their names.
+        options = asdict(replace(source, weight=None))
+        options = {name: x for name, x in options.items() if x is not None or name not in ("header", "skip_labels")}
+        listing = self.root / "listings" / f"{digest(options)}.json"
         try:
             opened = open_source(source, self.monitor)
         except HubUnreachableError as error:
@@ -238,9 +266,17 @@ class CacheBuilder:
     def folder(self, key: str) -> Path:
         return self.root / "tokens" / key
 
+    def key(self, source: OpenSource, tokenizer: Tokenizer, holdout: float) -> str:
+        return digest(
+            [FORMAT, source.fingerprint, tokenizer.fingerprint, holdout, *[source.rules] * bool(source.rules)]
+        )
+
     def cache(self, source: OpenSource, tokenizer: Tokenizer, holdout: float) -> Cache:
-        folder = self.folder(digest([FORMAT, source.fingerprint, tokenizer.fingerprint, holdout]))
-        return TokenizeJob(source, tokenizer, holdout, folder, self.hosts, self.monitor).run()
+        job = TokenizeJob(
+            source, tokenizer, holdout, self.folder(self.key(source, tokenizer, holdout)), self.hosts, self.monitor
+        )
+        job.drop_damaged(math.inf if self.check_all else CHECKED_TOKENS)
+        return job.run()
 
 
 def _unreadable(error: Exception, stats: ReadStats) -> NoReturn:

@@ -71,16 +71,16 @@ class StoredExamples:
     """A block's examples. Each is sliced from the block's arrays when it is indexed."""
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
-        self._tokens, self._labels = arrays["tokens"], json.loads(arrays["labels"].tobytes())
+        self._tokens, self.labels = arrays["tokens"], json.loads(arrays["labels"].tobytes())
         self._texts = np.append(0, arrays["counts"].cumsum(dtype=np.int64))
         self._bounds = np.append(0, arrays["lengths"].cumsum(dtype=np.int64))
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self.labels)
 
     def __getitem__(self, number: int) -> Example:
         bounds = self._bounds[self._texts[number] : self._texts[number + 1] + 1].tolist()
-        return Example([self._tokens[start:stop] for start, stop in pairwise(bounds)], self._labels[number])
+        return Example([self._tokens[start:stop] for start, stop in pairwise(bounds)], self.labels[number])
 
 
 @dataclass(frozen=True)
@@ -120,12 +120,18 @@ class Cache:
     def read_examples(self, block: Block) -> StoredExamples:
         return StoredExamples(self._arrays(block))
 
-    def _arrays(self, block: Block) -> dict[str, np.ndarray]:
-        path = self.folder / block.file
+    def is_whole(self, block: Block) -> bool:
+        return self._bytes(block) is not None
+
+    def _bytes(self, block: Block) -> bytes | None:
         try:
-            data = path.read_bytes()
+            data = (self.folder / block.file).read_bytes()
         except FileNotFoundError:
-            data = b""
-        if zlib.crc32(data) != block.crc32:
-            raise InputError(f"{path} is missing or damaged: delete the folder {self.folder}, and it is prepared again")
+            return None
+        return data if zlib.crc32(data) == block.crc32 else None
+
+    def _arrays(self, block: Block) -> dict[str, np.ndarray]:
+        if (data := self._bytes(block)) is None:
+            advice = "Run `jax-mlm prepare` with the same settings, which makes it again"
+            raise InputError(f"{self.folder / block.file} is missing or damaged. {advice}")
         return safetensors.numpy.load(data)

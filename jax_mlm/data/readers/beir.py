@@ -1,5 +1,6 @@
 """Retrieval sets in the layout of BEIR (Thakur et al., 2021, arXiv:2104.08663), and rankings in TREC's run format."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -8,13 +9,14 @@ from functools import cached_property
 from jax_mlm.data.config import ReadOptions
 from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.streams import File, ReadStats
-from jax_mlm.data.readers.tables import is_number, table_records
+from jax_mlm.data.readers.tables import Row, choose_dialect, rows_of
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.metrics import as_number
 from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, as_path
 
-_COLUMNS = ("query-id", "corpus-id", "score")
+_SCORE = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_ROLES = ("q(uery)?[-_]?(id)?|topic.*", "(corpus|doc|passage).*|[pd]id", "score|rel.*|grade|label")
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,14 @@ class Beir:
     def grades(self) -> dict[str, dict[str, float]]:
         """The relevance grades, by query id and then by document id."""
         file, grades = File(self.qrels, self.options, self.stats), defaultdict[str, dict[str, float]](dict)
-        for number, record in table_records(file, True, _COLUMNS):
-            named = [cell for name in _COLUMNS for key, cell in record.items() if key.casefold() == name]
-            cells = [cell.strip() for cell in (named if len(named) == 3 else record.values()) if cell.strip()]
-            cells = cells[0].split() if len(cells) == 1 else cells
+        header = next(filter(None, map(_as_header, choose_dialect(file, False, ("query-id",))[:20])), None)
+        for number, cells in ((n, _cells(row)) for n, row in rows_of(file, header[0] + 1 if header else 1)):
             try:
-                query, document, grade = cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC adds a column.
+                by_place = cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC adds a column.
+                query, document, grade = [cells[n] for n in header[1]] if header else by_place
                 grades[query][document] = as_number(grade)
-            except ValueError:
-                file.broken(number, "expected a query's id, a document's id and a grade")
+            except (ValueError, IndexError):
+                file.broken(number, "expected query-id, corpus-id and score, under those names or in that order")
         require(grades, f"{self.qrels} has no relevance judgments")
         return dict(grades)
 
@@ -87,7 +88,7 @@ class Beir:
         return found
 
     def _texts(self, path: Path) -> Iterator[tuple[str, str]]:
-        file = File(path, self.options, self.stats)
+        (file := File(path, self.options, self.stats)).check_expansion()
         for number, record in json_records(file, by_line=True):
             record = record if isinstance(record, dict) else {}
             key, parts = record.get("_id", record.get("id")), [record.get(name) or "" for name in ("title", "text")]
@@ -97,15 +98,23 @@ class Beir:
                 yield str(key), " ".join(parts).strip()
 
 
+def _cells(row: list[str]) -> list[str]:
+    return row[0].split() if len(row) == 1 else [cell.strip() for cell in row if cell.strip()]
+
+
+def _as_header(row: Row) -> tuple[int, list[int]] | None:
+    """The row's line, and the places of the query, the document and the grade, if it names each of them once."""
+    found = [[n for n, cell in enumerate(_cells(row[1])) if re.fullmatch(role, cell, re.I)] for role in _ROLES]
+    return (row[0], [place for (place,) in found]) if all(len(places) == 1 for places in found) else None
+
+
 def read_run(path: Path, queries: Collection[str], depth: int) -> dict[str, list[str]]:
     """The best `depth` documents of each of `queries`, from lines of `query Q0 document rank score name`."""
     file, scored = File(path, ReadOptions(), ReadStats()), defaultdict[str, list[tuple[float, str]]](list)
     for number, line in file.lines():
-        if not (cells := line.split()):
-            continue
-        if len(cells) != 6 or not is_number(cells[4]) or "," in cells[4]:
+        if (cells := line.split()) and not (len(cells) == 6 and _SCORE.fullmatch(cells[4])):
             raise InputError(f"{path}, line {number}: a TREC run has lines of `query Q0 document rank score name`")
-        if cells[0] in queries:
+        if cells and cells[0] in queries:
             best = scored[cells[0]]
             best.append((-float(cells[4]), cells[2]))
             if len(best) > 2 * depth:

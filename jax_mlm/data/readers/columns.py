@@ -1,200 +1,182 @@
-"""Finding an example's texts and label among a record's fields."""
+"""Finding an example's texts and label among a file's fields. What the whole file does not settle is an error."""
 
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from itertools import chain
+from typing import Any, NoReturn
 
-from jax_mlm.data.readers.fields import METADATA, MISSING, SAMPLE_RECORDS, TEXT_NAMES, lookup, named_field
+from jax_mlm.data.readers.fields import (
+    METADATA,
+    MISSING,
+    NO_VALUE,
+    TEXT_NAMES,
+    lookup,
+    named_field,
+    summarise,
+    wrong_text,
+)
 from jax_mlm.data.readers.streams import File
-from jax_mlm.data.readers.tables import is_number
-from jax_mlm.text.examples import SURROGATE, Example
-from jax_mlm.utils import InputError, require
+from jax_mlm.text.examples import Example, ExampleFormat
 
-Records = Iterator[tuple[int, Any]]
-GRADE_NAMES = ("label", "score", "relevance")
-LABEL_NAMES = (*GRADE_NAMES, "labels", "gold_label", "class", "category", "sentiment", "rating", "target", "quality")
+Records = Callable[[File], Iterator[tuple[int, Any]]]  # Each call reads the numbered records again.
+LABEL_NAMES, GRADE_NAMES = ("label", "labels", "gold_label"), ("score", "relevance")
+LIKELY_NAMES = (*GRADE_NAMES, "class", "category", "sentiment", "rating", "target", "quality")
 PAIR_NAMES = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
     *(("text1", "text2"), ("text_a", "text_b"), ("text", "text_pair"), ("source", "target"), ("input", "output")),
     *(("question", "passage"), ("question", "answer"), ("query", "document"), ("query", "passage"), ("query", "text")),
     ("#1 string", "#2 string"),
 )
-QUERY_NAMES = ("query", "anchor", "question")
-USUAL_NAMES = (*TEXT_NAMES, *LABEL_NAMES, *QUERY_NAMES, *chain(*PAIR_NAMES))
-WORD_NAMES = ("tokens", "words")
-_POSITIVE = re.compile(r"(^|_)pos(itive)?s?(?![a-z])")
-_NEGATIVE = re.compile(r"(^|_)neg(ative)?s?(?![a-z])")
-_WHOLE = re.compile(r"([-+]?\d+)\.0+")
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
+QUERY_NAMES, WORD_NAMES = ("query", "anchor", "question"), ("tokens", "words")
+USUAL_NAMES = (*TEXT_NAMES, *LABEL_NAMES, *LIKELY_NAMES, *QUERY_NAMES, *chain(*PAIR_NAMES))
+_POSITIVE, _NEGATIVE = (re.compile(rf"(^|_){stem}s?(?![a-z])") for stem in ("pos(itive)?", "neg(ative)?"))
+_ID = re.compile(r"(^|[\W_])(q?id\d?|idx|index|url)$|^unnamed", re.I)
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean|count):?\s*", re.I)
+_FRACTION = re.compile(r"[-+−]?\d*([.,])\d+([eE][-+]?\d+|\s?%)?")
 
 
-class _Columns:
-    """Guesses the role of each field in a file from the first records."""
+class Fields:
+    """Reads a file once to learn its fields, and then again for its examples."""
 
     def __init__(self, file: File, records: Records) -> None:
-        sample = list(islice(records, SAMPLE_RECORDS))
-        self.file, self.records = file, chain(sample, records)
-        self.sample = [record for _, record in sample if isinstance(record, dict)]
-        require(self.sample, f"{file.path} has no records with fields")
-        self.names = list(dict.fromkeys(name for record in self.sample for name in record))
-        self.by_name = {name.strip().casefold(): name for name in self.names}
-        self.headed = "1" not in self.names
+        self.file, self.records, self.ahead, label = file, records, file.preview(), file.options.label or ""
+        objects = (record for _, record in records(self.ahead) if isinstance(record, dict))
+        flat = ((record | {label: lookup(record, label)} if "." in label else record).items() for record in objects)
+        self.columns = summarise(file, flat) or file.refuse("it has no records with fields")
+        self.by_name, self.headed = {name.strip().casefold(): name for name in self.columns}, "1" not in self.columns
+        self.given = [named_field(file, list(self.columns), name) for name in file.options.field_names]
+        self.given_label = [named_field(file, list(self.columns), label)] if label else []
 
-    def values(self, name: str) -> list[Any]:
-        return [value for record in self.sample if (value := lookup(record, name)) not in (MISSING, None, "")]
-
-    def is_prose(self, name: str) -> bool:
-        values = self.values(name)
-        wordy = [v for v in values if isinstance(v, str) and not is_number(v) and (" " in v.strip() or not v.isascii())]
-        varied = len(values) < 10 or 10 * len(set(wordy)) > len(values)  # Labels may have spaces too.
-        return 2 * len(wordy) > len(self.sample) and varied and not METADATA.search(name.casefold())
+    def usual(self, names: tuple[str, ...]) -> list[str]:
+        return [self.by_name[name] for name in names if name in self.by_name]
 
     def matching(self, pattern: re.Pattern) -> list[str]:
         return [name for key, name in self.by_name.items() if pattern.search(key) and not METADATA.search(key)]
 
-    def texts(self, label: str | None, counts: range, labelled: bool | None) -> list[str]:
-        """The text fields. The field names say which is the query. Without a header, the column order does."""
-        if named := self.file.options.field_names:
-            return [named_field(self.file, self.sample, name) for name in named]
-        rest = {key: name for key, name in self.by_name.items() if name != label}
-        queries, positives = [rest[key] for key in QUERY_NAMES if key in rest], self.matching(_POSITIVE)
-        pairs = [[rest[key] for key in pair] for pair in PAIR_NAMES if set(pair) <= rest.keys()]
-        pairs = [queries + positives] * (len(queries) == len(positives) == 1) + pairs
-        if pairs:
-            return pairs[0] + self.matching(_NEGATIVE) * (len(counts) > 2)
-        usual = [name for key, name in rest.items() if key in TEXT_NAMES]
-        if 1 in counts and (len(usual) == 1 or len(rest) == 1):
-            return usual or list(rest.values())
-        return [name for name in rest.values() if self.is_prose(name)] if labelled or not self.headed else []
+    def texts(self, counts: range, label: str | None) -> list[str]:
+        """The text fields, by their names. Without a header, they are the columns of prose in their order."""
+        queries, positives, negatives = self.usual(QUERY_NAMES), self.matching(_POSITIVE), self.matching(_NEGATIVE)
+        pairs = [pair for pair in map(self.usual, PAIR_NAMES) if len(pair) == 2 and label not in pair]
+        pairs = [queries + positives] if len(queries) == len(positives) == 1 else pairs
+        singles = [[name] for name in self.usual(TEXT_NAMES) if name not in chain([label], *pairs) and 1 in counts]
+        if choices := [pair + negatives * (len(counts) > 2) for pair in pairs] + singles:
+            return choices[0] if len(choices) == 1 else []
+        rest = [name for name in self.columns if name != label and not METADATA.search(name)]
+        prose = rest if len(rest) == 1 else [name for name in rest if self.columns[name].is_prose]
+        return prose if len(prose) == 1 or not self.headed else []
 
-    def usual_label(self, labelled: bool | None) -> str | None:
-        """The field with a usual name for labels. Where labels are optional, it must hold relevance grades."""
-        named = self.file.options.label
-        if named is not None or labelled is False:
-            return named_field(self.file, self.sample, named) if named and labelled is not False else None
-        names = LABEL_NAMES if labelled else GRADE_NAMES[: 1 if self.file.options.field_names else None]
-        usual = [self.by_name[name] for name in names if name in self.by_name]
-        usual = [name for name in usual if labelled or self.is_grade(name)]
-        return usual[0] if len(usual) == 1 or (usual and usual[0] == self.by_name.get("label")) else None
+    def other_label(self, texts: list[str], needed: bool) -> str | None:
+        """The label's field, if none has a sure name. Even if no label is `needed`, a possible one is not ignored."""
+        rows = max(column.count for column in self.columns.values())
+        rest = {n: x for n, x in self.columns.items() if n not in texts and 2 * x.count > rows and not _ID.search(n)}
+        rest = {
+            n: x
+            for n, x in rest.items()
+            if not (x.values.total() == len(x.values) > 10 and all(map(str.isdigit, x.values)))
+        }
+        possible = [name for name, x in rest.items() if not x.is_prose and not METADATA.search(name)]
+        scores = [name for name in possible if any(map(_FRACTION.fullmatch, rest[name].values))]
+        possible = scores if scores and not self.headed and len(texts) == 2 else possible  # STS-B has no header.
+        if len(possible) == 1 and (not self.headed or (needed and possible[0] in self.usual(LIKELY_NAMES))):
+            return possible[0]
+        if needed and len(rest) == 1:
+            return next(iter(rest))
+        few = any(1 < len(rest[name].values) <= 3 and (rows > 3 or "0" in rest[name].values) for name in possible)
+        graded = not self.given and any(rest[name].shapes["number"] == rest[name].count for name in possible)
+        if needed or ((few or graded) and not self.matching(_POSITIVE)):
+            self.unclear("holds the label", "data.label" + ". If every pair matches, leave that empty" * (not needed))
+        return None
 
-    def is_grade(self, name: str) -> bool:
-        return all(is_number(text) or text in ("true", "false") for text in map(label_text, self.values(name)))
+    def unclear(self, what: str, key: str) -> NoReturn:
+        if len(self.columns) == 1 and self.ahead.delimiter:
+            if "__label__" in str(self.columns["1"].values if "1" in self.columns else self.columns):
+                self.file.refuse("it is in fastText's format. Save it as a table with the columns text and label")
+            self.file.refuse("it has one column, and the task needs more. If commas separate them, set data.format=csv")
+        self.file.refuse(f"it is unclear which of the fields {list(self.columns)} {what}. Set {key}")
 
-    def remaining_label(self, texts: list[str]) -> str | None:
-        """The only column that is neither text nor an id. Without a header, one with decimals is preferred."""
-
-        def is_id(name: str) -> bool:
-            values = list(map(str, self.values(name)))
-            counts_rows = len(set(values)) == len(values) > 10 and all(map(str.isdigit, values))
-            return counts_rows or bool(re.search(r"(^|[\W_])(id|idx|index|url)$|^unnamed", name.casefold()))
-
-        rest = [name for name in self.names if name not in texts and 2 * len(self.values(name)) > len(self.sample)]
-        rest = [name for name in rest if not is_id(name)]
-        if len(rest) > 1 and not self.headed:
-            rest = [n for n in rest if any(re.fullmatch(r"-?\d+[.,]\d+", str(v).strip()) for v in self.values(n))]
-        return rest[0] if len(rest) == 1 else None
-
-    def unclear(self, what: str, how: str) -> InputError:
-        hint = ". Only one column was found. If commas separate the columns, set data.format=csv" * (
-            self.names == ["1"]
+    def examples(self, wanted: ExampleFormat) -> Iterator[Example]:
+        file, counts, unnamed = (
+            self.file,
+            wanted.texts,
+            self.file.options.label is None and wanted.labelled is not False,
         )
-        return InputError(f"{self.file.path}: it is unclear which of the fields {self.names} {what}. Name {how}{hint}")
+        sure = self.usual(LABEL_NAMES + GRADE_NAMES * (wanted.graded and bool(wanted.labelled or not self.given)))
+        label = next(iter(sure if unnamed else self.given_label * (wanted.labelled is not False)), None)
+        if len(names := self.given or self.texts(counts, label)) not in counts:
+            self.unclear(
+                "hold the texts", "data.field, as in data.field=" + ("text" if 1 in counts else "[title,body]")
+            )
+        if label in (None, *names):
+            label = self.other_label(names, bool(wanted.labelled)) if unnamed or wanted.labelled else None
+        file.note(f"texts taken from {names}" + f", and labels from {label!r}" * (label is not None))
+        for (number, record), labels in self._labelled(label):
+            first, *others = found = [lookup(record, name) for name in names]
+            lists = [x if isinstance(x, list) and len(counts) > 2 else [x] for x in others]  # Positives and negatives.
+            texts = [text for text in chain([first], *lists) if text not in (None, MISSING)]
+            absent = MISSING in found[:2] and f"no field {names[found.index(MISSING)]!r}"
+            if problem := absent or wrong_text(*texts):
+                file.broken(number, problem)
+                continue
+            negatives = [text for text in chain(*lists[1:]) if isinstance(text, str) and text.strip()]
+            for pair in ([first, positive] for positive in lists[0]) if lists else [[first]]:
+                yield Example([text or "" for text in pair] + negatives, labels)
 
+    def _labelled(self, name: str | None) -> Iterator[tuple[tuple[int, Any], tuple[str, ...]]]:
+        """Each record with its label, unless that is skipped or is more likely a gap, a header or a total."""
+        file, table = self.file, self.ahead.delimiter
+        if name is None:
+            yield from ((record, ()) for record in self.records(file))
+            return
+        column, skipped, seen = self.columns[name], {label_text(x).casefold() for x in file.options.skipped_labels}, 0
+        commas = [value for value in column.values if "," in value and _FRACTION.fullmatch(value)]
+        if commas and (table != ";" or all(re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", value) for value in commas)):
+            file.refuse(
+                f"the comma in the label {commas[0]!r} may mark decimals or thousands, or separate several labels"
+            )
+        for number, record in self.records(file):
+            value = found[0] if isinstance(found := lookup(record, name), list) and len(found) == 1 else found
+            fraction = _FRACTION.fullmatch(written := str(value).strip())
+            label = label_text(written.replace(",", ".") if fraction else value)
+            seen += bool(label)
+            gap = NO_VALUE.fullmatch(written) and not (written == "-" and "+" in column.values)
+            last = table and seen > column.count - 2
+            stray = (last or (table and seen <= 2)) and not fraction and column.is_stray(written)
+            if label.casefold() in skipped:
+                file.note(f"{{:,}} record(s) with the label {label!r} left out")
+            elif isinstance(value, list | dict) or not label:
+                file.broken(number, f"{name!r} must hold one label")
+            elif file.options.skip_labels is None and (
+                gap or stray or (last and any(map(_TOTAL.fullmatch, record.values())))
+            ):
+                advice = f"Leave it out with data.skip_labels=['{label}'], or keep it with data.skip_labels=[]"
+                file.broken(number, f"the label {label!r} looks like a missing value, a header or a total. {advice}")
+            else:
+                yield (number, record), (label,)
 
-def examples_of(file: File, records: Records, unit: str, texts: range, labelled: bool | None) -> Iterator[Example]:
-    """Yields examples. `texts` is the allowed number of text fields. With `labelled=None`, a label is optional."""
-    columns = _Columns(file, records)
-    label = columns.usual_label(labelled)
-    fields = columns.texts(label, texts, labelled)
-    if file.options.field_names:
-        wanted = " or ".join(map(str, texts[:3]))
-        require(len(fields) in texts, f"data.field names {len(fields)} field(s), and this task takes {wanted}")
-    elif len(fields) not in texts:
-        raise columns.unclear("hold the texts", "them, as in data.field=" + ("text" if 1 in texts else "[title,body]"))
-    if label in fields:
-        label = None
-    if label is None and labelled:
-        label = columns.remaining_label(fields)
-    elif labelled is None and file.options.label is None and not columns.headed and len(fields) == 2:
-        label = columns.remaining_label(fields)
-        label = label if label and columns.is_grade(label) else None
-    if label is None and labelled:
-        raise columns.unclear("holds the label", "it with data.label")
-    file.note(f"texts taken from {fields}" + f", and labels from {label!r}" * (label is not None))
-    commas = label is not None and _has_decimal_commas(file, columns.values(label))
-    for number, record in columns.records:
-        found = [lookup(record, name) for name in fields]
-        value = None if label is None else lookup(record, label)
-        strings = [text for item in found for text in (item if isinstance(item, list) else [item])]
-        if len(found) > 1 and isinstance(found[1], list):  # Several positives, each with the same negatives.
-            groups = [[found[0], positive, *strings[1 + len(found[1]) :]] for positive in found[1]]
-        else:
-            groups = [strings]
-        if MISSING in found[:2]:
-            file.broken(number, f"no field {fields[found.index(MISSING)]!r}", unit)
-        elif any(isinstance(item, list) for item in found[: 1 if len(texts) > 2 else None]):
-            file.broken(number, "a text is a list, not a string", unit)
-        elif problem := _wrong_text([text for text in strings if text not in (None, MISSING)]):
-            file.broken(number, problem, unit)
-        elif label is not None and (isinstance(value, list | dict) or not label_text(value)):
-            file.broken(number, f"{label!r} must hold one label", unit)
-        else:
-            labels = () if label is None else (label_text(str(value).replace(",", ".") if commas else value),)
-            for group in groups:
-                negatives = [text for text in group[2:] if isinstance(text, str) and text.strip()]
-                yield Example([text or "" for text in group[:2]] + negatives, labels)
-
-
-def tagged_of(file: File, records: Records, unit: str, tagged: bool) -> Iterator[Example]:
-    """Sentences from records that hold a list of words and, if `tagged`, a list of tags."""
-    columns = _Columns(file, records)
-    lists = [name for name in columns.names if any(isinstance(value, list) for value in columns.values(name))]
-    usual = [name for name in lists if name.casefold() in WORD_NAMES]
-    words = [named_field(file, columns.sample, name) for name in file.options.field_names] or usual
-    if len(words) != 1 or words[0] not in lists:
-        raise columns.unclear("holds the list of words", "it with data.field")
-    tags = [name for name in lists if name not in words] if tagged else words
-    if file.options.label:
-        tags = [named_field(file, columns.sample, file.options.label)]
-    if len(tags) != 1:
-        raise columns.unclear("holds the list of tags", "it with data.label")
-    file.note(f"words taken from {words[0]!r}" + f", and tags from {tags[0]!r}" * tagged)
-    for number, record in columns.records:
-        texts, labels = lookup(record, words[0]), lookup(record, tags[0])
-        if not (isinstance(texts, list) and isinstance(labels, list)):
-            file.broken(number, "the words and the tags must be lists", unit)
-        elif tagged and not (count := sum(bool(label_text(tag)) for tag in labels)) == len(texts) == len(labels):
-            file.broken(number, f"{len(texts)} words, but {count} tags", unit)
-        elif problem := _wrong_text(texts):
-            file.broken(number, problem, unit)
-        else:
-            yield Example(texts, list(map(label_text, labels)) * tagged)
+    def tagged(self, with_tags: bool) -> Iterator[Example]:
+        """Sentences from records that hold a list of words and, if `with_tags`, a list of tags."""
+        if len(words := self.given or self.usual(WORD_NAMES)) != 1:
+            self.unclear("holds the list of words", "data.field")
+        lists = [name for name, column in self.columns.items() if column.shapes["list"] and name not in words]
+        if len(tags := (self.given_label or lists) if with_tags else words) != 1:
+            self.unclear("holds the list of tags", "data.label")
+        self.file.note(f"words taken from {words[0]!r}" + f", and tags from {tags[0]!r}" * with_tags)
+        for number, record in self.records(self.file):
+            texts, labels = lookup(record, words[0]), lookup(record, tags[0])
+            if not (isinstance(texts, list) and isinstance(labels, list)):
+                self.file.broken(number, "the words and the tags must be lists")
+            elif with_tags and not (count := sum(map(bool, map(label_text, labels)))) == len(texts) == len(labels):
+                self.file.broken(number, f"{len(texts)} words, but {count} tags")
+            elif problem := wrong_text(*texts):
+                self.file.broken(number, problem)
+            else:
+                yield Example(texts, list(map(label_text, labels)) * with_tags)
 
 
 def label_text(value: Any) -> str:
-    """One spelling for 1, 1.0 and "1", and for true and "TRUE"; "" for a label that is missing."""
+    """One spelling for 1, 1.0 and "1", for 45% and 0.45, and for true and "TRUE". A label that is absent gives ""."""
     text = "" if value is None or value is MISSING or value != value else str(value).strip()
-    whole = _WHOLE.fullmatch(text)
-    return whole[1] if whole else text.lower() if text.lower() in ("true", "false") else text
-
-
-def _has_decimal_commas(file: File, values: list[Any]) -> bool:
-    written = [value.strip() for value in values if isinstance(value, str) and "," in value]
-    if not written or not all(map(_DECIMAL_COMMA.fullmatch, written)):
-        return False
-    require(
-        file.semicolons and not all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value) for value in written),
-        f"{file.path}: the comma in the label {written[0]!r} may mark decimals or thousands, or separate several "
-        "labels. An example has one label, and a score needs a decimal point",
-    )
-    return True
-
-
-def _wrong_text(texts: list[Any]) -> str | None:
-    for text in texts:
-        if not isinstance(text, str):
-            return f"a text is {type(text).__name__}, not a string"
-        if not text.isascii() and SURROGATE.search(text):
-            return "a text is not valid Unicode"
-    return None
+    if number := re.fullmatch(r"([-+]?\d*\.?\d+(?:e[-+]?\d\d?)?)(\s?%)?", text.replace("−", "-").lower()):
+        return re.sub(r"(?<=\d)\.0+$", "", str(Decimal(number[1]) / 100) if number[2] else number[1])
+    return text.lower() if text.lower() in ("true", "false") else text

@@ -3,85 +3,85 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import dropwhile, groupby, islice
 
+from jax_mlm.data.readers.fields import named_field, summarise
 from jax_mlm.data.readers.streams import File
-from jax_mlm.metrics import names_entities
+from jax_mlm.data.readers.tables import Row
+from jax_mlm.metrics import names_entities, split_tag
 from jax_mlm.text.examples import Example
-from jax_mlm.utils import InputError, require
 
-CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-SAMPLE_LINES = 2000
-_HEADER_WORDS = ("word", "token", "form")
-_EXTENSION = re.compile(r"\.(conllu?|iob2?|bio)(\.\w+)?$", re.IGNORECASE)
+CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
 
 
-class _Layout:
-    """Guesses a file's columns from its first lines."""
-
-    def __init__(self, file: File) -> None:
-        sample = [line.strip() for _, line in islice(file.preview().lines(), SAMPLE_LINES)]
-        lines = [line for line in sample if line and not line.startswith(("#", "-DOCSTART-"))] or [""]
-        self.tabs = 2 * sum("\t" in line for line in lines) > len(lines)
-        self.width = Counter(len(self.cells(line)) for line in lines).most_common(1)[0][0]
-        first, *others = rows = [cells for line in lines if len(cells := self.cells(line)) == self.width]
-        self.regular = len(rows) == len(lines) > 1 and (self.tabs or (self.width > 1 and "" in sample))
-        self.universal = self.width == len(CONLLU) and re.fullmatch(r"\d+(-\d+)?", first[0]) is not None
-        self.headed = first[0].casefold() in _HEADER_WORDS and all(first[-1] != cells[-1] for cells in others)
-        self.names = CONLLU if self.universal else tuple(map(str.casefold, first)) if self.headed else ()
-        counting = all(a[0].isdigit() and b[0] in ("0", "1", str(int(a[0]) + 1)) for a, b in pairwise(rows))
-        self.word = 2 if self.universal or (counting and others and self.width > 2) else 1
-        body = rows[self.headed :]
-        entities = [n + 1 for n in range(self.word, self.width) if names_entities(row[n] for row in body)]
-        self.tag = 4 if self.universal else entities[0] if len(entities) == 1 and self.word == 2 else self.width
-
-    def cells(self, line: str) -> list[str]:
-        return [cell.strip(" ") for cell in re.split("\t" if self.tabs else "[ \t]+", line.strip(" \t\n"))]
-
-    def column(self, file: File, name: str) -> int:
-        if name.casefold() in self.names:
-            return self.names.index(name.casefold())
-        known = f"1 to {self.width}" + f", or {', '.join(self.names)}" * bool(self.names)
-        if not (name.isdigit() and 1 <= int(name) <= self.width):
-            raise InputError(f"{file.path} has no column {name!r}; its columns are {known}")
-        return int(name) - 1
+def _layout(file: File) -> tuple[str, int, bool]:
+    """The pattern between cells, the usual number of cells, and whether all of the first lines have that many."""
+    sample = [line.strip() for _, line in islice(file.preview().lines(), 2000)]
+    lines = [line for line in sample if line and not line.startswith(("#", "-DOCSTART-"))] or [""]
+    tabs = 2 * sum("\t" in line for line in lines) > len(lines)
+    gap = " *\t *" if tabs else "[ \t]+"
+    [(width, count)] = Counter(len(re.split(gap, line, maxsplit=100)) for line in lines).most_common(1)
+    return gap, width, count == len(lines) > 1 and (tabs or (1 < width <= 4 and "" in sample))
 
 
 def is_conll(file: File) -> bool:
-    """Whether the file has a CoNLL extension, or has the same columns on all its lines."""
-    if _EXTENSION.search(file.path.name):
-        return True
-    layout = _Layout(file)
-    return layout.regular and (layout.tabs or layout.width <= 4)
+    return bool(re.search(r"\.(conllu?|iob2?|bio)(\.\w+)?$", file.path.name.lower())) or _layout(file)[2]
+
+
+def _sentences(file: File, gap: str, width: int) -> Iterator[list[Row]]:
+    """The rows of each sentence. A line that begins with "#" and has another number of cells is a comment."""
+    rows = ((number, re.split(gap, line.strip(" \t\n"), maxsplit=100)) for number, line in file.lines())
+    for blank, group in groupby(rows, lambda row: not row[1][0].strip() or row[1][0] == "-DOCSTART-"):
+        if not blank and (kept := [row for row in group if row[1][0][0] != "#" or len(row[1]) == width]):
+            yield kept
 
 
 def conll_sentences(file: File, tagged: bool) -> Iterator[Example]:
-    """By default, the words are the first column that is not a counter. The tags are the last, or UPOS in CoNLL-U."""
-    layout, named = _Layout(file), file.options.field_names
-    if tagged and layout.width < 2:
-        raise InputError(f"{file.path} is not CoNLL: a line needs a word and a tag, separated by a tab or space")
-    require(len(named) <= 1, "a tagger reads one column of words; data.field names several")
-    word = layout.column(file, named[0] if named else str(layout.word))
-    tag = layout.column(file, file.options.label or str(layout.tag))
-    tags_note = f", and tags from {tag + 1}" if tagged else ""
-    file.note(f"CoNLL of {layout.width} columns: words taken from column {word + 1}{tags_note}")
+    """By default, the words are the first column that is not an id. The tags are the last, or UPOS in CoNLL-U."""
+    (gap, width, _), options = _layout(file), file.options
+    bodies = (dropwhile(lambda row: row[1][0][0] == "#", rows) for rows in _sentences(file.preview(), gap, width))
+    rows = (
+        [*enumerate(cells), ("sentence", n)] for n, own in enumerate(bodies) for _, cells in own if len(cells) == width
+    )
+    first, columns = [str(cell) for _, cell in next(rows, [(0, "")] * (width + 1))[:-1]], summarise(file, rows)
+    known = {*_WORD_NAMES, *map(str.casefold, (*options.field_names, options.label or ""))}
+    header = (
+        any(x.casefold() in known and not x.isdigit() for x in first) and first[-1] not in columns[width - 1].values
+    )
+    header = header if options.header is None else options.header
+    ids = [
+        n for n in range(width - 2) if all(re.search(r"\d", x) for x in (*columns[n].values, "0" * header + first[n]))
+    ]
+    universal = width == len(CONLLU) and 0 in ids
+    names = CONLLU if universal else list(map(str.casefold, first)) if header else [str(n + 1) for n in range(width)]
+    words = [names.index(named_field(file, names, name)) for name in options.field_names]
+    word = (words or [n for n in range(width) if names[n] in _WORD_NAMES] or [n for n in range(width) if n not in ids])[
+        0
+    ]
+    others = [n for n in range(width) if n != word] or [word]
+    entities = [n for n in others if word and names_entities(columns[n].values)]
+    tag = 3 if universal else entities[0] if len(entities) == 1 else others[-1]
+    tags = columns[tag := names.index(named_field(file, names, options.label)) if options.label else tag]
 
-    words, tags, whole, header = list[str](), list[str](), True, layout.headed
-    for number, line in file.lines():
-        cells = layout.cells(line)
-        if not line.strip() or cells[0] == "-DOCSTART-":
-            if words and whole:
-                yield Example(words, tags * tagged)
-            words, tags, whole = [], [], True
-        elif line.startswith("#") and (layout.word == 2 or len(cells) != layout.width):
-            continue  # This is a comment, and not a word that begins with "#".
-        elif header:
-            header = False
-        elif len(cells) != layout.width or not cells[tag]:
-            file.broken(number, f"{sum(map(bool, cells))} columns, where other lines have {layout.width}")
-            whole = False
-        elif not layout.universal or cells[0].isdigit():  # Not a range of words (3-4) or an empty node (8.1).
-            words.append(cells[word])
-            tags.append(cells[tag])
-    if words and whole:
-        yield Example(words, tags * tagged)
+    spaced = tags.shapes["phrase"] + tags.shapes["sentence"] + columns[word].shapes["sentence"]
+    if len(words) > 1 or (tagged and (width < 2 or 2 * spaced > tags.count)):
+        file.refuse("it is not CoNLL, in which each line has one word and its tag")
+    if tagged and width > 2 and not universal and list(columns["sentence"].values) == ["0"]:
+        file.refuse("no blank line separates its sentences, as one must in CoNLL")
+    if tagged and not words and (len(columns[word].values) < len(tags.values) or names_entities(columns[word].values)):
+        file.refuse(f"its column {word + 1} seems to hold tags, and not words. Set data.field and data.label")
+    if tagged and options.header is None and not header and tags.is_stray(first[tag]) and not split_tag(first[tag]):
+        file.refuse(f"its first line {first} may be a header. Set data.header to true or false")
+    file.note(f"CoNLL of {width} columns: words taken from column {word + 1}" + f", and tags from {tag + 1}" * tagged)
+
+    def is_comment(row: Row) -> bool:
+        """A sentence may begin with a word such as "#fun", but that has a tag which other words could have."""
+        return row[1][0][0] == "#" and bool(word or not (row[1][tag] in tags.values or split_tag(row[1][tag])))
+
+    for sentence in (list(dropwhile(is_comment, rows)) for rows in _sentences(file, gap, width)):
+        sentence, header = sentence[header:], header and not sentence
+        if wrong := [(number, cells) for number, cells in sentence if len(cells) != width or not cells[tag]]:
+            file.broken(wrong[0][0], f"{sum(map(bool, wrong[0][1]))} columns, where other lines have {width}")
+        elif kept := [cells for _, cells in sentence if not universal or cells[0].isdigit()]:  # Not 3-4 or 8.1.
+            yield Example([cells[word] for cells in kept], [cells[tag] for cells in kept] * tagged)

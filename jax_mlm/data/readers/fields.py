@@ -1,38 +1,60 @@
-"""Finding the text among a record's fields."""
+"""A file's fields: what each holds, and which of them is the text."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 from jax_mlm.data.readers.streams import File
-from jax_mlm.data.readers.tables import is_number
 from jax_mlm.text.examples import SURROGATE
-from jax_mlm.utils import InputError, require
+from jax_mlm.utils import require
+from jax_mlm.utils.limits import MAX_CLASSES, MAX_FIELDS, MAX_RECORD
 
 TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")
-SAMPLE_RECORDS = 200
-METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source)$")
+METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source|split)$", re.I)
+NO_VALUE = re.compile(r"(?i:#?n/?a|<na>|nan|null|nil)|None|\\N|--|[-.?—–]|#[A-Z/0]+[!?]")  # How tools write a gap.
+_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,:/\seE+-]*%?")  # Dates and times count too.
 MISSING = object()
 
 
-def texts_of(file: File, records: Iterator[tuple[int, Any]], unit: str = "line") -> Iterator[str]:
-    """Each record's text; "" where it is null. A record that is a string is its own text."""
-    sample = list(islice(records, SAMPLE_RECORDS))
-    objects = [record for _, record in sample if isinstance(record, dict)]
-    name = _choose(file, objects) if objects else (*file.options.field_names, "text")[0]
-    for number, record in chain(sample, records):
-        text = lookup(record, name) if isinstance(record, dict) else record
-        if isinstance(text, bytes):
-            text = text.decode("utf-8", "surrogateescape")
-        if text is MISSING:
-            file.broken(number, f"no field {name!r}, only {list(record)}", unit)
-        elif not isinstance(text, str | None):
-            file.broken(number, f"the text is {type(text).__name__}, not a string", unit)
-        elif text and not text.isascii() and SURROGATE.search(text):
-            file.broken(number, "the text is not valid Unicode", unit)
-        else:
-            yield text or ""
+def shape_of(text: str) -> str:
+    """Whether stripped text is a "number", a "word", a "phrase" of up to three words, or a "sentence"."""
+    return "number" if _NUMBER.fullmatch(text) else ("word", "phrase", "phrase", "sentence")[min(text.count(" "), 3)]
+
+
+class Column:
+    """Counts a field's values that are not empty. To bound memory, only the first distinct values are kept."""
+
+    def __init__(self) -> None:
+        self.count, self.wordy, self.shapes, self.values = 0, 0, Counter[str](), Counter[str]()
+
+    def add(self, value: Any) -> None:
+        if text := "" if value is None else str(value).strip()[:100]:
+            self.shapes[shape := type(value).__name__ if isinstance(value, list | dict) else shape_of(text)] += 1
+            self.count += 1
+            self.wordy += shape in ("phrase", "sentence") or (shape == "word" and not text.isascii())
+            if text in self.values or len(self.values) <= MAX_CLASSES:
+                self.values[text] += 1
+
+    @property
+    def is_prose(self) -> bool:
+        return 2 * self.wordy > self.count and 10 * len(self.values) > min(self.count, 200)  # Labels are few.
+
+    def is_stray(self, text: str) -> bool:
+        """Whether this value occurs at most once, although the others recur or have another shape."""
+        recurring = self.count >= 10 and sum(n == 1 for n in self.values.values()) <= 2
+        return self.values[text] <= 1 and (recurring or (self.count >= 5 and self.shapes[shape_of(text)] <= 1))
+
+
+def summarise(file: File, records: Iterable[Iterable[tuple[Any, Any]]]) -> dict[Any, Column]:
+    """A `Column` for each name in the records' (name, value) pairs."""
+    columns = defaultdict[Any, Column](Column)
+    for name, value in chain.from_iterable(records):
+        columns[name].add(value)
+        if len(columns) > MAX_FIELDS:
+            file.refuse(f"it is past the limit of {MAX_FIELDS:,} fields")
+    return columns
 
 
 def lookup(record: Any, name: str) -> Any:
@@ -41,38 +63,47 @@ def lookup(record: Any, name: str) -> Any:
         return None if record is None else MISSING
     if name in record:
         return record[name]
-    folded, name = {key.strip().casefold(): value for key, value in record.items()}, name.casefold()
-    head, _, rest = name.partition(".")
-    if name in folded or not rest:
-        return folded.get(name, MISSING)
-    return lookup(folded[head], rest) if head in folded else MISSING
+    folded, (head, _, rest) = {key.strip().casefold(): x for key, x in record.items()}, name.casefold().partition(".")
+    return folded.get(name.casefold(), lookup(folded[head], rest) if rest and head in folded else MISSING)
 
 
-def named_field(file: File, records: list[dict[str, Any]], name: str) -> str:
-    """The name of the field that the user chose, either by name or by its number from 1."""
-    names = list(dict.fromkeys(key for record in records for key in record))
-    if any(lookup(record, name) is not MISSING for record in records):
-        return next((key for key in names if name not in names and key.strip().casefold() == name.casefold()), name)
-    if not (name.isdigit() and 1 <= int(name) <= len(names)):
-        raise InputError(f"{file.path} has no field {name!r}; its fields are {names}")
-    return names[int(name) - 1]
+def named_field(file: File, names: list[str], name: str) -> str:
+    """The field that the user chose: by its name, by a dotted path into it, or by its number from 1."""
+    known = {str(n): key for n, key in enumerate(names, 1)} | {key.strip().casefold(): key for key in names}
+    found = name if name in names else known.get(name.casefold(), name * (name.casefold().partition(".")[0] in known))
+    return found or file.refuse(f"it has no field {name!r}; its fields are {names}")
 
 
-def _choose(file: File, records: list[dict[str, Any]]) -> str:
-    names = list(dict.fromkeys(name for record in records for name in record))
+def wrong_text(*texts: Any) -> str | None:
+    """Why one of the values cannot be used as a text, if that is so."""
+    if others := [type(text).__name__ for text in texts if not isinstance(text, str)]:
+        return f"the text is {others[0]}, not a string"
+    require(all(len(text) <= MAX_RECORD for text in texts), f"a text is past the limit of {MAX_RECORD:,} characters")
+    return "the text is not valid Unicode" if any(not x.isascii() and SURROGATE.search(x) for x in texts) else None
+
+
+def texts_of(file: File, records: Iterator[tuple[int, Any]]) -> Iterator[str]:
+    """Each record's text; "" where it is null. A record that is a string is its own text."""
+    sample = list(islice(records, 200))  # A later record that lacks the chosen field is an error.
+    columns = summarise(file, (record.items() for _, record in sample if isinstance(record, dict)))
+    name = _text_field(file, columns) if columns else (*file.options.field_names, "text")[0]
+    for number, record in chain(sample, records):
+        text = lookup(record, name) if isinstance(record, dict) else record
+        text = text.decode("utf-8", "surrogateescape") if isinstance(text, bytes) else "" if text is None else text
+        if problem := f"no field {name!r}, only {list(record)}" if text is MISSING else wrong_text(text):
+            file.broken(number, problem)
+        else:
+            yield text
+
+
+def _text_field(file: File, columns: dict[str, Column]) -> str:
     if named := file.options.field_names:
         require(len(named) == 1, f"data.field names {len(named)} fields, but only one text field is read here")
-        return named_field(file, records, named[0])
-
-    def holds_text(name: str) -> bool:
-        values = [record.get(name) for record in records]
-        return any(isinstance(v, bytes) or (isinstance(v, str) and v.strip() and not is_number(v)) for v in values)
-
-    usual = [name for name in names if name.strip().casefold() in TEXT_NAMES]
-    nested = any(isinstance(value, dict | list) for record in records for value in record.values())
-    others = [name for name in names if not nested and holds_text(name) and not METADATA.search(name.casefold())]
-    candidates = [name for name in usual if name.strip().casefold() == "text"] or usual or others
-    if len({name.strip().casefold() for name in candidates}) != 1:
-        raise InputError(f"{file.path}: which of the fields {names} holds the text? Name it with field=NAME")
-    file.note(f"text taken from the field {candidates[0]!r}")
-    return candidates[0]
+        return named_field(file, list(columns), named[0])
+    usual = {key: name for name in columns if (key := name.strip().casefold()) in TEXT_NAMES}
+    nested = any(column.shapes["list"] or column.shapes["dict"] for column in columns.values())
+    others = [name for name, x in columns.items() if x.count > x.shapes["number"] and not METADATA.search(name)]
+    if len(found := [usual["text"]] if "text" in usual else list(usual.values()) or others * (not nested)) != 1:
+        file.refuse(f"which of the fields {list(columns)} holds the text? Name it with field=NAME")
+    file.note(f"text taken from the field {found[0]!r}")
+    return found[0]

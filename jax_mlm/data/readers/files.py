@@ -16,14 +16,9 @@ from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path, as_path, walk
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_FORMATS = {
-    **dict.fromkeys(["", "txt", "text", "md", "rst", "raw"], "text"),
-    **dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl"),
-    **dict.fromkeys(["tsv", "tab"], "tsv"),
-    **dict.fromkeys(["parquet", "pq"], "parquet"),
-    "json": "json",
-    "csv": "csv",
-}
+_FORMATS = dict.fromkeys(["", "txt", "text", "md", "rst", "raw"], "text") | {"json": "json", "csv": "csv"}
+_FORMATS |= dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl") | dict.fromkeys(["tsv", "tab"], "tsv")
+_FORMATS |= dict.fromkeys(["parquet", "pq"], "parquet")
 _ABOUT = re.compile(r"(readme|license|licence|copying)(\.\w+)?|_success|__macosx|~\$.*|\..*")
 
 
@@ -50,9 +45,10 @@ def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], l
 
 def filter_data_files(files: list[Path], root: Path, any_extension: bool) -> tuple[list[Path], list[Path]]:
     """Splits files into those to read and those to leave out. A run folder inside a corpus is in neither list."""
+    if saved := [file.parent for file in files if file.suffix == ".arrow" and (file.parent / "state.json").exists()]:
+        raise InputError(f"{saved[0]} was written by save_to_disk, whose Arrow files are not read. Use to_parquet")
     runs = {file.parent for file in files if file.name == "run.json" and (file.parent / "config.yaml").exists()}
-    kept: list[Path] = []
-    left_out: list[Path] = []
+    kept, left_out = list[Path](), list[Path]()
     for file in files:
         about = any(_ABOUT.fullmatch(part.lower()) for part in file.relative_to(root).parts)
         if not any(file.is_relative_to(run) for run in runs):
@@ -67,32 +63,27 @@ def format_of(file: File) -> str:
     return kind or "text"
 
 
-def read_records(
-    file: File, form: str, wanted: Collection[str], only: str | None = None
-) -> tuple[Iterator[tuple[int, Any]], str]:
-    """The numbered records, and the unit of the numbers: "line" or "row".
-
-    `wanted` are lower-case names by which a table's header is recognised. `only` names the one column that is needed.
-    """
+def read_records(file: File, form: str, wanted: Collection[str], only: str | None = None) -> Iterator[tuple[int, Any]]:
+    """The numbered records. `wanted` is as for `table_records`, and `only` names the one column that is needed."""
     if form == "parquet":
-        return _parquet_records(file, only), "row"
+        return _parquet_records(file, only)
     if form in ("csv", "tsv"):
-        return table_records(file, form == "tsv", wanted), "line"
-    return json_records(file, by_line=form == "jsonl"), "line"
+        return table_records(file, form == "tsv", wanted)
+    return json_records(file, by_line=form == "jsonl")
 
 
 def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
     """One string per record, empty ones too. For plain text, `default_unit` applies if `documents` is not set."""
     named = [name.casefold() for name in file.options.field_names]
     if (form := format_of(file)) != "text":
-        return texts_of(file, *read_records(file, form, named or TEXT_NAMES, (*named, "text")[0]))
+        return texts_of(file, read_records(file, form, named or TEXT_NAMES, (*named, "text")[0]))
     if (field := file.options.field) is not None and not (file.options.format or file.options.documents):
         raise InputError(f"{file.path} is read as plain text, which has no field {field!r}. Set data.format")
     return (text for _, text in plain_documents(file, default_unit))
 
 
 def _format_by_content(file: File) -> str:
-    with file.stored.open("rb") as stored:
+    with (file.copy or file.path).open("rb") as stored:
         if stored.read(5) == b"PAR1\x15":
             return "parquet"
     first = next(iter(file.first_lines()), "")
@@ -106,22 +97,22 @@ def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
-    number, start, size = 0, file.stats.bytes_read, file.stored.stat().length
-    with file.open() as (stream, _):
+    number, file.unit, start = 0, "row", file.stats.bytes_read
+    with file.open() as (stream, stored):
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             # Other columns may be large (images, embeddings), so only the text column is read if it is known.
             columns = [name for name in table.schema_arrow.names if name.casefold() == only] or None
             classes = {} if only else _class_names(table.schema_arrow.metadata or {})
             for batch in table.iter_batches(batch_size=256, columns=columns):
-                records = (r | {k: _named(r[k], v) for k, v in classes.items()} for r in batch.to_pylist())
+                records = ({k: _plain(x, classes.get(k)) for k, x in row.items()} for row in batch.to_pylist())
                 yield from enumerate(records, number + 1)
                 number += len(batch)
-                file.stats.bytes_read = start + size * number // table.metadata.num_rows
+                file.stats.bytes_read = start + stored.size * number // table.metadata.num_rows
         except (pyarrow.ArrowException, OSError, EOFError, UnicodeError) as error:
             if getattr(error, "errno", None):
                 raise InputError(f"{file.path}: {error}") from error
-            file.broken(number + 1, f"not Parquet, or cut short or damaged from here on ({error})", "row")
+            file.broken(number + 1, f"not Parquet, or cut short or damaged from here on ({error})")
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
@@ -131,8 +122,10 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
     return {name: kind["names"] for name, kind in inner.items() if "names" in kind}
 
 
-def _named(value: Any, names: list[str]) -> Any:
-    """A label's name. Hugging Face stores -1 for an example without a label, which becomes None."""
+def _plain(value: Any, names: list[str] | None) -> Any:
+    """A value as JSON would hold it. A label is its name, or None for Hugging Face's -1."""
     if isinstance(value, list):
-        return [_named(item, names) for item in value]
-    return names[value] if value in range(len(names)) else None
+        return [_plain(item, names) for item in value]
+    if names and isinstance(value, int):
+        return names[value] if 0 <= value < len(names) else None
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value

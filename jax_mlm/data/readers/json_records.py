@@ -19,25 +19,19 @@ _DECODER = json.JSONDecoder(strict=False)  # This accepts raw tabs inside string
 def json_records(file: File, by_line: bool) -> Iterator[tuple[int, Any]]:
     """Yields each record with its line number. The layout is detected, with `by_line` as the default."""
     first, second, *_ = [*file.first_lines(), "", ""]
-    if first.startswith("[") or first == "{":
-        by_line = False
-    elif first.endswith("}") and second.startswith("{"):
-        by_line = True
-    return _lines(file) if by_line else _values(file)
+    by_line = by_line or (first.endswith("}") and second.startswith("{"))
+    return _lines(file) if by_line and first[:1] != "[" and first != "{" else _values(file)
 
 
 def _lines(file: File) -> Iterator[tuple[int, Any]]:
     for number, line in file.lines():
-        if line.isspace() or not line:
-            continue
         try:
-            value = _DECODER.decode(line)
+            if line and not line.isspace():
+                yield number, _DECODER.decode(line)
         except RecursionError:
             file.broken(number, _TOO_DEEP)
         except ValueError as error:
             file.broken(number, f"not valid JSON ({getattr(error, 'msg', error)})")
-        else:
-            yield number, value
 
 
 def _values(file: File) -> Iterator[tuple[int, Any]]:
@@ -77,16 +71,16 @@ def _unwrapped(file: File, value: Any) -> list[Any]:
     """The records of {"version": 1, "data": [{...}, ...]}, which would otherwise be read as one record."""
     if not isinstance(value, dict):
         return [value]
+    if len(value) > 1 and all(isinstance(x, dict) and x and all(map(str.isdigit, x)) for x in value.values()):
+        file.refuse("it is stored by column. In pandas, save it with to_json(orient='records')")
     wanted = [name.casefold().partition(".")[0] for name in file.options.field_names] or TEXT_NAMES
     if any(name.casefold() in wanted and not isinstance(item, list) for name, item in value.items()):
         return [value]
-    lists = [name for name, item in value.items() if isinstance(item, list) and item]
-    # A list of strings beside other fields is more often tags than texts.
-    kinds = (dict, str) if len(value) == 1 else dict
-    prose = any(isinstance(item, str) and len(item) > MAX_METADATA for item in value.values())
-    if prose or not (lists := [name for name in lists if isinstance(value[name][0], kinds)]):
+    kinds = (dict, str) if len(value) == 1 else dict  # A list of strings beside other fields is more often tags.
+    lists = [name for name, item in value.items() if isinstance(item, list) and item and isinstance(item[0], kinds)]
+    if not lists or any(isinstance(item, str) and len(item) > MAX_METADATA for item in value.values()):
         return [value]
     if len(lists) > 1:
-        raise InputError(f"{file.path} is an object with several lists {lists}; keep only the list of records")
+        file.refuse(f"it is an object with several lists {lists}; keep only the list of records")
     file.note(f"records taken from the list {lists[0]!r}")
     return value[lists[0]]

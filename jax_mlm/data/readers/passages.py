@@ -21,7 +21,7 @@ def cloze_pairs(text: str) -> Iterator[Example]:
         words = text.split() if len(text.split()) >= FEWEST_WORDS else []
         yield Example([" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])])
         return
-    passage: list[str] = []
+    passage = list[str]()
     for left, sentence in zip(range(len(sentences) - 1, -1, -1), sentences, strict=True):
         passage.append(sentence)
         if left == 0 or (left > 1 and len(passage) > 1 and sum(map(len, passage)) >= PASSAGE_CHARACTERS):

@@ -12,8 +12,7 @@ def plain_documents(file: File, default_unit: str | None) -> Iterator[tuple[int,
     """Yields each document with the number of its first line."""
     unit = file.options.documents or default_unit or _guess_unit(file.preview())
     file.note(f"plain text, a document per {_DESCRIPTIONS[unit]} (documents={unit})")
-    held: list[str] = []
-    first = size = 0
+    held, first, size = list[str](), 0, 0
     for number, line in file.lines():
         blank = line.isspace() or not line
         if held or not blank:
@@ -29,8 +28,7 @@ def plain_documents(file: File, default_unit: str | None) -> Iterator[tuple[int,
 
 
 def _guess_unit(file: File) -> str:
-    lines = blocks = size = 0
-    after_blank = True
+    lines, blocks, size, after_blank = 0, 0, 0, True
     for _, line in file.lines():
         filled = bool(line.strip())
         lines, blocks, after_blank = lines + filled, blocks + (filled and after_blank), not filled

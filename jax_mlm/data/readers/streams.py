@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import IO, Any, cast
+from dataclasses import dataclass, field, replace
+from typing import IO, Any, NoReturn, cast
 
 import chardet
 import xopen
@@ -15,19 +15,20 @@ import xopen
 from jax_mlm.data.config import ReadOptions
 from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils import InputError, require
+from jax_mlm.utils.limits import MAX_EXPANSION, MAX_RECORD
 from jax_mlm.utils.storage import Path
 
-MAX_RECORD = 64 << 20  # In characters. The longest books are a quarter of this.
 CHUNK, PREVIEW = 1 << 16, 1 << 20
 LEAST_CONFIDENCE = 0.4  # Below this, chardet takes some Western text with few accents for Baltic or Turkish.
 _LONG_ASCII = re.compile(rb"([\t-~]{24})[\t-~]+([\t-~]{24})")  # Shortened, as ASCII tells chardet nothing.
 _UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}|[\xe0\xf0][\x90-\xbf][\x80-\xbf]")
+_NOT_LATIN = re.compile(rb"[\x80-\xff]{4}|([\x80-\xff][\x40-\xff]){5}")  # In Big5, a second byte may be ASCII.
 _NOT_TEXT = re.compile(rb"PK\x03\x04|%PDF-|\xd0\xcf\x11\xe0|ARROW1|7z\xbc\xaf|.{257}ustar[\x00 ]", re.DOTALL)
 
 
 @dataclass
 class ReadStats:
-    """What the readers guessed (`notes`, each with its number of files), and how many records they skipped."""
+    """What the readers guessed and skipped. `notes` counts files, or records for a note with "{:,}" in it."""
 
     notes: Counter[str] = field(default_factory=Counter)
     empty: int = 0
@@ -35,13 +36,15 @@ class ReadStats:
     bytes_read: int = 0
 
     def remarks(self) -> list[str]:
-        skipped = {"empty": self.empty, "broken": self.broken}
-        return [*self.notes, *(f"{count:,} {kind} record(s) skipped" for kind, count in skipped.items() if count)]
+        notes = self.notes + Counter(
+            {"{:,} empty record(s) skipped": self.empty, "{:,} broken record(s) skipped": self.broken}
+        )
+        return [x.replace("{:,}", f"{n:,}") if "{:,}" in x else x + f" ({n} files)" * (n > 1) for x, n in notes.items()]
 
 
 @dataclass
 class File:
-    """A file with its read options and its read statistics. The table reader sets `semicolons`.
+    """A file with its read options and its read statistics. The readers set `unit`, `delimiter` and `quoted`.
 
     Messages name `path`. If the file was downloaded, its bytes are read from `copy`.
     """
@@ -49,20 +52,18 @@ class File:
     path: Path
     options: ReadOptions
     stats: ReadStats
-    semicolons: bool = False
+    unit: str = "line"  # What the numbers of its records count.
+    delimiter: str | None = None
+    quoted: bool = True
     copy: Path | None = None
     encoding: str | None = None  # `chunks` sets it.
-
-    @property
-    def stored(self) -> Path:
-        return self.copy or self.path
 
     def note(self, message: str) -> None:
         self.stats.notes[message] += 1
 
-    def broken(self, line: int, problem: str, unit: str = "line") -> None:
+    def broken(self, line: int, problem: str) -> None:
         """Reports a broken record: it raises an `InputError`, or with `skip_broken` it counts the record."""
-        message = f"{self.path}, {unit} {line}: {problem}"
+        message = f"{self.path}, {self.unit} {line}: {problem}"
         require(self.options.skip_broken, f"{message}. Correct it, or skip such records with skip_broken=true")
         if not self.stats.broken:
             self.note(f"skipped {message}")
@@ -70,12 +71,23 @@ class File:
 
     def preview(self) -> "File":
         """The same file with its own `stats`, for looking ahead without counting anything twice."""
-        return File(self.path, self.options, ReadStats(), copy=self.copy)
+        return replace(self, stats=ReadStats())
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise InputError(f"{self.path}: {problem}")
+
+    def check_expansion(self) -> None:
+        """Refuses an archive that would take hours to read, before any of its lines is looked at."""
+        with self.open() as (stream, stored), suppress(EOFError):
+            size = 0
+            while stored.tell() < 1 << 20 and (data := stored.read_from(stream)):
+                if (size := size + len(data)) > MAX_EXPANSION:
+                    self.refuse(f"its first MiB expands past the limit of {MAX_EXPANSION:,} bytes. Decompress it")
 
     @contextmanager
     def open(self) -> Iterator[tuple[Any, "_Stored"]]:
         """The decompressed stream, and the stored bytes. xopen recognises the compression by the first bytes."""
-        with self.stored.open("rb") as file:
+        with (self.copy or self.path).open("rb") as file:
             head, raw = file.read(7), cast(Any, _Stored(file))
             pzstd = head[1:4] == b"\x2a\x4d\x18"  # It begins with a skippable frame, which xopen does not know.
             text = head.startswith(b"BZh") and head[4:] not in (b"1AY", b"\x17rE")  # xopen would take it for bzip2.
@@ -153,7 +165,7 @@ class File:
         if named and found["encoding"] not in ("utf-16", "utf-32"):
             return named
         require(found["encoding"] or not wide, f"{self.path} is binary, not text. If it is text, set encoding")
-        few_accents = found["confidence"] < LEAST_CONFIDENCE and not re.search(rb"[\x80-\xff]{4}", sample)
+        few_accents = found["confidence"] < LEAST_CONFIDENCE and not _NOT_LATIN.search(sample)
         encoding = "cp1252" if few_accents else found["encoding"] or "cp1252"
         self.note(f"not UTF-8, so read as {encoding} (set encoding if that is wrong)")
         return encoding

@@ -2,147 +2,127 @@
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from itertools import dropwhile, islice
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from jax_mlm.data.readers.streams import MAX_RECORD, File
+from jax_mlm.data.readers.fields import NO_VALUE, shape_of, summarise
+from jax_mlm.data.readers.streams import File
+from jax_mlm.utils.limits import MAX_FIELDS, MAX_RECORD
 
-SAMPLE_LINES = 2000
-HEADER_WITHIN = 20  # The header is looked for in this many rows.
-_NAME = re.compile(r"(#(?=\d)|[^\W\d])[\w.#/()%-]*( [\w.#/()%:-]+){0,2}(?<!\.)|Unnamed: \d+")
-_BARE_QUOTE = re.compile(r'[^"]*[^"\t]"')
+Row = tuple[int, list[str]]  # A line number, and the cells of the row that begins there.
 
-Row = tuple[int, list[str]]
+
+def _filled(cells: list[str]) -> list[str]:
+    return [text for cell in cells if (text := cell.strip())]
 
 
 def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """(line number, cells by column name). Without a header, columns are named "1", "2", ...
-
-    `wanted` are lower-case column names by which the header is recognised.
-    """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    sample = [line for _, line in islice(file.preview().lines(), SAMPLE_LINES)]
-    delimiter = _delimiter(sample, "\t" if tabs else ",", wanted)
-    file.semicolons = delimiter == ";"
-    quoted = delimiter != "\t" or (_uses_quoting(file.preview()) and not _joins_whole_rows(sample))
-    header_line, names, start = _header(_sample_rows(sample, delimiter, quoted), wanted)
-    if above := sum(bool(line.strip(delimiter + " \n")) for line in sample[: start - 1]):
+    """Each row's cells by column name, or by "1", "2", ... A header is recognised by the lower-case `wanted` names."""
+    if not (sample := choose_dialect(file, tabs, wanted)):
+        return
+    if max(len(cells) for _, cells in sample) > MAX_FIELDS:
+        file.refuse(f"it is past the limit of {MAX_FIELDS:,} fields")
+    header = None if file.options.header is False else _named_row(sample, wanted)
+    wide = 2 * sum(len(_filled(cells)) > 1 for _, cells in sample) > len(sample)
+    start, first = header or next(row for row in sample if len(_filled(row[1])) > 1 or not wide)  # Not a title.
+    headed = bool(header or _is_header(file, start, first))
+    width, cells = max(n for n, cell in enumerate(first, 1) if cell.strip()), list(map(str.strip, first))
+    names = [x if x and cells.count(x) == 1 else f"{x or 'Unnamed:'} {n}" for n, x in enumerate(cells[:width], 1)]
+    names = names if headed and not _is_numbering(first) else list(map(str, range(1, width + 1)))
+    if above := headed * sum(number < start for number, _ in sample):
         file.note(f"{above} line(s) above the table left out")
-    file.note(f"table with the columns {names}" if names else "table without a header: columns are 1, 2, ...")
+    file.note(f"table with the columns {names}" if headed else "table without a header: columns are 1, 2, ...")
+    # Without a header, a TSV whose columns are chosen or many may have more on some lines, as STS-B does.
+    ragged = not headed and file.delimiter == "\t" and (width > 3 or file.options.field_names)
+    for number, row in rows_of(file, start if headed else 1, padded=headed and any(x[:1] == " " for x in first[1:])):
+        if not ragged and (_filled(row[width:]) or (not headed and 1 < len(row) < width)):
+            file.broken(number, f"{len(row)} cells under {width} columns; is a {file.delimiter!r} not quoted?")
+        elif not headed or (number > start and _filled(row) != _filled(first)):
+            yield number, dict(zip(names if headed else map(str, range(1, len(row) + 1)), row, strict=False))
 
+
+def rows_of(file: File, start: int = 1, padded: bool = False) -> Iterator[Row]:
+    """The rows that are not empty, from the line `start`. If `padded`, a space follows each delimiter."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     lines = (line for number, line in file.lines() if number >= start)
-    padded = bool(names) and f"{delimiter} " in sample[header_line - 1]  # A space follows each delimiter: "id, text".
-    reader = _reader(lines, delimiter, quoted, strict=True, skipinitialspace=padded)
+    quoting: Any = csv.QUOTE_MINIMAL if file.quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=str(file.delimiter), quoting=quoting, strict=True, skipinitialspace=padded)
     while True:
         number = start + reader.line_num
         try:
-            cells = next(reader)
-        except StopIteration:
-            return
+            if (cells := next(reader, None)) is None:
+                return
         except csv.Error as error:
-            last = start + reader.line_num - 1
-            file.broken(number, f"a quote is stray or never closed, up to line {last} ({error})")
-            file.stats.broken += last - number
+            file.broken(number, f"a quote is stray or never closed, up to line {start + reader.line_num - 1} ({error})")
+            file.stats.broken += start + reader.line_num - 1 - number
             continue
-        if number == header_line or not any(map(str.strip, cells)) or (names and _names(cells) == names):
-            continue
-        if names and any(map(str.strip, cells[len(names) :])):
-            file.broken(number, f"{len(cells)} cells under {len(names)} columns; is a {delimiter!r} not quoted?")
-            continue
-        yield number, dict(zip(names or map(str, range(1, len(cells) + 1)), cells, strict=False))
-
-
-def _reader(lines: Iterable[str], delimiter: str, quoted: bool, **dialect: Any) -> Any:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, **dialect)  # type: ignore[arg-type]
-
-
-def _sample_rows(lines: list[str], delimiter: str, quoted: bool) -> list[Row]:
-    reader, rows, number = _reader(lines, delimiter, quoted, strict=False), [], 1
-    for cells in reader:
         if any(map(str.strip, cells)):
-            rows.append((number, cells))
-        number = reader.line_num + 1
-    return rows
+            yield number, cells
+
+
+def choose_dialect(file: File, tabs: bool, wanted: Collection[str]) -> list[Row]:
+    """Sets the file's `delimiter` and `quoted`, and returns its first rows. A later row that differs is an error."""
+
+    def evidence(delimiter: str) -> tuple[bool, float]:
+        """Whether a header is found with this delimiter, and the share of the rows that it splits."""
+        rows = _sample(file.preview(), delimiter, delimiter != "\t")
+        share, named = sum(len(cells) > 1 for _, cells in rows) / max(len(rows), 1), _named_row(rows, wanted)
+        return (True, len(named[1]) > 1) if named else (False, share * (share >= 0.7))
+
+    # A tie goes to the earlier delimiter. The comma is last, because ordinary text is full of commas.
+    (headed, split), best = max(((evidence(delimiter), delimiter) for delimiter in "\t;|,"), key=lambda x: x[0])
+    file.delimiter = best if split and (headed or not tabs) else "\t" if tabs else ","
+    file.quoted = file.delimiter != "\t" or _quotes_wrap_cells(file)
+    return _sample(file.preview(), file.delimiter, file.quoted)
+
+
+def _sample(ahead: File, delimiter: str, quoted: bool, start: int = 1) -> list[Row]:
+    ahead.options, ahead.delimiter, ahead.quoted = replace(ahead.options, skip_broken=True), delimiter, quoted
+    return list(islice(rows_of(ahead, start), 2000))
+
+
+def _quotes_wrap_cells(file: File) -> bool:
+    """In a TSV, quotes are text if one is inside a cell, if one is never closed, or if they would join whole rows."""
+    start, line = next(((number, line) for number, line in file.preview().lines() if '"' in line), (0, 'a"'))
+    if re.match(r'[^"]*[^"\t]"', line):
+        return False
+    plain, joined = _sample(file.preview(), "\t", False, start), _sample(ahead := file.preview(), "\t", True, start)
+    whole_rows = len({len(cells) for _, cells in plain}) == 1 < len(plain[0][1])
+    return not ahead.stats.broken and not (whole_rows and [n for n, _ in plain] != [n for n, _ in joined])
+
+
+def _is_numbering(cells: list[str]) -> bool:
+    return len(cells) > 1 and _filled(cells) == list(map(str, range(len(cells) - (not cells[0]))))  # As from pandas.
 
 
 def _named_row(rows: list[Row], wanted: Collection[str]) -> Row | None:
-    """Finds the header: the first row that has a wanted column name and does not look like data."""
-    headers = set()  # The widths of earlier rows that would do as a header.
-    for number, row in enumerate(rows[:HEADER_WITHIN]):
-        cells = [cell.strip() for cell in row[1] if cell.strip()]
-        named = any(cell.casefold() in wanted for cell in cells) and not any(map(is_number, cells))
-        plain = all(map(_NAME.fullmatch, cells))
-        data_above = any(len(earlier) == len(row[1]) == sum(map(bool, earlier)) > 1 for _, earlier in rows[:number])
-        if named and (len(cells) == 1 or len(cells) not in headers) and (plain or not data_above):
-            return row
-        if plain:
-            headers.add(len(cells))
+    """The first row with a wanted name that does not recur in its column, as the label "question" would."""
+    above: list[set[str]] = []  # The shapes in each earlier row that is as wide as the table.
+    for number, cells in (row for row in rows[:20] if len(row[1]) <= MAX_FIELDS):
+        shapes, others = set(map(shape_of, _filled(cells))), [row for _, row in rows if row != cells]
+        known = [n for n, cell in enumerate(cells) if cell.strip().casefold() in wanted]
+        unique = any(all(row[n : n + 1] != [cells[n]] for row in others) for n in known)
+        named = unique and "number" not in shapes and (not above or (shapes == {"word"} and shapes not in above))
+        if named or (len(above) < 2 and _is_numbering(cells)):
+            return number, cells
+        above += [shapes] * (len(_filled(cells)) == len(rows[-1][1]) > 1)
     return None
 
 
-def _delimiter(lines: list[str], default: str, wanted: Collection[str]) -> str:
-    def evidence(delimiter: str) -> tuple[bool, float]:
-        """Whether a header is found with this delimiter, and the share of rows that it splits into cells."""
-        rows = _sample_rows(lines, delimiter, delimiter != "\t")
-        named = _named_row(rows, wanted)
-        if named is not None:
-            return True, len(named[1]) > 1
-        share = sum(len(cells) > 1 for _, cells in rows) / max(len(rows), 1)
-        return False, share if share >= 0.7 else 0
-
-    # A tie goes to the earlier delimiter. The comma is last, because ordinary text is full of commas.
-    best = max(("\t", ";", "|", ",") if default == "," else ("\t",), key=evidence)
-    if default == "\t" and not any("\t" in line for line in lines):
-        best = max((";", ","), key=evidence)
-        return best if all(evidence(best)) else default
-    return best if evidence(best)[1] else default
-
-
-def _joins_whole_rows(lines: list[str]) -> bool:
-    """Whether each line is a whole row, although CSV quoting would join some lines. The quotes are then text."""
-    filled = [line for line in lines if line.strip()]
-    tabs = {line.count("\t") for line in filled}
-    return len(tabs) == 1 and tabs != {0} and len(_sample_rows(filled, "\t", True)) < len(filled)
-
-
-def _uses_quoting(file: File) -> bool:
-    """Whether quotes in a TSV wrap cells, as a spreadsheet's do, or are just text."""
-    lines = dropwhile(lambda line: '"' not in line, (line for _, line in file.lines()))
-    first = next(lines, "")
-    if not first or _BARE_QUOTE.match(first):  # A quote inside an unquoted cell means that quotes are text.
+def _is_header(file: File, start: int, first: list[str]) -> bool:
+    """Whether a first row without a known name is a header, judged against the rest of the whole file."""
+    if file.options.header is not None or any(shape_of(x) == "number" or NO_VALUE.fullmatch(x) for x in _filled(first)):
+        return bool(file.options.header)
+    columns = summarise(file, (enumerate(row) for _, row in rows_of(file.preview(), start) if row != first))
+    pairs = [(cell.strip()[:100], columns[n]) for n, cell in enumerate(first) if cell.strip() and columns[n].count]
+    if any(cell in column.values for cell, column in pairs):
         return False
-    try:
-        reader = _reader((line for part in ([first], lines) for line in part), "\t", True, strict=True)
-        return bool(list(islice(reader, SAMPLE_LINES)))
-    except csv.Error:
-        return False
-
-
-def _header(rows: list[Row], wanted: Collection[str]) -> tuple[int, list[str], int]:
-    """The header's line number, the column names, and the table's first line. With no header, (0, [], 1)."""
-    row = _named_row(rows, wanted)
-    if row is None and rows:
-        filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
-        wide = Counter(filled).most_common(1)[0][0] > 1
-        row = next(row for row, count in zip(rows, filled, strict=True) if count > 1 or not wide)
-        # A cell that is repeated in its column is a value, such as a label. A repeated whole header does not count.
-        others = [cells for _, cells in rows if cells != row[1]]
-        again = any(a == b != "" for cells in others for a, b in zip(row[1], cells, strict=False))
-        if again or not all(_NAME.fullmatch(cell.strip()) for cell in row[1] if cell.strip()):
-            row = None
-    return (0, [], 1) if row is None else (row[0], _names(row[1]), row[0])
-
-
-def _names(cells: list[str]) -> list[str]:
-    """Distinct names, without the empty cells that a spreadsheet leaves at the end."""
-    names = [cell.strip() for cell in cells]
-    while names and not names[-1]:
-        names.pop()
-    return [name if name and names.count(name) == 1 else f"{name} {i}".strip() for i, name in enumerate(names, 1)]
-
-
-def is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"\s*[-+]?[.,]?\d[\d.,:/ eE+-]*", text))
+    shapes = set(map(shape_of, _filled(first)))
+    unlike = any(column.is_stray(cell) or 20 * column.shapes[shape_of(cell)] < column.count for cell, column in pairs)
+    if any(column.shapes["number"] == column.count for _, column in pairs) or (unlike and shapes == {"word"}):
+        return True
+    if unlike and "sentence" not in shapes and pairs[0][1].count >= 10:
+        file.refuse(f"its first row {first} may be a header. Set data.header to true or false")
+    return False

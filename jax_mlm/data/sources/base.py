@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 from jax_mlm.data.config import BUILTIN, Source
+from jax_mlm.data.readers.columns import Records
 from jax_mlm.data.readers.fields import texts_of
 from jax_mlm.data.readers.files import filter_data_files, find_files, read_texts
 from jax_mlm.data.readers.streams import File, ReadStats
@@ -22,7 +23,7 @@ from jax_mlm.utils.storage import Path, digest, stamp
 PART_BYTES = 64 << 20
 SMALL_FILE = 1 << 20  # Among several text files up to this size, each is one document. A larger file holds many.
 Reader = Callable[[File], Iterator[Any]]
-RecordReader = Callable[[File, Iterator[tuple[int, Any]], str], Iterator[Any]]
+RecordReader = Callable[[File, Records], Iterator[Any]]
 
 
 class MissingSourceError(InputError):
@@ -59,6 +60,7 @@ class OpenSource:
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     pinned: str | None = None  # A path that will always give this same text, if the source has one.
+    rules: int = 0  # The version of the rules that read it. A new one gets a new cache, unless a run is resumed.
 
 
 def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:
@@ -67,7 +69,7 @@ def open_source(source: Source, monitor: Monitor, default_unit: str | None = Non
         version = f"the documentation of Python {platform.python_version()}"
         return OpenSource(source.path, [Part(1, lambda stats: python_documents())], digest(version), version)
     if names_tfds(source.path):
-        return open_tfds(source, TfdsSplit(source.path, monitor), texts_of)
+        return open_tfds(source, TfdsSplit(source.path, monitor), lambda file, records: texts_of(file, records(file)))
 
     def reader(sizes: list[int]) -> Reader:
         many_small = len(sizes) > 1 and median(sizes) <= SMALL_FILE
@@ -118,19 +120,20 @@ def _read_files(
 ) -> Iterator[Any]:
     for path in files:
         with hub.downloaded(path) if hub else nullcontext() as copy:
-            yield from read(File(path, source, stats, copy=copy))
+            (file := File(path, source, stats, copy=copy)).check_expansion()
+            yield from read(file)
 
 
 def open_tfds(source: Source, split: TfdsSplit, read: RecordReader) -> OpenSource:
     """`read` finds the texts or the examples in a shard's numbered records."""
 
     def read_shard(shard: Any, stats: ReadStats) -> Iterator[Any]:
-        def counted() -> Iterator[tuple[int, Any]]:
+        def counted(file: File) -> Iterator[tuple[int, Any]]:
             for record in split.records(shard):
-                stats.bytes_read += 1
+                file.stats.bytes_read += 1
                 yield record
 
-        return read(File(Path(shard.filename), source, stats), counted(), "record")
+        return read(File(Path(shard.filename), source, stats, "record"), counted)
 
     parts = [Part(shard.take, partial(read_shard, shard)) for shard in split.shards]
     folder = Path(split.builder.data_dir)

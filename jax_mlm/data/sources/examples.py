@@ -10,9 +10,9 @@ from itertools import chain, islice, takewhile
 
 from jax_mlm.data.config import BUILTIN, Source
 from jax_mlm.data.readers.beir import Beir, read_run
-from jax_mlm.data.readers.columns import USUAL_NAMES, Records, examples_of, tagged_of
+from jax_mlm.data.readers.columns import USUAL_NAMES, Fields, Records
 from jax_mlm.data.readers.conll import conll_sentences
-from jax_mlm.data.readers.fields import texts_of
+from jax_mlm.data.readers.fields import TEXT_NAMES, texts_of
 from jax_mlm.data.readers.files import format_of, read_records, read_texts
 from jax_mlm.data.readers.passages import cloze_pairs
 from jax_mlm.data.readers.streams import File, ReadStats
@@ -20,10 +20,13 @@ from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, 
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.utils import InputError, Monitor, require
+from jax_mlm.utils.limits import MAX_LABEL
 from jax_mlm.utils.storage import Path, digest, stamp
 
 MINING_DEPTH = 30  # Negatives come from this many top-ranked documents, or from 2 x `Mining.count` if that is more.
+READING_RULES = 1  # Raise it when a file would give other examples than before, so that no old cache is reused.
 STRUCTURED = ("json", "jsonl", "parquet")
+_MATCHES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 Rankings = dict[str, list[str]]
 Search = Callable[[Mapping[str, str], Iterable[tuple[str, str]], int], Rankings]
 
@@ -39,26 +42,29 @@ class Mining:
 
 def read_examples(file: File, wanted: ExampleFormat) -> Iterator[Example]:
     form = format_of(file)
-    if wanted.words:
-        if form in STRUCTURED:
-            return tagged_of(file, *read_records(file, form, ()), tagged=bool(wanted.labelled))
+    if wanted.words and form not in STRUCTURED:
         return conll_sentences(file, tagged=bool(wanted.labelled))
     if wanted.matching and (len(file.options.field_names) == 1 or (form == "text" and not _has_tabs(file))):
         return _from_plain_text(file, read_texts(file))
     named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
-    records = read_records(file, "tsv" if form == "text" else form, [*named, *USUAL_NAMES])
-    return examples_of(file, *records, wanted.texts, wanted.labelled)
+    records = partial(read_records, form="tsv" if form == "text" else form, wanted=[*named, *USUAL_NAMES])
+    return _from_records(file, records, wanted)
 
 
-def _tfds_examples(
-    file: File, records: Records, unit: str, wanted: ExampleFormat, split: TfdsSplit
-) -> Iterator[Example]:
-    records = ((number, split.plain(record)) for number, record in records)
+def _tfds_examples(file: File, records: Records, wanted: ExampleFormat, split: TfdsSplit) -> Iterator[Example]:
+    return _from_records(file, lambda file: ((number, split.plain(record)) for number, record in records(file)), wanted)
+
+
+def _from_records(file: File, records: Records, wanted: ExampleFormat) -> Iterator[Example]:
+    fields = Fields(file, records)
     if wanted.words:
-        return tagged_of(file, records, unit, tagged=bool(wanted.labelled))
-    if wanted.matching and len(file.options.field_names) == 1:
-        return _from_plain_text(file, texts_of(file, records, unit))
-    return examples_of(file, records, unit, wanted.texts, wanted.labelled)
+        return fields.tagged(with_tags=bool(wanted.labelled))
+    texts = fields.given or [
+        name for name, x in fields.columns.items() if x.is_prose or name in fields.usual(TEXT_NAMES)
+    ]
+    if wanted.matching and len(texts) == 1 and (fields.given or len(fields.texts(wanted.texts, None)) < 2):
+        return _from_plain_text(file, texts_of(file, records(file)))
+    return fields.examples(wanted)
 
 
 def _from_plain_text(file: File, texts: Iterable[str]) -> Iterator[Example]:
@@ -96,7 +102,8 @@ def open_examples(
             opened = replace(opened, parts=[whole])
     parts = [Part(part.size, partial(_finished, source.path, part, wanted)) for part in opened.parts]
     mined = None if mining is None else [mining.identity, mining.count]
-    return replace(opened, parts=parts, fingerprint=digest([opened.fingerprint, wanted.name, mined, wanted.prefixes]))
+    fingerprint = digest([opened.fingerprint, wanted.name, mined, wanted.prefixes])
+    return replace(opened, parts=parts, fingerprint=fingerprint, rules=READING_RULES)
 
 
 def _split_warnings(wanted: tuple[str, ...], chosen: str) -> list[str]:
@@ -118,12 +125,14 @@ def _check_one_split(path: str) -> None:
 
 def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) -> Iterator[Example]:
     for texts, labels in part.read(stats):
+        if any(len(label) > MAX_LABEL for label in labels):
+            raise InputError(f"{name}: a label is past the limit of {MAX_LABEL:,} characters. Is data.label right?")
         if wanted.matching and labels:
-            if labels[0] not in ("0", "1", "false", "true"):
+            if (matches := _MATCHES.get(labels[0].casefold())) is None:
                 problem = f"{wanted.name} learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}"
-                raise InputError(f"{name}: {problem}. To ignore the labels, give an empty data.label=")
-            if labels[0] in ("0", "false"):
-                stats.notes["pairs labelled 0 left out"] = 1
+                raise InputError(f"{name}: {problem}. Keep only the matching pairs, and give an empty data.label=")
+            if not matches:
+                stats.notes["{:,} pair(s) labelled as no match left out"] += 1
                 continue
             labels = ()
         if not texts or (not wanted.words and not all(map(str.strip, texts))):

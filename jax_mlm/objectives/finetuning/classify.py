@@ -1,5 +1,6 @@
 """Classification and regression: one label or one number for a text or a pair of texts."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,41 +11,24 @@ import numpy as np
 import optax
 from jax import Array
 
-from jax_mlm.metrics import as_number, check_known, class_metrics, correlations
+from jax_mlm.intervals import Outcomes
+from jax_mlm.metrics import as_number, check_known, class_outcomes, score_outcomes
 from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Pretrained, pooled, stack_flops
-from jax_mlm.objectives.base import Arrays, ObjectiveConfig
-from jax_mlm.objectives.finetuning.task import Task, TaskSpec
+from jax_mlm.objectives.base import Arrays, ObjectiveConfig, Totals
+from jax_mlm.objectives.finetuning.classes import as_numbers, check_not_scores, check_spellings, label_names
+from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, fold
 from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence, slot_order
-from jax_mlm.utils import InputError, require
+from jax_mlm.utils import InputError
+from jax_mlm.utils.limits import MAX_CLASSES
 
 SCORE = ("score",)  # The labels of a head whose one output is a number.
-MAX_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
 class ClassifyConfig(ObjectiveConfig):
     regression: bool | None = None
-
-
-def label_names(spec: TaskSpec) -> tuple[str, ...]:
-    """The classes, in the order of the head's outputs. A starting model keeps its classes if they cover the data's."""
-    labels = spec.stats.labels
-    require(len(labels) > 1, f"every training example has the label {labels[0]!r}, so there is nothing to learn")
-    require(len(labels) <= MAX_CLASSES, f"there are {len(labels):,} different labels; is data.label the right field?")
-    numbered, known = _numbers(labels) is not None, set(spec.head.labels)
-    # Numeric labels must match exactly, because a rating of 3 out of 3 does not mean the same as 3 out of 5.
-    if set(labels) == known or (set(labels) < known and not numbered):
-        return spec.head.labels
-    return tuple(sorted(labels, key=float)) if numbered else labels
-
-
-def _numbers(labels: Sequence[str]) -> np.ndarray | None:
-    try:
-        return np.array(list(map(as_number, labels))) if all(label[-1].isdigit() for label in labels) else None
-    except InputError:
-        return None
 
 
 @register_objective("classify")
@@ -59,11 +43,22 @@ class Classify(Task):
     @classmethod
     def variant(cls, config: ClassifyConfig, stats: DatasetStats) -> type[Task]:
         """Unless the config says, the task is regression if all labels are numbers and some have a fraction."""
-        numbers, odd = _numbers(stats.labels), [label for label in stats.labels if _numbers([label]) is None]
+        numbers, odd = as_numbers(stats.labels), [label for label in stats.labels if as_numbers([label]) is None]
         if config.regression is None and 0 < 2 * len(odd) <= len(stats.labels) > 2:
             raise InputError(f"most labels are numbers, but not {odd[:3]}. For classes, set objective.regression=false")
         regression = numbers is not None and (numbers % 1).any() if config.regression is None else config.regression
         return Regress if regression else cls
+
+    @classmethod
+    def check_labels(cls, config: ClassifyConfig, counts: Counter[str]) -> None:
+        if cls.variant(config, DatasetStats(tuple(counts))) is not Regress and len(counts) <= MAX_CLASSES:
+            check_spellings(counts)
+            if config.regression is None:
+                check_not_scores(counts)
+
+    def describe_labels(self, counts: Counter[str]) -> list[str]:
+        whole = len(self.head.labels) > 2 and as_numbers(self.head.labels) is not None
+        return super().describe_labels(counts) + ["If these are scores, set objective.regression=true."] * whole
 
     def setup(self) -> None:
         self.head = self._head()
@@ -102,25 +97,25 @@ class Classify(Task):
     def flops_per_row(self) -> float:
         return 3 * stack_flops(self.model, self.length, self.slots if self.head.pooling == "first" else None)
 
-    def score(self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray) -> dict[str, float]:
-        guesses = predictions.ravel()[slot_order(batch)]
+    def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
+        guesses = totals["predictions"].ravel()[slot_order(batch)]
         if self.head.labels == SCORE:
-            return correlations(self._targets(examples), guesses)
-        return class_metrics(self._targets(examples), guesses, len(self.head.labels))
+            return score_outcomes(self._targets(examples), guesses)
+        return class_outcomes(self._targets(examples), guesses, len(self.head.labels))
 
     @classmethod
     def can_evaluate(cls, model: Pretrained) -> bool:
         return bool(model.heads.classifier and model.heads.classifier.pooling)
 
     @classmethod
-    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         inputs, truth = [example.texts for example in examples], [example.labels[0] for example in examples]
         if len(model.labels) == 1:
-            return correlations(list(map(as_number, truth)), [found.score for found in model.predict(inputs)])
+            return score_outcomes(list(map(as_number, truth)), [found.score for found in model.predict(inputs)])
         check_known(truth, model.labels, path)
         numbers = {name: number for number, name in enumerate(model.labels)}
         guesses = [numbers[found.label] for found in model.predict(inputs)]
-        return class_metrics([numbers[label] for label in truth], guesses, len(model.labels))
+        return class_outcomes([numbers[label] for label in truth], guesses, len(model.labels))
 
 
 class Regress(Classify):

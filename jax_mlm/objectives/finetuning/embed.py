@@ -41,7 +41,9 @@ class Embed(Contrastive):
     @classmethod
     def example_format(cls, config: EmbedConfig) -> ExampleFormat:
         prefixes = (config.query_prefix, config.document_prefix)
-        return ExampleFormat("embed", MANY_TEXTS, None, ranked=True, matching=True, prefixes=prefixes * any(prefixes))
+        return ExampleFormat(
+            "embed", MANY_TEXTS, None, ranked=True, graded=True, matching=True, prefixes=prefixes * any(prefixes)
+        )
 
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:

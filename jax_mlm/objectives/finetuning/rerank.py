@@ -26,7 +26,7 @@ class Listwise(Contrastive):
 
     @classmethod
     def example_format(cls, config: Any) -> ExampleFormat:
-        return ExampleFormat("rerank", MANY_TEXTS, None, ranked=True)
+        return ExampleFormat("rerank", MANY_TEXTS, None, ranked=True, graded=True)
 
     @classmethod
     def variant(cls, config: Any, stats: DatasetStats) -> type[Task]:

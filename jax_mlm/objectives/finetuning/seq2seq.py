@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_mlm.intervals import Outcomes, means
 from jax_mlm.losses import IGNORE_INDEX
-from jax_mlm.metrics import ratio
 from jax_mlm.models import EncoderDecoder, Pretrained, encoder_decoder_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task
@@ -74,8 +74,7 @@ class Seq2Seq(Task):
         return bool(model.config.decoder_layers)
 
     @classmethod
-    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         sources, targets = zip(*(example.texts for example in examples), strict=True)
         outputs = model.generate(sources, 1 + max(map(len, model.tokenizer.encode_batch_fast(targets))))
-        same = sum(output.split() == target.split() for output, target in zip(outputs, targets, strict=True))
-        return {"exact_match": ratio(same, len(examples))}
+        return means(["exact_match"], [a.split() == b.split() for a, b in zip(outputs, targets, strict=True)])

@@ -1,5 +1,6 @@
 """Tagging: a label for each word, predicted at the word's first token (Devlin et al., 2019)."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from jax_mlm.metrics import check_known, names_entities, tag_metrics
+from jax_mlm.intervals import Outcomes
+from jax_mlm.metrics import check_known, names_entities, tag_outcomes, why_no_entities
 from jax_mlm.models import Encoder, Pretrained
-from jax_mlm.objectives.base import Arrays
-from jax_mlm.objectives.finetuning.classify import label_names
+from jax_mlm.objectives.base import Arrays, Totals
+from jax_mlm.objectives.finetuning.classes import check_spellings, label_names
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, fold
@@ -28,6 +30,13 @@ class Tag(Task):
     @classmethod
     def example_format(cls, config: Any) -> ExampleFormat:
         return ExampleFormat("tag", words=True)
+
+    @classmethod
+    def check_labels(cls, config: Any, counts: Counter[str]) -> None:
+        check_spellings(counts)
+
+    def describe_labels(self, counts: Counter[str]) -> list[str]:
+        return super().describe_labels(counts) + why_no_entities(self.tags)
 
     def setup(self) -> None:
         self.tags = label_names(self.spec)
@@ -58,17 +67,19 @@ class Tag(Task):
         total = jnp.where(inputs["scored"], losses, 0).sum()
         return {"words": total}, {} if training else {"predictions": logits.argmax(-1)}
 
-    def score(self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray) -> dict[str, float]:
-        guesses = predictions.ravel()[token_positions(batch, [starts for _, starts in self._windows(examples)])]
-        return tag_metrics([example.labels for example in examples], (self.tags[i] for i in guesses), self.tags)
+    def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
+        guesses = totals["predictions"].ravel()[
+            token_positions(batch, [starts for _, starts in self._windows(examples)])
+        ]
+        return tag_outcomes([example.labels for example in examples], (self.tags[i] for i in guesses), self.tags)
 
     @classmethod
     def can_evaluate(cls, model: Pretrained) -> bool:
         return bool(model.heads.classifier and not model.heads.classifier.pooling)
 
     @classmethod
-    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         truth = [example.labels for example in examples]
         check_known((tag for tags in truth for tag in tags), model.labels, path)
         sentences = model.predict([example.texts for example in examples])
-        return tag_metrics(truth, (word.label for words in sentences for word in words), model.labels)
+        return tag_outcomes(truth, (word.label for words in sentences for word in words), model.labels)

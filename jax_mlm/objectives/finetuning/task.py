@@ -1,6 +1,7 @@
 """The base classes of the fine-tuning objectives, whose rows are packed examples."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_mlm.intervals import Outcomes, means
 from jax_mlm.metrics import as_number, check_known
 from jax_mlm.models import ClassifierConfig, Encoder, ModelConfig, Params, Pooling, Pretrained, renamed, without
-from jax_mlm.objectives.base import Arrays, Objective
+from jax_mlm.objectives.base import Arrays, Objective, Totals
 from jax_mlm.text.batch import AXES, Batch, Vocabulary
 from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, SequencePacker
 
+LISTED_LABELS = 200
 TOKENS_PER_SLOT = 8  # A row holds at most `length / TOKENS_PER_SLOT` texts.
 
 
@@ -57,6 +60,22 @@ class Task(Objective):
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
 
+    @classmethod
+    def check_labels(cls, config: Any, counts: Counter[str]) -> None:
+        """Raises an `InputError` if a new run's labels, with these counts, are probably not what the user meant."""
+
+    def describe_labels(self, counts: Counter[str]) -> list[str]:
+        """Lines that say what the labels were understood to be."""
+        if not counts or (head := self.heads.classifier) is None:
+            return []
+        if len(head.labels) == 1:
+            scores = sorted(map(as_number, counts))
+            return [
+                f"The labels are scores from {scores[0]:g} to {scores[-1]:g}, with {len(scores):,} different values."
+            ]
+        listed = [f"{label} ({counts[label]:,})" for label in head.labels]
+        return [f"{len(listed):,} labels: {', '.join(listed[:LISTED_LABELS])}{', ...' * (len(listed) > LISTED_LABELS)}"]
+
     def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
         """Raises an `InputError` if the examples of a source do not suit this run."""
         if (head := self.heads.classifier) and len(head.labels) > 1:
@@ -78,9 +97,12 @@ class Task(Objective):
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         return batch, {self.scored_term: batch["scored"]}
 
-    def score(self, examples: Sequence[Example], batch: Batch, predictions: np.ndarray) -> dict[str, float]:
-        """Metrics from the statistic "predictions" `[rows, ...]`, which `losses` may return outside training."""
-        return {}
+    def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes | None:
+        """How the model did on each example of a held-out batch.
+
+        `totals["predictions"]` is the statistic of that name, `[rows, ...]`, if `losses` returns it outside training.
+        """
+        return None
 
     def starting_params(self, model: Pretrained) -> Params:
         """As in transformers, a new classifier's hidden layer starts from the pooler or from the token head."""
@@ -114,8 +136,8 @@ class Task(Objective):
         return False
 
     @classmethod
-    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> dict[str, float]:
-        """The metrics of the model's predictions for examples that are still text."""
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
+        """How the model does on examples that are still text."""
         raise NotImplementedError
 
 
@@ -139,11 +161,16 @@ class Contrastive(Task):
     def losses(self, model: Encoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         return self.contrast(self.represent(model, inputs, keys if training else None), inputs)
 
+    def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes | None:
+        ranks = np.repeat(np.arange(len(totals["sum/ranks"])) + 1, totals["sum/ranks"])
+        return means(("accuracy", "mrr"), np.stack([ranks == 1, 1 / ranks], 1))
+
     def _choose(self, logits: Array, target: Array, real: Array) -> tuple[Arrays, Arrays]:
         """The cross-entropy of `target [n]` under `logits [n, candidates]`, summed where `real [n]` is true."""
         chosen = jnp.take_along_axis(logits, target[:, None], 1)
         losses, rank = jax.nn.logsumexp(logits, 1) - chosen[:, 0], (logits >= chosen).sum(1)
         statistics = {"accuracy": (real & (rank == 1)).sum(), "mrr": (real / jnp.maximum(rank, 1)).sum()}
+        statistics["ranks"] = jnp.bincount(rank - 1, real.astype(jnp.int32), length=logits.shape[1])  # A histogram.
         return {"examples": jnp.where(real, losses, 0).sum()}, statistics
 
 

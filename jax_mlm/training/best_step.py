@@ -1,0 +1,29 @@
+"""Which checkpoint of a fine-tuning run is the best. The starting weights compete too."""
+
+import math
+
+from jax_mlm.runs import Line, Progress
+from jax_mlm.training.builder import Job
+from jax_mlm.utils import InputError
+
+
+def metric_of(job: Job) -> str | None:
+    return job.config.evaluation.metric or job.objective.metric
+
+
+def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
+    """Makes the current step the best one if its held-out `metrics` beat those so far, and says whether they did."""
+    if (name := metric_of(job)) is None:
+        return False
+    if name not in metrics:
+        known = [key for key in metrics if not key.endswith(("_low", "_high")) and key != "examples"]
+        raise InputError(f"evaluation.metric (or the objective's) must be one of {known}, got {name!r}")
+    score = challenge = [0.0 if name == "loss" else metrics[name], -metrics["loss"]]
+    if progress.step and progress.best_step == 0 and job.record.get("partly_random"):
+        # A random head can be lucky on a few examples, so it stays the best only while training is clearly worse.
+        bound = -metrics.get("loss_low", -math.inf) if name == "loss" else metrics.get(f"{name}_high", math.inf)
+        challenge = [0.0, bound] if name == "loss" else [bound, math.inf]
+    if not math.isfinite(sum(score)) or (progress.best_score is not None and challenge <= progress.best_score):
+        return False
+    progress.best_step, progress.best_score = progress.step, score
+    return True

@@ -1,0 +1,8 @@
+"""The limits on input. docs/data.md lists them, and each is well above what real data needs."""
+
+MAX_RECORD = 64 << 20  # Characters in a line, a document or a JSON value. The longest books are a quarter of this.
+MAX_FIELDS = 10_000  # Columns of a table, or different keys in the records of a labelled file.
+MAX_EXPANSION = 512 << 20  # Bytes that the first MiB of a compressed file may expand to.
+MAX_CLASSES = 10_000
+MAX_LABEL = 1000  # Characters in a label.
+MAX_YAML_BYTES, MAX_YAML_VALUES, MAX_YAML_DEPTH = 4 << 20, 100_000, 32

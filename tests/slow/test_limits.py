@@ -1,0 +1,58 @@
+"""Each limit on input, which must be refused within 2 GB of memory and 20 seconds of processor time."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from helpers import sentences
+from jax_mlm.text.tokenizer import train_tokenizer
+from jax_mlm.utils import limits
+from jax_mlm.utils.storage import as_path
+
+PAST = limits.MAX_RECORD + (1 << 17)
+ALIASES = "a0: &a0 [x,x,x,x,x,x,x,x,x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
+CASES = {
+    "line": ("a.txt", lambda: "x" * PAST, "limit of 67,108,864"),
+    "record": ("a.json", lambda: '[{"text": "' + "x " * PAST, "limit of 67,108,864"),
+    "nesting": ("a.jsonl", lambda: '{"text": ' + "[" * 10**7, "nested past the limit"),
+    "archive": ("a.txt.gz", lambda: gzip.compress(b"\n" * (1 << 26)) * 160, "expands past the limit"),
+    "fields": ("a.csv", lambda: "a," * 10**7, "limit of 10,000 fields"),
+    "classes": (
+        "labels.csv",
+        lambda: "text,label\n" + "".join(f"a b,c{n // 3}\n" for n in range(60_000)),
+        "limit of 10,000",
+    ),
+    "label": ("labels.jsonl", lambda: json.dumps({"text": "a", "label": "x" * 10**7}), "limit of 1,000"),
+    "aliases": ("a.yaml", lambda: ALIASES, "limit of 100,000 values"),
+    "values": ("a.yaml", lambda: "plugins: [" + "a," * 10**6 + "]", "limit of 100,000 values"),
+    "depth": ("a.yaml", lambda: "a: " + "[" * 10**6, "limit of 32 levels"),
+    "size": ("a.yaml", lambda: "#" * 10**7, "limit of 4,194,304 bytes"),
+}
+
+
+def prepare(path, tmp_path):
+    """The exit status, the messages, and the resources that the process used."""
+    train_tokenizer(sentences(20), 384).save(as_path(tmp_path / "tokenizer"))
+    settings = [f"data.train={path}", f"data.tokenizer={tmp_path / 'tokenizer'}", f"data.cache_dir={tmp_path}"]
+    config = str(path) if path.suffix == ".yaml" else "classify" if path.stem == "labels" else "modern_tiny"
+    with open(tmp_path / "log", "w") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "jax_mlm", "prepare", config, *settings], stderr=log, stdout=log
+        )
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    return process.returncode, (tmp_path / "log").read_text(), usage
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_input_past_a_limit_is_refused_quickly_and_by_name(case, tmp_path):
+    name, make, message = CASES[case]
+    content = make()
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    status, output, usage = prepare(tmp_path / name, tmp_path)
+    assert status == 2 and message in output and "Traceback" not in output, output[-1000:]
+    assert usage.ru_maxrss < 2e6 and usage.ru_utime + usage.ru_stime < 20

@@ -1,0 +1,153 @@
+"""A run means the same on any machine and at any length, and it says what its scores can and cannot show."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from helpers import logged, settings, tuning, weights, write_tasks
+from jax_mlm import InputError, load, train
+from jax_mlm.cli.main import main
+from jax_mlm.parallel.sharding import MeshConfig, make_mesh
+from jax_mlm.runs import Progress, RunDir, checkpoints, diagnose, read_progress, verdict
+from jax_mlm.runs.config_parser import read_request
+from jax_mlm.training import trainer
+from jax_mlm.training.best_step import keep_if_best
+from jax_mlm.training.builder import build_job
+from jax_mlm.training.input_pipeline import make_pipeline
+from jax_mlm.utils import Hosts, Silent, TrainingError
+
+RAMP = {"train__batch_size": 64, "train__device_tokens": 512, "train__ramp_steps": 100, "train__steps": 120}
+
+
+def pipeline_on(devices, overrides, resumed=None):
+    job = build_job(read_request(None, overrides), Hosts(), Silent(), resumed)
+    return make_pipeline(job, make_mesh(MeshConfig(), jax.devices()[:devices]))
+
+
+def rows_of(pipeline, step):
+    batch = pipeline.batch(step)
+    used = batch["segments"].any(-1)
+    assert not used[pipeline.place(batch, step)[1] :].any()
+    return batch["tokens"][used]
+
+
+def test_a_ramp_gives_the_same_batches_on_any_number_of_devices(corpus, tmp_path):
+    pipelines = [pipeline_on(devices, settings(corpus, tmp_path, **RAMP)) for devices in (1, 2, 8)]
+    for step, size in ((0, 8), (50, 32), (100, 64)):
+        first, *others = (rows_of(pipeline, step) for pipeline in pipelines)
+        assert len(first) == size and all(np.array_equal(first, other) for other in others)
+
+
+def test_a_released_run_keeps_the_ramp_of_the_mesh_that_it_began_on(corpus, tmp_path):
+    """On four devices, the released version began with half of the batch. That is what two microbatches give now."""
+    ramp = RAMP | {"train__steps": 3}
+    run = train(
+        None, settings(corpus, tmp_path / "run", **ramp | {"train__device_tokens": None, "train__microbatches": 2})
+    )
+    record, config = (tmp_path / "run" / name for name in ("run.json", "config.yaml"))
+    record.write_text(json.dumps({key: x for key, x in json.loads(record.read_text()).items() if key != "ramp_parts"}))
+    config.write_text(
+        config.read_text()
+        .replace("microbatches: 2", "microbatches: 1")
+        .replace("device_tokens: null", "device_tokens: 512")
+    )
+    for devices in (1, 8):
+        assert len(rows_of(pipeline_on(devices, settings(corpus, run, **ramp), RunDir(run)), 2)) == 32
+
+
+def test_a_branch_at_another_length_goes_on_at_the_same_share_of_the_epoch(finished, corpus, tmp_path):
+    branch = settings(
+        corpus, tmp_path / "run", init_from=finished.folder, init_optimizer=True, data__length=256, train__steps=1
+    )
+    train("modern_tiny", branch)
+    before, after = pipeline_on(8, settings(corpus, tmp_path)), pipeline_on(8, branch)
+    start = read_progress(RunDir(tmp_path / "run").checkpoints).rows - 16
+    assert start / after.rows.per_epoch == pytest.approx(160 / before.rows.per_epoch, abs=1 / after.rows.per_epoch)
+
+
+def test_the_start_is_kept_if_training_only_harms(finished, tmp_path, capsys):
+    data = write_tasks(tmp_path)
+    good = train("embed", tuning(finished, data["embed"], tmp_path / "good"))
+    wrong = tmp_path / "wrong.csv"
+    wrong.write_text("query,positive\nThe cat,It barks.\nThe dog,It moos.\nThe cow,It purrs.\n")
+    changes = {"data__validation": str(data["embed"]), "checkpoint__every": 20}
+    run = train("embed", tuning(good, wrong, tmp_path / "run", **changes))
+    assert run.metrics["step"] == 0 and run.metrics["examples"] == 6 and run.metrics["mrr_low"] < run.metrics["mrr"]
+    assert "No step beat the starting weights" in capsys.readouterr().err
+    np.testing.assert_equal(weights(run), weights(good))
+
+
+def test_a_run_that_only_saved_its_start_may_change_its_settings(finished, tmp_path, monkeypatch):
+    overrides = tuning(finished, write_tasks(tmp_path)["classify"], tmp_path / "run", train__steps=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(trainer.Trainer, "_launch", lambda *args, **options: 1 / 0)
+        train("classify", overrides)
+    assert (tmp_path / "run/checkpoints/0").exists() and train("classify", overrides | {"seed": 1}).step == 1
+
+
+def test_a_random_head_wins_only_if_training_is_clearly_worse(corpus, tmp_path):
+    job = build_job(read_request(None, settings(corpus, tmp_path)), Hosts(), Silent())
+    job.objective.metric, start = "accuracy", Progress(step=5, best_step=0, best_score=[0.8, -0.7])
+    for random, high, expected in ((True, 0.95, True), (True, 0.7, False), (False, 0.95, False)):
+        job.record["partly_random"] = random
+        assert keep_if_best(job, replace(start), {"loss": 0.5, "accuracy": 0.6, "accuracy_high": high}) == expected
+
+
+def test_a_run_says_when_it_cannot_tell():
+    def lines(margin):
+        scores = [{"f1": x, "f1_low": x - margin, "f1_high": x + margin} for x in (0.5, 0.7)]
+        return [{"step": step, "split": "validation", "examples": 9} | own for step, own in enumerate(scores)]
+
+    assert "9 held-out examples cannot tell" in verdict(lines(0.3), "f1", 1) and not verdict(lines(0.1), "f1", 1)
+
+
+@pytest.mark.parametrize("loss", [float("nan"), float("inf"), None])
+def test_a_held_out_loss_that_is_not_finite_gets_a_warning(loss):
+    assert "not finite" in diagnose([{"step": 4, "split": "validation", "loss": loss}])["diverging"]
+
+
+def test_a_finished_run_whose_last_line_is_cut_gives_the_last_steps_score(finished, corpus, tmp_path):
+    path = shutil.copytree(finished, tmp_path / "run") / "metrics.jsonl"
+    path.write_bytes(path.read_bytes()[:-30])
+    metrics = train(None, settings(corpus, tmp_path / "run")).metrics
+    assert (metrics["step"], metrics["loss"]) == (10, logged(finished, "validation")[-1])
+
+
+@pytest.mark.parametrize("name", ["lr[1]", "a\\b", "all*"])
+def test_a_folder_whose_checkpoints_could_not_be_read_is_refused_at_once(name, corpus, tmp_path):
+    with pytest.raises(InputError, match="in its path"):
+        train(None, settings(corpus, tmp_path / name))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_trial_checkpoint_must_be_read_back_before_anything_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_restore", lambda *args: 1 / 0)
+    with pytest.raises(TrainingError, match="could not be read back"):
+        train(None, settings(tmp_path / "no corpus", tmp_path / "run"))
+
+
+def test_prepare_makes_a_damaged_shard_again(corpus, tmp_path, run_json):
+    command = ["prepare", f"data.train={corpus}", f"data.cache_dir={tmp_path}", "model.vocab_size=400"]
+    before, shard = run_json(*command), next(tmp_path.glob("tokens/*/00000-00000.safetensors"))
+    whole = shard.read_bytes()
+    for lost in ([], [shard.with_name("manifest.json")]):
+        shard.write_bytes(whole[:100])
+        list(map(type(shard).unlink, lost))
+        assert run_json(*command) == before and shard.read_bytes() == whole
+
+
+def test_control_codes_in_labels_and_names_never_reach_the_terminal(finished, tmp_path, capsys):
+    data = tmp_path / "a\x1b[2J\nb.jsonl"
+    data.write_text(
+        "".join(json.dumps({"text": f"The cat {n}", "label": f"\x1b[31m{n % 2}\nx"}) + "\n" for n in range(8))
+    )
+    train("classify", tuning(finished, data, tmp_path / "run", train__steps=1))
+    assert main(["predict", str(tmp_path / "run"), "The cat"]) == 0 and main(["predict", f"{data}x", "a"]) == 2
+    out, err = capsys.readouterr()
+    assert "\x1b" not in out + err and "\nb.jsonl" not in err and out.count("\n") == 1
+    assert r"2 labels: \x1b[31m0\nx (4), \x1b[31m1\nx (4)" in err
+    assert load(tmp_path / "run").labels == ("\x1b[31m0\nx", "\x1b[31m1\nx")
