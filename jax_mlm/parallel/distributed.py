@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -66,20 +66,18 @@ class Cluster(Hosts):
             if (error := self._shared_error()) and not left.wait(GRACE_SECONDS):
                 print(f"error: {printable(error)}", file=sys.stderr, flush=True)
                 self._store.key_value_set(f"{self._errors}-ended/{self.index}", "")
-                time.sleep(GRACE_SECONDS)  # The first host runs the store, which the others must still reach.
-                os._exit(_status(error))
+                self._exit(error)
 
     def _follow(self, error: Exception) -> None:
         """Ends the host that failed once the others have ended. JAX's shutdown would wait minutes for them."""
         for _ in range(10 * GRACE_SECONDS):
             time.sleep(0.5)
             if self._store.key_value_dir_get(f"{self._errors}-ended"):
-                time.sleep(GRACE_SECONDS - 0.5)
-                os._exit(_status(error))
+                self._exit(error)
 
-
-def _status(error: Exception) -> int:
-    return 2 if isinstance(error, InputError) else 1
+    def _exit(self, error: Exception) -> NoReturn:
+        time.sleep(GRACE_SECONDS * self.is_main)  # The first host goes last, because JAX aborts the others without it.
+        os._exit(2 if isinstance(error, InputError) else 1)
 
 
 @dataclass(frozen=True)

@@ -311,8 +311,10 @@ class CheckpointWriter:
         try:
             action()
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else str(error).strip()[:300]
             remedy = "" if is_remote(self.folder) else "free some space or lower checkpoint.keep, and "
             raise TrainingError(
-                f"A checkpoint could not be written to {self.folder} ({str(error).strip()[:300]}). Earlier ones "
+                f"A checkpoint could not be written to {self.folder} ({cause}). Earlier ones "
                 f"are intact: {remedy}run the same command again"
             ) from error

@@ -43,7 +43,7 @@ class Column:
 
     def is_stray(self, text: str) -> bool:
         """Whether this value occurs at most once, although the others recur or have another shape."""
-        recurring = self.count >= 10 and sum(n == 1 for n in self.values.values()) <= 2
+        recurring = 10 <= self.count == self.values.total() and sum(n == 1 for n in self.values.values()) <= 2
         return self.values[text] <= 1 and (recurring or (self.count >= 5 and self.shapes[shape_of(text)] <= 1))
 
 
