@@ -74,6 +74,12 @@ QUESTIONS = [(f"how is {n} done", f"how to do {n}", str(n % 2)) for n in range(1
             "Hi,rare\n" + lines(MOODS * 80) + "Ho,rare\n",
             [("Hi", "rare"), *MOODS * 80, ("Ho", "rare")],
         ),
+        (
+            "classify",
+            "a.tsv",
+            "x\t0.5\ta b\tc d\n" * 3 + "x\t1\te f\tg h\tfrom a site\n",
+            [("a b", "c d", "0.5")] * 3 + [("e f", "g h", "1")],
+        ),
         ("classify", "a.tsv", "text,label\n" + lines(MOODS), MOODS),
         ("classify", "a.jsonl", '{"text": "a", "label": ["pos"]}', [("a", "pos")]),
         ("classify", "a.csv", "text,label\na,+\nb,-\n", [("a", "+"), ("b", "-")]),

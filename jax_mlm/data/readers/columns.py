@@ -45,6 +45,8 @@ class Fields:
         flat = ((record | {label: lookup(record, label)} if "." in label else record).items() for record in objects)
         self.columns = summarise(file, flat) or file.refuse("it has no records with fields")
         self.by_name, self.headed = {name.strip().casefold(): name for name in self.columns}, "1" not in self.columns
+        self.rows = max(column.count for column in self.columns.values())
+        self.filled = {name: column for name, column in self.columns.items() if 2 * column.count > self.rows}
         self.given = [named_field(file, list(self.columns), name) for name in file.options.field_names]
         self.given_label = [named_field(file, list(self.columns), label)] if label else []
 
@@ -62,19 +64,13 @@ class Fields:
         singles = [[name] for name in self.usual(TEXT_NAMES) if name not in chain([label], *pairs) and 1 in counts]
         if choices := [pair + negatives * (len(counts) > 2) for pair in pairs] + singles:
             return choices[0] if len(choices) == 1 else []
-        rest = [name for name in self.columns if name != label and not METADATA.search(name)]
+        rest = [name for name in self.filled if name != label and not METADATA.search(name)]
         prose = rest if len(rest) == 1 else [name for name in rest if self.columns[name].is_prose]
         return prose if len(prose) == 1 or not self.headed else []
 
     def other_label(self, texts: list[str], needed: bool) -> str | None:
         """The label's field, if none has a sure name. Even if no label is `needed`, a possible one is not ignored."""
-        rows = max(column.count for column in self.columns.values())
-        rest = {n: x for n, x in self.columns.items() if n not in texts and 2 * x.count > rows and not _ID.search(n)}
-        rest = {
-            n: x
-            for n, x in rest.items()
-            if not (x.values.total() == len(x.values) > 10 and all(map(str.isdigit, x.values)))
-        }
+        rest = {n: x for n, x in self.filled.items() if n not in texts and not _ID.search(n) and not x.counts_rows}
         possible = [name for name, x in rest.items() if not x.is_prose and not METADATA.search(name)]
         scores = [name for name in possible if any(map(_FRACTION.fullmatch, rest[name].values))]
         possible = scores if scores and not self.headed and len(texts) == 2 else possible  # STS-B has no header.
@@ -82,7 +78,7 @@ class Fields:
             return possible[0]
         if needed and len(rest) == 1:
             return next(iter(rest))
-        few = any(1 < len(rest[name].values) <= 3 and (rows > 3 or "0" in rest[name].values) for name in possible)
+        few = any(1 < len(rest[name].values) <= 3 and (self.rows > 3 or "0" in rest[name].values) for name in possible)
         graded = not self.given and any(rest[name].shapes["number"] == rest[name].count for name in possible)
         if needed or ((few or graded) and not self.matching(_POSITIVE)):
             self.unclear("holds the label", "data.label" + ". If every pair matches, leave that empty" * (not needed))

@@ -41,6 +41,10 @@ class Column:
     def is_prose(self) -> bool:
         return 2 * self.wordy > self.count and 10 * len(self.values) > min(self.count, 200)  # Labels are few.
 
+    @property
+    def counts_rows(self) -> bool:
+        return self.values.total() == len(self.values) > 10 and all(map(str.isdigit, self.values))
+
     def is_stray(self, text: str) -> bool:
         """Whether this value occurs at most once, although the others recur or have another shape."""
         recurring = 10 <= self.count == self.values.total() and sum(n == 1 for n in self.values.values()) <= 2
