@@ -17,6 +17,8 @@ class Outcomes:
 
     rows: np.ndarray
     summarise: Callable[[np.ndarray], Metrics]
+    # For a metric that rests on only some of the examples, such as the F1 of a rare class: how many those are.
+    sizes: Callable[[np.ndarray], Metrics] = lambda rows: {}
 
     @property
     def metrics(self) -> Metrics:
@@ -31,11 +33,11 @@ class Outcomes:
         count, random = len(self.rows), np.random.RandomState(0)
         resamples = int(np.clip(4_000_000 // count, 200, 1000))
         drawn = [self.summarise(self.rows[random.randint(count, size=count)]) for _ in range(resamples)]
-        result, doubt = Metrics(examples=count), _Z_SQUARED / (count + _Z_SQUARED)
+        result, sizes = Metrics(examples=count), self.sizes(self.rows)
         for name, value in self.metrics.items():
             low, high = np.percentile([metrics[name] for metrics in drawn], [2.5, 97.5]).tolist()
             if shares:
-                floor = -1 if name in _CORRELATIONS else 0
+                floor, doubt = -1 if name in _CORRELATIONS else 0, _Z_SQUARED / (sizes.get(name, count) + _Z_SQUARED)
                 low, high = min(low, value - doubt * (value - floor)), max(high, value + doubt * (1 - value))
             result |= {name: value, f"{name}_low": low, f"{name}_high": high}
         return result

@@ -24,7 +24,17 @@ def ratio(total: Any, count: Any) -> float:
 
 def class_outcomes(truth: Numbers, guesses: Numbers, classes: int) -> Outcomes:
     """Accuracy, F1 and Matthews correlation. With two classes, F1 is that of class 1; otherwise it is macro F1."""
-    return Outcomes(np.stack([truth, guesses], 1), lambda rows: _class_metrics(rows[:, 0], rows[:, 1], classes))
+
+    def sizes(rows: np.ndarray) -> dict[str, float]:
+        counts = np.bincount(rows[:, 0], minlength=classes)
+        return {"f1": float(counts[1]) if classes == 2 else _typical(counts), "matthews": _typical(counts)}
+
+    return Outcomes(np.stack([truth, guesses], 1), lambda rows: _class_metrics(rows[:, 0], rows[:, 1], classes), sizes)
+
+
+def _typical(counts: np.ndarray) -> float:
+    """The harmonic mean of the counts above 0, since a mean over classes is as unsure as its rare classes."""
+    return ratio((counts > 0).sum(), (1 / counts[counts > 0]).sum())
 
 
 def _class_metrics(truth: np.ndarray, guesses: np.ndarray, classes: int) -> dict[str, float]:
@@ -37,6 +47,24 @@ def _class_metrics(truth: np.ndarray, guesses: np.ndarray, classes: int) -> dict
         "f1": float(each[1] if classes == 2 else each[true + guessed > 0].mean()),
         "matthews": ratio(right.sum() * count - true @ guessed, spread),
     }
+
+
+def multi_label_outcomes(truth: np.ndarray, guesses: np.ndarray) -> Outcomes:
+    """From booleans `[examples, labels]`: F1 over all decisions, its mean over labels, and the share of exact sets."""
+
+    def summarise(rows: np.ndarray) -> dict[str, float]:
+        hits, errors = (rows == 2).sum(0), (wrong := rows == 1).sum(0)
+        each = (2 * hits / np.maximum(2 * hits + errors, 1))[hits + errors > 0]
+        return {
+            "micro_f1": ratio(2 * hits.sum(), 2 * hits.sum() + errors.sum()),
+            "macro_f1": ratio(each.sum(), len(each)),
+            "accuracy": float(1 - wrong.any(1).mean()),
+        }
+
+    def sizes(rows: np.ndarray) -> dict[str, float]:
+        return {"micro_f1": float(min((rows > 0).sum(), len(rows))), "macro_f1": _typical((rows > 0).sum(0))}
+
+    return Outcomes(truth.astype(np.int8) + guesses, summarise, sizes)  # 2 is a hit, and 1 a miss or a false alarm.
 
 
 def score_outcomes(truth: Numbers, guesses: Numbers) -> Outcomes:
@@ -76,10 +104,13 @@ def why_no_entities(tags: Sequence[str]) -> list[str]:
     return []
 
 
-def _entities(tags: Sequence[str]) -> Iterator[tuple[int, int, str]]:
-    """Yields (start, stop, type) for each entity. As in the CoNLL scorer, a stray I- tag begins a new entity."""
+def entity_spans(tags: Sequence[str]) -> Iterator[tuple[int, int, str]]:
+    """Yields (start, stop, type) for each entity. As in the CoNLL scorer, a stray I- tag begins a new entity.
+
+    A tag without a letter counts as inside an entity of its name.
+    """
     start, kind, before = 0, None, "O"
-    for place, (letter, name) in enumerate(split_tag(tag) or ("O", "") for tag in [*tags, "O"]):
+    for place, (letter, name) in enumerate(split_tag(tag) or ("I", tag) for tag in [*tags, "O"]):
         if kind is not None and (letter in "OBS" or name != kind or before in "ES"):
             yield start, place, kind
             kind = None
@@ -93,7 +124,7 @@ def tag_outcomes(truth: Sequence[Sequence[str]], guesses: Iterable[str], tags: I
     stream, rows, has_entities = iter(guesses), [], names_entities(tags)
     for sentence in truth:
         own = [next(stream) for _ in sentence]
-        right, wanted, given = sum(map(str.__eq__, sentence, own)), set(_entities(sentence)), set(_entities(own))
+        right, wanted, given = sum(map(str.__eq__, sentence, own)), set(entity_spans(sentence)), set(entity_spans(own))
         rows.append((right, len(own), len(wanted & given), len(wanted), len(given)))
 
     def summarise(rows: np.ndarray) -> dict[str, float]:
@@ -105,7 +136,11 @@ def tag_outcomes(truth: Sequence[Sequence[str]], guesses: Iterable[str], tags: I
         }
         return {"accuracy": ratio(right, words)} | (entities if has_entities else {})
 
-    return Outcomes(np.array(rows), summarise)
+    def sizes(rows: np.ndarray) -> dict[str, float]:
+        true, guessed = rows[:, 3:].sum(0).tolist()
+        return {"entity_f1": max(true, guessed), "entity_precision": guessed, "entity_recall": true}
+
+    return Outcomes(np.array(rows), summarise, sizes)
 
 
 def ranking_outcomes(rankings: Mapping[str, Iterable[str]], grades: Mapping[str, Grades]) -> Outcomes:

@@ -10,13 +10,18 @@ import sentence_transformers as st
 import torch
 import transformers as hf
 from scipy.special import expit, softmax
+from sentence_transformers.sentence_transformer import modules as modules_of
+from sentencepiece import SentencePieceTrainer
 from tokenizers import ByteLevelBPETokenizer
 
+from helpers import sentences
 from jax_mlm import InputError, load, train
 from jax_mlm.hub.configs import import_classifier, import_config
 from jax_mlm.hub.families.base import FAMILIES
 from jax_mlm.hub.settings import Settings
+from jax_mlm.hub.tokenizer_files import read_tokenizer_files
 from jax_mlm.search.retrieval import similarities
+from jax_mlm.utils.storage import as_path
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut off")
 TEXTS = [
@@ -35,6 +40,14 @@ KINDS = {
     "xlm-roberta": "XLMRoberta",
     "modernbert": "ModernBert",
 }
+KINDS |= {"distilbert": "DistilBert", "mpnet": "MPNet", "camembert": "Camembert", "deberta-v2": "DebertaV2"}
+DEBERTA = {
+    "relative_attention": True,
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "pos_att_type": "p2c|c2p",
+    "position_buckets": 8,
+}
 TASKS = {"embed": "Model", "classify": "ForSequenceClassification", "rerank": "ForSequenceClassification"}
 SIGMOID, IDENTITY = "torch.nn.modules.activation.Sigmoid", "torch.nn.modules.linear.Identity"
 
@@ -52,6 +65,7 @@ TOKENIZER = {
     "do_basic_tokenize": [False],
     "never_split": [["Café"]],
     "add_eos_token": [False],
+    "split_by_punct": [True],
 }
 CONFIG = {
     "hidden_act": ["relu", "gelu_new"],
@@ -70,7 +84,10 @@ ACTIVATIONS = {
 }
 TRANSFORMER = {"do_lower_case": [True], "max_seq_length": [10, 16], "processing_kwargs": [{"text": {"max_length": 9}}]}
 LENGTHS = {"query_length": [5, 8], "document_length": [14]}
-POOLING = {"pooling_mode": ["cls", "max"]}
+POOLING = {
+    "pooling_mode": ["cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"],
+    "include_prompt": [False],
+}
 SENTENCE = {
     "prompts": [
         {"query": "q: ", "document": ""},
@@ -79,6 +96,7 @@ SENTENCE = {
     ],
     "default_prompt_name": ["query", "document"],
     "similarity_fn_name": ["dot", "euclidean", "manhattan"],
+    "truncate_dim": [6],
 }
 REFUSED = [
     ("tokenizer_config.json", "split_special_tokens", True),
@@ -87,22 +105,28 @@ REFUSED = [
     ("config.json", "is_decoder", True),
     ("config.json", "a_key_of_the_future", 1),
     ("sentence_bert_config.json", "processor_kwargs", {"do_lower_case": False}),
-    ("config_sentence_transformers.json", "truncate_dim", 8),
+    ("config_sentence_transformers.json", "a_key_of_the_future", 8),
 ]
 
 
 def new_tokenizer(family, rng):
-    if family == "xlm-roberta":
-        pieces = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")] + [
-            (x, -3.0) for x in ["▁", "▁red", *LETTERS]
+    pieces = [(x, -3.0) for x in ["▁", "▁red", *LETTERS]]
+    if family in ("xlm-roberta", "camembert"):
+        special = [
+            (name, 0.0)
+            for name in ("<s>", "<pad>", "</s>", "<unk>", "<mask>", "<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED")
         ]
-        return hf.XLMRobertaTokenizer(vocab=[*pieces, ("<mask>", 0.0)])
+        return getattr(hf, f"{KINDS[family]}Tokenizer")(vocab=special + pieces)
+    if family == "deberta-v2":
+        return hf.DebertaV2Tokenizer(vocab=[(f"[{name}]", 0.0) for name in ("PAD", "CLS", "SEP", "UNK")] + pieces)
     if family == "roberta":
         bpe = ByteLevelBPETokenizer()
         bpe.train_from_iterator(TEXTS, 290, 1, False, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
         model = json.loads(bpe.to_str())["model"]
         return hf.RobertaTokenizer(vocab=model["vocab"], merges=list(map(tuple, model["merges"])))
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "café", *LETTERS, *(f"##{x}" for x in LETTERS)]
+    if family == "mpnet":
+        return hf.MPNetTokenizer(vocab={word: i for i, word in enumerate(["<s>", "<pad>", "</s>", "<mask>", *words])})
     return hf.BertTokenizer(vocab={word: i for i, word in enumerate(words)}, do_lower_case=rng.random() < 0.5)
 
 
@@ -125,6 +149,13 @@ def draw_folder(folder, seed):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
     sizes |= {"vocab_size": 320, "max_position_embeddings": 48, "pad_token_id": tokenizer.pad_token_id}
     sizes |= dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 2)
+    sizes |= (
+        DEBERTA
+        if family == "deberta-v2"
+        else {"hidden_dim": sizes.pop("intermediate_size")}
+        if family == "distilbert"
+        else {}
+    )
     cls = getattr(hf, KINDS[family] + TASKS[task])
     torch.manual_seed(seed)
     model = cls(cls.config_class(**sizes, num_labels=1 if task == "rerank" else 3))
@@ -137,18 +168,23 @@ def draw_folder(folder, seed):
     modules = task == "embed" or (task == "rerank" and rng.random() < 0.5)
     if task == "embed":
         theirs = st.SentenceTransformer(str(folder))
+        modes = rng.choice([["mean"], ["mean"], ["cls", "mean"], ["weightedmean", "max"]])
+        theirs[1] = modules_of.Pooling(16, modes)
+        for inputs in [16 * len(modes), 12][: rng.choice([0, 0, 1, 2])]:
+            activation = rng.choice([torch.nn.Tanh(), torch.nn.Identity(), torch.nn.GELU()])
+            theirs.append(modules_of.Dense(inputs, 12, rng.random() < 0.7, activation, use_residual=rng.random() < 0.4))
         if rng.random() < 0.5:
-            theirs.append(st.sentence_transformer.modules.Normalize())
+            theirs.append(modules_of.Normalize())
         theirs.save(str(folder), create_model_card=False)
         edit(folder / "sentence_bert_config.json", some(LENGTHS))
-        edit(folder / "1_Pooling/config.json", some(POOLING))
+        edit(folder / "1_Pooling/config.json", some(POOLING, 0.5) if len(modes) == 1 else {})
         edit(folder / "config_sentence_transformers.json", some(SENTENCE, 0.6))
     elif modules:
         activation = rng.choice([torch.nn.Sigmoid(), torch.nn.Identity(), torch.nn.Tanh()])
         st.CrossEncoder(str(folder), activation_fn=activation).save(str(folder), create_model_card=False)
     else:
         edit(folder / "config.json", some(LABELS if task == "classify" else ACTIVATIONS, 0.6))
-    edit(folder / "config.json", some(MODERN if family == "modernbert" else CONFIG))
+    edit(folder / "config.json", some(MODERN if family == "modernbert" else CONFIG if family != "distilbert" else {}))
     edit(folder / "tokenizer_config.json", some(TOKENIZER, 0.3))
     if modules:
         edit(folder / "sentence_bert_config.json", some(TRANSFORMER))
@@ -227,11 +263,38 @@ def test_a_folder_agrees_directly_and_after_fine_tuning_and_export(seed, tmp_pat
     assert_agree(our_results(load(tmp_path / "out"), task), expected)
 
 
+@pytest.mark.parametrize("family", ["xlm-roberta", "camembert", "deberta-v2", "t5"])
+def test_a_folder_with_only_a_sentencepiece_model_gives_the_same_ids(family, tmp_path):
+    special = {
+        "pad_id": 0,
+        "bos_id": 1,
+        "eos_id": 2,
+        "unk_id": 3,
+        "pad_piece": "[PAD]",
+        "bos_piece": "[CLS]",
+        "eos_piece": "[SEP]",
+        "unk_piece": "[UNK]",
+    }
+    special = {"deberta-v2": special, "t5": {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}}.get(family, {})
+    with (tmp_path / FAMILIES[family].sentencepiece_file).open("wb") as file:
+        lines = iter([*sentences(50), "Red café"])
+        SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=file, vocab_size=60, hard_vocab_limit=False, minloglevel=2, **special
+        )
+    config = hf.AutoConfig.for_model(family, vocab_size=200)
+    config.save_pretrained(tmp_path)
+    ours, _ = read_tokenizer_files(as_path(tmp_path), (FAMILIES[family], Settings("config.json", config.to_dict())))
+    texts = [*TEXTS, "The ﬁeld\tof <extra_id_0> Ａ"]
+    assert [ours.backend.encode(text).ids for text in texts] == hf.AutoTokenizer.from_pretrained(tmp_path)(
+        texts
+    ).input_ids
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_key_of_a_default_config_is_known(name):
     """A new release of transformers must not add a key that refuses every model."""
 
-    config = hf.AutoConfig.for_model(name)
+    config = hf.AutoConfig.for_model(name, **DEBERTA if name == "deberta-v2" else {})
     assert {field.name for field in dataclasses.fields(config)} <= config.to_dict().keys()
     family, ours = import_config(theirs := Settings("config.json", json.loads(config.to_json_string(use_diff=False))))
     import_classifier(family, ours, theirs, "", None)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 import torch
 import transformers as hf
 
@@ -20,7 +21,7 @@ from jax_mlm.hub.weights import export_weights
 from jax_mlm.inference.load import read_model
 from jax_mlm.masking.gather import gather_labels
 from jax_mlm.models.pretrained import model_def_of
-from jax_mlm.text.tokenizer import train_tokenizer
+from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
 from jax_mlm.utils.progress import Silent
 from jax_mlm.utils.storage import as_path
 
@@ -50,7 +51,23 @@ MODERN = SIZES | {
     "sep_token_id": 2,
     "local_attention": 8,
 }
+DEBERTA = SIZES | {
+    "relative_attention": True,
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "pos_att_type": "p2c|c2p",
+}
+DEBERTA |= {"position_buckets": 16, "max_relative_positions": 64, "position_biased_input": False}
+DISTIL = {"vocab_size": 403, "dim": 24, "n_layers": 3, "n_heads": 2, "hidden_dim": 40}
 CASES = {
+    "distilbert": (hf.DistilBertForMaskedLM, DISTIL),
+    "camembert": (hf.CamembertForMaskedLM, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
+    "mpnet": (hf.MPNetForMaskedLM, SIZES),
+    "deberta v3": (hf.DebertaV2ForMaskedLM, DEBERTA),
+    "deberta v2": (
+        hf.DebertaV2ForMaskedLM,
+        DEBERTA | {"conv_kernel_size": 3, "conv_act": "gelu", "position_biased_input": True, "legacy": False},
+    ),
     "bert": (hf.BertForMaskedLM, SIZES),
     "roberta": (hf.RobertaForMaskedLM, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
     "xlm-roberta": (hf.XLMRobertaForMaskedLM, SIZES | {"pad_token_id": 0}),
@@ -85,7 +102,12 @@ def saved(cls, options, folder):
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    TOKENIZER.save(as_path(folder))
+    # MPNet's padding id is always 1, so [PAD] and [CLS] change places for it.
+    swapped = (
+        TOKENIZER.backend.to_str().replace('"[PAD]"', '"[X]"').replace('"[CLS]"', '"[PAD]"').replace('"[X]"', '"[CLS]"')
+    )
+    swapped = Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(json.loads(swapped) | {"post_processor": None})))
+    (swapped if model.config.pad_token_id == 1 else TOKENIZER).save(as_path(folder))
     return model
 
 
@@ -128,6 +150,10 @@ def test_the_loss_and_every_gradient_match(case, tmp_path):
         export_weights(FAMILIES[ours.family], ours.config, ours.heads, grads),
         dict(theirs.named_parameters(remove_duplicate=False)),
     )
+    parameters |= {
+        name.replace("lm_predictions.lm_head", "cls.predictions" + ".transform" * ("head.bias" not in name)): x
+        for name, x in parameters.items()
+    }
     assert {id(parameters[name]) for name in found} == set(map(id, theirs.parameters()))
     for name, gradient in found.items():
         np.testing.assert_allclose(gradient, parameters[name].grad.numpy(), atol=1e-5, rtol=1e-4, err_msg=name)
@@ -137,9 +163,22 @@ def test_the_loss_and_every_gradient_match(case, tmp_path):
     )
 
 
+@pytest.mark.parametrize("case", ["camembert", "mpnet", "deberta v3", "deberta v2"])
+def test_packed_texts_match_separate_ones(case, tmp_path):
+    theirs, segments = saved(*CASES[case], tmp_path), np.repeat([[1, 2, 3, 0]], [70, 1, 20, 9], 1)
+    module = load(tmp_path).module
+    found = np.asarray(module.logits(module(TOKENS[:1], segments)))
+    for own in (segments == number for number in (1, 2, 3)):
+        expected = theirs(torch.tensor(TOKENS[:1][own][None])).logits[0].detach().numpy()
+        np.testing.assert_allclose(found[own], expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("cls", "options"),
     [
+        (hf.DistilBertForSequenceClassification, DISTIL),
+        (hf.MPNetForSequenceClassification, SIZES),
+        (hf.DebertaV2ForSequenceClassification, DEBERTA),
         (hf.BertForSequenceClassification, SIZES),
         (hf.RobertaForSequenceClassification, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
         (hf.ElectraForSequenceClassification, SIZES),
@@ -164,6 +203,7 @@ TRAINED = {
     "modern_tiny": ({"model__layers": 2, "model__rotary_base": 500}, "ModernBertForMaskedLM"),
     "electra_small": (SMALL_ELECTRA, "ElectraForPreTraining"),
     "electra_tiny": ({"objective__generator_width": 8}, "ModernBertModel"),
+    "deberta_v3_tiny": ({"objective__generator_width": 16}, "DebertaV2Model"),
     "t5_tiny": ({"model__decoder_layers": 1}, "T5ForConditionalGeneration"),
     "t5_base": ({"model__decoder_layers": 1}, "T5ForConditionalGeneration"),
 }
@@ -194,7 +234,7 @@ def test_a_model_trained_here_gives_the_same_outputs_there(config, tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == [architecture]
     ours = read_model(run.folder, None, Silent())
     assert_same_outputs(ours, tmp_path / "out")
-    if config == "electra_small":
+    if config in ("electra_small", "deberta_v3_tiny"):
         assert_same_outputs(ours.generator, tmp_path / "out/generator")
     again = import_model(str(tmp_path / "out")).params
     assert {name.partition(".")[0] for name in ours.params.keys() - again.keys()} <= {"detector"}

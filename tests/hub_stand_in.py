@@ -1,5 +1,6 @@
-"""A stand-in for the Hub's data sets on the loopback address. It pages its listings and fails some requests."""
+"""A stand-in for the Hub on the loopback address. It serves data sets in pages, takes models, and fails some requests."""
 
+import base64
 import hashlib
 import io
 import json
@@ -39,13 +40,53 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
 
-    do_GET = do_HEAD = answer
+    do_GET = do_HEAD = do_POST = do_PUT = answer
+
+    def route_model(self, path, body):
+        """`hub.models` holds for each name whether it is private, and its files. Every file is sent in the commit."""
+        hub = self.server
+        if path == "/api/validate-yaml":
+            return 200, {}, {}
+        if self.headers["Authorization"] != f"Bearer {hub.token}":
+            return 401, b"", {}
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name, private = (
+                f"{asked['organization']}/{asked['name']}",
+                asked.get("private") or asked.get("visibility") == "private",
+            )
+            status = 409 if name in hub.models else 200
+            hub.models.setdefault(name, (private, {}))
+            return status, {"url": f"http://{self.headers['Host']}/{name}"}, {}
+        name, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/?(\w*).*", path).groups()
+        private, files = hub.models[name]
+        if action == "tree":
+            return (
+                200,
+                [{"type": "file", "path": key, "size": len(data), "oid": "0"} for key, data in files.items()],
+                {},
+            )
+        if action == "preupload":
+            return (
+                200,
+                {"files": [x | {"uploadMode": "regular", "shouldIgnore": False} for x in json.loads(body)["files"]]},
+                {},
+            )
+        for line in map(json.loads, body.splitlines() if action == "commit" else ()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        commit = {"commitUrl": f"http://{self.headers['Host']}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        return 200, {"id": name, "private": private, "sha": "0" * 40} | commit, {}
 
     def route(self, url):
         hub = self.server
+        if "/datasets/" not in url.path:
+            return self.route_model(url.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
         if not (match := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", url.path)):
             return 404, b"", {}
         name, action, revision, path = map(unquote, match.groups())

@@ -13,6 +13,15 @@ def test_an_interval_covers_the_true_accuracy_about_95_times_in_100(count, accur
     assert np.mean([intervals[n]["accuracy_low"] <= accuracy <= intervals[n]["accuracy_high"] for n in covered]) >= 0.92
 
 
+def test_a_rare_class_is_judged_by_its_own_examples():
+    truth = np.arange(1000) < 5
+    found = class_outcomes(truth.astype(int), truth.astype(int), 2).with_intervals()
+    tags = [["B-X"]] * 5 + [["O"]] * 500
+    entities = tag_outcomes(tags, (tag for [tag] in tags), ["B-X", "O"]).with_intervals()
+    wilson = stats.binomtest(5, 5).proportion_ci(method="wilson").low
+    assert found["f1_low"] == entities["entity_recall_low"] == pytest.approx(wilson, abs=1e-3)
+
+
 def test_large_samples_give_scipys_intervals():
     random = np.random.default_rng(0)
     truth = random.integers(2, size=2000)

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax_mlm
@@ -148,8 +149,12 @@ def _target_rows(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def export(args: Namespace, monitor: Monitor) -> Result:
-    folder, notes = as_path(args.folder), jax_mlm.load(args.model, step=args.step).export(args.folder)
-    return {"folder": str(folder), "notes": notes}, _text([*notes, f"Exported to {folder}"])
+    from jax_mlm.inference.export import export
+    from jax_mlm.inference.load import read_model
+
+    folder = args.folder if args.folder.startswith("hf://") else str(as_path(args.folder))
+    result = export(read_model(args.model, args.step, monitor), folder, args.onnx, args.int8, args.public)
+    return {"folder": folder} | asdict(result), _text([*result.notes, f"Exported to {folder}"])
 
 
 def fill(args: Namespace, monitor: Monitor) -> Result:
@@ -170,7 +175,7 @@ def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[A
 
     require(bool(args.texts) != bool(args.input), "give either texts or --input PATH")
     pretrained, kind, chunks = read_model(args.model, args.step, monitor), "text", iter([args.texts])
-    if "pairs" in args and (head := pretrained.heads.classifier):
+    if "pairs" in args and not args.entities and (head := pretrained.heads.classifier):
         kind = "words" if not head.pooling else "pairs" if args.pairs or pretrained.texts == 2 else "text"
     if args.input:
         options = {name: getattr(args, name) for name in ("documents", "encoding", "skip_broken")}
@@ -201,7 +206,9 @@ def embed(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.inference.streaming import write_vectors
 
     model, chunks = _stream(args, monitor)
-    vectors = (model.embed(texts, role=args.role) for texts in chunks)
+    vectors = (
+        model.embed(texts, role=args.role, prompt_name=args.prompt_name, batch_size=args.batch_size) for texts in chunks
+    )
     if args.output:
         count, width = write_vectors(args.output, vectors)
         result = {"output": args.output, "texts": count, "width": width, "truncated": model.truncated}
@@ -215,7 +222,7 @@ def rerank(args: Namespace, monitor: Monitor) -> Result:
     best: list[tuple[float, int, str]] = []
     seen = 0
     for texts in chunks:
-        for item in model.rerank(args.query, texts, windows=args.windows):
+        for item in model.rerank(args.query, texts, windows=args.windows, batch_size=args.batch_size):
             best.append((-item.score, seen + item.index, " ".join(texts[item.index][:100].split())))
         best, seen = sorted(best)[: args.top_k], seen + len(texts)
     result = [{"index": index, "score": -score} for score, index, _ in best]
@@ -230,11 +237,17 @@ def predict(args: Namespace, monitor: Monitor) -> Result:
             return json.dumps(result, default=asdict)
         if isinstance(result, str):
             return printable(" ".join(result.split()))
+        if args.entities:
+            rows = ((x.start, x.end, printable(x.label), f"{x.score:.4f}", printable(x.text)) for x in result)
+            return "".join("\t".join(map(str, row)) + "\n" for row in rows)
         if isinstance(result, list):
             return "".join(f"{printable(tagged.word)}\t{printable(tagged.label)}\n" for tagged in result)
+        if hasattr(result, "labels"):
+            return "\t".join(f"{printable(label)}\t{result.probabilities[label]:.4f}" for label in result.labels)
         return f"{result.score:.4f}" if result.label is None else f"{printable(result.label)}\t{result.score:.4f}"
 
-    return _print_streamed((line(result) for inputs in chunks for result in model.predict(inputs)), args.json)
+    answer = partial(model.entities if args.entities else model.predict, batch_size=args.batch_size)
+    return _print_streamed((line(result) for inputs in chunks for result in answer(inputs)), args.json)
 
 
 def evaluate(args: Namespace, monitor: Monitor) -> Result:

@@ -16,7 +16,7 @@ _COMMANDS = {
     "plan": "say what a run will download and store, and what memory and time it needs on a TPU slice",
     "evaluate": "score a model on held-out text, a labelled set or a retrieval set",
     "report": "write an HTML page that compares runs",
-    "export": "write a model in Hugging Face's format",
+    "export": "write a model in Hugging Face's format, with or without ONNX, or publish it on the Hub",
     "fill": "fill each [MASK] in a text",
     "embed": "turn texts into vectors",
     "rerank": "order documents by a cross-encoder's score for a query",
@@ -43,7 +43,10 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands["plan"].add_argument("--utilisation", type=float, default=0.4, help="assumed MFU (default: 0.4)")
     commands["report"].add_argument("runs", nargs="+", metavar="RUN")
     commands["report"].add_argument("--output", default="report.html", metavar="FILE", help="default: report.html")
-    commands["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    commands["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder, or hf://OWNER/NAME")
+    commands["export"].add_argument("--onnx", action="store_true", help="also write onnx/model.onnx")
+    commands["export"].add_argument("--int8", action="store_true", help="quantise the ONNX file's weights")
+    commands["export"].add_argument("--public", action="store_true", help="publish openly (default: privately)")
     commands["fill"].add_argument("text", metavar="TEXT")
     commands["fill"].add_argument("--top-k", type=int, default=5, help="candidates per mask (default: 5)")
     commands["rerank"].add_argument("query", metavar="QUERY")
@@ -56,6 +59,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         command.add_argument("--skip-broken", action="store_true", help="skip broken records, which get no result")
         command.add_argument("--max-length", type=int, help="cut texts off here (default: the model's limit)")
         command.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
+        command.add_argument("--batch-size", type=int, help="rows that run at once (default: by their length)")
+    commands["embed"].add_argument("--prompt-name", help="add the model's prompt of this name")
+    commands["predict"].add_argument("--entities", action="store_true", help="give a tagger's entities and offsets")
     commands["embed"].add_argument("--output", metavar="FILE.npy", help="write the vectors to a new file")
     commands["rerank"].add_argument("--top-k", type=int, help="show only this many of the best documents")
     commands["embed"].add_argument("--role", choices=["query", "document"], help="add this role's prefix")

@@ -19,6 +19,7 @@ class ReadOptions:
     encoding: str | None = None
     skip_broken: bool | None = None
     header: bool | None = None
+    label_separator: str | None = None
     skip_labels: str | tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:

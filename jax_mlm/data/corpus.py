@@ -102,10 +102,13 @@ def stats_of(caches: Sequence[Cache]) -> DatasetStats:
     return DatasetStats(labels, min(block.fewest_texts for block in blocks), max(block.most_texts for block in blocks))
 
 
-def label_counts(caches: Sequence[Cache]) -> Counter[str]:
-    """How often each label occurs in the examples, held out or not."""
-    examples = (cache.read_examples(block) for cache in caches for block in cache.blocks if block.labels)
-    return Counter(label for block in examples for labels in block.labels for label in labels)
+def label_counts(caches: Sequence[Cache]) -> tuple[Counter[str], bool]:
+    """How often each label occurs in the examples, held out or not, and whether any has other than one label."""
+    counts, several = Counter[str](), False
+    for stored in (cache.read_examples(block) for cache in caches for block in cache.blocks if block.labels):
+        counts.update(label for labels in stored.labels for label in labels)
+        several = several or any(len(labels) != 1 for labels in stored.labels)
+    return counts, several
 
 
 def _blocks_of(caches: Sequence[Cache], held_out: bool) -> list[CachedBlock]:

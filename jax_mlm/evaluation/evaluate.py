@@ -108,7 +108,11 @@ def _configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
     data = as_settings(run.config.data) if run.is_run else {}
     if data and "data.validation" in changes:
         wanted = run.config.example_format
-        data = {key: data[key] for key in ("field", "label", "skip_labels") if wanted and not wanted.ranked}
+        data = {
+            key: data[key]
+            for key in ("field", "label", "label_separator", "skip_labels")
+            if wanted and not wanted.ranked
+        }
     return checked(EvaluateConfig, with_changes({"data": data}, changes))
 
 

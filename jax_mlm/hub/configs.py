@@ -63,7 +63,7 @@ def export_config(family: Family, config: ModelConfig, heads: Heads, vocabulary:
     for name, value in family.fixed.items():
         nearest = f"the nearest architecture, {family.name}, has {name}={value}"
         require(ours[name] == value, f"model.{name}={ours[name]} has no Hugging Face equivalent: {nearest}")
-    typed = config.positions != "learned" or config.token_types
+    typed = config.token_types or not family.keys.get("token_types", (None, 0))[1]  # 0 is allowed if it is the default.
     require(typed, f"model.token_types=0 has no equivalent in {family.name}")
     family.check_heads(config, heads)
     ours |= {"head_size": config.head_width, "embedding_width": config.table_width}

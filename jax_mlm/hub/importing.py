@@ -13,9 +13,9 @@ from jax_mlm.utils import InputError, require
 GENERATOR_FOLDER = "generator"
 
 
-def import_model(name: str) -> Pretrained:
+def import_model(name: str, revision: str | None = None) -> Pretrained:
     """Reads the model in a folder, or downloads it by its name on the Hub."""
-    repository = Repository(name)
+    repository = Repository(name, revision)
     require(repository.file("config.json"), f"{name} is neither a run (no run.json) nor a model (no config.json)")
     try:
         model = _import(repository)
@@ -31,7 +31,7 @@ def _import(repository: Repository) -> Pretrained:
     theirs = repository.settings("config.json")
     family, config = import_config(theirs)
     architecture = " ".join(map(str, theirs.typed("architectures", list, [])))
-    sentence = read_sentence_files(repository, "Classification" in architecture)
+    sentence = read_sentence_files(repository, "Classification" in architecture, config.width)
     classifier = import_classifier(family, config, theirs, architecture, sentence.activation)
     tokenizer, limit = read_tokenizer_files(repository.tokenizer_path(), (family, theirs))
     family.check_vocabulary(theirs, tokenizer.vocabulary)
@@ -39,16 +39,20 @@ def _import(repository: Repository) -> Pretrained:
     size = tokenizer.vocabulary.size
     require(size <= config.vocab_size, f"the tokenizer has {size} entries, but the model only {config.vocab_size}")
 
-    tensors = plain_names(family, repository.weights())
-    predicts_tokens = _has(tensors, family.tokens) or "ForMaskedLM" in architecture
+    tensors = family.import_tensors(theirs, plain_names(family, repository.weights()))
+    # An embedding model may have kept the architecture's name of the model that it was trained from.
+    predicts_tokens = _has(tensors, family.tokens) or ("ForMaskedLM" in architecture and not sentence.pooling)
     heads = Heads(classifier=classifier) if classifier else Heads(predicts_tokens, _has(tensors, family.detector))
     family.check_heads(config, heads)
     params = import_weights(family, config, heads, model_def_of(config, heads).shapes, tensors)
+    if sentence.pooling:
+        heads, params = replace(heads, dense=sentence.pooling.dense), params | sentence.params
 
     limit = int(min(sentence.limit or limit or config.max_positions, config.max_positions))
     tokenizer = tokenizer.lowercased() if sentence.lowercase else tokenizer
     model = Pretrained(repository.name, config, heads, params, tokenizer, limit, sentence.pooling, family.name)
-    return replace(model, pooler=family.import_pooler(tensors), notes=tuple(sentence.notes))
+    base_model = None if repository.folder else repository.name
+    return replace(model, pooler=family.import_pooler(tensors), notes=tuple(sentence.notes), base_model=base_model)
 
 
 def _has(tensors: Tensors, head: dict[str, str]) -> bool:

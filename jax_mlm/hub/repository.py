@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 
 from jax_mlm.hub.settings import Settings
-from jax_mlm.hub.tokenizer_files import FILES, read_tokenizer_files
+from jax_mlm.hub.tokenizer_files import MAIN_FILES, SETTINGS_FILES, read_tokenizer_files
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, as_path, read_json, write_bytes
@@ -26,13 +26,18 @@ _FLOATS = {
 }
 
 
+class NotCachedError(InputError):
+    """A file of a model on the Hub could be neither fetched nor found in the cache."""
+
+
 class Repository:
-    def __init__(self, name: str) -> None:
-        self.name, path = name, as_path(name)
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision, path = name, revision, as_path(name)
         self.folder = path if path.exists() else None
         # "runs/typo" is a mistyped folder, not a request to the Hub.
         local = ("/" in name and os.path.isdir(name.partition("/")[0])) or name.endswith((".json", ".txt"))
         require(self.folder or (_HUB_NAME.fullmatch(name) and not local), f"{name}: no such file or folder")
+        require(not (self.folder and revision), f"{name} is a folder, and only a model on the Hub has revisions")
 
     def file(self, name: str) -> Path | None:
         if self.folder is not None:
@@ -40,9 +45,11 @@ class Repository:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, name))
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.RevisionNotFoundError:
+            raise InputError(f"{self.name} has no revision {self.revision!r}") from None
         except errors.HFValidationError:
             raise InputError(f"{self.name}: no such file or folder") from None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
@@ -50,13 +57,14 @@ class Repository:
             status = next((response.status_code for response in responses if response is not None), None)
             if self._is_absent(name, status):
                 return None
-            raise InputError(self._failure(name, status, error)) from error
+            raise NotCachedError(self._failure(name, status, error)) from error
 
     def _is_absent(self, name: str, status: int | None) -> bool:
         """Whether the model is known to lack this file. A file that could only not be fetched may hold settings."""
         from huggingface_hub import try_to_load_from_cache
 
-        config, cached = (try_to_load_from_cache(self.name, file) for file in ("config.json", name))
+        names = ("config.json", ".gitattributes", name)
+        config, attributes, cached = (try_to_load_from_cache(self.name, file, revision=self.revision) for file in names)
         if status == 404 and isinstance(config, str):
             # A mirror's 404 lacks the Hub's error header, so the client does not note the absence in its cache.
             snapshot = Path(config).parent
@@ -64,9 +72,7 @@ class Repository:
                 write_bytes(snapshot.parent.parent / ".no_exist" / snapshot.name / name, b"")
             return True
         # Only a download of the whole repository brings its .gitattributes.
-        whole = isinstance(try_to_load_from_cache(self.name, ".gitattributes"), str) and not name.endswith(
-            "safetensors"
-        )
+        whole = isinstance(attributes, str) and not name.endswith("safetensors")
         return whole or not isinstance(cached, str | None)
 
     def _failure(self, name: str, status: int | None, error: Exception) -> str:
@@ -81,32 +87,35 @@ class Repository:
         path = self.file(name)
         return {} if path is None else read_json(path)
 
-    def settings(self, name: str) -> Settings:
-        return Settings(name, self.json(name))
+    def settings(self, name: str, optional: bool = False) -> Settings:
+        """An `optional` file seldom exists and seldom matters, so it may be missing from the cache when offline."""
+        with suppress(*[NotCachedError] * optional):
+            return Settings(name, self.json(name))
+        return Settings(name, {})
 
     def tokenizer_path(self) -> Path:
         """The tokenizer's folder or main file, with its other files beside it."""
         if self.folder is not None:
             return self.folder
-        main, *_ = [self.file(FILES[0]) or self.file(FILES[1]), *map(self.file, FILES[2:])]
+        main, *_ = [next(filter(None, map(self.file, MAIN_FILES)), None), *map(self.file, SETTINGS_FILES)]
         if main is None:
-            raise InputError(f"{self.name} has no {FILES[0]} or {FILES[1]}")
+            raise InputError(f"{self.name} has none of {', '.join(MAIN_FILES)}")
         return main
 
     def tokenizer(self) -> Tokenizer:
         """The tokenizer alone, for a new model."""
         return read_tokenizer_files(self.tokenizer_path())[0]
 
-    def weights(self) -> dict[str, np.ndarray]:
+    def weights(self, folder: str = "") -> dict[str, np.ndarray]:
         """Every float tensor, as float32. Integer tensors are left out; a quantised weight is reported as missing."""
-        if single := self.file("model.safetensors"):
+        if single := self.file(f"{folder}model.safetensors"):
             return _read_tensors(single)
         shards = sorted(
             set(map(str, self.settings("model.safetensors.index.json").typed("weight_map", dict, {}).values()))
         )
-        if not shards:
+        if folder or not shards:
             advice = "load the model in transformers, and its save_pretrained writes safetensors"
-            raise InputError(f"{self.name} has no model.safetensors. Pickled weights can run code, so {advice}")
+            raise InputError(f"{self.name} has no {folder}model.safetensors. Pickled weights can run code, so {advice}")
         weights: dict[str, np.ndarray] = {}
         for shard in shards:
             path = None if "/" in shard else self.file(shard)

@@ -1,13 +1,17 @@
 """Reads and writes the files that sentence-transformers adds to a model's folder."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jax_mlm.hub.repository import Repository
+import numpy as np
+import safetensors.numpy
+
+from jax_mlm.hub.repository import NotCachedError, Repository
 from jax_mlm.hub.settings import Settings
-from jax_mlm.models import SIMILARITIES, Pooling, Pretrained
+from jax_mlm.models import SIMILARITIES, DenseConfig, Params, Pooling, Pretrained
 from jax_mlm.utils import InputError, require
-from jax_mlm.utils.storage import Path, write_json
+from jax_mlm.utils.storage import Path, write_bytes, write_json
 
 MODEL_FILE = "config_sentence_transformers.json"
 # The first of these that exists holds the settings of the Transformer module.
@@ -15,8 +19,14 @@ _TRANSFORMER_FILES = [
     f"sentence_{name}_config.json"
     for name in "bert roberta distilbert camembert albert xlm-roberta xlnet".split()  # noqa: SIM905
 ]
-_POOLING_FLAGS = {"cls_token": "first", "mean_tokens": "mean", "max_tokens": "max"}
-_POOLING_MODES = _POOLING_FLAGS | {"cls": "first", "mean": "mean", "max": "max"}
+# Our names for their poolings. The older files have a flag for each, and concatenate in the order of the flags.
+_MODES = {"cls": "first", "max": "max", "mean": "mean", "mean_sqrt_len_tokens": "sqrt", "weightedmean": "weighted"}
+_MODES |= {"lasttoken": "last"}
+_FLAG_NAMES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+_FLAGS = {f"pooling_mode_{flag}": mode for flag, mode in zip(_FLAG_NAMES, _MODES, strict=True)}
+_ACTIVATIONS: dict[str | None, str] = {None: "linear.Identity", "tanh": "activation.Tanh", "relu": "activation.ReLU"}
+_ACTIVATIONS |= {"gelu": "activation.GELU", "silu": "activation.SiLU"}
+_DENSE_WEIGHTS = {"linear.kernel": "linear.weight", "linear.bias": "linear.bias", "residual.kernel": "residual.weight"}
 
 
 @dataclass
@@ -27,10 +37,11 @@ class SentenceSettings:
     lowercase: bool = False
     pooling: Pooling | None = None
     activation: str | None = None
+    params: Params = field(default_factory=dict)  # The weights of the dense layers.
     notes: list[str] = field(default_factory=list)
 
 
-def read_sentence_files(repository: Repository, classifier: bool) -> SentenceSettings:
+def read_sentence_files(repository: Repository, classifier: bool, width: int) -> SentenceSettings:
     """An embedding model with a setting that is not implemented still opens, but refuses to embed and to export."""
     if not (modules := repository.json("modules.json")):
         return SentenceSettings()
@@ -40,7 +51,6 @@ def read_sentence_files(repository: Repository, classifier: bool) -> SentenceSet
     transformer = next((x for x in map(repository.settings, _TRANSFORMER_FILES) if x.values), Settings("", {}))
     found.limit, found.lowercase = transformer.typed("max_seq_length", int), bool(transformer.get("do_lower_case"))
     kinds = [_kind(module) for module in modules]
-    own = [repository.settings(f"{module.get('path')}/config.json") for module in modules[1:] if kinds[1] == "Pooling"]
     try:
         if classifier and model.get("model_type") == "CrossEncoder":
             require(kinds == ["Transformer"], f"its modules are {kinds}, and a reranker may have only a Transformer")
@@ -48,18 +58,21 @@ def read_sentence_files(repository: Repository, classifier: bool) -> SentenceSet
             require(not _prompts(model)[1], f"{MODEL_FILE}: default_prompt_name is not implemented for a reranker")
             found.activation = model.typed("activation_fn", str)
         else:
-            implemented = kinds in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
-            require(implemented, f"its modules are {kinds}, and we implement only Transformer, Pooling, Normalize")
+            implemented = re.fullmatch("Transformer Pooling( Dense| Dropout)*( Normalize)?", " ".join(kinds))
+            require(implemented, f"its modules are {kinds}, and we implement Transformer, Pooling, Dense and Normalize")
             model.choice("model_type", "SentenceTransformer")
             _check_transformer(transformer, found, "feature-extraction", "last_hidden_state", "token_embeddings")
-            found.pooling = _pooling(model, transformer, own, found)
+            folders = [f"{module.get('path')}/" for module in modules]
+            found.pooling = _pooling(model, transformer, repository.settings(f"{folders[1]}config.json"), found)
+            for kind, folder in zip(kinds[2:], folders[2:], strict=True):
+                found.pooling = _with_module(found.pooling, kind, repository, folder, width, found.params)
         require(not modules[0].get("path"), "modules.json puts the Transformer in a subfolder")
         transformer.refuse_others("unpad_inputs")
         model.refuse_others("__version__ requirements keep_in_fp32_modules")
     except InputError as error:
-        if model.get("model_type") == "CrossEncoder":
+        if model.get("model_type") == "CrossEncoder" or isinstance(error, NotCachedError):
             raise
-        found.pooling = Pooling(lowercase=found.lowercase, refusal=str(error))
+        found.pooling, found.params = Pooling(lowercase=found.lowercase, refusal=str(error)), {}
     return found
 
 
@@ -91,28 +104,56 @@ def _prompts(model: Settings) -> tuple[dict[str, str], str]:
     return prompts, prompts.get(model.choice("default_prompt_name", None, *prompts), "")
 
 
-def _pooling(model: Settings, transformer: Settings, modules: list[Settings], found: SentenceSettings) -> Pooling:
-    pooling, *normalize = modules
-    flags = [key for key in pooling.values if key.startswith("pooling_mode_") and pooling.get(key)]
-    modes = pooling.typed("pooling_mode", str | list) or [key.removeprefix("pooling_mode_") for key in flags] or "mean"
-    mode: Any = modes if isinstance(modes, str) else "+".join(map(str, modes))
-    require(mode in _POOLING_MODES, f"its pooling is {mode!r}, and only cls, mean and max are implemented")
-    prompts, default = _prompts(model)
-    pooling.choice("include_prompt", True, any(prompts.values()))
+def _with_module(
+    pooling: Pooling, kind: str, repository: Repository, folder: str, width: int, params: Params
+) -> Pooling:
+    """`pooling` with one more module. The weights of a dense layer are added to `params`."""
+    if kind == "Dropout":
+        return pooling
+    # The older Normalize has no settings, and asking for them would fail offline.
+    settings = repository.settings(f"{folder}config.json", optional=kind == "Normalize")
+    settings.choice("module_input_name", "sentence_embedding")
+    settings.choice("module_output_name", "sentence_embedding")
+    if kind == "Normalize":
+        settings.refuse_others()
+        return replace(pooling, normalize=True)
+    by_class = {name.partition(".")[2]: ours for ours, name in _ACTIVATIONS.items()}
+    activation = settings.typed("activation_function", str, "torch.nn.Tanh")
+    known = activation.startswith("torch.") and activation.rpartition(".")[2] in by_class
+    require(known, f"{settings.file}: activation_function={activation} is not supported, only {', '.join(by_class)}")
+    inputs, outputs = replace(pooling, truncate_dim=None).size(width), settings.typed("out_features", int, 0)
+    bias, residual = settings.typed("bias", bool, True), settings.typed("use_residual", bool, False)
+    settings.refuse_others("in_features")
+    shapes = {"linear.weight": (outputs, inputs)} | ({"linear.bias": (outputs,)} if bias else {})
+    shapes |= {"residual.weight": (outputs, inputs)} if residual and inputs != outputs else {}
+    tensors = repository.weights(folder)
+    require({name: x.shape for name, x in tensors.items()} == shapes, f"the weights in {folder} must be {shapes}")
+    params |= {
+        f"dense.{len(pooling.dense)}.{our}": tensors[their].T
+        for our, their in _DENSE_WEIGHTS.items()
+        if their in tensors
+    }
+    dense = DenseConfig(inputs, outputs, bias, by_class[activation.rpartition(".")[2]], residual)
+    return replace(pooling, dense=(*pooling.dense, dense))
+
+
+def _pooling(model: Settings, transformer: Settings, pooling: Settings, found: SentenceSettings) -> Pooling:
+    flagged = [mode for flag, mode in _FLAGS.items() if pooling.get(flag)]
+    modes: Any = pooling.typed("pooling_mode", str | list) or flagged or "mean"
+    modes = [modes] if isinstance(modes, str) else list(map(str, modes))
+    require(set(modes) <= _MODES.keys(), f"{pooling.file}: pooling_mode={modes} is not among {list(_MODES)}")
+    (prompts, default), include_prompt = _prompts(model), pooling.typed("include_prompt", bool, True)
     pooling.refuse_others("(word_)?embedding_dimension")
-    for module in normalize:
-        module.choice("module_input_name", "sentence_embedding")
-        module.choice("module_output_name", "sentence_embedding")
-        module.refuse_others()
     query, document = prompts.pop("query"), prompts.pop("document")
     if unused := [name for name in ("passage", "corpus") if prompts.get(name) and not document]:
         found.notes.append(
             f"Warning: as in sentence-transformers' encode_document, documents do not get the prompt {unused[0]!r}. "
-            f"To use it, rename it to 'document' in {MODEL_FILE}, or train with objective.document_prefix"
+            "To use it, embed with that prompt's name, or train with objective.document_prefix"
         )
     return Pooling(
-        mode=_POOLING_MODES[mode],  # type: ignore[arg-type]
-        normalize=bool(normalize),
+        mode="+".join(_MODES[mode] for mode in modes),
+        include_prompt=include_prompt,
+        truncate_dim=model.typed("truncate_dim", int),
         lowercase=found.lowercase,
         prompt=default,
         query_prefix=query,
@@ -126,14 +167,20 @@ def _pooling(model: Settings, transformer: Settings, modules: list[Settings], fo
 
 def write_sentence_files(model: Pretrained, pooling: Pooling, folder: Path) -> None:
     """Uses the layout that old versions of sentence-transformers read too."""
-    kinds = ["Transformer", "Pooling", *["Normalize"] * pooling.normalize]
+    kinds = ["Transformer", "Pooling", *["Dense"] * len(pooling.dense), *["Normalize"] * pooling.normalize]
     modules = [
         {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
         for i, kind in enumerate(kinds)
     ]
-    modes = {f"pooling_mode_{theirs}": ours == pooling.mode for theirs, ours in _POOLING_FLAGS.items()}
+    options: dict[str, Any]
+    modes = [next(theirs for theirs in _MODES if _MODES[theirs] == ours) for ours in pooling.mode.split("+")]
+    in_order = modes == [mode for mode in _MODES if mode in modes]
+    options = {flag: mode in modes for flag, mode in _FLAGS.items()} if in_order else {"pooling_mode": modes}
+    options |= {} if pooling.include_prompt else {"include_prompt": False}
     write_json(folder / "modules.json", modules)
-    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": model.config.width, **modes})
+    for number, dense in enumerate(pooling.dense):
+        _write_dense(dense, model.params, number, folder / f"{number + 2}_Dense")
+    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": model.config.width, **options})
     lengths = {name: length for name in ("query_length", "document_length") if (length := getattr(pooling, name))}
     settings = {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase} | lengths
     write_json(folder / _TRANSFORMER_FILES[0], settings)
@@ -141,4 +188,14 @@ def write_sentence_files(model: Pretrained, pooling: Pooling, folder: Path) -> N
     default = next((name for name, text in prompts.items() if text == pooling.prompt), "default")
     prompts[default] = pooling.prompt
     names = {"prompts": prompts, "default_prompt_name": default if pooling.prompt else None}
-    write_json(folder / MODEL_FILE, names | {"similarity_fn_name": pooling.similarity})
+    truncation = {"truncate_dim": pooling.truncate_dim} if pooling.truncate_dim else {}
+    write_json(folder / MODEL_FILE, names | {"similarity_fn_name": pooling.similarity} | truncation)
+
+
+def _write_dense(dense: DenseConfig, params: Params, number: int, folder: Path) -> None:
+    settings = {"in_features": dense.inputs, "out_features": dense.outputs, "bias": dense.bias}
+    activation = {"activation_function": f"torch.nn.modules.{_ACTIVATIONS[dense.activation]}"}
+    write_json(folder / "config.json", settings | activation | ({"use_residual": True} if dense.residual else {}))
+    own = {their: params.get(f"dense.{number}.{our}") for our, their in _DENSE_WEIGHTS.items()}
+    tensors = {name: np.ascontiguousarray(np.asarray(x).T) for name, x in own.items() if x is not None}
+    write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))

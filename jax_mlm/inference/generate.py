@@ -58,10 +58,11 @@ def fill(runner: InferenceRunner, text: str, top_k: int) -> list[list[Candidate]
     return [[_candidate(tokenizer, [token], row) for token in _best(tokenizer, row, top_k)] for row in probs]
 
 
-def generate(runner: InferenceRunner, texts: Sequence[Any], max_tokens: int) -> list[str]:
+def generate(runner: InferenceRunner, texts: Sequence[Any], max_tokens: int, batch_size: int | None) -> list[str]:
     """The greedy output for each list of ids. Texts of similar lengths run together."""
+    require(batch_size is None or batch_size >= 1, f"batch_size must be at least 1, got {batch_size}")
     order, outputs = sorted(range(len(texts)), key=lambda i: len(texts[i])), [""] * len(texts)
-    rows, tokenizer = 1 if len(texts) == 1 else GENERATION_ROWS, runner.model.tokenizer
+    rows, tokenizer = 1 if len(texts) == 1 else batch_size or GENERATION_ROWS, runner.model.tokenizer
     ends = tokenizer.vocabulary.pad, tokenizer.vocabulary.eos
     for start in range(0, len(order), rows):
         chosen = order[start : start + rows]

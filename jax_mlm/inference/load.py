@@ -18,16 +18,19 @@ from jax_mlm.utils import Monitor, require
 from jax_mlm.utils.storage import as_path
 
 
-def load(model: str | os.PathLike, *, step: int | None = None, dtype: str = "float32") -> Model:
+def load(
+    model: str | os.PathLike, *, step: int | None = None, dtype: str = "float32", revision: str | None = None
+) -> Model:
     """Opens a run folder, a Hugging Face folder or a model on the Hub.
 
     Args:
         model: a folder, a Hub name, or what `train` returned.
         step: one of a run's kept steps, instead of the newest (or, after fine-tuning, the best).
         dtype: "float32", "bfloat16", or "auto" for bfloat16 where the device has it.
+        revision: a branch, tag or commit of a model on the Hub.
     """
     ComputeConfig(cast(Any, dtype))  # This checks the name before a long download.
-    return Model(read_model(os.fspath(model), step, Monitor()), dtype)
+    return Model(read_model(os.fspath(model), step, Monitor(), revision), dtype)
 
 
 def build_encoder(
@@ -53,11 +56,11 @@ def build_encoder(
     return model_def.bind(jax.jit(model_def.init)(key))
 
 
-def read_model(name: str, step: int | None, monitor: Monitor) -> Pretrained:
-    if (as_path(name) / "run.json").exists():
+def read_model(name: str, step: int | None, monitor: Monitor, revision: str | None = None) -> Pretrained:
+    if (as_path(name) / "run.json").exists() and not revision:
         return _read_run(name, step, monitor)
     require(step is None, f"{name} is not a run, so it has no step {step}")
-    model = import_model(name)
+    model = import_model(name, revision)
     for note in model.notes:
         monitor.note(f"{name}: {note}")
     return model
@@ -67,17 +70,20 @@ def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
     # Orbax and pydantic take seconds to import, and a Hugging Face model needs neither.
     from jax_mlm.runs.checkpoints import read_params
     from jax_mlm.runs.config_parser import as_settings
+    from jax_mlm.runs.history import run_history
     from jax_mlm.runs.run_dir import RunDir
 
     run = RunDir(name)
     config, record, objective = run.config, run.record, run.config.objective_class
-    heads = Heads(objective.token_head, False, run.classifier, partial(objective.make_head, config.objective))
+    pooling = Pooling.from_record(record["pooling"])
+    custom, dense = partial(objective.make_head, config.objective), pooling.dense if pooling else ()
+    heads = Heads(objective.token_head, False, run.classifier, custom, dense)
     params = merge_adapters(read_params(run.checkpoints, step, monitor.note))
     tokenizer = run.tokenizer.with_eos_suffix() if config.model.decoder_layers else run.tokenizer
-    pooling = record["pooling"] and Pooling(**record["pooling"])
     tokenizer = (
         tokenizer.lowercased() if pooling and pooling.lowercase else tokenizer
     )  # Older runs did not store it so.
     model = Pretrained(name, config.model, heads, params, tokenizer, record["max_length"], pooling, record["family"])
     model = replace(model, texts=record.get("texts"), objective=as_settings(config.objective))
+    model = replace(model, base_model=record.get("base_model"), history=partial(run_history, run, step))
     return objective.to_pretrained(config.objective, model)

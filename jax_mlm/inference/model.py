@@ -1,7 +1,6 @@
 """The model that `load` returns: it fills masks, embeds, reranks, classifies, tags and generates."""
 
 import os
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,19 +13,18 @@ import numpy as np
 import tokenizers
 from scipy.special import expit, softmax
 
-from jax_mlm.hub.exporting import export_model
+from jax_mlm.inference.export import export
 from jax_mlm.inference.generate import Candidate, fill, generate
 from jax_mlm.inference.runner import InferenceRunner
+from jax_mlm.inference.tagging import Entity, Tagged, Tagger, word_pattern
+from jax_mlm.metrics import names_entities
 from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
-from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, word_windows
-from jax_mlm.text.tokenizer import UNSPACED, Tokenizer
+from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence
 from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
-from jax_mlm.utils.storage import as_path
 
 CHUNK_TEXTS = 8192
 MIN_LENGTH = 8  # Room for a pair's special tokens and some text.
-_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}!-/:-@\[-`{{-~\u2010-\u205e\u3001-\u303f]+|\S")
 
 
 @dataclass(frozen=True)
@@ -47,16 +45,16 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Tagged:
-    """A word's likeliest tag, and its probability."""
+class MultiLabelPrediction(Prediction):
+    """From a model that may give several labels. `labels` are those whose probability is above 0.5, likeliest first."""
 
-    word: str
-    label: str
-    score: float
+    labels: list[str]
 
 
 class Model:
     """What `load` returns.
+
+    A method's `batch_size` is the number of rows that run at once. A row holds one long text or several short ones.
 
     Attributes:
         module: the Flax NNX module. Call it on `(tokens, segments)` for hidden states.
@@ -92,42 +90,55 @@ class Model:
         return None if generator is None else Model(generator, self._dtype)
 
     @cached_property
-    def _by_word(self) -> Tokenizer:
-        return self._pretrained.tokenizer.for_words()
+    def _tagger(self) -> Tagger:
+        return Tagger(self._runner)
 
     def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
         """For each `[MASK]` (or the tokenizer's own mask token, or a sentinel) in `text`, the best candidates."""
         return fill((self._generator or self)._runner, _strings([text])[0], top_k)
 
-    def generate(self, texts: str | Iterable[str], max_tokens: int = 64) -> Any:
+    def generate(self, texts: str | Iterable[str], max_tokens: int = 64, *, batch_size: int | None = None) -> Any:
         """An encoder-decoder's greedy output: a string for a string, and a list for a list."""
         require(self._pretrained.config.decoder_layers, f"{self._pretrained.name} has no decoder to generate with")
         require(max_tokens >= 1, f"max_tokens must be at least 1, got {max_tokens}")
-        outputs = generate(self._runner, [sequence.ids for sequence in self._sequences(_strings(texts))], max_tokens)
+        sources = [sequence.ids for sequence in self._sequences(_strings(texts))]
+        outputs = generate(self._runner, sources, max_tokens, batch_size)
         return outputs[0] if isinstance(texts, str) else outputs
 
-    def embed(self, texts: str | Iterable[str], *, role: str | None = None) -> np.ndarray:
-        """Float32 `[len(texts), width]`: the mean over tokens, unless the model has a pooling of its own.
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        role: str | None = None,
+        prompt_name: str | None = None,
+        batch_size: int | None = None,
+    ) -> np.ndarray:
+        """Float32 `[len(texts), size]`: the mean over tokens, unless the model has a pooling of its own.
 
-        The `role` "query" or "document" adds the prefix that the model has for it, if any.
+        The `role` "query" or "document" adds the prefix that the model has for it, if any. `prompt_name` chooses
+        another of the model's prompts.
         """
-        pooling = self._pretrained.pooling or Pooling()
+        pooling, config = self._pretrained.pooling or Pooling(), self._pretrained.config
         require(pooling.refusal is None, f"{self._pretrained.name} cannot embed here: {pooling.refusal}")
-        prefixes = {None: pooling.prompt, "query": pooling.query_prefix, "document": pooling.document_prefix}
-        require(role in prefixes, f"role must be query or document, got {role!r}")
-        inputs, limit = [prefixes[role] + text for text in _strings(texts)], self._limit
-        # A limit that the user has set on this model wins over the role's own.
-        if role and limit == self._pretrained.max_length:
-            limit = min(getattr(pooling, f"{role}_length") or limit, self._pretrained.config.max_positions)
-        vectors = np.zeros((len(inputs), self._pretrained.config.width), np.float32)
+        require(role in (None, "query", "document"), f"role must be query or document, got {role!r}")
+        prompts = {"query": pooling.query_prefix, "document": pooling.document_prefix} | pooling.other_prompts
+        require(prompt_name in (None, *prompts), f"the model has no prompt {prompt_name!r}, only {list(prompts)}")
+        prompt, limit = prompts[name] if (name := prompt_name or role) else pooling.prompt, self._limit
+        if role and limit == self._pretrained.max_length:  # A limit that the user has set wins over the role's own.
+            limit = min(getattr(pooling, f"{role}_length") or limit, config.max_positions)
+        skip = 0 if pooling.include_prompt else self._pretrained.tokenizer.prompt_length(prompt)
+        inputs = [prompt + text for text in _strings(texts)]
+        vectors = np.zeros((len(inputs), pooling.size(config.width)), np.float32)
         for at in range(0, len(inputs), CHUNK_TEXTS):
-            sequences = self._sequences(inputs[at : at + CHUNK_TEXTS], limit=limit)
-            vectors[at : at + CHUNK_TEXTS] = self._runner.pooled(sequences, max(limit, MIN_LENGTH), pooling.mode, False)
-        if pooling.normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+            sequences = [x._replace(skip=skip) for x in self._sequences(inputs[at : at + CHUNK_TEXTS], limit=limit)]
+            whole = self._runner.pooled(sequences, max(limit, MIN_LENGTH), pooling.mode, False, batch_size)
+            whole /= np.maximum(np.linalg.norm(whole, axis=-1, keepdims=True), 1e-12) if pooling.normalize else 1
+            vectors[at : at + CHUNK_TEXTS] = whole[:, : pooling.truncate_dim]
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def rerank(self, query: str, documents: Iterable[str], *, windows: bool = False) -> list[Ranked]:
+    def rerank(
+        self, query: str, documents: Iterable[str], *, windows: bool = False, batch_size: int | None = None
+    ) -> list[Ranked]:
         """A cross-encoder's ranking of `documents`, best first.
 
         With `windows`, a long document is not cut off: it gets the best score of its half-overlapping parts.
@@ -140,10 +151,10 @@ class Model:
         else:
             sequences, owners = self._sequences([query] * len(texts), texts), list(range(len(texts)))
         scores = np.full(len(texts), -np.inf)
-        np.maximum.at(scores, np.array(owners, int), self._logits(sequences)[:, 0])
+        np.maximum.at(scores, np.array(owners, int), self._logits(sequences, batch_size)[:, 0])
         return [Ranked(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")]
 
-    def predict(self, inputs: str | Iterable[Any]) -> Any:
+    def predict(self, inputs: str | Iterable[Any], *, batch_size: int | None = None) -> Any:
         """A `Prediction` for each text or (text, text) pair; from a tagger, a list of `Tagged` words for each.
 
         A tagger takes a sentence as a list of words, or as a string that is split at spaces and punctuation.
@@ -151,44 +162,54 @@ class Model:
         """
         name, head = self._pretrained.name, self._head
         if self._pretrained.config.decoder_layers:
-            return self.generate(inputs, self._pretrained.target_length)
+            return self.generate(inputs, self._pretrained.target_length, batch_size=batch_size)
         if head is None:
             raise InputError(f"{name} is not a classifier or a tagger. To make one, fine-tune it with init_from={name}")
         items = [inputs] if isinstance(inputs, str) else list(inputs)
         for n, item in enumerate(items):
             require(isinstance(item, Sequence | np.ndarray), f"text {n} is {type(item).__name__}, not a string")
-        results = self._classify(items) if head.pooling else self._tag(items)
+        results = self._classify(items, batch_size) if head.pooling else self._tag(items, batch_size)
         return results[0] if isinstance(inputs, str) else results
 
-    def export(self, folder: str | os.PathLike) -> list[str]:
-        """Writes a new folder in Hugging Face's format, and returns notes on what had to be left out."""
-        return export_model(self._pretrained, as_path(folder))
+    def entities(self, texts: str | Iterable[str], *, batch_size: int | None = None) -> Any:
+        """From a tagger, a list of `Entity` for each text, which may have any length. One string gives one list."""
+        tagger = self._head and not self._head.pooling
+        require(tagger, f"{self._pretrained.name} is not a tagger, so it finds no entities")
+        marks_entities = names_entities(self.labels) or "O" in self.labels
+        require(marks_entities, f"tags such as {list(self.labels[:3])} do not mark entities, as B-PER and O would")
+        results: list[list[Entity]] = self._tagger.entities(_strings(texts), self._limit, batch_size)
+        return results[0] if isinstance(texts, str) else results
 
-    def _classify(self, items: list[Any]) -> list[Prediction]:
+    def export(
+        self, folder: str | os.PathLike, *, onnx: bool = False, int8: bool = False, public: bool = False
+    ) -> list[str]:
+        """Writes a new folder in Hugging Face's format, or publishes to hf://OWNER/NAME. It returns notes.
+
+        `onnx` adds `onnx/model.onnx`, and `int8` quantises that file. A new repository is private unless `public`.
+        """
+        return export(self._pretrained, os.fspath(folder), onnx, int8, public).notes
+
+    def _classify(self, items: list[Any], batch_size: int | None) -> list[Prediction]:
         texts = [_strings(item) for item in items]
         sizes, wanted = set(map(len, texts)), self._pretrained.texts
         require(sizes <= {1} or sizes == {2}, "give texts, or (text, text) pairs")
         advice = "pairs: give a list of (text, text), or --pairs" if wanted == 2 else "single texts, not pairs"
         require(not wanted or sizes <= {wanted}, f"{self._pretrained.name} was trained on {advice}")
-        logits = self._logits(self._sequences(*zip(*texts, strict=True)) if texts else [])
+        logits = self._logits(self._sequences(*zip(*texts, strict=True)) if texts else [], batch_size)
         if len(self.labels) == 1:
             return [Prediction(None, float(score), {}) for score in logits[:, 0]]
         problem = self._head and self._head.problem_type
         probs = logits if problem == "regression" else expit(logits) if problem == MULTI_LABEL else softmax(logits, -1)
         by_label = [dict(zip(self.labels, row, strict=True)) for row in probs.tolist()]
-        return [Prediction(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
+        best = [(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
+        if problem != MULTI_LABEL:
+            return [Prediction(*fields) for fields in best]
+        chosen = [sorted((x for x in row if row[x] > 0.5), key=row.__getitem__, reverse=True) for row in by_label]
+        return [MultiLabelPrediction(*fields, labels) for fields, labels in zip(best, chosen, strict=True)]
 
-    def _tag(self, items: list[Any]) -> list[list[Tagged]]:
-        sentences = [_WORD.findall(_strings(item)[0]) if isinstance(item, str) else _strings(item) for item in items]
-        ids = iter(self._by_word.encode([word for words in sentences for word in words], words=True))
-        encoded = [[next(ids) for _ in words] for words in sentences]
-        windows = [window for words in encoded for window in word_windows(self._vocabulary, self._limit, words)]
-        if not windows:
-            return [[] for _ in sentences]
-        sequences, starts = zip(*windows, strict=True)
-        probs = softmax(self._runner.logits_at(sequences, starts, self._limit, classify=True), -1)
-        best = ((self.labels[row.argmax()], float(row.max())) for row in probs)
-        return [[Tagged(word, *next(best)) for word in words] for words in sentences]
+    def _tag(self, items: list[Any], batch_size: int | None) -> list[list[Tagged]]:
+        sentences = [word_pattern().findall(_strings(x)[0]) if isinstance(x, str) else _strings(x) for x in items]
+        return self._tagger.tag(sentences, self._limit, batch_size)
 
     @property
     def _limit(self) -> int:
@@ -215,10 +236,10 @@ class Model:
                 owners.append(owner)
         return sequences, owners
 
-    def _logits(self, sequences: Sequence[EncodedSequence]) -> np.ndarray:
+    def _logits(self, sequences: Sequence[EncodedSequence], batch_size: int | None) -> np.ndarray:
         if not sequences:
             return np.zeros((0, len(self.labels)), np.float32)
-        return self._runner.pooled(sequences, self.max_length, str(self._head and self._head.pooling), True)
+        return self._runner.pooled(sequences, self.max_length, str(self._head and self._head.pooling), True, batch_size)
 
 
 @contextmanager

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.models import ModelDef, Params, Pretrained, pooled
+from jax_mlm.models import ModelDef, Params, Pretrained, embedded
 from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.devices import compiler_options, compute_dtype
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import EncodedSequence, SequencePacker, token_positions
-from jax_mlm.utils import Monitor, one_behind
+from jax_mlm.utils import Monitor, one_behind, require
 
 SHORTEST_ROW = 64
 SHORTEST_LONE_ROW = 16  # For a call whose texts do not fill one usual row, such as a single query.
@@ -57,10 +57,16 @@ class InferenceRunner:
         """Compiles and runs `function(module, batch, *options)`. The rows must split evenly over devices."""
         return self._run(function, options, self._model_def(fused), self._params, batch)
 
-    def pooled(self, sequences: Sequence[EncodedSequence], limit: int, pooling: str, classify: bool) -> np.ndarray:
+    def pooled(
+        self, sequences: Sequence[EncodedSequence], limit: int, pooling: str, classify: bool, rows: int | None = None
+    ) -> np.ndarray:
         """`[len(sequences), size]`: a vector or the classifier's logits for each. Equal sequences run only once."""
         distinct = {(sequence.ids.tobytes(), sequence.second): sequence for sequence in sequences}
-        keys, found, batches = list(distinct), dict[tuple, np.ndarray](), self._batches(list(distinct.values()), limit)
+        keys, found, batches = (
+            list(distinct),
+            dict[tuple, np.ndarray](),
+            self._batches(list(distinct.values()), limit, rows),
+        )
         results = ((batch, self.run(_pooled, batch, pooling, classify, fused=fused)) for batch, fused in batches)
         for batch, result in one_behind(results):
             used = batch["sequence"] >= 0
@@ -68,25 +74,36 @@ class InferenceRunner:
         return np.stack([found[sequence.ids.tobytes(), sequence.second] for sequence in sequences])
 
     def logits_at(
-        self, sequences: Sequence[EncodedSequence], positions: Sequence[np.ndarray], limit: int, classify: bool
+        self,
+        sequences: Sequence[EncodedSequence],
+        positions: Sequence[np.ndarray],
+        limit: int,
+        classify: bool,
+        rows: int | None = None,
     ) -> np.ndarray:
         """`[positions of all sequences, outputs]`: the logits of the classifier, or else of the token head."""
         found: dict[int, np.ndarray] = {}
-        for batch, fused in self._batches(sequences, limit):
+        for batch, fused in self._batches(sequences, limit, rows):
             numbers, (count, length) = np.sort(batch["sequence"][batch["sequence"] >= 0]), batch["tokens"].shape
             own = [positions[number] for number in numbers]
-            rows, columns = np.divmod(token_positions(batch, own), length)
+            row, column = np.divmod(token_positions(batch, own), length)
             if not classify:  # The vocabulary is large, so the last layer and the head skip the other positions.
                 wanted = np.zeros((count, length), bool)
-                wanted[rows, columns] = True
+                wanted[row, column] = True
                 batch["keep"] = np.argsort(~wanted, kind="stable")[:, : bucket(int(wanted.sum(1).max()), length, 1)]
-                columns = wanted.cumsum(1)[rows, columns] - 1
-            logits = np.asarray(self.run(_logits, batch, classify, fused=fused))[rows, columns]
+                column = wanted.cumsum(1)[row, column] - 1
+            logits = np.asarray(self.run(_logits, batch, classify, fused=fused))[row, column]
             found.update(zip(numbers, np.split(logits, np.cumsum(list(map(len, own)))[:-1]), strict=True))
         return np.concatenate([found[number] for number in range(len(sequences))])
 
-    def _batches(self, sequences: Sequence[EncodedSequence], limit: int) -> Iterator[tuple[Batch, bool]]:
-        """Packed batches, and whether they are large enough for a fused kernel. The longest texts come first."""
+    def _batches(
+        self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None
+    ) -> Iterator[tuple[Batch, bool]]:
+        """Packed batches, and whether they are large enough for a fused kernel. The longest texts come first.
+
+        A batch has `rows` rows, rounded up to the devices. By default, their number follows from their length.
+        """
+        require(rows is None or rows >= 1, f"batch_size must be at least 1, got {rows}")
         packer, pad = SequencePacker(sequences), self.model.tokenizer.vocabulary.pad
         tokens = sum(packer.lengths)
         # A device's batch is a power of four in tokens, which leaves few shapes to compile.
@@ -94,8 +111,9 @@ class InferenceRunner:
         share = min(share, BATCH_TOKENS.get(jax.default_backend(), 16_384))
         while packer.lengths:
             length = bucket(packer.lengths[-1], limit, bucket(tokens, SHORTEST_ROW, SHORTEST_LONE_ROW))
-            slots, rows = min(length // TOKENS_PER_SLOT, MOST_SLOTS), self.devices * max(share // length, 1)
-            yield packer.pack(length, slots, pad, rows), share >= FUSED_FROM_TOKENS
+            each = -(-min(rows, bucket(len(sequences), None, 1)) // self.devices) if rows else max(share // length, 1)
+            batch = packer.pack(length, min(length // TOKENS_PER_SLOT, MOST_SLOTS), pad, self.devices * each)
+            yield batch, (each * length if rows else share) >= FUSED_FROM_TOKENS
 
 
 def _is_builtin_kernel(name: str) -> bool:
@@ -104,7 +122,7 @@ def _is_builtin_kernel(name: str) -> bool:
 
 
 def _pooled(module: Any, batch: Batch, pooling: str, classify: bool) -> Array:
-    vectors = pooled(module, batch, pooling)
+    vectors = embedded(module, batch, pooling)
     return module.classifier(vectors) if classify else vectors
 
 

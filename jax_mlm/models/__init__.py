@@ -6,7 +6,17 @@ from jax_mlm.models.custom import ENCODERS, make_stack, register_encoder
 from jax_mlm.models.encoder import Encoder, Heads
 from jax_mlm.models.encoder_decoder import EncoderDecoder
 from jax_mlm.models.flops import encoder_decoder_flops, stack_flops, token_head_flops
-from jax_mlm.models.heads import MULTI_LABEL, RAW_SCORES, ClassifierConfig, DetectorHead, TokenHead, pooled
+from jax_mlm.models.heads import (
+    MULTI_LABEL,
+    POOLINGS,
+    RAW_SCORES,
+    ClassifierConfig,
+    DenseConfig,
+    DetectorHead,
+    TokenHead,
+    embedded,
+    pooled,
+)
 from jax_mlm.models.layers import LORA_SCALE, Builder, Layer, Linear
 from jax_mlm.models.model_def import ModelDef, Params, parameter_count, renamed, without
 from jax_mlm.models.positions import rotate, rotate_by_product

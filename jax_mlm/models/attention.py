@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_mlm.models.positions import disentangled_scores
 from jax_mlm.models.products import matmul
 from jax_mlm.text.batch import fold
 
@@ -30,6 +31,8 @@ class AttentionMask:
         causal: hides later keys.
         bias: maps key index minus query index, `[..., queries, keys]`, to `[..., heads, queries, keys]`.
         dropout: the rate on the probabilities; it acts only with `dropout_keys [rows]`.
+        offset_states: for disentangled attention, the state `[2 * keys + 1, width]` of each offset. A layer projects
+            them to the queries and keys in `disentangled`.
     """
 
     query_segments: Array
@@ -40,6 +43,8 @@ class AttentionMask:
     bias: Callable[[Array], Array] | None = None
     dropout: float = 0.0
     dropout_keys: Array | None = None
+    offset_states: Array | None = None
+    disentangled: tuple[Array, Array] | None = None
 
     def positions(self) -> Array:
         return jnp.arange(self.query_segments.shape[1])[None] if self.query_index is None else self.query_index
@@ -47,6 +52,12 @@ class AttentionMask:
     def offsets(self) -> Array:
         """Key index minus query index, `[rows or 1, queries, keys]`."""
         return jnp.arange(self.key_segments.shape[1]) - self.positions()[..., None]
+
+    def biased(self, scores: Array, q: Array, k: Array) -> Array:
+        """`scores [rows, heads, queries, keys]` with the terms for positions. `q` and `k` are as in `xla_attention`."""
+        if self.disentangled is not None:
+            return scores + disentangled_scores(q, k, *self.disentangled)
+        return scores if self.bias is None else scores + self.bias(self.offsets())
 
     def visible(self) -> Array:
         """`[rows, queries, keys]` booleans."""
@@ -85,7 +96,7 @@ def needs_all_queries(length: int, reach: int | None) -> bool:
 def xla_attention(
     q: Array, k: Array, v: Array, mask: AttentionMask, dense: Attend | None = None, limit: int = DENSE_LIMIT
 ) -> Array:
-    """Attention whose memory is linear in the length. With a sliding window, its time is linear too.
+    """Attention whose memory is linear in the length, unless it is disentangled. With a window, its time is linear too.
 
     Args:
         q: `[rows, queries, heads, size]`, already scaled.
@@ -101,14 +112,12 @@ def xla_attention(
         block = max(mask.reach, MIN_BAND_BLOCK)
         if 2 * (block + 2 * mask.reach) <= k.shape[1]:
             return _banded(dense, q, k, v, mask, block, mask.reach)
-    return dense(q, k, v, mask) if q.shape[1] <= limit else _blocked(dense, q, k, v, mask)
+    return dense(q, k, v, mask) if q.shape[1] <= limit or mask.disentangled else _blocked(dense, q, k, v, mask)
 
 
 def dense_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
     """The reference: one `[rows, heads, queries, keys]` matrix of float32 scores."""
-    scores = matmul("bqhd,bkhd->bhqk", q, k, jnp.float32)
-    if mask.bias is not None:
-        scores += mask.bias(mask.offsets())
+    scores = mask.biased(matmul("bqhd,bkhd->bhqk", q, k, jnp.float32), q, k)
     weights = _softmax(jnp.where(mask.visible()[:, None], scores, MASK_VALUE))
     weights = dropout(weights, mask.dropout, mask.dropout_keys)
     return matmul("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
@@ -123,8 +132,7 @@ def _dense_in_one_pass(q: Array, k: Array, v: Array, mask: AttentionMask) -> Arr
     """Puts the heads first, adds the mask and divides last. In this form, XLA's CPU code never stores the scores."""
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     scores = matmul("bhqd,bhkd->bhqk", q, k, jnp.float32) + jnp.where(mask.visible()[:, None], 0, MASK_VALUE)
-    if mask.bias is not None:
-        scores += mask.bias(mask.offsets())
+    scores = mask.biased(scores, q.swapaxes(1, 2), k.swapaxes(1, 2))
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))
     mixed = matmul("bhqk,bhkd->bhqd", weights.astype(v.dtype), v, jnp.float32) / weights.sum(-1, keepdims=True)
     return mixed.astype(v.dtype).swapaxes(1, 2)

@@ -34,7 +34,8 @@ class ModelConfig:
     norm_placement: Literal["pre", "post"] = "pre"
     norm_eps: float = 1e-5
     embedding_norm: bool = True
-    positions: Literal["rotary", "learned", "relative"] = "rotary"
+    positions: Literal["rotary", "learned", "relative", "disentangled"] = "rotary"
+    learned_positions: bool = False
     max_positions: int = 8192
     position_offset: int = 0
     token_types: int = 0
@@ -42,6 +43,7 @@ class ModelConfig:
     local_rotary_base: float = 10_000.0
     relative_buckets: int = 32
     relative_max_distance: int = 128
+    convolution: int = 0
     window: int | None = None
     global_every: int = 3
     causal: bool = False
@@ -67,16 +69,30 @@ class ModelConfig:
         if self.positions == "rotary" and self.head_width % 2:
             raise InputError(f"rotary positions need an even head size, got {self.head_width}")
         require(self.window is None or self.window % 2 == 0, "window spans both sides, so it must be even")
+        require(
+            self.convolution == 0 or (self.convolution > 0 and self.convolution % 2), "convolution must be 0 or odd"
+        )
+        require(not (self.convolution and (self.causal or self.decoder_layers)), "convolution would see later tokens")
+        require(not self.learned_positions or self.positions != "learned", "learned_positions adds to other positions")
+        if self.positions == "disentangled":
+            require(self.window is None, "disentangled positions cannot be used with window")
+            require_at_least(self, self.relative_buckets // 2 + 2, "relative_max_distance")
         require(not (self.encoder and self.decoder_layers), "a custom encoder cannot have decoder_layers")
         require(self.tied_output or self.decoder_layers, "tied_output=false needs decoder_layers")
         if self.decoder_layers:
-            require(self.positions == "relative", "decoder_layers needs positions=relative")
+            only_relative = self.positions == "relative" and not self.learned_positions
+            require(only_relative, "decoder_layers needs positions=relative, and no learned_positions")
             require(self.table_width == self.width, "decoder_layers needs embedding_width equal to width")
             require(self.window is None and not self.causal, "decoder_layers cannot be used with window or causal")
 
     @property
     def head_width(self) -> int:
         return self.head_size or self.width // self.heads
+
+    @property
+    def has_position_table(self) -> bool:
+        """Whether each position has a learned embedding, so that no text can be longer than `max_positions`."""
+        return self.positions == "learned" or self.learned_positions
 
     @property
     def table_width(self) -> int:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_mlm.models.config import ModelConfig
 from jax_mlm.models.custom import make_stack
-from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DetectorHead, TokenHead
+from jax_mlm.models.heads import ClassifierConfig, ClassifierHead, DenseConfig, DenseHead, DetectorHead, TokenHead
 from jax_mlm.models.layers import Builder, Keys
 from jax_mlm.models.projection import Projection, Scores
 from jax_mlm.models.stack import Embeddings
@@ -25,6 +25,7 @@ class Heads:
     detector: bool = False
     classifier: ClassifierConfig | None = None
     custom: Callable[[ModelConfig, nnx.Rngs], nnx.Module | None] | None = field(default=None, compare=False)
+    dense: tuple[DenseConfig, ...] = field(default=(), compare=False)  # The layers after an embedding model's pooling.
 
 
 class Encoder(nnx.Module):
@@ -37,6 +38,8 @@ class Encoder(nnx.Module):
             self.detector = DetectorHead(build)
         if heads.classifier:
             self.classifier = ClassifierHead(build, heads.classifier)
+        if heads.dense:
+            self.dense = nnx.List(DenseHead(build, config) for config in heads.dense)
         if heads.custom and (head := heads.custom(build.config, build.rngs)) is not None:
             self.head = head
 

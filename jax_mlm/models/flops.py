@@ -23,13 +23,16 @@ def stack_flops(config: ModelConfig, length: int, kept: int | None = None, sourc
     mlp = (3 if config.gated_mlp else 2) * config.width * config.mlp_width
     layers = config.layers if source is None else config.decoder_layers
     total = float(length * config.width * config.table_width * (config.table_width != config.width))
+    total += length * config.convolution * config.width**2
+    disentangled = config.positions == "disentangled"
     for layer in range(layers):
         outputs = kept if kept is not None and layer == layers - 1 else length
         reach = config.reach(layer)
-        queries = length if needs_all_queries(length, reach) else outputs
+        queries = length if needs_all_queries(length, reach) or disentangled else outputs
         seen: float = length if reach is None else min(length, 2 * reach + 1)
         seen = (seen + 1) / 2 if config.causal or source is not None else seen
         total += (2 * length + queries + outputs) * projection + 2 * queries * seen * inner + outputs * mlp
+        total += disentangled * 2 * length * min(2 * config.relative_buckets, 2 * length) * inner
         if source is not None:
             total += 2 * (length + source) * projection + 2 * length * source * inner
     return 2 * total

@@ -8,11 +8,12 @@ from flax import nnx
 from jax import Array
 
 from jax_mlm.models.attention import MASK_VALUE, dropout
-from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm
+from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm, take
 from jax_mlm.models.products import matmul
 from jax_mlm.models.projection import Projection
-from jax_mlm.text.batch import Batch
+from jax_mlm.text.batch import Batch, segment_positions
 
+POOLINGS = ("mean", "first", "max", "last", "sqrt", "weighted")
 RAW_SCORES, MULTI_LABEL = "torch.nn.modules.linear.Identity", "multi_label_classification"
 
 
@@ -81,15 +82,61 @@ class ClassifierHead(nnx.Module):
         return self.output(x).astype(jnp.float32)
 
 
+@dataclass(frozen=True)
+class DenseConfig:
+    """A layer that follows the pooling of an embedding model. With `residual`, its input is added to its output."""
+
+    inputs: int
+    outputs: int
+    bias: bool = True
+    activation: str | None = "tanh"
+    residual: bool = False
+
+
+class DenseHead(nnx.Module):
+    def __init__(self, build: Builder, config: DenseConfig) -> None:
+        plain = replace(build, config=replace(build.config, bias=False))
+        self.config, self.linear = config, Linear(plain, config.inputs, config.outputs, bias=config.bias)
+        resized = config.residual and config.inputs != config.outputs
+        self.residual = Linear(plain, config.inputs, config.outputs) if resized else None
+
+    def __call__(self, x: Array) -> Array:
+        y = self.linear(x).astype(jnp.float32)
+        y = ACTIVATIONS[self.config.activation](y) if self.config.activation else y
+        return y + (x if self.residual is None else self.residual(x)) if self.config.residual else y
+
+
 def pooled(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Array:
-    """A vector per packed text, `[rows, slots, width]`. `mode` is "first", "mean" or "max"; `keys` are for dropout."""
-    tokens, segments = batch["tokens"], batch["segments"]
+    """A vector for each packed text, `[rows, slots, size]`. `keys` are for dropout.
+
+    `mode` is one of `POOLINGS`, or several joined by "+", whose vectors are concatenated. With `batch["skip"]`, that
+    many tokens at the start of each text are left out.
+    """
+    tokens, segments, positions = batch["tokens"], batch["segments"], segment_positions(batch["segments"])[:, None]
     members = segments[:, None, :] == jnp.arange(1, batch["sequence"].shape[1] + 1)[:, None]
+    members &= positions >= batch["skip"][..., None] if "skip" in batch else True
     # Token types are passed only if the model has a second type for the second text of a pair.
     types = {"types": batch["types"]} if model.config.token_types > 1 else {}
-    if mode == "first":
-        return model(tokens, segments, keys=keys, keep=members.argmax(-1), **types)
+    ends = {"first": members.argmax(-1), "last": jnp.where(members, positions, -1).argmax(-1)}
+    if mode in ends:
+        return model(tokens, segments, keys=keys, keep=ends[mode], **types)
     hidden, sizes = model(tokens, segments, keys=keys, **types), members.sum(-1, keepdims=True)
-    if mode == "max":
-        return jnp.where(sizes > 0, jnp.where(members[..., None], hidden[:, None], MASK_VALUE).max(2), 0)
-    return matmul("bsl,blw->bsw", members.astype(hidden.dtype), hidden) / jnp.maximum(sizes, 1)
+
+    def pool(name: str) -> Array:
+        if name in ends:
+            return take(hidden, ends[name])
+        if name == "max":
+            return jnp.where(sizes > 0, jnp.where(members[..., None], hidden[:, None], MASK_VALUE).max(2), 0)
+        weights = members * (positions + 1) if name == "weighted" else members
+        total = jnp.maximum(weights.sum(-1, keepdims=True), 1)
+        return matmul("bsl,blw->bsw", weights.astype(hidden.dtype), hidden) / (total**0.5 if name == "sqrt" else total)
+
+    return jnp.concatenate(list(map(pool, mode.split("+"))), -1)
+
+
+def embedded(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Array:
+    """`pooled`, followed by an embedding model's dense layers."""
+    vectors = pooled(model, batch, mode, keys)
+    for layer in getattr(model, "dense", ()):
+        vectors = layer(vectors)
+    return vectors

@@ -131,7 +131,8 @@ class MLP(nnx.Module):
 class Attention(nnx.Module):
     def __init__(self, build: Builder) -> None:
         config = build.config
-        inner, scale = config.heads * config.head_width, config.head_width**-0.5
+        terms = 3 if config.positions == "disentangled" else 1  # The score is then a sum of three products.
+        inner, scale = config.heads * config.head_width, (terms * config.head_width) ** -0.5
         self.heads, self.execution = config.heads, build.execution
         # Without `scale_attention`, the initial query weights are multiplied by the scale instead.
         self.scale: float = scale if config.scale_attention else 1.0
@@ -147,11 +148,37 @@ class Attention(nnx.Module):
     def attend(self, x: Array, memory: KeysValues, mask: AttentionMask, angles: Array | None = None) -> Array:
         """Attends from `x [rows, queries, width]` to the keys and values in `memory`, without the output projection."""
         q = self._by_head(self.query(x), angles) * self.scale
+        if (states := mask.offset_states) is not None:
+            queries, keys = (self._by_head(project(states[None]))[0] for project in (self.query, self.key))
+            mask = replace(mask, disentangled=(queries * self.scale, keys))
         return self.execution.attention(q, memory[0], memory[1], mask).reshape(*x.shape[:2], -1)
 
     def _by_head(self, x: Array, angles: Array | None = None) -> Array:
         x = x.reshape(*x.shape[:2], self.heads, -1)
         return x if angles is None else self.execution.rotate(x, angles)
+
+
+class Convolution(nnx.Module):
+    """A residual branch beside the first layer, which mixes each token with its neighbours in the same text."""
+
+    def __init__(self, build: Builder) -> None:
+        config = self.config = build.config
+        self.dtype, inputs = build.execution.dtype, config.convolution * config.width
+        self.filter = build.normal(
+            (config.width, config.width, config.convolution), inputs**-0.5 if config.fan_in else INIT_STD
+        )
+        self.bias, self.norm = nnx.Param(jnp.zeros(config.width, jnp.float32)), Norm(build, config.width)
+
+    def __call__(self, before: Array, after: Array, segments: Array, keys: Keys) -> Array:
+        """Maps the layer's input and output, each `[rows, length, width]`, to its new output."""
+        size, length = self.config.convolution, before.shape[1]
+        x, own = (jnp.pad(y, [(0, 0), (size // 2,) * 2] + [(0, 0)] * (y.ndim - 2)) for y in (before, segments))
+        near = [
+            jnp.where((own[:, n : n + length] == segments)[..., None], x[:, n : n + length], 0) for n in range(size)
+        ]
+        mixed = matmul("blin,oin->blo", jnp.stack(near, -1).astype(self.dtype), self.filter[...].astype(self.dtype))
+        mixed = dropout(mixed + self.bias[...], self.config.dropout, keys)
+        return self.norm(after + ACTIVATIONS[self.config.activation](mixed))
 
 
 def take(x: Array, keep: Array) -> Array:
@@ -179,7 +206,7 @@ class Layer(nnx.Module):
         mask = replace(mask, dropout_keys=fold(keys, 0))
         if keep is None:
             mixed = self.attention.attend(inner, memory, mask, angles)
-        elif needs_all_queries(x.shape[1], mask.reach):
+        elif needs_all_queries(x.shape[1], mask.reach) or mask.offset_states is not None:
             mixed = take(self.attention.attend(inner, memory, mask, angles), keep)
         else:
             segments = take(mask.query_segments, keep)

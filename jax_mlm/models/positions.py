@@ -1,4 +1,5 @@
-"""Rotary positions (Su et al., 2021, arXiv:2104.09864), and bucketed relative ones (Raffel et al., 2020)."""
+"""Rotary positions (Su et al., 2021, arXiv:2104.09864), bucketed relative ones (Raffel et al., 2020), and the
+disentangled ones of He et al., 2021 (arXiv:2006.03654)."""
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,38 @@ def rotate_by_product(x: Array, angles: Array) -> Array:
     swap = np.eye(size, k=size // 2) - np.eye(size, k=-(size // 2))
     swapped = matmul("blhd,de->blhe", x, jnp.asarray(swap, x.dtype))
     return (x * both[..., 0, :] + swapped * both[..., 1, :]).astype(x.dtype)
+
+
+def disentangled_rows(offsets: np.ndarray, buckets: int, max_distance: int) -> np.ndarray:
+    """The row of a table of `2 * buckets` position states for each of `offsets`, which are key minus query indices.
+
+    Distances up to half of `buckets` get a row each, and farther ones share rows on a logarithmic scale.
+    """
+    near, distance = buckets // 2, np.abs(offsets).astype(np.float32)
+    # The released weights were trained with float32 here. In float64, a distance on a boundary could change its row.
+    growth = np.log(np.maximum(distance, near) / near) / np.log(np.float32((max_distance - 1) / near))
+    bucket = np.where(distance <= near, distance, np.ceil(growth * (near - 1)) + near).astype(np.int32)
+    return np.clip(buckets - np.sign(offsets) * bucket, 0, 2 * buckets - 1)
+
+
+def disentangled_scores(q: Array, k: Array, position_queries: Array, position_keys: Array) -> Array:
+    """What each query scores with the distance to each key, plus each key with that distance, as float32.
+
+    Args:
+        q, k: `[rows, length, heads, size]`.
+        position_queries, position_keys: `[2 * length + 1, heads, size]`, for the offsets from -length to length.
+
+    Returns:
+        `[rows, heads, length, length]`.
+    """
+
+    def by_offset(x: Array, table: Array) -> Array:
+        """Entry (i, j) is x[i] times the table's entry for j - i. Reshaping shifts each row, so nothing is gathered."""
+        scores, length = matmul("bihd,nhd->bhin", x, table[:-1], jnp.float32), x.shape[1]
+        flat = scores.reshape(*scores.shape[:2], -1)[..., length:]
+        return flat.reshape(*scores.shape[:2], length, 2 * length - 1)[..., :length]
+
+    return by_offset(q, position_keys) + by_offset(k, position_queries[::-1]).swapaxes(2, 3)
 
 
 def relative_bias(table: Array, offsets: Array, max_distance: int, causal: bool) -> Array:

@@ -1,6 +1,7 @@
 """The embeddings, and the stack of transformer layers that makes an encoder or a decoder."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -10,8 +11,19 @@ from flax import nnx
 from jax import Array
 
 from jax_mlm.models.attention import AttentionMask, dropout
-from jax_mlm.models.layers import INIT_STD, LORA_SCALE, Builder, DecoderSource, Keys, Layer, Linear, Norm, take
-from jax_mlm.models.positions import relative_bias, rotary_angles
+from jax_mlm.models.layers import (
+    INIT_STD,
+    LORA_SCALE,
+    Builder,
+    Convolution,
+    DecoderSource,
+    Keys,
+    Layer,
+    Linear,
+    Norm,
+    take,
+)
+from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_angles
 from jax_mlm.models.products import matmul
 from jax_mlm.text.batch import fold, segment_positions
 from jax_mlm.utils import InputError, require
@@ -27,7 +39,7 @@ class Embeddings(nnx.Module):
         # With no norm after it, the table itself sets the scale of the residual stream.
         std = self.std = 1.0 if config.fan_in and not config.embedding_norm else INIT_STD
         self.tokens = build.normal((config.padded_vocab, width), std)
-        if config.positions == "learned":
+        if config.has_position_table:
             self.positions = build.normal((config.position_offset + config.max_positions, width), std)
         if config.token_types:
             self.types = build.normal((config.token_types, width), std)
@@ -43,7 +55,7 @@ class Embeddings(nnx.Module):
         x = jnp.take(self.tokens[...], jnp.where(known, tokens, config.padded_vocab), 0)
         if hasattr(self, "lora_a"):
             x += matmul("blr,rw->blw", LORA_SCALE * self.lora_a[...][tokens], self.lora_b[...])
-        if config.positions == "learned":
+        if config.has_position_table:
             if tokens.shape[-1] > config.max_positions:
                 raise InputError(f"length {tokens.shape[-1]} is past the model's {config.max_positions} positions")
             x += self.positions[...][segment_positions(segments) + config.position_offset]
@@ -61,6 +73,11 @@ class Stack(nnx.Module):
         self.projection = Linear(build, config.table_width, config.width) if projected else None
         if config.positions == "relative":
             self.relative_bias = build.normal((config.relative_buckets, config.heads), config.width**-0.5)
+        if config.positions == "disentangled":
+            self.relative_states = build.normal((2 * config.relative_buckets, config.width), INIT_STD)
+            self.relative_norm = Norm(build, config.width)
+        if config.convolution:
+            self.convolution = Convolution(build)
         normed = pre_norm and config.embedding_norm and not projected
         count = config.decoder_layers if decoder else config.layers
         self.layers = nnx.List(Layer(build, normed_input=normed and i == 0, cross=decoder) for i in range(count))
@@ -90,11 +107,13 @@ class Stack(nnx.Module):
 
         scanned = self._scanned(spare_last=keep is not None)
         for i, layer in enumerate(self.layers):
-            if i not in scanned:
+            if i == 0 and config.convolution:
+                x = self.convolution(x, run(layer, x, 0, 0, None), segments, fold(keys, count + 1))
+            elif i not in scanned:
                 x = run(layer, x, i, i, keep if i == count - 1 else None)
             elif i == scanned.start:
                 x = self._scan(run, x, scanned)
-        if keep is not None and count - 1 in scanned:
+        if keep is not None and (count - 1 in scanned or (config.convolution and count == 1)):
             x = take(x, keep)
         return x if self.final_norm is None else self.final_norm(x)
 
@@ -104,7 +123,12 @@ class Stack(nnx.Module):
         if config.positions == "relative":
             table, distance = self.relative_bias[...], config.relative_max_distance
             bias = partial(relative_bias, table, max_distance=distance, causal=self.causal)
-        return AttentionMask(queries, keys, None, reach, self.causal, bias, config.attention_dropout)
+        mask = AttentionMask(queries, keys, None, reach, self.causal, bias, config.attention_dropout)
+        if config.positions == "disentangled":
+            offsets = np.arange(-keys.shape[1], keys.shape[1] + 1)
+            rows = disentangled_rows(offsets, config.relative_buckets, config.relative_max_distance)
+            return replace(mask, offset_states=self.relative_norm(self.relative_states[...])[rows])
+        return mask
 
     @property
     def _period(self) -> int:
@@ -112,7 +136,7 @@ class Stack(nnx.Module):
 
     def _scanned(self, spare_last: bool) -> range:
         """The layers that run under `lax.scan`. Each iteration runs one period of the global and windowed layers."""
-        start = int(self.layers[0].attention_norm is None)
+        start = int(self.layers[0].attention_norm is None or self.config.convolution > 0)
         # Leaving the last layer out of the scan unrolls its whole group. For a group of several layers, that is
         # done only with dropout, whose masks depend on the shape of what the layer computes.
         spare_last &= self._period == 1 or self.config.dropout > 0 or self.config.attention_dropout > 0

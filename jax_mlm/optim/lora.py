@@ -10,7 +10,7 @@ from jax_mlm.models import LORA_SCALE, Builder, Encoder, Layer, Linear, Params
 from jax_mlm.utils import require
 
 ADAPTERS = (".lora_a", ".lora_b")
-HEADS = ("classifier", "detector", "head", "token_head")  # These modules are trained in full.
+HEADS = ("classifier", "dense", "detector", "head", "token_head")  # These modules are trained in full.
 
 
 def with_adapters(make: Callable[[Builder], nnx.Module], rank: int, build: Builder) -> nnx.Module:

@@ -156,7 +156,7 @@ def unsupported_reason(
     obstacles = {
         "needs a GPU from Ampere on": before_ampere(device),
         "has no attention dropout": training and model.attention_dropout > 0,
-        "has no learned bias": model.positions == "relative",
+        "has no learned bias": model.positions in ("relative", "disentangled"),
         "needs bfloat16": dtype != jnp.bfloat16 and not kernel.float32,
         f"needs a length that is a multiple of {kernel.multiple}": length % (kernel.multiple or 1),
     }

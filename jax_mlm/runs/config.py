@@ -13,6 +13,7 @@ from jax_mlm.parallel.devices import ComputeConfig
 from jax_mlm.parallel.distributed import DistributedConfig
 from jax_mlm.parallel.sharding import MeshConfig
 from jax_mlm.runs.checkpoints import CheckpointConfig
+from jax_mlm.runs.trackers import TRACKERS
 from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import InputError, require, require_at_least
 
@@ -33,6 +34,7 @@ class TrainConfig:
     profile_steps: tuple[int, int] | None = None
     freeze: tuple[str, ...] = ()
     lora_rank: int | None = None
+    trackers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         given = [name for name in LENGTH_KEYS if getattr(self, name) is not None]
@@ -43,6 +45,7 @@ class TrainConfig:
         require_at_least(self, 0, "ramp_steps")
         if self.ramp_steps and self.microbatches == 1 and not self.device_tokens:
             raise InputError("ramp_steps adds microbatches one by one, so set microbatches above 1 or device_tokens")
+        require(set(self.trackers) <= TRACKERS.keys(), f"trackers must be among {list(TRACKERS)}, got {self.trackers}")
         first, last = self.profile_steps or (1, 1)
         require(1 <= first <= last, "profile_steps must be [first, last], counted from 1")
 
@@ -119,7 +122,7 @@ class RunConfig:
             raise InputError("init_generator, init_step and init_optimizer need init_from")
         if self.init_from and self.data.tokenizer:
             raise InputError("init_from has its own tokenizer, so leave out data.tokenizer")
-        if self.model.positions == "learned" and self.data.length > (limit := self.model.max_positions):
+        if self.model.has_position_table and self.data.length > (limit := self.model.max_positions):
             raise InputError(f"data.length={self.data.length} is past the model's {limit} learned positions")
         if self.train.lora_rank and self.optimizer.kind == "adafactor":
             raise InputError("train.lora_rank needs adamw or muon, as Adafactor barely moves weights that start at 0")

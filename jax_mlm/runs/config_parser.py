@@ -104,6 +104,7 @@ def parse_overrides(overrides: Overrides) -> Settings:
         require(equals and key, f"{override!r} is not of the form key=value")
         require(key not in changes or not key.startswith("data."), f"{key} is given twice; write a list as [a,b]")
         structured = text in ("null", "~") or re.fullmatch(r"\[.*\]|\{.*\}", text, re.DOTALL)
+        text = re.sub(r"(?<=[\[,])\s*\?\s*(?=[\],])", "'?'", text) if structured else text  # In YAML, ? begins a key.
         try:
             changes |= flattened({key.lstrip("-"): parse_yaml(text) if structured else text})
         except yaml.YAMLError as error:
@@ -205,6 +206,8 @@ def _normalised(cls: Any, settings: Settings, prefix: str, top: Any) -> Settings
             items = value if isinstance(value, list | tuple) else [] if value is None else [value]
             value = [_normalised(Source, x if isinstance(x, dict) else {"path": x}, f"{key}.", top) for x in items]
         elif types[name] == tuple[str, ...] or (tuple[str, ...] in options and isinstance(value, list | tuple)):
+            nested = isinstance(value, list | tuple) and any(isinstance(item, dict | list) for item in value)
+            require(not nested, f"{key} must be a list of names. Put a name such as '?' in quotes")
             value = as_names(value)
         elif str in options and isinstance(value, os.PathLike | int | float):
             value = _as_text(value)

@@ -40,7 +40,7 @@ def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
     towards = ("high", "low") if sign > 0 else ("low", "high")
     bounds = [(line[metric], line.get(f"{metric}_{side}")) for line, side in zip((start, best), towards, strict=True)]
     margin = math.hypot(*(bound - value for value, bound in bounds if bound is not None))
-    if sign * (best[metric] - start[metric]) > margin:
+    if not margin or sign * (best[metric] - start[metric]) > margin:  # Released runs logged no intervals.
         return ""
     return (
         f"The {examples} cannot tell whether training helped: {metric} went from {start[metric]:.4f} to "

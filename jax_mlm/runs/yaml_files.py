@@ -52,7 +52,7 @@ class _Loader(yaml.SafeLoader):
             return super().construct_object(node, deep)
         try:
             value = super().construct_object(node, deep)
-        except ValueError:  # Such as the date 2024-13-45.
+        except (ValueError, KeyError, AttributeError):  # Such as the date 2024-13-45.
             return node.value
         return value if isinstance(value, int | float) and str(value).lower() == node.value else node.value
 

@@ -4,6 +4,7 @@ Besides `tokens` and `segments` (see `batch`), a packed batch has:
 
     types     [rows, length] int32   1 in the second text of a pair, if the tokenizer has token types
     sequence  [rows, slots] int32    which sequence is segment 1, 2, ... of the row; -1 for an empty slot
+    skip      [rows, slots] int32    how many of that sequence's first tokens a pooling leaves out
 """
 
 import re
@@ -36,6 +37,7 @@ class ExampleFormat:
     labelled: bool | None = True  # With None, a label is optional.
     words: bool = False  # An example is a sentence as a list of words, with a label for each word.
     ranked: bool = False  # The first text is a query and the others are documents, as in BEIR or with mined negatives.
+    multi_label: bool = False  # An example may have any number of labels.
     graded: bool = False  # A label says how well the texts match, so a field named "score" holds it.
     matching: bool = False  # The texts must match: pairs labelled 0 are left out, and plain text is cut into pairs.
     prefixes: tuple[str, ...] = ()  # Text to put before an example's first text, and before its other texts.
@@ -48,6 +50,7 @@ class DatasetStats:
     labels: tuple[str, ...] = ()
     fewest: int = 1
     most: int = 1
+    multi_label: bool = False  # Whether some example has no label or several, in a task with labels for whole texts.
 
 
 class EncodedSequence(NamedTuple):
@@ -56,6 +59,7 @@ class EncodedSequence(NamedTuple):
     ids: np.ndarray
     second: int
     truncated: bool = False
+    skip: int = 0
 
 
 def make_sequence(vocabulary: Vocabulary, length: int, *texts: np.ndarray) -> EncodedSequence:
@@ -108,15 +112,15 @@ class SequencePacker:
             assert row or not self.lengths, "a sequence is longer than a row"
             taken.append(row)
         tokens, types, segments = (np.full((len(taken), length), fill, np.int32) for fill in (pad, 0, 0))
-        sequence = np.full((len(taken), slots), -1, np.int32)
+        sequence, skip = (np.full((len(taken), slots), fill, np.int32) for fill in (-1, 0))
         for at, row in enumerate(taken):
             sequence[at, : len(row)], start = row, 0
             for segment, number in enumerate(row, 1):
-                ids, second, _ = self.sequences[number]
+                ids, second, _, skip[at, segment - 1] = self.sequences[number]
                 stop = start + len(ids)
                 tokens[at, start:stop], segments[at, start:stop] = ids, segment
                 types[at, start + second : stop], start = 1, stop
-        return {"tokens": tokens, "types": types, "segments": segments, "sequence": sequence}
+        return {"tokens": tokens, "types": types, "segments": segments, "sequence": sequence, "skip": skip}
 
 
 def slot_order(batch: Batch) -> np.ndarray:

@@ -129,6 +129,10 @@ class Tokenizer:
         known = dict(zip(distinct, encoded, strict=True))
         return [known[text] for text in texts]
 
+    def prompt_length(self, prompt: str) -> int:
+        """How many tokens at the start of a sequence belong to `prompt`, with the special tokens before it."""
+        return len(self.vocabulary.prefix) + len(self.encode([prompt])[0]) if prompt else 0
+
     def _spell_out(self, ids: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Replaces control tokens by their characters. A Unigram model can produce "</s>" from ordinary text."""
         model, pieces = self.backend.model, [[i] for i in ids.tolist()]

@@ -11,6 +11,13 @@ def metric_of(job: Job) -> str | None:
     return job.config.evaluation.metric or job.objective.metric
 
 
+def _score(name: str, metrics: Line, optimistic: bool) -> list[float]:
+    """The metric and minus the loss, so that higher is better. If `optimistic`, the better end of the interval."""
+    if name == "loss":
+        return [0.0, -(metrics.get("loss_low", -math.inf) if optimistic else metrics["loss"])]
+    return [metrics.get(f"{name}_high", math.inf), math.inf] if optimistic else [metrics[name], -metrics["loss"]]
+
+
 def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
     """Makes the current step the best one if its held-out `metrics` beat those so far, and says whether they did."""
     if (name := metric_of(job)) is None:
@@ -18,12 +25,11 @@ def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
     if name not in metrics:
         known = [key for key in metrics if not key.endswith(("_low", "_high")) and key != "examples"]
         raise InputError(f"evaluation.metric (or the objective's) must be one of {known}, got {name!r}")
-    score = challenge = [0.0 if name == "loss" else metrics[name], -metrics["loss"]]
-    if progress.step and progress.best_step == 0 and job.record.get("partly_random"):
-        # A random head can be lucky on a few examples, so it stays the best only while training is clearly worse.
-        bound = -metrics.get("loss_low", -math.inf) if name == "loss" else metrics.get(f"{name}_high", math.inf)
-        challenge = [0.0, bound] if name == "loss" else [bound, math.inf]
-    if not math.isfinite(sum(score)) or (progress.best_score is not None and challenge <= progress.best_score):
+    score = _score(name, metrics, optimistic=False)
+    # A random head can be lucky on a few examples, so it stays the best only while training is clearly worse.
+    against_luck = bool(progress.step and progress.best_step == 0 and job.record.get("partly_random"))
+    beaten = progress.best_score is not None and _score(name, metrics, against_luck) <= progress.best_score
+    if beaten or not math.isfinite(sum(score)):
         return False
     progress.best_step, progress.best_score = progress.step, score
     return True

@@ -69,11 +69,12 @@ def build_job(
         family = family_of(config.model, heads, record["family"])
         stored = resumed.classifier if resumed else heads.classifier
         stats = stats_of(corpus.caches[: len(config.data.train)])
-        counts = label_counts(corpus.caches[: len(config.data.train)])
+        counts, several = label_counts(corpus.caches[: len(config.data.train)])
+        stats = replace(stats, multi_label=several and wanted.multi_label)
         if not resumed and all(config.data.with_defaults(source).skip_labels is None for source in config.data.train):
-            cls.check_labels(config.objective, counts)
+            cls.variant(config.objective, stats).check_labels(config.objective, counts)
         head, pooling = _head(config.model, wanted.words, family, stored), record["pooling"]
-        spec = TaskSpec(stats, config.train.batch_size, head, pooling and Pooling(**pooling))
+        spec = TaskSpec(stats, config.train.batch_size, head, Pooling.from_record(pooling), tokenizer.prompt_length)
         objective: Objective = (task := _checked(cls.variant(config.objective, stats)(*arguments, spec), corpus))
         for line in task.describe_labels(counts):
             monitor.note(line)
@@ -135,8 +136,11 @@ def _without_inapplicable_keys(config: RunConfig, written: Collection[str], base
 def _first_record(config: RunConfig, init_model: Pretrained | None) -> dict[str, Any]:
     if init_model is None:
         return {"family": None, "pooling": None, "max_length": config.data.length}
-    pooling, length = init_model.pooling and asdict(init_model.pooling), max(init_model.max_length, config.data.length)
-    return {"family": init_model.family, "pooling": pooling, "max_length": length}
+    pooling, length = init_model.pooling, max(init_model.max_length, config.data.length)
+    if pooling and not config.example_format:  # Pre-training does not carry dense layers along.
+        pooling = replace(pooling, dense=())
+    base = {"base_model": init_model.base_model}
+    return {"family": init_model.family, "pooling": pooling and asdict(pooling), "max_length": length} | base
 
 
 def _head(model: ModelConfig, by_word: bool, family: Family, stored: ClassifierConfig | None) -> ClassifierConfig:
@@ -150,9 +154,10 @@ def _head(model: ModelConfig, by_word: bool, family: Family, stored: ClassifierC
 def _checked(task: Task, corpus: Corpus) -> Task:
     """Checks that every source holds examples of the same kind as the training data."""
     for number, (source, cache) in enumerate(zip(corpus.config.sources, corpus.caches, strict=True)):
-        if task.spec.stats.labels and not all(block.labels for block in cache.blocks):
+        labelled = (any if task.spec.stats.multi_label else all)(block.labels for block in cache.blocks)
+        if task.spec.stats.labels and not labelled:
             raise InputError(f"{source.path} has no labels, but other examples do. Give all a label column, or none")
-        stats = stats_of([cache])
+        stats = replace(stats_of([cache]), multi_label=label_counts([cache])[1])
         require(task.spec.stats.labels or not stats.labels, f"{source.path} has labels, but the training data has none")
         task.check_source(source.path, stats, validation=number >= len(corpus.config.train))
     return task

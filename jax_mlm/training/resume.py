@@ -18,8 +18,9 @@ from jax_mlm.utils.storage import as_path
 ADJUSTABLE = (
     *("run_dir", "plugins", "evaluation.every", "evaluation.rows", "data.cache_dir"),
     *("checkpoint.", "compute.", "mesh.", "distributed.", "train.steps", "train.tokens", "train.epochs"),
-    *("train.microbatches", "train.device_tokens", "train.log_every", "train.profile_steps"),
+    *("train.microbatches", "train.device_tokens", "train.log_every", "train.profile_steps", "train.trackers"),
 )
+READING_KEYS = ("data.field", "data.label", "data.header", "data.format", "data.skip_labels")
 # Maps each corpus of an earlier release's configs to the start of the path that those configs name now.
 REPLACED_CORPORA = {
     "tfds:wikipedia/20230601.en": "hf://datasets/wikimedia/wikipedia@",
@@ -35,6 +36,9 @@ def same_run(config: RunConfig, run: RunDir, monitor: Monitor) -> RunConfig:
         monitor.note(f"This run began on {first.path} and goes on with it. A new run_dir would use {wanted[0].path}.")
         config = replace(config, data=replace(config.data, train=(first,)))
     stored, given = _identity(run.config), _identity(config)
+    if config.example_format and "rules" not in run.record["sources"][0]:
+        # Today's readers may ask for keys that the released ones guessed. The examples themselves must stay the same.
+        given = {key: value for key, value in given.items() if key not in READING_KEYS}
     differences = [f"{key} is {stored.get(key)} there, not {x}" for key, x in given.items() if stored.get(key) != x]
     require(not differences, run.mismatch("; ".join(differences[:6])))
     return config

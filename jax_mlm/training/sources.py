@@ -71,20 +71,30 @@ class SourcePreparer:
             kept and kept.folder.name in earlier_keys
         ):  # The files are unchanged, and the run keeps what it read in them.
             return kept, stored
+        if stored and stored.get("rules", 0) < opened.rules:  # The run took all labels for classes, and goes on so.
+            opened = replace(self._open(number, stored.get("pinned") if same_path else None, trusting=True), rules=0)
         cache = self.builder.cache(opened, tokenizer, holdout)
         if self.resumed:
             change = f"the text of {path} is not the text that it was trained on"
             require(cache.content == stored["content"], self.resumed.mismatch(change))
-        entry = {"path": path, "extent": opened.extent, "content": cache.content, "cache": str(cache.folder)}
+        entry: dict[str, Any] = {
+            "path": path,
+            "extent": opened.extent,
+            "content": cache.content,
+            "cache": str(cache.folder),
+        }
+        entry |= {"rules": opened.rules} if opened.rules else {}
         return cache, entry | ({"pinned": opened.pinned} if opened.pinned else {})
 
-    def _open(self, number: int, pinned: str | None = None) -> OpenSource:
+    def _open(self, number: int, pinned: str | None = None, trusting: bool = False) -> OpenSource:
         """The source as the first host sees it. That host goes first, because opening may prepare a TFDS dataset.
 
-        `pinned` replaces the source's path, so that a resumed run reads the revision that it began with.
+        `pinned` replaces the source's path, so that a resumed run reads the revision that it began with. If
+        `trusting`, no label is doubted.
         """
         source, reports, opened = self.data.with_defaults(self.data.sources[number]), [], None
-        source = replace(source, path=pinned or source.path)
+        skip_labels = (source.skip_labels or ()) if trusting else source.skip_labels
+        source = replace(source, path=pinned or source.path, skip_labels=skip_labels)
         for leaders_turn in (True, False):
             if self.hosts.is_main == leaders_turn:
                 try:

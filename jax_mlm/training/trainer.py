@@ -28,7 +28,8 @@ from jax_mlm.runs import (
     read_metrics,
     verdict,
 )
-from jax_mlm.runs.config_parser import Overrides, RunRequest, read_request
+from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, flattened, read_request
+from jax_mlm.runs.trackers import Trackers
 from jax_mlm.text.batch import Batch
 from jax_mlm.training.best_step import keep_if_best, metric_of
 from jax_mlm.training.builder import Job, build_job, early_config, join_hosts
@@ -39,7 +40,7 @@ from jax_mlm.training.preemption import stop_requests
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
-from jax_mlm.utils import Monitor, TrainingError
+from jax_mlm.utils import Monitor, TrainingError, require_extra
 from jax_mlm.utils.storage import explained_network_faults
 
 EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every is set.
@@ -61,6 +62,8 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
     hosts, monitor = join_hosts(request, monitor)
     config = early_config(request)
     run_dir = RunDir(config.run_dir)
+    for name in config.train.trackers:
+        require_extra(name, f"train.trackers={name}", name)
     with hosts.sharing_errors(), explained_network_faults(), ExitStack() as stack, _explained_memory():
         if hosts.is_main:
             run_dir.check_usable()
@@ -104,9 +107,7 @@ class Trainer:
         self.pipeline.seek(self.progress)
         with ExitStack() as stack:
             signals = stack.enter_context(stop_requests())
-            if self.job.hosts.is_main:
-                self.log = stack.enter_context(closing(MetricsLog(run_dir.path, first, note)))
-            listeners = [listener for listener in (self.log and self.log.write, on_metrics) if listener]
+            listeners = [*self._open_logs(run_dir, stack), *filter(None, [on_metrics])]
             self.logger = MetricLogger(self.job, self.train_step, self.progress, listeners)
             writer = stack.enter_context(closing(CheckpointWriter(run_dir.checkpoints, config.checkpoint)))
             stream = stack.enter_context(batches(range(first, steps), self.pipeline.batch))
@@ -142,6 +143,17 @@ class Trainer:
         if self.progress.step < steps:
             note(f"Saved and stopped at step {self.progress.step:,}. Run the same command again to resume.")
             raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
+
+    def _open_logs(self, run_dir: RunDir, stack: ExitStack) -> list[Callable[[Line], None]]:
+        """What writes each log line. Only the first host writes any."""
+        config, note, progress = self.job.config, self.job.monitor.note, self.progress
+        if not self.job.hosts.is_main:
+            return []
+        self.log = stack.enter_context(closing(MetricsLog(run_dir.path, progress.step, note)))
+        settings = dict(flattened(as_settings(config)))
+        trackers = Trackers(config.train.trackers, run_dir.path, settings, bool(self.job.resumed), note)
+        stack.callback(lambda: trackers.close(finished=progress.step == self.pipeline.steps))
+        return [self.log.write, trackers.write]
 
     def result(self, run_dir: RunDir) -> Line:
         """The validation line of the best step, or else of the last. It warns if training cannot be shown to help."""

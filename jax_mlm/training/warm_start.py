@@ -47,7 +47,7 @@ def _merged(settings: Settings, model: Settings, objective: Settings) -> RunConf
     causal = {} if cls.causal is None else {"causal": cls.causal}
     sections = {"model": model | causal | section(settings, "model")}
     config = validate(settings | sections | {"objective": objective | section(settings, "objective")})
-    free = OVERRIDABLE + ("max_positions",) * (config.model.positions != "learned")
+    free = OVERRIDABLE + ("max_positions",) * (not config.model.has_position_table)
     for name, value in as_settings(config.model).items():
         # A custom encoder's own keys may differ. If one changes a shape, `initial_params` refuses it.
         if hasattr(ModelConfig, name) and name not in free and value != model[name]:

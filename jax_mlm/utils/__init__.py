@@ -11,5 +11,5 @@ from jax_mlm.utils.errors import (
 )
 from jax_mlm.utils.hosts import Hosts
 from jax_mlm.utils.iteration import one_behind
-from jax_mlm.utils.plugins import check_config_class, import_plugins, import_submodules
+from jax_mlm.utils.plugins import check_config_class, import_plugins, import_submodules, require_extra
 from jax_mlm.utils.progress import Monitor, Silent, printable

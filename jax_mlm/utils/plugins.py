@@ -1,6 +1,7 @@
 """Importing the modules that register objectives, encoders and model families."""
 
 import importlib
+import importlib.util
 import os
 import pkgutil
 import sys
@@ -13,6 +14,12 @@ def import_submodules(package: str) -> None:
     """Imports every module of one of our packages, so that a new file needs no entry in a list."""
     for module in pkgutil.walk_packages(sys.modules[package].__path__, f"{package}."):
         importlib.import_module(module.name)
+
+
+def require_extra(extra: str, feature: str, *modules: str) -> None:
+    """Raises an `InputError` with the command that installs an optional extra, unless its modules are there."""
+    installed = all(importlib.util.find_spec(module) for module in modules)
+    require(installed, f"{feature} needs the extra `{extra}`: pip install 'jax-mlm[{extra}]'")
 
 
 def check_config_class(cls: type, base: type) -> None:

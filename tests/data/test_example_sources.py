@@ -140,7 +140,7 @@ def test_negatives_come_from_a_run_or_a_search_and_are_never_positives(tmp_path)
         ("classify", "a.tsv", "a b\t3\nc d\t8,20\n", "separate several labels"),
         ("embed", "a.csv", "body,title\na b,c d\n", "hold the texts"),
         ("classify", "a.csv", "text,label\na b,x\nc d,\n", "line 3: 'label' must hold one label"),
-        ("classify", "a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' must hold one label"),
+        ("classify", "a.jsonl", '{"text": "a", "label": [1, 0, 0]}', "line 1: 'label' must hold the names"),
         ("classify", "a.csv", "text;score\na b;1,250\n", "decimals or thousands"),
         ("embed", "a.csv", "title,text\na b,c d\n", r"data.field=\[title,body\]"),
         ("embed", "a.csv", "a b,c d,2.5\n", "labels must be 0 or 1"),

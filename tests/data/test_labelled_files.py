@@ -30,7 +30,8 @@ def read(path, kind="classify", content=None, stats=None, **options):
     opened, task = open_examples(Source(str(path), **options), format_of(kind), ("train",)), objective_class(kind)
     examples = [(*texts, *labels) for part in opened.parts for texts, labels in part.read(stats or ReadStats())]
     if kind == "classify" and "skip_labels" not in options:
-        task.check_labels(task.Config(), Counter(example[-1] for example in examples))
+        counts = Counter(example[-1] for example in examples)
+        task.variant(task.Config(), DatasetStats(tuple(counts))).check_labels(task.Config(), counts)
     return examples
 
 
@@ -86,6 +87,22 @@ QUESTIONS = [(f"how is {n} done", f"how to do {n}", str(n % 2)) for n in range(1
         ("embed", "a.csv", lines(row[:2] for row in QUESTIONS), [row[:2] for row in QUESTIONS]),
         ("embed", "a.csv", "question1,question2,label\n" + lines(QUESTIONS), [row[:2] for row in QUESTIONS[1::2]]),
         ("embed", "a.jsonl", '{"id": 1, "text": "One thing. Another thing."}', [("Another thing.", "One thing.")]),
+        ("classify", "a.csv", "text,label\n" + lines(MOODS) + "Text,Label\n" + lines(MOODS), MOODS * 2),
+        (
+            "classify",
+            "a.csv",
+            "text,label\n" + lines([("a b", "average"), ("c d", "good")] * 9),
+            [("a b", "average"), ("c d", "good")] * 9,
+        ),
+        (
+            "classify",
+            "a.csv",
+            "is it good,question\n" + lines(MOODS * 70) + "is it bad,question\n",
+            [("is it good", "question"), *MOODS * 70, ("is it bad", "question")],
+        ),
+        ("embed", "a.csv", "query,positive,negative_score\na b,c d,0.3\n", [("a b", "c d")]),
+        ("tag", "a.tsv", "word\ttag\tpos\n" + CONLL.replace("\n", "\tX\n").replace("\n\tX", "\n"), TAGGED),
+        ("tag", "a.tsv", "Words\tB-title\nfail\tO\n", [("Words", "fail", "B-title", "O")]),
         ("tag", "a.tsv", "tokens\tner_tags\n" + CONLL, TAGGED),
         ("tag", "a.txt", "# newdoc\n# id=1\n" + CONLL.replace("\t", " "), TAGGED),
         ("tag", "a.tsv", "tag\tword\n" + "\n".join("\t".join(x.split("\t")[::-1]) for x in CONLL.split("\n")), TAGGED),
@@ -134,6 +151,15 @@ def test_a_file_gives_its_examples(tmp_path, kind, name, content, expected):
         ("embed", "a.tsv", "a b\tc d\tentailment\ne f\tg h\tneutral\n", "must be 0 or 1"),
         ("tag", "a.tsv", "sentence_id\tword\ttag\n1\tAnn\tB-PER\n1\tleft\tO\n2\tShe\tO\n", "no blank line"),
         ("tag", "a.tsv", "1\tAnn\tB-PER\n1\tleft\tO\n2\tShe\tO\n", "no blank line"),
+        ("classify", "a.csv", "text,annotator,sentiment\na b,ann,pos\nc d,bob,\ne f,ann,\n", "data.label"),
+        ("classify", "a.csv", "text,label\n" + lines(MOODS) + "Subtotal,30\n" + lines(MOODS), "line 32.*a total"),
+        ("classify", "a.csv", "text,score\na,0.5\nb,0.7\nTotal (2 films),1.2\n", "line 4.*a total"),
+        ("classify", "a.csv", "text,label\na,0\nb,1\nc,-100\nd,0\n", r"skip_labels=\[-100\]"),
+        *(
+            ("embed", "a.csv", f"{names}\n" + lines(QUESTIONS), "data.label")
+            for names in ("text1,text2,human_label", "query,positive,is_match")
+        ),
+        ("tag", "a.tsv", "1\tAnn\tB-PER\tO\n2\tLee\tI-PER\tB-PER\n\n1\tHi\tO\tO\n2\tyou\tO\tO\n", "all hold entities"),
         ("tag", "a.tsv", "B-PER\tAnn\nO\tleft\n\nO\tShe\n", "seems to hold tags"),
         ("tag", "a.tsv", "DET\tthe\nNOUN\tcat\n\nDET\ta\nNOUN\tdog\n", "seems to hold tags"),
         ("tag", "a.tsv", "Ann left Rome\tB-PER O B-LOC\nShe ran\tO O\n", "one word and its tag"),
@@ -202,6 +228,9 @@ def test_parquet_with_stale_metadata_or_binary_labels_and_a_saved_data_set(tmp_p
         "query_id doc_id relevance iteration\n7 3 2 0\n",
         "docid\tqid\trel\n3\t7\t2\n",
         "Judgments\nquery-id,corpus-id,score\n7,3,2\n",
+        "\tquery-id\tcorpus-id\tscore\n0\t7\t3\t2\n",
+        "question_id\tanswer_id\tscore\n7\t3\t2\n",
+        "claim\tevidence\tscore\n7\t3\t2\n",
         "7 0 3 2\n",
         "7\t3\t2\n",
     ],

@@ -12,18 +12,21 @@ from helpers import BERT, random_params, sentences
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
 from jax_mlm.hub.exporting import export_model
-from jax_mlm.models import ClassifierConfig, Heads, Pooling, Pretrained, model_def_of
+from jax_mlm.models import ClassifierConfig, DenseConfig, Heads, Pooling, Pretrained, model_def_of
 from jax_mlm.text.tokenizer import train_tokenizer
 from jax_mlm.utils.storage import as_path
 
 
-def folder_with(path, files, labels=()):
+def folder_with(path, files, labels=(), pooling=None):
     config, heads = (
         replace(BERT, vocab_size=384),
         Heads(classifier=(labels and ClassifierConfig(labels, "first", "tanh", False)) or None),
     )
+    heads = replace(heads, dense=pooling.dense if pooling else ())
     params, tokenizer = random_params(model_def_of(config, heads)), train_tokenizer(sentences(20), 384)
-    export_model(Pretrained("", config, heads, params, tokenizer, 64, None if labels else Pooling()), as_path(path))
+    export_model(
+        Pretrained("", config, heads, params, tokenizer, 64, None if labels else pooling or Pooling()), as_path(path)
+    )
     for name, changes in files.items():
         (path / name).write_text(json.dumps(json.loads((path / name).read_text()) | changes))
     return path
@@ -47,6 +50,24 @@ def test_an_embedding_models_settings_survive_fine_tuning_and_export(tmp_path):
                 np.testing.assert_allclose(model.embed(texts, role=role), start.embed(texts, role=role), atol=1e-6)
     np.testing.assert_array_equal(*start.embed(texts[:2]))
     np.testing.assert_allclose(start.embed("q: cat", role="document"), start.embed("cat"), atol=1e-6)
+
+
+def test_dense_layers_prompts_and_truncation_survive_fine_tuning_and_export(tmp_path):
+    dense = (DenseConfig(32, 12, residual=True), DenseConfig(12, 12, bias=False, activation=None))
+    pooling = Pooling(
+        "last+weighted", True, other_prompts={"sts": "The dog "}, include_prompt=False, dense=dense, truncate_dim=5
+    )
+    start, texts = load(folder_with(tmp_path / "model", {}, pooling=pooling)), sentences(3)
+    (tmp_path / "pairs.csv").write_text("query,positive\nThe cat,purrs\nThe dog,barks\n")
+    still = {"train.steps": 1, "optimizer.learning_rate": 0, "data.holdout": 0, "data.train": tmp_path / "pairs.csv"}
+    load(train("embed", still | {"init_from": tmp_path / "model", "run_dir": tmp_path / "run"})).export(
+        tmp_path / "out"
+    )
+    expected = start.embed(texts, prompt_name="sts")
+    assert expected.shape == (3, 5) and not np.allclose(expected, start.embed([f"The dog {text}" for text in texts]))
+    np.testing.assert_allclose(
+        load(tmp_path / "out").embed(texts, prompt_name="sts", batch_size=1), expected, atol=1e-5
+    )
 
 
 def test_numbers_as_label_names_and_several_regression_outputs(tmp_path, run_json):
@@ -102,8 +123,18 @@ def test_offline_a_file_that_is_not_cached_is_not_taken_for_absent(tmp_path, mon
         load("team/model")
 
 
+def test_a_revision_is_loaded_from_its_own_snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    (refs := tmp_path / "models--team--model/refs").mkdir(parents=True)
+    for name, commit, length in (("main", "a" * 40, 30), ("v1", "b" * 40, 20)):
+        files = {"sentence_bert_config.json": {"max_seq_length": length}}
+        (folder_with(refs.parent / "snapshots" / commit, files) / ".gitattributes").touch()
+        (refs / name).write_text(commit)
+    assert [load("team/model", revision=name).max_length for name in (None, "v1", "b" * 40)] == [30, 20, 20]
+
+
 def test_a_gated_or_mistyped_model_names_the_token(monkeypatch):
-    def refuse(*args):
+    def refuse(*args, **options):
         cause = OSError("401 Client Error")
         cause.response = type("Response", (), {"status_code": 401})
         raise errors.LocalEntryNotFoundError("no file") from cause

@@ -140,8 +140,8 @@ def test_sentence_settings_survive_and_an_unknown_module_is_refused(tmp_path):
     model = exported(tmp_path, heads=Heads(), pooling=Pooling("first", normalize=True, prompt="query: "))
     assert import_model(str(tmp_path)).pooling == replace(model.pooling, other_prompts={"default": "query: "})
     modules = json.loads((tmp_path / "modules.json").read_text())
-    (tmp_path / "modules.json").write_text(json.dumps([*modules[:2], {"type": "sentence_transformers.models.Dense"}]))
-    with pytest.raises(InputError, match="Dense"):
+    (tmp_path / "modules.json").write_text(json.dumps([*modules[:2], {"type": "sentence_transformers.models.LSTM"}]))
+    with pytest.raises(InputError, match="LSTM"):
         load(tmp_path).embed(["text"])
     with pytest.raises(InputError, match="would embed differently"):
         export_model(import_model(str(tmp_path)), as_path(tmp_path / "again"))

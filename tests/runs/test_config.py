@@ -179,6 +179,10 @@ def test_yaml_keeps_text_as_it_was_typed(typed, tmp_path):
     assert config.data.header is False
 
 
+def test_a_question_mark_in_a_list_is_a_name():
+    assert parsed("data.skip_labels=[NA,?,-]").data.skip_labels == ("NA", "?", "-")
+
+
 def test_yaml_that_holds_itself_is_refused(tmp_path):
     (tmp_path / "a.yaml").write_text("data: &a {x: *a}")
     with pytest.raises(InputError, match="an alias refers to a value that holds it"):

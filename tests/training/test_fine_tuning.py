@@ -1,8 +1,10 @@
+import json
+
 import jax
 import numpy as np
 import pytest
 
-from helpers import logged, tuning, weights, write_tasks
+from helpers import logged, sentences, tuning, weights, write_tasks
 from jax_mlm import InputError, load, train
 from jax_mlm.search import retrieval
 from jax_mlm.training import trainer
@@ -56,6 +58,39 @@ def test_a_tagger_learns_and_tags_sentences_longer_than_its_rows(finished, data,
     ]
     assert (empty, len(long)) == ([], 100)
     assert len(run_json("predict", run.folder, "--input", data["tag"])) == 64
+
+
+def test_entities_have_offsets_into_texts_of_any_length(finished, data, tmp_path, run_json):
+    run = train("tag", tuning(finished, data["tag"], tmp_path / "run"))
+    text = "The  cow moos in the\nriver"
+    [found] = run_json("predict", run.folder, text, "--entities")
+    assert [(x["start"], x["end"], x["text"], x["label"]) for x in found] == [
+        (5, 8, "cow", "animal"),
+        (21, 26, "river", "place"),
+    ]
+    long = load(run).entities(" ".join([text] * 200))
+    assert [entity.text for entity in long] == ["cow", "river"] * 200 and long[-1].end == 27 * 200 - 1
+    assert load(run).entities(["", " "]) == [[], []]
+
+
+def test_a_classifier_learns_several_labels_for_an_example(finished, tmp_path, run_json):
+    texts = [sentence.split(".")[0] for sentence in sentences(96)]
+    labels = [["pet"] * ("cat" in text or "dog" in text) + ["wet"] * ("river" in text) for text in texts]
+    rows = [json.dumps({"text": text, "labels": own}) for text, own in zip(texts, labels, strict=True)]
+    (tmp_path / "a.jsonl").write_text("\n".join(rows))
+    (tmp_path / "a.csv").write_text(
+        "text,labels\n" + "".join(f"{a},{'|'.join(b)}\n" for a, b in zip(texts, labels, strict=True))
+    )
+    run = train(
+        "classify", tuning(finished, tmp_path / "a.jsonl", tmp_path / "run", train__steps=100, evaluation__every=100)
+    )
+    load(run).export(tmp_path / "out")
+    assert [sorted(found["labels"]) for found in run_json("predict", tmp_path / "out", *texts)] == labels
+    found = run_json("evaluate", run.folder, f"data.validation={tmp_path / 'a.csv'}", "data.label_separator=|")
+    assert (run.metrics["micro_f1"], found["micro_f1"], found["examples"]) == (1, 1, 96)
+    (tmp_path / "b.csv").write_text("text,labels\na,pet\nb,wet\nc,pet|wet\n")
+    with pytest.raises(InputError, match="label_separator"):
+        train("classify", tuning(finished, tmp_path / "b.csv", tmp_path / "other"))
 
 
 def test_an_embedding_model_mines_negatives_for_a_reranker(finished, data, tmp_path, run_json, monkeypatch):

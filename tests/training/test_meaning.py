@@ -89,6 +89,17 @@ def test_a_run_that_only_saved_its_start_may_change_its_settings(finished, tmp_p
     assert (tmp_path / "run/checkpoints/0").exists() and train("classify", overrides | {"seed": 1}).step == 1
 
 
+def test_a_released_run_with_a_class_that_is_now_doubted_resumes_without_its_cache(finished, tmp_path):
+    (data := tmp_path / "a.csv").write_text("text,label\n" + "The cat,None\nThe dog,some\n" * 4)
+    overrides = tuning(finished, data, tmp_path / "run", train__steps=1, data__cache_dir=str(tmp_path / "cache"))
+    train("classify", overrides | {"data.skip_labels": []})
+    record, config = (tmp_path / "run" / name for name in ("run.json", "config.yaml"))
+    record.write_text(record.read_text().replace('"rules"', '"unused"'))
+    config.write_text(config.read_text().replace("skip_labels: []", "skip_labels: null"))
+    shutil.rmtree(tmp_path / "cache")
+    assert train("classify", overrides | {"train.steps": 2}).step == 2
+
+
 def test_a_random_head_wins_only_if_training_is_clearly_worse(corpus, tmp_path):
     job = build_job(read_request(None, settings(corpus, tmp_path)), Hosts(), Silent())
     job.objective.metric, start = "accuracy", Progress(step=5, best_step=0, best_score=[0.8, -0.7])

@@ -29,6 +29,7 @@ ENCODE_DOCUMENTS = 1024
 SAMPLE_PARTS = 64
 HUB_SAMPLE_PARTS = 16  # Fewer, because each part is an extra download, often of gigabytes.
 SAMPLE_PIECE = 8192
+_FIRST_OPTIONS = ("format", "field", "label", "documents", "encoding", "skip_broken", "weight")
 CHECKED_TOKENS = 100_000_000  # Training checks a cache of up to this size when it starts. `prepare` checks any.
 
 
@@ -236,7 +237,7 @@ class CacheBuilder:
         """Like `open_source`. A listing from the Hub is also stored, so that the cache can be found offline."""
         # An option that a later release added counts only if it is set, so that stored listings keep their names.
         options = asdict(replace(source, weight=None))
-        options = {name: x for name, x in options.items() if x is not None or name not in ("header", "skip_labels")}
+        options = {name: x for name, x in options.items() if x is not None or name in _FIRST_OPTIONS}
         listing = self.root / "listings" / f"{digest(options)}.json"
         try:
             opened = open_source(source, self.monitor)

@@ -16,7 +16,7 @@ from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, as_path
 
 _SCORE = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_ROLES = ("q(uery)?[-_]?(id)?|topic.*", "(corpus|doc|passage).*|[pd]id", "score|rel.*|grade|label")
+_ROLES = ("(q|query|question)[-_ ]?(id)?|topic.*", "(corpus|doc|passage|answer).*|[pd]id", "score|rel.*|grade|label")
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,13 @@ class Beir:
         header = next(filter(None, map(_as_header, choose_dialect(file, False, ("query-id",))[:20])), None)
         for number, cells in ((n, _cells(row)) for n, row in rows_of(file, header[0] + 1 if header else 1)):
             try:
-                by_place = cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC adds a column.
-                query, document, grade = [cells[n] for n in header[1]] if header else by_place
+                query, document, grade = [cells[n] for n in header[1]] if header else _by_place(cells)
                 grades[query][document] = as_number(grade)
             except (ValueError, IndexError):
-                file.broken(number, "expected query-id, corpus-id and score, under those names or in that order")
+                file.broken(
+                    number,
+                    "expected query-id, corpus-id and score, by their names in a header or, without one, in that order",
+                )
         require(grades, f"{self.qrels} has no relevance judgments")
         return dict(grades)
 
@@ -99,12 +101,19 @@ class Beir:
 
 
 def _cells(row: list[str]) -> list[str]:
-    return row[0].split() if len(row) == 1 else [cell.strip() for cell in row if cell.strip()]
+    return row[0].split() if len(row) == 1 else [cell.strip() for cell in row]
+
+
+def _by_place(cells: list[str]) -> list[str]:
+    cells = list(filter(None, cells))
+    return cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC adds a column.
 
 
 def _as_header(row: Row) -> tuple[int, list[int]] | None:
     """The row's line, and the places of the query, the document and the grade, if it names each of them once."""
     found = [[n for n, cell in enumerate(_cells(row[1])) if re.fullmatch(role, cell, re.I)] for role in _ROLES]
+    if found == [[], [], [2]] and len(_cells(row[1])) == 3:  # Other names, in the usual order.
+        return row[0], [0, 1, 2]
     return (row[0], [place for (place,) in found]) if all(len(places) == 1 for places in found) else None
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import dropwhile, groupby, islice
 
 from jax_mlm.data.readers.fields import named_field, summarise
@@ -10,9 +10,11 @@ from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import Row
 from jax_mlm.metrics import names_entities, split_tag
 from jax_mlm.text.examples import Example
+from jax_mlm.utils import require
 
 CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _WORD_NAMES = ("word", "words", "token", "tokens", "form", "text")
+_TAG_NAMES = ("ner_tags", "ner_tag", "ner", "tag", "tags", "label", "labels", "upos")
 
 
 def _layout(file: File) -> tuple[str, int, bool]:
@@ -37,51 +39,74 @@ def _sentences(file: File, gap: str, width: int) -> Iterator[list[Row]]:
             yield kept
 
 
+class _Columns:
+    """Reads a file once, and finds its header, its words and its tags. Columns are numbered from 0."""
+
+    def __init__(self, file: File, gap: str, width: int) -> None:
+        bodies = (dropwhile(lambda row: row[1][0][0] == "#", rows) for rows in _sentences(file.preview(), gap, width))
+        rows = ((n, cells) for n, body in enumerate(bodies) for _, cells in body if len(cells) == width)
+        self.file, self.first, options = file, next(rows, (0, [""] * width))[1], file.options
+        self.values = summarise(file, ([*enumerate(cells), ("sentence", n)] for n, cells in rows))
+        lowered, last = [cell.casefold() for cell in self.first], self.first[-1]
+        known = {
+            *_WORD_NAMES,
+            *(name.casefold() for name in (*options.field_names, options.label or "") if not name.isdigit()),
+        }
+        named = not known.isdisjoint(lowered) and last not in self.values[width - 1].values and not split_tag(last)
+        self.headed = named if options.header is None else options.header
+        ids = [n for n in range(width - 2) if self._holds_ids(n)]
+        self.universal = width == len(CONLLU) and 0 in ids
+        self.names = CONLLU if self.universal else lowered if self.headed else [str(n + 1) for n in range(width)]
+        require(len(options.field_names) <= 1, "a tagger reads one column of words; data.field names several")
+        self.word = self._chosen(options.field_names, _WORD_NAMES, next(n for n in range(width) if n not in ids))
+        others = [n for n in range(width) if n != self.word] or [self.word]
+        # After an id column, the last one is often a remark. Without one, CoNLL-2003 has chunks and then entities.
+        self.entities = [n for n in others if self.word and names_entities(self.values[n].values)]
+        self.tag = self._chosen(
+            [options.label] if options.label else [], _TAG_NAMES, (self.entities or others[::-1])[0]
+        )
+
+    def _holds_ids(self, column: int) -> bool:
+        cells = [*self.values[column].values, *([] if self.headed else [self.first[column]])]
+        return all(re.search(r"\d", cell) for cell in cells)
+
+    def _chosen(self, given: Sequence[str], usual: Sequence[str], default: int) -> int:
+        names = [named_field(self.file, self.names, name) for name in given] or [x for x in usual if x in self.names]
+        return self.names.index(names[0]) if names else default
+
+    def check_tags(self) -> None:
+        """Refuses a file in which the chosen columns do not look like words and their tags."""
+        file, words, tags, first_tag = self.file, self.values[self.word], self.values[self.tag], self.first[self.tag]
+        spaced = tags.shapes["phrase"] + tags.shapes["sentence"] + words.shapes["sentence"]
+        if self.word == self.tag or 2 * spaced > tags.count:
+            file.refuse("it is not CoNLL, in which each line has one word and its tag")
+        if len(self.names) > 2 and not self.universal and list(self.values["sentence"].values) == ["0"]:
+            file.refuse("no blank line separates its sentences, as one must in CoNLL")
+        if not file.options.field_names and (len(words.values) < len(tags.values) or names_entities(words.values)):
+            file.refuse(f"its column {self.word + 1} seems to hold tags, and not words. Set data.field and data.label")
+        if len(self.entities) > 1 and not file.options.label and self.names[self.tag] not in _TAG_NAMES:
+            file.refuse(f"its columns {[n + 1 for n in self.entities]} all hold entities. Choose one with data.label")
+        if file.options.header is None and not self.headed and tags.is_stray(first_tag) and not split_tag(first_tag):
+            file.refuse(f"its first line {self.first} may be a header. Set data.header to true or false")
+
+    def is_comment(self, row: Row) -> bool:
+        """A sentence may begin with a word such as "#fun", but that has a tag which other words could have."""
+        cells, tags = row[1], self.values[self.tag].values
+        return cells[0][0] == "#" and (self.word > 0 or not (cells[self.tag] in tags or split_tag(cells[self.tag])))
+
+
 def conll_sentences(file: File, tagged: bool) -> Iterator[Example]:
     """By default, the words are the first column that is not an id. The tags are the last, or UPOS in CoNLL-U."""
-    (gap, width, _), options = _layout(file), file.options
-    bodies = (dropwhile(lambda row: row[1][0][0] == "#", rows) for rows in _sentences(file.preview(), gap, width))
-    rows = (
-        [*enumerate(cells), ("sentence", n)] for n, own in enumerate(bodies) for _, cells in own if len(cells) == width
-    )
-    first, columns = [str(cell) for _, cell in next(rows, [(0, "")] * (width + 1))[:-1]], summarise(file, rows)
-    known = {*_WORD_NAMES, *map(str.casefold, (*options.field_names, options.label or ""))}
-    header = (
-        any(x.casefold() in known and not x.isdigit() for x in first) and first[-1] not in columns[width - 1].values
-    )
-    header = header if options.header is None else options.header
-    ids = [
-        n for n in range(width - 2) if all(re.search(r"\d", x) for x in (*columns[n].values, "0" * header + first[n]))
-    ]
-    universal = width == len(CONLLU) and 0 in ids
-    names = CONLLU if universal else list(map(str.casefold, first)) if header else [str(n + 1) for n in range(width)]
-    words = [names.index(named_field(file, names, name)) for name in options.field_names]
-    word = (words or [n for n in range(width) if names[n] in _WORD_NAMES] or [n for n in range(width) if n not in ids])[
-        0
-    ]
-    others = [n for n in range(width) if n != word] or [word]
-    entities = [n for n in others if word and names_entities(columns[n].values)]
-    tag = 3 if universal else entities[0] if len(entities) == 1 else others[-1]
-    tags = columns[tag := names.index(named_field(file, names, options.label)) if options.label else tag]
-
-    spaced = tags.shapes["phrase"] + tags.shapes["sentence"] + columns[word].shapes["sentence"]
-    if len(words) > 1 or (tagged and (width < 2 or 2 * spaced > tags.count)):
-        file.refuse("it is not CoNLL, in which each line has one word and its tag")
-    if tagged and width > 2 and not universal and list(columns["sentence"].values) == ["0"]:
-        file.refuse("no blank line separates its sentences, as one must in CoNLL")
-    if tagged and not words and (len(columns[word].values) < len(tags.values) or names_entities(columns[word].values)):
-        file.refuse(f"its column {word + 1} seems to hold tags, and not words. Set data.field and data.label")
-    if tagged and options.header is None and not header and tags.is_stray(first[tag]) and not split_tag(first[tag]):
-        file.refuse(f"its first line {first} may be a header. Set data.header to true or false")
+    gap, width, _ = _layout(file)
+    columns = _Columns(file, gap, width)
+    word, tag, header_ahead = columns.word, columns.tag, columns.headed
+    if tagged:
+        columns.check_tags()
     file.note(f"CoNLL of {width} columns: words taken from column {word + 1}" + f", and tags from {tag + 1}" * tagged)
-
-    def is_comment(row: Row) -> bool:
-        """A sentence may begin with a word such as "#fun", but that has a tag which other words could have."""
-        return row[1][0][0] == "#" and bool(word or not (row[1][tag] in tags.values or split_tag(row[1][tag])))
-
-    for sentence in (list(dropwhile(is_comment, rows)) for rows in _sentences(file, gap, width)):
-        sentence, header = sentence[header:], header and not sentence
+    for sentence in (list(dropwhile(columns.is_comment, rows)) for rows in _sentences(file, gap, width)):
+        if header_ahead and sentence:
+            sentence, header_ahead = sentence[1:], False
         if wrong := [(number, cells) for number, cells in sentence if len(cells) != width or not cells[tag]]:
             file.broken(wrong[0][0], f"{sum(map(bool, wrong[0][1]))} columns, where other lines have {width}")
-        elif kept := [cells for _, cells in sentence if not universal or cells[0].isdigit()]:  # Not 3-4 or 8.1.
-            yield Example([cells[word] for cells in kept], [cells[tag] for cells in kept] * tagged)
+        elif kept := [cells for _, cells in sentence if not columns.universal or cells[0].isdigit()]:  # Not 3-4 or 8.1.
+            yield Example([cells[word] for cells in kept], [cells[tag] for cells in kept] if tagged else [])

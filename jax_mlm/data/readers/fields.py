@@ -42,8 +42,15 @@ class Column:
         return 2 * self.wordy > self.count and 10 * len(self.values) > min(self.count, 200)  # Labels are few.
 
     @property
+    def is_numeric(self) -> bool:
+        return self.shapes["number"] == self.count > 0
+
+    @property
     def counts_rows(self) -> bool:
         return self.values.total() == len(self.values) > 10 and all(map(str.isdigit, self.values))
+
+    def is_rare_shape(self, text: str) -> bool:
+        return 20 * self.shapes[shape_of(text)] < self.count
 
     def is_stray(self, text: str) -> bool:
         """Whether this value occurs at most once, although the others recur or have another shape."""

@@ -18,6 +18,10 @@ def _filled(cells: list[str]) -> list[str]:
     return [text for cell in cells if (text := cell.strip())]
 
 
+def _folded(cells: list[str]) -> list[str]:
+    return [cell[:100].strip().casefold() for cell in cells if cell]
+
+
 def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's cells by column name, or by "1", "2", ... A header is recognised by the lower-case `wanted` names."""
     if not (sample := choose_dialect(file, tabs, wanted)):
@@ -27,7 +31,10 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
     header = None if file.options.header is False else _named_row(sample, wanted)
     wide = 2 * sum(len(_filled(cells)) > 1 for _, cells in sample) > len(sample)
     start, first = header or next(row for row in sample if len(_filled(row[1])) > 1 or not wide)  # Not a title.
-    headed = bool(header or _is_header(file, start, first))
+    # A known name beside other words may still be a label, such as "question". The whole file shows whether it recurs.
+    known = [n for n, cell in enumerate(first) if header and cell.strip().casefold() in wanted]
+    sure = header and (len(known) != 1 or header != sample[0] or set(map(shape_of, _filled(first))) == {"word"})
+    headed = bool(sure or _is_header(file, start, first, known))
     width, cells = max(n for n, cell in enumerate(first, 1) if cell.strip()), list(map(str.strip, first))
     names = [x if x and cells.count(x) == 1 else f"{x or 'Unnamed:'} {n}" for n, x in enumerate(cells[:width], 1)]
     names = names if headed and not _is_numbering(first) else list(map(str, range(1, width + 1)))
@@ -39,7 +46,7 @@ def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[t
     for number, row in rows_of(file, start if headed else 1, padded=headed and any(x[:1] == " " for x in first[1:])):
         if not ragged and (_filled(row[width:]) or (not headed and 1 < len(row) < width)):
             file.broken(number, f"{len(row)} cells under {width} columns; is a {file.delimiter!r} not quoted?")
-        elif not headed or (number > start and _filled(row) != _filled(first)):
+        elif not headed or (number > start and _folded(row) != _folded(first)):
             yield number, dict(zip(names if headed else map(str, range(1, len(row) + 1)), row, strict=False))
 
 
@@ -111,8 +118,8 @@ def _named_row(rows: list[Row], wanted: Collection[str]) -> Row | None:
     return None
 
 
-def _is_header(file: File, start: int, first: list[str]) -> bool:
-    """Whether a first row without a known name is a header, judged against the rest of the whole file."""
+def _is_header(file: File, start: int, first: list[str], known: list[int]) -> bool:
+    """Whether the first row is a header, judged against the whole file. The `known` cells are usual column names."""
     if file.options.header is not None or any(shape_of(x) == "number" or NO_VALUE.fullmatch(x) for x in _filled(first)):
         return bool(file.options.header)
     columns = summarise(file, (enumerate(row) for _, row in rows_of(file.preview(), start) if row != first))
@@ -120,8 +127,11 @@ def _is_header(file: File, start: int, first: list[str]) -> bool:
     if any(cell in column.values for cell, column in pairs):
         return False
     shapes = set(map(shape_of, _filled(first)))
-    unlike = any(column.is_stray(cell) or 20 * column.shapes[shape_of(cell)] < column.count for cell, column in pairs)
-    if any(column.shapes["number"] == column.count for _, column in pairs) or (unlike and shapes == {"word"}):
+    unlike = any(column.is_stray(cell) or column.is_rare_shape(cell) for cell, column in pairs)
+    named = any(
+        "sentence" not in shapes or columns[n].is_rare_shape(first[n].strip()) or " " in first[n].strip() for n in known
+    )
+    if named or any(column.is_numeric for _, column in pairs) or (unlike and shapes == {"word"}):
         return True
     if unlike and "sentence" not in shapes and pairs[0][1].count >= 10:
         file.refuse(f"its first row {first} may be a header. Set data.header to true or false")

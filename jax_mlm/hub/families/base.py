@@ -10,11 +10,13 @@ from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import InputError
 
 Options = dict[str, Any]
+Pieces = list[tuple[str, float]]  # Tokens with their scores.
 FAMILIES: dict[str, "Family"] = {}
 THEIR_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
 # What the encoder-only families have in common.
 ENCODER: Options = {"decoder_layers": 0, "causal": False, "head_size": None, "norm": "layer", "embedding_norm": True}
-ENCODER |= {"scale_attention": True, "tied_output": True, "embedding_width": None}
+ENCODER |= {"scale_attention": True, "tied_output": True, "embedding_width": None, "convolution": 0}
+ENCODER |= {"learned_positions": False}
 SIZE_KEYS: Options = {
     "layers": ("num_hidden_layers", 12),
     "width": ("hidden_size", 768),
@@ -29,6 +31,7 @@ HARMLESS = r"""
     chunk_size_feed_forward initializer_.* classifier_dropout .*_token_ids? tie_encoder_decoder prefix
     (max|min)_length do_sample early_stopping num_beams num_beam_groups .*_penalty temperature top_[kp] typical_p
     .*no_repeat_ngram_size bad_words_ids num_return_sequences remove_invalid_values .*suppress_tokens
+    name language xla_device total_flos
 """
 
 
@@ -60,6 +63,7 @@ class Family:
     pooler = False  # Whether transformers' model without a head has a pooler.
     tokenizer_classes: tuple[str, ...] = ()  # transformers' classes that build a tokenizer as `rebuild_tokenizer` does.
     tokenizer_model: Any = ()  # Their algorithm, as a class in `tokenizers.models`.
+    sentencepiece_file = ""  # The name of their SentencePiece model, which serves if there is no tokenizer.json.
     special_tokens: dict[str, str] = {}  # Their default tokens, by role.
     inputs: tuple[str, ...] = ()  # What they give the model besides ids and a mask.
 
@@ -80,6 +84,14 @@ class Family:
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
         """Sets the steps of `backend` that `tokenizer_classes` build themselves."""
+
+    def sentencepiece_vocabulary(self, pieces: Pieces, settings: Settings) -> Pieces:
+        """The vocabulary that `tokenizer_classes` make of a SentencePiece model's pieces."""
+        return pieces
+
+    def import_tensors(self, theirs: Settings, tensors: Params) -> Params:
+        """Renames weights that a config key gives other names than the tables have."""
+        return tensors
 
     def check_vocabulary(self, theirs: Settings, vocabulary: Vocabulary) -> None:
         """Raises an `InputError` if the config needs other special tokens than the tokenizer has."""
@@ -117,4 +129,4 @@ class Family:
 def family_of(config: ModelConfig, heads: Heads, known: str | None = None) -> Family:
     """The `known` family that a model came from, or the nearest one. `export_config` checks that it really fits."""
     nearest = next(family for family in FAMILIES.values() if family.is_nearest(config, heads))
-    return nearest if known is None or (heads.detector and nearest.detector) else FAMILIES[known]
+    return nearest if known is None or (heads.detector and nearest.detector and config.token_types) else FAMILIES[known]

@@ -27,7 +27,7 @@ class Bert(Family):
     assumed |= {"add_cross_attention": False, "is_encoder_decoder": False, "is_causal": False, "pruned_heads": {}}
     # These keys are left over from the original TensorFlow code, and transformers does not read them.
     harmless = HARMLESS + " directionality pooler_.* summary_.* embedding_size"
-    tokenizer_classes: tuple[str, ...] = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
+    tokenizer_classes: tuple[str, ...] = ("BertTokenizer", "ElectraTokenizer")
     tokenizer_model: type = models.WordPiece
     special_tokens = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
     inputs: tuple[str, ...] = ("token_type_ids",)
@@ -59,8 +59,11 @@ class Bert(Family):
     unused = r"pooler\..*|cls\.seq_relationship\..*"
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
-        plain = config.positions == "learned" and config.table_width == config.width and not heads.detector
-        return plain and self.name == ("roberta" if config.position_offset else "bert")
+        return type(self) is Bert and self.is_plain(config, heads) and not config.position_offset
+
+    @staticmethod
+    def is_plain(config: ModelConfig, heads: Heads) -> bool:
+        return config.positions == "learned" and config.table_width == config.width and not heads.detector
 
     def import_pooler(self, tensors: Params) -> Params:
         weight, bias = tensors.get("pooler.dense.weight"), tensors.get("pooler.dense.bias")

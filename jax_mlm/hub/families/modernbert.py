@@ -31,6 +31,7 @@ class ModernBert(Family):
         "attention_dropout": ("attention_dropout", 0.0),
     }
     assumed = {"decoder_bias": True, "tie_word_embeddings": True, "rope_scaling": None, "is_causal": False}
+    assumed |= {"causal_mask": False}
     assumed |= {"is_decoder": False, "is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
     # Choices of speed, and keys that the released configs have but transformers does not read.
     harmless = f"""{HARMLESS} embedding_dropout deterministic_flash_attn sparse_pred.* reference_compile
@@ -55,7 +56,7 @@ class ModernBert(Family):
     tied = {"decoder.weight": "embeddings.tok_embeddings.weight"}
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
-        return config.positions != "learned" and not config.decoder_layers
+        return config.positions in ("rotary", "relative") and not config.learned_positions and not config.decoder_layers
 
     def import_options(self, theirs: Settings, ours: Options) -> Options:
         """transformers 5 writes the layer pattern and the rotary bases under new keys."""

@@ -4,7 +4,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from jax_mlm.hub.families.base import Options
+from jax_mlm.hub.families.base import Options, Pieces
 from jax_mlm.hub.families.bert import Bert
 from jax_mlm.hub.families.sentencepiece import rebuild_sentencepiece
 from jax_mlm.hub.settings import Settings
@@ -39,6 +39,9 @@ class Roberta(Bert):
         sep, cls = ((roles[role], backend.get_vocab()[roles[role]]) for role in ("sep", "cls"))
         backend.post_processor = processors.RobertaProcessing(sep, cls, trim, space)
 
+    def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
+        return type(self) is Roberta and self.is_plain(config, heads) and config.position_offset > 0
+
     def check_vocabulary(self, theirs: Settings, vocabulary: Vocabulary) -> None:
         """transformers gives no position to a token with the id `pad_token_id`, and we give every token one."""
         pad = theirs.typed("pad_token_id", int, 1)
@@ -60,6 +63,10 @@ class Roberta(Bert):
 class XlmRoberta(Roberta):
     name, prefix = "xlm-roberta", "XLMRoberta"
     tokenizer_classes, tokenizer_model = ("XLMRobertaTokenizer",), models.Unigram
+    sentencepiece_file = "sentencepiece.bpe.model"
+
+    def sentencepiece_vocabulary(self, pieces: Pieces, settings: Settings) -> Pieces:
+        return [*((name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")), *pieces[3:], ("<mask>", 0.0)]
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
         rebuild_sentencepiece(backend, settings.typed("add_prefix_space", bool, True))

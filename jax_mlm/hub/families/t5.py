@@ -2,7 +2,7 @@
 
 import tokenizers
 
-from jax_mlm.hub.families.base import HARMLESS, THEIR_ACTIVATIONS, Family, Options
+from jax_mlm.hub.families.base import HARMLESS, THEIR_ACTIVATIONS, Family, Options, Pieces
 from jax_mlm.hub.families.sentencepiece import rebuild_sentencepiece
 from jax_mlm.hub.settings import Settings
 from jax_mlm.models import Heads, ModelConfig
@@ -44,6 +44,7 @@ class T5(Family):
     assumed = {"is_encoder_decoder": True, "is_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
     harmless = HARMLESS + " n_positions"
     tokenizer_classes, tokenizer_model = ("T5Tokenizer",), tokenizers.models.Unigram
+    sentencepiece_file = "spiece.model"
     special_tokens = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
     body = {"embeddings.tokens": "shared.weight", "output": "lm_head.weight"}
     body |= _stack("encoder", {"attention": "SelfAttention", "mlp": "DenseReluDense"})
@@ -53,6 +54,11 @@ class T5(Family):
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
         return bool(config.decoder_layers)
+
+    def sentencepiece_vocabulary(self, pieces: Pieces, settings: Settings) -> Pieces:
+        sentinels = [f"<extra_id_{n}>" for n in range(settings.typed("extra_ids", int, 100))]
+        settings.values.setdefault("additional_special_tokens", sentinels)
+        return pieces + [(name, 0.0) for name in reversed(sentinels)]
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
         rebuild_sentencepiece(backend, prefix_space=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -50,12 +50,27 @@ def check_spellings(labels: Iterable[str]) -> None:
             raise InputError(f"the labels {other!r} and {label!r} seem to be one class. {advice}")
 
 
+def check_not_joined(labels: Collection[str]) -> None:
+    """Refuses a label that is a list of other labels, since each combination would become a class."""
+    for label in labels:
+        for separator in (separator for separator in ",;|" if separator in label):
+            parts = [part.strip(" []'\"") for part in label.split(separator)]
+            if label[0] + label[-1] == "[]" or all(part in labels for part in parts):
+                advice = f"For several labels an example, set 'data.label_separator={separator}'"
+                raise InputError(
+                    f"the label {label!r} seems to be a list. {advice}, or else objective.regression=false"
+                )
+
+
 def check_not_scores(counts: Counter[str]) -> None:
     """Refuses labels that would make classes, but look more like scores, ids or free text."""
     labels, numbers = sorted(counts), as_numbers(sorted(counts))
-    if numbers is not None and len(labels) > 3 and numbers[numbers < 0].tolist() == [-1]:
-        advice = "Leave them out with data.skip_labels=[-1], or keep them with data.skip_labels=[]"
-        raise InputError(f"the label -1 often marks examples without a label. {advice}")
+    negative = [label for label in labels if numbers is not None and label.startswith("-")]
+    if len(negative) == 1 and len(labels) > 2:  # -1, 0 and 1 can be classes, if -1 is not rare.
+        [mark] = negative
+        if len(labels) > 3 or mark != "-1" or 20 * counts[mark] < counts.total():
+            advice = f"Leave them out with data.skip_labels=[{mark}], or keep them with data.skip_labels=[]"
+            raise InputError(f"the label {mark} often marks examples without a label. {advice}")
     with_gaps = numbers is not None and np.ptp(numbers) >= len(labels)
     measured = numbers is None and all(re.fullmatch(r"\W*[\d.,/\s]*\d\W*|\d*[.,]\d+ ?\D{1,8}", x) for x in labels)
     rare = 2 * sum(count == 1 for count in counts.values()) > counts.total()

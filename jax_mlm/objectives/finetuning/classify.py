@@ -12,15 +12,21 @@ import optax
 from jax import Array
 
 from jax_mlm.intervals import Outcomes
-from jax_mlm.metrics import as_number, check_known, class_outcomes, score_outcomes
+from jax_mlm.metrics import as_number, check_known, class_outcomes, multi_label_outcomes, score_outcomes
 from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Pretrained, pooled, stack_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig, Totals
-from jax_mlm.objectives.finetuning.classes import as_numbers, check_not_scores, check_spellings, label_names
+from jax_mlm.objectives.finetuning.classes import (
+    as_numbers,
+    check_not_joined,
+    check_not_scores,
+    check_spellings,
+    label_names,
+)
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, fold
 from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence, slot_order
-from jax_mlm.utils import InputError
+from jax_mlm.utils import InputError, require
 from jax_mlm.utils.limits import MAX_CLASSES
 
 SCORE = ("score",)  # The labels of a head whose one output is a number.
@@ -38,11 +44,14 @@ class Classify(Task):
 
     @classmethod
     def example_format(cls, config: Any) -> ExampleFormat:
-        return ExampleFormat("classify")
+        return ExampleFormat("classify", multi_label=True)
 
     @classmethod
     def variant(cls, config: ClassifyConfig, stats: DatasetStats) -> type[Task]:
         """Unless the config says, the task is regression if all labels are numbers and some have a fraction."""
+        if stats.multi_label:
+            require(not config.regression, "objective.regression needs one score for each example")
+            return MultiLabel
         numbers, odd = as_numbers(stats.labels), [label for label in stats.labels if as_numbers([label]) is None]
         if config.regression is None and 0 < 2 * len(odd) <= len(stats.labels) > 2:
             raise InputError(f"most labels are numbers, but not {odd[:3]}. For classes, set objective.regression=false")
@@ -51,9 +60,10 @@ class Classify(Task):
 
     @classmethod
     def check_labels(cls, config: ClassifyConfig, counts: Counter[str]) -> None:
-        if cls.variant(config, DatasetStats(tuple(counts))) is not Regress and len(counts) <= MAX_CLASSES:
+        if not issubclass(cls, Regress) and len(counts) <= MAX_CLASSES:
             check_spellings(counts)
-            if config.regression is None:
+            if config.regression is None and cls is Classify:
+                check_not_joined(counts)
                 check_not_scores(counts)
 
     def describe_labels(self, counts: Counter[str]) -> list[str]:
@@ -68,6 +78,8 @@ class Classify(Task):
     def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
         if not stats.fewest == stats.most == (usual := self.spec.stats.most):
             raise InputError(f"{path} has {stats.fewest} text(s) in an example, but other examples have {usual}")
+        several = stats.multi_label and not self.spec.stats.multi_label
+        require(not several, f"{path} has examples with no label or several, but each training example has one")
         super().check_source(path, stats, validation)
 
     def _head(self) -> ClassifierConfig:
@@ -109,13 +121,51 @@ class Classify(Task):
 
     @classmethod
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
-        inputs, truth = [example.texts for example in examples], [example.labels[0] for example in examples]
+        inputs = [example.texts for example in examples]
+        if any(len(example.labels) != 1 for example in examples):
+            return MultiLabel.evaluate(model, examples, path)
+        truth = [example.labels[0] for example in examples]
         if len(model.labels) == 1:
             return score_outcomes(list(map(as_number, truth)), [found.score for found in model.predict(inputs)])
         check_known(truth, model.labels, path)
         numbers = {name: number for number, name in enumerate(model.labels)}
         guesses = [numbers[found.label] for found in model.predict(inputs)]
         return class_outcomes([numbers[label] for label in truth], guesses, len(model.labels))
+
+
+class MultiLabel(Classify):
+    """Any number of labels for an example. Each label has a probability of its own, and counts from 0.5 on."""
+
+    metric = "micro_f1"
+
+    def _head(self) -> ClassifierConfig:
+        return replace(super()._head(), problem_type=MULTI_LABEL)
+
+    def _targets(self, examples: Sequence[Example]) -> np.ndarray:
+        return _indicators([example.labels for example in examples], self.head.labels)
+
+    def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
+        return optax.sigmoid_binary_cross_entropy(logits, targets).mean(-1), logits > 0
+
+    def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
+        guesses = totals["predictions"].reshape(-1, len(self.head.labels))[slot_order(batch)]
+        return multi_label_outcomes(self._targets(examples), guesses)
+
+    @classmethod
+    def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
+        check_known((label for example in examples for label in example.labels), model.labels, path)
+        predictions = model.predict([example.texts for example in examples])
+        require(hasattr(predictions[0], "labels"), f"{path} has several labels an example, and the model gives one")
+        truth, guesses = (_indicators([x.labels for x in side], model.labels) for side in (examples, predictions))
+        return multi_label_outcomes(truth, guesses)
+
+
+def _indicators(chosen: Sequence[Sequence[str]], labels: Sequence[str]) -> np.ndarray:
+    """`[examples, labels]` booleans."""
+    table, numbers = np.zeros((len(chosen), len(labels)), bool), {label: n for n, label in enumerate(labels)}
+    for row, own in zip(table, chosen, strict=True):
+        row[[numbers[label] for label in own]] = True
+    return table
 
 
 class Regress(Classify):

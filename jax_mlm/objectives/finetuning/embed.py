@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_mlm.models import MASK_VALUE, Encoder, Pooling, Pretrained, matmul, pooled
+from jax_mlm.models import MASK_VALUE, POOLINGS, Encoder, Pooling, Pretrained, embedded, matmul
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Contrastive, global_table, local_shard
 from jax_mlm.objectives.registry import register_objective
@@ -22,13 +22,15 @@ from jax_mlm.utils import InputError, require
 
 @dataclass(frozen=True)
 class EmbedConfig(ObjectiveConfig):
-    pooling: Literal["mean", "first", "max"] = "mean"
+    pooling: str = "mean"
     similarity: Literal["cosine", "dot"] = "cosine"
     scale: float = 20.0
     query_prefix: str = ""
     document_prefix: str = ""
 
     def __post_init__(self) -> None:
+        known = set(self.pooling.split("+")) <= set(POOLINGS)
+        require(known, f"pooling must be among {', '.join(POOLINGS)}, or several joined by +, got {self.pooling!r}")
         require(self.scale > 0, f"scale must be above 0, got {self.scale}")
 
 
@@ -66,19 +68,31 @@ class Embed(Contrastive):
 
     def setup(self) -> None:
         self.batch_size, self.texts = self.spec.batch_size, self.spec.stats.most
-        pooling = self.spec.pooling or Pooling()
+        pooling = self.pooling = self._pooling()
+        self.heads, prefixes = replace(self.heads, dense=pooling.dense), (pooling.query_prefix, pooling.document_prefix)
+        self.skips = [0 if pooling.include_prompt else self.spec.prompt_length(prefix) for prefix in prefixes]
+        fits = not pooling.dense or pooling.dense[0].inputs == Pooling(pooling.mode).size(self.model.width)
+        require(fits, f"objective.pooling={pooling.mode} does not fit the dense layer of init_from")
         self.lengths = [min(own or self.length, self.length) for own in (pooling.query_length, pooling.document_length)]
         sees_text = not (self.model.causal and self.config.pooling == "first")
         require(sees_text, "objective.pooling=first cannot work, because a causal model's first token sees no text")
         require(self.batch_size > 1 or self.texts > 2, "with train.batch_size=1 a query has no negatives")
 
-    def record(self) -> dict[str, Any]:
+    def _pooling(self) -> Pooling:
+        """The starting model's way of embedding, with what the config sets."""
         config, earlier = self.config, self.spec.pooling
         pooling = earlier if earlier and not earlier.refusal else Pooling(normalize=True)
         if config.similarity == "dot" or not pooling.normalize:
             pooling = replace(pooling, similarity=config.similarity, normalize=False)
         prefixes = {name: getattr(config, name) for name in ("query_prefix", "document_prefix")}
-        return super().record() | {"pooling": asdict(replace(pooling, mode=config.pooling, **prefixes))}
+        return replace(pooling, mode=config.pooling, **prefixes)
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"pooling": asdict(self.pooling)}
+
+    def _sequence(self, ids: np.ndarray, role: int) -> EncodedSequence:
+        """`role` is 0 for a query, and 1 for a document."""
+        return make_sequence(self.vocabulary, self.lengths[role], ids)._replace(skip=self.skips[role])
 
     def already_does(self, model: Pretrained) -> bool:
         return model.pooling is not None
@@ -88,8 +102,7 @@ class Embed(Contrastive):
         queries, query_ids, targets = [], dict[bytes, int](), []
         documents: dict[bytes, tuple[int, EncodedSequence]] = {}
         for example in examples:
-            query = make_sequence(self.vocabulary, self.lengths[0], example.texts[0])
-            others = [make_sequence(self.vocabulary, self.lengths[1], text) for text in example.texts[1 : self.texts]]
+            query, *others = (self._sequence(ids, min(n, 1)) for n, ids in enumerate(example.texts[: self.texts]))
             numbers = [documents.setdefault(other.ids.tobytes(), (len(documents), other))[0] for other in others]
             queries.append(query)
             targets.append((numbers[0], query_ids.setdefault(query.ids.tobytes(), len(query_ids) + 1)))
@@ -99,7 +112,7 @@ class Embed(Contrastive):
         return queries + [sequence for _, sequence in documents.values()], values
 
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
-        vectors = pooled(model, inputs, self.config.pooling, keys)
+        vectors = embedded(model, inputs, self.config.pooling, keys)[..., : self.pooling.truncate_dim]
         if self.config.similarity == "dot":
             return vectors.astype(jnp.float32)
         return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)

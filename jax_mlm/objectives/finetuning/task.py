@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ class TaskSpec:
     batch_size: int  # The number of examples in a step.
     head: ClassifierConfig  # The model family's classifier, with the labels that the starting model has, if any.
     pooling: Pooling | None = None  # How the starting model embeds, if it is an embedding model.
+    prompt_length: Callable[[str], int] = len  # How many of a sequence's tokens a prefix takes.
 
 
 class Task(Objective):

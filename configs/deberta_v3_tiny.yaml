@@ -1,0 +1,29 @@
+# DeBERTa-v3's recipe at a size that trains in minutes.
+model:
+  vocab_size: 4096
+  layers: 2
+  width: 128
+  heads: 4
+  mlp_width: 256
+  gated_mlp: false
+  bias: true
+  norm_placement: post
+  norm_eps: 1.0e-7
+  positions: disentangled
+  relative_buckets: 16
+  relative_max_distance: 128
+  max_positions: 512
+objective:
+  kind: electra
+  generator_layers: 1
+  generator_width: 128
+  disentangled: true
+data:
+  length: 64
+  holdout: 0.03
+train:
+  steps: 2000
+  batch_size: 32
+optimizer:
+  learning_rate: 1.0e-3
+  decay_share: 0.4

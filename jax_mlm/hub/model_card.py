@@ -1,0 +1,111 @@
+"""The README.md of an export. It says only what the model and its run recorded."""
+
+import re
+from typing import Any
+
+import yaml
+
+from jax_mlm.intervals import with_bounds
+from jax_mlm.models import Pretrained
+
+LISTED_LABELS = 50
+_EMBED = """from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer(MODEL)
+queries = model.encode_query(["How do cats show that they are content?"])
+documents = model.encode_document(["Cats purr.", "Dogs bark."])
+print(model.similarity(queries, documents))"""
+_RERANK = """from sentence_transformers import CrossEncoder
+
+model = CrossEncoder(MODEL)
+print(model.rank("How do cats show that they are content?", ["Cats purr.", "Dogs bark."]))"""
+_PIPELINE = """from transformers import pipeline
+
+model = pipeline("{task}", MODEL{options})
+print(model({text}))"""
+_GENERATE = """from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForSeq2SeqLM.from_pretrained(MODEL)
+output = model.generate(**tokenizer("The cat purrs.", return_tensors="pt"), max_new_tokens=32)
+print(tokenizer.decode(output[0]))"""
+_STATES = """from transformers import AutoModel, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)
+print(model(**tokenizer("The cat purrs.", return_tensors="pt")).last_hidden_state.shape)"""
+
+
+def model_card(model: Pretrained, architecture: str, parameters: int, name: str | None, notes: list[str]) -> str:
+    """`name` is the model's name on the Hub, if it is published. `notes` are sentences about the exported files."""
+    (library, task, what, code), history, config = _usage(model), model.history(), model.config
+    about = {"library_name": library, "pipeline_tag": task, "tags": ["jax-mlm"], "base_model": model.base_model}
+    about = {key: value for key, value in (about | {"datasets": history.get("datasets")}).items() if value}
+    place = f'MODEL = "{name}"' if name else 'MODEL = "."  # The folder that holds this file.'
+    imports, _, rest = code.partition("\n\n")
+    sizes = f"{parameters:,} parameters in {config.layers} layers of width {config.width}"
+    parts = [
+        f"---\n{yaml.safe_dump(about, sort_keys=False)}---",
+        f"# {_escaped(name.rpartition('/')[2]) if name else architecture}",
+        f"{what} It is a {architecture} with {sizes}, and reads up to {model.max_length:,} tokens.",
+        f"```python\n{imports}\n\n{place}\n{rest}\n```",
+        *notes,
+        *_training(model, history),
+        "## Licence",
+        "No licence is stated. The terms of the training data, and of any starting model, may apply.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _usage(model: Pretrained) -> tuple[str, str | None, str, str]:
+    """The library, the Hub's name of the task, a sentence on what the model does, and code that runs it."""
+    head, text = model.heads.classifier, '"The cat purrs in Rome."'
+    if model.pooling and not head:
+        what = f"This model turns a text into a vector of {model.pooling.size(model.config.width)} numbers."
+        return "sentence-transformers", "sentence-similarity", what, _EMBED
+    if head and head.pooling and len(head.labels) == 1 and model.texts != 1:
+        return "sentence-transformers", "text-ranking", "This model gives a pair of texts a score.", _RERANK
+    if head:
+        listed = ", ".join(map(_escaped, head.labels[:LISTED_LABELS])) + ", ..." * (len(head.labels) > LISTED_LABELS)
+        task, unit = ("text-classification", "texts") if head.pooling else ("token-classification", "words")
+        what = f"This model labels {unit}: {listed}." if len(head.labels) > 1 else "This model gives a text a score."
+        options = ', function_to_apply="none"' if len(head.labels) == 1 else ", top_k=None" * bool(head.pooling)
+        text = f'{{"text": {text}, "text_pair": "It is content."}}' if model.texts == 2 else text
+        return "transformers", task, what, _PIPELINE.format(task=task, options=options, text=text)
+    if model.config.decoder_layers:
+        return "transformers", None, "This model turns a text into another text.", _GENERATE
+    if model.heads.tokens and "mask" in model.tokenizer.roles:
+        code = _PIPELINE.format(task="fill-mask", options="", text='f"The cat {model.tokenizer.mask_token}."')
+        return "transformers", "fill-mask", "This encoder predicts masked tokens, and can be fine-tuned.", code
+    return "transformers", "feature-extraction", "This encoder is meant to be fine-tuned.", _STATES
+
+
+def _training(model: Pretrained, history: dict[str, Any]) -> list[str]:
+    if not history:
+        source = f" from {_escaped(model.base_model)}" if model.base_model else ""
+        return ["## Training", f"jax-mlm converted this model{source}, and has no record of its training."]
+    start = "an earlier model that is not on the Hub" if history["warm_start"] else "random weights"
+    start = f"weights that come from {_escaped(model.base_model)}" if model.base_model else start
+    steps = f"These are the weights after step {history['step']:,} of {history['steps']:,}."
+    data = "; ".join(map(_escaped, history["train"]))
+    parts = [
+        "## Training",
+        f"jax-mlm trained it from {start}, on {data}. {steps}",
+        _table("Setting", history["recipe"]),
+    ]
+    if scores := with_bounds(history["scores"]):
+        bias = " The same data chose this step, so expect somewhat lower scores on new data." * bool(
+            history["chosen_by"]
+        )
+        where = "; ".join(map(_escaped, history["validation"]))
+        parts += ["## Scores", f"They are measured on {where}, with 95% intervals.{bias}", _table("Metric", scores)]
+    return parts
+
+
+def _table(title: str, rows: dict[str, Any]) -> str:
+    return "\n".join(
+        [f"| {title} | Value |", "|---|---|", *(f"| `{key}` | {_escaped(x)} |" for key, x in rows.items())]
+    )
+
+
+def _escaped(text: object) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", " ".join(str(text).split()))

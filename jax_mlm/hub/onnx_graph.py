@@ -1,0 +1,198 @@
+"""The encoder and its classifier as an ONNX graph, for any batch size and length.
+
+The graph is written here and not traced, because jax2onnx needs an older Orbax than we do. It mirrors `models/`, for
+the architectures that can be exported, and every export is compared with the model itself.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from jax_mlm.models import Pretrained
+from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_frequencies
+
+OPSET, IR_VERSION = 17, 8  # The first with LayerNormalization.
+HIDDEN = np.float32(-1e30)  # The score of a key that a query may not see.
+Value = str  # The name of a value in the graph.
+
+
+class Graph:
+    """Collects nodes. `graph.Add(x, y)` adds one and returns its output. An array or a number becomes a constant."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[Value, TensorProto] = {}
+
+    def __getattr__(self, operator: str) -> Callable[..., Value]:
+        return partial(self._node, operator)
+
+    def _node(self, operator: str, *inputs: Any, output: str | None = None, **attributes: Any) -> Value:
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        name = f"{operator}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, names, [output or name], name, **attributes))
+        return output or name
+
+    def constant(self, value: Any, name: str | None = None) -> Value:
+        if (name := name or f"constant_{len(self.constants)}") not in self.constants:
+            array = np.asarray(value)
+            array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+            self.constants[name] = numpy_helper.from_array(array, name)
+        return name
+
+
+class EncoderGraph:
+    """Inputs are `[batch, length]` integers, padded on the right. The output is hidden states, or a head's logits."""
+
+    def __init__(self, model: Pretrained) -> None:
+        self.model, self.config, self.g = model, model.config, Graph()
+        g = self.g
+        self.real = g.Cast("attention_mask", to=TensorProto.FLOAT)
+        self.positions = g.Range(0, g.Gather(g.Shape("input_ids"), 1), 1)
+        self.offsets = g.Sub(self.positions, g.Unsqueeze(self.positions, [1]))  # Key minus query, `[length, length]`.
+        self._biases: dict[int | None, Value] = {}
+
+    def build(self) -> onnx.ModelProto:
+        g, config, head = self.g, self.config, self.model.heads.classifier
+        x = self._embeddings()
+        x = self._linear("encoder.projection", x) if config.table_width != config.width else x
+        for number in range(config.layers):
+            before, layer = x, f"encoder.layers.{number}"
+            x = self._branch(f"{layer}.attention", partial(self._attention, number), x)
+            x = self._branch(f"{layer}.mlp", self._mlp, x)
+            x = self._convolution(before, x) if config.convolution and not number else x
+        x = self._norm("encoder.final_norm", x)
+        name = g.Identity(self._classifier(x) if head else x, output="logits" if head else "last_hidden_state")
+        axes = ["batch_size", "sequence_length"]
+        shape: list[str | int] = [
+            *axes[: 1 if head and head.pooling else 2],
+            len(head.labels) if head else config.width,
+        ]
+        inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, axes) for name in self.model.input_names]
+        inputs.sort(
+            key=lambda info: info.name == "token_type_ids"
+        )  # The order in which transformers' models take them.
+        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
+        graph = helper.make_graph(g.nodes, "encoder", inputs, outputs, list(g.constants.values()))
+        opsets = [helper.make_opsetid("", OPSET)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="jax-mlm")
+
+    def _weight(self, name: str) -> Value:
+        return self.g.constant(self.model.params[name], name)
+
+    def _linear(self, name: str, x: Value) -> Value:
+        x = self.g.MatMul(x, self._weight(f"{name}.kernel"))
+        return self.g.Add(x, self._weight(f"{name}.bias")) if f"{name}.bias" in self.model.params else x
+
+    def _norm(self, name: str, x: Value) -> Value:
+        """`x` itself, if the model has no such norm."""
+        weights = [self._weight(key) for key in (f"{name}.scale", f"{name}.bias") if key in self.model.params]
+        return self.g.LayerNormalization(x, *weights, epsilon=self.config.norm_eps) if weights else x
+
+    def _activated(self, name: str, x: Value) -> Value:
+        g = self.g
+        if name == "gelu":  # In this form, ONNX Runtime fuses it.
+            return g.Mul(g.Mul(x, g.Add(g.Erf(g.Div(x, math.sqrt(2))), 1.0)), 0.5)
+        if name == "gelu_tanh":
+            inner = g.Mul(g.Add(x, g.Mul(g.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
+            return g.Mul(g.Mul(x, g.Add(g.Tanh(inner), 1.0)), 0.5)
+        return g.Mul(x, g.Sigmoid(x)) if name == "silu" else getattr(g, name.title())(x)
+
+    def _embeddings(self) -> Value:
+        g, config = self.g, self.config
+        x = g.Gather(self._weight("embeddings.tokens"), "input_ids")
+        if config.has_position_table:
+            x = g.Add(x, g.Gather(self._weight("embeddings.positions"), g.Add(self.positions, config.position_offset)))
+        if config.token_types:
+            types = "token_type_ids" if "token_type_ids" in self.model.input_names else 0
+            x = g.Add(x, g.Gather(self._weight("embeddings.types"), types))
+        return self._norm("embeddings.norm", x)
+
+    def _branch(self, name: str, function: Callable[[str, Value], Value], x: Value) -> Value:
+        if self.config.norm_placement == "pre":
+            return self.g.Add(x, function(name, self._norm(f"{name}_norm", x)))
+        return self._norm(f"{name}_norm", self.g.Add(x, function(name, x)))
+
+    def _mlp(self, name: str, x: Value) -> Value:
+        activated, up = partial(self._activated, self.config.activation), self._linear(f"{name}.up", x)
+        inner = self.g.Mul(activated(self._linear(f"{name}.gate", x)), up) if self.config.gated_mlp else activated(up)
+        return self._linear(f"{name}.down", inner)
+
+    def _by_head(self, name: str, x: Value) -> Value:
+        """`[batch, heads, length, size]`."""
+        split = self.g.Reshape(self._linear(name, x), [0, 0, self.config.heads, self.config.head_width])
+        return self.g.Transpose(split, perm=[0, 2, 1, 3])
+
+    def _products(self, a: Value, b: Value) -> Value:
+        return self.g.MatMul(a, self.g.Transpose(b, perm=[0, 1, 3, 2]))
+
+    def _attention(self, number: int, name: str, x: Value) -> Value:
+        g, config, disentangled = self.g, self.config, self.config.positions == "disentangled"
+        q, k, v = (self._by_head(f"{name}.{part}", x) for part in ("query", "key", "value"))
+        if config.positions == "rotary":
+            q, k = self._rotated(config.base_of(number), q, k)
+        scores = self._products(q, k)
+        scores = g.Add(scores, self._disentangled(name, q, k, g.Shape(scores))) if disentangled else scores
+        scores = g.Mul(scores, ((3 if disentangled else 1) * config.head_width) ** -0.5)
+        mixed = g.MatMul(g.Softmax(g.Add(scores, self._bias(config.reach(number))), axis=-1), v)
+        return self._linear(f"{name}.output", g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1]))
+
+    def _rotated(self, base: float, *values: Value) -> list[Value]:
+        g, size = self.g, self.config.head_width
+        positions = g.Unsqueeze(g.Cast(self.positions, to=TensorProto.FLOAT), [1])
+        angles = g.Mul(positions, np.tile(rotary_frequencies(size, base), 2))
+        cos, sin = g.Cos(angles), g.Mul(g.Sin(angles), np.repeat([-1.0, 1.0], size // 2))
+        swapped = [
+            g.Concat(g.Slice(x, [size // 2], [size], [3]), g.Slice(x, [0], [size // 2], [3]), axis=3) for x in values
+        ]
+        return [g.Add(g.Mul(x, cos), g.Mul(other, sin)) for x, other in zip(values, swapped, strict=True)]
+
+    def _by_offset(self, table: Callable[[np.ndarray], Any]) -> Value:
+        """`[length, length, ...]`, from a function of the offset that is constant past the largest distance."""
+        reach = 2 * self.config.relative_max_distance
+        index = self.g.Add(self.g.Clip(self.offsets, -reach, reach), reach)
+        return self.g.Gather(table(np.arange(-reach, reach + 1)), index)
+
+    def _bias(self, reach: int | None) -> Value:
+        """What is added to the scores: the padding mask, a window, and any relative bias."""
+        g, config = self.g, self.config
+        if reach not in self._biases:
+            bias = g.Unsqueeze(g.Mul(g.Sub(1.0, self.real), HIDDEN), [1, 2])
+            bias = bias if reach is None else g.Add(bias, g.Where(g.Greater(g.Abs(self.offsets), reach), HIDDEN, 0.0))
+            if config.positions == "relative":
+                weights, distance = self.model.params["encoder.relative_bias"], config.relative_max_distance
+                table = self._by_offset(lambda offsets: relative_bias(weights, offsets[None], distance, False)[:, 0].T)  # type: ignore[arg-type]
+                bias = g.Add(bias, g.Transpose(table, perm=[2, 0, 1]))
+            self._biases[reach] = bias
+        return self._biases[reach]
+
+    def _disentangled(self, name: str, q: Value, k: Value, shape: Value) -> Value:
+        g, config = self.g, self.config
+        states = g.Unsqueeze(self._norm("encoder.relative_norm", self._weight("encoder.relative_states")), [0])
+        rows = self._by_offset(lambda x: disentangled_rows(x, config.relative_buckets, config.relative_max_distance))
+        queries, keys = (self._by_head(f"{name}.{part}", states) for part in ("query", "key"))
+        by_query = g.GatherElements(self._products(q, keys), g.Expand(rows, shape), axis=3)
+        return g.Add(by_query, g.GatherElements(self._products(queries, k), g.Expand(rows, shape), axis=2))
+
+    def _convolution(self, before: Value, after: Value) -> Value:
+        g, name = self.g, "encoder.convolution"
+        x = g.Transpose(g.Mul(before, g.Unsqueeze(self.real, [2])), perm=[0, 2, 1])
+        x = g.Conv(
+            x, self._weight(f"{name}.filter"), self._weight(f"{name}.bias"), pads=[self.config.convolution // 2] * 2
+        )
+        mixed = self._activated(self.config.activation, g.Transpose(x, perm=[0, 2, 1]))
+        return self._norm(f"{name}.norm", g.Add(after, mixed))
+
+    def _classifier(self, x: Value) -> Value:
+        g, head = self.g, self.model.heads.classifier
+        assert head is not None
+        if head.pooling == "first":
+            x = g.Gather(x, 0, axis=1)
+        elif head.pooling == "mean":
+            x = g.Div(g.ReduceSum(g.Mul(x, g.Unsqueeze(self.real, [2])), [1], keepdims=0), g.ReduceSum(self.real, [1]))
+        x = self._activated(head.activation, self._linear("classifier.dense", x)) if head.activation else x
+        return self._linear("classifier.output", self._norm("classifier.norm", x))

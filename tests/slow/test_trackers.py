@@ -1,0 +1,47 @@
+"""Each tracker's real client, offline."""
+
+import json
+
+import pytest
+
+from helpers import logged, settings
+from jax_mlm import train
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    variables = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    variables |= {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "CACHE", "DATA")}
+    for name, value in (variables | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+
+
+def wandb_losses(path):
+    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.sdk.internal.datastore import DataStore
+
+    (store := DataStore()).open_for_scan(str(path))
+    for data in iter(store.scan_data, None):
+        row = {
+            "/".join(item.nested_key) or item.key: json.loads(item.value_json)
+            for item in Record.FromString(data).history.item
+        }
+        if "train/loss" in row:
+            yield row["step"], row["train/loss"]
+
+
+def test_a_resumed_run_goes_on_in_the_same_tracked_runs(corpus, tmp_path, capsys):
+    import mlflow
+
+    for steps in (4, 6):
+        run = train(None, settings(corpus, tmp_path / "run", train__steps=steps, train__trackers=["wandb", "mlflow"]))
+    assert "failed" not in capsys.readouterr().err
+    ids, expected = json.loads((tmp_path / "run/trackers.json").read_text()), list(enumerate(logged(run), 1))
+    client = mlflow.MlflowClient()
+    [tracked] = client.search_runs(client.get_experiment_by_name("jax-mlm").experiment_id)
+    assert (tracked.info.run_id, tracked.info.status, tracked.data.params["seed"]) == (ids["mlflow"], "FINISHED", "0")
+    assert [(x.step, x.value) for x in client.get_metric_history(ids["mlflow"], "train/loss")] == expected
+    files = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
+    assert {path.name for path in files} == {f"run-{ids['wandb']}.wandb"}
+    assert [row for path in files for row in wandb_losses(path)] == expected
