@@ -63,7 +63,12 @@ def assert_near_or_as_exact(name, found, theirs, compute):
         TINY,
         *(
             pytest.param(n, marks=base)
-            for n in ("google-bert/bert-base-uncased", "FacebookAI/roberta-base", "answerdotai/ModernBERT-base")
+            for n in (
+                "google-bert/bert-base-uncased",
+                "FacebookAI/roberta-base",
+                "answerdotai/ModernBERT-base",
+                "distilbert/distilbert-base-uncased",
+            )
         ),
     ],
 )
@@ -126,9 +131,32 @@ def test_t5(name, long_text):
     assert [c.token_id for c in ours.fill("The <extra_id_0> walks in the park.", 3)[0]] == first.tolist()
 
 
-def test_embeddings_and_their_export(long_text, tmp_path):
-    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*SENTENCES, "", long_text]
-    with pytest.warns(UserWarning, match="cut off at 256"):
+@base
+def test_a_released_classifier():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    expected = [
+        {x["label"]: x["score"] for x in own}
+        for own in hf.pipeline(model=name, task="text-classification", top_k=None)(SENTENCES)
+    ]
+    found = [prediction.probabilities for prediction in load(name).predict(SENTENCES)]
+    assert_near(name, *([own["POSITIVE"] for own in side] for side in (found, expected)))
+
+
+@base
+def test_a_released_tagger_gives_the_pipelines_entities():
+    name, texts = (
+        "dslim/bert-base-NER",
+        [*SENTENCES, "Dr. Wolfgang O'Neill («Siemens») flew to New York, then to São Paulo."],
+    )
+    expected = hf.pipeline("ner", name, aggregation_strategy="first")(texts)
+    found = [[(x.start, x.end, x.label) for x in own] for own in load(name).entities(texts)]
+    assert found == [[(x["start"], x["end"], x["entity_group"]) for x in own] for own in expected]
+
+
+@pytest.mark.parametrize("model", ["all-MiniLM-L6-v2", pytest.param("all-mpnet-base-v2", marks=base)])
+def test_embeddings_and_their_export(model, long_text, tmp_path):
+    name, texts = f"sentence-transformers/{model}", [*SENTENCES, "", long_text]
+    with pytest.warns(UserWarning, match="cut off at"):
         found = load(name).embed(texts)
     assert_near(name, found, st.SentenceTransformer(name).encode(texts))
     assert main(["export", name, str(tmp_path)]) == 0

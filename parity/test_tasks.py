@@ -1,5 +1,7 @@
 """Fine-tuned models in transformers and sentence-transformers, and our metrics against the field's libraries."""
 
+import re
+
 import numpy as np
 import pytest
 import pytrec_eval
@@ -12,7 +14,7 @@ from sklearn import metrics as sklearn
 from helpers import sentences, settings, tuning, write_tasks
 from jax_mlm import load, train
 from jax_mlm.cli.main import main
-from jax_mlm.metrics import class_outcomes, ranking_outcomes, tag_outcomes
+from jax_mlm.metrics import class_outcomes, multi_label_outcomes, ranking_outcomes, tag_outcomes
 
 TEXTS = [*sentences(3), "Unknown wörds, " * 30]
 BERT = "google/bert_uncased_L-2_H-128_A-2"
@@ -25,13 +27,37 @@ def modern(tmp_path_factory):
     return train(None, settings(folder / "text.txt", folder / "run", train__steps=2, data__holdout=0))
 
 
+def run_card(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    [code], printed = re.findall("```python\n(.*?)```", card := (folder / "README.md").read_text(), re.DOTALL), []
+    exec(code, {"print": printed.append})
+    assert len(printed) == 1 and len(printed[0])
+    return card
+
+
+def test_the_card_of_a_pretrained_model_runs(modern, tmp_path, monkeypatch):
+    load(modern).export(tmp_path)
+    assert "fill-mask" in run_card(tmp_path, monkeypatch)
+
+
+def test_multi_label_metrics_are_scikit_learns():
+    truth, guesses = np.random.default_rng(0).random((2, 200, 4)) < 0.3
+    expected = {f"{kind}_f1": sklearn.f1_score(truth, guesses, average=kind) for kind in ("micro", "macro")}
+    expected["accuracy"] = sklearn.accuracy_score(truth, guesses)
+    assert multi_label_outcomes(truth, guesses).metrics == pytest.approx(expected)
+
+
 @pytest.fixture(params=["bert", "modern"])
-def tuned(request, tmp_path):
+def tuned(request, tmp_path, monkeypatch):
+    """It returns a function that fine-tunes a model, exports it, and runs the code in its card."""
+
     def tune(task, **changes):
         origin = BERT if request.param == "bert" else request.getfixturevalue("modern")
         spec = {"train__steps": 2, "optimizer__learning_rate": 1e-3, "data__validation": None, "data__holdout": 0}
         run = train(task, tuning(origin, write_tasks(tmp_path)[task], tmp_path / "run", **spec, **changes))
         assert main(["export", run.folder, str(tmp_path / "out")]) == 0
+        card = run_card(tmp_path / "out", monkeypatch)
+        assert (f"base_model: {BERT}\n" in card) == (request.param == "bert") and str(tmp_path) not in card
         return load(run), str(tmp_path / "out")
 
     return tune

@@ -1,4 +1,4 @@
-"""A stand-in for the Hub on the loopback address. It serves data sets in pages, takes models, and fails some requests."""
+"""A stand-in for the Hub on the loopback address. It serves data sets, takes models, and fails some requests."""
 
 import base64
 import hashlib
@@ -137,6 +137,7 @@ def serve(monkeypatch):
 
     hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     hub.commits, hub.requests, hub.token, hub.fault = {}, Counter(), None, fails_at_first
+    hub.models = {}
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{hub.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)

@@ -12,7 +12,7 @@ from jax_mlm.cli.main import main
 def test_a_model_is_published_privately_with_a_true_card(finished, tmp_path, monkeypatch):
     run = train("classify", tuning(finished, write_tasks(tmp_path)["classify"], tmp_path / "run", train__steps=2))
     with serve(monkeypatch) as hub:
-        hub.token = "hf_secret"
+        hub.token, hub.fault = "hf_secret", lambda *request: None
         with pytest.raises(InputError, match="HF_TOKEN"):
             load(run).export("hf://team/topics")
         monkeypatch.setenv("HF_TOKEN", hub.token)

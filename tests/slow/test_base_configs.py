@@ -11,11 +11,16 @@ from jax_mlm.runs.config_parser import read_request
 
 SMALL = {"model.vocab_size": 420, "model.layers": 1, "model.width": 16, "model.heads": 2, "model.mlp_width": 16}
 SHORT = {"data.length": 64, "train.batch_size": 8, "train.steps": 4, "evaluation.rows": 8}
-OWN = {"electra": {"objective.generator_width": 8}, "t5": {"model.decoder_layers": 1}}
+OWN = {
+    "deberta": {"objective.generator_width": 16, "objective.generator_layers": 1},
+    "electra": {"objective.generator_width": 8},
+    "t5": {"model.decoder_layers": 1},
+}
 
 
 @pytest.mark.parametrize(
-    "config", ["bert_base", "roberta_base", "modernbert_base", "electra_base", "electra_small", "t5_base"]
+    "config",
+    ["bert_base", "roberta_base", "modernbert_base", "electra_base", "electra_small", "deberta_v3_base", "t5_base"],
 )
 def test_a_base_config_trains_from_the_hub(config, tmp_path, monkeypatch):
     address = read_request(config, None).settings["data"]["train"]

@@ -17,12 +17,21 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def wandb_records(path):
+    """The messages of an offline run. They are in blocks of 32 KiB, in pieces that each have a 7-byte header."""
+    content, at, message = path.read_bytes(), 7, b""
+    while (at := at + (-at % 32768 if -at % 32768 < 7 else 0)) < len(content):
+        size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        message, at = message + content[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):  # A whole message, or its last piece.
+            yield message
+            message = b""
+
+
 def wandb_losses(path):
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    (store := DataStore()).open_for_scan(str(path))
-    for data in iter(store.scan_data, None):
+    for data in wandb_records(path):
         row = {
             "/".join(item.nested_key) or item.key: json.loads(item.value_json)
             for item in Record.FromString(data).history.item
