@@ -240,6 +240,12 @@ def test_judgments_are_read_by_name_or_else_by_place(tmp_path, content):
     assert Beir.find(str(tmp_path), ReadOptions(), ("test",)).grades == {"7": {"3": 2}}
 
 
+def test_a_total_under_the_judgments_is_no_judgment(tmp_path):
+    (write_beir(tmp_path, {}, {}, {}) / "qrels/test.tsv").write_text("query-id,corpus-id,score\n7,3,2\nTotal,,2\n")
+    with pytest.raises(InputError, match="line 3"):
+        _ = Beir.find(str(tmp_path), ReadOptions(), ("test",)).grades
+
+
 def test_a_trec_run_with_a_bad_score_is_refused(tmp_path):
     (tmp_path / "run").write_text("q Q0 d 1 1.2.3 name\n")
     with pytest.raises(InputError, match="line 1"):

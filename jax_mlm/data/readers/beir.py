@@ -61,7 +61,7 @@ class Beir:
         header = next(filter(None, map(_as_header, choose_dialect(file, False, ("query-id",))[:20])), None)
         for number, cells in ((n, _cells(row)) for n, row in rows_of(file, header[0] + 1 if header else 1)):
             try:
-                query, document, grade = [cells[n] for n in header[1]] if header else _by_place(cells)
+                query, document, grade = filter(None, [cells[n] for n in header[1]] if header else _by_place(cells))
                 grades[query][document] = as_number(grade)
             except (ValueError, IndexError):
                 file.broken(
