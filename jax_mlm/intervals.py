@@ -19,50 +19,83 @@ class Outcomes:
     summarise: Callable[[np.ndarray], Metrics]
     # For a metric that rests on only some of the examples, such as the F1 of a rare class: how many those are.
     sizes: Callable[[np.ndarray], Metrics] = lambda rows: {}
+    bounded: bool = True  # Whether the metrics cannot pass 1.
 
     @property
     def metrics(self) -> Metrics:
         return self.summarise(self.rows)
 
-    def with_intervals(self, shares: bool = True) -> Metrics:
-        """The number of examples, and each metric with the percentiles of a bootstrap (Efron, 1979).
-
-        A bootstrap takes nine right answers out of nine for certainty. So `shares`, which are metrics that cannot
-        pass 1, are given at least the room that Wilson's interval leaves after that many equal answers.
-        """
+    def resampled(self) -> list[Metrics]:
+        """The metrics of bootstrap samples. The samples depend only on the number of examples."""
         count, random = len(self.rows), np.random.RandomState(0)
         resamples = int(np.clip(4_000_000 // count, 200, 1000))
-        drawn = [self.summarise(self.rows[random.randint(count, size=count)]) for _ in range(resamples)]
-        result, sizes = Metrics(examples=count), self.sizes(self.rows)
+        return [self.summarise(self.rows[random.randint(count, size=count)]) for _ in range(resamples)]
+
+    def with_intervals(self) -> Metrics:
+        """The number of examples, and each metric with the percentiles of a bootstrap (Efron, 1979)."""
+        result, drawn = Metrics(examples=len(self.rows)), self.resampled()
         for name, value in self.metrics.items():
-            low, high = np.percentile([metrics[name] for metrics in drawn], [2.5, 97.5]).tolist()
-            if shares:
-                floor, doubt = -1 if name in _CORRELATIONS else 0, _Z_SQUARED / (sizes.get(name, count) + _Z_SQUARED)
-                low, high = min(low, value - doubt * (value - floor)), max(high, value + doubt * (1 - value))
+            limits = (-1 if name in _CORRELATIONS else 0, 1)
+            low, high = self._bounds(name, value, [metrics[name] for metrics in drawn], limits)
             result |= {name: value, f"{name}_low": low, f"{name}_high": high}
         return result
+
+    def gain_over(self, other: "Outcomes", name: str) -> tuple[float, float]:
+        """The bounds of our metric less that of `other`, on the same examples: a paired bootstrap (Koehn, 2004)."""
+        gains = [ours[name] - theirs[name] for ours, theirs in zip(self.resampled(), other.resampled(), strict=True)]
+        span = 2 if name in _CORRELATIONS else 1
+        fewer = min(self, other, key=lambda outcomes: outcomes._size(name))
+        return fewer._bounds(name, self.metrics[name] - other.metrics[name], gains, (-span, span))
+
+    def _size(self, name: str) -> float:
+        return self.sizes(self.rows).get(name, len(self.rows))
+
+    def _bounds(self, name: str, value: float, drawn: Sequence[float], limits: tuple[int, int]) -> tuple[float, float]:
+        """A bootstrap takes nine right answers out of nine for certainty. So a metric with `limits` is given at
+        least the room that Wilson's interval leaves after that many equal answers."""
+        low, high = np.percentile(drawn, [2.5, 97.5]).tolist()
+        doubt = _Z_SQUARED / (self._size(name) + _Z_SQUARED) if self.bounded else 0
+        return min(low, value - doubt * (value - limits[0])), max(high, value + doubt * (limits[1] - value))
+
+
+@dataclass(frozen=True)
+class GroupOutcomes:
+    """Metrics that come from sums, and their values when each group of the examples in turn is left out."""
+
+    metrics: Metrics
+    without_each: Sequence[Metrics]
+
+    def with_intervals(self) -> Metrics:
+        """Each metric with the bounds of a jackknife (Tukey, 1958), if there are at least two groups."""
+        result = {}
+        for name, value in self.metrics.items():
+            result[name] = value
+            if len(self.without_each) > 1:
+                values = np.array([other[name] for other in self.without_each])
+                half, share = _half_width(values), "loss" not in name and ((values >= 0) & (values <= 1)).all()
+                result[f"{name}_low"] = max(value - half, 0.0) if value >= 0 else value - half
+                result[f"{name}_high"] = min(value + half, 1.0) if share else value + half
+        return result
+
+    def gain_over(self, other: "GroupOutcomes", name: str) -> tuple[float, float]:
+        """The bounds of our metric less that of `other`, on the same groups."""
+        pairs = zip(self.without_each, other.without_each, strict=True)
+        half = _half_width(np.array([ours[name] - theirs[name] for ours, theirs in pairs]))
+        gain = self.metrics[name] - other.metrics[name]
+        return gain - half, gain + half
+
+
+def _half_width(without_each: np.ndarray) -> float:
+    from scipy.special import stdtrit
+
+    freedom = len(without_each) - 1
+    return float(stdtrit(freedom, 0.975) * np.sqrt(freedom) * without_each.std())
 
 
 def means(names: Sequence[str], rows: Any) -> Outcomes:
     """Outcomes whose metrics are the means of the columns of `rows [examples, names]`."""
     table = np.asarray(rows, float).reshape(-1, len(names))
     return Outcomes(table, lambda rows: dict(zip(names, rows.mean(0).tolist(), strict=True)))
-
-
-def jackknife(metrics: Metrics, without_each: Sequence[Metrics]) -> Metrics:
-    """`metrics` with bounds, from their values when each group of the examples in turn is left out (Tukey, 1958)."""
-    from scipy.special import stdtrit
-
-    count, result = len(without_each), {}
-    for name, value in metrics.items():
-        result[name] = value
-        if count > 1:
-            values = np.array([other[name] for other in without_each])
-            half = float(stdtrit(count - 1, 0.975) * np.sqrt(count - 1) * values.std())
-            low, share = value - half, "loss" not in name and ((values >= 0) & (values <= 1)).all()
-            result[f"{name}_low"] = max(low, 0.0) if value >= 0 else low
-            result[f"{name}_high"] = min(value + half, 1.0) if share else value + half
-    return result
 
 
 def with_bounds(metrics: Mapping[str, Any]) -> dict[str, str]:

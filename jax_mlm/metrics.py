@@ -134,7 +134,7 @@ def tag_outcomes(truth: Sequence[Sequence[str]], guesses: Iterable[str], tags: I
             "entity_precision": ratio(found, guessed),
             "entity_recall": ratio(found, true),
         }
-        return {"accuracy": ratio(right, words)} | (entities if has_entities else {})
+        return (entities if has_entities else {}) | {"accuracy": ratio(right, words)}
 
     def sizes(rows: np.ndarray) -> dict[str, float]:
         true, guessed = rows[:, 3:].sum(0).tolist()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jax_mlm.intervals import jackknife, means, with_bounds
+from jax_mlm.intervals import GroupOutcomes, means, with_bounds
 from jax_mlm.metrics import class_outcomes, names_entities, score_outcomes, tag_outcomes, why_no_entities
 
 
@@ -36,9 +36,34 @@ def test_large_samples_give_scipys_intervals():
     assert found["spearman"] == pytest.approx(stats.spearmanr(x, x + noise)[0])
 
 
+def by_group(losses):
+    return GroupOutcomes({"loss": losses.mean()}, [{"loss": np.delete(losses, n).mean()} for n in range(len(losses))])
+
+
+def test_a_paired_interval_is_that_of_the_paired_t_test():
+    random = np.random.default_rng(0)
+    a = random.uniform(0.2, 0.8, 2000)
+    b = a + random.normal(0.005, 0.08, 2000)
+    found = means(["ndcg"], b).gain_over(means(["ndcg"], a), "ndcg")
+    assert found == pytest.approx(stats.ttest_rel(b, a).confidence_interval(), abs=4e-4)
+    found = by_group(b[:8]).gain_over(by_group(a[:8]), "loss")
+    assert found == pytest.approx(stats.ttest_rel(b[:8], a[:8]).confidence_interval())
+
+
+@pytest.mark.parametrize("count", [3, 9, 20])
+def test_two_equally_good_models_are_rarely_told_apart(count):
+    wins, losses, _ = np.random.default_rng(0).multinomial(count, [0.15, 0.15, 0.7], 300).T
+    places, differs = np.arange(count), {}
+    for won, lost in set(zip(wins, losses, strict=True)):
+        a, b = means(["accuracy"], places >= won), means(["accuracy"], places < count - lost)
+        low, high = b.gain_over(a, "accuracy")
+        differs[won, lost] = not low <= 0 <= high
+    assert np.mean([differs[pair] for pair in zip(wins, losses, strict=True)]) <= 0.07
+
+
 def test_the_jackknife_of_a_mean_is_students_interval():
     groups = np.random.default_rng(0).normal(5, 1, 8)
-    found = jackknife({"loss": groups.mean()}, [{"loss": np.delete(groups, n).mean()} for n in range(8)])
+    found = by_group(groups).with_intervals()
     assert (found["loss_low"], found["loss_high"]) == pytest.approx(stats.ttest_1samp(groups, 0).confidence_interval())
     assert with_bounds({"n": 3, "f1": 0.5, "f1_low": 0.25, "f1_high": 0.75}) == {
         "n": "3",

@@ -258,6 +258,22 @@ def evaluate(args: Namespace, monitor: Monitor) -> Result:
     return result, _table(with_bounds(result))
 
 
+def compare(args: Namespace, monitor: Monitor) -> Result:
+    from jax_mlm.evaluation.compare import compare_models
+
+    result = compare_models([args.a, args.b], [args.step_a, args.step_b], args.settings, monitor)
+    rows = {name: result[name] for name in ("task", "metric")} | {
+        "examples": f"{result['examples']:,}",
+        "A": f"{result['a']:.4f}  {args.a}",
+        "B": f"{result['b']:.4f}  {args.b}",
+        "B less A": "{difference:+.4f} (95% interval: {low:+.4f} to {high:+.4f})".format_map(result),
+    }
+    verdict = "These examples cannot tell the two apart: the interval includes 0."
+    if result["better"]:
+        verdict = f"{result['better'].upper()} is better on these examples."
+    return result, f"{_table(rows)}\n\n{verdict}"
+
+
 def report(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.reports.report import write_report
 

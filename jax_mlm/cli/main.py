@@ -15,6 +15,7 @@ _COMMANDS = {
     "prepare": "train the tokenizer and tokenize the corpus, as train would",
     "plan": "say what a run will download and store, and what memory and time it needs on a TPU slice",
     "evaluate": "score a model on held-out text, a labelled set or a retrieval set",
+    "compare": "score two models on the same examples, and say whether one is better",
     "report": "write an HTML page that compares runs",
     "export": "write a model in Hugging Face's format, with or without ONNX, or publish it on the Hub",
     "fill": "fill each [MASK] in a text",
@@ -34,7 +35,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         if name in ("train", "prepare", "plan"):
             command.add_argument("settings", nargs="*", metavar="[CONFIG] key=value", help=_SETTINGS)
-        elif name not in ("check", "report"):
+        elif name not in ("check", "compare", "report"):
             command.add_argument("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a Hub name")
             command.add_argument("--step", type=int, help="a run's kept step (default: the best, or else the newest)")
     commands["check"].add_argument("--folder", help="a folder for temporary files; all hosts must share it")
@@ -67,7 +68,11 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands["embed"].add_argument("--role", choices=["query", "document"], help="add this role's prefix")
     commands["rerank"].add_argument("--windows", action="store_true", help="score a long document by its best part")
     commands["predict"].add_argument("--pairs", action="store_true", help="read each two texts as one pair")
-    commands["evaluate"].add_argument("settings", nargs="*", metavar="key=value", help="such as data.validation=PATH")
+    for letter in "ab":
+        commands["compare"].add_argument(letter, metavar=letter.upper(), help="a model, as for evaluate")
+        commands["compare"].add_argument(f"--step-{letter}", type=int, help=f"a kept step of the run {letter.upper()}")
+    for command in (commands["evaluate"], commands["compare"]):
+        command.add_argument("settings", nargs="*", metavar="key=value", help="such as data.validation=PATH")
     return top, commands
 
 

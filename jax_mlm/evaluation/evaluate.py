@@ -28,10 +28,10 @@ from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.builder import Job, build_job
 from jax_mlm.training.input_pipeline import make_pipeline
 from jax_mlm.training.step import TrainStep
-from jax_mlm.training.validation import HeldOutSet, evaluate, held_out_rows
+from jax_mlm.training.validation import HeldOutSet, evaluate_groups, held_out_rows
 from jax_mlm.training.warm_start import initial_params
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require, require_at_least
-from jax_mlm.utils.storage import as_path, write_bytes
+from jax_mlm.utils.storage import as_path, digest, write_bytes
 
 _SPLITS = ("test", "dev", "validation")
 BATCH_TOKENS, DEFAULT_LENGTH = 2048, 128  # For task=language: tokens per device in a batch, and tokens per row.
@@ -60,45 +60,81 @@ class EvaluateConfig:
         require_at_least(self, 8, "max_length")
 
 
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, Any]  # What `evaluate` prints.
+    outcomes: Any  # `Outcomes` or `GroupOutcomes`. Their first metric is the task's main one.
+    count: int  # The number of examples that the outcomes rest on.
+    inputs: str = ""  # A digest of those examples. Two scores can be compared only if it is the same.
+
+
 def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: Monitor) -> dict[str, Any]:
-    """Chooses the task from the model and the data, and scores it. By default, a run uses its held-out data."""
-    changes, run = parse_overrides(overrides), RunDir(name)
-    own, config = run.is_run and "data.validation" not in changes, _configured(run, changes)
-    pretrained = read_model(name, step, monitor)
-    sources = [config.data.with_defaults(source) for source in config.data.validation]
-    tuned = run.is_run and run.config.example_format is not None
-    tasks = {kind: cls for kind, cls in OBJECTIVES.items() if issubclass(cls, Task) and cls.can_evaluate(pretrained)}
-    formats = {kind: cls.example_format(cls.Config()) or SIMILARITY for kind, cls in tasks.items()}
-    predicts_text = not tuned and (run.is_run or pretrained.predicts_tokens)
-    task = config.task or _task_for(pretrained, formats or {"similarity": SIMILARITY}, predicts_text, sources)
-    require(task in (*TASKS, *tasks), f"{name} has no head for task={task}. Choose from {', '.join([*TASKS, *tasks])}")
-    searches = task == "retrieval" and not pretrained.heads.classifier
-    if own and tuned and not (sources and (run.config.objective.kind in tasks or searches)):
-        require(not changes, f"{', '.join(changes)} needs data.validation")
-        job, mesh = build_job(run.request, Hosts(), monitor, run), make_mesh(MeshConfig())
-        held_out = make_pipeline(job, mesh).held_out
-        return {"task": job.objective.kind} | _as_in_training(pretrained, job, held_out, config.dtype)
-    require(sources or (own and task == "language"), f"name the data to score {name} on: data.validation=PATH")
-    for other, keys in TASK_KEYS.items():
-        wrong = sorted(key for key in keys if getattr(config, key) != getattr(EvaluateConfig, key) and other != task)
-        require(not wrong, f"{', '.join(wrong)} applies only to task={other}, and this is task={task}")
-    if task == "language":
-        unused = [key for key in changes if own and key.startswith("data.") and key != "data.cache_dir"]
-        require(not unused, f"{', '.join(unused)} needs data.validation")
-        require(predicts_text or pretrained.predicts_tokens, f"{name} has no head that predicts tokens")
-        return {"task": task} | _language(pretrained, own, config, monitor)
-    model = Model(pretrained, config.dtype)
-    model.max_length = config.max_length or model.max_length
-    with reporting_truncation(model, monitor):
-        if task == "retrieval":
-            return {"task": task} | _retrieval(model, sources, config, monitor)
-        wanted = formats.get(task, SIMILARITY)
-        examples = [example for source in sources for example in _examples(source, wanted, monitor)]
-        examples = examples if run.is_run else _with_label_names(examples, model.labels, monitor)
+    evaluation = Evaluation(name, step, parse_overrides(overrides), monitor)
+    return {"task": evaluation.task} | evaluation.scores().metrics
+
+
+class Evaluation:
+    """A model, its data, and the task that is chosen from the two. By default, a run uses its held-out data."""
+
+    def __init__(self, name: str, step: int | None, changes: dict[str, Any], monitor: Monitor) -> None:
+        self.run = run = RunDir(name)
+        self.own = own = run.is_run and "data.validation" not in changes
+        self.config = config = _configured(run, changes)
+        self.model = model = read_model(name, step, monitor)
+        self.sources = sources = [config.data.with_defaults(source) for source in config.data.validation]
+        self.monitor = monitor
+        self.tasks = {
+            kind: cls for kind, cls in OBJECTIVES.items() if issubclass(cls, Task) and cls.can_evaluate(model)
+        }
+        self.formats = {kind: cls.example_format(cls.Config()) or SIMILARITY for kind, cls in self.tasks.items()}
+        tuned, choices = run.is_run and run.config.example_format is not None, [*TASKS, *self.tasks]
+        predicts_text = not tuned and (run.is_run or model.predicts_tokens)
+        task = config.task or _task_for(model, self.formats or {"similarity": SIMILARITY}, predicts_text, sources)
+        require(task in choices, f"{name} has no head for task={task}. Choose from {', '.join(choices)}")
+        searches = task == "retrieval" and not model.heads.classifier
+        self.as_in_training = own and tuned and not (sources and (run.config.objective.kind in self.tasks or searches))
+        self.task = run.config.objective.kind if self.as_in_training else task
+        if self.as_in_training:
+            require(not changes, f"{', '.join(changes)} needs data.validation")
+            return
+        require(sources or (own and task == "language"), f"name the data to score {name} on: data.validation=PATH")
+        for other, keys in TASK_KEYS.items():
+            wrong = ", ".join(sorted(key for key in keys if getattr(config, key) != getattr(EvaluateConfig, key)))
+            require(not wrong or other == task, f"{wrong} applies only to task={other}, and this is task={task}")
+        if task == "language":
+            unused = [key for key in changes if own and key.startswith("data.") and key != "data.cache_dir"]
+            require(not unused, f"{', '.join(unused)} needs data.validation")
+            require(predicts_text or model.predicts_tokens, f"{name} has no head that predicts tokens")
+
+    def scores(self) -> Scores:
+        config, monitor = self.config, self.monitor
+        if self.as_in_training:
+            job = build_job(self.run.request, Hosts(), monitor, self.run)
+            return _as_in_training(self.model, job, make_pipeline(job, make_mesh(MeshConfig())).held_out, config.dtype)
+        if self.task == "language":
+            return _language(self.model, self.own, config, monitor)
+        model = Model(self.model, config.dtype)
+        model.max_length = config.max_length or model.max_length
+        with reporting_truncation(model, monitor):
+            if self.task == "retrieval":
+                return _retrieval(model, self.sources, config, monitor)
+            return self._on_examples(model)
+
+    def _on_examples(self, model: Model) -> Scores:
+        wanted, monitor = self.formats.get(self.task, SIMILARITY), self.monitor
+        read = [example for source in self.sources for example in _examples(source, wanted, monitor)]
+        examples = read if self.run.is_run else _with_label_names(read, model.labels, monitor)
         for note in why_no_entities(model.labels) if wanted.words else ():
             monitor.note(note)
-        score = tasks[task].evaluate if task in tasks else _similarity
-        return {"task": task} | score(model, examples, sources[0].path).with_intervals()
+        score = self.tasks[self.task].evaluate if self.task in self.tasks else _similarity
+        outcomes = score(model, examples, self.sources[0].path)
+        return Scores(outcomes.with_intervals(), outcomes, len(examples), digest(read))
+
+
+def default_length(model: Pretrained) -> int:
+    """The length of the rows in which a model's text is scored."""
+    run = RunDir(model.name)
+    return run.config.data.length if run.is_run else min(DEFAULT_LENGTH, model.max_length)
 
 
 def _configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
@@ -126,17 +162,18 @@ def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: 
     return [Example(texts, [numbered[label] for label in labels]) for texts, labels in examples]
 
 
-def _as_in_training(model: Pretrained, job: Job, held_out: HeldOutSet | None, dtype: str) -> dict[str, float]:
+def _as_in_training(model: Pretrained, job: Job, held_out: HeldOutSet | None, dtype: str) -> Scores:
     """Runs the evaluator that training uses for its validation."""
     if held_out is None:
         raise InputError(f"{model.name} has no held-out data. Name the data to score it on with data.validation")
     execution = inference_execution(model.config, dtype, job.monitor.note)
     train_step = TrainStep(job.objective, execution, OptimizerConfig(), make_mesh(MeshConfig()), 1)
     params = initial_params(model, job.objective, train_step.model_def.shapes, Silent())
-    return evaluate(train_step, jax.device_put(params, train_step.shardings.params), held_out)
+    metrics, by_group = evaluate_groups(train_step, jax.device_put(params, train_step.shardings.params), held_out)
+    return Scores(metrics, by_group, held_out.size)
 
 
-def _language(model: Pretrained, own: bool, config: EvaluateConfig, monitor: Monitor) -> dict[str, Any]:
+def _language(model: Pretrained, own: bool, config: EvaluateConfig, monitor: Monitor) -> Scores:
     """Scores text under the model's pre-training objective: the run's `own` held-out text, or `data.validation`."""
     run, length, data, mesh = RunDir(model.name), config.max_length, config.data, make_mesh(MeshConfig())
     if own:
@@ -145,23 +182,28 @@ def _language(model: Pretrained, own: bool, config: EvaluateConfig, monitor: Mon
         rows = job.corpus.validation_rows(job.objective.layout)
         baseline = job.corpus.unigram_losses(model.config.vocab_size)
     else:  # There is no unigram baseline, because its frequencies would come from the scored text itself.
-        length = length or (run.config.data.length if run.is_run else min(DEFAULT_LENGTH, model.max_length))
+        length = length or default_length(model)
         text = as_settings(replace(data, train=data.validation, validation=(), holdout=0, length=length))
         request = RunRequest({"run_dir": "unused", "init_from": model.name, "data": text})
         job = build_job(request, Hosts(), monitor, model=model)
         rows, baseline = job.corpus.training_rows(job.objective.layout, 0), None
     placement = BatchPlacement(mesh, mesh.size * max(BATCH_TOKENS // job.objective.length, 1), 1)
-    metrics = _as_in_training(model, job, held_out_rows(rows, config.rows, placement, baseline), config.dtype)
+    scores = _as_in_training(model, job, held_out_rows(rows, config.rows, placement, baseline), config.dtype)
     assert rows is not None
+    batch, predictor = rows.take(np.arange(scores.count)), model.generator or model
+    metrics = {"rows": scores.count, "length": job.objective.length} | scores.metrics
     del metrics["scored_per_sequence"]
-    count, predictor = min(config.rows, rows.per_epoch), model.generator or model
+    inputs = batch["tokens"].tolist()
     if model.config.causal and predictor.heads.tokens:
         losses = {end: metrics.get(job.objective.text_loss + end) for end in ("", "_low", "_high")}
         metrics |= {f"perplexity{end}": math.exp(min(loss, 700)) for end, loss in losses.items() if loss is not None}
     elif predictor.heads.tokens and model.tokenizer.vocabulary.mask is not None:
-        runner, batch = InferenceRunner(predictor, config.dtype), rows.take(np.arange(count))
-        metrics |= pseudo_perplexity(runner, batch, config.positions, monitor)
-    return {"rows": count, "length": job.objective.length} | metrics
+        # Unlike the loss, this does not depend on how the model's objective masks.
+        outcomes = pseudo_perplexity(InferenceRunner(predictor, config.dtype), batch, config.positions, monitor)
+        bounds = outcomes.with_intervals()
+        metrics |= {"positions": bounds.pop("examples")} | bounds
+        return Scores(metrics, outcomes, len(outcomes.rows), digest(inputs))
+    return replace(scores, metrics=metrics, inputs=digest([inputs, as_settings(job.config.objective)]))
 
 
 def _task_for(model: Pretrained, formats: dict[str, ExampleFormat], predicts_text: bool, sources: list[Source]) -> str:
@@ -198,7 +240,7 @@ def _similarity(model: Any, examples: Sequence[Example], path: str) -> Outcomes:
     return score_outcomes(scores, [similarities(first, second, model.similarity).item() for first, second in pairs])
 
 
-def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, monitor: Monitor) -> dict[str, Any]:
+def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, monitor: Monitor) -> Scores:
     beir = Beir.find(sources[0].path, sources[0], _SPLITS)
     if beir is None or len(sources) > 1:
         raise InputError("retrieval needs one BEIR folder: corpus.jsonl, queries.jsonl and qrels/")
@@ -212,15 +254,16 @@ def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, moni
         monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
         depth = max(RECALL_CUTOFF, config.rerank_depth)
         results = search(model, beir.queries, beir.documents(), depth, monitor, beir.grades)
-        metrics: dict[str, Any] = {"queries": len(results)} | ranking_outcomes(results, beir.grades).with_intervals()
+        outcomes = ranking_outcomes(results, beir.grades)
+        metrics: dict[str, Any] = {"queries": len(results)} | outcomes.with_intervals()
         if config.reranker:
             results = rerank(second, beir, results, config.rerank_depth, config.windows, monitor)
-            reranked = ranking_outcomes(results, beir.grades).with_intervals()
-            metrics |= {f"reranked_{name}": value for name, value in reranked.items() if name != "examples"}
+            outcomes = ranking_outcomes(results, beir.grades)
+            metrics |= {f"reranked_{name}": x for name, x in outcomes.with_intervals().items() if name != "examples"}
     for note in beir.stats.remarks():
         monitor.note(f"{sources[0].path}: {note}")
     if config.run_file:
         ranked = [(query, rank, *hit) for query, found in results.items() for rank, hit in enumerate(found.items(), 1)]
         lines = (f"{query} Q0 {key} {rank} {score:.8g} jax_mlm\n" for query, rank, key, score in ranked)
         write_bytes(as_path(config.run_file), "".join(lines).encode())
-    return metrics
+    return Scores(metrics, outcomes, len(results), digest(beir.grades))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.intervals import Metrics, means
+from jax_mlm.intervals import Outcomes
 from jax_mlm.losses import masked_cross_entropy
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import EncodedSequence
@@ -14,7 +14,7 @@ from jax_mlm.utils import Monitor, require
 MASKED_AT_ONCE = 64  # Each masked token needs a row of logits over the whole vocabulary.
 
 
-def pseudo_perplexity(runner: InferenceRunner, batch: Batch, positions: int, monitor: Monitor) -> Metrics:
+def pseudo_perplexity(runner: InferenceRunner, batch: Batch, positions: int, monitor: Monitor) -> Outcomes:
     """Masks `positions` random tokens, one at a time, and gives the exponential of their mean loss."""
     vocabulary, tokens, segments = runner.model.tokenizer.vocabulary, batch["tokens"], batch["segments"]
     ordinary = np.argwhere((segments > 0) & ~np.isin(tokens, vocabulary.special))
@@ -29,5 +29,5 @@ def pseudo_perplexity(runner: InferenceRunner, batch: Batch, positions: int, mon
             masks.append(np.flatnonzero(own == column))
         logits = runner.logits_at(sequences, masks, tokens.shape[1], classify=False)
         losses.append(masked_cross_entropy(logits, tokens[tuple(part.T)], reduction="none"))
-    metrics = means(["pseudo_perplexity"], np.concatenate(losses)).with_intervals(shares=False)
-    return {"positions": metrics.pop("examples")} | {name: math.exp(loss) for name, loss in metrics.items()}
+    table = np.concatenate(losses).astype(float)
+    return Outcomes(table, lambda rows: {"pseudo_perplexity": math.exp(rows.mean())}, bounded=False)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jax_mlm.data import Rows, assemble
-from jax_mlm.intervals import Outcomes, jackknife
+from jax_mlm.intervals import GroupOutcomes, Metrics, Outcomes
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Params
 from jax_mlm.objectives import Objective, Task, Totals, terms_of
@@ -59,8 +59,13 @@ def held_out_rows(rows: Rows | None, limit: int, placement: BatchPlacement, unig
     return HeldOutSet(count := min(limit, rows.per_epoch), partial(batches, rows, count), placement.place, unigram)
 
 
-def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> dict[str, float]:
+def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> Metrics:
     """The number of examples, and each metric with its interval."""
+    return evaluate_groups(train_step, params, held_out)[0]
+
+
+def evaluate_groups(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> tuple[Metrics, GroupOutcomes]:
+    """The result of `evaluate`, and what the loss's interval was made from."""
     objective, groups, outcomes = train_step.objective, dict[int, Totals](), list[Outcomes]()
     launched = (
         (part, train_step.evaluate(params, held_out.place(part.batch), held_out.unigram_losses))
@@ -78,10 +83,11 @@ def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> dic
     plain = {name: metrics.pop(name) for name in ("scored_per_sequence",) if name in metrics}
     if "unigram_loss" in whole:
         plain["unigram_loss"] = ratio(whole["unigram_loss"], whole["unigram_tokens"])
-    metrics = {"examples": held_out.size} | jackknife(metrics, rests) | plain
+    by_group = GroupOutcomes(metrics, rests)
+    metrics = {"examples": held_out.size} | by_group.with_intervals() | plain
     if outcomes:
         metrics |= replace(outcomes[0], rows=np.concatenate([own.rows for own in outcomes])).with_intervals()
-    return metrics
+    return metrics, by_group
 
 
 def add_totals(totals: Totals, more: Totals) -> Totals:

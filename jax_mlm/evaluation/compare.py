@@ -1,0 +1,79 @@
+"""`jax-mlm compare`: two models on the same examples, and whether one of them is better."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax_mlm.evaluation.evaluate import Evaluation, default_length
+from jax_mlm.inference.load import load
+from jax_mlm.runs.config_parser import Overrides, parse_overrides
+from jax_mlm.utils import Monitor, require
+
+
+def compare_models(
+    names: Sequence[str], steps: Sequence[int | None], overrides: Overrides, monitor: Monitor
+) -> dict[str, Any]:
+    """Scores A and B as `evaluate` does, and gives B less A with a paired 95% interval."""
+    changes = parse_overrides(overrides)
+    chosen = changes.pop("metric", None)
+    evaluations = _evaluations(names, steps, changes, monitor)
+    scores = []
+    for letter, name, evaluation in zip("AB", names, evaluations, strict=True):
+        monitor.note(f"Scoring {letter}, {name}.")
+        scores.append(evaluation.scores())
+        known = list(scores[-1].outcomes.metrics)
+        require(chosen in (None, *known), f"metric must be one of {', '.join(known)}, got {chosen!r}")
+    (a, b), task = scores, evaluations[0].task
+    metric, other = (chosen or next(iter(side.outcomes.metrics)) for side in scores)
+    require(metric == other, f"{names[0]} is scored by {metric} and {names[1]} by {other}, which cannot be compared")
+    require(a.inputs == b.inputs, _why_inputs_differ(task))
+    require(a.count > 1, "one example is too few to compare two models on")
+    if metric == "f1":
+        _check_same_positive_class(evaluations)
+    low, high = b.outcomes.gain_over(a.outcomes, metric)
+    first, second = (side.outcomes.metrics[metric] for side in scores)
+    result = {"task": task, "metric": metric, "a": first, "b": second, "difference": second - first}
+    better = None if low <= 0 <= high else "b" if (low > 0) != _lower_is_better(metric) else "a"
+    return result | {"low": low, "high": high, "examples": a.count, "better": better}
+
+
+def _evaluations(
+    names: Sequence[str], steps: Sequence[int | None], changes: dict[str, Any], monitor: Monitor
+) -> list[Evaluation]:
+    """Opens both models and settles their task before either is scored, so that a mistake is reported at once."""
+    require(changes.get("data.validation"), "name the data to compare the models on: data.validation=PATH")
+    require("run_file" not in changes, "run_file holds one model's ranking, so write it with evaluate")
+    if retriever := changes.pop("retriever", None):
+        require("reranker" not in changes, "with retriever, A and B are the rerankers, so leave reranker out")
+        require(all(step is None for step in steps), "to compare rerankers at chosen steps, export those steps first")
+        load(names[1]).rerank("", [])
+        return [Evaluation(str(retriever), None, changes | {"reranker": name}, monitor) for name in names]
+    a, b = (Evaluation(name, step, changes, monitor) for name, step in zip(names, steps, strict=True))
+    tasks = f"{names[0]} would be scored on task={a.task}, and {names[1]} on task={b.task}"
+    require(a.task == b.task, f"{tasks}. If both can do one task, name it with task=")
+    searches = a.task != "retrieval" or not (a.model.heads.classifier or b.model.heads.classifier)
+    require(searches, "a classifier cannot search. To compare two rerankers, add retriever=EMBEDDING_MODEL")
+    if a.task == "language":  # Both must read the same rows.
+        length = a.config.max_length or min(default_length(a.model), default_length(b.model))
+        a.config, b.config = replace(a.config, max_length=length), replace(b.config, max_length=length)
+    return [a, b]
+
+
+def _why_inputs_differ(task: str) -> str:
+    if task == "language":
+        return (
+            "the two models split or corrupt the text in different ways, so their losses cannot be compared. "
+            "Fine-tune both on one task, and compare the results"
+        )
+    return "the two runs read different examples from this file. Name its columns with data.field and data.label"
+
+
+def _check_same_positive_class(evaluations: Sequence[Evaluation]) -> None:
+    """With two classes, F1 is that of a model's second label. With more, it is a mean over the labels."""
+    heads = (evaluation.model.heads.classifier for evaluation in evaluations)
+    positives = {head.labels[1] if head and len(head.labels) == 2 else None for head in heads}
+    require(len(positives) == 1, "the two models' F1 is that of different classes. Use metric=matthews")
+
+
+def _lower_is_better(metric: str) -> bool:
+    return metric.endswith(("loss", "perplexity"))
