@@ -152,7 +152,7 @@ def export(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.inference.export import export
     from jax_mlm.inference.load import read_model
 
-    folder = args.folder if args.folder.startswith("hf://") else str(as_path(args.folder))
+    folder = args.folder if args.folder.startswith("hf:") else str(as_path(args.folder))
     result = export(read_model(args.model, args.step, monitor), folder, args.onnx, args.int8, args.public)
     return {"folder": folder} | asdict(result), _text([*result.notes, f"Exported to {folder}"])
 

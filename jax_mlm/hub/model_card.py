@@ -1,7 +1,7 @@
 """The README.md of an export. It says only what the model and its run recorded."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -34,6 +34,13 @@ tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrain
 print(model(**tokenizer("The cat purrs.", return_tensors="pt")).last_hidden_state.shape)"""
 
 
+class Usage(NamedTuple):
+    library: str
+    task: str | None  # The Hub's name for it.
+    what: str  # A sentence on what the model does.
+    code: str
+
+
 def model_card(model: Pretrained, architecture: str, parameters: int, name: str | None, notes: list[str]) -> str:
     """`name` is the model's name on the Hub, if it is published. `notes` are sentences about the exported files."""
     (library, task, what, code), history, config = _usage(model), model.history(), model.config
@@ -55,36 +62,39 @@ def model_card(model: Pretrained, architecture: str, parameters: int, name: str 
     return "\n\n".join(parts) + "\n"
 
 
-def _usage(model: Pretrained) -> tuple[str, str | None, str, str]:
-    """The library, the Hub's name of the task, a sentence on what the model does, and code that runs it."""
+def _usage(model: Pretrained) -> Usage:
     head, text = model.heads.classifier, '"The cat purrs in Rome."'
     if model.pooling and not head:
         what = f"This model turns a text into a vector of {model.pooling.size(model.config.width)} numbers."
-        return "sentence-transformers", "sentence-similarity", what, _EMBED
+        return Usage("sentence-transformers", "sentence-similarity", what, _EMBED)
     if head and head.pooling and len(head.labels) == 1 and model.texts != 1:
-        return "sentence-transformers", "text-ranking", "This model gives a pair of texts a score.", _RERANK
+        return Usage("sentence-transformers", "text-ranking", "This model gives a pair of texts a score.", _RERANK)
     if head:
-        listed = ", ".join(map(_escaped, head.labels[:LISTED_LABELS])) + ", ..." * (len(head.labels) > LISTED_LABELS)
+        listed = ", ".join(map(_escaped, head.labels[:LISTED_LABELS]))
+        if len(head.labels) > LISTED_LABELS:
+            listed += ", ..."
         task, unit = ("text-classification", "texts") if head.pooling else ("token-classification", "words")
         what = f"This model labels {unit}: {listed}." if len(head.labels) > 1 else "This model gives a text a score."
-        options = ', function_to_apply="none"' if len(head.labels) == 1 else ", top_k=None" * bool(head.pooling)
+        options = ', function_to_apply="none"' if len(head.labels) == 1 else ", top_k=None" if head.pooling else ""
         text = f'{{"text": {text}, "text_pair": "It is content."}}' if model.texts == 2 else text
-        return "transformers", task, what, _PIPELINE.format(task=task, options=options, text=text)
+        return Usage("transformers", task, what, _PIPELINE.format(task=task, options=options, text=text))
     if model.config.decoder_layers:
-        return "transformers", None, "This model turns a text into another text.", _GENERATE
+        return Usage("transformers", None, "This model turns a text into another text.", _GENERATE)
     if model.heads.tokens and "mask" in model.tokenizer.roles:
         code = _PIPELINE.format(task="fill-mask", options="", text='f"The cat {model.tokenizer.mask_token}."')
-        return "transformers", "fill-mask", "This encoder predicts masked tokens, and can be fine-tuned.", code
-    return "transformers", "feature-extraction", "This encoder is meant to be fine-tuned.", _STATES
+        return Usage("transformers", "fill-mask", "This encoder predicts masked tokens, and can be fine-tuned.", code)
+    return Usage("transformers", "feature-extraction", "This encoder is meant to be fine-tuned.", _STATES)
 
 
 def _training(model: Pretrained, history: dict[str, Any]) -> list[str]:
     if not history:
         source = f" from {_escaped(model.base_model)}" if model.base_model else ""
         return ["## Training", f"jax-mlm converted this model{source}, and has no record of its training."]
-    start = "an earlier model that is not on the Hub" if history["warm_start"] else "random weights"
+    start = "an earlier model that is not public" if history["warm_start"] else "random weights"
     start = f"weights that come from {_escaped(model.base_model)}" if model.base_model else start
     steps = f"These are the weights after step {history['step']:,} of {history['steps']:,}."
+    if history["step"] == 0:
+        steps = "These are the starting weights, because no step of the training beat them."
     data = "; ".join(map(_escaped, history["train"]))
     parts = [
         "## Training",
@@ -92,9 +102,11 @@ def _training(model: Pretrained, history: dict[str, Any]) -> list[str]:
         _table("Setting", history["recipe"]),
     ]
     if scores := with_bounds(history["scores"]):
-        bias = " The same data chose this step, so expect somewhat lower scores on new data." * bool(
-            history["chosen_by"]
-        )
+        bias = ""
+        if history["scored_on_training_data"]:
+            bias = " The model was trained on this data, so the scores say little about new data."
+        elif history["chosen_on_scores"]:
+            bias = " The same data chose this step, so expect somewhat lower scores on new data."
         where = "; ".join(map(_escaped, history["validation"]))
         parts += ["## Scores", f"They are measured on {where}, with 95% intervals.{bias}", _table("Metric", scores)]
     return parts

@@ -1,23 +1,52 @@
 """Uploads an exported folder to the Hugging Face Hub."""
 
 import re
+from dataclasses import replace
 
+from jax_mlm.models import Pretrained
 from jax_mlm.utils import InputError, TrainingError, one_line, require
 from jax_mlm.utils.storage import Path
 
-# What an earlier export may have left. With new weights, its pooling or its ONNX file would give wrong results.
-_EARLIER_FILES = ["*.safetensors", "*.safetensors.index.json", "modules.json", "sentence_*_config.json", "onnx/*"]
-_EARLIER_FILES += ["config_sentence_transformers.json", "[0-9]*_*/*", "generator/*", "added_tokens.json"]
-_EARLIER_FILES += ["special_tokens_map.json"]
+# What an earlier model may have left. Beside the new weights, these would make a library give the old results.
+_EARLIER_FILES = [
+    *("model.safetensors.index.json", "model-?????-of-?????.safetensors", "tf_model.h5", "flax_model.msgpack"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-?????-of-?????.bin"),
+    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
+    *("onnx/model*.onnx", "onnx/model*.onnx_data", "openvino/openvino_model*", "generator/model.safetensors"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_Pooling/config.json", "[0-9]_Dense/config.json", "[0-9]_Dense/model.safetensors"),
+    *("added_tokens.json", "special_tokens_map.json"),
+]
 
 
 def hub_name(address: str) -> str | None:
     """OWNER/NAME of an address on the Hub, and None for any other destination."""
-    if not address.startswith("hf://"):
+    if not address.startswith("hf:"):
         return None
     match = re.fullmatch(r"hf://(?!datasets/)(\w[\w.-]*/\w[\w.-]*)/?", address)
     require(match, f"{address}: a model on the Hub is named hf://OWNER/NAME")
     return match[1] if match else None
+
+
+def without_private_names(model: Pretrained) -> Pretrained:
+    """The model, with only those names of data sets and models in its history that anyone can look up."""
+    history = model.history()
+    if hidden := [name for name in history.get("datasets", ()) if not _is_public(name, "dataset")]:
+        addresses = tuple(f"hf://datasets/{name}" for name in hidden)
+        history["datasets"] = [name for name in history["datasets"] if name not in hidden]
+        for part in ("train", "validation"):
+            history[part] = ["private data" if source.startswith(addresses) else source for source in history[part]]
+    base = model.base_model if model.base_model and _is_public(model.base_model, "model") else None
+    return replace(model, history=lambda: history, base_model=base)
+
+
+def _is_public(name: str, kind: str) -> bool:
+    from huggingface_hub import HfApi
+
+    try:
+        return not HfApi().repo_info(name, revision="main", repo_type=kind, token=False, timeout=30).private
+    except Exception:  # In any doubt, the name is left out.
+        return False
 
 
 def publish(folder: Path, name: str, public: bool) -> None:

@@ -114,7 +114,7 @@ class Repository:
             set(map(str, self.settings("model.safetensors.index.json").typed("weight_map", dict, {}).values()))
         )
         if folder or not shards:
-            advice = "load the model in transformers, and its save_pretrained writes safetensors"
+            advice = "load it in transformers and call save_pretrained. Use AutoModel if its head is reported as new"
             raise InputError(f"{self.name} has no {folder}model.safetensors. Pickled weights can run code, so {advice}")
         weights: dict[str, np.ndarray] = {}
         for shard in shards:

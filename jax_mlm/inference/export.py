@@ -11,7 +11,7 @@ import numpy as np
 from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.exporting import check_destination, export_model
 from jax_mlm.hub.families.base import family_of
-from jax_mlm.hub.publishing import hub_name, publish
+from jax_mlm.hub.publishing import hub_name, publish, without_private_names
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.models import ClassifierConfig, Heads, Pretrained, parameter_count, pooled
 from jax_mlm.text.batch import Batch
@@ -36,6 +36,7 @@ def export(
     name, result = hub_name(destination), Exported()
     require(onnx or not int8, "--int8 applies to the ONNX file, so add --onnx")
     require(name or not public, "--public applies only to hf://OWNER/NAME")
+    model = without_private_names(model) if name else model
     with tempfile.TemporaryDirectory() as scratch:
         folder, draft = Path(scratch) / "model" if name else as_path(destination), Path(scratch) / "onnx"
         check_destination(folder)

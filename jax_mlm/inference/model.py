@@ -202,10 +202,15 @@ class Model:
         probs = logits if problem == "regression" else expit(logits) if problem == MULTI_LABEL else softmax(logits, -1)
         by_label = [dict(zip(self.labels, row, strict=True)) for row in probs.tolist()]
         best = [(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
-        if problem != MULTI_LABEL:
+        if not self.multi_label:
             return [Prediction(*fields) for fields in best]
         chosen = [sorted((x for x in row if row[x] > 0.5), key=row.__getitem__, reverse=True) for row in by_label]
         return [MultiLabelPrediction(*fields, labels) for fields, labels in zip(best, chosen, strict=True)]
+
+    @property
+    def multi_label(self) -> bool:
+        """Whether the classifier gives any number of labels for a text."""
+        return bool(self._head and self._head.problem_type == MULTI_LABEL and len(self.labels) > 1)
 
     def _tag(self, items: list[Any], batch_size: int | None) -> list[list[Tagged]]:
         sentences = [word_pattern().findall(_strings(x)[0]) if isinstance(x, str) else _strings(x) for x in items]

@@ -1,7 +1,6 @@
 """A tagger's answers: a tag for each word, or entities with their places in the text."""
 
 import re
-import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.metrics import entity_spans
 from jax_mlm.text.examples import EncodedSequence, make_sequence, word_windows
 from jax_mlm.text.tokenizer import UNSPACED
+
+_PUNCTUATION_END = 0x20000  # Unicode has no punctuation after its first two planes.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Entity:
 @cache
 def word_pattern() -> re.Pattern:
     """Words end at spaces and punctuation. In a script without spaces, each character is a word."""
-    marks = "".join(c for c in map(chr, range(128, sys.maxunicode >> 4)) if unicodedata.category(c)[0] == "P")
+    marks = "".join(c for c in map(chr, range(128, _PUNCTUATION_END)) if unicodedata.category(c)[0] == "P")
     return re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}!-/:-@\[-`{{-~\u2010-\u205e\u3001-\u303f{marks}]+|\S")
 
 
@@ -79,11 +80,16 @@ class Tagger:
         vocabulary = self.tokenizer.vocabulary
         room = limit - len(vocabulary.prefix) - len(vocabulary.suffix)
         words = [word[: max(room // 2, 1)] for word in words] if sum(map(len, words)) > room else words
-        bounds, done = np.cumsum([0, *map(len, words)]), 0
-        while done < len(words):
-            first = int(np.searchsorted(bounds, bounds[done] - room // 4))
-            stop = int(np.searchsorted(bounds, bounds[first] + room, "right")) - 1
-            last = stop if stop == len(words) else max(int(np.searchsorted(bounds, bounds[stop] - room // 4)), done + 1)
+        bounds, context, done = np.cumsum([0, *map(len, words)]), room // 4, 0
+
+        def word_from(token: int) -> int:
+            """The first word that begins at this token or after it."""
+            return int(np.searchsorted(bounds, token))
+
+        while done < len(words):  # A window reads the words from `first` to `stop`, and tags from `done` to `last`.
+            first = word_from(bounds[done] - context)
+            stop = word_from(bounds[first] + room + 1) - 1
+            last = stop if stop == len(words) else max(word_from(bounds[stop] - context), done + 1)
             starts = bounds[done:last] - bounds[first] + len(vocabulary.prefix)
             yield make_sequence(vocabulary, limit, np.concatenate(words[first:stop])), starts
             done = last

@@ -36,6 +36,11 @@ def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
             f"No step beat the starting weights ({metric} {start[metric]:.4f} on the {examples}), so load and export "
             "use those. Try a lower optimizer.learning_rate, or more examples."
         )
+    if sign * (best[metric] - start[metric]) <= 0 and best["loss"] < start["loss"]:
+        return (
+            f"The loss fell, but {metric} did not rise ({best[metric]:.4f} on the {examples}). The model may need "
+            "more train.epochs, or a higher optimizer.learning_rate."
+        )
     # Each side's margin towards the other. They are combined as if independent, which errs towards doubt.
     towards = ("high", "low") if sign > 0 else ("low", "high")
     bounds = [(line[metric], line.get(f"{metric}_{side}")) for line, side in zip((start, best), towards, strict=True)]

@@ -20,16 +20,18 @@ def run_history(run: RunDir, step: int | None) -> dict[str, Any]:
     settings = {key: value for key, value in flattened(as_settings(config)) if key.startswith(_RECIPE)}
     lines = [line for line in read_metrics(run.path) if (line["split"], line["step"]) == ("validation", step)]
     sources = [_described(source) for source in run.record["sources"]]
+    paths = [source["path"] for source in run.record["sources"]]
     return {
         "warm_start": bool(config.init_from),
         "step": step,
         "steps": run.record["steps"],
         "train": sources[: len(config.data.train)],
-        "validation": sources[len(config.data.train) :] or [f"{config.data.holdout:.2%} of the training data"],
-        "datasets": sorted({name for source in run.record["sources"] if (name := _hub_name(source["path"]))}),
+        "validation": sources[len(config.data.train) :] or ["a part of that data that was held out"],
+        "datasets": sorted({name for path in paths if (name := _hub_name(path))}),
         "recipe": {key: x for key, x in settings.items() if key in _NAMES or isinstance(x, int | float)},
         "scores": {name: x for line in lines[-1:] for name, x in line.items() if name not in _NOT_SCORES},
-        "chosen_by": step == progress.best_step and (run.record.get("metric") or "its score"),
+        "chosen_on_scores": step == progress.best_step,
+        "scored_on_training_data": bool(set(paths[: len(config.data.train)]) & set(paths[len(config.data.train) :])),
     }
 
 

@@ -70,7 +70,8 @@ class Trackers:
     ) -> None:
         self._folder, self._settings, self._note, self._lock = folder, settings, note, threading.Lock()
         self._ids = read_json(folder / "trackers.json") if resumed and exists(folder / "trackers.json") else {}
-        self._queues = {name: queue.SimpleQueue[Line | bool]() for name in names}
+        self._queues = {name: queue.SimpleQueue[Line | None]() for name in names}  # None ends a queue.
+        self._finished = False
         self._threads = {name: threading.Thread(target=self._serve, args=(name,), daemon=True) for name in self._queues}
         for thread in self._threads.values():
             thread.start()
@@ -80,9 +81,9 @@ class Trackers:
             lines.put(line)
 
     def close(self, finished: bool) -> None:
-        deadline = time.monotonic() + CLOSING_SECONDS
+        self._finished, deadline = finished, time.monotonic() + CLOSING_SECONDS
         for lines in self._queues.values():
-            lines.put(finished)
+            lines.put(None)
         for name, thread in self._threads.items():
             thread.join(max(deadline - time.monotonic(), 0))
             if thread.is_alive():
@@ -91,18 +92,20 @@ class Trackers:
     def _serve(self, name: str) -> None:
         """After a fault the lines wait, and are sent with a later line or at the end."""
         tracker, waiting, retry_at, noted = None, list[Line](), 0.0, False
-        item: Line | bool | None = None
-        while not isinstance(item, bool):
-            item = self._queues[name].get()
-            waiting += [] if isinstance(item, bool) else [item]
+        closing = False
+        while not closing:
+            if (line := self._queues[name].get()) is None:
+                closing = True
+            else:
+                waiting.append(line)
             try:
-                if isinstance(item, bool) or time.monotonic() >= retry_at:
+                if closing or time.monotonic() >= retry_at:
                     tracker = tracker or self._start(name)
                     while waiting:
                         tracker.log(waiting[0]["step"], _metrics_of(waiting[0]))
                         del waiting[0]
-                    if isinstance(item, bool):
-                        tracker.close(item)
+                    if closing:
+                        tracker.close(self._finished)
             except Exception as error:  # Each client raises its own kinds of error.
                 if not noted:
                     self._note(f"{name} failed ({one_line(error)}). Training goes on, and it is tried again later.")

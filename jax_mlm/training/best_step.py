@@ -26,10 +26,14 @@ def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
         known = [key for key in metrics if not key.endswith(("_low", "_high")) and key != "examples"]
         raise InputError(f"evaluation.metric (or the objective's) must be one of {known}, got {name!r}")
     score = _score(name, metrics, optimistic=False)
-    # A random head can be lucky on a few examples, so it stays the best only while training is clearly worse.
-    against_luck = bool(progress.step and progress.best_step == 0 and job.record.get("partly_random"))
-    beaten = progress.best_score is not None and _score(name, metrics, against_luck) <= progress.best_score
-    if beaten or not math.isfinite(sum(score)):
+    if (best := progress.best_score) is None:
+        wins = True
+    elif progress.step and progress.best_step == 0 and job.record.get("partly_random"):
+        # A random head can be lucky, so it stays the best only while training is clearly worse, in its loss too.
+        wins = _score(name, metrics, optimistic=True) > best or score[1] > best[1]
+    else:
+        wins = score > best
+    if not wins or not math.isfinite(sum(score)):
         return False
     progress.best_step, progress.best_score = progress.step, score
     return True

@@ -68,13 +68,14 @@ def build_job(
         heads = init_model.heads if init_model else Heads()
         family = family_of(config.model, heads, record["family"])
         stored = resumed.classifier if resumed else heads.classifier
-        stats = stats_of(corpus.caches[: len(config.data.train)])
-        counts, several = label_counts(corpus.caches[: len(config.data.train)])
-        stats = replace(stats, multi_label=several and wanted.multi_label)
+        counts, several = label_counts(caches := corpus.caches[: len(config.data.train)])
+        stats = replace(stats_of(caches), multi_label=several and wanted.multi_label)
+        examples = sum(block.documents for cache in caches for block in cache.blocks)
         if not resumed and all(config.data.with_defaults(source).skip_labels is None for source in config.data.train):
             cls.variant(config.objective, stats).check_labels(config.objective, counts)
         head, pooling = _head(config.model, wanted.words, family, stored), record["pooling"]
         spec = TaskSpec(stats, config.train.batch_size, head, Pooling.from_record(pooling), tokenizer.prompt_length)
+        spec = replace(spec, label_shares={label: count / examples for label, count in counts.items()})
         objective: Objective = (task := _checked(cls.variant(config.objective, stats)(*arguments, spec), corpus))
         for line in task.describe_labels(counts):
             monitor.note(line)

@@ -1,5 +1,7 @@
 """Publishing, against a stand-in for the Hub. `parity/test_tasks.py` runs the cards' code."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
@@ -7,6 +9,9 @@ from helpers import tuning, write_tasks
 from hub_stand_in import serve
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
+from jax_mlm.hub.publishing import without_private_names
+from jax_mlm.inference.load import read_model
+from jax_mlm.utils import Silent
 
 
 def test_a_model_is_published_privately_with_a_true_card(finished, tmp_path, monkeypatch):
@@ -18,14 +23,17 @@ def test_a_model_is_published_privately_with_a_true_card(finished, tmp_path, mon
         monkeypatch.setenv("HF_TOKEN", hub.token)
         assert main(["export", run.folder, "hf://team/topics"]) == 0
         private, files = hub.models["team/topics"]
-        files["modules.json"] = b"[]"  # As if an embedding model had been there before.
+        others = {"2024_results/report.pdf", "checkpoints/3/model.safetensors"}
+        files |= dict.fromkeys(["modules.json", "pytorch_model.bin", *others], b"[]")
         load(run).export("hf://team/topics")
         load(run).export("hf://team/open", public=True)
-        assert private and not hub.models["team/open"][0] and "modules.json" not in files
+        assert private and not hub.models["team/open"][0] and others <= files.keys()
+        assert not {"modules.json", "pytorch_model.bin"} & files.keys()
+        assert main(["export", run.folder, "hf:/team/topics"]) == 2
         assert main(["export", run.folder, "hf://team/open"]) == 2
 
     (tmp_path / "copy").mkdir()
-    for name, content in files.items():
+    for name, content in ((name, files[name]) for name in files.keys() - others):
         (tmp_path / "copy" / name).write_bytes(content)
         assert b"hf_secret" not in content and str(tmp_path.parent).encode() not in content
     assert load(tmp_path / "copy").predict("The cat") == load(run).predict("The cat")
@@ -44,3 +52,15 @@ def test_a_model_is_published_privately_with_a_true_card(finished, tmp_path, mon
         accuracy,
     ]
     assert [fact for fact in facts if fact not in card] == []
+
+
+def test_a_published_card_names_only_what_anyone_can_look_up(finished, monkeypatch):
+    source, model = "hf://datasets/farm/animals@main/a.parquet (1 file)", read_model(finished.folder, None, Silent())
+    facts = model.history() | {"datasets": ["farm/animals"], "train": [source]}
+    model = replace(model, base_model="farm/secret", history=facts.copy)
+    with serve(monkeypatch) as hub:
+        hub.commits["farm/animals"], hub.fault = {"0" * 40: {}}, lambda *request: None
+        assert without_private_names(model).history() == facts
+        hub.token = "a-token-for-tests"  # The user has it, and a visitor does not.
+        shown = without_private_names(model)
+    assert shown.base_model is None and "farm" not in str(shown.history())

@@ -88,6 +88,12 @@ def test_a_classifier_learns_several_labels_for_an_example(finished, tmp_path, r
     assert [sorted(found["labels"]) for found in run_json("predict", tmp_path / "out", *texts)] == labels
     found = run_json("evaluate", run.folder, f"data.validation={tmp_path / 'a.csv'}", "data.label_separator=|")
     assert (run.metrics["micro_f1"], found["micro_f1"], found["examples"]) == (1, 1, 96)
+    (tmp_path / "one.csv").write_text("text,labels\nThe cat,pet\nThe river,wet\nThe dog,pet\nA river,wet\n")
+    assert "micro_f1" in run_json("evaluate", run.folder, f"data.validation={tmp_path / 'one.csv'}")
+    for n, vector in enumerate([[0, 1], [0.2, 0.8]]):
+        (path := tmp_path / f"{n}.jsonl").write_text(f'{{"text": "a", "labels": {vector}}}\n' * 9)
+        with pytest.raises(InputError, match="one-hot or soft"):
+            train("classify", tuning(finished, path, tmp_path / "other"))
     (tmp_path / "b.csv").write_text("text,labels\na,pet\nb,wet\nc,pet|wet\n")
     with pytest.raises(InputError, match="label_separator"):
         train("classify", tuning(finished, tmp_path / "b.csv", tmp_path / "other"))

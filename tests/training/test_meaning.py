@@ -103,9 +103,10 @@ def test_a_released_run_with_a_class_that_is_now_doubted_resumes_without_its_cac
 def test_a_random_head_wins_only_if_training_is_clearly_worse(corpus, tmp_path):
     job = build_job(read_request(None, settings(corpus, tmp_path)), Hosts(), Silent())
     job.objective.metric, start = "accuracy", Progress(step=5, best_step=0, best_score=[0.8, -0.7])
-    for random, high, expected in ((True, 0.95, True), (True, 0.7, False), (False, 0.95, False)):
+    cases = [(True, 0.95, 0.9, True), (True, 0.7, 0.9, False), (True, 0.7, 0.5, True), (False, 0.95, 0.5, False)]
+    for random, high, loss, expected in cases:
         job.record["partly_random"] = random
-        assert keep_if_best(job, replace(start), {"loss": 0.5, "accuracy": 0.6, "accuracy_high": high}) == expected
+        assert keep_if_best(job, replace(start), {"loss": loss, "accuracy": 0.6, "accuracy_high": high}) == expected
 
 
 def test_a_run_says_when_it_cannot_tell():

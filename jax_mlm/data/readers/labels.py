@@ -49,7 +49,8 @@ class LabelReader:
         if label.casefold() in self.skipped:
             self.file.note(f"{{:,}} record(s) with the label {label!r} left out")
         elif isinstance(value, list | dict) or not label:
-            self.file.broken(number, f"{self.name!r} must hold one label")
+            advice = ". For any number of labels in a cell, set data.label_separator" if self.several else ""
+            self.file.broken(number, f"{self.name!r} must hold one label{advice if self.file.delimiter else ''}")
         elif self.file.options.skip_labels is None and (doubt := self._doubt(written, record)):
             self.file.broken(number, f"{doubt}. If it is an example, set data.skip_labels=[]")
         else:

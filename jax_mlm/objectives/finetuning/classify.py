@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from scipy.special import logit
 
 from jax_mlm.intervals import Outcomes
 from jax_mlm.metrics import as_number, check_known, class_outcomes, multi_label_outcomes, score_outcomes
-from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Pretrained, pooled, stack_flops
+from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Params, Pretrained, pooled, stack_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig, Totals
 from jax_mlm.objectives.finetuning.classes import (
     as_numbers,
@@ -49,10 +50,15 @@ class Classify(Task):
     @classmethod
     def variant(cls, config: ClassifyConfig, stats: DatasetStats) -> type[Task]:
         """Unless the config says, the task is regression if all labels are numbers and some have a fraction."""
+        numbers, odd = as_numbers(stats.labels), [label for label in stats.labels if as_numbers([label]) is None]
         if stats.multi_label:
             require(not config.regression, "objective.regression needs one score for each example")
+            if config.regression is None and numbers is not None and ((numbers >= 0) & (numbers <= 1)).all():
+                raise InputError(
+                    "the labels are lists of numbers from 0 to 1, like one-hot or soft labels. List the names of each "
+                    "example's labels instead. If these numbers are the names, set objective.regression=false"
+                )
             return MultiLabel
-        numbers, odd = as_numbers(stats.labels), [label for label in stats.labels if as_numbers([label]) is None]
         if config.regression is None and 0 < 2 * len(odd) <= len(stats.labels) > 2:
             raise InputError(f"most labels are numbers, but not {odd[:3]}. For classes, set objective.regression=false")
         regression = numbers is not None and (numbers % 1).any() if config.regression is None else config.regression
@@ -122,8 +128,10 @@ class Classify(Task):
     @classmethod
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         inputs = [example.texts for example in examples]
-        if any(len(example.labels) != 1 for example in examples):
+        if model.multi_label:
             return MultiLabel.evaluate(model, examples, path)
+        several = any(len(example.labels) != 1 for example in examples)
+        require(not several, f"{path} has examples with no label or several, and the model gives one")
         truth = [example.labels[0] for example in examples]
         if len(model.labels) == 1:
             return score_outcomes(list(map(as_number, truth)), [found.score for found in model.predict(inputs)])
@@ -141,6 +149,12 @@ class MultiLabel(Classify):
     def _head(self) -> ClassifierConfig:
         return replace(super()._head(), problem_type=MULTI_LABEL)
 
+    def starting_params(self, model: Pretrained) -> Params:
+        """A new head starts at each label's frequency, so the encoder need not be spent on learning that most are
+        absent (Lin et al., 2017, arXiv:1708.02002)."""
+        shares = np.clip([self.spec.label_shares.get(label, 0) for label in self.head.labels], 1e-4, 1 - 1e-4)
+        return {"classifier.output.bias": logit(shares).astype(np.float32)} | super().starting_params(model)
+
     def _targets(self, examples: Sequence[Example]) -> np.ndarray:
         return _indicators([example.labels for example in examples], self.head.labels)
 
@@ -155,7 +169,6 @@ class MultiLabel(Classify):
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         check_known((label for example in examples for label in example.labels), model.labels, path)
         predictions = model.predict([example.texts for example in examples])
-        require(hasattr(predictions[0], "labels"), f"{path} has several labels an example, and the model gives one")
         truth, guesses = (_indicators([x.labels for x in side], model.labels) for side in (examples, predictions))
         return multi_label_outcomes(truth, guesses)
 

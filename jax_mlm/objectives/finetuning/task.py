@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import jax
@@ -31,6 +31,7 @@ class TaskSpec:
     head: ClassifierConfig  # The model family's classifier, with the labels that the starting model has, if any.
     pooling: Pooling | None = None  # How the starting model embeds, if it is an embedding model.
     prompt_length: Callable[[str], int] = len  # How many of a sequence's tokens a prefix takes.
+    label_shares: Mapping[str, float] = field(default_factory=dict)  # How often each label occurs in an example.
 
 
 class Task(Objective):
