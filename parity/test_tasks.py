@@ -31,7 +31,7 @@ def run_card(folder, monkeypatch):
     monkeypatch.chdir(folder)
     [code], printed = re.findall("```python\n(.*?)```", card := (folder / "README.md").read_text(), re.DOTALL), []
     exec(code, {"print": printed.append})
-    assert len(printed) == 1 and len(printed[0])
+    assert len(printed) == 1 and (len(printed[0]) or "token-classification" in card)  # A text may have no entity.
     return card
 
 
