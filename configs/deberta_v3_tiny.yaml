@@ -22,8 +22,8 @@ data:
   length: 64
   holdout: 0.03
 train:
-  steps: 2000
+  steps: 2400
   batch_size: 32
 optimizer:
   learning_rate: 1.0e-3
-  decay_share: 0.4
+  decay_share: 0.6

@@ -9,7 +9,7 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="tru
 
 def pytest_addoption(parser):
     parser.addoption("--base", action="store_true", help="also compare the base-size models (2 GB of downloads)")
-    parser.addoption("--draws", type=int, default=24, help="how many model folders with random settings to compare")
+    parser.addoption("--draws", type=int, default=48, help="how many model folders with random settings to compare")
     parser.addoption("--corpus", help="a corpus on which to continue a released model (default: the built-in text)")
 
 

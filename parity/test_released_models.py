@@ -177,6 +177,7 @@ def test_reranking(long_text, capsys):
     assert_near(name, [item.score for item in ranked], expected[[item.index for item in ranked]])
 
 
+@pytest.mark.long
 @torch.no_grad()
 def test_continuing_starts_from_transformers_loss_and_lowers_it(tmp_path, request):
     overrides = {"init_from": TINY, "run_dir": tmp_path, "data.length": 128, "train.steps": 40, "evaluation.rows": 64}

@@ -4,8 +4,10 @@ import argparse
 import errno
 import io
 import json
+import logging
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from jax_mlm.utils import InputError, TrainingError, printable
 
@@ -76,10 +78,18 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     return top, commands
 
 
+def _report_unraisable(event: Any) -> None:
+    """When a checkpoint fails, each of TensorStore's other reads and writes ends with a traceback of no use."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Escape what the terminal cannot encode.
+    sys.unraisablehook = _report_unraisable
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # It would log the same failures again at exit.
     top, commands = parsers()
     if not argv or argv[0] not in commands:
         top.parse_args(argv)  # Prints the help or the error, and exits.

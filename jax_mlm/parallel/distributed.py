@@ -46,6 +46,8 @@ class Cluster(Hosts):
         try:
             yield
         except Exception as error:
+            if isinstance(error, jax.errors.JaxRuntimeError) and (earlier := self._shared_error()):
+                raise earlier from error  # This host's step broke only because the other host has left.
             kind = "input" if isinstance(error, InputError) else "other"
             message = error if isinstance(error, InputError | TrainingError | OSError) else one_line(error)
             self._store.key_value_set(f"{self._errors}/{self.index}", f"{kind} on host {self.index}: {message}")

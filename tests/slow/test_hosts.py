@@ -59,7 +59,7 @@ def test_one_hosts_error_in_mid_training_ends_both_with_its_message(failing, cor
         time.monotonic(),
         on_two_hosts(settings(corpus, tmp_path / "run", plugins="flaky", train__steps=30), 1, [corpus] * 2),
     )
-    assert all("the disk went away" in output and "Traceback" not in output for output in outputs), outputs
+    assert all("the disk went away" in output and "Traceback" not in output for output in outputs), "\n".join(outputs)
     assert time.monotonic() - started < 90  # JAX's own heartbeat would take 100 s to notice.
 
 
