@@ -20,7 +20,10 @@ OWN = {
 
 @pytest.mark.parametrize(
     "config",
-    ["bert_base", "roberta_base", "modernbert_base", "electra_base", "electra_small", "deberta_v3_base", "t5_base"],
+    [
+        *("bert_base", "modernbert_base", "deberta_v3_base", "t5_base"),
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("roberta_base", "electra_base", "electra_small")),
+    ],
 )
 def test_a_base_config_trains_from_the_hub(config, tmp_path, monkeypatch):
     address = read_request(config, None).settings["data"]["train"]

@@ -35,6 +35,7 @@ def on_two_hosts(overrides, status, corpora):
         hosts[1].kill()
 
 
+@pytest.mark.long
 def test_own_copies_of_the_corpus_and_one_hosts_damaged_shard(corpus, tmp_path):
     copies = [shutil.copy(corpus, tmp_path / name) for name in ("a.txt", "b.txt")]
     overrides = settings(corpus, tmp_path / "run", mesh__fsdp=2)
@@ -63,6 +64,7 @@ def test_one_hosts_error_in_mid_training_ends_both_with_its_message(failing, cor
     assert time.monotonic() - started < 90  # JAX's own heartbeat would take 100 s to notice.
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("task", ["tag", "embed"])
 def test_two_hosts_fine_tune_as_one_does(finished, tmp_path, task):
     changes = {"train__steps": 6, "train__log_every": 1, "train__microbatches": 2, "optimizer__learning_rate": 1e-3}
