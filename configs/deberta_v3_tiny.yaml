@@ -13,16 +13,17 @@ model:
   relative_buckets: 16
   relative_max_distance: 128
   max_positions: 512
+  convolution: 3  # As in DeBERTa-v2. Attention alone takes longer than this run to find a token's neighbours.
 objective:
   kind: electra
   generator_layers: 1
-  generator_width: 128
+  generator_width: 64
   disentangled: true
 data:
   length: 64
   holdout: 0.03
 train:
-  steps: 2400
+  steps: 1200
   batch_size: 32
 optimizer:
   learning_rate: 1.0e-3
