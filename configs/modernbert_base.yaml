@@ -1,4 +1,4 @@
-# ModernBERT-base and the first phase of its schedule, with AdamW in place of StableAdamW.
+# ModernBERT-base and the three phases of its schedule, with AdamW in place of StableAdamW.
 model:
   vocab_size: 50368
   layers: 22
@@ -15,7 +15,7 @@ data:
   length: 1024
   holdout: 0.0001
 train:
-  tokens: 1700000000000
+  tokens: 2000000000000
   batch_size: 4608
   device_tokens: 8192
   log_every: 20
@@ -27,3 +27,23 @@ optimizer:
 evaluation:
   every: 2000
   rows: 4608
+stages:
+  - name: pretrain
+    share: 0.85
+    optimizer: {decay_share: 0}
+  - name: long_context
+    share: 0.125
+    init_optimizer: true
+    model: {rotary_base: 160000}
+    data: {length: 8192}
+    train: {batch_size: 576}
+    optimizer: {learning_rate: 3.0e-4, warmup_share: 0, decay_share: 0, weight_decay: 0.033}
+    evaluation: {rows: 576}
+  # The original draws on better sources in this phase. Name yours with stages.decay.data.train.
+  - name: decay
+    share: 0.025
+    init_optimizer: true
+    data: {length: 8192}
+    train: {batch_size: 576}
+    optimizer: {learning_rate: 3.0e-4, schedule: wsd_sqrt, warmup_share: 0, decay_share: 1, weight_decay: 0.033}
+    evaluation: {rows: 576}

@@ -12,7 +12,7 @@ _NAMES_BY_MODULE = {
     "masking.tokens": ["mask_tokens"],
     "models": ["ModelConfig", "register_encoder"],
     "objectives": ["Objective", "ObjectiveConfig", "register_objective"],
-    "training.trainer": ["train"],
+    "training.stages": ["train"],
     "utils.errors": ["InputError", "TrainingError", "TruncationWarning"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # Editors and type checkers cannot follow `__getattr__`.
     from jax_mlm.masking.tokens import mask_tokens
     from jax_mlm.models import ModelConfig, register_encoder
     from jax_mlm.objectives import Objective, ObjectiveConfig, register_objective
-    from jax_mlm.training.trainer import train
+    from jax_mlm.training.stages import train
     from jax_mlm.utils.errors import InputError, TrainingError, TruncationWarning
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class Outcomes:
     def metrics(self) -> Metrics:
         return self.summarise(self.rows)
 
+    @cached_property
     def resampled(self) -> list[Metrics]:
         """The metrics of bootstrap samples. The samples depend only on the number of examples."""
         count, random = len(self.rows), np.random.RandomState(0)
@@ -33,7 +35,7 @@ class Outcomes:
 
     def with_intervals(self) -> Metrics:
         """The number of examples, and each metric with the percentiles of a bootstrap (Efron, 1979)."""
-        result, drawn = Metrics(examples=len(self.rows)), self.resampled()
+        result, drawn = Metrics(examples=len(self.rows)), self.resampled
         for name, value in self.metrics.items():
             limits = (-1 if name in _CORRELATIONS else 0, 1)
             low, high = self._bounds(name, value, [metrics[name] for metrics in drawn], limits)
@@ -42,7 +44,7 @@ class Outcomes:
 
     def gain_over(self, other: "Outcomes", name: str) -> tuple[float, float]:
         """The bounds of our metric less that of `other`, on the same examples: a paired bootstrap (Koehn, 2004)."""
-        gains = [ours[name] - theirs[name] for ours, theirs in zip(self.resampled(), other.resampled(), strict=True)]
+        gains = [ours[name] - theirs[name] for ours, theirs in zip(self.resampled, other.resampled, strict=True)]
         span = 2 if name in _CORRELATIONS else 1
         fewer = min(self, other, key=lambda outcomes: outcomes._size(name))
         return fewer._bounds(name, self.metrics[name] - other.metrics[name], gains, (-span, span))

@@ -40,6 +40,26 @@ def test_the_card_of_a_pretrained_model_runs(modern, tmp_path, monkeypatch):
     assert "fill-mask" in run_card(tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize("start", ["bert", "modern"])
+def test_a_model_with_added_tokens_gives_the_same_ids_and_logits_in_transformers(start, modern, tmp_path):
+    text = "The caracal has glomerulonephritis, and autophagy."
+    (tmp_path / "new.txt").write_text("\n".join(f"{text} {n}" for n in range(20)))
+    origin = BERT if start == "bert" else modern
+    own = {
+        "data__add_tokens": 9,
+        "train__steps": 1,
+        "train__batch_size": 8,
+        "data__validation": None,
+        "data__holdout": 0,
+    }
+    model = load(train("continue", tuning(origin, tmp_path / "new.txt", tmp_path / "run", **own)))
+    model.export(tmp_path / "out")
+    ids = hf.AutoTokenizer.from_pretrained(tmp_path / "out")(text)["input_ids"]
+    assert ids == model.tokenizer.encode(text).ids and len(ids) < len(load(origin).tokenizer.encode(text).ids) - 5
+    theirs = hf.AutoModelForMaskedLM.from_pretrained(tmp_path / "out")(torch.tensor([ids])).logits.detach()
+    np.testing.assert_allclose(model.module.logits(model.module(np.array([ids]))), theirs, atol=1e-4)
+
+
 def test_multi_label_metrics_are_scikit_learns():
     truth, guesses = np.random.default_rng(0).random((2, 200, 4)) < 0.3
     expected = {f"{kind}_f1": sklearn.f1_score(truth, guesses, average=kind) for kind in ("micro", "macro")}

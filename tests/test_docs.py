@@ -6,7 +6,10 @@ import yaml
 import jax_mlm
 from helpers import ROOT
 from jax_mlm.objectives.registry import OBJECTIVES
-from jax_mlm.runs.config_parser import as_settings, config_class, flattened, known_keys, validate
+from jax_mlm.runs.config_parser import as_settings, config_class, flattened, known_keys, read_request, validate
+from jax_mlm.training.builder import early_config
+from jax_mlm.training.stages import planned_stages
+from jax_mlm.utils.hosts import Hosts
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -32,12 +35,14 @@ def test_every_public_name_exists_and_is_documented():
     assert all(name in page and getattr(jax_mlm, name) for name in jax_mlm.__all__)
 
 
-def test_the_examples_work():
+def test_the_examples_work(tmp_path):
     assert len(blocks("python")) >= 2
     for code in blocks("python"):
         exec(code, {})
     for text in blocks("yaml"):
-        assert validate({"run_dir": "run"} | yaml.safe_load(text))
+        (tmp_path / "config.yaml").write_text(text)
+        request = read_request(tmp_path / "config.yaml", None)
+        assert all(early_config(own) for own in (request, *(x.request for x in planned_stages(request, Hosts()))))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

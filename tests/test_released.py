@@ -58,6 +58,7 @@ def surface():
         yield from (f"jax-mlm {name} {(action.option_strings or [action.dest])[-1]}" for action in command._actions[1:])
     yield from (f"config {name}" for name in shipped_configs())
     yield from (f"key {key}" for kind in OBJECTIVES for key in known_keys(config_class(kind)))
+    yield from ("key stages", "key stages.name", "key stages.share")
     yield from (f"evaluate key {key}" for key in known_keys(EvaluateConfig) if "." not in key)
 
 

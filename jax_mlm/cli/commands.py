@@ -64,13 +64,14 @@ def train(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.reports.samples import held_out_examples
     from jax_mlm.runs.run_dir import RunDir
     from jax_mlm.training.logger import format_metrics
-    from jax_mlm.training.trainer import run_training
+    from jax_mlm.training.stages import run_stages
 
-    run, job = run_training(_request(args), monitor)
+    run, job = run_stages(_request(args), monitor)
     if not job.hosts.is_main:
         return None, ""
     # The samples need the checkpoint. With several hosts all must read it together, but the others have returned.
-    examples = held_out_examples(RunDir(run)) if job.hosts.count == 1 and not job.config.example_format else []
+    shows = job.hosts.count == 1 and not job.config.example_format
+    examples = held_out_examples(RunDir(job.config.run_dir)) if shows else []
     lines = ["", "Held-out sentences, each with one word masked:"] * bool(examples)
     for example in examples:
         lines.append(f"  {example['text']}")
@@ -88,26 +89,35 @@ def train(args: Namespace, monitor: Monitor) -> Result:
 
 
 def prepare(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.training.builder import prepare
+    from jax_mlm.training.stages import prepare
 
     result = prepare(_request(args), monitor)
+    return result, "\n\n".join(_table(_corpus_rows(own)) for own in result.get("stages", [result]))
+
+
+def _stage_row(result: dict[str, Any]) -> dict[str, Any]:
+    return {"stage": result["stage"]} if "stage" in result else {}
+
+
+def _corpus_rows(result: dict[str, Any]) -> dict[str, Any]:
     held, full = result["validation"], result["packing_efficiency"]
     unit = "examples" if full is None else "documents"
-    rows = {unit: f"{result['documents']:,}", "tokens": f"{result['tokens']:,}"}
+    rows = _stage_row(result) | {unit: f"{result['documents']:,}", "tokens": f"{result['tokens']:,}"}
     if full is not None:
         rows["rows"] = f"{result['rows']:,}, {full:.2%} full"
     rows["bytes per token"] = f"{result['bytes_per_token']:.2f}"
     rows["unknown tokens"] = f"{result['unknown_share']:.2%}"
     rows["held out"] = f"{held['documents']:,} {unit}, {held['tokens']:,} tokens" if held else "nothing"
     rows["skipped"] = f"{result['empty']:,} empty and {result['broken']:,} broken records"
-    return result, _table(rows | {"cache": ", ".join(result["caches"])})
+    rows |= {"tokenizer": result["tokenizer"]} if result["tokenizer"] else {}
+    return rows | {"cache": ", ".join(result["caches"])}
 
 
 def plan(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.training.plan import plan
 
     result = plan(_request(args), args.target, args.utilisation, monitor)
-    tables = [_target_rows(result)] if args.target else []
+    tables = [_stage_row(own) | _target_rows(own) for own in result.get("stages", [result]) if args.target]
     tables += [_source_rows(source, result["data"]["cache_dir"]) for source in result["data"]["sources"]]
     return result, "\n\n".join(map(_table, tables))
 

@@ -54,6 +54,7 @@ class DataConfig(ReadOptions):
     validation: tuple[Source, ...] = ()
     holdout: float = 0.01
     tokenizer: str | None = None
+    add_tokens: int | None = None
     length: int = 128
     negatives_from: str | None = None
     negatives: int = 4
@@ -67,7 +68,7 @@ class DataConfig(ReadOptions):
         require(all(source.weight is None for source in self.validation), "validation sources take no weight")
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
         require_at_least(self, 8, "length")
-        require_at_least(self, 1, "negatives", "shuffle_blocks")
+        require_at_least(self, 1, "negatives", "shuffle_blocks", "add_tokens")
 
     @property
     def sources(self) -> tuple[Source, ...]:

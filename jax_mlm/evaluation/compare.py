@@ -47,7 +47,9 @@ def _evaluations(
         require("reranker" not in changes, "with retriever, A and B are the rerankers, so leave reranker out")
         require(all(step is None for step in steps), "to compare rerankers at chosen steps, export those steps first")
         load(names[1]).rerank("", [])
-        return [Evaluation(str(retriever), None, changes | {"reranker": name}, monitor) for name in names]
+        a, b = (Evaluation(str(retriever), None, changes | {"reranker": name}, monitor) for name in names)
+        b.searched = a.searched
+        return [a, b]
     a, b = (Evaluation(name, step, changes, monitor) for name, step in zip(names, steps, strict=True))
     tasks = f"{names[0]} would be scored on task={a.task}, and {names[1]} on task={b.task}"
     require(a.task == b.task, f"{tasks}. If both can do one task, name it with task=")

@@ -23,7 +23,8 @@ from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, checked, parse_overrides, with_changes
-from jax_mlm.search.retrieval import rerank, search, similarities
+from jax_mlm.runs.stages import newest_stage
+from jax_mlm.search.retrieval import Results, rerank, search, similarities
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.builder import Job, build_job
 from jax_mlm.training.input_pipeline import make_pipeline
@@ -39,7 +40,16 @@ SIMILARITY = ExampleFormat("similarity", range(2, 3), graded=True)
 # Besides these three tasks, each fine-tuning objective may score the models that it makes.
 TASKS = ("language", "retrieval", "similarity")
 TASK_KEYS = {"language": ("rows", "positions"), "retrieval": ("reranker", "rerank_depth", "windows", "run_file")}
-TRAINING_KEYS = ("train", "holdout", "tokenizer", "length", "negatives", "negatives_from", "shuffle_blocks")
+TRAINING_KEYS = (
+    "train",
+    "holdout",
+    "tokenizer",
+    "add_tokens",
+    "length",
+    "negatives",
+    "negatives_from",
+    "shuffle_blocks",
+)
 
 
 @dataclass(frozen=True)
@@ -77,12 +87,13 @@ class Evaluation:
     """A model, its data, and the task that is chosen from the two. By default, a run uses its held-out data."""
 
     def __init__(self, name: str, step: int | None, changes: dict[str, Any], monitor: Monitor) -> None:
-        self.run = run = RunDir(name)
+        self.run = run = RunDir(newest_stage(name))
         self.own = own = run.is_run and "data.validation" not in changes
         self.config = config = _configured(run, changes)
         self.model = model = read_model(name, step, monitor)
         self.sources = sources = [config.data.with_defaults(source) for source in config.data.validation]
         self.monitor = monitor
+        self.searched: Results = {}  # The model's search results. Two rerankers that are compared can share them.
         self.tasks = {
             kind: cls for kind, cls in OBJECTIVES.items() if issubclass(cls, Task) and cls.can_evaluate(model)
         }
@@ -117,7 +128,7 @@ class Evaluation:
         model.max_length = config.max_length or model.max_length
         with reporting_truncation(model, monitor):
             if self.task == "retrieval":
-                return _retrieval(model, self.sources, config, monitor)
+                return _retrieval(model, self.sources, config, monitor, self.searched)
             return self._on_examples(model)
 
     def _on_examples(self, model: Model) -> Scores:
@@ -240,7 +251,10 @@ def _similarity(model: Any, examples: Sequence[Example], path: str) -> Outcomes:
     return score_outcomes(scores, [similarities(first, second, model.similarity).item() for first, second in pairs])
 
 
-def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, monitor: Monitor) -> Scores:
+def _retrieval(
+    model: Model, sources: list[Source], config: EvaluateConfig, monitor: Monitor, results: Results
+) -> Scores:
+    """It fills `results`, if they are empty."""
     beir = Beir.find(sources[0].path, sources[0], _SPLITS)
     if beir is None or len(sources) > 1:
         raise InputError("retrieval needs one BEIR folder: corpus.jsonl, queries.jsonl and qrels/")
@@ -253,7 +267,7 @@ def _retrieval(model: Model, sources: list[Source], config: EvaluateConfig, moni
             stack.enter_context(reporting_truncation(second, monitor))
         monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
         depth = max(RECALL_CUTOFF, config.rerank_depth)
-        results = search(model, beir.queries, beir.documents(), depth, monitor, beir.grades)
+        results |= results or search(model, beir.queries, beir.documents(), depth, monitor, beir.grades)
         outcomes = ranking_outcomes(results, beir.grades)
         metrics: dict[str, Any] = {"queries": len(results)} | outcomes.with_intervals()
         if config.reranker:

@@ -13,8 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from jax_mlm.models import Pretrained
-from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_frequencies
+from jax_mlm.models import Pretrained, disentangled_rows, relative_bias, rotary_frequencies
 
 OPSET, IR_VERSION = 17, 8  # The first with LayerNormalization.
 HIDDEN = np.float32(-1e30)  # The score of a key that a query may not see.

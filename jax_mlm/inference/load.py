@@ -3,19 +3,24 @@
 import os
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
 
 from jax_mlm.hub.importing import import_model
 from jax_mlm.inference.model import Model
-from jax_mlm.models import Heads, ModelConfig, Pooling, Pretrained, model_def_of
+from jax_mlm.models import ClassifierConfig, Heads, ModelConfig, Params, without
+from jax_mlm.models.pretrained import TEACHER, Pooling, Pretrained, model_def_of
 from jax_mlm.optim.lora import merge_adapters
 from jax_mlm.parallel.attention_kernels import choose_execution
 from jax_mlm.parallel.devices import ComputeConfig
+from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Monitor, require
 from jax_mlm.utils.storage import as_path
+
+if TYPE_CHECKING:
+    from jax_mlm.runs import RunConfig
 
 
 def load(
@@ -57,6 +62,8 @@ def build_encoder(
 
 
 def read_model(name: str, step: int | None, monitor: Monitor, revision: str | None = None) -> Pretrained:
+    if (as_path(name) / "stages.json").exists() and not revision:
+        return _read_run(_newest_stage(name, monitor), step, monitor)
     if (as_path(name) / "run.json").exists() and not revision:
         return _read_run(name, step, monitor)
     require(step is None, f"{name} is not a run, so it has no step {step}")
@@ -66,24 +73,45 @@ def read_model(name: str, step: int | None, monitor: Monitor, revision: str | No
     return model
 
 
+def _newest_stage(name: str, monitor: Monitor) -> str:
+    from jax_mlm.runs.stages import StagedRun, newest_stage
+
+    path = newest_stage(name)
+    require((path / "run.json").exists(), f"{name} holds no checkpoint yet")
+    if path != StagedRun(name).stages[-1].path:
+        monitor.note(f"{name} has not reached its last stage, so its stage {path.name} is used.")
+    return str(path)
+
+
 def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:
     # Orbax and pydantic take seconds to import, and a Hugging Face model needs neither.
     from jax_mlm.runs.checkpoints import read_params
-    from jax_mlm.runs.config_parser import as_settings
     from jax_mlm.runs.history import run_history
     from jax_mlm.runs.run_dir import RunDir
 
     run = RunDir(name)
-    config, record, objective = run.config, run.record, run.config.objective_class
-    pooling = Pooling.from_record(record["pooling"])
+    model = run_as_model(name, run.config, run.record, run.tokenizer, read_params(run.checkpoints, step, monitor.note))
+    history = partial(run_history, run, step)
+    return replace(model, history=history, generator=model.generator and replace(model.generator, history=history))
+
+
+def tokenizer_for(tokenizer: Tokenizer, model: ModelConfig, pooling: Pooling | None) -> Tokenizer:
+    """`tokenizer` with the special tokens of an encoder-decoder, and the lowercasing of an embedding model."""
+    tokenizer = tokenizer.with_eos_suffix() if model.decoder_layers else tokenizer
+    return tokenizer.lowercased() if pooling and pooling.lowercase else tokenizer
+
+
+def run_as_model(
+    name: str, config: "RunConfig", record: dict[str, Any], tokenizer: Tokenizer, params: Params
+) -> Pretrained:
+    """The model that a run's NumPy `params` make. `record` is what its `run.json` holds."""
+    from jax_mlm.runs.config_parser import as_settings
+
+    objective, pooling = config.objective_class, Pooling.from_record(record["pooling"])
     custom, dense = partial(objective.make_head, config.objective), pooling.dense if pooling else ()
-    heads = Heads(objective.token_head, False, run.classifier, custom, dense)
-    params = merge_adapters(read_params(run.checkpoints, step, monitor.note))
-    tokenizer = run.tokenizer.with_eos_suffix() if config.model.decoder_layers else run.tokenizer
-    tokenizer = (
-        tokenizer.lowercased() if pooling and pooling.lowercase else tokenizer
-    )  # Older runs did not store it so.
+    heads = Heads(objective.token_head, False, ClassifierConfig.from_record(record.get("classifier")), custom, dense)
+    params = merge_adapters(without(params, TEACHER))
+    tokenizer = tokenizer_for(tokenizer, config.model, pooling)
     model = Pretrained(name, config.model, heads, params, tokenizer, record["max_length"], pooling, record["family"])
     model = replace(model, texts=record.get("texts"), objective=as_settings(config.objective))
-    model = replace(model, base_model=record.get("base_model"), history=partial(run_history, run, step))
-    return objective.to_pretrained(config.objective, model)
+    return objective.to_pretrained(config.objective, replace(model, base_model=record.get("base_model")))

@@ -65,8 +65,9 @@ class Model:
         truncated: how many texts have been cut off so far.
     """
 
-    def __init__(self, pretrained: Pretrained, dtype: str) -> None:
+    def __init__(self, pretrained: Pretrained, dtype: str, runner: InferenceRunner | None = None) -> None:
         self._pretrained, self._dtype, self._head = pretrained, dtype, pretrained.heads.classifier
+        self._given_runner = runner
         self._vocabulary, self._encode = pretrained.tokenizer.vocabulary, pretrained.tokenizer.encode
         self.tokenizer = tokenizers.Tokenizer.from_str(pretrained.tokenizer.backend.to_str())
         self.labels = self._head.labels if self._head else ()
@@ -82,7 +83,7 @@ class Model:
 
     @cached_property
     def _runner(self) -> InferenceRunner:
-        return InferenceRunner(self._pretrained, self._dtype)
+        return self._given_runner or InferenceRunner(self._pretrained, self._dtype)
 
     @cached_property
     def _generator(self) -> "Model | None":

@@ -1,6 +1,7 @@
 """Runs a trained model on all of this host's devices. Every kind of inference goes through `InferenceRunner.run`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -37,10 +38,9 @@ class InferenceRunner:
 
     def __init__(self, model: Pretrained, dtype: str) -> None:
         mesh, whole, by_rows = Mesh(np.array(jax.local_devices()), ("rows",)), PartitionSpec(), PartitionSpec("rows")
-        self.model, self.devices, narrow = model, mesh.size, compute_dtype(dtype, mesh.devices[0])
-        # Cast the linear layers' weights to the compute dtype once, and not at every call.
-        params = {name: x.astype(narrow) if _is_builtin_kernel(name) else x for name, x in model.params.items()}
-        self._params = jax.device_put(params, NamedSharding(mesh, whole))
+        self.devices, self._dtype = mesh.size, compute_dtype(dtype, mesh.devices[0])
+        self._everywhere = NamedSharding(mesh, whole)
+        self.hold(model)
 
         def run(function: Callable, options: tuple, model_def: ModelDef, params: Params, batch: Batch) -> Array:
             @jax.shard_map(mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
@@ -50,8 +50,15 @@ class InferenceRunner:
             return on_each_device(params, batch)
 
         note = Monitor().note
-        self._model_def = cache(lambda fused: model.model_def(inference_execution(model.config, dtype, note, fused)))
+        bare = replace(model, params={}, generator=None)
+        self._model_def = cache(lambda fused: bare.model_def(inference_execution(bare.config, dtype, note, fused)))
         self._run = jax.jit(run, static_argnums=(0, 1, 2), compiler_options=compiler_options(mesh.devices[0]))
+
+    def hold(self, model: Pretrained) -> None:
+        """Puts the weights of `model` on the devices. With other weights for the same model, nothing compiles again."""
+        # Cast the linear layers' weights to the compute dtype once, and not at every call.
+        params = {name: x.astype(self._dtype) if _is_builtin_kernel(name) else x for name, x in model.params.items()}
+        self.model, self._params = model, jax.device_put(params, self._everywhere)
 
     def run(self, function: Callable[..., Array], batch: Batch, *options: Any, fused: bool = False) -> Array:
         """Compiles and runs `function(module, batch, *options)`. The rows must split evenly over devices."""
@@ -82,18 +89,34 @@ class InferenceRunner:
         rows: int | None = None,
     ) -> np.ndarray:
         """`[positions of all sequences, outputs]`: the logits of the classifier, or else of the token head."""
+        return self._at(sequences, positions, limit, _tag_logits if classify else _token_logits, rows)
+
+    def states_at(
+        self, sequences: Sequence[EncodedSequence], positions: Sequence[np.ndarray], limit: int
+    ) -> np.ndarray:
+        """`[positions of all sequences, width]`: the hidden states."""
+        return self._at(sequences, positions, limit, _states, None)
+
+    def _at(
+        self,
+        sequences: Sequence[EncodedSequence],
+        positions: Sequence[np.ndarray],
+        limit: int,
+        function: Callable[[Any, Batch], Array],
+        rows: int | None,
+    ) -> np.ndarray:
         found: dict[int, np.ndarray] = {}
         for batch, fused in self._batches(sequences, limit, rows):
             numbers, (count, length) = np.sort(batch["sequence"][batch["sequence"] >= 0]), batch["tokens"].shape
             own = [positions[number] for number in numbers]
             row, column = np.divmod(token_positions(batch, own), length)
-            if not classify:  # The vocabulary is large, so the last layer and the head skip the other positions.
+            if function is _token_logits:  # The vocabulary is large, so the last layer and the head skip the others.
                 wanted = np.zeros((count, length), bool)
                 wanted[row, column] = True
                 batch["keep"] = np.argsort(~wanted, kind="stable")[:, : bucket(int(wanted.sum(1).max()), length, 1)]
                 column = wanted.cumsum(1)[row, column] - 1
-            logits = np.asarray(self.run(_logits, batch, classify, fused=fused))[row, column]
-            found.update(zip(numbers, np.split(logits, np.cumsum(list(map(len, own)))[:-1]), strict=True))
+            outputs = np.asarray(self.run(function, batch, fused=fused))[row, column]
+            found.update(zip(numbers, np.split(outputs, np.cumsum(list(map(len, own)))[:-1]), strict=True))
         return np.concatenate([found[number] for number in range(len(sequences))])
 
     def _batches(
@@ -126,6 +149,13 @@ def _pooled(module: Any, batch: Batch, pooling: str, classify: bool) -> Array:
     return module.classifier(vectors) if classify else vectors
 
 
-def _logits(module: Any, batch: Batch, classify: bool) -> Array:
-    hidden = module(batch["tokens"], batch["segments"], keep=batch.get("keep"))
-    return module.classifier(hidden) if classify else module.logits(hidden)
+def _states(module: Any, batch: Batch) -> Array:
+    return module(batch["tokens"], batch["segments"], keep=batch.get("keep"))
+
+
+def _tag_logits(module: Any, batch: Batch) -> Array:
+    return module.classifier(_states(module, batch))
+
+
+def _token_logits(module: Any, batch: Batch) -> Array:
+    return module.logits(_states(module, batch))

@@ -8,7 +8,6 @@ from jax_mlm.models.encoder_decoder import EncoderDecoder
 from jax_mlm.models.flops import encoder_decoder_flops, stack_flops, token_head_flops
 from jax_mlm.models.heads import (
     MULTI_LABEL,
-    POOLINGS,
     RAW_SCORES,
     ClassifierConfig,
     DenseConfig,
@@ -16,10 +15,13 @@ from jax_mlm.models.heads import (
     TokenHead,
     embedded,
     pooled,
+    pooled_states,
+    unit,
 )
-from jax_mlm.models.layers import LORA_SCALE, Builder, Layer, Linear
+from jax_mlm.models.layers import LORA_SCALE, Builder, Layer, Linear, take
 from jax_mlm.models.model_def import ModelDef, Params, parameter_count, renamed, without
-from jax_mlm.models.positions import rotate, rotate_by_product
-from jax_mlm.models.pretrained import SIMILARITIES, Pooling, Pretrained, model_def_of
+from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_frequencies, rotate, rotate_by_product
+from jax_mlm.models.pretrained import SIMILARITIES, TEACHER, Pooling, Pretrained, model_def_of
 from jax_mlm.models.products import matmul
+from jax_mlm.models.projection import Projection
 from jax_mlm.models.stack import Embeddings

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -60,6 +61,11 @@ class ClassifierConfig:
     problem_type: str | None = None  # As in transformers. It says whether logits get a softmax, sigmoids or nothing.
     served_activation: str = RAW_SCORES  # What sentence-transformers' CrossEncoder applies to an export's logits.
 
+    @classmethod
+    def from_record(cls, record: dict[str, Any] | None) -> "ClassifierConfig | None":
+        """The inverse of `asdict`."""
+        return replace(cls(**record), labels=tuple(record["labels"])) if record else None
+
     def with_labels(self, labels: tuple[str, ...]) -> "ClassifierConfig":
         """The head for `labels`. How its outputs are read carries over only if the outputs stay the same."""
         if labels == self.labels or len(labels) == len(self.labels) == 1:
@@ -112,15 +118,22 @@ def pooled(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Ar
     `mode` is one of `POOLINGS`, or several joined by "+", whose vectors are concatenated. With `batch["skip"]`, that
     many tokens at the start of each text are left out.
     """
-    tokens, segments, positions = batch["tokens"], batch["segments"], segment_positions(batch["segments"])[:, None]
-    members = segments[:, None, :] == jnp.arange(1, batch["sequence"].shape[1] + 1)[:, None]
-    members &= positions >= batch["skip"][..., None] if "skip" in batch else True
+    if mode in ("first", "last"):
+        return states(model, batch, keys, _ends(batch)[mode])
+    return pooled_states(states(model, batch, keys), batch, mode)
+
+
+def states(model: Any, batch: Batch, keys: Array | None = None, keep: Array | None = None) -> Array:
+    """The hidden states `[rows, length, width]` of a packed batch, or those at `keep [rows, K]`."""
     # Token types are passed only if the model has a second type for the second text of a pair.
     types = {"types": batch["types"]} if model.config.token_types > 1 else {}
-    ends = {"first": members.argmax(-1), "last": jnp.where(members, positions, -1).argmax(-1)}
-    if mode in ends:
-        return model(tokens, segments, keys=keys, keep=ends[mode], **types)
-    hidden, sizes = model(tokens, segments, keys=keys, **types), members.sum(-1, keepdims=True)
+    return model(batch["tokens"], batch["segments"], keys=keys, keep=keep, **types)
+
+
+def pooled_states(hidden: Array, batch: Batch, mode: str) -> Array:
+    """`pooled`, from the states `[rows, length, width]`."""
+    members, positions = _members(batch)
+    ends, sizes = _ends(batch), members.sum(-1, keepdims=True)
 
     def pool(name: str) -> Array:
         if name in ends:
@@ -134,9 +147,29 @@ def pooled(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Ar
     return jnp.concatenate(list(map(pool, mode.split("+"))), -1)
 
 
+def _members(batch: Batch) -> tuple[Array, Array]:
+    """Which tokens each text pools, `[rows, slots, length]`, and their positions in it, `[rows, 1, length]`."""
+    segments, positions = batch["segments"], segment_positions(batch["segments"])[:, None]
+    members = segments[:, None, :] == jnp.arange(1, batch["sequence"].shape[1] + 1)[:, None]
+    return members & (positions >= batch["skip"][..., None] if "skip" in batch else True), positions
+
+
+def _ends(batch: Batch) -> dict[str, Array]:
+    members, positions = _members(batch)
+    return {"first": members.argmax(-1), "last": jnp.where(members, positions, -1).argmax(-1)}
+
+
 def embedded(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Array:
     """`pooled`, followed by an embedding model's dense layers."""
-    vectors = pooled(model, batch, mode, keys)
+    return through_dense(model, pooled(model, batch, mode, keys))
+
+
+def unit(vectors: Array) -> Array:
+    """`[..., size]` at length 1. A vector of zeros stays so, with a finite gradient."""
+    return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)
+
+
+def through_dense(model: Any, vectors: Array) -> Array:
     for layer in getattr(model, "dense", ()):
         vectors = layer(vectors)
     return vectors

@@ -13,6 +13,7 @@ from jax_mlm.models.model_def import ModelDef, Params
 if TYPE_CHECKING:
     from jax_mlm.text.tokenizer import Tokenizer
 
+TEACHER = "teacher"  # In distillation, the module of a run's model that holds the frozen teacher.
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 
 

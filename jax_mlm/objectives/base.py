@@ -1,8 +1,8 @@
 """The base class of all objectives. Other packages use only the base classes, and never name an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,14 +11,16 @@ from flax import nnx
 from jax import Array
 
 from jax_mlm.metrics import ratio
-from jax_mlm.models import Builder, Encoder, EncoderDecoder, Heads, ModelConfig, Pretrained, stack_flops
+from jax_mlm.models import Builder, Encoder, EncoderDecoder, Heads, ModelConfig, stack_flops, xla_attention
 from jax_mlm.models.model_def import Params, without
+from jax_mlm.models.pretrained import TEACHER, Pretrained
 from jax_mlm.text.batch import Batch, RowLayout, Vocabulary
 from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import require
 
 Arrays = dict[str, Array]
 Totals = dict[str, Any]  # Sums over rows: "loss/TERM", "weight/TERM", and "sum/NAME" for each statistic.
+_NOT_ATTENTION = ("layers", "vocab_size", "mlp_width", "dropout", "attention_dropout", "init")
 _TOKEN_NAMES = {"mask": "a mask token ([MASK] or <mask>)", "eos": "an end-of-sequence token (</s> or [SEP])"}
 
 
@@ -46,6 +48,8 @@ class Objective(ABC):
         text_loss: the metric to compare with the unigram loss.
         metric: the validation metric whose highest value picks the best checkpoint. With None, the newest is used.
         size_keys: the keys of `Config` that set the shapes of weights. `init_from` decides their values.
+        takes_teacher: whether `Config.teacher` names a model to learn from. It is `teacher` here, and the frozen module
+            `model.teacher` in `losses`.
     """
 
     kind: ClassVar[str]
@@ -59,9 +63,13 @@ class Objective(ABC):
     text_loss = "loss"
     metric: str | None = None
     size_keys: tuple[str, ...] = ()
+    takes_teacher = False
+    teacher: Pretrained | None = None
 
-    def __init__(self, config: Any, model: ModelConfig, vocabulary: Vocabulary, length: int) -> None:
-        self.config, self.model, self.vocabulary, self.length = config, model, vocabulary, length
+    def __init__(
+        self, config: Any, model: ModelConfig, vocabulary: Vocabulary, length: int, teacher: Pretrained | None = None
+    ) -> None:
+        self.config, self.model, self.vocabulary, self.length, self.teacher = config, model, vocabulary, length, teacher
         name, decoder = f"objective.kind={self.kind}", "an encoder-decoder (model.decoder_layers above 0)"
         require(model.decoder_layers or not self.needs_decoder, f"{name} needs {decoder}")
         require(self.needs_decoder or not model.decoder_layers, f"{name} needs an encoder, and this is {decoder}")
@@ -106,15 +114,49 @@ class Objective(ABC):
 
     def flops_per_row(self) -> float:
         """The FLOPs of training on one row. The default leaves the heads out."""
-        return 3 * stack_flops(self.model, self.length)
+        return 3 * stack_flops(self.model, self.length) + self.teacher_flops()
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         """The metrics besides the loss. By default, each statistic is divided by the scored positions."""
         sums = {name.removeprefix("sum/"): value for name, value in totals.items() if name.startswith("sum/")}
         return {name: ratio(value, self.scored_count(totals)) for name, value in sums.items() if not np.ndim(value)}
 
+    @classmethod
+    def text_loss_name(cls, config: Any) -> str:
+        """`text_loss`, for an objective in which it depends on the config."""
+        return cls.text_loss
+
     def scored_count(self, totals: Totals) -> Any:
         return totals[f"weight/{self.scored_term or terms_of(totals)[0]}"]
+
+    # Distillation.
+
+    @classmethod
+    def can_learn_from(cls, teacher: Pretrained) -> bool:
+        """Whether `teacher` does what this objective trains."""
+        return False
+
+    def with_teacher(self, make: Callable[[Builder], nnx.Module]) -> Callable[[Builder], nnx.Module]:
+        """Adds the teacher to the model that `make` builds. It is sharded and saved with the model, but not trained."""
+        if (teacher := self.teacher) is None:
+            return make
+
+        def make_both(build: Builder) -> nnx.Module:
+            # The kernels were tried on the student's attention, so a teacher whose attention differs does not use them.
+            alike = replace(teacher.config, **{key: getattr(self.model, key) for key in _NOT_ATTENTION}) == self.model
+            execution = build.execution if alike else replace(build.execution, attention=xla_attention)
+            model = make(build)
+            setattr(model, TEACHER, Encoder(replace(build, config=teacher.config, execution=execution), teacher.heads))
+            return model
+
+        return make_both
+
+    def teacher_params(self) -> Params:
+        return {f"{TEACHER}.{name}": x for name, x in self.teacher.params.items()} if self.teacher else {}
+
+    def teacher_flops(self) -> float:
+        """The FLOPs of the teacher's layers on one row."""
+        return stack_flops(self.teacher.config, self.length) if self.teacher else 0.0
 
     # The data and the config.
 
@@ -138,7 +180,8 @@ class Objective(ABC):
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
         """Defaults for the objective's keys in a run that starts from `model`. The user has set the `given` ones."""
-        return dict(model.objective) if model.objective.get("kind") == cls.kind else {}
+        own = dict(model.objective) if model.objective.get("kind") == cls.kind else {}
+        return own | {"teacher": None} if cls.takes_teacher else own
 
     def starting_params(self, model: Pretrained) -> Params:
         """The parameters to take from `model`, under this run's names. Another objective's own head is left out."""

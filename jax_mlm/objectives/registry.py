@@ -33,6 +33,14 @@ def objective_class(kind: str) -> type[Objective]:
     return OBJECTIVES[kind]
 
 
+def objective_taught_by(teacher: Pretrained, kind: str | None) -> type[Objective]:
+    """The objective that learns from `teacher`. By default, a teacher's task comes before its token head."""
+    kinds = [kind for kind, cls in OBJECTIVES.items() if cls.takes_teacher and cls.can_learn_from(teacher)]
+    require(kinds, f"{teacher.name} cannot teach: it must be a masked language model, an embedding model or a reranker")
+    require(kind in (None, *kinds), f"{teacher.name} can teach objective.kind={' or '.join(kinds)}, but not {kind}")
+    return OBJECTIVES[kind or min(kinds, key=lambda kind: kind == DEFAULT_KIND)]
+
+
 def default_objective(model: Pretrained) -> type[Objective]:
     """The objective that continues the pre-training of `model`, for a config that names none."""
     kinds = [model.objective.get("kind", DEFAULT_KIND), DEFAULT_KIND, *OBJECTIVES]

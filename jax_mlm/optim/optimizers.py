@@ -18,7 +18,7 @@ from jax_mlm.models import Params
 from jax_mlm.optim.muon import muon
 from jax_mlm.utils import require, require_at_least, require_share
 
-BASE_WIDTH = 768
+BASE_WIDTH, TABLE = 768, "embeddings.tokens"
 LORA_FACTOR = 5  # A step on two small factors changes their product little, so LoRA needs a higher rate.
 
 
@@ -32,7 +32,8 @@ class OptimizerConfig:
     kind: Literal["adamw", "muon", "adafactor"] = "adamw"
     learning_rate: float = 1e-3
     base_rate: float | None = None
-    schedule: Literal["linear", "cosine", "wsd", "rsqrt"] = "wsd"
+    embedding_factor: float = 1.0
+    schedule: Literal["linear", "cosine", "wsd", "wsd_sqrt", "rsqrt"] = "wsd"
     warmup_share: float = 0.05
     warmup_steps: int | None = None
     decay_share: float = 0.2
@@ -43,7 +44,7 @@ class OptimizerConfig:
     clip_norm: float | None = 1.0
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "learning_rate", "base_rate", "warmup_steps", "weight_decay")
+        require_at_least(self, 0, "learning_rate", "base_rate", "embedding_factor", "warmup_steps", "weight_decay")
         require_share(self, "warmup_share", "decay_share")
         require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "beta1 and beta2 must be at least 0 and below 1")
         require(self.eps > 0, "eps must be above 0")
@@ -61,10 +62,12 @@ def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> Array:
     warmup = round(config.warmup_share * steps) if config.warmup_steps is None else config.warmup_steps
     if config.schedule == "rsqrt":  # Its warm-up is flat, as in Raffel et al., 2020.
         return config.learning_rate * jnp.sqrt(max(warmup, 1) / jnp.maximum(step + 1, max(warmup, 1)))
-    decay = round(config.decay_share * steps) if config.schedule == "wsd" else steps - warmup
+    decay = round(config.decay_share * steps) if config.schedule in ("wsd", "wsd_sqrt") else steps - warmup
     left = jnp.clip((steps - step) / max(decay, 1), 0, 1)
     if config.schedule == "cosine":
         left = (1 - jnp.cos(jnp.pi * left)) / 2
+    if config.schedule == "wsd_sqrt":  # The decay of Hägele et al., 2024 (arXiv:2405.18392).
+        left = 1 - jnp.sqrt(1 - left)
     return config.learning_rate * jnp.minimum((step + 1) / max(warmup, 1), left)
 
 
@@ -76,4 +79,8 @@ def make_optimizer(config: OptimizerConfig, hidden: Collection[str], dtype: Any)
         scale = [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
     clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]
     matrices = partial(jax.tree.map, lambda weight: weight.ndim > 1)
-    return optax.chain(*clip, *scale, optax.add_decayed_weights(config.weight_decay, matrices))
+    steps = [*clip, *scale, optax.add_decayed_weights(config.weight_decay, matrices)]
+    if config.embedding_factor != 1:
+        table = optax.masked(optax.scale(config.embedding_factor), lambda tree: {name: name == TABLE for name in tree})
+        steps.append(table)
+    return optax.chain(*steps)

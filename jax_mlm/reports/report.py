@@ -17,7 +17,8 @@ from matplotlib.ticker import EngFormatter
 
 from jax_mlm.reports.samples import held_out_examples
 from jax_mlm.runs import Line, RunDir, diagnose, read_metrics, read_progress, verdict
-from jax_mlm.runs.config_parser import as_settings, flattened
+from jax_mlm.runs.config_parser import SOURCE_KEYS, as_settings, flattened
+from jax_mlm.runs.stages import StagedRun
 from jax_mlm.training.logger import format_metrics
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, write_bytes
@@ -59,7 +60,7 @@ class _Shown:
     @property
     def loss(self) -> str:
         """The name of the loss that is plotted."""
-        return self.folder.config.objective_class.text_loss
+        return self.folder.config.objective_class.text_loss_name(self.folder.config.objective)
 
     def split(self, name: str) -> list[Line]:
         return [line for line in self.lines if line["split"] == name]
@@ -67,6 +68,8 @@ class _Shown:
 
 def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[str, list[str]]:
     """Writes the page, and returns each run's warnings. It overwrites an earlier report, but no other file."""
+    stages = [[str(run.path) for run in StagedRun(name).stages if run.is_run] or [name] for name in names]
+    names = [name for own in stages for name in own]
     path, folders = as_path(output), list(map(RunDir, names))
     ours = not path.exists() or (path.is_file() and path.read_bytes().startswith(_MARK.encode()))
     require(ours, f"{output} exists and is not a report; name another file with --output")
@@ -87,6 +90,7 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
         "one tokenizer and objective; the one shown is the loss of predicting the hidden text. "
         "Time leaves out compilation, evaluation and saving.</p>",
         f'<div class="charts">{"".join(_chart(runs, *axes) for axes in _CHARTS)}</div>',
+        _probes(runs),
         _differences(runs),
         '<h2>Predictions on held-out text</h2><p class="note">They come from the best or newest checkpoint.</p>',
         *(_predictions(run, monitor) for run in runs),
@@ -145,6 +149,34 @@ def _chart(runs: Sequence[_Shown], across: str, label: str, losses: bool) -> str
             if unigram := held_out[-1].get("unigram_loss"):
                 axes.axhline(unigram, color=run.colour, linestyle="--", linewidth=1)
     axes.set(xlabel=label, ylabel="Loss" if losses else "Tokens per second", ylim=None if losses else (0, None))
+    return _svg(figure)
+
+
+def _probes(runs: Sequence[_Shown]) -> str:
+    """A chart for each probe. A probe's lines hold its score under a key of the form NAME/METRIC."""
+    keys = dict.fromkeys(key for run in runs for line in run.split("probe") for key in line if f"{key}_low" in line)
+    charts = []
+    for key in keys:
+        axes = (figure := Figure((5.2, 3.1), layout="constrained")).subplots()
+        for run in runs:
+            lines = [line for line in run.split("probe") if line.get(key) is not None]
+            steps, scores, low, high = ([line[k] for line in lines] for k in ("step", key, f"{key}_low", f"{key}_high"))
+            axes.plot(steps, scores, "o-", color=run.colour, markersize=4)
+            axes.fill_between(steps, low, high, color=run.colour, alpha=0.15, linewidth=0)
+            if steps[:1] == [0]:
+                axes.axhline(scores[0], color=run.colour, linestyle="--", linewidth=1)
+        axes.set_xlabel("Steps")
+        axes.set_ylabel(key, parse_math=False)
+        charts.append(_svg(figure))
+    note = (
+        "Each probe scores the frozen model on a labelled set. A band is the 95% interval, and a dashed line the score "
+        "before the first step. If a curve does not rise above that line, training has not helped this task."
+    )
+    return f'<h2>Probes</h2><p class="note">{note}</p><div class="charts">{"".join(charts)}</div>' if charts else ""
+
+
+def _svg(figure: Figure) -> str:
+    [axes] = figure.axes
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)
@@ -156,7 +188,7 @@ def _chart(runs: Sequence[_Shown], across: str, label: str, losses: bool) -> str
 def _differences(runs: Sequence[_Shown]) -> str:
     settings = [dict(flattened(as_settings(run.folder.config))) for run in runs]
     for own in settings:
-        own |= {key: ", ".join(map(_described, own[key])) for key in ("data.train", "data.validation")}
+        own |= {key: ", ".join(map(_described, own[key])) for key in SOURCE_KEYS}
     keys = dict.fromkeys(key for own in settings for key in own if key != "run_dir")
     differing = [key for key in keys if len({_written(own[key]) for own in settings if key in own}) > 1]
     rows = [[key, *(_written(own[key]) if key in own else "" for own in settings)] for key in differing]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, make_dataclass, replace
 from functools import cache
 
 from jax_mlm.data import DataConfig
+from jax_mlm.data.config import Source
 from jax_mlm.models import ModelConfig
 from jax_mlm.objectives import Objective, ObjectiveConfig, objective_class
 from jax_mlm.optim.optimizers import OptimizerConfig
@@ -90,9 +91,11 @@ class EvaluationConfig:
     every: int | None = None
     rows: int = 1024
     metric: str | None = None
+    probes: tuple[Source, ...] = ()
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "every", "rows")
+        require(all(source.weight is None for source in self.probes), "probes take no weight")
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ class RunConfig:
     init_generator: str | None = None
     init_step: int | None = None
     init_optimizer: bool = False
+    init_layers: tuple[int, ...] | float | None = None
     model: ModelConfig = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = DataConfig()
@@ -120,13 +124,27 @@ class RunConfig:
         require(0 <= self.seed < 1 << 31, f"seed must be from 0 to 2^31 - 1, got {self.seed}")
         if not self.init_from and (self.init_generator or self.init_step is not None or self.init_optimizer):
             raise InputError("init_generator, init_step and init_optimizer need init_from")
-        if self.init_from and self.data.tokenizer:
-            raise InputError("init_from has its own tokenizer, so leave out data.tokenizer")
+        self._check_changes_to_the_start()
         if self.model.has_position_table and self.data.length > (limit := self.model.max_positions):
             raise InputError(f"data.length={self.data.length} is past the model's {limit} learned positions")
         if self.train.lora_rank and self.optimizer.kind == "adafactor":
             raise InputError("train.lora_rank needs adamw or muon, as Adafactor barely moves weights that start at 0")
         require(self.init_from or not self.train.lora_rank, "train.lora_rank adapts a trained model, so set init_from")
+
+    def _check_changes_to_the_start(self) -> None:
+        layers, data = self.init_layers, self.data
+        if layers is not None:
+            require(self.init_from, "init_layers needs a model to take them from: set objective.teacher or init_from")
+            valid = (
+                layers and list(layers) == sorted({n for n in layers if n >= 0})
+                if isinstance(layers, tuple)
+                else 0 < layers < 1
+            )
+            require(valid, "init_layers must be a rising list of layers from 0, as in [0,5], or a share below 1")
+        if data.add_tokens and not (self.init_from or data.tokenizer):
+            raise InputError("data.add_tokens extends the tokenizer of init_from or data.tokenizer. Set one of them")
+        if self.init_optimizer and (layers or data.tokenizer or data.add_tokens):
+            raise InputError("init_optimizer needs the same weights, so no init_layers, data.tokenizer or add_tokens")
 
     @property
     def objective_class(self) -> type[Objective]:

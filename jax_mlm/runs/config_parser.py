@@ -19,8 +19,7 @@ from jax_mlm.models import ENCODERS, ModelConfig
 from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, objective_class
 from jax_mlm.runs.config import LENGTH_KEYS, RunConfig, run_config_class
 from jax_mlm.runs.yaml_files import parse_yaml
-from jax_mlm.utils import InputError, import_plugins, require
-from jax_mlm.utils.limits import MAX_YAML_BYTES
+from jax_mlm.utils import MAX_YAML_BYTES, InputError, import_plugins, require
 from jax_mlm.utils.storage import Path, as_path
 
 Settings = dict[str, Any]
@@ -34,6 +33,7 @@ _ALTERNATIVES = [
     ("optimizer", ("learning_rate", "base_rate")),
     ("optimizer", ("warmup_share", "warmup_steps")),
 ]
+SOURCE_KEYS = ("data.train", "data.validation", "evaluation.probes")
 _adapter: Any = cache(pydantic.TypeAdapter)
 
 
@@ -43,6 +43,9 @@ class RunRequest:
 
     settings: Settings
     written: frozenset[str] = frozenset()
+    stages: tuple[Settings, ...] = ()  # Each stage's own keys, dotted. `runs.stages` lays them over the settings.
+    released: "RunRequest | None" = None  # The same command on a shipped config as it was released, if it has changed.
+    later_stage: bool = False  # Whether `init_from` is the stage before this one.
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -59,20 +62,68 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
     path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
     if path is None:
         raise InputError(f"{name} is not a file or one of the configs {', '.join(shipped)}{_suggestion(name, shipped)}")
-    settings = read_yaml(path)
     is_shipped = path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes()
-    released = is_shipped or (path.name == "config.yaml" and (path.parent / "run.json").exists())
-    written = frozenset(changes).union(() if released else dict(flattened(settings)))
+    request = _request_of(path, changes, is_shipped)
+    if is_shipped and (earlier := shipped[path.stem].parent / "released" / f"{path.stem}.yaml").exists():
+        unstaged = {key: value for key, value in changes.items() if key.partition(".")[0] != "stages"}
+        return dataclasses.replace(request, released=_request_of(earlier, unstaged, True))
+    return request
+
+
+def _request_of(path: Path, changes: Settings, is_shipped: bool) -> RunRequest:
+    settings = read_yaml(path)
+    ours = is_shipped or (path.name == "config.yaml" and (path.parent / "run.json").exists())
+    stages, changes = _stages_of(settings.pop("stages", None), changes)
+    written = frozenset(changes).union(() if ours else dict(flattened(settings)))
     if not changes.get("init_from"):
         require(not is_shipped or path.stem != "continue", "the config `continue` needs init_from=MODEL")
-    elif not is_shipped:  # It may be the parent run's config. The tokenizer comes from init_from instead.
-        settings["data"] = section(settings, "data") | {"tokenizer": None}
+    elif not is_shipped:  # It may be the parent run's config. The tokenizer and the layers come from init_from instead.
+        settings |= {"data": section(settings, "data") | {"tokenizer": None, "add_tokens": None}, "init_layers": None}
     else:
         # The sizes come from init_from. Only those that the user wrote are checked against it.
-        objective, _ = section(settings, "objective"), settings.pop("model", None)
+        settings = {key: value for key, value in settings.items() if key not in ("model", "init_layers")}
+        objective = section(settings, "objective")
         sizes = objective_class(objective.get("kind", DEFAULT_KIND)).size_keys
         settings["objective"] = {key: value for key, value in objective.items() if key not in sizes}
-    return RunRequest(with_changes({"run_dir": f"runs/{path.stem}"} | settings, changes), written)
+    settings = with_changes({"run_dir": f"runs/{path.stem}"} | settings, changes)
+    if settings.get("init_layers") is not None and not settings.get("init_from"):
+        settings["init_from"] = section(settings, "objective").get("teacher")
+    if is_shipped and path.stem == "distill":
+        require(section(settings, "objective").get("teacher"), "the config `distill` needs objective.teacher=MODEL")
+    return RunRequest(settings, written, stages)
+
+
+def _stages_of(listed: Any, changes: Settings) -> tuple[tuple[Settings, ...], Settings]:
+    """The stages with the overrides applied, and the overrides that are left for the top level.
+
+    An override also wins over a stage's own value, unless it is the length of the whole run.
+    """
+    listed = changes.get("stages", listed) or []
+    mappings = isinstance(listed, list | tuple) and all(isinstance(stage, Mapping) for stage in listed)
+    require(mappings, "stages must be a list with the keys of each stage, as in [{name: long, data.length: 512}]")
+    stages = [{"name": f"stage{n}"} | dict(flattened(stage)) for n, stage in enumerate(listed, 1)]
+    top = {key: value for key, value in changes.items() if key.partition(".")[0] != "stages"}
+    for key in top.keys() - {f"train.{name}" for name in LENGTH_KEYS}:
+        for stage in (stage for stage in stages if stage.keys() & _rivals(key)):
+            _set(stage, key, top[key])
+    by_name = {str(stage["name"]): stage for stage in stages}
+    for key in (key for key in changes if key.startswith("stages.")):
+        name, _, own = key.removeprefix("stages.").partition(".")
+        require(own and name in by_name, f"{key} must be stages.NAME.KEY, with one of the names {list(by_name)}")
+        _set(by_name[name], own, changes[key])
+    return tuple(stages), top
+
+
+def _rivals(key: str) -> set[str]:
+    """The key, and those that it excludes."""
+    groups = ({f"{name}.{leaf}" for leaf in leaves} for name, leaves in _ALTERNATIVES)
+    return next((group for group in groups if key in group), {key})
+
+
+def _set(stage: Settings, key: str, value: Any) -> None:
+    for rival in _rivals(key):
+        stage.pop(rival, None)
+    stage[key] = value
 
 
 def read_yaml(path: Path) -> Settings:
@@ -88,7 +139,7 @@ def read_yaml(path: Path) -> Settings:
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields (dotted key, value) for each setting. A list counts as one value, and so does a source."""
     for key, value in settings.items():
-        if isinstance(value, Mapping) and f"{prefix}{key}" not in ("data.train", "data.validation"):
+        if isinstance(value, Mapping) and f"{prefix}{key}" not in SOURCE_KEYS:
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

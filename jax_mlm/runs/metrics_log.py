@@ -30,6 +30,10 @@ def read_metrics(folder: Path) -> list[Line]:
     return lines
 
 
+def write_metrics(folder: Path, lines: list[Line]) -> None:
+    write_bytes(folder / "metrics.jsonl", _encoded(lines))
+
+
 def _encoded(lines: list[Line]) -> bytes:
     def strict(value: Any) -> Any:  # JSON has no NaN.
         return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -51,7 +55,7 @@ class MetricsLog:
         kept = [line for line in read_metrics(folder) if resumed and line["step"] <= resumed]
         self._local = Path(tempfile.mkdtemp(prefix="jax_mlm_logs_")) if is_remote(folder) else folder
         self._note, self._uploader, self._upload = note, ThreadPoolExecutor(1), Future[bool]()
-        write_bytes(self._local / "metrics.jsonl", _encoded(kept))
+        write_metrics(self._local, kept)
         self.validations = [line for line in kept if line["split"] == "validation"]
         (self._local / "tensorboard").mkdir(exist_ok=True)
         self._events = EventsWriter(str(self._local / "tensorboard" / "events"), f".{time.time_ns()}")

@@ -17,6 +17,7 @@ from jax_mlm.utils import import_plugins, require
 from jax_mlm.utils.storage import as_path, check_format, exists, read_json, walk, write_bytes, write_json
 
 FORMAT = 1
+STAGES_FILE = "stages.json"  # It marks a folder whose subfolders are the stages of one run.
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,7 @@ class RunDir:
 
     @property
     def classifier(self) -> ClassifierConfig | None:
-        head = self.record.get("classifier")
-        return head and ClassifierConfig(**head | {"labels": tuple(head["labels"])})
+        return ClassifierConfig.from_record(self.record.get("classifier"))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -82,6 +82,7 @@ class RunDir:
     def check_usable(self) -> None:
         check_name(self.path)
         require(not self.path.exists() or self.path.is_dir(), f"run_dir {self.path} is a file")
+        require(not exists(self.path / STAGES_FILE), self.mismatch("it has stages, and this config has none"))
         if self.path.exists() and not self.is_run and not (self.path / ".jax_mlm").exists():
             others = [
                 file.name for file in walk(self.path, 2) if not file.relative_to(self.path).parts[0].startswith(".")

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from jax_mlm.utils.limits import MAX_YAML_DEPTH, MAX_YAML_VALUES
+from jax_mlm.utils import MAX_YAML_DEPTH, MAX_YAML_VALUES
 
 
 def parse_yaml(text: str | bytes) -> Any:

@@ -40,6 +40,7 @@ class ExampleFormat:
     multi_label: bool = False  # An example may have any number of labels.
     graded: bool = False  # A label says how well the texts match, so a field named "score" holds it.
     matching: bool = False  # The texts must match: pairs labelled 0 are left out, and plain text is cut into pairs.
+    for_teacher: bool = False  # A teacher gives the targets: labels are dropped, and plain text is cut into pairs.
     prefixes: tuple[str, ...] = ()  # Text to put before an example's first text, and before its other texts.
 
 

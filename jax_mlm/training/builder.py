@@ -7,14 +7,17 @@ from typing import Any
 from jax_mlm.data import Corpus, label_counts, stats_of
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.repository import Repository
-from jax_mlm.models import ENCODERS, ClassifierConfig, Heads, ModelConfig, Pooling, Pretrained
+from jax_mlm.inference.load import run_as_model, tokenizer_for
+from jax_mlm.models import ENCODERS, ClassifierConfig, Heads, ModelConfig, Params, Pooling, Pretrained
 from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, Objective, Task, TaskSpec
 from jax_mlm.parallel.distributed import join
 from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flattened, section, validate, with_changes
 from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.training.new_vocabulary import with_tokenizer
 from jax_mlm.training.resume import same_run, stored_tokenizer
 from jax_mlm.training.sources import SourcePreparer
+from jax_mlm.training.teacher import checked_teacher, with_teacher
 from jax_mlm.training.warm_start import config_from_model, config_from_run, read_init_model
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require
 
@@ -32,6 +35,12 @@ class Job:
     corpus: Corpus
     objective: Objective
     record: dict[str, Any]  # What `run.json` keeps.
+    later_stage: bool = False  # Whether `init_from` is the stage before this one.
+    tokenizer_folder: str | None = None  # Where the cache keeps the tokenizer, if it was learned from the corpus.
+
+    def as_model(self, params: Params) -> Pretrained:
+        """The model that `load` would give, if the run had stored these NumPy parameters."""
+        return run_as_model(self.config.run_dir, self.config, self.record, self.tokenizer, params)
 
 
 def early_config(request: RunRequest) -> RunConfig:
@@ -56,12 +65,21 @@ def build_job(
     check_all: bool = False,
 ) -> Job:
     """`model` is what `init_from` names, if the caller has already read it. `check_all` is as in `CacheBuilder`."""
-    init_model = None if resumed else model or read_init_model(early_config(request), monitor)
-    config, tokenizer = build_config(request, monitor, resumed, init_model)
+    request, teacher = with_teacher(request, monitor)
+    init_model = None if resumed else read_init_model(early_config(request), monitor, model)
+    config, tokenizer = build_config(request, resumed, init_model, teacher)
     sources, wanted = SourcePreparer(config, hosts, monitor, resumed, check_all), config.example_format
-    tokenizer = tokenizer or sources.train_tokenizer()
+    if tokenizer is None:
+        tokenizer = sources.train_tokenizer()
+    elif config.data.add_tokens and not resumed:
+        tokenizer = sources.add_tokens(tokenizer)
+        size = max(config.model.vocab_size, tokenizer.vocabulary.size)
+        config = replace(config, model=replace(config.model, vocab_size=size))
+    if init_model and tokenizer is not init_model.tokenizer:
+        init_model = with_tokenizer(init_model, tokenizer, config.model.vocab_size, monitor)
+    taught: Any = {"teacher": checked_teacher(teacher, tokenizer, config)} if teacher else {}
     tokenizer = tokenizer.for_words() if wanted and wanted.words else tokenizer
-    record = resumed.record if resumed else _first_record(config, init_model)
+    record = resumed.record if resumed else first_record(config, init_model)
     cls, arguments = config.objective_class, (config.objective, config.model, tokenizer.vocabulary, config.data.length)
     if wanted and issubclass(cls, Task):
         corpus, entries = sources.prepare(tokenizer)
@@ -76,7 +94,9 @@ def build_job(
         head, pooling = _head(config.model, wanted.words, family, stored), record["pooling"]
         spec = TaskSpec(stats, config.train.batch_size, head, Pooling.from_record(pooling), tokenizer.prompt_length)
         spec = replace(spec, label_shares={label: count / examples for label, count in counts.items()})
-        objective: Objective = (task := _checked(cls.variant(config.objective, stats)(*arguments, spec), corpus))
+        objective: Objective = (
+            task := _checked(cls.variant(config.objective, stats)(*arguments, spec, **taught), corpus)
+        )
         for line in task.describe_labels(counts):
             monitor.note(line)
         record = record | {"family": family.name}
@@ -84,16 +104,20 @@ def build_job(
             kept = task.already_does(init_model) and "data.length" not in request.written
             record["max_length"] = init_model.max_length if kept else config.data.length
     else:
-        objective = cls(*arguments)  # It checks its settings first, because tokenizing a corpus can take hours.
+        objective = cls(*arguments, **taught)  # It checks its settings first, because tokenizing can take hours.
         corpus, entries = sources.prepare(tokenizer)
     record = record | objective.record() | {"sources": entries}
-    return Job(config, hosts, monitor, resumed, init_model, tokenizer, corpus, objective, record)
+    job = Job(config, hosts, monitor, resumed, init_model, tokenizer, corpus, objective, record)
+    return replace(job, later_stage=request.later_stage, tokenizer_folder=sources.tokenizer_folder)
 
 
 def build_config(
-    request: RunRequest, monitor: Monitor, resumed: RunDir | None = None, init_model: Pretrained | None = None
+    request: RunRequest,
+    resumed: RunDir | None = None,
+    init_model: Pretrained | None = None,
+    teacher: Pretrained | None = None,
 ) -> tuple[RunConfig, Tokenizer | None]:
-    """The final config, and the tokenizer unless it has to be trained."""
+    """The config, and the tokenizer unless it has to be trained. Neither has the tokens of `data.add_tokens` yet."""
     config, tokenizer = early_config(request), init_model.tokenizer if init_model else None
     if init_model:
         config = config_from_model(request.settings, init_model)
@@ -101,6 +125,10 @@ def build_config(
         config = config_from_run(request.settings, config.init_from, resumed)
     if name := config.data.tokenizer:
         tokenizer = stored_tokenizer(resumed, name) if resumed else Repository(name).tokenizer()
+        tokenizer = tokenizer_for(tokenizer, config.model, init_model.pooling) if init_model else tokenizer
+    elif teacher and not config.init_from:
+        tokenizer = teacher.tokenizer
+    if tokenizer and (name or not config.init_from):
         config = replace(config, model=replace(config.model, vocab_size=tokenizer.vocabulary.size))
     config = _without_inapplicable_keys(config, request.written, resumed.config if resumed else RunConfig("unused"))
     # Store the modules of a custom objective and encoder as plugins, because `load` must import them again.
@@ -109,16 +137,7 @@ def build_config(
     plugins = dict.fromkeys([*config.plugins, *homes])
     optimizer = config.optimizer.for_width(config.model.width, lora=bool(config.train.lora_rank))
     config = replace(config, plugins=tuple(plugins), optimizer=optimizer)
-    return (same_run(config, resumed, monitor), resumed.tokenizer) if resumed else (config, tokenizer)
-
-
-def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
-    """Makes the tokenizer and the caches that training would, and describes them."""
-    hosts, monitor = join_hosts(request, monitor)
-    with hosts.sharing_errors():
-        job = build_job(request, hosts, monitor, check_all=True)
-        statistics = job.corpus.statistics(None if job.config.example_format else job.objective.layout)
-        return statistics | {"caches": [str(cache.folder) for cache in job.corpus.caches]}
+    return (same_run(config, resumed), resumed.tokenizer) if resumed else (config, tokenizer)
 
 
 def _without_inapplicable_keys(config: RunConfig, written: Collection[str], baseline: RunConfig) -> RunConfig:
@@ -134,7 +153,7 @@ def _without_inapplicable_keys(config: RunConfig, written: Collection[str], base
     return checked(type(config), with_changes(as_settings(config), {key: kept[key] for key in others}))
 
 
-def _first_record(config: RunConfig, init_model: Pretrained | None) -> dict[str, Any]:
+def first_record(config: RunConfig, init_model: Pretrained | None) -> dict[str, Any]:
     if init_model is None:
         return {"family": None, "pooling": None, "max_length": config.data.length}
     pooling, length = init_model.pooling, max(init_model.max_length, config.data.length)

@@ -6,12 +6,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_mlm.models import parameter_count
+from jax_mlm.models import TEACHER, parameter_count, without
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
 from jax_mlm.parallel.attention_kernels import ChosenKernels, choose_execution
 from jax_mlm.runs import Progress, RunDir, read_state, remove_unusable_steps
+from jax_mlm.runs.checkpoints import read_progress
 from jax_mlm.runs.config_parser import as_settings, flattened
+from jax_mlm.runs.stages import newest_stage
 from jax_mlm.training.best_step import metric_of
 from jax_mlm.training.builder import Job
 from jax_mlm.training.input_pipeline import InputPipeline
@@ -42,7 +44,8 @@ def make_train_step(job: Job, pipeline: InputPipeline, mesh: Mesh) -> TrainStep:
     execution = choose_execution(compute, config.model, config.data.length, device, note, earlier=kernels)
     freeze, rank = config.train.freeze, config.train.lora_rank
     train_step = TrainStep(job.objective, execution, config.optimizer, mesh, pipeline.steps, freeze, rank)
-    total, trained = map(parameter_count, (shapes := train_step.model_def.shapes, train_step.trainable(shapes)))
+    shapes = train_step.model_def.shapes
+    total, trained = parameter_count(without(shapes, TEACHER)), parameter_count(train_step.trainable(shapes))
     note(
         f"Model: {total:,} parameters{f', of which {trained:,} are trained,' * (trained < total)} in {execution.dtype} "
         f"on {mesh.size} x {device.device_kind} (data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), "
@@ -62,7 +65,8 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
     model, job.init_model = job.init_model, None  # From here on, its weights would only take up memory.
     if config.init_optimizer:
         return _branch(job, train_step)
-    given = {} if model is None else initial_params(model, job.objective, shapes, job.monitor)
+    given = initial_params(model, job.objective, shapes, job.monitor) if model else job.objective.teacher_params()
+    given = {name: given[name] for name in shapes if name in given}
     if metric := metric_of(job):
         job.record["metric"] = metric
         job.record["partly_random"] = any(not name.endswith(ADAPTERS) for name in shapes.keys() - given.keys())
@@ -78,32 +82,49 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
     if model is None and config.example_format:
         note("With no init_from, the weights start at random.")
     usual = FINE_TUNING.for_width(config.model.width, lora=bool(config.train.lora_rank)).learning_rate
-    if model is not None and (rate := config.optimizer.learning_rate) > 10 * usual:
+    if (
+        model is not None
+        and not (job.later_stage or job.objective.teacher)
+        and (rate := config.optimizer.learning_rate) > 10 * usual
+    ):
         note(f"A learning rate of {rate:.3g} is high for a trained model; about {usual:.0e} is usual.")
     shardings = train_step.shardings.params
     given = {name: jax.make_array_from_callback(x.shape, shardings[name], x.__getitem__) for name, x in given.items()}
     del model  # With this, only one copy of the weights is left when the optimizer's state is made.
-    return train_step.init(config.seed, given), Progress()
+    return train_step.init(config.seed, given), Progress(rows=_rows_of_earlier_stages(job))
+
+
+def _rows_of_earlier_stages(job: Job) -> int:
+    """A stage that pre-trains on the same text as the one before it reads on from there, so that no text repeats."""
+    if not job.later_stage or job.config.example_format:
+        return 0
+    parent = RunDir(str(job.config.init_from))
+    ours, theirs = (
+        [x["content"] for x in side.record["sources"][: len(side.config.data.train)]] for side in (job, parent)
+    )
+    progress = read_progress(parent.checkpoints)
+    return _converted_rows(job, parent, progress.rows) if progress and ours == theirs else 0
+
+
+def _converted_rows(job: Job, parent: RunDir, rows: int) -> int:
+    """At another length an epoch has another number of rows, so the share of an epoch is what carries over."""
+    old, vocabulary = parent.config, job.tokenizer.vocabulary
+    layouts = old.objective_class(old.objective, old.model, vocabulary, old.data.length).layout, job.objective.layout
+    before, now = (job.corpus.training_rows(layout, job.config.seed).per_epoch for layout in layouts)
+    return rows * now // before
 
 
 def _branch(job: Job, train_step: TrainStep) -> tuple[TrainState, Progress]:
     """`init_optimizer`: the whole state of another run, and its place in the data."""
-    config, parent = job.config, RunDir(str(job.config.init_from))
+    config, parent = job.config, RunDir(newest_stage(str(job.config.init_from)))
     require(parent.is_run, "init_optimizer needs init_from to be a run, because other models keep no optimizer state")
     ours, theirs = (dict(flattened(as_settings(side))) for side in (config, parent.config))
-    for key in ("optimizer.kind", "objective.kind", "train.freeze", "train.lora_rank"):
-        require(ours[key] == theirs[key], f"init_optimizer needs {key}={theirs[key]}, as in {parent.path}")
+    for key in ("optimizer.kind", "objective.kind", "objective.teacher", "train.freeze", "train.lora_rank"):
+        require(ours.get(key) == theirs.get(key), f"init_optimizer needs {key}={theirs.get(key)}, as in {parent.path}")
     like, note = train_step.abstract_state, job.monitor.note
     state, progress = read_state(parent.checkpoints, config.init_step, like, job.hosts, note)
     note(f"Branching from step {progress.step:,} of {parent.path}, with its optimizer state.")
-    # At another length an epoch has another number of rows, so the share of an epoch is what carries over.
-    old = parent.config
-    layouts = (
-        old.objective_class(old.objective, old.model, job.tokenizer.vocabulary, old.data.length).layout,
-        job.objective.layout,
-    )
-    before, now = (job.corpus.training_rows(layout, config.seed).per_epoch for layout in layouts)
-    return state, Progress(rows=progress.rows * now // before)
+    return state, Progress(rows=_converted_rows(job, parent, progress.rows))
 
 
 def write_run_dir(job: Job, run_dir: RunDir, train_step: TrainStep, progress: Progress) -> None:

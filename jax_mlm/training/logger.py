@@ -114,6 +114,11 @@ class MetricLogger:
         self.monitor.note(f"Step {self.progress.step:,}: {message}")
         self._write("validation", metrics)
 
+    def probed(self, name: str, scores: dict[str, float]) -> None:
+        """Writes a probe's line, in which each key begins with the probe's `name`."""
+        self.monitor.note(f"Step {self.progress.step:,}: probe {name}, {format_metrics(scores)}")
+        self._write("probe", {f"{name}/{key}": value for key, value in scores.items()})
+
     def _write(self, split: str, metrics: Line) -> None:
         """Writes a line, and warns of each fault once."""
         progress, lines = self.progress, self._lines

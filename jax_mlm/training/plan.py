@@ -1,6 +1,7 @@
 """`jax-mlm plan`: what a run will need. It can compile the real step for a TPU slice, without the slice."""
 
 import importlib.util
+import math
 import os
 import re
 from collections import Counter
@@ -12,17 +13,20 @@ import jax
 import numpy as np
 
 from jax_mlm.data import BUILTIN, HUB_PREFIX, OpenSource, empty_rows, names_tfds, open_source, sampled_parts
-from jax_mlm.models import parameter_count
+from jax_mlm.inference.load import run_as_model
+from jax_mlm.models import Pretrained, parameter_count
 from jax_mlm.parallel.attention_kernels import choose_execution
 from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
 from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs import RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest
 from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
-from jax_mlm.training.builder import build_config, early_config
+from jax_mlm.training.builder import build_config, early_config, first_record
 from jax_mlm.training.input_pipeline import place_rows
 from jax_mlm.training.sources import cache_root
+from jax_mlm.training.stages import naming_stage, planned_stages
 from jax_mlm.training.step import TrainStep
+from jax_mlm.training.teacher import with_teacher
 from jax_mlm.training.warm_start import read_init_model
 from jax_mlm.utils import Hosts, InputError, Monitor, TrainingError, require
 from jax_mlm.utils.storage import explained_network_faults
@@ -61,12 +65,17 @@ def target_devices(target: str) -> list[Any]:
 
 
 def lower_step(
-    config: RunConfig, tokenizer: Tokenizer | None, devices: list[Any], monitor: Monitor
+    config: RunConfig,
+    tokenizer: Tokenizer | None,
+    devices: list[Any],
+    monitor: Monitor,
+    teacher: Pretrained | None = None,
 ) -> tuple[TrainStep, TrainConfig, Any]:
-    """Traces the step for `devices`. It needs no corpus, because a new tokenizer's special ids are always the same."""
+    """Traces the step for `devices`, without the corpus."""
     size, length, mesh = config.model.vocab_size, config.data.length, make_mesh(config.mesh, devices)
-    vocabulary = tokenizer.vocabulary if tokenizer else replace(train_tokenizer([], size).vocabulary, size=size)
-    objective = config.objective_class(config.objective, config.model, vocabulary, length)
+    taught = {"teacher": teacher} if teacher else {}
+    vocabulary = replace((tokenizer or _any_tokenizer(size)).vocabulary, size=size)
+    objective = config.objective_class(config.objective, config.model, vocabulary, length, **taught)
     train, placement = place_rows(config, mesh)
     execution = choose_execution(config.compute, config.model, length, devices[0], monitor.note, check=False)
     steps = config.train.schedule(length).total_steps(objective.layout.length, 1)
@@ -80,14 +89,49 @@ def lower_step(
 def plan(request: RunRequest, target: str | None, utilisation: float, monitor: Monitor) -> dict[str, Any]:
     """Without a `target`, only the data is planned. With one, the corpus need not be there yet."""
     require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
-    config, tokenizer = build_config(request, monitor, init_model=read_init_model(early_config(request), monitor))
+    if not request.stages:
+        return _plan_stage(request, None, target, utilisation, monitor)[0]
+    model, results = None, []
+    for stage in planned_stages(request, Hosts()):
+        with naming_stage(stage):
+            if model and early_config(stage.request).example_format:
+                monitor.note(f"The stages from {stage.name} on are left out: a task's rows depend on its examples.")
+                break
+            result, model = _plan_stage(stage.request, model, target, utilisation, monitor)
+        results.append(result | {"stage": stage.name})
+    return _whole_plan(results)
+
+
+def _plan_stage(
+    request: RunRequest, before: Pretrained | None, target: str | None, utilisation: float, monitor: Monitor
+) -> tuple[dict[str, Any], Pretrained]:
+    """The plan, and the model that the stage makes, without weights. `before` is that of the stage before it."""
+    request, teacher = with_teacher(request, monitor)
+    config, tokenizer = build_config(request, None, read_init_model(early_config(request), monitor, before), teacher)
     require(not config.example_format, "plan is only for pre-training, because a task's rows depend on its examples")
+    size = config.model.vocab_size + (config.data.add_tokens or 0)
+    config, tokenizer = replace(config, model=replace(config.model, vocab_size=size)), tokenizer or _any_tokenizer(size)
     result = {}
     if target is not None:
         monitor.note(f"Compiling for {target}.")
-        traced = lower_step(config, tokenizer, target_devices(target), monitor)
+        traced = lower_step(config, tokenizer, target_devices(target), monitor, teacher)
         result = {"target": target} | _on_target(*traced, config.train.schedule(config.data.length), utilisation)
-    return result | {"data": data_plan(config, monitor, strict=target is None)}
+    model = run_as_model(config.run_dir, config, first_record(config, None), tokenizer, {})
+    return result | {"data": data_plan(config, monitor, strict=target is None)}, model
+
+
+def _any_tokenizer(size: int) -> Tokenizer:
+    """It stands in for a tokenizer that is still to be trained, whose special ids are always the same."""
+    return train_tokenizer([], size)
+
+
+def _whole_plan(stages: list[dict[str, Any]]) -> dict[str, Any]:
+    """The plan of the stage that needs the most memory, with the steps, hours and sources of all stages."""
+    whole: dict[str, Any] = max(stages, key=lambda own: own.get("memory_gib", 0) or math.inf) | {"stages": stages}
+    for name in whole.keys() & {"steps", "hours"}:
+        whole[name] = None if any(own[name] is None for own in stages) else sum(own[name] for own in stages)
+    sources = {source["path"]: source for own in reversed(stages) for source in own["data"]["sources"]}
+    return whole | {"data": whole["data"] | {"sources": list(sources.values())}}
 
 
 def _on_target(

@@ -8,7 +8,7 @@ from jax_mlm.hub.repository import Repository
 from jax_mlm.optim.optimizers import TrainState, learning_rate
 from jax_mlm.parallel.devices import ComputeConfig
 from jax_mlm.runs import Progress, RunConfig, RunDir, TrainConfig, read_metrics, read_progress, read_state
-from jax_mlm.runs.config_parser import as_settings, flattened
+from jax_mlm.runs.config_parser import RunRequest, as_settings, flattened
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import Hosts, InputError, Monitor, require
@@ -16,25 +16,30 @@ from jax_mlm.utils.storage import as_path
 
 # The keys that a resumed run may change. Its sources may move too, because they are compared by their content.
 ADJUSTABLE = (
-    *("run_dir", "plugins", "evaluation.every", "evaluation.rows", "data.cache_dir"),
+    *("run_dir", "plugins", "evaluation.every", "evaluation.rows", "evaluation.probes", "data.cache_dir"),
     *("checkpoint.", "compute.", "mesh.", "distributed.", "train.steps", "train.tokens", "train.epochs"),
     *("train.microbatches", "train.device_tokens", "train.log_every", "train.profile_steps", "train.trackers"),
 )
 READING_KEYS = ("data.field", "data.label", "data.header", "data.format", "data.skip_labels")
-# Maps each corpus of an earlier release's configs to the start of the path that those configs name now.
-REPLACED_CORPORA = {
-    "tfds:wikipedia/20230601.en": "hf://datasets/wikimedia/wikipedia@",
-    "tfds:c4/en": "hf://datasets/HuggingFaceFW/fineweb-edu@",
-}
 
 
-def same_run(config: RunConfig, run: RunDir, monitor: Monitor) -> RunConfig:
-    """Refuses a config that differs from the run's. If a shipped config has a new corpus, the run keeps its old one."""
-    [first, *others], wanted = run.config.data.train, config.data.train
-    successor = REPLACED_CORPORA.get(first.path)
-    if successor and not others and len(wanted) == 1 and wanted[0].path.startswith(successor):
-        monitor.note(f"This run began on {first.path} and goes on with it. A new run_dir would use {wanted[0].path}.")
-        config = replace(config, data=replace(config.data, train=(first,)))
+def as_begun(request: RunRequest, config_of: Callable[[RunRequest], RunConfig], monitor: Monitor) -> RunRequest:
+    """The request, or its form under the released version of a shipped config, if the run in its folder began so."""
+    if request.released is None or not (run := RunDir(config_of(request).run_dir)).is_run:
+        return request
+    stored = dict(flattened(as_settings(run.config)))
+
+    def differences(version: RunRequest) -> int:
+        return sum(stored.get(key) != value for key, value in flattened(as_settings(config_of(version))))
+
+    if not request.stages and not (run.started and differences(request.released) < differences(request)):
+        return request
+    monitor.note("The config has changed since this run began, and the run goes on as it was. A new run_dir would not.")
+    return request.released
+
+
+def same_run(config: RunConfig, run: RunDir) -> RunConfig:
+    """Refuses a config that differs from the run's."""
     stored, given = _identity(run.config), _identity(config)
     if config.example_format and "rules" not in run.record["sources"][0]:
         # Today's readers may ask for keys that the released ones guessed. The examples themselves must stay the same.
@@ -55,10 +60,9 @@ def _identity(config: RunConfig) -> dict[str, Any]:
 
 def stored_tokenizer(run: RunDir, name: str) -> Tokenizer:
     """The run's tokenizer. If the file that it came from still exists, that must have the same vocabulary."""
-    same = (
-        not as_path(name).exists()
-        or Repository(name).tokenizer().backend.get_vocab() == run.tokenizer.backend.get_vocab()
-    )
+    ours, added = run.tokenizer.backend.get_vocab(), run.config.data.add_tokens
+    theirs = Repository(name).tokenizer().backend.get_vocab() if as_path(name).exists() else ours
+    same = theirs.items() <= ours.items() if added else theirs == ours
     require(same, run.mismatch(f"the tokenizer {name} is not the one that it was trained with"))
     return run.tokenizer
 

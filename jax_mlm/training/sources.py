@@ -10,7 +10,7 @@ from jax_mlm.data import HUB_PREFIX, TFDS_PREFIX, Cache, CacheBuilder, Corpus, S
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
 from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.search.retrieval import mining_from
-from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
 from jax_mlm.utils import Hosts, Monitor, require
 from jax_mlm.utils.storage import Path, as_path, is_remote
 
@@ -31,11 +31,22 @@ class SourcePreparer:
     ) -> None:
         self.config, self.data, self.hosts, self.monitor, self.resumed = config, config.data, hosts, monitor, resumed
         self.builder = CacheBuilder(cache_root(config, hosts), hosts, monitor, check_all)
+        self.tokenizer_folder: str | None = None
 
     def train_tokenizer(self) -> Tokenizer:
+        return self._learned(self.config.model.vocab_size, None)
+
+    def add_tokens(self, base: Tokenizer) -> Tokenizer:
+        tokenizer, wanted = self._learned(self.data.add_tokens or 0, base), self.data.add_tokens
+        if (added := tokenizer.vocabulary.size - base.vocabulary.size) != wanted:
+            self.monitor.note(f"The text repeats too little for {wanted:,} new tokens, so only {added:,} are added.")
+        return tokenizer
+
+    def _learned(self, size: int, base: Tokenizer | None) -> Tokenizer:
         # The validation sources are opened too, so that a mistyped path is reported before the long wait.
         opened = [self._open(number) for number in range(len(self.data.sources))][: len(self.data.train)]
-        return self.builder.tokenizer(opened, self.config.model.vocab_size, self.data.holdout_share)
+        self.tokenizer_folder = str(folder := self.builder.tokenizer(opened, size, self.data.holdout_share, base))
+        return read_tokenizer(folder)
 
     def prepare(self, tokenizer: Tokenizer) -> tuple[Corpus, list[dict[str, str]]]:
         """The corpus, and what `run.json` keeps about each source."""

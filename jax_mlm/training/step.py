@@ -19,7 +19,7 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_mlm.models import Execution, ModelDef, Params
+from jax_mlm.models import TEACHER, Execution, ModelDef, Params, without
 from jax_mlm.objectives import Arrays, Contrastive, Objective, terms_of
 from jax_mlm.optim.freezing import trainable_names
 from jax_mlm.optim.lora import with_adapters
@@ -54,9 +54,9 @@ class TrainStep:
     ) -> None:
         self.objective, self.mesh, self.steps, self.config = objective, mesh, steps, optimizer
         make = partial(with_adapters, objective.build, lora_rank) if lora_rank else objective.build
-        self.execution, self.model_def = execution, ModelDef(make, objective.model, execution)
+        self.execution, self.model_def = execution, ModelDef(objective.with_teacher(make), objective.model, execution)
         shapes = self.model_def.shapes
-        self._trainable = trainable_names(shapes, freeze, lora=bool(lora_rank))
+        self._trainable = trainable_names(without(shapes, TEACHER), freeze, lora=bool(lora_rank))
         self.optimizer = make_optimizer(optimizer, self.model_def.hidden_matrices, execution.dtype)
         state = TrainState(shapes, jax.eval_shape(self.optimizer.init, self.trainable(shapes)))
         self.shardings = jax.tree.map(partial(NamedSharding, mesh), state_specs(state, mesh))

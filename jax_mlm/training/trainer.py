@@ -1,7 +1,6 @@
 """The training loop. `run_training` shows the order in which a run is set up, and `Trainer.run` is the loop."""
 
 import math
-import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -28,7 +27,7 @@ from jax_mlm.runs import (
     read_metrics,
     verdict,
 )
-from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, flattened, read_request
+from jax_mlm.runs.config_parser import RunRequest, as_settings, flattened
 from jax_mlm.runs.trackers import Trackers
 from jax_mlm.text.batch import Batch
 from jax_mlm.training.best_step import keep_if_best, metric_of
@@ -37,6 +36,7 @@ from jax_mlm.training.initialize import initialize, make_train_step, write_run_d
 from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline, place_rows
 from jax_mlm.training.logger import MetricLogger
 from jax_mlm.training.preemption import stop_requests
+from jax_mlm.training.probes import Prober, read_probes
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
@@ -47,18 +47,10 @@ EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every i
 OnMetrics = Callable[[Line], None] | None
 
 
-def train(config: str | os.PathLike | None = None, overrides: Overrides = None, *, on_metrics: OnMetrics = None) -> Run:
-    """Trains a model, or resumes the run in `run_dir`, as `jax-mlm train` does.
-
-    Args:
-        config: a YAML file or the name of a shipped config.
-        overrides: `["train.steps=100", ...]` or `{"train.steps": 100, ...}`.
-        on_metrics: called with each line of `metrics.jsonl` as it is written.
-    """
-    return run_training(read_request(config, overrides), Monitor(), on_metrics)[0]
-
-
-def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = None) -> tuple[Run, Job]:
+def run_training(
+    request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = None, last: bool = True
+) -> tuple[Run, Job]:
+    """Trains one stage. Unless it is the `last`, a request to stop is obeyed even if it comes at the stage's end."""
     hosts, monitor = join_hosts(request, monitor)
     config = early_config(request)
     run_dir = RunDir(config.run_dir)
@@ -74,16 +66,17 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
             place_rows(config, mesh)  # This checks the batch size before the long wait for the corpus.
         if not run_dir.started:
             prove_writable(run_dir.path, hosts)
+        probes = read_probes(config.evaluation.probes, monitor) if hosts.is_main else {}
         job = build_job(request, hosts, monitor, run_dir if run_dir.started else None)
         pipeline = make_pipeline(job, mesh)
         train_step = make_train_step(job, pipeline, mesh)
         start = restore(run_dir, train_step, hosts, monitor) if job.resumed else initialize(job, pipeline, train_step)
-        trainer = Trainer(job, pipeline, train_step, start)
+        trainer = Trainer(job, pipeline, train_step, start, Prober(job, probes))
         stack.callback(delattr, trainer, "state")  # Free the device memory on exit, before any garbage collection.
         write_run_dir(job, run_dir, train_step, trainer.progress)
         if trainer.progress.step < pipeline.steps:
-            trainer.run(run_dir, on_metrics)
-        else:
+            trainer.run(run_dir, on_metrics, last)
+        elif last:
             monitor.note(f"{run_dir.path} is finished; to train longer, raise train.steps.")
         metrics = trainer.result(run_dir)
     return Run(str(run_dir.path), trainer.progress.step, metrics), job
@@ -92,14 +85,16 @@ def run_training(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = 
 class Trainer:
     """Runs the steps. It reads each step's totals one step late, so that the devices never wait for the host."""
 
-    def __init__(self, job: Job, pipeline: InputPipeline, step: TrainStep, start: tuple[TrainState, Progress]) -> None:
-        self.job, self.pipeline, self.train_step = job, pipeline, step
+    def __init__(
+        self, job: Job, pipeline: InputPipeline, step: TrainStep, start: tuple[TrainState, Progress], prober: Prober
+    ) -> None:
+        self.job, self.pipeline, self.train_step, self.prober = job, pipeline, step, prober
         self.state, self.progress = start
         self.log: MetricsLog | None = None  # Only the first host has one.
         self._unread: Totals | None = None
         self._saved_at, self._stop_voted, self._save_voted = time.monotonic(), False, False
 
-    def run(self, run_dir: RunDir, on_metrics: OnMetrics) -> None:
+    def run(self, run_dir: RunDir, on_metrics: OnMetrics, last: bool) -> None:
         """Trains to the last step. All hosts decide from the same values, so they evaluate, save and stop together."""
         config, note, first, steps = self.job.config, self.job.monitor.note, self.progress.step, self.pipeline.steps
         evaluate_every = config.evaluation.every or math.ceil(steps / EVALUATIONS)
@@ -140,7 +135,7 @@ class Trainer:
                 if self._stop_voted:
                     break
 
-        if self.progress.step < steps:
+        if self.progress.step < steps or (not last and any(self.job.hosts.barrier("stop", "yes" * bool(signals)))):
             note(f"Saved and stopped at step {self.progress.step:,}. Run the same command again to resume.")
             raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
 
@@ -188,7 +183,9 @@ class Trainer:
             self.logger.record(totals)
 
     def _validate(self) -> bool:
-        """Scores the held-out set, and returns whether this step is the best."""
+        """Scores the probes and the held-out set, and returns whether this step is the best."""
+        for name, scores in self.prober.score(self.state.params):
+            self.logger.probed(name, scores)
         if self.pipeline.held_out is None:
             return False
         self.logger.validated(metrics := evaluate(self.train_step, self.state.params, self.pipeline.held_out))

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from jax_mlm.inference.load import read_model
-from jax_mlm.models import ModelConfig, Params, Pretrained
+from jax_mlm.models import ModelConfig, Params, Pretrained, without
 from jax_mlm.objectives import Objective, default_objective, objective_class
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.runs import RunConfig, RunDir
@@ -17,12 +19,37 @@ OVERRIDABLE = (
 )
 
 
-def read_init_model(config: RunConfig, monitor: Monitor) -> Pretrained | None:
+def read_init_model(config: RunConfig, monitor: Monitor, model: Pretrained | None = None) -> Pretrained | None:
+    """What `init_from` names, with the layers of `init_layers`. It is `model`, if the caller has that already."""
     if not config.init_from:
         return None
-    model = read_model(config.init_from, config.init_step, monitor)
+    model = model or read_model(config.init_from, config.init_step, monitor)
     generator = read_model(config.init_generator, None, monitor) if config.init_generator else model.generator
-    return replace(model, generator=generator)
+    model = replace(model, generator=generator)
+    return model if config.init_layers is None else _with_layers(model, config.init_layers, monitor)
+
+
+def _with_layers(model: Pretrained, wanted: tuple[int, ...] | float, monitor: Monitor) -> Pretrained:
+    """`model` with only some of its encoder's layers: those that are listed, or an evenly spaced share."""
+    config, count = model.config, model.config.layers
+    require(not config.encoder, "init_layers needs the built-in encoder")
+    layers = list(wanted) if isinstance(wanted, tuple) else _spaced_layers(config, max(round(wanted * count), 1))
+    require(layers[-1] < count, f"init_layers: {model.name} has only the layers 0 to {count - 1}")
+    monitor.note(f"The model starts from the layers {', '.join(map(str, layers))} of {model.name}, which has {count}.")
+    params = without(model.params, "encoder.layers")
+    for place, layer in enumerate(layers):
+        own = {name: x for name, x in model.params.items() if name.startswith(f"encoder.layers.{layer}.")}
+        params |= {name.replace(f".{layer}.", f".{place}.", 1): x for name, x in own.items()}
+    return replace(model, config=replace(config, layers=len(layers)), params=params)
+
+
+def _spaced_layers(config: ModelConfig, count: int) -> list[int]:
+    """A layer's window follows from its place, so each place takes the nearest layer that has the same window."""
+    layers = list[int]()
+    for place, ideal in enumerate(np.linspace(0, config.layers - 1, count)):
+        free = range(layers[-1] + 1 if layers else 0, config.layers - (count - 1 - place))
+        layers.append(min((config.reach(n) != config.reach(place), abs(n - ideal), n) for n in free)[2])
+    return layers
 
 
 def config_from_model(settings: Settings, model: Pretrained) -> RunConfig:
@@ -45,7 +72,9 @@ def _merged(settings: Settings, model: Settings, objective: Settings) -> RunConf
     """Lays `settings` over the inherited sections, and checks that the weights still fit."""
     cls = objective_class(objective["kind"])
     causal = {} if cls.causal is None else {"causal": cls.causal}
-    sections = {"model": model | causal | section(settings, "model")}
+    sections, data = {"model": model | causal | section(settings, "model")}, section(settings, "data")
+    if data.get("tokenizer") or data.get("add_tokens"):  # The tokenizer decides the size.
+        sections["model"]["vocab_size"] = model["vocab_size"]
     config = validate(settings | sections | {"objective": objective | section(settings, "objective")})
     free = OVERRIDABLE + ("max_positions",) * (not config.model.has_position_table)
     for name, value in as_settings(config.model).items():
@@ -61,7 +90,7 @@ def _merged(settings: Settings, model: Settings, objective: Settings) -> RunConf
 
 def initial_params(model: Pretrained, objective: Objective, shapes: Params, monitor: Monitor) -> Params:
     """The parameters among `shapes` that `model` supplies. Whole modules, such as a head, may be new."""
-    params = objective.starting_params(model)
+    params = objective.starting_params(model) | objective.teacher_params()
     for name in shapes.keys() & params.keys():
         if (found := params[name].shape) != shapes[name].shape:
             raise InputError(f"{name} has shape {found} in init_from, but this run needs {shapes[name].shape}")

@@ -11,5 +11,15 @@ from jax_mlm.utils.errors import (
 )
 from jax_mlm.utils.hosts import Hosts
 from jax_mlm.utils.iteration import one_behind
+from jax_mlm.utils.limits import (
+    MAX_CLASSES,
+    MAX_EXPANSION,
+    MAX_FIELDS,
+    MAX_LABEL,
+    MAX_RECORD,
+    MAX_YAML_BYTES,
+    MAX_YAML_DEPTH,
+    MAX_YAML_VALUES,
+)
 from jax_mlm.utils.plugins import check_config_class, import_plugins, import_submodules, require_extra
-from jax_mlm.utils.progress import Monitor, Silent, printable
+from jax_mlm.utils.progress import Monitor, OnlyProgress, Silent, printable

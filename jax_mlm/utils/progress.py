@@ -34,6 +34,19 @@ class Monitor:
             self.note(f"{task}{share}  {detail}".rstrip())
 
 
+class OnlyProgress(Monitor):
+    """Passes on progress but no notes, for work whose notes will be given again."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def note(self, message: str) -> None:
+        pass
+
+    def progress(self, task: str, done: float, total: float, detail: str = "") -> None:
+        self._monitor.progress(task, done, total, detail)
+
+
 class Silent(Monitor):
     def note(self, message: str) -> None:
         pass

@@ -14,9 +14,8 @@ from jax_mlm.data.config import Source
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import open_source
 from jax_mlm.data.sources.examples import open_examples
-from jax_mlm.runs.config_parser import read_request, validate
-from jax_mlm.training.builder import prepare
-from jax_mlm.training.resume import REPLACED_CORPORA
+from jax_mlm.runs.config_parser import read_request
+from jax_mlm.training.stages import prepare
 from jax_mlm.utils.progress import Silent
 
 FIRST, SECOND, TEXTS, NAME = "a" * 40, "b" * 40, sentences(150), "hf://datasets/farm/animals"
@@ -158,15 +157,3 @@ def test_plan_says_what_prepare_then_downloads(hub, tmp_path, capsys):
     fetched = [(path, count) for (method, path), count in hub.requests.items() if method == "GET" and "resolve" in path]
     sizes = [count * len(FILES[path.partition(f"{FIRST}/")[2]]) for path, count in fetched]
     assert source["download_bytes"] == sum(sizes)
-
-
-@pytest.mark.parametrize(
-    ("config", "released"),
-    [
-        *((name, "tfds:wikipedia/20230601.en") for name in ("bert_base", "electra_base", "electra_small")),
-        *((name, "tfds:c4/en") for name in ("roberta_base", "modernbert_base", "t5_base")),
-    ],
-)
-def test_each_repointed_config_leads_back_to_its_released_corpus(config, released):
-    [source] = validate(read_request(config, None).settings).data.train
-    assert source.path.startswith(REPLACED_CORPORA[released])

@@ -23,7 +23,7 @@ def parsed(*overrides, config=None):
     return validate(read_request(config, overrides).settings)
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue"}))
+@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "distill"}))
 def test_shipped_configs_are_valid_and_survive_storing(name):
     config = parsed(config=name)
     assert validate(as_settings(config)) == config and config.data.tokenizer is None
@@ -135,20 +135,20 @@ def test_microbatches_follow_from_the_tokens_that_a_device_holds(devices, length
 )
 def test_a_key_for_another_objective_is_refused(config, override):
     with pytest.raises(InputError, match=f"{override.partition('=')[0]} does not apply to objective.kind="):
-        build_config(read_request(config, [override]), Silent())
+        build_config(read_request(config, [override]))
 
 
 def test_such_a_key_is_accepted_from_a_shipped_config_or_a_stored_run(finished, corpus, tmp_path):
     for config in ("modern_tiny", f"{finished.folder}/config.yaml"):  # Both have train.unigram_start=true.
-        assert not build_config(read_request(config, ["objective.kind=classify"]), Silent())[0].train.unigram_start
+        assert not build_config(read_request(config, ["objective.kind=classify"]))[0].train.unigram_start
     (tmp_path / "mine.yaml").write_text("objective: {kind: classify}\ntrain: {unigram_start: true}")
     with pytest.raises(InputError, match="It is only for electra, masked, next_token"):
-        build_config(read_request(tmp_path / "mine.yaml", []), Silent())
+        build_config(read_request(tmp_path / "mine.yaml", []))
 
     run = shutil.copytree(finished, tmp_path / "run")
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("negatives: 4", "negatives: 8"))
     request = read_request(None, settings(corpus, run, data__negatives=8))
-    assert build_config(request, Silent(), RunDir(run))[0].data.negatives == 8
+    assert build_config(request, RunDir(run))[0].data.negatives == 8
 
 
 @pytest.mark.parametrize("override", ["reranker=a", "rerank_depth=5", "data.length=16", "data.field=a", "task=tag"])
@@ -159,7 +159,7 @@ def test_evaluate_refuses_a_key_that_its_task_does_not_use(override, finished):
 
 def test_a_tasks_rate_follows_the_width_unless_one_is_given():
     def rate(*overrides):
-        return build_config(read_request("tag", overrides), Silent())[0].optimizer.learning_rate
+        return build_config(read_request("tag", overrides))[0].optimizer.learning_rate
 
     assert (rate("model.width=768"), rate("model.width=128")) == pytest.approx((5e-5, 3e-4))
     assert rate("model.width=128", "optimizer.learning_rate=0.1") == 0.1

@@ -44,7 +44,7 @@ def test_what_does_not_fit_names_the_settings():
 
 @pytest.mark.parametrize("config", ["modern_tiny", "t5_tiny"])
 def test_the_step_lowers_for_cuda_with_bfloat16_products(config):
-    built = build_config(read_request(config, ["compute.dtype=bfloat16", "mesh.fsdp=2"]), Silent())
+    built = build_config(read_request(config, ["compute.dtype=bfloat16", "mesh.fsdp=2"]))
     program = lower_step(*built, jax.devices(), Silent())[-1].lower(lowering_platforms=("cuda",)).as_text()
     products = [line.rpartition(" : ")[2].partition("->")[0] for line in program.splitlines() if "dot_general" in line]
     # T5's relative bias is looked up by a float32 product, forwards and backwards in each layer.
@@ -59,7 +59,7 @@ def lowered_for(device, monkeypatch, *overrides):
 
     monkeypatch.setattr(plan, "choose_execution", on_that_device)
     settings = read_request("modernbert_base", ["data.length=8192", "train.batch_size=8", *overrides])
-    traced = lower_step(*build_config(settings, Silent()), jax.devices(), Silent())[-1]
+    traced = lower_step(*build_config(settings), jax.devices(), Silent())[-1]
     return traced.lower(lowering_platforms=(device.lowering,)).as_text()
 
 

@@ -33,6 +33,6 @@ def test_a_base_config_trains_from_the_hub(config, tmp_path, monkeypatch):
     with serve(monkeypatch) as hub:
         hub.commits[name] = {commit: shards, "f" * 40: {"README.md": b"The files have moved."}}
         run = train(config, SMALL | SHORT | OWN.get(config.partition("_")[0], {}) | folders)
-    assert run.step == 4 and logged(run, "validation")[-1] > 0 and logged(run, name="skipped_steps") == [0]
+    assert run.step == 4 and logged(run, "validation")[-1] > 0 and set(logged(run, name="skipped_steps")) == {0}
     assert any("cursor=" in path for _, path in hub.requests)
     assert all(any(path.endswith(shard) for _, path in hub.requests) for shard in shards)

@@ -47,6 +47,19 @@ def test_own_copies_of_the_corpus_and_one_hosts_damaged_shard(corpus, tmp_path):
     assert_close(logged(tmp_path / "run"), losses, 0)
 
 
+@pytest.mark.long
+def test_two_hosts_run_stages_with_probes_and_new_tokens_as_one_does(finished, corpus, tmp_path):
+    stages = [{"share": 0.5}, {"share": 0.5, "data.length": 32, "init_optimizer": True}]
+    changes = {"stages": stages, "evaluation__probes": str(write_tasks(tmp_path)["classify"]), "evaluation__every": 10}
+    (tmp_path / "new.txt").write_text(corpus.read_text().replace("cat", "caracal"))
+    changes |= {"init_from": finished.folder, "data__add_tokens": 4}
+    two, one = (settings(tmp_path / "new.txt", tmp_path / name, **changes) for name in ("two", "one"))
+    on_two_hosts(two | {"mesh.fsdp": 2}, 0, [tmp_path / "new.txt"] * 2)
+    train(None, one)
+    for split, name in (("train", "loss"), ("probe", "classify/accuracy")):
+        assert_close(logged(tmp_path / "two", split, name), logged(tmp_path / "one", split, name), 1e-4)
+
+
 def test_one_hosts_error_ends_both_with_its_message(corpus, tmp_path):
     (tmp_path / "thesis.tex").touch()
     assert all("holds other files" in output for output in on_two_hosts(settings(corpus, tmp_path), 2, [corpus] * 2))

@@ -5,6 +5,7 @@ import socket
 import time
 
 import numpy as np
+import pytest
 
 from helpers import assert_close, assert_same_weights, logged, output_of, settings, start_training, weights
 from jax_mlm import train
@@ -25,6 +26,24 @@ def test_4_steps_then_6_in_a_new_process_equal_10(finished, corpus, tmp_path):
     assert "guesses:" in output
     assert_same_weights(tmp_path / "run", finished)
     assert logged(tmp_path / "run") == logged(finished)
+
+
+@pytest.mark.long
+def test_a_staged_run_that_is_killed_inside_and_between_stages_ends_with_the_same_weights(corpus, tmp_path):
+    stages = [{"share": 0.5, "objective.kind": "next_token", "model.causal": True}, {"share": 0.5}]
+    changes = {"stages": stages, "train__steps": 200, "checkpoint__every": 10, "evaluation__every": 100}
+    calm, killed = (settings(corpus, tmp_path / name, **changes) for name in ("calm", "killed"))
+    for moment in ("stage1/checkpoints/20", "metrics.jsonl", "stage2/checkpoints/20"):
+        process = start_training(killed, devices=1)
+        while not (tmp_path / "killed" / moment).exists() and process.poll() is None:
+            time.sleep(0.002)
+        process.kill()
+        output_of(process, -signal.SIGKILL)
+        assert not (tmp_path / "killed/stage2/checkpoints/100").exists()
+    for overrides in (killed, calm):
+        output_of(start_training(overrides, devices=1))
+    assert_same_weights(tmp_path / "killed/stage2", tmp_path / "calm/stage2")
+    assert logged(tmp_path / "killed") == logged(tmp_path / "calm")
 
 
 def test_two_hosts_agree_with_one_stop_together_and_resume_on_one(corpus, tmp_path):

@@ -69,5 +69,5 @@ def test_a_run_begun_on_a_released_configs_corpus_resumes_with_the_same_command(
         (run / name).write_text((run / name).read_text().replace(str(corpus), "tfds:wikipedia/20230601.en"))
     del overrides["data.train"]
     assert train("bert_base", overrides | {"train.steps": 6}).step == 6
-    assert "began on tfds:wikipedia/20230601.en and goes on with it" in capsys.readouterr().err
+    assert "The config has changed since this run began" in capsys.readouterr().err
     assert RunDir(run).config.data.train == (Source("tfds:wikipedia/20230601.en"),)

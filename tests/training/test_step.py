@@ -121,12 +121,20 @@ def test_with_fsdp_over_8_each_device_holds_at_most_15_percent(name):
         ("linear", [0.1, 1, 1, 0.5, 1 / 90]),
         ("cosine", [0.1, 1, 1, 0.5, np.sin(np.pi / 180) ** 2]),
         ("wsd", [0.1, 1, 1, 1, 1 / 20]),
+        ("wsd_sqrt", [0.1, 1, 1, 1, 1 - (19 / 20) ** 0.5]),
         ("rsqrt", [1, 1, (10 / 11) ** 0.5, (10 / 56) ** 0.5, 0.1**0.5]),
     ],
 )
 def test_schedules(schedule, expected):
     config = OptimizerConfig(learning_rate=1, schedule=schedule, warmup_share=0.1, decay_share=0.2)
     assert_close(learning_rate(config, np.array([0, 9, 10, 55, 99]), 100), np.array(expected))
+
+
+def test_the_embedding_factor_is_a_learning_rate_for_the_token_table_alone():
+    params = dict.fromkeys(["embeddings.tokens", "embeddings.positions"], np.full((2, 2), 3, np.float32))
+    optimizers = [make_optimizer(OptimizerConfig(embedding_factor=x), (), "float32") for x in (1, 0.25)]
+    plain, scaled = (optimizer.update(params, optimizer.init(params), params)[0] for optimizer in optimizers)
+    assert_close(scaled, plain | {"embeddings.tokens": plain["embeddings.tokens"] / 4})
 
 
 def test_muon_takes_the_hidden_matrices_as_optax_would_and_leaves_the_rest_to_adam():

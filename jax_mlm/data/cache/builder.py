@@ -18,7 +18,8 @@ from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, open_source
 from jax_mlm.data.sources.hub_datasets import HubUnreachableError
 from jax_mlm.text.examples import Example
-from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer, train_tokenizer
+from jax_mlm.text.new_tokens import with_new_tokens
+from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
 from jax_mlm.utils import Hosts, InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, read_json, walk, write_json
 
@@ -253,16 +254,21 @@ class CacheBuilder:
             write_json(listing, known | {"sizes": [part.size for part in opened.parts]})
         return opened
 
-    def tokenizer(self, sources: Sequence[OpenSource], size: int, holdout: float) -> Tokenizer:
-        folder = self.root / "tokenizers" / digest([FORMAT, [source.fingerprint for source in sources], size, holdout])
+    def tokenizer(self, sources: Sequence[OpenSource], size: int, holdout: float, base: Tokenizer | None) -> Path:
+        """The folder of a new tokenizer with `size` entries, or of the tokenizer `base` with `size` more."""
+        inputs = [FORMAT, [source.fingerprint for source in sources], size, holdout]
+        folder = self.root / "tokenizers" / digest(inputs + ([base.fingerprint, base.usage] if base else []))
         if self.hosts.is_main and not (folder / "tokenizer.json").exists():
-            sample = sample_text(sources, min(size * SAMPLE_PER_ENTRY, MAX_SAMPLE), holdout, self.monitor)
-            self.monitor.note(f"Training a tokenizer on {sum(map(len, sample)):,} characters.")
-            train_tokenizer(sample, size).save(folder)
+            # Added tokens are rarer than the others, so each needs more text.
+            characters = size * SAMPLE_PER_ENTRY * (10 if base else 1)
+            sample = sample_text(sources, min(characters, MAX_SAMPLE), holdout, self.monitor)
+            work = f"Learning {size:,} new tokens from" if base else "Training a tokenizer on"
+            self.monitor.note(f"{work} {sum(map(len, sample)):,} characters.")
+            (with_new_tokens(base, sample, size) if base else train_tokenizer(sample, size)).save(folder)
         self.hosts.barrier("tokenizer")
         if not folder.exists():
             raise not_shared(self.root)
-        return read_tokenizer(folder)
+        return folder
 
     def folder(self, key: str) -> Path:
         return self.root / "tokens" / key

@@ -8,8 +8,7 @@ from typing import Any
 
 from jax_mlm.data.readers.streams import File
 from jax_mlm.text.examples import SURROGATE
-from jax_mlm.utils import require
-from jax_mlm.utils.limits import MAX_CLASSES, MAX_FIELDS, MAX_RECORD
+from jax_mlm.utils import MAX_CLASSES, MAX_FIELDS, MAX_RECORD, require
 
 TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")
 METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source|split)$", re.I)

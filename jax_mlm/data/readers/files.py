@@ -47,7 +47,8 @@ def filter_data_files(files: list[Path], root: Path, any_extension: bool) -> tup
     """Splits files into those to read and those to leave out. A run folder inside a corpus is in neither list."""
     if saved := [file.parent for file in files if file.suffix == ".arrow" and (file.parent / "state.json").exists()]:
         raise InputError(f"{saved[0]} was written by save_to_disk, whose Arrow files are not read. Use to_parquet")
-    runs = {file.parent for file in files if file.name == "run.json" and (file.parent / "config.yaml").exists()}
+    records = (file for file in files if file.name in ("run.json", "stages.json"))
+    runs = {file.parent for file in records if (file.parent / "config.yaml").exists()}
     kept, left_out = list[Path](), list[Path]()
     for file in files:
         about = any(_ABOUT.fullmatch(part.lower()) for part in file.relative_to(root).parts)

@@ -14,9 +14,13 @@ def sentences_of(text: str) -> list[str]:
     return [" ".join(words) for part in _SENTENCE_END.split(text) if (words := part.split())]
 
 
-def cloze_pairs(text: str) -> Iterator[Example]:
-    """One pair for each passage. A lone sentence is cut in halves, and a very short one gives an empty example."""
+def cloze_pairs(text: str, cut: bool = True) -> Iterator[Example]:
+    """One pair for each passage. A lone sentence is `cut` in halves, and a very short one gives an empty example.
+    Without `cut`, it is both texts of its pair."""
     sentences = sentences_of(text)
+    if len(sentences) < 2 and not cut:
+        yield Example(sentences * 2)
+        return
     if len(sentences) < 2:
         words = text.split() if len(text.split()) >= FEWEST_WORDS else []
         yield Example([" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])])

@@ -14,8 +14,7 @@ import xopen
 
 from jax_mlm.data.config import ReadOptions
 from jax_mlm.text.examples import SURROGATE
-from jax_mlm.utils import InputError, require
-from jax_mlm.utils.limits import MAX_EXPANSION, MAX_RECORD
+from jax_mlm.utils import MAX_EXPANSION, MAX_RECORD, InputError, require
 from jax_mlm.utils.storage import Path
 
 CHUNK, PREVIEW = 1 << 16, 1 << 20

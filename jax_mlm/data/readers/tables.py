@@ -9,7 +9,7 @@ from typing import Any
 
 from jax_mlm.data.readers.fields import NO_VALUE, shape_of, summarise
 from jax_mlm.data.readers.streams import File
-from jax_mlm.utils.limits import MAX_FIELDS, MAX_RECORD
+from jax_mlm.utils import MAX_FIELDS, MAX_RECORD
 
 Row = tuple[int, list[str]]  # A line number, and the cells of the row that begins there.
 

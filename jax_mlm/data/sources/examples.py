@@ -19,8 +19,7 @@ from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
 from jax_mlm.text.examples import Example, ExampleFormat
-from jax_mlm.utils import InputError, Monitor, require
-from jax_mlm.utils.limits import MAX_LABEL
+from jax_mlm.utils import MAX_LABEL, InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, stamp
 
 MINING_DEPTH = 30  # Negatives come from this many top-ranked documents, or from 2 x `Mining.count` if that is more.
@@ -44,8 +43,9 @@ def read_examples(file: File, wanted: ExampleFormat) -> Iterator[Example]:
     form = format_of(file)
     if wanted.words and form not in STRUCTURED:
         return conll_sentences(file, tagged=bool(wanted.labelled))
-    if wanted.matching and (len(file.options.field_names) == 1 or (form == "text" and not _has_tabs(file))):
-        return _from_plain_text(file, read_texts(file))
+    takes_plain_text = wanted.matching or wanted.for_teacher
+    if takes_plain_text and (len(file.options.field_names) == 1 or (form == "text" and not _has_tabs(file))):
+        return _from_plain_text(file, read_texts(file), wanted)
     named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
     records = partial(read_records, form="tsv" if form == "text" else form, wanted=[*named, *USUAL_NAMES])
     return _from_records(file, records, wanted)
@@ -62,14 +62,16 @@ def _from_records(file: File, records: Records, wanted: ExampleFormat) -> Iterat
     texts = fields.given or [
         name for name, x in fields.columns.items() if x.is_prose or name in fields.usual(TEXT_NAMES)
     ]
-    if wanted.matching and len(texts) == 1 and (fields.given or len(fields.texts(wanted.texts, None)) < 2):
-        return _from_plain_text(file, texts_of(file, records(file)))
+    no_pairs = len(fields.given or fields.texts(wanted.texts, None)) < 2
+    # For a teacher any text will do, so other fields of prose need not be told apart from a pair.
+    if no_pairs and (wanted.for_teacher or (wanted.matching and len(texts) == 1)):
+        return _from_plain_text(file, texts_of(file, records(file)), wanted)
     return fields.examples(wanted)
 
 
-def _from_plain_text(file: File, texts: Iterable[str]) -> Iterator[Example]:
+def _from_plain_text(file: File, texts: Iterable[str], wanted: ExampleFormat) -> Iterator[Example]:
     file.note("text without pairs: each query is a sentence, and its document the passage around it")
-    return (pair for text in texts for pair in cloze_pairs(text))
+    return (pair for text in texts for pair in cloze_pairs(text, cut=not wanted.for_teacher))
 
 
 def _has_tabs(file: File) -> bool:
@@ -127,6 +129,7 @@ def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) ->
     for texts, labels in part.read(stats):
         if any(len(label) > MAX_LABEL for label in labels):
             raise InputError(f"{name}: a label is past the limit of {MAX_LABEL:,} characters. Is data.label right?")
+        labels = () if wanted.for_teacher else labels
         if wanted.matching and labels:
             if (matches := _MATCHES.get(labels[0].casefold())) is None:
                 problem = f"{wanted.name} learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}"

@@ -8,8 +8,7 @@ import numpy as np
 
 from jax_mlm.metrics import as_number
 from jax_mlm.objectives.finetuning.task import TaskSpec
-from jax_mlm.utils import InputError, require
-from jax_mlm.utils.limits import MAX_CLASSES
+from jax_mlm.utils import MAX_CLASSES, InputError, require
 
 FEW_CLASSES = 20  # More different labels than this may be scores that were not recognised.
 

@@ -27,8 +27,7 @@ from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, fold
 from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence, slot_order
-from jax_mlm.utils import InputError, require
-from jax_mlm.utils.limits import MAX_CLASSES
+from jax_mlm.utils import MAX_CLASSES, InputError, require
 
 SCORE = ("score",)  # The labels of a head whose one output is a number.
 

@@ -7,17 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_mlm.models import MASK_VALUE, POOLINGS, Encoder, Pooling, Pretrained, embedded, matmul
+from jax_mlm.models import MASK_VALUE, Encoder, Pooling, Pretrained, matmul
+from jax_mlm.models.heads import POOLINGS, DenseConfig, embedded, pooled_states, states, through_dense, unit
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
-from jax_mlm.objectives.finetuning.task import Contrastive, global_table, local_shard
+from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, local_shard
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.examples import MANY_TEXTS, EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import MANY_TEXTS, DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence
 from jax_mlm.utils import InputError, require
+
+STATES_WEIGHT = 0.1  # In distillation, the coefficient of the loss on the tokens' states.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class EmbedConfig(ObjectiveConfig):
     scale: float = 20.0
     query_prefix: str = ""
     document_prefix: str = ""
+    teacher: str | None = None
 
     def __post_init__(self) -> None:
         known = set(self.pooling.split("+")) <= set(POOLINGS)
@@ -34,18 +38,20 @@ class EmbedConfig(ObjectiveConfig):
         require(self.scale > 0, f"scale must be above 0, got {self.scale}")
 
 
-@register_objective("embed")
-class Embed(Contrastive):
-    """A repeated document is encoded once. No positive of a query is a negative for an example with the same query."""
+class Embedding(Task):
+    """What both ways of training an embedding model share: how a text becomes a vector."""
 
-    Config = EmbedConfig
+    Config, takes_teacher = EmbedConfig, True
 
     @classmethod
     def example_format(cls, config: EmbedConfig) -> ExampleFormat:
         prefixes = (config.query_prefix, config.document_prefix)
-        return ExampleFormat(
-            "embed", MANY_TEXTS, None, ranked=True, graded=True, matching=True, prefixes=prefixes * any(prefixes)
-        )
+        pairs = ExampleFormat("embed", MANY_TEXTS, None, ranked=True, graded=True, prefixes=prefixes * any(prefixes))
+        return replace(pairs, name="teacher", for_teacher=True) if config.teacher else replace(pairs, matching=True)
+
+    @classmethod
+    def can_learn_from(cls, teacher: Pretrained) -> bool:
+        return teacher.pooling is not None and not teacher.config.decoder_layers
 
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,7 +73,6 @@ class Embed(Contrastive):
         return kept | {"similarity": "dot", "scale": 1.0}  # Dot products are not confined to [-1, 1].
 
     def setup(self) -> None:
-        self.batch_size, self.texts = self.spec.batch_size, self.spec.stats.most
         pooling = self.pooling = self._pooling()
         self.heads, prefixes = replace(self.heads, dense=pooling.dense), (pooling.query_prefix, pooling.document_prefix)
         self.skips = [0 if pooling.include_prompt else self.spec.prompt_length(prefix) for prefix in prefixes]
@@ -76,7 +81,6 @@ class Embed(Contrastive):
         self.lengths = [min(own or self.length, self.length) for own in (pooling.query_length, pooling.document_length)]
         sees_text = not (self.model.causal and self.config.pooling == "first")
         require(sees_text, "objective.pooling=first cannot work, because a causal model's first token sees no text")
-        require(self.batch_size > 1 or self.texts > 2, "with train.batch_size=1 a query has no negatives")
 
     def _pooling(self) -> Pooling:
         """The starting model's way of embedding, with what the config sets."""
@@ -97,6 +101,20 @@ class Embed(Contrastive):
     def already_does(self, model: Pretrained) -> bool:
         return model.pooling is not None
 
+
+@register_objective("embed")
+class Embed(Embedding, Contrastive):
+    """A repeated document is encoded once. No positive of a query is a negative for an example with the same query."""
+
+    @classmethod
+    def variant(cls, config: EmbedConfig, stats: DatasetStats) -> type[Task]:
+        return MatchVectors if config.teacher else cls
+
+    def setup(self) -> None:
+        super().setup()
+        self.batch_size, self.texts = self.spec.batch_size, self.spec.stats.most
+        require(self.batch_size > 1 or self.texts > 2, "with train.batch_size=1 a query has no negatives")
+
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
         """The global table holds `batch_size` queries, then the documents. Equal queries share a "query_id"."""
         queries, query_ids, targets = [], dict[bytes, int](), []
@@ -113,9 +131,7 @@ class Embed(Contrastive):
 
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
         vectors = embedded(model, inputs, self.config.pooling, keys)[..., : self.pooling.truncate_dim]
-        if self.config.similarity == "dot":
-            return vectors.astype(jnp.float32)
-        return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)
+        return vectors.astype(jnp.float32) if self.config.similarity == "dot" else unit(vectors)
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         count, columns = self.batch_size, (vectors, inputs["target"], inputs["query_id"])
@@ -126,3 +142,54 @@ class Embed(Contrastive):
         negatives = (query_id[count:] > 0) & ~right
         allowed = negatives | (own_target[:, None] == jnp.arange(logits.shape[1]))
         return self._choose(jnp.where(allowed, logits, MASK_VALUE), own_target, own_id > 0)
+
+
+class MatchVectors(Embedding):
+    """Distillation: the student's vector for each text must be the teacher's (Reimers and Gurevych, 2020,
+    arXiv:2004.09813). If the two are equally wide, so must each token's state, which says far more about a text.
+
+    Both losses are squared distances, relative to the teacher's squared length.
+    """
+
+    kind = Embed.kind
+
+    def _pooling(self) -> Pooling:
+        """A student whose vectors have another size gets a linear layer."""
+        assert self.teacher and self.teacher.pooling
+        ours, theirs, width = super()._pooling(), self.teacher.pooling, self.teacher.config.width
+        require(not theirs.refusal, f"the teacher cannot embed here: {theirs.refusal}")
+        self.theirs, self.same_width = theirs, width == self.model.width
+        self.coefficients = {"states": STATES_WEIGHT} if self.same_width else {}
+        ours = replace(ours, include_prompt=theirs.include_prompt)
+        if ours.size(self.model.width) == theirs.size(width):
+            return ours
+        ours = replace(ours, truncate_dim=None)
+        return replace(
+            ours, dense=(*ours.dense, DenseConfig(ours.size(self.model.width), theirs.size(width), False, None))
+        )
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
+        sequences = (self._sequence(ids, min(n, 1)) for example in examples for n, ids in enumerate(example.texts))
+        distinct = list({sequence.ids.tobytes(): sequence for sequence in sequences}.values())
+        return distinct, {"scored": np.ones(len(distinct), bool)}
+
+    def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
+        return batch, {"examples": batch["scored"]} | ({"states": batch["segments"] > 0} if self.same_width else {})
+
+    def losses(self, model: Any, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
+        def vectors(encoder: Encoder, hidden: Array, pooling: Pooling) -> Array:
+            found = through_dense(encoder, pooled_states(hidden, inputs, pooling.mode))[..., : pooling.truncate_dim]
+            return unit(found) if pooling.normalize or pooling.similarity == "cosine" else found
+
+        our_states, their_states = states(model, inputs, keys if training else None), states(model.teacher, inputs)
+        ours, theirs = vectors(model, our_states, self.pooling), vectors(model.teacher, their_states, self.theirs)
+        losses = {"examples": _relative_error(ours, theirs, inputs["scored"])}
+        if self.same_width:
+            losses["states"] = _relative_error(our_states, their_states, inputs["segments"] > 0)
+        return losses, {"cosine": jnp.where(inputs["scored"], (unit(ours) * unit(theirs)).sum(-1), 0).sum()}
+
+
+def _relative_error(ours: Array, theirs: Array, real: Array) -> Array:
+    """The sum over `real [...]` for vectors `[..., size]`."""
+    scale = jnp.where(real, jnp.square(theirs).sum(-1) + 1e-12, jnp.inf)
+    return (jnp.square(ours - theirs).sum(-1) / scale).sum()

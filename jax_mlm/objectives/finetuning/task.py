@@ -41,9 +41,17 @@ class Task(Objective):
     scored_term: str = "examples"
     metric = "loss"  # The lowest loss is best. For any other metric, the highest value is best.
 
-    def __init__(self, config: Any, model: ModelConfig, vocabulary: Vocabulary, length: int, spec: TaskSpec) -> None:
+    def __init__(
+        self,
+        config: Any,
+        model: ModelConfig,
+        vocabulary: Vocabulary,
+        length: int,
+        spec: TaskSpec,
+        teacher: Pretrained | None = None,
+    ) -> None:
         self.spec, self.slots = spec, length // TOKENS_PER_SLOT
-        super().__init__(config, model, vocabulary, length)
+        super().__init__(config, model, vocabulary, length, teacher)
 
     @classmethod
     def variant(cls, config: Any, stats: DatasetStats) -> type["Task"]:

@@ -18,7 +18,7 @@ from jax_mlm.models import Builder, DetectorHead, Embeddings, Heads, ModelConfig
 from jax_mlm.models.flops import stack_flops, token_head_flops
 from jax_mlm.models.model_def import Params, renamed, without
 from jax_mlm.objectives.base import Arrays, Totals
-from jax_mlm.objectives.pretraining.masked import EVALUATION_RATE, MaskedConfig, MaskedObjective
+from jax_mlm.objectives.pretraining.masked import EVALUATION_RATE, Masking, MaskingConfig
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, fold
 from jax_mlm.utils import require, require_at_least
@@ -30,7 +30,7 @@ GENERATOR_SIZES = ("layers", "width", "heads", "mlp_width")
 
 
 @dataclass(frozen=True)
-class ElectraConfig(MaskedConfig):
+class ElectraConfig(MaskingConfig):
     mask_prob: float = 0.85
     random_prob: float = 0.0
     generator_layers: int | None = None
@@ -85,7 +85,7 @@ class ElectraPair(nnx.Module):
 
 
 @register_objective("electra")
-class ElectraObjective(MaskedObjective):
+class ElectraObjective(Masking):
     Config = ElectraConfig
     scored_term, text_loss = "replaced", "generator_loss"
     size_keys = tuple(f"generator_{name}" for name in GENERATOR_SIZES)
@@ -93,7 +93,7 @@ class ElectraObjective(MaskedObjective):
     def setup(self) -> None:
         self.generator = self.config.generator(self.model)
         self.coefficients = {"replaced": self.config.discriminator_weight}
-        self.evaluation = MaskedConfig(EVALUATION_RATE, None, self.config.mask_prob, self.config.random_prob)
+        self.evaluation = MaskingConfig(EVALUATION_RATE, None, self.config.mask_prob, self.config.random_prob)
 
     def build(self, build: Builder) -> Any:
         return ElectraPair(build, self.generator, self.config.disentangled)

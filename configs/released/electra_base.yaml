@@ -1,0 +1,36 @@
+# ELECTRA-base with its published schedule.
+model:
+  vocab_size: 30522
+  layers: 12
+  width: 768
+  heads: 12
+  mlp_width: 3072
+  gated_mlp: false
+  bias: true
+  norm_placement: post
+  positions: learned
+  max_positions: 512
+  dropout: 0.1
+  init: fixed
+  norm_eps: 1.0e-12
+  token_types: 2
+  embedding_width: 768
+objective:
+  kind: electra
+  generator_width: 256
+data:
+  train: tfds:wikipedia/20230601.en
+  length: 512
+  holdout: 0.001
+train:
+  steps: 766000
+  batch_size: 256
+  device_tokens: 8192
+  log_every: 100
+optimizer:
+  learning_rate: 2.0e-4
+  schedule: linear
+  warmup_share: 0.013
+  beta2: 0.999
+evaluation:
+  every: 5000

@@ -1,0 +1,36 @@
+# ELECTRA-small with its published schedule.
+model:
+  vocab_size: 30522
+  layers: 12
+  width: 256
+  heads: 4
+  mlp_width: 1024
+  gated_mlp: false
+  bias: true
+  norm_placement: post
+  positions: learned
+  max_positions: 512
+  dropout: 0.1
+  init: fixed
+  norm_eps: 1.0e-12
+  token_types: 2
+  embedding_width: 128
+objective:
+  kind: electra
+  generator_width: 64
+data:
+  train: tfds:wikipedia/20230601.en
+  length: 128
+  holdout: 0.001
+train:
+  steps: 1000000
+  batch_size: 128
+  device_tokens: 32768
+  log_every: 100
+optimizer:
+  learning_rate: 5.0e-4
+  schedule: linear
+  warmup_share: 0.01
+  beta2: 0.999
+evaluation:
+  every: 5000

@@ -1,0 +1,131 @@
+import json
+import os
+import shutil
+import signal
+from itertools import accumulate
+
+import numpy as np
+import pytest
+import yaml
+
+from helpers import ROOT, arguments, assert_same_weights, logged, settings, weights
+from jax_mlm import InputError, load, train
+from jax_mlm.runs import RunDir, read_progress
+from jax_mlm.runs.config_parser import read_request, validate
+from jax_mlm.training import stages
+from jax_mlm.training.builder import early_config
+from jax_mlm.training.resume import as_begun
+from jax_mlm.utils import Hosts, Silent
+
+STAGES = [
+    {"name": "causal", "share": 0.4, "objective": {"kind": "next_token"}, "model": {"causal": True}},
+    {"name": "masked", "share": 0.6},
+    {"name": "pairs", "objective.kind": "embed", "train.steps": 2, "optimizer.learning_rate": 0},
+]
+
+
+def staged(corpus, folder, **changes):
+    return settings(corpus, folder, stages=STAGES, checkpoint__every=2, evaluation__every=100, **changes)
+
+
+def lengths(config, overrides):
+    planned = stages.planned_stages(read_request(config, overrides), Hosts())
+    return [validate(stage.request.settings).train for stage in planned]
+
+
+@pytest.fixture(scope="module")
+def whole(corpus, tmp_path_factory):
+    return train(None, staged(corpus, tmp_path_factory.mktemp("staged") / "run"))
+
+
+def test_each_stage_is_a_run_that_starts_from_the_one_before(whole, corpus, tmp_path, run_json):
+    first, second, third = (f"{whole.folder}/{stage['name']}" for stage in STAGES)
+    assert (whole.step, logged(whole, name="step"), logged(second, name="step")[-1]) == (12, list(range(1, 13)), 6)
+    assert logged(whole, name="stage") == ["causal"] * 4 + ["masked"] * 6 + ["pairs"] * 2
+    assert read_progress(RunDir(second).checkpoints).rows == 10 * 16  # It reads on where the first stage stopped.
+    # The last stage has a rate of 0, so it ends with the weights that it was handed.
+    np.testing.assert_array_equal(*(weights(run)["embeddings.tokens"] for run in (second, third)))
+    assert [RunDir(run).config.model.causal for run in (first, second)] == [True, False]
+    assert np.linalg.norm(load(whole).embed("The cat")) == pytest.approx(1) and load(second).fill("The [MASK]")
+    assert list(run_json("report", whole.folder, "--output", tmp_path / "a.html")["warnings"]) == [
+        "causal",
+        "masked",
+        "pairs",
+    ]
+    prepared = run_json("prepare", *arguments(staged(corpus, tmp_path / "new")))
+    assert [own["packing_efficiency"] is None for own in prepared["stages"]] == [False, False, True]
+
+
+def test_stopping_inside_and_between_stages_changes_nothing(whole, corpus, tmp_path, monkeypatch):
+    def stop_at(step):
+        return lambda line: (line["split"], line["step"]) == step and os.kill(os.getpid(), signal.SIGTERM)
+
+    overrides = staged(corpus, tmp_path / "run")
+    with pytest.raises(SystemExit):  # The signal comes after the first stage's last step.
+        train(None, overrides, on_metrics=stop_at(("validation", 4)))
+    assert sorted(path.name for path in (tmp_path / "run").iterdir() if path.is_dir()) == ["causal"]
+    with pytest.raises(ZeroDivisionError):  # Nothing is saved after step 2 of the second stage.
+        train(None, overrides, on_metrics=lambda line: line["step"] == 7 and 1 / 0)
+    shutil.move(tmp_path / "run", tmp_path / "moved")
+    resumed = train(tmp_path / "moved/config.yaml", {"run_dir": tmp_path / "moved"})
+    for stage in STAGES:
+        assert_same_weights(f"{resumed.folder}/{stage['name']}", f"{whole.folder}/{stage['name']}")
+    assert logged(resumed) == logged(whole)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"stages.masked.optimizer.learning_rate": 1}, "stage masked: .* optimizer.learning_rate is"),
+        ({"stages.masked.train.steps": 9}, "its length cannot change"),
+        ({"stages.masked.name": "other"}, "its stages begin with causal, masked, pairs"),
+        ({"stages": None}, "it has stages"),
+    ],
+)
+def test_a_stage_that_is_over_cannot_change(whole, corpus, changes, message):
+    with pytest.raises(InputError, match=message):
+        train(None, staged(corpus, whole.folder) | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"stages.pairs.data.train": "missing.txt"}, "stage pairs: .*missing.txt"),
+        ({"stages.masked.model.width": 32}, "stage masked: model.width=32 does not fit"),
+        ({"stages.masked.train.step": 3}, "stage masked: unknown key train.step"),
+        ({"stages.masked.share": 0.7}, "add up to 1.1"),
+        ({"stages.masked.share": "half"}, "share must be above 0"),
+        ({"stages.masked.run_dir": "other"}, "only the whole run can"),
+        ({"stages.masked.name": "../up"}, "only letters"),
+        ({"stages.last.seed": 1}, "one of the names"),
+        ({"stages": ["a", "b"]}, "must be a list with the keys"),
+        ({"stages": [{"train.steps": 3}]}, "train.steps has no effect"),
+    ],
+)
+def test_a_mistake_in_any_stage_is_found_before_the_first_step(corpus, tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        train(None, staged(corpus, tmp_path / "run") | changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_shares_divide_the_length_and_overrides_reach_every_stage(whole, corpus):
+    assert [train.tokens / 1e9 for train in lengths("modernbert_base", {})] == [1700, 250, 50]
+    found = lengths("modernbert_base", ["train.steps=4", "train.batch_size=8", "stages.decay.train.batch_size=2"])
+    assert [(train.steps, train.batch_size) for train in found] == [(2, 8), (1, 8), (1, 2)]
+    for steps in (3, 7, 1001):
+        assert (
+            list(accumulate(train.steps for train in lengths("modernbert_base", {"train.steps": steps})))[-1] == steps
+        )
+    assert [train.steps for train in lengths(None, staged(corpus, whole.folder, train__steps=50))] == [4, 6, 2]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/released/*.yaml")), ids=lambda path: path.stem)
+def test_a_run_begun_under_a_released_config_gets_that_config(path, tmp_path):
+    overrides = {"run_dir": str(tmp_path), "seed": 3}
+    request = read_request(path.stem, overrides)
+    assert as_begun(request, early_config, Silent()) is request
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | overrides))
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1}))
+    (tmp_path / "checkpoints/5").mkdir(parents=True)
+    resumed = as_begun(request, early_config, Silent())
+    assert early_config(resumed) == RunDir(tmp_path).config != early_config(request) and not resumed.stages
