@@ -12,26 +12,39 @@ from pathlib import Path
 from scipy.stats import spearmanr
 
 from jax_mlm import train
-from jax_mlm.runs import RunDir, read_metrics
+from jax_mlm.data.config import Source
+from jax_mlm.inference.load import read_model
+from jax_mlm.inference.model import Model
+from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.runs.config_parser import read_request
+from jax_mlm.training.probes import read_probes
 from jax_mlm.training.stages import prepare
 from jax_mlm.utils import Monitor
+from jax_mlm.utils.progress import Silent
 
 from downstream import TASKS, Task, best_rate, described, fine_tuned, gain, score, with_seeds
 
-CONFIG, FIRST_RATE, EVERY, CHECKPOINTS = "pretrain_small", 2e-3, 500, (500, 1000, 2000, 4000)
+CONFIG, FIRST_RATE, CHECKPOINTS = "pretrain_small", 2e-3, (500, 1000, 2000, 4000)
 
 
-def compare_with_probe(run: str, task: Task, probe: int, rate: float, untrained: float, out: Path) -> None:
+def probed(run: str, step: int, task: Task) -> float:
+    """What `evaluation.probes` would have given for the task's tuning part at this step."""
+    [probe] = read_probes([Source(task.tuning.scored)], Silent()).values()
+    model = read_model(run, step, Silent())
+    runner = InferenceRunner(model, "float32")
+    return 100 * next(iter(probe.outcomes(Model(model, "float32", runner), runner).metrics.values()))
+
+
+def compare_with_probe(run: str, task: Task, rate: float, out: Path) -> None:
     """Both are scored on the tuning part. Every checkpoint gets the last one's learning rate, and one seed."""
-    lines = [line for line in read_metrics(RunDir(run).path) if line["split"] == "probe"][probe :: len(TASKS)]
-    key = next(key for key in lines[0] if f"{key}_low" in lines[0])
-    probed, tuned = [100 * line[key] for line in lines if line["step"] in (0, *CHECKPOINTS)], [untrained]
+    probes, tuned = [probed(run, step, task) for step in CHECKPOINTS], []
     for step in CHECKPOINTS:
         folder = out / ("trained" if step == CHECKPOINTS[-1] else f"step{step}")
         tuned.append(score(fine_tuned({"init_from": run, "init_step": step}, task, task.tuning, rate, 0, folder)))
-    pairs = ", ".join(f"{a:.1f} and {b:.1f}" for a, b in zip(probed, tuned, strict=True))
-    print(f"    probe and fine-tuning, from step 0: {pairs}; Spearman {spearmanr(probed, tuned)[0]:.1f}", flush=True)
+    pairs = ", ".join(f"{a:.1f} and {b:.1f}" for a, b in zip(probes, tuned, strict=True))
+    print(
+        f"    probe and fine-tuning at {CHECKPOINTS}: {pairs}; Spearman {spearmanr(probes, tuned)[0]:.1f}", flush=True
+    )
 
 
 def main() -> None:
@@ -50,18 +63,16 @@ def main() -> None:
         rate = best_rate(untrained, task, out / "untrained", FIRST_RATE)
         baselines.append((rate, with_seeds(untrained, task, rate, args.seeds, out / "untrained")))
 
-    probes = {"evaluation.probes": [task.tuning.scored for task in tasks], "evaluation.every": EVERY}
-    run = train(CONFIG, text | probes | {"checkpoint.keep_every": EVERY})
+    run = train(CONFIG, text | {"checkpoint.keep_every": CHECKPOINTS[0]})
     print(f"Pre-training took {run.metrics['flops']:.2g} FLOPs and {run.metrics['seconds'] / 60:.0f} minutes.")
     start = {"init_from": run.folder}
-    for number, (task, (their_rate, theirs)) in enumerate(zip(tasks, baselines, strict=True)):
+    for task, (their_rate, theirs) in zip(tasks, baselines, strict=True):
         rate = best_rate(start, task, out / "trained", FIRST_RATE)
         ours = with_seeds(start, task, rate, args.seeds, out / "trained")
         sides = f"untrained {described(theirs)} at {their_rate:g}, pre-trained {described(ours)} at {rate:g}"
         print(f"{task.title}: {sides}, gain {gain(ours, theirs)}", flush=True)
         if args.checkpoints:
-            at_start = score(fine_tuned(untrained, task, task.tuning, their_rate, 0, out / "untrained"))
-            compare_with_probe(run.folder, task, number, rate, at_start, out)
+            compare_with_probe(run.folder, task, rate, out)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, checked, parse_overrides, with_changes
-from jax_mlm.runs.stages import newest_stage
+from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.retrieval import Results, rerank, search, similarities
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.builder import Job, build_job
@@ -87,7 +87,7 @@ class Evaluation:
     """A model, its data, and the task that is chosen from the two. By default, a run uses its held-out data."""
 
     def __init__(self, name: str, step: int | None, changes: dict[str, Any], monitor: Monitor) -> None:
-        self.run = run = RunDir(newest_stage(name))
+        self.run = run = RunDir(stage_at(name, step)[0])
         self.own = own = run.is_run and "data.validation" not in changes
         self.config = config = _configured(run, changes)
         self.model = model = read_model(name, step, monitor)

@@ -63,7 +63,7 @@ def build_encoder(
 
 def read_model(name: str, step: int | None, monitor: Monitor, revision: str | None = None) -> Pretrained:
     if (as_path(name) / "stages.json").exists() and not revision:
-        return _read_run(_newest_stage(name, monitor), step, monitor)
+        return _read_stage(name, step, monitor)
     if (as_path(name) / "run.json").exists() and not revision:
         return _read_run(name, step, monitor)
     require(step is None, f"{name} is not a run, so it has no step {step}")
@@ -73,14 +73,16 @@ def read_model(name: str, step: int | None, monitor: Monitor, revision: str | No
     return model
 
 
-def _newest_stage(name: str, monitor: Monitor) -> str:
-    from jax_mlm.runs.stages import StagedRun, newest_stage
+def _read_stage(name: str, step: int | None, monitor: Monitor) -> Pretrained:
+    from jax_mlm.runs.stages import StagedRun, stage_at
 
-    path = newest_stage(name)
+    path, own_step = stage_at(name, step)
     require((path / "run.json").exists(), f"{name} holds no checkpoint yet")
-    if path != StagedRun(name).stages[-1].path:
+    if step is not None:
+        monitor.note(f"Step {step:,} of {name} is step {own_step:,} of its stage {path.name}.")
+    elif path != StagedRun(name).stages[-1].path:
         monitor.note(f"{name} has not reached its last stage, so its stage {path.name} is used.")
-    return str(path)
+    return _read_run(str(path), own_step, monitor)
 
 
 def _read_run(name: str, step: int | None, monitor: Monitor) -> Pretrained:

@@ -46,6 +46,7 @@ class RunRequest:
     stages: tuple[Settings, ...] = ()  # Each stage's own keys, dotted. `runs.stages` lays them over the settings.
     released: "RunRequest | None" = None  # The same command on a shipped config as it was released, if it has changed.
     later_stage: bool = False  # Whether `init_from` is the stage before this one.
+    notes: tuple[str, ...] = ()  # Which of the file's values an override has displaced, where that is not evident.
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -64,54 +65,63 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
         raise InputError(f"{name} is not a file or one of the configs {', '.join(shipped)}{_suggestion(name, shipped)}")
     is_shipped = path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes()
     request = _request_of(path, changes, is_shipped)
-    if is_shipped and (earlier := shipped[path.stem].parent / "released" / f"{path.stem}.yaml").exists():
-        unstaged = {key: value for key, value in changes.items() if key.partition(".")[0] != "stages"}
-        return dataclasses.replace(request, released=_request_of(earlier, unstaged, True))
+    names_stages = any(key.partition(".")[0] == "stages" for key in changes)  # No released config has stages.
+    if is_shipped and not names_stages and (earlier := shipped[path.stem].parent / "released" / path.name).exists():
+        return dataclasses.replace(request, released=_request_of(earlier, changes, True))
     return request
 
 
 def _request_of(path: Path, changes: Settings, is_shipped: bool) -> RunRequest:
     settings = read_yaml(path)
-    ours = is_shipped or (path.name == "config.yaml" and (path.parent / "run.json").exists())
-    stages, changes = _stages_of(settings.pop("stages", None), changes)
-    written = frozenset(changes).union(() if ours else dict(flattened(settings)))
-    if not changes.get("init_from"):
-        require(not is_shipped or path.stem != "continue", "the config `continue` needs init_from=MODEL")
-    elif not is_shipped:  # It may be the parent run's config. The tokenizer and the layers come from init_from instead.
-        settings |= {"data": section(settings, "data") | {"tokenizer": None, "add_tokens": None}, "init_layers": None}
-    else:
-        # The sizes come from init_from. Only those that the user wrote are checked against it.
-        settings = {key: value for key, value in settings.items() if key not in ("model", "init_layers")}
-        objective = section(settings, "objective")
-        sizes = objective_class(objective.get("kind", DEFAULT_KIND)).size_keys
-        settings["objective"] = {key: value for key, value in objective.items() if key not in sizes}
+    is_stored = path.name == "config.yaml" and any((path.parent / x).exists() for x in ("run.json", "stages.json"))
+    stages, changes, notes = _stages_of(settings.pop("stages", None), changes)
+    written = frozenset(changes).union(() if is_shipped or is_stored else dict(flattened(settings)))
+    if changes.get("init_from") and is_shipped:
+        settings = _without_sizes(settings)
+    elif changes.get("init_from"):  # The file may be what the parent run was made from.
+        if section(settings, "data").get("tokenizer") and "data.tokenizer" not in changes:
+            notes.append("init_from brings its own tokenizer. To move to the file's, give data.tokenizer again.")
+        done = ["data.tokenizer", *["data.add_tokens", "init_layers"] * is_stored]
+        settings = with_changes(settings, dict.fromkeys(done))
     settings = with_changes({"run_dir": f"runs/{path.stem}"} | settings, changes)
+    teacher = section(settings, "objective").get("teacher")
+    if is_shipped:
+        require(path.stem != "continue" or settings.get("init_from"), "the config `continue` needs init_from=MODEL")
+        require(path.stem != "distill" or teacher, "the config `distill` needs objective.teacher=MODEL")
     if settings.get("init_layers") is not None and not settings.get("init_from"):
-        settings["init_from"] = section(settings, "objective").get("teacher")
-    if is_shipped and path.stem == "distill":
-        require(section(settings, "objective").get("teacher"), "the config `distill` needs objective.teacher=MODEL")
-    return RunRequest(settings, written, stages)
+        settings["init_from"] = teacher
+    return RunRequest(settings, written, stages, notes=tuple(notes))
 
 
-def _stages_of(listed: Any, changes: Settings) -> tuple[tuple[Settings, ...], Settings]:
-    """The stages with the overrides applied, and the overrides that are left for the top level.
+def _without_sizes(settings: Settings) -> Settings:
+    """A shipped config's settings for a run whose sizes come from init_from."""
+    objective = section(settings, "objective")
+    sizes = objective_class(objective.get("kind", DEFAULT_KIND)).size_keys
+    settings = {key: value for key, value in settings.items() if key not in ("model", "init_layers")}
+    return settings | {"objective": {key: value for key, value in objective.items() if key not in sizes}}
 
-    An override also wins over a stage's own value, unless it is the length of the whole run.
+
+def _stages_of(in_file: Any, changes: Settings) -> tuple[tuple[Settings, ...], Settings, list[str]]:
+    """The stages with the overrides applied, the overrides that are left for the top level, and notes.
+
+    An override also wins over the value that the file gives a stage, except for the stage's length and sources.
     """
-    listed = changes.get("stages", listed) or []
+    listed = changes.get("stages", in_file) or []
     mappings = isinstance(listed, list | tuple) and all(isinstance(stage, Mapping) for stage in listed)
     require(mappings, "stages must be a list with the keys of each stage, as in [{name: long, data.length: 512}]")
     stages = [{"name": f"stage{n}"} | dict(flattened(stage)) for n, stage in enumerate(listed, 1)]
-    top = {key: value for key, value in changes.items() if key.partition(".")[0] != "stages"}
-    for key in top.keys() - {f"train.{name}" for name in LENGTH_KEYS}:
+    top, notes = {key: value for key, value in changes.items() if key.partition(".")[0] != "stages"}, []
+    kept = {*SOURCE_KEYS, *_rivals("train.steps")}
+    for key in sorted(() if "stages" in changes else top.keys() - kept):
         for stage in (stage for stage in stages if stage.keys() & _rivals(key)):
+            notes.append(f"{key}={top[key]} replaces the value of stage {stage['name']} too.")
             _set(stage, key, top[key])
     by_name = {str(stage["name"]): stage for stage in stages}
     for key in (key for key in changes if key.startswith("stages.")):
         name, _, own = key.removeprefix("stages.").partition(".")
         require(own and name in by_name, f"{key} must be stages.NAME.KEY, with one of the names {list(by_name)}")
         _set(by_name[name], own, changes[key])
-    return tuple(stages), top
+    return tuple(stages), top, notes
 
 
 def _rivals(key: str) -> set[str]:
@@ -139,7 +149,7 @@ def read_yaml(path: Path) -> Settings:
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields (dotted key, value) for each setting. A list counts as one value, and so does a source."""
     for key, value in settings.items():
-        if isinstance(value, Mapping) and f"{prefix}{key}" not in SOURCE_KEYS:
+        if isinstance(value, Mapping) and re.sub(r"^stages\.[^.]*\.", "", f"{prefix}{key}") not in SOURCE_KEYS:
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -66,7 +66,8 @@ def _after(settings: Settings, previous: RunDir, run: RunDir) -> Settings:
     """The top-level settings as a later stage gets them. The model and its tokenizer come from `previous`."""
     # A stage that has begun keeps the path that it stored, because the run's folder may have moved since.
     start = dict.fromkeys(FIRST_STAGE_KEYS) | {"init_from": run.config.init_from if run.started else str(previous.path)}
-    kind = {} if settings.get("init_from") else {"kind": DEFAULT_KIND}
+    follows_a_model = settings.get("init_from") or section(settings, "objective").get("teacher")
+    kind = {} if follows_a_model else {"kind": DEFAULT_KIND}
     sections = {"model": {}, "objective": kind | section(settings, "objective")}
     return with_changes(settings | sections, start | {"init_optimizer": False})
 
@@ -82,12 +83,16 @@ def _lengths(request: RunRequest, train: TrainConfig, closed: Sequence[RunDir | 
     require(sum(shares) < 1 + 1e-6, f"the stages' shares add up to {sum(shares):g}, which is more than 1")
     left = getattr(train, unit)
     for n, (share, run) in enumerate(zip(shares, closed, strict=True)):
-        length = left * share / max(1 - sum(shares[:n]), share, 1e-9)
-        if unit != "epochs":  # Each stage takes at least one.
-            length = max(min(round(length), left - sum(map(bool, shares[n + 1 :]))), 1) * bool(share)
-        if share and run and not fixed[n]:
+        later = [own for own in shares[n + 1 :] if own]
+        if not share:
+            length = 0
+        elif run and later and not fixed[n]:
             length = getattr(run.config.train, unit)
             require(length, run.mismatch(f"its length is not given as train.{unit}"))
+        else:
+            length = left * share / max(1 - sum(shares[:n]), share)
+            if unit != "epochs":  # Each stage gets at least one step or token.
+                length = max(min(round(length), left - len(later)), 1)
         left -= length
         yield {f"train.{unit}": length} if share and not fixed[n] else {}
 
@@ -150,7 +155,15 @@ def counted_on(line: Line, stage: str, before: dict[str, Any]) -> Line:
     return line | {name: line[name] + before[name] for name in SPENT if name in line} | {"stage": stage}
 
 
-def newest_stage(path: str | os.PathLike) -> Path:
-    """The folder that stands for a staged run: its last stage with any training. Any other path stays as it is."""
+def stage_at(path: str | os.PathLike, step: int | None) -> tuple[Path, int | None]:
+    """The stage that holds `step` of a staged run, and the step within it. Any other path stays as it is.
+
+    Without a step, it is the last stage that has any training.
+    """
     stages = StagedRun(path).stages
-    return next((run.path for run in reversed(stages) if run.started), stages[0].path if stages else as_path(path))
+    begun = [run for run in stages if run.started] or stages[:1] or [RunDir(path)]
+    for run in begun[:-1] if step is not None else ():
+        if (step or 0) <= (own := spent([run])["step"]):
+            return run.path, step
+        step -= own
+    return begun[-1].path, step

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_mlm.runs.diagnostics import Line
-from jax_mlm.utils import one_line
+from jax_mlm.utils import one_line, require_extra
 from jax_mlm.utils.storage import Path, exists, is_remote, read_json, write_json
 
 PROJECT = "jax-mlm"
@@ -60,6 +60,11 @@ class MLflow:
 
 
 TRACKERS = {"wandb": WeightsAndBiases, "mlflow": MLflow}  # By the name of the module, which is also that of its extra.
+
+
+def require_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        require_extra(name, f"train.trackers={name}", name)
 
 
 class Trackers:

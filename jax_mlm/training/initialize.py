@@ -12,8 +12,9 @@ from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
 from jax_mlm.parallel.attention_kernels import ChosenKernels, choose_execution
 from jax_mlm.runs import Progress, RunDir, read_state, remove_unusable_steps
 from jax_mlm.runs.checkpoints import read_progress
+from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.config_parser import as_settings, flattened
-from jax_mlm.runs.stages import newest_stage
+from jax_mlm.runs.stages import stage_at
 from jax_mlm.training.best_step import metric_of
 from jax_mlm.training.builder import Job
 from jax_mlm.training.input_pipeline import InputPipeline
@@ -116,15 +117,23 @@ def _converted_rows(job: Job, parent: RunDir, rows: int) -> int:
 
 def _branch(job: Job, train_step: TrainStep) -> tuple[TrainState, Progress]:
     """`init_optimizer`: the whole state of another run, and its place in the data."""
-    config, parent = job.config, RunDir(newest_stage(str(job.config.init_from)))
+    path, step = stage_at(str(job.config.init_from), job.config.init_step)
+    parent = RunDir(path)
     require(parent.is_run, "init_optimizer needs init_from to be a run, because other models keep no optimizer state")
-    ours, theirs = (dict(flattened(as_settings(side))) for side in (config, parent.config))
-    for key in ("optimizer.kind", "objective.kind", "objective.teacher", "train.freeze", "train.lora_rank"):
-        require(ours.get(key) == theirs.get(key), f"init_optimizer needs {key}={theirs.get(key)}, as in {parent.path}")
+    check_same_optimizer(job.config, parent.config)
     like, note = train_step.abstract_state, job.monitor.note
-    state, progress = read_state(parent.checkpoints, config.init_step, like, job.hosts, note)
+    state, progress = read_state(parent.checkpoints, step, like, job.hosts, note)
     note(f"Branching from step {progress.step:,} of {parent.path}, with its optimizer state.")
     return state, Progress(rows=_converted_rows(job, parent, progress.rows))
+
+
+def check_same_optimizer(config: RunConfig, parent: RunConfig) -> None:
+    """`init_optimizer` takes over a state for each trained parameter, so both runs must train the same ones."""
+    ours, theirs = (dict(flattened(as_settings(side))) for side in (config, parent))
+    for key in ("optimizer.kind", "objective.kind", "objective.teacher", "train.freeze", "train.lora_rank"):
+        require(
+            ours.get(key) == theirs.get(key), f"init_optimizer needs {key}={theirs.get(key)}, as in {parent.run_dir}"
+        )
 
 
 def write_run_dir(job: Job, run_dir: RunDir, train_step: TrainStep, progress: Progress) -> None:

@@ -44,8 +44,9 @@ def old_spellings(old: Tokenizer, new: Tokenizer) -> dict[int, list[int]]:
     roles = [role for role in new.roles if role in old.roles and tokens[new.roles[role]] not in found]
     found |= {tokens[new.roles[role]]: [known[old.roles[role]]] for role in reversed(roles)}
     by_text = {text: number for number, text in reversed(_texts(old).items())}
+    uncased = len({ids.tobytes() for ids in old.encode(["The", "the"])}) == 1
     for number, text in _texts(new).items():
-        if number not in found and (pieces := _spelled(text, old, by_text)):
+        if number not in found and (pieces := _spelled(text.lower() if uncased else text, old, by_text)):
             found[number] = pieces
     return found
 
@@ -69,7 +70,7 @@ def _spelled(text: str, old: Tokenizer, by_text: dict[str, int]) -> list[int]:
     taken again and again."""
     pieces, rest = list[int](), text
     while rest and (rest in by_text or not text[0].isspace()):
-        starts = (form[:stop] for stop in range(len(rest), 0, -1) for form in (rest, rest.lower()))
+        starts = (rest[:stop] for stop in range(len(rest), 0, -1))
         if (start := next((start for start in starts if start in by_text), None)) is None:
             break
         pieces, rest = [*pieces, by_text[start]], rest[len(start) :]

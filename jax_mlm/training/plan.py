@@ -24,7 +24,7 @@ from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
 from jax_mlm.training.builder import build_config, early_config, first_record
 from jax_mlm.training.input_pipeline import place_rows
 from jax_mlm.training.sources import cache_root
-from jax_mlm.training.stages import naming_stage, planned_stages
+from jax_mlm.training.stages import final_request, naming_stage, planned_stages
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.teacher import with_teacher
 from jax_mlm.training.warm_start import read_init_model
@@ -89,7 +89,7 @@ def lower_step(
 def plan(request: RunRequest, target: str | None, utilisation: float, monitor: Monitor) -> dict[str, Any]:
     """Without a `target`, only the data is planned. With one, the corpus need not be there yet."""
     require(0 < utilisation <= 1, f"--utilisation must be above 0 and at most 1, got {utilisation}")
-    if not request.stages:
+    if not (request := final_request(request, monitor)).stages:
         return _plan_stage(request, None, target, utilisation, monitor)[0]
     model, results = None, []
     for stage in planned_stages(request, Hosts()):

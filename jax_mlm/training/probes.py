@@ -7,9 +7,11 @@ set is searched by nearest neighbours.
 import heapq
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,7 @@ EXAMPLES, QUERIES, DISTRACTORS = 2000, 500, 1500  # A larger set is sampled down
 FOLDS, FEWEST_EXAMPLES, MOST_CLASSES = 5, 20, 1000
 PENALTIES = np.logspace(-5, 2, 15)  # For each example, on standardised features.
 SPLITS = ("dev", "validation", "train", "test")
-TEXTS, WORDS = ExampleFormat("labelled texts", graded=True), ExampleFormat("tagged words", words=True)
+TEXTS, WORDS = ExampleFormat("labelled texts", multi_label=True, graded=True), ExampleFormat("tagged words", words=True)
 
 
 class Prober:
@@ -66,15 +68,23 @@ class Prober:
 def read_probes(sources: Sequence[Source], monitor: Monitor) -> dict[str, "Probe"]:
     """Each probe by a short name that any tracker accepts."""
     probes: dict[str, Probe] = {}
-    for number, source in enumerate(sources, 1):
+    for name, source in zip(_names(sources), sources, strict=True):
         try:
-            probe = _read(source, monitor)
+            probes[name] = probe = _read(source, monitor)
         except InputError as error:
-            raise InputError(f"evaluation.probes: {error}") from error
-        name = re.sub(r"[^\w-]", "_", source.path.rstrip("/").rpartition("/")[2].partition(".")[0]) or "probe"
-        probes[name := f"{name}_{number}" if name in probes else name] = probe
+            advice = ". For a probe, write such a key as in {path: FILE, label: NAME}" * ("data." in str(error))
+            raise InputError(f"evaluation.probes: {error}{advice}") from error
         monitor.note(f"Probe {name}, {source.path}: {probe.description}.")
     return probes
+
+
+def _names(sources: Sequence[Source]) -> list[str]:
+    """The files' names. If two are the same, their folders' names go before them, and then numbers."""
+    paths = [[re.sub(r"[^\w-]", "_", part.partition(".")[0]) for part in PurePath(x.path).parts] for x in sources]
+    for depth in (1, 2):
+        if len(set(names := ["_".join(parts[-depth:]) for parts in paths])) == len(names):
+            return names
+    return [f"{name}_{number}" for number, name in enumerate(names, 1)]
 
 
 def _read(source: Source, monitor: Monitor) -> "Probe":
@@ -91,16 +101,19 @@ def _sample(source: Source, wanted: ExampleFormat, monitor: Monitor) -> list[Exa
     """The same examples in the same mixed order, whatever the file's order. Copies of an example count once."""
     opened, stats = open_examples(source, wanted, SPLITS), ReadStats()
     read = (example for part in opened.parts for example in part.read(stats))
-    examples = list({tuple(x.texts): x for x in _lowest(read, EXAMPLES, lambda x: " ".join(x.texts))}.values())
+    examples = _lowest(read, EXAMPLES, lambda example: " ".join(example.texts))
     for note in (*opened.notes, *stats.remarks()):
         monitor.note(f"{source.path}: {note}")
     require(len(examples) >= FEWEST_EXAMPLES, f"{source.path} has fewer than {FEWEST_EXAMPLES} different examples")
     return examples
 
 
-def _lowest(items: Iterable[Any], count: int, text_of: Any) -> list[Any]:
-    """A sample of `count` items, by the hashes of their texts."""
-    return heapq.nsmallest(count, items, lambda item: zlib.crc32(text_of(item).encode()))
+def _lowest(items: Iterable[Any], count: int, text_of: Callable[[Any], str]) -> list[Any]:
+    """A sample of `count` items with different texts: those whose texts have the lowest hashes."""
+    kept, stream = list[tuple[str, Any]](), iter(items)
+    while chunk := [(text_of(item), item) for item in islice(stream, 10 * count)]:
+        kept = heapq.nsmallest(count, dict(kept + chunk).items(), lambda entry: zlib.crc32(entry[0].encode()))
+    return [item for _, item in kept]
 
 
 @dataclass(frozen=True)
@@ -114,6 +127,7 @@ class TextProbe:
 
     @classmethod
     def of(cls, examples: list[Example], path: str) -> "TextProbe":
+        require(all(len(example.labels) == 1 for example in examples), f"{path} must have one label for each example")
         texts, labels = [example.texts for example in examples], [example.labels[0] for example in examples]
         require(len(set(map(len, texts))) == 1, f"{path} mixes single texts and pairs")
         names, targets = np.unique(labels, return_inverse=True)

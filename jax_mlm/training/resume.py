@@ -32,7 +32,7 @@ def as_begun(request: RunRequest, config_of: Callable[[RunRequest], RunConfig], 
     def differences(version: RunRequest) -> int:
         return sum(stored.get(key) != value for key, value in flattened(as_settings(config_of(version))))
 
-    if not request.stages and not (run.started and differences(request.released) < differences(request)):
+    if not request.stages and differences(request) <= differences(request.released):
         return request
     monitor.note("The config has changed since this run began, and the run goes on as it was. A new run_dir would not.")
     return request.released

@@ -8,17 +8,20 @@ from functools import partial
 from typing import Any
 
 from jax_mlm.inference.load import run_as_model
-from jax_mlm.models import Pretrained
+from jax_mlm.models.config import Execution
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs import Line, Run, RunDir
+from jax_mlm.runs import Line, Run
 from jax_mlm.runs.config import LENGTH_KEYS
 from jax_mlm.runs.config_parser import Overrides, RunRequest, read_request, with_changes
 from jax_mlm.runs.stages import Stage, StagedRun, counted_on, spent, stages_of
+from jax_mlm.runs.trackers import require_trackers
 from jax_mlm.training.builder import Job, build_config, build_job, early_config, join_hosts
+from jax_mlm.training.initialize import check_same_optimizer
 from jax_mlm.training.input_pipeline import place_rows
 from jax_mlm.training.probes import read_probes
 from jax_mlm.training.resume import as_begun
 from jax_mlm.training.sources import cache_root
+from jax_mlm.training.step import TrainStep
 from jax_mlm.training.teacher import with_teacher
 from jax_mlm.training.trainer import OnMetrics, run_training
 from jax_mlm.utils import Hosts, InputError, Monitor, OnlyProgress, require
@@ -39,8 +42,7 @@ def train(config: str | os.PathLike | None = None, overrides: Overrides = None, 
 def run_stages(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = None) -> tuple[Run, Job]:
     """The whole run, and the job of its last stage. A config without stages is one stage, in the folder itself."""
     hosts, monitor = join_hosts(request, monitor)
-    request = as_begun(request, early_config, monitor)
-    if not request.stages:
+    if not (request := final_request(request, monitor)).stages:
         return run_training(request, monitor, on_metrics)
     whole = StagedRun(early_config(request).run_dir)
     with hosts.sharing_errors(), explained_network_faults():
@@ -50,17 +52,30 @@ def run_stages(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = No
         hosts.barrier("stages checked")
         if hosts.is_main:
             whole.write(request)
-    for n, stage in enumerate(stages):
-        monitor.note(f"Stage {n + 1} of {len(stages)}: {stage.name}{', which is finished' * stage.closed}.")
-        before = spent([earlier.run for earlier in stages[:n]])
-        if not stage.closed:
-            listener = on_metrics and partial(_report, on_metrics, stage.name, before)
-            run, job = run_training(stage.request, monitor, listener, last=stage is stages[-1])
-            if hosts.is_main:
-                whole.gather_metrics()
-            hosts.barrier("stage")
-    metrics = run.metrics and counted_on(run.metrics, stage.name, before)
-    return Run(str(whole.path), before["step"] + run.step, metrics), job
+
+    def run_stage(number: int) -> tuple[Run, Job]:
+        stage, before = stages[number], spent([earlier.run for earlier in stages[:number]])
+        monitor.note(f"Stage {number + 1} of {len(stages)}: {stage.name}.")
+        listener = on_metrics and partial(_report, on_metrics, stage.name, before)
+        run, job = run_training(stage.request, monitor, listener, last=stage is stages[-1])
+        if hosts.is_main:
+            whole.gather_metrics()
+        hosts.barrier("stage")
+        metrics = run.metrics and counted_on(run.metrics, stage.name, before)
+        return Run(str(whole.path), before["step"] + run.step, metrics), job
+
+    for number in range(len(stages) - 1):
+        if not stages[number].closed:
+            run_stage(number)
+    return run_stage(len(stages) - 1)
+
+
+def final_request(request: RunRequest, monitor: Monitor) -> RunRequest:
+    """The request as a run in its folder began, if there is one. It prints the request's notes."""
+    request = as_begun(request, early_config, monitor)
+    for note in request.notes:
+        monitor.note(note)
+    return request
 
 
 def _report(on_metrics: Any, stage: str, before: dict[str, Any], line: Line) -> None:
@@ -84,33 +99,43 @@ def naming_stage(stage: Stage) -> Iterator[None]:
 
 
 def _check_all(stages: Sequence[Stage], hosts: Hosts, monitor: Monitor) -> None:
-    """Builds each stage that is still to come, without weights, so that a mistake in the last is found today."""
-    model: Pretrained | None = None
+    """Builds each open stage without its weights, so that a mistake in the last is found before the first begins."""
+    model, before = None, None
     for stage in stages:
         with naming_stage(stage):
-            if not stage.closed:
-                read_probes(early_config(stage.request).evaluation.probes, monitor)
-            if (run := stage.run).started:
-                _check_unchanged(stage, run, monitor)
-                model = run_as_model(str(run.path), run.config, run.record, run.tokenizer, {})
-            else:
-                job = build_job(stage.request, hosts, monitor, model=model)
-                mesh, model = make_mesh(job.config.mesh), job.as_model({})
-                if job.config.example_format is None:
-                    place_rows(job.config, mesh)
+            if stage.closed:
+                _check_unchanged(stage, stages[-1], monitor)
+                run = stage.run
+                model, before = run_as_model(str(run.path), run.config, run.record, run.tokenizer, {}), run.config
+                continue
+            read_probes((early := early_config(stage.request)).evaluation.probes, monitor)
+            require_trackers(early.train.trackers)
+            job = build_job(stage.request, hosts, monitor, stage.run if stage.run.started else None, model)
+            config, mesh = job.config, make_mesh(job.config.mesh)
+            if config.example_format is None:
+                place_rows(config, mesh)
+            TrainStep(
+                job.objective, Execution(), config.optimizer, mesh, 1, config.train.freeze, config.train.lora_rank
+            )
+            if before and config.init_optimizer:
+                check_same_optimizer(config, before)
+            model, before = job.as_model({}), config
 
 
-def _check_unchanged(stage: Stage, run: RunDir, monitor: Monitor) -> None:
+def _check_unchanged(stage: Stage, last: Stage, monitor: Monitor) -> None:
     request, teacher = with_teacher(stage.request, monitor)
-    train = build_config(request, run, teacher=teacher)[0].train
-    same = all(getattr(train, name) == getattr(run.config.train, name) for name in LENGTH_KEYS)
-    require(same or not stage.closed, run.mismatch("its length cannot change, because the next stage has begun"))
+    train, stored = build_config(request, stage.run, teacher=teacher)[0].train, stage.run.config.train
+    advice = f"To train longer, set stages.{last.name}.train.steps or add a stage"
+    same = all(getattr(train, name) == getattr(stored, name) for name in LENGTH_KEYS)
+    require(same, f"its length cannot change, because the next stage has begun. {advice}")
 
 
 def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
     """Makes the tokenizer and the caches that training would. It describes those of the first stage, or of each."""
     hosts, monitor = join_hosts(request, monitor)
     with hosts.sharing_errors():
+        request = final_request(request, monitor)
+        read_probes(early_config(request).evaluation.probes, monitor)
         if not request.stages:
             return _prepared(build_job(request, hosts, monitor, check_all=True))
         model, results = None, []

@@ -28,7 +28,7 @@ from jax_mlm.runs import (
     verdict,
 )
 from jax_mlm.runs.config_parser import RunRequest, as_settings, flattened
-from jax_mlm.runs.trackers import Trackers
+from jax_mlm.runs.trackers import Trackers, require_trackers
 from jax_mlm.text.batch import Batch
 from jax_mlm.training.best_step import keep_if_best, metric_of
 from jax_mlm.training.builder import Job, build_job, early_config, join_hosts
@@ -40,7 +40,7 @@ from jax_mlm.training.probes import Prober, read_probes
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
-from jax_mlm.utils import Monitor, TrainingError, require_extra
+from jax_mlm.utils import Monitor, TrainingError
 from jax_mlm.utils.storage import explained_network_faults
 
 EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every is set.
@@ -54,8 +54,7 @@ def run_training(
     hosts, monitor = join_hosts(request, monitor)
     config = early_config(request)
     run_dir = RunDir(config.run_dir)
-    for name in config.train.trackers:
-        require_extra(name, f"train.trackers={name}", name)
+    require_trackers(config.train.trackers)
     with hosts.sharing_errors(), explained_network_faults(), ExitStack() as stack, _explained_memory():
         if hosts.is_main:
             run_dir.check_usable()
@@ -77,7 +76,10 @@ def run_training(
         if trainer.progress.step < pipeline.steps:
             trainer.run(run_dir, on_metrics, last)
         elif last:
-            monitor.note(f"{run_dir.path} is finished; to train longer, raise train.steps.")
+            key = f"stages.{run_dir.path.name}.train.steps" if job.later_stage else "train.steps"
+            monitor.note(
+                f"{run_dir.path} is finished{', so no probe is scored' * bool(probes)}; to train longer, raise {key}."
+            )
         metrics = trainer.result(run_dir)
     return Run(str(run_dir.path), trainer.progress.step, metrics), job
 

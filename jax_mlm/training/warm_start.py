@@ -36,6 +36,8 @@ def _with_layers(model: Pretrained, wanted: tuple[int, ...] | float, monitor: Mo
     layers = list(wanted) if isinstance(wanted, tuple) else _spaced_layers(config, max(round(wanted * count), 1))
     require(layers[-1] < count, f"init_layers: {model.name} has only the layers 0 to {count - 1}")
     monitor.note(f"The model starts from the layers {', '.join(map(str, layers))} of {model.name}, which has {count}.")
+    if moved := [layer for place, layer in enumerate(layers) if config.reach(layer) != config.reach(place)]:
+        monitor.note(f"A layer's window follows from its place, so that of the layers {moved} changes.")
     params = without(model.params, "encoder.layers")
     for place, layer in enumerate(layers):
         own = {name: x for name, x in model.params.items() if name.startswith(f"encoder.layers.{layer}.")}
@@ -44,12 +46,13 @@ def _with_layers(model: Pretrained, wanted: tuple[int, ...] | float, monitor: Mo
 
 
 def _spaced_layers(config: ModelConfig, count: int) -> list[int]:
-    """A layer's window follows from its place, so each place takes the nearest layer that has the same window."""
+    """The last layer is always among them, because the heads read its output. Each other place takes the nearest
+    layer that has the window of that place."""
     layers = list[int]()
-    for place, ideal in enumerate(np.linspace(0, config.layers - 1, count)):
+    for place, ideal in enumerate(np.linspace(0, config.layers - 1, count)[:-1]):
         free = range(layers[-1] + 1 if layers else 0, config.layers - (count - 1 - place))
         layers.append(min((config.reach(n) != config.reach(place), abs(n - ideal), n) for n in free)[2])
-    return layers
+    return [*layers, config.layers - 1]
 
 
 def config_from_model(settings: Settings, model: Pretrained) -> RunConfig:
@@ -81,7 +84,8 @@ def _merged(settings: Settings, model: Settings, objective: Settings) -> RunConf
         # A custom encoder's own keys may differ. If one changes a shape, `initial_params` refuses it.
         if hasattr(ModelConfig, name) and name not in free and value != model[name]:
             problem = f"model.{name}={value} does not fit init_from, which has {model[name]}"
-            raise InputError(f"{problem}. Only {', '.join(free)} can differ")
+            advice = ". For a student of your own sizes, set init_layers=null" * (config.init_layers is not None)
+            raise InputError(f"{problem}. Only {', '.join(free)} can differ{advice}")
     for name in objective.keys() & cls.size_keys:
         wanted, value = getattr(config.objective, name), objective[name]
         require(wanted == value, f"objective.{name}={wanted} does not fit init_from, which has {value}")

@@ -110,6 +110,7 @@ def test_a_masked_student_learns_and_does_not_hand_its_teacher_on(teachers, corp
 
 def test_spaced_layers_keep_their_windows():
     assert _spaced_layers(replace(MODERN, layers=6, window=None), 2) == [0, 5]
+    assert [_spaced_layers(replace(MODERN, layers=4), count) for count in (1, 2)] == [[3], [0, 3]]
     assert [layer % 3 == 0 for layer in _spaced_layers(replace(MODERN, layers=22), 7)] == [1, 0, 0, 1, 0, 0, 1]
 
 

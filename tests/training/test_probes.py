@@ -50,6 +50,15 @@ def test_probes_are_scored_at_each_evaluation_and_leave_training_alone(finished,
     assert page.count("<svg") == 8 and "beir/ndcg@10" in page
 
 
+def test_copies_of_an_example_count_once_and_equal_names_are_told_apart(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        rows = "".join(f"A cat sat {n % 100} times,{'xy'[n % 2]}\n" for n in range(15_000))
+        (tmp_path / name / "dev.csv").write_text("text,label\n" + rows)
+    probes = read_probes([Source(str(tmp_path / name / "dev.csv")) for name in "ab"], Silent())
+    assert {name: len(probe.texts) for name, probe in probes.items()} == {"a_dev": 100, "b_dev": 100}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -45,6 +45,7 @@ def test_each_stage_is_a_run_that_starts_from_the_one_before(whole, corpus, tmp_
     assert read_progress(RunDir(second).checkpoints).rows == 10 * 16  # It reads on where the first stage stopped.
     # The last stage has a rate of 0, so it ends with the weights that it was handed.
     np.testing.assert_array_equal(*(weights(run)["embeddings.tokens"] for run in (second, third)))
+    np.testing.assert_array_equal(load(whole, step=8).embed("The cat"), load(second, step=4).embed("The cat"))
     assert [RunDir(run).config.model.causal for run in (first, second)] == [True, False]
     assert np.linalg.norm(load(whole).embed("The cat")) == pytest.approx(1) and load(second).fill("The [MASK]")
     assert list(run_json("report", whole.folder, "--output", tmp_path / "a.html")["warnings"]) == [
@@ -80,6 +81,7 @@ def test_stopping_inside_and_between_stages_changes_nothing(whole, corpus, tmp_p
         ({"stages.masked.train.steps": 9}, "its length cannot change"),
         ({"stages.masked.name": "other"}, "its stages begin with causal, masked, pairs"),
         ({"stages": None}, "it has stages"),
+        ({"train.steps": 50}, "stage masked: its length cannot change.*stages.pairs.train.steps"),
     ],
 )
 def test_a_stage_that_is_over_cannot_change(whole, corpus, changes, message):
@@ -93,6 +95,8 @@ def test_a_stage_that_is_over_cannot_change(whole, corpus, changes, message):
         ({"stages.pairs.data.train": "missing.txt"}, "stage pairs: .*missing.txt"),
         ({"stages.masked.model.width": 32}, "stage masked: model.width=32 does not fit"),
         ({"stages.masked.train.step": 3}, "stage masked: unknown key train.step"),
+        ({"stages.pairs.train.freeze": "encoderr"}, "stage pairs: train.freeze: 'encoderr' matches no"),
+        ({"stages.masked.init_optimizer": True}, "stage masked: init_optimizer needs objective.kind=next_token"),
         ({"stages.masked.share": 0.7}, "add up to 1.1"),
         ({"stages.masked.share": "half"}, "share must be above 0"),
         ({"stages.masked.run_dir": "other"}, "only the whole run can"),
@@ -116,7 +120,21 @@ def test_shares_divide_the_length_and_overrides_reach_every_stage(whole, corpus)
         assert (
             list(accumulate(train.steps for train in lengths("modernbert_base", {"train.steps": steps})))[-1] == steps
         )
-    assert [train.steps for train in lengths(None, staged(corpus, whole.folder, train__steps=50))] == [4, 6, 2]
+    assert [train.steps for train in lengths(None, staged(corpus, whole.folder, train__steps=50))] == [4, 46, 2]
+
+
+def test_what_an_override_leaves_alone(tmp_path):
+    own = [{"name": "a", "data.length": 512, "data.train": "own.txt"}]
+    (path := tmp_path / "mine.yaml").write_text(
+        yaml.safe_dump({"stages": own, "init_layers": 0.5, "data.add_tokens": 9})
+    )
+    words = ["data.length=64", "data.train=all.txt", "init_from=model"]
+    request = read_request(path, [*words, "stages.a.data.validation={path: dev.csv, field: body}"])
+    assert request.stages == (own[0] | {"data.length": "64", "data.validation": {"path": "dev.csv", "field": "body"}},)
+    assert request.notes == ("data.length=64 replaces the value of stage a too.",)
+    assert (early_config(request).init_layers, early_config(request).data.add_tokens) == (0.5, 9)
+    request = read_request("bert_base", [*words, f"stages={json.dumps(own)}"])
+    assert request.stages == tuple(own) and request.released is None
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/released/*.yaml")), ids=lambda path: path.stem)

@@ -58,6 +58,12 @@ def test_another_tokenizers_tokens_are_spelled_with_the_old_ones(source, target)
     assert spellings[new.vocabulary.mask] == [old.vocabulary.mask] and spellings[new.vocabulary.pad] == [0]
 
 
+def test_a_cased_model_spells_a_new_token_with_its_capitals():
+    old = train_tokenizer(["tiger tiger"] * 5, 420)
+    new = with_new_tokens(old, ["Tiger"] * 5, 9)
+    assert old.decode(old_spellings(old, new)[new.id("Tiger")]) == "Tiger"
+
+
 def test_a_run_adds_tokens_resumes_and_moves_to_another_tokenizer(finished, tmp_path, run_json):
     (tmp_path / "new.txt").write_text("\n".join(f"{text} {n}" for n, text in enumerate(NEW_TEXT * 3)))
     start = {"init_from": finished.folder, "optimizer__learning_rate": 0, "train__steps": 1, "data__holdout": 0}
