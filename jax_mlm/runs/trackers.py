@@ -25,7 +25,9 @@ class WeightsAndBiases:
         options = wandb.Settings(console="off", disable_git=True, save_code=False)
         where = {"project": os.environ.get("WANDB_PROJECT", PROJECT), "dir": None if is_remote(folder) else str(folder)}
         start: Any = wandb.init
-        self._run = start(id=self.id, resume="allow", name=folder.name, settings=options, reinit="create_new", **where)
+        self._run = start(
+            id=self.id, resume="allow", name=_name(folder), settings=options, reinit="create_new", **where
+        )
         self._run.config.update(settings, allow_val_change=True)
         # Its own step may only rise, but a resumed run repeats the steps after its checkpoint.
         self._run.define_metric("*", step_metric="step")
@@ -46,7 +48,7 @@ class MLflow:
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
             found = client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else client.create_experiment(name)
-            earlier = client.create_run(experiment, run_name=folder.name).info.run_id
+            earlier = client.create_run(experiment, run_name=_name(folder)).info.run_id
             client.log_batch(earlier, params=[mlflow.entities.Param(key, str(x)) for key, x in settings.items()])
         client.update_run(earlier, "RUNNING")
         self.id, self._client = earlier, client
@@ -122,6 +124,11 @@ class Trackers:
             self._ids[name] = tracker.id
             write_json(self._folder / "trackers.json", self._ids)
         return tracker
+
+
+def _name(folder: Path) -> str:
+    """The run folder's name. A stage's has that of its whole run before it."""
+    return f"{folder.parent.name}/{folder.name}" if exists(folder.parent / "stages.json") else folder.name
 
 
 def _metrics_of(line: Line) -> dict[str, float]:
