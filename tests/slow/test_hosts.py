@@ -55,7 +55,7 @@ def test_two_hosts_run_stages_with_probes_and_new_tokens_as_one_does(finished, c
     changes |= {"init_from": finished.folder, "data__add_tokens": 4}
     two, one = (settings(tmp_path / "new.txt", tmp_path / name, **changes) for name in ("two", "one"))
     on_two_hosts(two | {"mesh.fsdp": 2}, 0, [tmp_path / "new.txt"] * 2)
-    train(None, one)
+    train("modern_tiny", one)
     for split, name in (("train", "loss"), ("probe", "classify/accuracy")):
         assert_close(logged(tmp_path / "two", split, name), logged(tmp_path / "one", split, name), 1e-4)
 
