@@ -100,6 +100,6 @@ def initial_params(model: Pretrained, objective: Objective, shapes: Params, moni
             raise InputError(f"{name} has shape {found} in init_from, but this run needs {shapes[name].shape}")
     if new := sorted({name.partition(".")[0] for name in shapes.keys() - params.keys() if not name.endswith(ADAPTERS)}):
         monitor.note(f"These modules are not in {model.name}, so they start at random: {', '.join(new)}.")
-    if unused := sorted({name.partition(".")[0] for name in params.keys() - shapes.keys()}):
+    if unused := sorted({name.partition(".")[0] for name in params} - {name.partition(".")[0] for name in shapes}):
         monitor.note(f"These modules of {model.name} are not part of this run: {', '.join(unused)}.")
     return {name: params[name] for name in shapes if name in params}

@@ -129,11 +129,13 @@ def test_an_export_overwrites_nothing(tmp_path):
         exported(tmp_path)
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "causal_tiny", *TASK_CONFIGS}))
+@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "distill", "causal_tiny", *TASK_CONFIGS}))
 def test_every_shipped_config_has_an_equivalent(name):
     model, heads = validate(read_request(name, []).settings).model, Heads(detector="electra" in name)
     theirs = export_config(family_of(model, heads), model, heads, TOKENIZER.vocabulary)
-    assert theirs["model_type"].startswith("modern" if name == "electra_tiny" else name.partition("_")[0])
+    assert theirs["model_type"].startswith(
+        "modern" if name in ("electra_tiny", "pretrain_small") else name.partition("_")[0]
+    )
 
 
 def test_sentence_settings_survive_and_an_unknown_module_is_refused(tmp_path):

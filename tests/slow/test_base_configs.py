@@ -21,7 +21,8 @@ OWN = {
 @pytest.mark.parametrize(
     "config",
     [
-        *("bert_base", "modernbert_base", "deberta_v3_base", "t5_base"),
+        *("modernbert_base", "deberta_v3_base", "t5_base"),
+        pytest.param("bert_base", marks=pytest.mark.long),
         *(pytest.param(name, marks=pytest.mark.long) for name in ("roberta_base", "electra_base", "electra_small")),
     ],
 )

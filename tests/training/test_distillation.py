@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import jax
 import numpy as np
@@ -87,21 +88,25 @@ def test_an_embedding_student_starts_from_the_teachers_layers_and_nears_its_vect
     assert train("distill", overrides).step == 30
 
 
+@pytest.mark.long
 def test_a_narrower_student_from_scratch_gets_the_teachers_tokenizer_and_size(teachers, corpus, tmp_path):
     sizes = {"model__width": 8, "model__layers": 1, "init_layers": None, "train__steps": 1}
     run = train("distill", distilling(teachers["embed"], corpus, tmp_path / "run", **sizes))
     assert load(run).embed(TEXTS).shape == (6, 16)
 
 
-def test_a_reranking_student_nears_the_teachers_scores(teachers, corpus, tmp_path):
-    run = train("distill", distilling(teachers["rerank"], corpus, tmp_path / "run", checkpoint__keep_every=30))
-    models = load(teachers["rerank"]), load(run, step=0), load(run)
-    wanted, before, after = (
-        [x.score for x in model.predict([("The cat purrs.", t) for t in TEXTS])] for model in models
-    )
-    assert np.abs(np.subtract(after, wanted)).mean() < np.abs(np.subtract(before, wanted)).mean() / 2
+def test_a_reranking_students_loss_is_its_squared_error_against_the_teachers_scores(teachers, tmp_path):
+    pairs = list(pairwise(text.partition(".")[0] for text in sentences(17)))
+    (path := tmp_path / "pairs.csv").write_text("query,positive\n" + "".join(f"{a},{b}\n" for a, b in pairs))
+    own = {"data__validation": str(path), "checkpoint__keep_every": 30}
+    run = train("distill", distilling(teachers["rerank"], path, tmp_path / "run", **own))
+    models = load(teachers["rerank"]), load(run, step=0), load(run, step=30)
+    wanted, *found = (np.array([x.score for x in model.predict(pairs)]) for model in models)
+    before, after = (np.square(scores - wanted).mean() for scores in found)
+    assert logged(run, "validation") == pytest.approx([before, after], 1e-3) and after < before / 2
 
 
+@pytest.mark.long
 def test_a_masked_student_learns_and_does_not_hand_its_teacher_on(teachers, corpus, tmp_path, run_json):
     run = train("distill", distilling(teachers["masked"], corpus, tmp_path / "run", train__steps=4, mesh__fsdp=2))
     assert logged(run, "validation", "token_loss")[-1] < logged(run, "validation", "token_loss")[0]
