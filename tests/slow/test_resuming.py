@@ -18,7 +18,9 @@ def stop_after(step):
     return lambda line: line["split"] == "train" and line["step"] == step and os.kill(os.getpid(), signal.SIGTERM)
 
 
-@pytest.mark.parametrize("config", ["electra_tiny", "t5_tiny", "causal_tiny"])
+@pytest.mark.parametrize(
+    "config", ["electra_tiny", *(pytest.param(name, marks=pytest.mark.long) for name in ("t5_tiny", "causal_tiny"))]
+)
 def test_every_objective_resumes_bitwise_and_can_be_used(config, corpus, tmp_path):
     extra = {
         "electra_tiny": {"objective__generator_width": 8, "optimizer__kind": "muon"},
