@@ -1,149 +1,132 @@
-"""What each objective buys: pre-training at equal FLOPs, then the same fine-tuning for all.
+"""What each objective buys: pre-training at equal FLOPs, at three budgets, and then the same three tasks for all.
 
-    python benchmarks/study.py DATA OUT [--flops 4e12] [--seeds 3]
+    python benchmarks/study.py DATA OUT [--config pretrain_small] [--flops 1e14] [--jobs 1] [KEY=VALUE ...]
 
-DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. OUT/FLOPS gets the runs, `study.md` and `study.svg`; the
-same command again goes on where it stopped. docs/study.md has the method, the results and their limits.
+DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. The overrides apply to pre-training, which reads the
+Wikipedia sample unless the config or an override names other text. OUT gets the runs, `study.md` and `study.svg`, and
+the same command goes on where it stopped. docs/study.md has the method, the results and their limits.
 """
 
 import argparse
 import json
-import statistics
-from itertools import islice
+import multiprocessing
+import os
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from jax_mlm import train
-from jax_mlm.data.config import Source
-from jax_mlm.data.readers.streams import ReadStats
-from jax_mlm.data.sources.examples import open_examples
-from jax_mlm.evaluation.evaluate import evaluate_model
-from jax_mlm.objectives.finetuning.tag import Tag
-from jax_mlm.runs.config_parser import read_request
+from jax_mlm.runs.config_parser import parse_overrides, read_request
 from jax_mlm.training.builder import build_job
-from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.progress import Silent
+from jax_mlm.utils import Hosts, Silent
 
-# A config, its share of the FLOPs, and what changes for fine-tuning.
-ARMS = {
-    "Masked": ("modern_tiny", 1.0, {}),
-    "ELECTRA": ("electra_tiny", 1.0, {}),
-    "ELECTRA, a quarter": ("electra_tiny", 0.25, {}),
-    "Next token": ("causal_tiny", 1.0, {}),
-    "Next token, tuned two-sided": ("causal_tiny", 1.0, {"model.causal": False}),
-    "Untrained": ("modern_tiny", 0.0, {}),
+from downstream import TASKS, Settings, Task, best_rate, with_seeds
+from study_report import BUDGETS, UNTRAINED, Results, write_report
+
+MASKING = {"objective.kind": "masked", "objective.bag_of_words": 0, "model.causal": False}
+NEXT_TOKEN = {"objective.kind": "next_token", "model.causal": True}
+# Each recipe is a list of stages: the stage's share of the FLOPs, and its settings.
+RECIPES: dict[str, list[tuple[float, Settings]]] = {
+    "masking": [(1, MASKING)],
+    "bag_of_words": [(1, MASKING | {"objective.bag_of_words": 1})],
+    "electra": [(1, {"objective.kind": "electra"})],
+    "next_token": [(1, NEXT_TOKEN)],
+    "both": [(0.25, NEXT_TOKEN | {"optimizer.decay_share": 0}), (0.75, MASKING)],
 }
-# The same for every arm, in place of the configs' own.
-RECIPE = {"model.window": 4, "model.init": "fan_in", "train.unigram_start": True}
-RECIPE |= {"optimizer.kind": "muon", "optimizer.decay_share": 0.3}
-RATES = {"modern_tiny": 5e-3, "electra_tiny": 2.5e-3, "causal_tiny": 5e-3}
-TASKS = {"tag": "Part of speech, 1,000 sentences", "classify": "SST-2", "embed": "SciFact nDCG@10"}
-TUNING = {
-    "tag": {"train.epochs": 4},
-    "classify": {"train.steps": 300},
-    "embed": {"train.epochs": 2, "data.length": 128, "data.holdout": 0},
+# Each arm is a recipe, and what changes for fine-tuning.
+ARMS: dict[str, tuple[str, Settings]] = {
+    "Masking": ("masking", {}),
+    "Masking with a bag of words": ("bag_of_words", {}),
+    "ELECTRA": ("electra", {}),
+    "Next token": ("next_token", {}),
+    "Next token, tuned two-sided": ("next_token", {"model.causal": False}),
+    "Next token, then masking": ("both", {}),
 }
-TUNING_RATE, SENTENCES = 2e-3, 1000
 
 
-def few_sentences(data: Path, out: Path) -> Path:
-    """Sentences spread evenly over EWT's training set, which is ordered by genre."""
-    [part] = open_examples(
-        Source(str(data / "ud_english_ewt/en_ewt-ud-train.conllu")), Tag.example_format(None), ()
-    ).parts
-    lines = (
-        json.dumps({"words": words, "tags": tags})
-        for words, tags in islice(part.read(ReadStats()), 0, 12 * SENTENCES, 12)
-    )
-    if not (path := out / "sentences.jsonl").exists():
-        path.write_text("\n".join(lines))
-    return path
+@dataclass(frozen=True)
+class Study:
+    config: str
+    flops: float
+    out: Path
+    overrides: Settings = field(default_factory=dict)
+
+    def untrained(self) -> Settings:
+        """Prepares the text, and gives the settings that start a task from random weights."""
+        request = read_request(self.config, self.overrides)
+        job = build_job(request, Hosts(), Silent())
+        tokenizer = job.config.data.tokenizer or job.tokenizer_folder
+        return {"model": request.settings["model"], "data.tokenizer": tokenizer}
+
+    def steps(self, stage: Settings, flops: float) -> int:
+        job = build_job(read_request(self.config, self.overrides | stage), Hosts(), Silent())
+        return max(int(flops / job.objective.flops_per_row() / job.config.train.batch_size), 1)
+
+    def pretrained(self, recipe: str, budget: float) -> str:
+        """Trains one recipe with its own schedule for this budget, and gives the run's folder."""
+        stages = [own | {"train.steps": self.steps(own, share * budget * self.flops)} for share, own in RECIPES[recipe]]
+        named = [{"name": f"stage{number + 1}"} | own for number, own in enumerate(stages)]
+        settings = stages[0] if len(stages) == 1 else {"stages": named}
+        return train(self.config, self.overrides | settings | {"run_dir": self.out / f"{recipe}-{budget:g}"}).folder
 
 
-def pretrained(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
-    """The settings that start a task from this arm's model."""
-    config, share, _ = ARMS[arm]
-    text = {name: str(args.data / f"wikipedia_en/{name}.jsonl.gz") for name in ("train", "validation")}
-    settings = {"seed": seed, "data": text, "evaluation.rows": 256, "evaluation.every": 10**9}
-    settings |= RECIPE | {"optimizer.learning_rate": RATES[config]}
-    job = build_job(read_request(config, settings), Hosts(), Silent())
-    if not share:
-        if not (args.out / "tokenizer.json").exists():
-            job.tokenizer.save(args.out)
-        return {
-            "model": read_request(config, settings).settings["model"],
-            "data.tokenizer": str(args.out / "tokenizer.json"),
-        }
-    steps = round(share * args.flops / job.objective.flops_per_row() / job.config.train.batch_size)
-    folder = args.out / f"{config}-{share}-{seed}"
-    return {"init_from": train(config, settings | {"run_dir": folder, "train.steps": steps}).folder}
+def scored(start: Settings, task: Task, first_rate: float, seeds: int, out: Path) -> tuple[float, np.ndarray]:
+    """The model's best learning rate for the task, and its points `[seeds, examples, 2]` at that rate."""
+    rate = best_rate(start, task, out, first_rate)
+    return rate, with_seeds(start, task, rate, seeds, out)
 
 
-def score(task: str, arm: str, seed: int, args: argparse.Namespace) -> float:
-    """The score of the last step: the validation sets pick nothing."""
-    data, (config, share, changes) = args.data, ARMS[arm]
-    folder = args.out / "-".join(map(str, [config, share, *changes, seed, task]))
-    if (kept := folder / "score.json").exists():
-        return json.loads(kept.read_text())
-    training, validation = {
-        "tag": (few_sentences(data, args.out), data / "ud_english_ewt/en_ewt-ud-dev.conllu"),
-        "classify": (data / "sst2/train.tsv", data / "sst2/dev.tsv"),
-        "embed": (data / "scifact", None),
-    }[task]
-    settings = {"data.train": training, "data.validation": validation, "evaluation.every": 10**9}
-    settings |= {"run_dir": folder, "seed": seed, "optimizer.learning_rate": TUNING_RATE}
-    run = train(task, pretrained(arm, seed, args) | TUNING[task] | settings | changes)
-    if task == "embed":
-        result = evaluate_model(run.folder, None, {"data.validation": str(training)}, Silent())["ndcg@10"]
-    else:
-        result = run.metrics["accuracy"]
-    kept.write_text(json.dumps(result))
-    return result
+def run(study: Study, tasks: list[Task], seeds: int, jobs: int) -> Results:
+    """Only the pool's processes touch the device. A model is fine-tuned as soon as its pre-training ends."""
+    futures = dict[tuple[str, float, str], Future]()
+    # A process is replaced now and then, because JAX keeps every program that it has compiled.
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=6) as pool:
+        untrained = pool.submit(study.untrained).result()
+        first_rate = 2e-3 * (128 / int(untrained["model"]["width"])) ** 2  # Only where the search begins.
 
+        def fine_tune(arm: str, budget: float, start: Settings) -> None:
+            out = study.out / "scores" / f"{arm.lower().replace(',', '').replace(' ', '_')}-{budget:g}"
+            for task in reversed(tasks):  # The last task takes longest.
+                futures[arm, budget, task.title] = pool.submit(scored, start, task, first_rate, seeds, out)
 
-def write_results(scores: dict[str, list[float]], arms: list[str], tasks: list[str], out: Path) -> None:
-    from matplotlib.figure import Figure
-
-    def cell(values: list[float]) -> str:
-        return f"{statistics.mean(values):.1f} ({min(values):.1f} to {max(values):.1f})"
-
-    rows = [["Pre-training", *(TASKS[task] for task in tasks)], ["---"] * (1 + len(tasks))]
-    rows += [[arm, *(cell(scores[f"{task} {arm}"]) for task in tasks)] for arm in arms]
-    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    (out / "study.md").write_text(table)
-    print(table)
-    figure = Figure((2.8 * len(tasks) + 2, 2.6), layout="constrained")
-    for axes, task in zip(figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0], tasks, strict=True):
-        for arm in reversed(arms):
-            values = scores[f"{task} {arm}"]
-            axes.plot(values, [arm] * len(values), "o-", alpha=0.7)
-        axes.set_title(TASKS[task], fontsize=10)
-    figure.savefig(out / "study.svg")
+        runs = {pool.submit(study.pretrained, name, x): (name, x) for x in reversed(BUDGETS) for name in RECIPES}
+        fine_tune(UNTRAINED, 0, untrained)
+        for done in as_completed(runs):
+            recipe, budget = runs[done]
+            for arm, (own, changes) in ARMS.items():
+                if own == recipe:
+                    fine_tune(arm, budget, {"init_from": done.result()} | changes)
+        return {key: future.result() for key, future in futures.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--flops", type=float, default=4e12)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
-    args = parser.parse_args()
-    if args.seeds < 1 or not args.flops > 0:
-        parser.error("--seeds and --flops must be above 0")
-    args.out /= f"{args.flops:g}"
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--config", default="pretrain_small", help="a config for masking, without its stages")
+    parser.add_argument("--flops", type=float, default=1e14, help="the largest of the three budgets")
+    parser.add_argument("--seeds", type=int, default=3, help="of each fine-tuning")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that share the CPU or GPU; a TPU takes only one")
+    args = parser.parse_intermixed_args()
+    if min(args.seeds, args.jobs) < 1 or not args.flops > 0:
+        parser.error("--flops, --seeds and --jobs must be above 0")
+    if args.jobs > 1:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    overrides = {"stages": None} | parse_overrides(args.overrides)
+    if "train" not in read_request(args.config, overrides).settings["data"]:
+        overrides["data.train"] = str(args.data / "wikipedia_en/train.jsonl.gz")
+
     args.out.mkdir(parents=True, exist_ok=True)
-    method, kept = json.dumps([RECIPE, RATES, TUNING, TUNING_RATE, SENTENCES]), args.out / "method.json"
+    method, kept = json.dumps([args.config, args.flops, overrides, RECIPES]), args.out / "method.json"
     if kept.exists() and kept.read_text() != method:
         parser.error(f"{args.out} holds scores from other settings; name another OUT")
     kept.write_text(method)
-    scores = {
-        f"{task} {arm}": [100 * score(task, arm, seed, args) for seed in range(args.seeds)]
-        for arm in args.arms
-        for task in args.tasks
-    }
-    write_results(scores, args.arms, args.tasks, args.out)
+    tasks = [make(args.data, args.out) for make in TASKS.values()]
+    results = run(Study(args.config, args.flops, args.out, overrides), tasks, args.seeds, args.jobs)
+    print(write_report(results, list(ARMS), [task.title for task in tasks], args.flops, args.out))
 
 
 if __name__ == "__main__":
