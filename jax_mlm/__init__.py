@@ -12,6 +12,8 @@ _NAMES_BY_MODULE = {
     "masking.tokens": ["mask_tokens"],
     "models": ["ModelConfig", "register_encoder"],
     "objectives": ["Objective", "ObjectiveConfig", "register_objective"],
+    "search.index": ["open_index"],
+    "search.indexing": ["build_index"],
     "training.stages": ["train"],
     "utils.errors": ["InputError", "TrainingError", "TruncationWarning"],
 }
@@ -27,6 +29,8 @@ if TYPE_CHECKING:  # Editors and type checkers cannot follow `__getattr__`.
     from jax_mlm.masking.tokens import mask_tokens
     from jax_mlm.models import ModelConfig, register_encoder
     from jax_mlm.objectives import Objective, ObjectiveConfig, register_objective
+    from jax_mlm.search.index import open_index
+    from jax_mlm.search.indexing import build_index
     from jax_mlm.training.stages import train
     from jax_mlm.utils.errors import InputError, TrainingError, TruncationWarning
 

@@ -20,7 +20,7 @@ from jax_mlm.hub.configs import import_classifier, import_config
 from jax_mlm.hub.families.base import FAMILIES
 from jax_mlm.hub.settings import Settings
 from jax_mlm.hub.tokenizer_files import read_tokenizer_files
-from jax_mlm.search.retrieval import similarities
+from jax_mlm.search.scores import similarities
 from jax_mlm.utils.storage import as_path
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut off")

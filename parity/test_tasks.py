@@ -15,6 +15,7 @@ from helpers import sentences, settings, tuning, write_tasks
 from jax_mlm import load, train
 from jax_mlm.cli.main import main
 from jax_mlm.metrics import class_outcomes, multi_label_outcomes, ranking_outcomes, tag_outcomes
+from jax_mlm.search.scores import similarities
 
 TEXTS = [*sentences(3), "Unknown wörds, " * 30]
 BERT = "google/bert_uncased_L-2_H-128_A-2"
@@ -201,3 +202,16 @@ def test_a_classifier_on_our_own_electra_exports_as_an_electra(tmp_path):
     ours.export(tmp_path / "out")
     expected = their_chances(hf.ElectraForSequenceClassification, tmp_path / "out", TEXTS[0], truncation=True)[2]
     np.testing.assert_allclose([list(ours.predict(TEXTS[0]).probabilities.values())], expected, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*cut off")
+@pytest.mark.parametrize(("task", "cls"), [("splade", st.SparseEncoder), ("colbert", st.MultiVectorEncoder)])
+def test_sentence_transformers_scores_alike_with_sparse_and_token_vectors(tuned, task, cls, tmp_path):
+    ours, folder = tuned(task, data__length=48, objective__query_prefix="query: ")
+    queries, theirs = ["A cat?", *TEXTS], cls(folder)
+    expected = theirs.similarity(theirs.encode_query(queries), theirs.encode_document(TEXTS)).numpy()
+    theirs.save(str(tmp_path / "theirs"))
+    for model in (ours, load(tmp_path / "theirs")):
+        found = similarities(model.embed(queries, role="query"), model.embed(TEXTS, role="document"), model.similarity)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-4)
+    assert expected.std() > 0.01

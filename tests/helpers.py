@@ -199,6 +199,8 @@ def write_tasks(folder):
         "seq2seq": folder / "seq2seq.tsv",
         "embed": beir,
         "rerank": beir,
+        "splade": beir,
+        "colbert": beir,
     }
 
 

@@ -34,7 +34,7 @@ def test_no_text_outside_hub_names_a_family():
     config_names, found = re.compile("|".join(name for name in shipped_configs() if "_" in name)), []
     for path in files_outside("hub"):
         names = FAMILIES.keys() - (KINDS.keys() if "objectives" in path.parts else set())
-        text = config_names.sub("", path.read_text())
+        text = re.sub("(?i)colbert|Robertson", "", config_names.sub("", path.read_text()))
         found += [f"{path}: {name}" for name in re.findall("|".join(names), text, re.IGNORECASE)]
     assert len(FAMILIES) >= 6 and not found
 

@@ -16,7 +16,7 @@ import jax_mlm
 from helpers import ROOT, logged
 from jax_mlm.cli.main import parsers
 from jax_mlm.data.config import Source
-from jax_mlm.evaluation.evaluate import EvaluateConfig
+from jax_mlm.evaluation.config import EvaluateConfig
 from jax_mlm.inference import model
 from jax_mlm.inference.generate import Candidate
 from jax_mlm.models.encoder import Encoder
@@ -24,6 +24,7 @@ from jax_mlm.models.encoder_decoder import EncoderDecoder
 from jax_mlm.objectives.registry import OBJECTIVES
 from jax_mlm.runs.config_parser import config_class, known_keys, shipped_configs
 from jax_mlm.runs.run_dir import Run
+from jax_mlm.search.index import Hit, Index
 
 RELEASED = ROOT / "tests/released"
 
@@ -52,14 +53,15 @@ def surface():
         EncoderDecoder.logits,
     ):
         yield from signature(f"module {method.__qualname__}", method)
-    for cls in (Source, Run, Candidate, model.Ranked, model.Prediction, model.Tagged):
+    yield from signature("Index.search", Index.search)
+    for cls in (Source, Run, Candidate, model.Ranked, model.Prediction, model.Tagged, Hit):
         yield from (f"{cls.__name__}.{field.name}" for field in dataclasses.fields(cls))
     for name, command in parsers()[1].items():
         yield from (f"jax-mlm {name} {(action.option_strings or [action.dest])[-1]}" for action in command._actions[1:])
     yield from (f"config {name}" for name in shipped_configs())
     yield from (f"key {key}" for kind in OBJECTIVES for key in known_keys(config_class(kind)))
     yield from ("key stages", "key stages.name", "key stages.share")
-    yield from (f"evaluate key {key}" for key in known_keys(EvaluateConfig) if "." not in key)
+    yield from (f"evaluate key {key}" for key in known_keys(EvaluateConfig) if not key.startswith("data."))
 
 
 def test_the_public_surface_is_the_pinned_one():

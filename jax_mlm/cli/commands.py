@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -176,6 +177,31 @@ def fill(args: Namespace, monitor: Monitor) -> Result:
     return [[asdict(candidate) for candidate in mask] for mask in masks], "\n".join(blocks)
 
 
+def _read_options(args: Namespace) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in ("documents", "encoding", "skip_broken")}
+    return options | {"field": tuple(args.field or ()) or None}
+
+
+def index(args: Namespace, monitor: Monitor) -> Result:
+    from jax_mlm.search.indexing import update_index
+    from jax_mlm.search.passages import IndexedSource
+
+    source = IndexedSource(args.source, **_read_options(args))
+    done = asdict(update_index(args.model, args.step, source, args.output, args.language, args.dtype, monitor))
+    summary = "{passages:,} passages of {files:,} file(s), of which {embedded:,} were embedded now".format_map(done)
+    return {"output": args.output} | done, printable(f"{args.output} holds {summary}.")
+
+
+def search(args: Namespace, monitor: Monitor) -> Result:
+    hits = jax_mlm.open_index(args.index).search(args.query, args.top_k, mode=args.mode, rerank=args.rerank)
+    blocks = []
+    for hit in hits:
+        record = "" if hit.record is None else f", record {hit.record}"
+        lines = textwrap.wrap(" ".join(hit.text.split()), 116, initial_indent="    ", subsequent_indent="    ")
+        blocks.append(_text([f"{hit.score:.3f}  {hit.source}{record}, characters {hit.start} to {hit.end}", *lines]))
+    return [asdict(hit) for hit in hits], "\n\n".join(blocks) or "No passage has any of the query's terms."
+
+
 def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[Any]]]:
     """The model, and its inputs in chunks."""
     from jax_mlm.data.config import Source
@@ -188,8 +214,7 @@ def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[A
     if "pairs" in args and not args.entities and (head := pretrained.heads.classifier):
         kind = "words" if not head.pooling else "pairs" if args.pairs or pretrained.texts == 2 else "text"
     if args.input:
-        options = {name: getattr(args, name) for name in ("documents", "encoding", "skip_broken")}
-        chunks = input_chunks(Source(args.input, field=tuple(args.field or ()) or None, **options), monitor, kind)
+        chunks = input_chunks(Source(args.input, **_read_options(args)), monitor, kind)
     elif kind == "pairs":
         require(len(args.texts) % 2 == 0, f"{args.model} reads pairs, so give an even number of texts")
         chunks = iter([list(zip(args.texts[::2], args.texts[1::2], strict=True))])
@@ -213,12 +238,15 @@ def _print_streamed(lines: Iterator[str], as_array: bool) -> Result:
 
 
 def embed(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.inference.streaming import write_vectors
+    from jax_mlm.inference.streaming import plain_rows, write_vectors
 
     model, chunks = _stream(args, monitor)
     vectors = (
         model.embed(texts, role=args.role, prompt_name=args.prompt_name, batch_size=args.batch_size) for texts in chunks
     )
+    if model.form != "dense":
+        require(not args.output, f"--output holds one dense vector for each text, which {args.model} does not give")
+        return _print_streamed((json.dumps(row) for chunk in vectors for row in plain_rows(model, chunk)), args.json)
     if args.output:
         count, width = write_vectors(args.output, vectors)
         result = {"output": args.output, "texts": count, "width": width, "truncated": model.truncated}
@@ -278,6 +306,7 @@ def compare(args: Namespace, monitor: Monitor) -> Result:
         "B": f"{result['b']:.4f}  {args.b}",
         "B less A": "{difference:+.4f} (95% interval: {low:+.4f} to {high:+.4f})".format_map(result),
     }
+    rows |= {name: f"{score:.4f}" for name, score in result.items() if name.startswith("bm25_")}
     verdict = "These examples cannot tell the two apart: the interval includes 0."
     if result["better"]:
         verdict = f"{result['better'].upper()} is better on these examples."

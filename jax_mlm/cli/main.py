@@ -20,6 +20,8 @@ _COMMANDS = {
     "compare": "score two models on the same examples, and say whether one is better",
     "report": "write an HTML page that compares runs",
     "export": "write a model in Hugging Face's format, with or without ONNX, or publish it on the Hub",
+    "index": "split documents into passages and embed them for search, or bring an index up to date",
+    "search": "find the passages in an index that answer a query",
     "fill": "fill each [MASK] in a text",
     "embed": "turn texts into vectors",
     "rerank": "order documents by a cross-encoder's score for a query",
@@ -37,7 +39,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         if name in ("train", "prepare", "plan"):
             command.add_argument("settings", nargs="*", metavar="[CONFIG] key=value", help=_SETTINGS)
-        elif name not in ("check", "compare", "report"):
+        elif name not in ("check", "compare", "report", "search"):
             command.add_argument("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a Hub name")
             command.add_argument("--step", type=int, help="a run's kept step (default: the best, or else the newest)")
     commands["check"].add_argument("--folder", help="a folder for temporary files; all hosts must share it")
@@ -52,16 +54,26 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands["export"].add_argument("--public", action="store_true", help="publish openly (default: privately)")
     commands["fill"].add_argument("text", metavar="TEXT")
     commands["fill"].add_argument("--top-k", type=int, default=5, help="candidates per mask (default: 5)")
+    commands["index"].add_argument("source", metavar="SOURCE", help="a file, a folder, a glob or a BEIR folder")
+    commands["index"].add_argument("--output", required=True, metavar="INDEX", help="a new folder, or an index")
+    commands["index"].add_argument("--language", help="for stemming (default: the index's own, or else english)")
+    commands["search"].add_argument("index", metavar="INDEX")
+    commands["search"].add_argument("query", metavar="QUERY")
+    commands["search"].add_argument("--top-k", type=int, default=10, help="passages to show (default: 10)")
+    commands["search"].add_argument("--mode", choices=["hybrid", "dense", "bm25"], help="default: hybrid")
+    commands["search"].add_argument("--rerank", metavar="MODEL", help="reorder the best passages by a cross-encoder")
     commands["rerank"].add_argument("query", metavar="QUERY")
+    for name in ("embed", "rerank", "predict", "index"):
+        command, unit = commands[name], "what one plain text is (default: a file)" if name == "index" else _DOCUMENTS
+        command.add_argument("--field", action="append", help="the text's field, by name or number; twice for a pair")
+        command.add_argument("--documents", choices=["line", "block", "file"], help=unit)
+        command.add_argument("--encoding", help="the input's encoding (default: detect it)")
+        command.add_argument("--skip-broken", action="store_true", help="skip broken records, which get no result")
+        command.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
     for command in (commands["embed"], commands["rerank"], commands["predict"]):
         command.add_argument("texts", nargs="*", metavar="TEXT")
         command.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
-        command.add_argument("--field", action="append", help="the text's field, by name or number; twice for a pair")
-        command.add_argument("--documents", choices=["line", "block", "file"], help=_DOCUMENTS)
-        command.add_argument("--encoding", help="the input's encoding (default: detect it)")
-        command.add_argument("--skip-broken", action="store_true", help="skip broken records, which get no result")
         command.add_argument("--max-length", type=int, help="cut texts off here (default: the model's limit)")
-        command.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
         command.add_argument("--batch-size", type=int, help="rows that run at once (default: by their length)")
     commands["embed"].add_argument("--prompt-name", help="add the model's prompt of this name")
     commands["predict"].add_argument("--entities", action="store_true", help="give a tagger's entities and offsets")

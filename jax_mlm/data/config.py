@@ -21,6 +21,9 @@ class ReadOptions:
     header: bool | None = None
     label_separator: str | None = None
     skip_labels: str | tuple[str, ...] | None = None
+    # These two are no keys. A subclass turns them off.
+    converts = True  # Whether HTML, Markdown, PDF and Word files are converted to text.
+    skips_readmes = True
 
     def __post_init__(self) -> None:
         try:
@@ -46,6 +49,17 @@ class Source(ReadOptions):
         super().__post_init__()
         require(self.path, "path is empty")
         require(self.weight is None or self.weight > 0, f"weight must be above 0, got {self.weight}")
+
+
+@dataclass(frozen=True)
+class UnconvertedSource(Source):
+    """A source of labelled examples, or one that a run began to read without converting any file."""
+
+    converts = False
+
+    @classmethod
+    def of(cls, source: Source) -> "UnconvertedSource":
+        return cls(**vars(source))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jax_mlm.evaluation.evaluate import Evaluation, default_length
+from jax_mlm.evaluation.evaluate import Evaluation, default_length, evaluation_of
+from jax_mlm.evaluation.retrieval import BASELINE, KeywordEvaluation
 from jax_mlm.inference.load import load
 from jax_mlm.runs.config_parser import Overrides, parse_overrides
 from jax_mlm.utils import Monitor, require
@@ -29,17 +30,19 @@ def compare_models(
     require(a.inputs == b.inputs, _why_inputs_differ(task))
     require(a.count > 1, "one example is too few to compare two models on")
     if metric == "f1":
-        _check_same_positive_class(evaluations)
+        _check_same_positive_class([side for side in evaluations if isinstance(side, Evaluation)])
     low, high = b.outcomes.gain_over(a.outcomes, metric)
     first, second = (side.outcomes.metrics[metric] for side in scores)
     result = {"task": task, "metric": metric, "a": first, "b": second, "difference": second - first}
     better = None if low <= 0 <= high else "b" if (low > 0) != _lower_is_better(metric) else "a"
-    return result | {"low": low, "high": high, "examples": a.count, "better": better}
+    result |= {"low": low, "high": high, "examples": a.count, "better": better}
+    baselines = [side.metrics.get(BASELINE) for side in scores]  # A side that is BM25 itself has none.
+    return result | ({} if None in baselines else {BASELINE: baselines[0]})
 
 
 def _evaluations(
     names: Sequence[str], steps: Sequence[int | None], changes: dict[str, Any], monitor: Monitor
-) -> list[Evaluation]:
+) -> list[Evaluation | KeywordEvaluation]:
     """Opens both models and settles their task before either is scored, so that a mistake is reported at once."""
     require(changes.get("data.validation"), "name the data to compare the models on: data.validation=PATH")
     require("run_file" not in changes, "run_file holds one model's ranking, so write it with evaluate")
@@ -47,16 +50,18 @@ def _evaluations(
         require("reranker" not in changes, "with retriever, A and B are the rerankers, so leave reranker out")
         require(all(step is None for step in steps), "to compare rerankers at chosen steps, export those steps first")
         load(names[1]).rerank("", [])
-        a, b = (Evaluation(str(retriever), None, changes | {"reranker": name}, monitor) for name in names)
-        b.searched = a.searched
+        a, b = (evaluation_of(str(retriever), None, changes | {"reranker": name}, monitor) for name in names)
+        b.searches = a.searches
         return [a, b]
-    a, b = (Evaluation(name, step, changes, monitor) for name, step in zip(names, steps, strict=True))
+    a, b = (evaluation_of(name, step, changes, monitor) for name, step in zip(names, steps, strict=True))
     tasks = f"{names[0]} would be scored on task={a.task}, and {names[1]} on task={b.task}"
     require(a.task == b.task, f"{tasks}. If both can do one task, name it with task=")
-    searches = a.task != "retrieval" or not (a.model.heads.classifier or b.model.heads.classifier)
+    models = [side for side in (a, b) if isinstance(side, Evaluation)]
+    searches = a.task != "retrieval" or not any(side.model.heads.classifier for side in models)
     require(searches, "a classifier cannot search. To compare two rerankers, add retriever=EMBEDDING_MODEL")
+    b.searches.by_keywords = a.searches.by_keywords
     if a.task == "language":  # Both must read the same rows.
-        length = a.config.max_length or min(default_length(a.model), default_length(b.model))
+        length = a.config.max_length or min(default_length(side.model) for side in models)
         a.config, b.config = replace(a.config, max_length=length), replace(b.config, max_length=length)
     return [a, b]
 

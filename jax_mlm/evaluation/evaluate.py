@@ -2,85 +2,58 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
-from jax_mlm.data import Beir, DataConfig, ReadStats, Source, open_examples
+from jax_mlm.data import Beir, ReadStats, Source, open_examples
+from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, configured
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
-from jax_mlm.inference.load import load, read_model
+from jax_mlm.evaluation.retrieval import KeywordEvaluation, Searches, retrieval_scores
+from jax_mlm.inference.load import read_model, truncated
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Outcomes
-from jax_mlm.metrics import RECALL_CUTOFF, as_number, ranking_outcomes, score_outcomes, why_no_entities
+from jax_mlm.metrics import as_number, score_outcomes, why_no_entities
 from jax_mlm.models import Pretrained
 from jax_mlm.objectives import OBJECTIVES, Task
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.runs import RunDir
-from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, checked, parse_overrides, with_changes
+from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, parse_overrides
 from jax_mlm.runs.stages import stage_at
-from jax_mlm.search.retrieval import Results, rerank, search, similarities
+from jax_mlm.search.keywords import names_bm25
+from jax_mlm.search.scores import similarities
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.builder import Job, build_job
 from jax_mlm.training.input_pipeline import make_pipeline
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import HeldOutSet, evaluate_groups, held_out_rows
 from jax_mlm.training.warm_start import initial_params
-from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require, require_at_least
-from jax_mlm.utils.storage import as_path, digest, write_bytes
+from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require
+from jax_mlm.utils.storage import digest
 
-_SPLITS = ("test", "dev", "validation")
 BATCH_TOKENS, DEFAULT_LENGTH = 2048, 128  # For task=language: tokens per device in a batch, and tokens per row.
 SIMILARITY = ExampleFormat("similarity", range(2, 3), graded=True)
 # Besides these three tasks, each fine-tuning objective may score the models that it makes.
 TASKS = ("language", "retrieval", "similarity")
-TASK_KEYS = {"language": ("rows", "positions"), "retrieval": ("reranker", "rerank_depth", "windows", "run_file")}
-TRAINING_KEYS = (
-    "train",
-    "holdout",
-    "tokenizer",
-    "add_tokens",
-    "length",
-    "negatives",
-    "negatives_from",
-    "shuffle_blocks",
-)
-
-
-@dataclass(frozen=True)
-class EvaluateConfig:
-    data: DataConfig = DataConfig()
-    task: str | None = None
-    max_length: int | None = None
-    dtype: Literal["auto", "float32", "bfloat16"] = "float32"
-    rows: int = 256
-    positions: int = 1024
-    reranker: str | None = None
-    rerank_depth: int = 100
-    windows: bool = False
-    run_file: str | None = None
-
-    def __post_init__(self) -> None:
-        require_at_least(self, 1, "rows", "positions", "rerank_depth")
-        require_at_least(self, 8, "max_length")
-
-
-@dataclass(frozen=True)
-class Scores:
-    metrics: dict[str, Any]  # What `evaluate` prints.
-    outcomes: Any  # `Outcomes` or `GroupOutcomes`. Their first metric is the task's main one.
-    count: int  # The number of examples that the outcomes rest on.
-    inputs: str = ""  # A digest of those examples. Two scores can be compared only if it is the same.
 
 
 def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: Monitor) -> dict[str, Any]:
-    evaluation = Evaluation(name, step, parse_overrides(overrides), monitor)
+    evaluation = evaluation_of(name, step, parse_overrides(overrides), monitor)
     return {"task": evaluation.task} | evaluation.scores().metrics
+
+
+def evaluation_of(
+    name: str, step: int | None, changes: dict[str, Any], monitor: Monitor
+) -> "Evaluation | KeywordEvaluation":
+    if not names_bm25(name):
+        return Evaluation(name, step, changes, monitor)
+    require(step is None, f"{name} is not a run, so it has no step {step}")
+    return KeywordEvaluation(changes, monitor)
 
 
 class Evaluation:
@@ -89,11 +62,11 @@ class Evaluation:
     def __init__(self, name: str, step: int | None, changes: dict[str, Any], monitor: Monitor) -> None:
         self.run = run = RunDir(stage_at(name, step)[0])
         self.own = own = run.is_run and "data.validation" not in changes
-        self.config = config = _configured(run, changes)
-        self.model = model = read_model(name, step, monitor)
+        self.config = config = configured(run, changes)
+        self.model = model = truncated(read_model(name, step, monitor), config.truncate_dim)
         self.sources = sources = [config.data.with_defaults(source) for source in config.data.validation]
         self.monitor = monitor
-        self.searched: Results = {}  # The model's search results. Two rerankers that are compared can share them.
+        self.searches = Searches()
         self.tasks = {
             kind: cls for kind, cls in OBJECTIVES.items() if issubclass(cls, Task) and cls.can_evaluate(model)
         }
@@ -109,9 +82,9 @@ class Evaluation:
             require(not changes, f"{', '.join(changes)} needs data.validation")
             return
         require(sources or (own and task == "language"), f"name the data to score {name} on: data.validation=PATH")
-        for other, keys in TASK_KEYS.items():
-            wrong = ", ".join(sorted(key for key in keys if getattr(config, key) != getattr(EvaluateConfig, key)))
-            require(not wrong or other == task, f"{wrong} applies only to task={other}, and this is task={task}")
+        config.check_keys_for(task)
+        embeds = task in ("retrieval", "similarity")
+        require(embeds or not config.truncate_dim, f"truncate_dim applies only to vectors, and this is task={task}")
         if task == "language":
             unused = [key for key in changes if own and key.startswith("data.") and key != "data.cache_dir"]
             require(not unused, f"{', '.join(unused)} needs data.validation")
@@ -128,7 +101,7 @@ class Evaluation:
         model.max_length = config.max_length or model.max_length
         with reporting_truncation(model, monitor):
             if self.task == "retrieval":
-                return _retrieval(model, self.sources, config, monitor, self.searched)
+                return retrieval_scores(model, config, monitor, self.searches)
             return self._on_examples(model)
 
     def _on_examples(self, model: Model) -> Scores:
@@ -146,21 +119,6 @@ def default_length(model: Pretrained) -> int:
     """The length of the rows in which a model's text is scored."""
     run = RunDir(model.name)
     return run.config.data.length if run.is_run else min(DEFAULT_LENGTH, model.max_length)
-
-
-def _configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
-    """Starts from a run's `data` section. A new `data.validation` keeps only the keys that name fields and labels."""
-    wrong = ", ".join(f"data.{key}" for key in TRAINING_KEYS if f"data.{key}" in changes)
-    require(not wrong, f"{wrong} applies only to training. evaluate takes data.validation and max_length")
-    data = as_settings(run.config.data) if run.is_run else {}
-    if data and "data.validation" in changes:
-        wanted = run.config.example_format
-        data = {
-            key: data[key]
-            for key in ("field", "label", "label_separator", "skip_labels")
-            if wanted and not wanted.ranked
-        }
-    return checked(EvaluateConfig, with_changes({"data": data}, changes))
 
 
 def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: Monitor) -> list[Example]:
@@ -219,7 +177,7 @@ def _language(model: Pretrained, own: bool, config: EvaluateConfig, monitor: Mon
 
 def _task_for(model: Pretrained, formats: dict[str, ExampleFormat], predicts_text: bool, sources: list[Source]) -> str:
     """A model that predicts text is scored on text, unless the source holds examples for one of its other tasks."""
-    if sources and Beir.find(sources[0].path, sources[0], _SPLITS):
+    if sources and Beir.find(sources[0].path, sources[0], SPLITS):
         return "retrieval"
     task = kind if (kind := model.objective.get("kind", "")) in formats else next(iter(formats))
     return "language" if predicts_text and not (sources and _holds(sources[0], formats[task])) else task
@@ -228,7 +186,7 @@ def _task_for(model: Pretrained, formats: dict[str, ExampleFormat], predicts_tex
 def _holds(source: Source, wanted: ExampleFormat) -> bool:
     """Whether the source begins with an example of this format."""
     try:
-        first = next(open_examples(source, wanted, _SPLITS).parts[0].read(ReadStats()))
+        first = next(open_examples(source, wanted, SPLITS).parts[0].read(ReadStats()))
         if wanted is SIMILARITY:
             as_number(first.labels[0])
     except (InputError, StopIteration):
@@ -237,7 +195,7 @@ def _holds(source: Source, wanted: ExampleFormat) -> bool:
 
 
 def _examples(source: Source, wanted: ExampleFormat, monitor: Monitor) -> list[Example]:
-    opened, stats = open_examples(source, wanted, _SPLITS), ReadStats()
+    opened, stats = open_examples(source, wanted, SPLITS), ReadStats()
     examples = [example for part in opened.parts for example in part.read(stats)]
     for note in (*opened.notes, *stats.remarks()):
         monitor.note(f"{source.path}: {note}")
@@ -247,37 +205,6 @@ def _examples(source: Source, wanted: ExampleFormat, monitor: Monitor) -> list[E
 
 def _similarity(model: Any, examples: Sequence[Example], path: str) -> Outcomes:
     scores = [as_number(example.labels[0]) for example in examples]
-    pairs = model.embed([text for example in examples for text in example.texts]).reshape(len(examples), 2, 1, -1)
+    vectors = model.embed([text for example in examples for text in example.texts])
+    pairs = ((vectors[n : n + 1], vectors[n + 1 : n + 2]) for n in range(0, 2 * len(examples), 2))
     return score_outcomes(scores, [similarities(first, second, model.similarity).item() for first, second in pairs])
-
-
-def _retrieval(
-    model: Model, sources: list[Source], config: EvaluateConfig, monitor: Monitor, results: Results
-) -> Scores:
-    """It fills `results`, if they are empty."""
-    beir = Beir.find(sources[0].path, sources[0], _SPLITS)
-    if beir is None or len(sources) > 1:
-        raise InputError("retrieval needs one BEIR folder: corpus.jsonl, queries.jsonl and qrels/")
-    require(not model.labels, "a classifier cannot search: name an embedding model as MODEL, and this one as reranker")
-    require(not config.run_file or not as_path(config.run_file).exists(), f"{config.run_file} exists; name a new file")
-    with ExitStack() as stack:
-        if config.reranker:  # It is loaded before the search, so that a wrong name is reported at once.
-            second = load(config.reranker, dtype=config.dtype)
-            second.rerank("", [])
-            stack.enter_context(reporting_truncation(second, monitor))
-        monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
-        depth = max(RECALL_CUTOFF, config.rerank_depth)
-        results |= results or search(model, beir.queries, beir.documents(), depth, monitor, beir.grades)
-        outcomes = ranking_outcomes(results, beir.grades)
-        metrics: dict[str, Any] = {"queries": len(results)} | outcomes.with_intervals()
-        if config.reranker:
-            results = rerank(second, beir, results, config.rerank_depth, config.windows, monitor)
-            outcomes = ranking_outcomes(results, beir.grades)
-            metrics |= {f"reranked_{name}": x for name, x in outcomes.with_intervals().items() if name != "examples"}
-    for note in beir.stats.remarks():
-        monitor.note(f"{sources[0].path}: {note}")
-    if config.run_file:
-        ranked = [(query, rank, *hit) for query, found in results.items() for rank, hit in enumerate(found.items(), 1)]
-        lines = (f"{query} Q0 {key} {rank} {score:.8g} jax_mlm\n" for query, rank, key, score in ranked)
-        write_bytes(as_path(config.run_file), "".join(lines).encode())
-    return Scores(metrics, outcomes, len(results), digest(beir.grades))

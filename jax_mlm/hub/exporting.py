@@ -9,7 +9,7 @@ from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.importing import GENERATOR_FOLDER
 from jax_mlm.hub.model_card import model_card
-from jax_mlm.hub.sentence_files import write_sentence_files
+from jax_mlm.hub.sentence_export import write_sentence_files
 from jax_mlm.hub.weights import export_weights
 from jax_mlm.models import Heads, Pretrained, parameter_count, without
 from jax_mlm.utils import InputError

@@ -41,7 +41,8 @@ def _import(repository: Repository) -> Pretrained:
 
     tensors = family.import_tensors(theirs, plain_names(family, repository.weights()))
     # An embedding model may have kept the architecture's name of the model that it was trained from.
-    predicts_tokens = _has(tensors, family.tokens) or ("ForMaskedLM" in architecture and not sentence.pooling)
+    named = sentence.pooling.form == "sparse" if sentence.pooling else "ForMaskedLM" in architecture
+    predicts_tokens = _has(tensors, family.tokens) or named
     heads = Heads(classifier=classifier) if classifier else Heads(predicts_tokens, _has(tensors, family.detector))
     family.check_heads(config, heads)
     params = import_weights(family, config, heads, model_def_of(config, heads).shapes, tensors)

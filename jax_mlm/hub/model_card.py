@@ -64,6 +64,18 @@ def model_card(model: Pretrained, architecture: str, parameters: int, name: str 
 
 def _usage(model: Pretrained) -> Usage:
     head, text = model.heads.classifier, '"The cat purrs in Rome."'
+    if model.pooling and model.pooling.form == "sparse":
+        what, code = (
+            "This model turns a text into weighted terms.",
+            _EMBED.replace("SentenceTransformer", "SparseEncoder"),
+        )
+        return Usage("sentence-transformers", "feature-extraction", what, code)
+    if model.pooling and model.pooling.form == "tokens":
+        what = (
+            f"This model turns each token of a text into a vector of {model.pooling.size(model.config.width)} numbers."
+        )
+        code = _EMBED.replace("SentenceTransformer", "MultiVectorEncoder")
+        return Usage("sentence-transformers", "feature-extraction", what, code)
     if model.pooling and not head:
         what = f"This model turns a text into a vector of {model.pooling.size(model.config.width)} numbers."
         return Usage("sentence-transformers", "sentence-similarity", what, _EMBED)

@@ -1,32 +1,29 @@
-"""Reads and writes the files that sentence-transformers adds to a model's folder."""
+"""Reads the files that sentence-transformers adds to a model's folder."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
-
 from jax_mlm.hub.repository import NotCachedError, Repository
 from jax_mlm.hub.settings import Settings
-from jax_mlm.models import SIMILARITIES, DenseConfig, Params, Pooling, Pretrained
+from jax_mlm.models import SIMILARITIES, DenseConfig, Params, Pooling
 from jax_mlm.utils import InputError, require
-from jax_mlm.utils.storage import Path, write_bytes, write_json
 
 MODEL_FILE = "config_sentence_transformers.json"
 # The first of these that exists holds the settings of the Transformer module.
-_TRANSFORMER_FILES = [
+TRANSFORMER_FILES = [
     f"sentence_{name}_config.json"
     for name in "bert roberta distilbert camembert albert xlm-roberta xlnet".split()  # noqa: SIM905
 ]
 # Our names for their poolings. The older files have a flag for each, and concatenate in the order of the flags.
-_MODES = {"cls": "first", "max": "max", "mean": "mean", "mean_sqrt_len_tokens": "sqrt", "weightedmean": "weighted"}
-_MODES |= {"lasttoken": "last"}
+MODES = {"cls": "first", "max": "max", "mean": "mean", "mean_sqrt_len_tokens": "sqrt", "weightedmean": "weighted"}
+MODES |= {"lasttoken": "last"}
 _FLAG_NAMES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
-_FLAGS = {f"pooling_mode_{flag}": mode for flag, mode in zip(_FLAG_NAMES, _MODES, strict=True)}
-_ACTIVATIONS: dict[str | None, str] = {None: "linear.Identity", "tanh": "activation.Tanh", "relu": "activation.ReLU"}
-_ACTIVATIONS |= {"gelu": "activation.GELU", "silu": "activation.SiLU"}
-_DENSE_WEIGHTS = {"linear.kernel": "linear.weight", "linear.bias": "linear.bias", "residual.kernel": "residual.weight"}
+FLAGS = {f"pooling_mode_{flag}": mode for flag, mode in zip(_FLAG_NAMES, MODES, strict=True)}
+ACTIVATIONS: dict[str | None, str] = {None: "linear.Identity", "tanh": "activation.Tanh", "relu": "activation.ReLU"}
+ACTIVATIONS |= {"gelu": "activation.GELU", "silu": "activation.SiLU"}
+DENSE_WEIGHTS = {"linear.kernel": "linear.weight", "linear.bias": "linear.bias", "residual.kernel": "residual.weight"}
+TOKEN_FEATURE = "token_embeddings"
 
 
 @dataclass
@@ -48,21 +45,32 @@ def read_sentence_files(repository: Repository, classifier: bool, width: int) ->
     valid = isinstance(modules, list) and all(isinstance(module, dict) and "type" in module for module in modules)
     require(valid, "modules.json must be a list of modules, each with a type")
     model, found = repository.settings(MODEL_FILE), SentenceSettings()
-    transformer = next((x for x in map(repository.settings, _TRANSFORMER_FILES) if x.values), Settings("", {}))
+    transformer = next((x for x in map(repository.settings, TRANSFORMER_FILES) if x.values), Settings("", {}))
     found.limit, found.lowercase = transformer.typed("max_seq_length", int), bool(transformer.get("do_lower_case"))
-    kinds = [_kind(module) for module in modules]
+    kinds, folders = [_kind(module) for module in modules], [f"{module.get('path')}/" for module in modules]
     try:
         if classifier and model.get("model_type") == "CrossEncoder":
             require(kinds == ["Transformer"], f"its modules are {kinds}, and a reranker may have only a Transformer")
             _check_transformer(transformer, found, "sequence-classification", "logits", "scores")
             require(not _prompts(model)[1], f"{MODEL_FILE}: default_prompt_name is not implemented for a reranker")
             found.activation = model.typed("activation_fn", str)
+        elif model.get("model_type") == "SparseEncoder":
+            implemented = re.fullmatch("(MLM)?Transformer SpladePooling", " ".join(kinds))
+            require(implemented, f"its modules are {kinds}, and we implement Transformer and SpladePooling")
+            _check_transformer(transformer, found, "fill-mask", "logits", "token_embeddings")
+            found.pooling = _sparse_pooling(model, transformer, repository.settings(f"{folders[1]}config.json"), found)
+        elif model.get("model_type") == "MultiVectorEncoder":
+            implemented = re.fullmatch("Transformer( Dense)*( MultiVectorMask)? Normalize", " ".join(kinds))
+            require(implemented, f"its modules are {kinds}, and we implement Dense, MultiVectorMask and Normalize")
+            _check_transformer(transformer, found, "feature-extraction", "last_hidden_state", "token_embeddings")
+            found.pooling = _token_pooling(model, transformer, found)
+            for kind, folder in zip(kinds[1:], folders[1:], strict=True):
+                found.pooling = _with_module(found.pooling, kind, repository, folder, width, found.params)
         else:
             implemented = re.fullmatch("Transformer Pooling( Dense| Dropout)*( Normalize)?", " ".join(kinds))
             require(implemented, f"its modules are {kinds}, and we implement Transformer, Pooling, Dense and Normalize")
             model.choice("model_type", "SentenceTransformer")
             _check_transformer(transformer, found, "feature-extraction", "last_hidden_state", "token_embeddings")
-            folders = [f"{module.get('path')}/" for module in modules]
             found.pooling = _pooling(model, transformer, repository.settings(f"{folders[1]}config.json"), found)
             for kind, folder in zip(kinds[2:], folders[2:], strict=True):
                 found.pooling = _with_module(found.pooling, kind, repository, folder, width, found.params)
@@ -112,12 +120,18 @@ def _with_module(
         return pooling
     # The older Normalize has no settings, and asking for them would fail offline.
     settings = repository.settings(f"{folder}config.json", optional=kind == "Normalize")
-    settings.choice("module_input_name", "sentence_embedding")
-    settings.choice("module_output_name", "sentence_embedding")
+    if kind == "MultiVectorMask":
+        settings.choice("skiplist_words", [])
+        settings.refuse_others("skiplist_tasks")
+        return pooling
+    feature = TOKEN_FEATURE if pooling.form == "tokens" else "sentence_embedding"
+    acts_on = settings.get("module_input_name") or "sentence_embedding"
+    require(acts_on == feature, f"{settings.file}: module_input_name={acts_on} is not supported, only {feature}")
+    settings.choice("module_output_name", feature)
     if kind == "Normalize":
         settings.refuse_others()
         return replace(pooling, normalize=True)
-    by_class = {name.partition(".")[2]: ours for ours, name in _ACTIVATIONS.items()}
+    by_class = {name.partition(".")[2]: ours for ours, name in ACTIVATIONS.items()}
     activation = settings.typed("activation_function", str, "torch.nn.Tanh")
     known = activation.startswith("torch.") and activation.rpartition(".")[2] in by_class
     require(known, f"{settings.file}: activation_function={activation} is not supported, only {', '.join(by_class)}")
@@ -130,7 +144,7 @@ def _with_module(
     require({name: x.shape for name, x in tensors.items()} == shapes, f"the weights in {folder} must be {shapes}")
     params |= {
         f"dense.{len(pooling.dense)}.{our}": tensors[their].T
-        for our, their in _DENSE_WEIGHTS.items()
+        for our, their in DENSE_WEIGHTS.items()
         if their in tensors
     }
     dense = DenseConfig(inputs, outputs, bias, by_class[activation.rpartition(".")[2]], residual)
@@ -138,12 +152,44 @@ def _with_module(
 
 
 def _pooling(model: Settings, transformer: Settings, pooling: Settings, found: SentenceSettings) -> Pooling:
-    flagged = [mode for flag, mode in _FLAGS.items() if pooling.get(flag)]
+    flagged = [mode for flag, mode in FLAGS.items() if pooling.get(flag)]
     modes: Any = pooling.typed("pooling_mode", str | list) or flagged or "mean"
     modes = [modes] if isinstance(modes, str) else list(map(str, modes))
-    require(set(modes) <= _MODES.keys(), f"{pooling.file}: pooling_mode={modes} is not among {list(_MODES)}")
-    (prompts, default), include_prompt = _prompts(model), pooling.typed("include_prompt", bool, True)
+    require(set(modes) <= MODES.keys(), f"{pooling.file}: pooling_mode={modes} is not among {list(MODES)}")
+    include_prompt = pooling.typed("include_prompt", bool, True)
     pooling.refuse_others("(word_)?embedding_dimension")
+    return replace(
+        _text_settings(model, transformer, found),
+        mode="+".join(MODES[mode] for mode in modes),
+        include_prompt=include_prompt,
+        truncate_dim=model.typed("truncate_dim", int),
+        similarity=model.choice("similarity_fn_name", *SIMILARITIES),
+    )
+
+
+def _sparse_pooling(model: Settings, transformer: Settings, pooling: Settings, found: SentenceSettings) -> Pooling:
+    pooling.choice("pooling_strategy", "max")
+    pooling.choice("activation_function", "relu")
+    pooling.refuse_others("(word_)?embedding_dimension chunk_size")
+    similarity = model.choice("similarity_fn_name", "dot")
+    return replace(_text_settings(model, transformer, found), form="sparse", similarity=similarity)
+
+
+def _token_pooling(model: Settings, transformer: Settings, found: SentenceSettings) -> Pooling:
+    expansion = transformer.section("query_expansion")
+    if expansion.values:
+        expansion.choice("strategy", "min")
+        require(expansion.get("attend"), f"{expansion.file}: attend=false is not supported, only true")
+    padding, similarity = expansion.typed("length", int, 0), model.choice("similarity_fn_name", "maxsim")
+    expansion.refuse_others()
+    return replace(
+        _text_settings(model, transformer, found), form="tokens", similarity=similarity, query_padding=padding
+    )
+
+
+def _text_settings(model: Settings, transformer: Settings, found: SentenceSettings) -> Pooling:
+    """What happens to a text before it is encoded: its prompt, its case and its length."""
+    prompts, default = _prompts(model)
     query, document = prompts.pop("query"), prompts.pop("document")
     if unused := [name for name in ("passage", "corpus") if prompts.get(name) and not document]:
         found.notes.append(
@@ -151,9 +197,6 @@ def _pooling(model: Settings, transformer: Settings, pooling: Settings, found: S
             "To use it, embed with that prompt's name, or train with objective.document_prefix"
         )
     return Pooling(
-        mode="+".join(_MODES[mode] for mode in modes),
-        include_prompt=include_prompt,
-        truncate_dim=model.typed("truncate_dim", int),
         lowercase=found.lowercase,
         prompt=default,
         query_prefix=query,
@@ -161,41 +204,4 @@ def _pooling(model: Settings, transformer: Settings, pooling: Settings, found: S
         other_prompts=prompts,
         query_length=transformer.typed("query_length", int),
         document_length=transformer.typed("document_length", int),
-        similarity=model.choice("similarity_fn_name", *SIMILARITIES),
     )
-
-
-def write_sentence_files(model: Pretrained, pooling: Pooling, folder: Path) -> None:
-    """Uses the layout that old versions of sentence-transformers read too."""
-    kinds = ["Transformer", "Pooling", *["Dense"] * len(pooling.dense), *["Normalize"] * pooling.normalize]
-    modules = [
-        {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
-        for i, kind in enumerate(kinds)
-    ]
-    options: dict[str, Any]
-    modes = [next(theirs for theirs in _MODES if _MODES[theirs] == ours) for ours in pooling.mode.split("+")]
-    in_order = modes == [mode for mode in _MODES if mode in modes]
-    options = {flag: mode in modes for flag, mode in _FLAGS.items()} if in_order else {"pooling_mode": modes}
-    options |= {} if pooling.include_prompt else {"include_prompt": False}
-    write_json(folder / "modules.json", modules)
-    for number, dense in enumerate(pooling.dense):
-        _write_dense(dense, model.params, number, folder / f"{number + 2}_Dense")
-    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": model.config.width, **options})
-    lengths = {name: length for name in ("query_length", "document_length") if (length := getattr(pooling, name))}
-    settings = {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase} | lengths
-    write_json(folder / _TRANSFORMER_FILES[0], settings)
-    prompts = {"query": pooling.query_prefix, "document": pooling.document_prefix} | pooling.other_prompts
-    default = next((name for name, text in prompts.items() if text == pooling.prompt), "default")
-    prompts[default] = pooling.prompt
-    names = {"prompts": prompts, "default_prompt_name": default if pooling.prompt else None}
-    truncation = {"truncate_dim": pooling.truncate_dim} if pooling.truncate_dim else {}
-    write_json(folder / MODEL_FILE, names | {"similarity_fn_name": pooling.similarity} | truncation)
-
-
-def _write_dense(dense: DenseConfig, params: Params, number: int, folder: Path) -> None:
-    settings = {"in_features": dense.inputs, "out_features": dense.outputs, "bias": dense.bias}
-    activation = {"activation_function": f"torch.nn.modules.{_ACTIVATIONS[dense.activation]}"}
-    write_json(folder / "config.json", settings | activation | ({"use_residual": True} if dense.residual else {}))
-    own = {their: params.get(f"dense.{number}.{our}") for our, their in _DENSE_WEIGHTS.items()}
-    tensors = {name: np.ascontiguousarray(np.asarray(x).T) for name, x in own.items() if x is not None}
-    write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))

@@ -65,6 +65,8 @@ def _copy(source: Path, target: Path) -> None:
 def _write_onnx(model: Pretrained, folder: Path, int8: bool) -> float:
     """Writes `model.onnx`, and returns its largest difference from the model."""
     require(not model.config.decoder_layers, "--onnx is for encoders, and this model has a decoder")
+    is_sparse = model.pooling and model.pooling.form == "sparse"
+    require(not is_sparse, "--onnx leaves the token head out, which a sparse retriever needs. Export without --onnx")
     heads = Heads(classifier=model.heads.classifier)
     export_config(family_of(model.config, heads, model.family), model.config, heads, model.tokenizer.vocabulary)
     require_extra("onnx", "--onnx", "onnx", "onnxruntime")

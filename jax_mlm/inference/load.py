@@ -24,7 +24,12 @@ if TYPE_CHECKING:
 
 
 def load(
-    model: str | os.PathLike, *, step: int | None = None, dtype: str = "float32", revision: str | None = None
+    model: str | os.PathLike,
+    *,
+    step: int | None = None,
+    dtype: str = "float32",
+    revision: str | None = None,
+    truncate_dim: int | None = None,
 ) -> Model:
     """Opens a run folder, a Hugging Face folder or a model on the Hub.
 
@@ -33,9 +38,23 @@ def load(
         step: one of a run's kept steps, instead of the newest (or, after fine-tuning, the best).
         dtype: "float32", "bfloat16", or "auto" for bfloat16 where the device has it.
         revision: a branch, tag or commit of a model on the Hub.
+        truncate_dim: `embed` keeps only this many of a vector's first entries, as a Matryoshka model allows.
     """
     ComputeConfig(cast(Any, dtype))  # This checks the name before a long download.
-    return Model(read_model(os.fspath(model), step, Monitor(), revision), dtype)
+    return Model(truncated(read_model(os.fspath(model), step, Monitor(), revision), truncate_dim), dtype)
+
+
+def truncated(model: Pretrained, size: int | None) -> Pretrained:
+    """The model whose vectors are the first `size` entries of `model`'s. With None, it is `model`."""
+    if size is None:
+        return model
+    pooling = model.pooling or Pooling()
+    whole = replace(pooling, truncate_dim=None).size(model.config.width)
+    require(
+        pooling.form == "dense", f"truncate_dim needs a model that gives one dense vector, and {model.name} does not"
+    )
+    require(1 <= size <= whole, f"truncate_dim must be from 1 to {whole}, got {size}")
+    return replace(model, pooling=replace(pooling, truncate_dim=size))
 
 
 def build_encoder(

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import tokenizers
+from scipy import sparse
 from scipy.special import expit, softmax
 
 from jax_mlm.inference.export import export
@@ -20,7 +21,7 @@ from jax_mlm.inference.tagging import Entity, Tagged, Tagger, word_pattern
 from jax_mlm.metrics import names_entities
 from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
-from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence
+from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, padded_query
 from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 
 CHUNK_TEXTS = 8192
@@ -60,7 +61,8 @@ class Model:
         module: the Flax NNX module. Call it on `(tokens, segments)` for hidden states.
         tokenizer: its `tokenizers.Tokenizer`.
         labels: a classifier's or tagger's label names.
-        similarity: how its vectors are compared: "cosine", "dot", "euclidean" or "manhattan".
+        similarity: how its vectors are compared: "cosine", "dot", "euclidean", "manhattan" or "maxsim".
+        form: what `embed` gives: "dense", "sparse" or "tokens".
         max_length: the number of tokens after which a text is truncated.
         truncated: how many texts have been cut off so far.
     """
@@ -72,7 +74,8 @@ class Model:
         self.tokenizer = tokenizers.Tokenizer.from_str(pretrained.tokenizer.backend.to_str())
         self.labels = self._head.labels if self._head else ()
         self.max_length, self.truncated = pretrained.max_length, 0
-        self.similarity = (pretrained.pooling or Pooling()).similarity
+        self._pooling = pretrained.pooling or Pooling()
+        self.similarity, self.form = self._pooling.similarity, self._pooling.form
 
     @cached_property
     def module(self) -> Any:
@@ -113,13 +116,16 @@ class Model:
         role: str | None = None,
         prompt_name: str | None = None,
         batch_size: int | None = None,
-    ) -> np.ndarray:
+    ) -> Any:
         """Float32 `[len(texts), size]`: the mean over tokens, unless the model has a pooling of its own.
+
+        A sparse model gives a `scipy.sparse.csr_array` of `[len(texts), vocabulary]`, and a late-interaction model a
+        list with `[tokens, size]` for each text.
 
         The `role` "query" or "document" adds the prefix that the model has for it, if any. `prompt_name` chooses
         another of the model's prompts.
         """
-        pooling, config = self._pretrained.pooling or Pooling(), self._pretrained.config
+        pooling, config = self._pooling, self._pretrained.config
         require(pooling.refusal is None, f"{self._pretrained.name} cannot embed here: {pooling.refusal}")
         require(role in (None, "query", "document"), f"role must be query or document, got {role!r}")
         prompts = {"query": pooling.query_prefix, "document": pooling.document_prefix} | pooling.other_prompts
@@ -128,14 +134,27 @@ class Model:
         if role and limit == self._pretrained.max_length:  # A limit that the user has set wins over the role's own.
             limit = min(getattr(pooling, f"{role}_length") or limit, config.max_positions)
         skip = 0 if pooling.include_prompt else self._pretrained.tokenizer.prompt_length(prompt)
-        inputs = [prompt + text for text in _strings(texts)]
-        vectors = np.zeros((len(inputs), pooling.size(config.width)), np.float32)
+        inputs, padding = [prompt + text for text in _strings(texts)], pooling.query_padding * (role == "query")
+        limit, chunks = max(limit, padding), list[Any]()
         for at in range(0, len(inputs), CHUNK_TEXTS):
-            sequences = [x._replace(skip=skip) for x in self._sequences(inputs[at : at + CHUNK_TEXTS], limit=limit)]
-            whole = self._runner.pooled(sequences, max(limit, MIN_LENGTH), pooling.mode, False, batch_size)
-            whole /= np.maximum(np.linalg.norm(whole, axis=-1, keepdims=True), 1e-12) if pooling.normalize else 1
-            vectors[at : at + CHUNK_TEXTS] = whole[:, : pooling.truncate_dim]
-        return vectors[0] if isinstance(texts, str) else vectors
+            sequences = self._sequences(inputs[at : at + CHUNK_TEXTS], limit=limit)
+            sequences = [padded_query(self._vocabulary, x._replace(skip=skip), padding) for x in sequences]
+            chunks += self._embedded(sequences, max(limit, MIN_LENGTH), batch_size)
+        if self.form == "sparse":  # For one string too, because a sparse array with one axis can do little.
+            return sparse.vstack([sparse.csr_array((0, config.vocab_size), dtype=np.float32), *chunks], "csr")
+        if self.form == "dense":
+            chunks = np.concatenate([np.zeros((0, pooling.size(config.width)), np.float32), *chunks])  # type: ignore[assignment]
+        return chunks[0] if isinstance(texts, str) else chunks
+
+    def _embedded(self, sequences: list[EncodedSequence], limit: int, batch_size: int | None) -> list[Any]:
+        """The pieces of `embed`'s result for these sequences."""
+        if self.form == "sparse":
+            return self._runner.terms(sequences, limit, batch_size)
+        if self.form == "tokens":
+            return self._runner.token_vectors(sequences, limit, batch_size)
+        whole = self._runner.pooled(sequences, limit, self._pooling.mode, False, batch_size)
+        whole /= np.maximum(np.linalg.norm(whole, axis=-1, keepdims=True), 1e-12) if self._pooling.normalize else 1
+        return [whole[:, : self._pooling.truncate_dim]]
 
     def rerank(
         self, query: str, documents: Iterable[str], *, windows: bool = False, batch_size: int | None = None

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from scipy import sparse
 
-from jax_mlm.models import ModelDef, Params, Pretrained, embedded
+from jax_mlm.models import ModelDef, Params, Pretrained, embedded, term_weights, token_vectors
 from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.devices import compiler_options, compute_dtype
 from jax_mlm.text.batch import Batch
@@ -67,18 +68,37 @@ class InferenceRunner:
     def pooled(
         self, sequences: Sequence[EncodedSequence], limit: int, pooling: str, classify: bool, rows: int | None = None
     ) -> np.ndarray:
-        """`[len(sequences), size]`: a vector or the classifier's logits for each. Equal sequences run only once."""
+        """`[len(sequences), size]`: a vector or the classifier's logits for each."""
+        return np.stack(self._by_slot(sequences, limit, rows, iter, _pooled, pooling, classify))
+
+    def terms(self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None) -> list[sparse.csr_array]:
+        """For each sequence, its terms' weights `[1, vocabulary]`."""
+        return self._by_slot(sequences, limit, rows, lambda x: map(sparse.csr_array, x[:, None]), term_weights)
+
+    def token_vectors(self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None) -> list[np.ndarray]:
+        """For each sequence, `[its tokens, size]`."""
+        lengths = [len(sequence.ids) for sequence in sequences]
+        flat = self._at(sequences, list(map(np.arange, lengths)), limit, token_vectors, rows)
+        return np.split(flat, np.cumsum(lengths)[:-1])
+
+    def _by_slot(
+        self,
+        sequences: Sequence[EncodedSequence],
+        limit: int,
+        rows: int | None,
+        keep: Callable[[np.ndarray], Iterator[Any]],
+        function: Callable[..., Array],
+        *options: Any,
+    ) -> list[Any]:
+        """What `keep` makes of each sequence's slot in the result of `function`. Equal sequences run only once."""
         distinct = {(sequence.ids.tobytes(), sequence.second): sequence for sequence in sequences}
-        keys, found, batches = (
-            list(distinct),
-            dict[tuple, np.ndarray](),
-            self._batches(list(distinct.values()), limit, rows),
-        )
-        results = ((batch, self.run(_pooled, batch, pooling, classify, fused=fused)) for batch, fused in batches)
+        keys, found = list(distinct), dict[tuple, Any]()
+        batches = self._batches(list(distinct.values()), limit, rows)
+        results = ((batch, self.run(function, batch, *options, fused=fused)) for batch, fused in batches)
         for batch, result in one_behind(results):
             used = batch["sequence"] >= 0
-            found.update(zip((keys[n] for n in batch["sequence"][used]), np.asarray(result)[used], strict=True))
-        return np.stack([found[sequence.ids.tobytes(), sequence.second] for sequence in sequences])
+            found.update(zip((keys[n] for n in batch["sequence"][used]), keep(np.asarray(result)[used]), strict=True))
+        return [found[sequence.ids.tobytes(), sequence.second] for sequence in sequences]
 
     def logits_at(
         self,

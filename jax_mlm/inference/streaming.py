@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from jax_mlm.data import WORD_NAMES, File, ReadStats, Source, is_conll, lookup, open_files, open_source
+from jax_mlm.data.config import UnconvertedSource
 from jax_mlm.data.readers.files import format_of, read_records, read_texts
 from jax_mlm.data.sources.examples import STRUCTURED, read_examples
+from jax_mlm.inference.model import Model
 from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import Monitor, require
 from jax_mlm.utils.storage import as_path, naming
@@ -40,7 +42,7 @@ def input_chunks(source: Source, monitor: Monitor, kind: str = "text") -> Iterat
     An input is a text. With `kind="pairs"` it is two texts. With "words" it is a list of words, if the file has those.
     """
     if kind in ("pairs", "words"):
-        opened = open_files(source, lambda _: _pairs if kind == "pairs" else _sentences)
+        opened = open_files(UnconvertedSource.of(source), lambda _: _pairs if kind == "pairs" else _sentences)
     else:
         opened = open_source(source, monitor, default_unit="line")
 
@@ -56,6 +58,16 @@ def input_chunks(source: Source, monitor: Monitor, kind: str = "text") -> Iterat
             monitor.note(f"{source.path}: {note}")
 
     return chunks()
+
+
+def plain_rows(model: Model, embedded: Any) -> Iterator[Any]:
+    """For each text, the list of its tokens' vectors, or a sparse model's weights by token, highest first."""
+    if model.form == "tokens":
+        yield from (vectors.tolist() for vectors in embedded)
+        return
+    for start, stop in itertools.pairwise(embedded.indptr):
+        terms = sorted(zip(embedded.data[start:stop].tolist(), embedded.indices[start:stop], strict=True), reverse=True)
+        yield {model.tokenizer.id_to_token(number) or str(number): weight for weight, number in terms}
 
 
 def write_vectors(name: str, chunks: Iterable[np.ndarray]) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from jax_mlm.models.heads import (
     embedded,
     pooled,
     pooled_states,
+    token_vectors,
     unit,
 )
 from jax_mlm.models.layers import LORA_SCALE, Builder, Layer, Linear, take
@@ -25,3 +26,4 @@ from jax_mlm.models.pretrained import SIMILARITIES, TEACHER, Pooling, Pretrained
 from jax_mlm.models.products import matmul
 from jax_mlm.models.projection import Projection
 from jax_mlm.models.stack import Embeddings
+from jax_mlm.models.terms import term_weights

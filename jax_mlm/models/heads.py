@@ -164,6 +164,11 @@ def embedded(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> 
     return through_dense(model, pooled(model, batch, mode, keys))
 
 
+def token_vectors(model: Any, batch: Batch, keys: Array | None = None) -> Array:
+    """`[rows, length, size]`: each token's state, through the dense layers and at length 1."""
+    return unit(through_dense(model, states(model, batch, keys)))
+
+
 def unit(vectors: Array) -> Array:
     """`[..., size]` at length 1. A vector of zeros stays so, with a finite gradient."""
     return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-24)

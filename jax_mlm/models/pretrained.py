@@ -31,10 +31,13 @@ class Pooling:
     other_prompts: dict[str, str] = field(default_factory=dict)  # By name. They are kept for an export.
     query_length: int | None = None  # If it is set, it replaces the model's length limit for queries.
     document_length: int | None = None
-    similarity: str = "cosine"  # How two vectors are compared: one of `SIMILARITIES`.
+    similarity: str = "cosine"  # How two vectors are compared: one of `SIMILARITIES`, or "maxsim".
     include_prompt: bool = True  # Whether a prefix's own tokens are pooled.
     dense: tuple[DenseConfig, ...] = ()  # These layers come before the normalisation.
     truncate_dim: int | None = None  # After the normalisation, only this many entries are kept.
+    # A text gives one "dense" vector, "sparse" weights for the vocabulary's terms, or vectors for all its "tokens".
+    form: str = "dense"
+    query_padding: int = 0  # A query with fewer tokens than this is filled up with mask tokens.
 
     @classmethod
     def from_record(cls, record: dict[str, Any] | None) -> "Pooling | None":

@@ -1,32 +1,24 @@
-"""Searching a corpus with an embedding model, and reordering the results with a reranker."""
+"""Searching a corpus for many queries at once, with a model, with BM25 or with both, and reranking the results."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import islice
 
 import jax
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from jax_mlm.data import Beir, Mining, MissingSourceError
+from jax_mlm.data.sources.examples import Rankings
 from jax_mlm.hub.repository import Repository
 from jax_mlm.inference.load import load
 from jax_mlm.inference.model import Model, reporting_truncation
+from jax_mlm.search.keywords import BM25, bm25_scores, names_bm25
+from jax_mlm.search.scores import fused, highest, similarities
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, stamp, walk
 
 DOCUMENT_CHUNK, QUERY_CHUNK = 2048, 1024
 Results = dict[str, dict[str, float]]  # Each query's documents with their scores, best first.
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-
-
-def similarities(queries: np.ndarray, documents: np.ndarray, kind: str) -> np.ndarray:
-    """`[queries, documents]` scores of one of the kinds in `SIMILARITIES`. A distance is negated."""
-    if kind in ("cosine", "dot"):
-        return queries @ documents.T if kind == "dot" else unit(queries) @ unit(documents).T
-    return -cdist(queries, documents, "euclidean" if kind == "euclidean" else "cityblock").astype(np.float32)
+Judged = Mapping[str, Container[str]]  # Each query's judged documents.
 
 
 def search(
@@ -35,27 +27,16 @@ def search(
     documents: Iterable[tuple[str, str]],
     depth: int,
     monitor: Monitor,
-    judged: Mapping[str, Container[str]] | None = None,
+    judged: Judged | None = None,
 ) -> Results:
-    """The `depth` nearest of (id, text) `documents`. Only one chunk of them is in memory at a time.
-
-    Some sets have each query among the documents, with the same id and text. Such a copy is left out of the query's
-    results, unless it is `judged` for that query.
-    """
-
-    def is_copy(key: str, text: str) -> bool:
-        same = (
-            key in queries and text.endswith(queries[key]) and 2 * len(queries[key]) > len(text)
-        )  # It may have a title.
-        return same and key not in (judged or {}).get(key, ())
-
+    """The `depth` nearest of (id, text) `documents`. Only one chunk of them is in memory at a time."""
     vectors, numbers = model.embed(queries.values(), role="query"), {key: n for n, key in enumerate(queries)}
     scores, ids = np.full((len(queries), depth), -np.inf, np.float32), np.empty((len(queries), depth), object)
     stream, done = iter(documents), 0
     while chunk := list(islice(stream, DOCUMENT_CHUNK)):
         embedded = model.embed([text for _, text in chunk], role="document")
         names = np.array([key for key, _ in chunk], object)
-        selves = [(numbers[key], n) for n, (key, text) in enumerate(chunk) if is_copy(key, text)]
+        selves = [(numbers[key], n) for n, (key, text) in enumerate(chunk) if _is_copy(key, text, queries, judged)]
         for first in range(0, len(queries), QUERY_CHUNK):
             rows = slice(first, first + QUERY_CHUNK)
             both = np.hstack([scores[rows], similarities(vectors[rows], embedded, model.similarity)])
@@ -70,6 +51,46 @@ def search(
         monitor.progress("Searching", done, 0, f"{done:,} documents")
     require(done, "the corpus has no document")
     return {query: _ordered(zip(ids[n], scores[n].tolist(), strict=True)) for query, n in numbers.items()}
+
+
+def keyword_search(
+    queries: Mapping[str, str],
+    documents: Iterable[tuple[str, str]],
+    depth: int,
+    monitor: Monitor,
+    judged: Judged | None = None,
+    language: str = "english",
+) -> Results:
+    """Like `search`, by BM25. A document that shares no term with a query is not among its results."""
+    ids, copies, results = list[str](), dict[str, int](), {}
+
+    def texts() -> Iterator[str]:
+        for number, (key, text) in enumerate(documents):
+            monitor.progress("Counting terms", number, 0, f"{number:,} documents")
+            ids.append(key)
+            if _is_copy(key, text, queries, judged):
+                copies[key] = number
+            yield text
+
+    for query, scores in zip(queries, bm25_scores(queries.values(), texts(), language), strict=True):
+        if query in copies:
+            scores[copies[query]] = 0
+        results[query] = _ordered((ids[n], float(scores[n])) for n in highest(scores, depth) if scores[n] > 0)
+    return results
+
+
+def hybrid(by_model: Results, by_keywords: Results, depth: int) -> Results:
+    both = {query: _ordered(fused(found, by_keywords[query]).items()) for query, found in by_model.items()}
+    return {query: dict(islice(found.items(), depth)) for query, found in both.items()}
+
+
+def _is_copy(key: str, text: str, queries: Mapping[str, str], judged: Judged | None) -> bool:
+    """Some sets have each query among the documents, with the same id and text, and perhaps a title before it.
+
+    Such a copy is left out of the query's results, unless it is `judged` for that query.
+    """
+    same = key in queries and text.endswith(queries[key]) and 2 * len(queries[key]) > len(text)
+    return same and key not in (judged or {}).get(key, ())
 
 
 def _ordered(scored: Iterable[tuple[str, float]]) -> dict[str, float]:
@@ -91,6 +112,14 @@ def rerank(model: Model, beir: Beir, results: Results, depth: int, windows: bool
 
 
 def mining_from(name: str, count: int, monitor: Monitor) -> Mining:
+    """`name` is `bm25`, a TREC run or a model."""
+
+    def rank_by_keywords(queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int) -> Rankings:
+        monitor.note("Mining negatives with BM25.")
+        return {query: list(found) for query, found in keyword_search(queries, documents, depth, monitor).items()}
+
+    if names_bm25(name):
+        return Mining(rank_by_keywords, BM25, count)
     if (path := as_path(name)).is_file():
         return Mining(path, [str(path), stamp(path)], count)
     try:
@@ -98,7 +127,7 @@ def mining_from(name: str, count: int, monitor: Monitor) -> Mining:
     except InputError as error:
         raise MissingSourceError(f"data.negatives_from: {error}", name) from error
 
-    def rank(queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int) -> dict[str, list[str]]:
+    def rank(queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int) -> Rankings:
         monitor.note(f"Mining negatives with {name}.")
         # Rounding can change the ranking, and a run must find the same negatives on every kind of CPU.
         model = load(name, dtype="float32" if jax.default_backend() == "cpu" else "auto")

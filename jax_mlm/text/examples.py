@@ -80,6 +80,13 @@ def make_sequence(vocabulary: Vocabulary, length: int, *texts: np.ndarray) -> En
     return EncodedSequence(ids, len(head) if typed else len(ids), len(first) + len(second) > room)
 
 
+def padded_query(vocabulary: Vocabulary, sequence: EncodedSequence, length: int) -> EncodedSequence:
+    """A single text, filled up with mask tokens if it is shorter than `length`."""
+    if (spare := length - len(sequence.ids)) <= 0:
+        return sequence
+    return sequence._replace(ids=np.append(sequence.ids, np.full(spare, vocabulary.mask, np.int32)), second=length)
+
+
 def word_windows(
     vocabulary: Vocabulary, length: int, words: Sequence[np.ndarray]
 ) -> Iterator[tuple[EncodedSequence, np.ndarray]]:

@@ -24,7 +24,7 @@ from jax_mlm.intervals import Metrics, Outcomes
 from jax_mlm.metrics import CUTOFF, class_outcomes, ranking_outcomes, score_outcomes, tag_outcomes
 from jax_mlm.models import TEACHER, Params, without
 from jax_mlm.objectives import as_numbers
-from jax_mlm.search.retrieval import search
+from jax_mlm.search.retrieval import keyword_search, search
 from jax_mlm.text.examples import Example, ExampleFormat, word_windows
 from jax_mlm.training.builder import Job
 from jax_mlm.utils import InputError, Monitor, Silent, require
@@ -138,7 +138,10 @@ class TextProbe:
         return cls(texts, targets, len(names), f"{len(texts):,} examples in {len(names):,} classes")
 
     def outcomes(self, model: Model, runner: InferenceRunner) -> Outcomes:
-        first, *others = (model.embed(column) for column in zip(*self.texts, strict=True))
+        if model.form != "dense":  # The regression needs one dense vector, so it gets the mean of the states.
+            model = Model(replace(runner.model, pooling=None), "float32", runner)
+        with reporting_truncation(model, Silent()):
+            first, *others = (model.embed(column) for column in zip(*self.texts, strict=True))
         # A pair's features are those of Conneau et al., 2017 (arXiv:1705.02364).
         features = np.hstack([first, *(x for second in others for x in (second, abs(first - second), first * second))])
         folds = np.arange(len(features)) % FOLDS
@@ -183,7 +186,10 @@ class RetrievalProbe:
         judged = beir.texts({key for own in grades.values() for key, grade in own.items() if grade > 0})
         others = _lowest((x for x in beir.documents() if x[0] not in judged), DISTRACTORS, lambda document: document[1])
         description = f"{len(queries):,} queries of {beir.qrels.name}, among {len(judged) + len(others):,} documents"
-        return cls(queries, judged | dict(others), grades, description)
+        documents = judged | dict(others)
+        baseline = ranking_outcomes(keyword_search(queries, documents.items(), CUTOFF, Silent(), grades), grades)
+        description += f", where BM25's ndcg@{CUTOFF} is {baseline.metrics[f'ndcg@{CUTOFF}']:.4f}"
+        return cls(queries, documents, grades, description)
 
     def outcomes(self, model: Model, runner: InferenceRunner) -> Outcomes:
         found = search(model, self.queries, self.documents.items(), CUTOFF, Silent(), self.grades)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from jax_mlm.data import HUB_PREFIX, TFDS_PREFIX, Cache, CacheBuilder, Corpus, Source, open_examples
+from jax_mlm.data.config import UnconvertedSource
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
 from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.search.retrieval import mining_from
@@ -94,6 +95,7 @@ class SourcePreparer:
             "content": cache.content,
             "cache": str(cache.folder),
         }
+        entry |= {"converted": True} if opened.converted else {}
         entry |= {"rules": opened.rules} if opened.rules else {}
         return cache, entry | ({"pinned": opened.pinned} if opened.pinned else {})
 
@@ -106,6 +108,8 @@ class SourcePreparer:
         source, reports, opened = self.data.with_defaults(self.data.sources[number]), [], None
         skip_labels = (source.skip_labels or ()) if trusting else source.skip_labels
         source = replace(source, path=pinned or source.path, skip_labels=skip_labels)
+        if self.resumed and not self.resumed.record["sources"][number].get("converted"):
+            source = UnconvertedSource.of(source)  # The run goes on with the text that it began with.
         for leaders_turn in (True, False):
             if self.hosts.is_main == leaders_turn:
                 try:

@@ -69,10 +69,10 @@ def naming(path: os.PathLike) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes | memoryview) -> None:
     """Writes a file atomically, so that no reader sees a part of it. Writes to a bucket are always atomic."""
     if is_remote(path):
-        path.write_bytes(data)
+        path.write_bytes(bytes(data))
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jax_mlm.data.config import ReadOptions
@@ -79,6 +79,10 @@ class Beir:
     def documents(self) -> Iterator[tuple[str, str]]:
         """Yields each document's id and its text, which begins with its title."""
         return self._texts(self.files[2])
+
+    def uncounted(self) -> "Beir":
+        """The same set with its own `stats`, for a second reading that counts nothing twice."""
+        return replace(self, stats=ReadStats())
 
     def texts(self, ids: Collection[str]) -> dict[str, str]:
         return self._select(self.files[2], ids, "document")

@@ -7,6 +7,8 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
+from jax_mlm.data.config import ReadOptions
+from jax_mlm.data.readers.documents import INSTALL, KINDS, can_convert, converted_text
 from jax_mlm.data.readers.fields import TEXT_NAMES, texts_of
 from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.plain import plain_documents
@@ -19,19 +21,37 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _FORMATS = dict.fromkeys(["", "txt", "text", "md", "rst", "raw"], "text") | {"json": "json", "csv": "csv"}
 _FORMATS |= dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl") | dict.fromkeys(["tsv", "tab"], "tsv")
 _FORMATS |= dict.fromkeys(["parquet", "pq"], "parquet")
-_ABOUT = re.compile(r"(readme|license|licence|copying)(\.\w+)?|_success|__macosx|~\$.*|\..*")
+_README = re.compile(r"(readme|license|licence|copying)(\.\w+)?")
+_HIDDEN = re.compile(r"_success|__macosx|~\$.*|\..*")
+INDEX_FILE = "jax_mlm_index.json"
 
 
-def _format_by_name(path: Path) -> str | None:
+def _extension(path: Path) -> str:
     stem, _, extension = _COMPRESSED.sub("", path.name.lower()).rpartition(".")
-    return _FORMATS.get(extension if stem and not extension.isdigit() else "")
+    return extension if stem and not extension.isdigit() else ""
 
 
-def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], list[Path]]:
+def document_kind(path: Path) -> str | None:
+    """The kind of markup that the file's name stands for, if any."""
+    return KINDS.get(_extension(path))
+
+
+def is_converted(path: Path, options: ReadOptions) -> bool:
+    return bool(options.converts and not options.format and document_kind(path) and can_convert())
+
+
+def _format_by_name(path: Path, options: ReadOptions) -> str | None:
+    """Markdown counts as text, because it can be read without being converted."""
+    if is_converted(path, options):
+        return "text" if document_kind(path) == "Markdown" else "document"
+    return _FORMATS.get(_extension(path))
+
+
+def find_files(pattern: str, options: ReadOptions, any_extension: bool = False) -> tuple[list[Path], list[Path]]:
     """Lists a file, folder or glob in a fixed order. Returns the files to read, and the files that are left out."""
     path = as_path(pattern)
     if path.is_dir():
-        return filter_data_files(walk(path), path, any_extension)
+        return filter_data_files(walk(path), path, options, any_extension)
     if path.exists():
         return [path], []
     fixed = re.split(r"[*?[]", str(path))[0]
@@ -40,25 +60,31 @@ def find_files(pattern: str, any_extension: bool = False) -> tuple[list[Path], l
         return [], []
     matches = re.compile(glob_translate(str(path)))
     depth = None if "**" in str(path) else len(path.parts) - len(root.parts)
-    return filter_data_files([file for file in walk(root, depth) if matches.match(str(file))], root, True)
+    return filter_data_files([file for file in walk(root, depth) if matches.match(str(file))], root, options, True)
 
 
-def filter_data_files(files: list[Path], root: Path, any_extension: bool) -> tuple[list[Path], list[Path]]:
-    """Splits files into those to read and those to leave out. A run folder inside a corpus is in neither list."""
+def filter_data_files(
+    files: list[Path], root: Path, options: ReadOptions, any_extension: bool
+) -> tuple[list[Path], list[Path]]:
+    """Splits files into those to read and those to leave out. A run or an index inside a corpus is in neither list."""
     if saved := [file.parent for file in files if file.suffix == ".arrow" and (file.parent / "state.json").exists()]:
         raise InputError(f"{saved[0]} was written by save_to_disk, whose Arrow files are not read. Use to_parquet")
     records = (file for file in files if file.name in ("run.json", "stages.json"))
     runs = {file.parent for file in records if (file.parent / "config.yaml").exists()}
+    ours = runs | {file.parent for file in files if file.name == INDEX_FILE}
     kept, left_out = list[Path](), list[Path]()
     for file in files:
-        about = any(_ABOUT.fullmatch(part.lower()) for part in file.relative_to(root).parts)
-        if not any(file.is_relative_to(run) for run in runs):
-            (kept if not about and (any_extension or _format_by_name(file)) else left_out).append(file)
+        names = [part.lower() for part in file.relative_to(root).parts]
+        about = any(_HIDDEN.fullmatch(name) or (options.skips_readmes and _README.fullmatch(name)) for name in names)
+        if not any(file.is_relative_to(folder) for folder in ours):
+            (kept if not about and (any_extension or _format_by_name(file, options)) else left_out).append(file)
     return kept, left_out
 
 
 def format_of(file: File) -> str:
-    kind = file.options.format or _format_by_name(file.path)
+    kind = file.options.format or _format_by_name(file.path, file.options)
+    if kind is None and file.options.converts and document_kind(file.path) in ("PDF", "Word"):
+        file.refuse(INSTALL)
     if kind in (None, "text") and not file.options.format and not file.options.documents:
         return _format_by_content(file.preview())
     return kind or "text"
@@ -76,10 +102,15 @@ def read_records(file: File, form: str, wanted: Collection[str], only: str | Non
 def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
     """One string per record, empty ones too. For plain text, `default_unit` applies if `documents` is not set."""
     named = [name.casefold() for name in file.options.field_names]
-    if (form := format_of(file)) != "text":
+    if (form := format_of(file)) not in ("text", "document"):
         return texts_of(file, read_records(file, form, named or TEXT_NAMES, (*named, "text")[0]))
     if (field := file.options.field) is not None and not (file.options.format or file.options.documents):
         raise InputError(f"{file.path} is read as plain text, which has no field {field!r}. Set data.format")
+    unit = file.options.documents or default_unit
+    # A command that answers line by line must keep a Markdown file's own lines.
+    if is_converted(file.path, file.options) and (form == "document" or unit != "line"):
+        text = converted_text(file, document_kind(file.path) or "")
+        return iter([text] if unit == "file" else re.split("\n+" if file.options.documents == "line" else "\n\n", text))
     return (text for _, text in plain_documents(file, default_unit))
 
 

@@ -132,6 +132,14 @@ class File:
         except EOFError as error:
             self.broken(number, f"the archive is cut short or damaged from here on ({error})")
 
+    def text(self) -> str:
+        """All the lines as one text."""
+        lines, size = [], 0
+        for number, line in self.lines():
+            self.check_size(number, size := size + len(line))
+            lines.append(line)
+        return "".join(lines)
+
     def first_lines(self) -> list[str]:
         """The first lines that are not blank, stripped. The last one may be cut off."""
         text = ""

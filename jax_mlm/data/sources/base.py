@@ -9,10 +9,11 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from jax_mlm.data.config import BUILTIN, Source
+from jax_mlm.data.config import BUILTIN, Source, UnconvertedSource
 from jax_mlm.data.readers.columns import Records
+from jax_mlm.data.readers.documents import INSTALL, can_convert
 from jax_mlm.data.readers.fields import texts_of
-from jax_mlm.data.readers.files import filter_data_files, find_files, read_texts
+from jax_mlm.data.readers.files import document_kind, filter_data_files, find_files, is_converted, read_texts
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.builtin import python_documents
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX, HubDataset
@@ -61,6 +62,7 @@ class OpenSource:
     files: list[Path] = field(default_factory=list)
     pinned: str | None = None  # A path that will always give this same text, if the source has one.
     rules: int = 0  # The version of the rules that read it. A new one gets a new cache, unless a run is resumed.
+    converted: bool = False  # Whether any of its files is converted to text.
 
 
 def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:
@@ -83,23 +85,28 @@ def _options(source: Source) -> dict[str, Any]:
     return {name: x for name, x in asdict(source).items() if name not in ("path", "weight") and x is not None}
 
 
-def list_files(path: str, any_extension: bool) -> tuple[list[Path], list[Path], HubDataset | None]:
-    """The files that a path names, those that are left out, and their data set if they are on the Hub."""
-    if not path.startswith(HUB_PREFIX):
-        return *find_files(path, any_extension), None
+def list_files(source: Source, any_extension: bool) -> tuple[list[Path], list[Path], HubDataset | None]:
+    """The files that a source names, those that are left out, and their data set if they are on the Hub."""
+    if not (path := source.path).startswith(HUB_PREFIX):
+        return *find_files(path, source, any_extension), None
     hub = HubDataset(path)
     if hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.stamps):
         raise InputError(f"{path} is a BEIR folder, which cannot be read from the Hub. Download it, and name the copy")
-    return *filter_data_files(list(hub.stamps), hub.root, any_extension or not hub.is_folder), hub
+    # A PDF or a web page in a data set's repository is about the data, and is not part of it.
+    options = UnconvertedSource.of(source)
+    return *filter_data_files(list(hub.stamps), hub.root, options, any_extension or not hub.is_folder), hub
 
 
 def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extension: bool = False) -> OpenSource:
     """`reader` chooses how to read the files, given their sizes."""
-    files, left_out, hub = list_files(source.path, any_extension or source.format is not None)
+    files, left_out, hub = list_files(source, any_extension or source.format is not None)
     notes = []
     if left_out:
         names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
         notes.append(f"left out {len(left_out)} file(s) (hidden, README, licence or unknown format): {names}")
+    marked_up = any(document_kind(file) not in (None, "Markdown") for file in (*files, *left_out))
+    if marked_up and source.converts and not (hub or source.format or can_convert()):
+        notes.append(f"Warning: {INSTALL}")
     if not files:
         raise MissingSourceError("; ".join([f"{source.path}: no such file, or no file to read there", *notes]))
     with ThreadPoolExecutor(16) as pool:
@@ -110,9 +117,12 @@ def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extens
         if (total := total + size) >= PART_BYTES or stop == len(files):
             parts.append(Part(total, partial(_read_files, source, files[start:stop], read, hub)))
             start, total = stop, 0
-    fingerprint = digest([list(map(str, files)), stamps, _options(source)])
+    converted = any(is_converted(file, source) for file in files)
+    fingerprint = digest([list(map(str, files)), stamps, _options(source), *["converted"] * converted])
     extent = f"{len(files):,} file(s) of {sum(sizes):,} bytes"
-    return OpenSource(source.path, parts, fingerprint, extent, notes, files, hub.pinned if hub else None)
+    return OpenSource(
+        source.path, parts, fingerprint, extent, notes, files, hub.pinned if hub else None, converted=converted
+    )
 
 
 def _read_files(

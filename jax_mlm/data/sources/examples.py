@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, takewhile
 
-from jax_mlm.data.config import BUILTIN, Source
+from jax_mlm.data.config import BUILTIN, Source, UnconvertedSource
 from jax_mlm.data.readers.beir import Beir, read_run
 from jax_mlm.data.readers.columns import USUAL_NAMES, Fields, Records
 from jax_mlm.data.readers.conll import conll_sentences
 from jax_mlm.data.readers.fields import TEXT_NAMES, texts_of
-from jax_mlm.data.readers.files import format_of, read_records, read_texts
+from jax_mlm.data.readers.files import format_of, is_converted, read_records, read_texts
 from jax_mlm.data.readers.passages import cloze_pairs
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
@@ -44,7 +44,8 @@ def read_examples(file: File, wanted: ExampleFormat) -> Iterator[Example]:
     if wanted.words and form not in STRUCTURED:
         return conll_sentences(file, tagged=bool(wanted.labelled))
     takes_plain_text = wanted.matching or wanted.for_teacher
-    if takes_plain_text and (len(file.options.field_names) == 1 or (form == "text" and not _has_tabs(file))):
+    is_prose = form == "document" or (takes_plain_text and form == "text" and not _has_tabs(file))
+    if is_prose or (takes_plain_text and len(file.options.field_names) == 1):
         return _from_plain_text(file, read_texts(file), wanted)
     named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
     records = partial(read_records, form="tsv" if form == "text" else form, wanted=[*named, *USUAL_NAMES])
@@ -83,6 +84,7 @@ def open_examples(
 ) -> OpenSource:
     """Lists a source without reading it. In a BEIR folder or a TFDS dataset, the first of `splits` is used."""
     require(source.path != BUILTIN, "fine-tuning needs examples: set data.train")
+    source = source if wanted.matching or wanted.for_teacher else UnconvertedSource.of(source)
     tfds = TfdsSplit(source.path, Monitor(), splits) if names_tfds(source.path) else None
     if beir := None if tfds else Beir.find(source.path, source, splits):
         require(wanted.ranked, f"{source.path} is a BEIR folder, and {wanted.name} does not read queries and documents")
@@ -96,7 +98,7 @@ def open_examples(
             notes = [f"TFDS's split {tfds.split}", *_split_warnings(splits, tfds.split)]
             opened = replace(open_tfds(source, tfds, partial(_tfds_examples, wanted=wanted, split=tfds)), notes=notes)
         else:
-            _check_one_split(source.path)
+            _check_one_split(source)
             opened = open_files(source, lambda _: partial(read_examples, wanted=wanted), any_extension=wanted.words)
         if mining:
             require(callable(mining.ranker), "a TREC run names documents by id, so it needs a BEIR folder")
@@ -114,15 +116,15 @@ def _split_warnings(wanted: tuple[str, ...], chosen: str) -> list[str]:
     return []
 
 
-def _check_one_split(path: str) -> None:
-    files = [file.parts for file in list_files(path, any_extension=True)[0]]
+def _check_one_split(source: Source) -> None:
+    files = [file.parts for file in list_files(source, any_extension=True)[0] if not is_converted(file, source)]
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*files, strict=False))))
     names = ["/".join(parts[shared:]) for parts in files]
     training = [name for name in names if re.search(r"train(ing)?(?![a-z])", name.lower())]
     other_split = re.compile(r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
     others = [name for name in names if other_split.search(name.lower()) and name not in training]
     if training and others:
-        raise InputError(f"{path} holds both {training[:1]} and {others[:1]}: name the files of one split")
+        raise InputError(f"{source.path} holds both {training[:1]} and {others[:1]}: name the files of one split")
 
 
 def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) -> Iterator[Example]:

@@ -162,7 +162,7 @@ class Contrastive(Task):
 
     @abstractmethod
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
-        """Vectors `[rows, slots, size]`, in which no row depends on another. `keys` turn dropout on."""
+        """Vectors `[rows, ...]`, in which no row depends on another. `keys` turn dropout on."""
 
     @abstractmethod
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:

@@ -1,0 +1,63 @@
+"""A text as weighted terms of the vocabulary, for sparse retrieval."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_mlm.models.heads import states
+from jax_mlm.models.products import matmul
+from jax_mlm.text.batch import Batch
+
+
+def term_weights(model: Any, batch: Batch, keys: Array | None = None) -> Array:
+    """`[rows, slots, vocabulary]`: for each packed text, log(1 + relu(x)) of each term's highest logit in it."""
+    projection = model.projection()
+    features = model.token_head(states(model, batch, keys)).astype(projection.dtype)
+    highest = _highest_scores(batch["sequence"].shape[1], features, projection.table, batch["segments"])
+    return jnp.log1p(jax.nn.relu(highest + projection.bias))[..., : projection.vocab_size]
+
+
+def _row_scores(slots: int, table: Array, features: Array, segments: Array) -> tuple[Array, Array]:
+    """One row's scores `[length, vocabulary]`, and the highest in each slot. An empty slot gets minus infinity."""
+    scores = matmul("ld,vd->lv", features, table, jnp.float32)
+    return scores, jax.ops.segment_max(scores, segments - 1, slots)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _highest_scores(slots: int, features: Array, table: Array, segments: Array) -> Array:
+    """It works row by row, so the scores of the whole batch are never stored."""
+    weights = table.astype(features.dtype)
+    return jax.lax.map(lambda row: _row_scores(slots, weights, *row)[1], (features, segments))
+
+
+def _forward(slots: int, features: Array, table: Array, segments: Array) -> tuple[Array, tuple]:
+    """The gradient needs only the position of each highest score."""
+    weights, length = table.astype(features.dtype), segments.shape[1]
+
+    def best(row: tuple[Array, Array]) -> tuple[Array, Array]:
+        (scores, highest), slot = _row_scores(slots, weights, *row), row[1] - 1
+        positions = jnp.where(scores == highest[slot], jnp.arange(length)[:, None], length)
+        return highest, jax.ops.segment_min(positions, slot, slots)
+
+    highest, positions = jax.lax.map(best, (features, segments))
+    return highest, (features, weights, segments, positions)
+
+
+def _backward(slots: int, saved: tuple, d_highest: Array) -> tuple:
+    features, weights, segments, positions = saved
+
+    def add_row(d_table: Array, row: tuple) -> tuple[Array, Array]:
+        x, slot, own_positions, d_own = row
+        is_best = own_positions[slot] == jnp.arange(len(x))[:, None]
+        d_scores = jnp.where(is_best, d_own[slot], 0).astype(x.dtype)
+        return d_table + matmul("lv,ld->vd", d_scores, x, jnp.float32), matmul("lv,vd->ld", d_scores, weights)
+
+    rows = features, segments - 1, positions, d_highest
+    d_table, d_features = jax.lax.scan(add_row, jnp.zeros(weights.shape, jnp.float32), rows)
+    return d_features, d_table, None
+
+
+_highest_scores.defvjp(_forward, _backward)

@@ -1,0 +1,82 @@
+"""Late interaction (Khattab and Zaharia, 2020, arXiv:2004.12832): a text keeps one vector for each token.
+
+Each token of a query finds its nearest token in a document, and the score is the sum of those cosines.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_mlm.models import MASK_VALUE, DenseConfig, Encoder, Params, Pooling, Pretrained, matmul, token_vectors, without
+from jax_mlm.objectives.base import Arrays
+from jax_mlm.objectives.finetuning.pairs import InBatchNegatives, RetrieverConfig
+from jax_mlm.objectives.finetuning.task import local_shard
+from jax_mlm.objectives.registry import register_objective
+from jax_mlm.text.batch import AXES, segment_positions
+from jax_mlm.utils import require, require_at_least
+
+QUERY_PADDING = 32  # A shorter query is filled up with mask tokens, which learn to stand for related words.
+
+
+@dataclass(frozen=True)
+class ColbertConfig(RetrieverConfig):
+    vector_size: int = 128
+    query_length: int = 64
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "vector_size")
+        require_at_least(self, QUERY_PADDING, "query_length")
+
+
+@register_objective("colbert")
+class Colbert(InBatchNegatives):
+    Config, needs_token, size_keys = ColbertConfig, "mask", ("vector_size",)
+
+    @classmethod
+    def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
+        kept, pooling = super().inherited_settings(model, given), model.pooling
+        if pooling is None or pooling.form != "tokens":
+            return kept
+        length = max(pooling.query_length or ColbertConfig.query_length, QUERY_PADDING)
+        return kept | {"vector_size": pooling.size(model.config.width), "query_length": length}
+
+    def _pooling(self) -> Pooling:
+        projection = DenseConfig(self.model.width, self.config.vector_size, False, None)
+        new = Pooling(form="tokens", similarity="maxsim", normalize=True, query_padding=QUERY_PADDING)
+        pooling = self._earlier(replace(new, dense=(projection,)))
+        least = pooling.query_padding
+        require(least <= min(self.length, self.config.query_length), f"data.length must be at least {least}")
+        return replace(pooling, query_length=self.config.query_length)
+
+    def starting_params(self, model: Pretrained) -> Params:
+        """A new projection is orthogonal, so it keeps the angles between the states as far as its size allows."""
+        params = super().starting_params(model)
+        if model.pooling and model.pooling.form == "tokens":
+            return params
+        shape = (self.model.width, self.config.vector_size)
+        left, _, right = np.linalg.svd(np.random.default_rng(0).standard_normal(shape), full_matrices=False)
+        return without(params, "dense") | {"dense.0.linear.kernel": (left @ right).astype(np.float32)}
+
+    def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
+        """`[rows, length, size]`."""
+        return token_vectors(model, inputs, keys)
+
+    def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        count, segments = self.batch_size, inputs["segments"].reshape(-1, self.length)
+        places = jnp.take_along_axis(inputs["place"].reshape(len(segments), -1), jnp.maximum(segments - 1, 0), 1)
+        at = jnp.where(segments > 0, places, count * self.texts), segment_positions(segments)
+
+        def by_text(x: Array) -> Array:
+            """From `[rows, length, ...]` on each device to `[all texts, length, ...]`, with zeros after a text."""
+            table = jnp.zeros((count * self.texts, max(self.lengths), *x.shape[2:]), x.dtype)
+            return jax.lax.psum(table.at[at].add(x, mode="drop"), AXES)
+
+        table, real = by_text(vectors.reshape(*segments.shape, -1)), by_text(jnp.ones_like(segments)) > 0
+        cosines = matmul("qid,njd->qinj", local_shard(table[:count, : self.lengths[0]]), table[count:])
+        nearest = jnp.where(real[count:], cosines, MASK_VALUE).argmax(-1, keepdims=True)
+        return self._choose_documents(jnp.take_along_axis(cosines, nearest, -1).sum((1, 3)), inputs)

@@ -1,0 +1,217 @@
+"""`jax-mlm index`: building an index, or bringing it up to date."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import filelock
+import numpy as np
+
+from jax_mlm.data.readers.files import INDEX_FILE
+from jax_mlm.inference.load import read_model
+from jax_mlm.inference.model import Model, reporting_truncation
+from jax_mlm.search import codes
+from jax_mlm.search.index import Index
+from jax_mlm.search.keywords import check_language, names_bm25
+from jax_mlm.search.parts import (
+    MOST_PASSAGES,
+    Manifest,
+    Part,
+    Vector,
+    hashes_of,
+    model_digest,
+    write_part,
+    write_vectors,
+)
+from jax_mlm.search.passages import Documents, IndexedSource, Passage, passages_of
+from jax_mlm.search.scores import unit
+from jax_mlm.utils import InputError, Monitor, require, require_extra
+from jax_mlm.utils.storage import Path, as_path, digest, is_remote
+
+PART_PASSAGES = {"dense": 16_384, "sparse": 16_384, "tokens": 512}  # About so many, by the model's form.
+SAVE_EVERY = 256  # Passages that are embedded before their vectors are saved.
+LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """What one call did."""
+
+    files: int
+    passages: int
+    embedded: int
+
+
+def build_index(
+    model: str | os.PathLike,
+    source: str | os.PathLike,
+    output: str | os.PathLike,
+    *,
+    step: int | None = None,
+    language: str | None = None,
+    dtype: str = "float32",
+    **read_options: Any,
+) -> Index:
+    """Splits the documents into passages, embeds those that `output` does not hold yet, and opens the index.
+
+    Args:
+        model: as for `load`, or "bm25" for an index of keywords alone.
+        source: a file, a folder, a glob or a BEIR folder.
+        output: a new folder, or an index that was made with the same model.
+        language: for stemming and stop words. It is the index's own, or else "english".
+        read_options: `field`, `documents`, `encoding` and `skip_broken`, as in a config's `data` section.
+    """
+    named = IndexedSource(os.fspath(source), **read_options)
+    update_index(os.fspath(model), step, named, os.fspath(output), language, dtype, Monitor())
+    return Index(output, dtype=dtype)
+
+
+def update_index(
+    name: str, step: int | None, source: IndexedSource, output: str, language: str | None, dtype: str, monitor: Monitor
+) -> Indexed:
+    require_extra("search", "an index", "faiss", "semantic_text_splitter")
+    require(not is_remote(output), f"{output}: an index is mapped into memory, so it must be on a disk")
+    check_language(language or "english")
+    folder, documents = as_path(output), Documents(source)
+    pretrained = None if names_bm25(name) else read_model(name, step, monitor)
+    require(not (pretrained and pretrained.heads.classifier), f"{name} is a classifier, so it cannot search")
+    model = Model(pretrained, dtype) if pretrained else None
+    with _locked(folder), ExitStack() as stack:
+        manifest = Manifest(
+            _located(name), step, model_digest(pretrained), language or "english", _located(source.path)
+        )
+        if (folder / INDEX_FILE).exists():
+            earlier = Manifest.read(folder)
+            _check_update(folder, earlier, manifest, source, documents)
+            manifest = replace(manifest, language=language or earlier.language)
+        else:
+            manifest.write(folder)  # From here on, the folder refuses another model's vectors.
+        if model:
+            stack.enter_context(reporting_truncation(model, monitor))
+        writer = PartWriter(folder / "parts", model, manifest.language, monitor)
+        names = [writer.write(own) for own in _in_parts(passages_of(documents.read(monitor), pretrained), writer.form)]
+        require(names, f"{source.path} has no text")
+        manifest = replace(manifest, parts=names, codes=writer.write_codes(names))
+        manifest.write(folder)
+        for path in (folder / "parts").iterdir():
+            if path.name not in (*names, manifest.codes):
+                path.unlink()
+    return Indexed(len(documents.files), writer.passages, writer.embedded)
+
+
+def _located(name: str) -> str:
+    """A name that means the same from any folder."""
+    local = "://" not in name and (as_path(name).exists() or any(mark in name for mark in "*?["))
+    return str(as_path(name)) if local else name
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    if folder.exists() and not (folder / INDEX_FILE).exists():
+        empty = folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())
+        require(empty, f"{folder} is neither empty nor an index. Name a new folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(os.fspath(folder / LOCK), timeout=0).acquire()
+    except filelock.Timeout:
+        raise InputError(f"another process is writing the index {folder}") from None
+    with lock:
+        yield
+
+
+def _check_update(folder: Path, earlier: Manifest, new: Manifest, source: IndexedSource, documents: Documents) -> None:
+    other = f"{folder} was made with {earlier.model}, and {new.model} gives other vectors. Index into a new folder"
+    require(earlier.weights == new.weights, other)
+    dropped = set()
+    if earlier.parts and earlier.source != new.source:
+        with suppress(InputError):  # The documents have moved.
+            dropped = set(Documents(replace(source, path=earlier.source)).files) - set(documents.files)
+    advice = "Name a folder or a glob that holds both, or index into a new folder"
+    require(not dropped, f"{folder} holds {earlier.source}, which indexing {new.source} would drop. {advice}")
+
+
+def _in_parts(passages: Iterator[Passage], form: str) -> Iterator[list[Passage]]:
+    """The text decides where a part ends, so a changed document leaves the other parts as they are."""
+    size, held = PART_PASSAGES[form], list[Passage]()
+    for passage in passages:
+        held.append(passage)
+        ends = len(held) >= size // 2 and hashes_of([passage.text])[0] % (size // 2) == 0
+        if ends or len(held) == min(2 * size, MOST_PASSAGES):
+            yield held
+            held = []
+    if held:
+        yield held
+
+
+class PartWriter:
+    """Writes parts. A passage whose text is in any file of the folder takes its vector from there."""
+
+    def __init__(self, folder: Path, model: Model | None, language: str, monitor: Monitor) -> None:
+        self.folder, self.model, self.language, self.monitor = folder, model, language, monitor
+        self.form, self.passages, self.embedded = model.form if model else "dense", 0, 0
+        self.stored: dict[Path, np.ndarray] = {}  # The hashes of each earlier file's texts.
+        for path in sorted(folder.glob("*.arrow")):
+            with suppress(InputError):  # A damaged part is written again.
+                self.stored[path] = Part(path)["hash"].copy()
+
+    def write(self, passages: Sequence[Passage]) -> str:
+        """Gives the part's name."""
+        texts = [passage.text for passage in passages]
+        identity = [self.language, [passage[:-1] for passage in passages], hashes_of(texts).tolist()]
+        path = self.folder / f"{digest(identity)}.arrow"
+        if path not in self.stored:
+            vectors, drafts = self._vectors(texts)
+            write_part(path, passages, vectors, self.language, self.form == "sparse")
+            for draft in drafts:
+                draft.unlink()
+        self.passages += len(passages)
+        self._report(self.passages)
+        return path.name
+
+    def write_codes(self, parts: list[str]) -> str | None:
+        """Gives the file's name, if the index needs one."""
+        if self.model is None or self.form != "dense" or self.passages <= codes.EXACT_UP_TO:
+            return None
+        path = self.folder / f"{digest(parts)}.faiss"
+        try:
+            codes.Codes(path)
+        except InputError:
+            self.monitor.note("Compressing the vectors.")
+            codes.write_codes(path, [self.folder / name for name in parts], self.model.similarity)
+        return path.name
+
+    def _vectors(self, texts: list[str]) -> tuple[list[Vector], list[Path]]:
+        """Each text's vector, and the files that keep the new ones safe until their part is written."""
+        if self.model is None:
+            return [Vector(np.zeros(0, np.float32))] * len(texts), []
+        known, drafts = self._known(texts), []
+        missing = [text for text in dict.fromkeys(texts) if text not in known]
+        for at in range(0, len(missing), SAVE_EVERY):
+            self._report(self.passages + len(known))
+            vectors = _embedded(self.model, chunk := missing[at : at + SAVE_EVERY])
+            drafts.append(self.folder / f"draft-{digest(chunk)}.arrow")
+            write_vectors(drafts[-1], chunk, vectors)
+            known.update(zip(chunk, vectors, strict=True))
+            self.embedded += len(chunk)
+        return [known[text] for text in texts], drafts
+
+    def _known(self, texts: list[str]) -> dict[str, Vector]:
+        wanted, known = hashes_of(texts), dict[str, Vector]()
+        for path, hashes in self.stored.items():
+            if rows := np.flatnonzero(np.isin(hashes, wanted)).tolist():
+                part = Part(path)
+                known.update((part.text(row), part.vector(row)) for row in rows)
+        return known
+
+    def _report(self, done: int) -> None:
+        self.monitor.progress("Indexing", done, 0, f"{done:,} passages")
+
+
+def _embedded(model: Model, texts: list[str]) -> list[Vector]:
+    found = model.embed(texts, role="document")
+    if model.form == "sparse":
+        rows = map(slice, found.indptr[:-1], found.indptr[1:])
+        return [Vector(found.data[own], found.indices[own].astype(np.uint32)) for own in rows]
+    return [Vector(own.ravel()) for own in (unit(found) if model.similarity == "cosine" else found)]

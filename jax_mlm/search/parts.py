@@ -1,0 +1,166 @@
+"""The files of an index. docs/search.md describes the folder.
+
+A part is an Arrow file that never changes. It holds some thousand passages with their vectors and postings.
+"""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from jax_mlm.data.readers.files import INDEX_FILE
+from jax_mlm.models import Pooling, Pretrained
+from jax_mlm.search.keywords import Analyser
+from jax_mlm.search.passages import Passage
+from jax_mlm.utils import InputError, one_line, require
+from jax_mlm.utils.storage import Path, check_format, read_json, write_bytes, write_json
+
+FORMAT = 1
+MOST_PASSAGES = 1 << 15  # In a part, so that a passage's number fits into 16 bits.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What an index holds. It is replaced only once all the files that it names are there."""
+
+    model: str
+    step: int | None
+    weights: str  # The `model_digest`.
+    language: str
+    source: str
+    parts: list[str] = field(default_factory=list)
+    codes: str | None = None  # The file of compressed vectors, which only a large index has.
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        require((folder / INDEX_FILE).exists(), f"{folder} is not an index: it has no {INDEX_FILE}")
+        stored = read_json(folder / INDEX_FILE)
+        require(isinstance(stored, dict), f"{folder / INDEX_FILE} is damaged")
+        check_format(folder, stored.pop("format", None), FORMAT)
+        try:
+            return cls(**stored)
+        except TypeError as error:
+            raise InputError(f"{folder / INDEX_FILE} is damaged ({one_line(error)})") from error
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / INDEX_FILE, {"format": FORMAT} | asdict(self))
+
+
+def model_digest(model: Pretrained | None) -> str:
+    """It changes with whatever would change a vector, and not with the model's place."""
+    if model is None:
+        return "none"
+    pooling = model.pooling or Pooling()
+    how = pooling.form, pooling.mode, pooling.normalize, pooling.similarity, pooling.truncate_dim
+    vocabulary = sorted(model.tokenizer.backend.get_vocab().items())
+    total = hashlib.sha256(repr((how, pooling.query_prefix, pooling.document_prefix, vocabulary)).encode())
+    for name in sorted(model.params):
+        total.update(np.ascontiguousarray(model.params[name], np.float32).data)
+    return total.hexdigest()[:20]
+
+
+def hashes_of(texts: Iterable[str]) -> np.ndarray:
+    """64 bits for each text."""
+    return np.frombuffer(b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<u8")
+
+
+class Vector(NamedTuple):
+    """A passage's numbers in one row. Only a sparse vector has `terms`, which say what each number stands for."""
+
+    values: np.ndarray
+    terms: np.ndarray = np.zeros(0, np.uint32)
+
+
+class Postings(NamedTuple):
+    """An inverted index. Term `terms[n]` occurs in `rows[starts[n] : starts[n + 1]]`, with those `weights`."""
+
+    terms: np.ndarray
+    starts: np.ndarray
+    rows: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, terms: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> "Postings":
+        """From each passage's distinct terms and their weights."""
+        flat, rows = np.concatenate(terms), np.repeat(np.arange(len(terms), dtype=np.uint16), list(map(len, terms)))
+        order = np.argsort(flat, kind="stable")
+        distinct, starts = np.unique(flat[order], return_index=True)
+        return cls(distinct, np.append(starts, len(flat)), rows[order], np.concatenate(weights)[order])
+
+    def spans(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the postings of each wanted term start and stop. A term that is absent has none."""
+        return self.starts[self.terms.searchsorted(wanted)], self.starts[self.terms.searchsorted(wanted, "right")]
+
+
+class Part:
+    """A part that is mapped into memory, so only what is used is read."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            batch = pa.ipc.open_file(pa.memory_map(os.fspath(path))).get_batch(0)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{path} is missing or damaged ({one_line(error)}). Run `jax-mlm index` again") from error
+        self._arrays = {name: batch[name].values for name in batch.schema.names}
+        self.size = len(self._arrays["text"])
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._arrays[name].to_numpy()
+
+    def text(self, row: int) -> str:
+        return self._arrays["text"][row].as_py()
+
+    def passage(self, row: int) -> Passage:
+        return Passage(*(self._arrays[name][row].as_py() for name in Passage._fields))
+
+    def vector(self, row: int) -> Vector:
+        own = slice(*self["value_starts"][row : row + 2])
+        return Vector(self["values"][own].copy(), self["value_terms"][own].copy())
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        """`[passages, size]`, for a model that gives dense vectors."""
+        return self["values"].reshape(self.size, -1)
+
+    def postings(self, kind: str) -> Postings:
+        """`kind` is "keyword", or "sparse" for the terms that a sparse model gave."""
+        return Postings(*(self[f"{kind}_{name}"] for name in Postings._fields))
+
+
+def write_vectors(path: Path, texts: Sequence[str], vectors: Sequence[Vector], **others: Any) -> None:
+    """Each array is stored as a list in a table of one row, because the arrays differ in length."""
+    arrays = {
+        "text": pa.array(texts, pa.large_string()),
+        "hash": hashes_of(texts),
+        "value_starts": np.cumsum([0, *(len(vector.values) for vector in vectors)]),
+        "values": np.concatenate([vector.values for vector in vectors]),
+        "value_terms": np.concatenate([vector.terms for vector in vectors]),
+    } | others
+    table = pa.table({name: pa.LargeListArray.from_arrays([0, len(x)], x) for name, x in arrays.items()})
+    with pa.ipc.new_file(stored := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    write_bytes(path, stored.getvalue())
+
+
+def write_part(path: Path, passages: Sequence[Passage], vectors: Sequence[Vector], language: str, sparse: bool) -> None:
+    analyser, terms, counts = Analyser(language), [], []
+    for passage in passages:
+        counted = Counter(analyser.terms(passage.text))
+        terms.append(hashes_of(counted))
+        counts.append(np.array(list(counted.values()), np.uint16))
+    sources, records, starts, ends, texts = zip(*passages, strict=True)
+    arrays = {"source": pa.array(sources).dictionary_encode(), "record": pa.array(records, pa.string())}
+    arrays |= {"start": starts, "end": ends, "length": np.array([own.sum() for own in counts], np.float32)}
+    arrays |= _named("keyword", Postings.of(terms, counts))
+    if sparse:
+        arrays |= _named("sparse", Postings.of([x.terms for x in vectors], [x.values for x in vectors]))
+    write_vectors(path, texts, vectors, **arrays)
+
+
+def _named(kind: str, postings: Postings) -> Mapping[str, np.ndarray]:
+    return {f"{kind}_{name}": array for name, array in postings._asdict().items()}

@@ -1,0 +1,198 @@
+"""An index against a plain search of the same passages, and what survives changes and interruptions."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pytest
+
+from helpers import sentences
+from jax_mlm import InputError, build_index, load, open_index
+from jax_mlm.cli.main import main
+from jax_mlm.search import codes, indexing
+from jax_mlm.search.retrieval import keyword_search
+from jax_mlm.search.scores import fused
+from jax_mlm.utils import Silent
+
+QUERY = "Which owl hoots in the barn?"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Documents that make several small parts."""
+    monkeypatch.setattr(indexing, "PART_PASSAGES", dict.fromkeys(indexing.PART_PASSAGES, 8))
+    monkeypatch.setattr(indexing, "SAVE_EVERY", 3)
+    (tmp_path / "docs/sub").mkdir(parents=True)
+    for number in range(6):
+        (tmp_path / f"docs/{number}.txt").write_text("\n\n" + "\n\n".join(sentences(8, number)))
+    (tmp_path / "docs/sub/README.md").write_bytes("# Zoë’s 🦉\r\n\r\nA *zebra* grazes.\r\n".encode("utf-8-sig"))
+    return tmp_path / "docs"
+
+
+def everything(index, mode="dense"):
+    return index.search(QUERY, len(index), mode=mode)
+
+
+def places(hits):
+    return sorted((hit.source, hit.start, hit.end, hit.text) for hit in hits)
+
+
+def test_passages_fit_the_model_and_cover_their_files(finished, folder, tmp_path):
+    index, model = build_index(finished, folder, tmp_path / "index"), load(finished)
+    hits = everything(index)
+    assert len(hits) == len(index) > 20 and max(len(model.tokenizer.encode(x.text)) for x in hits) <= model.max_length
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        own, text = [x for x in places(hits) if x[0] == str(path)], path.read_text("utf-8-sig")
+        assert all(text[start:end] == found for _, start, end, found in own)
+        assert "".join("".join(x[3] for x in own).split()) == "".join(text.split())
+
+
+def test_each_mode_gives_the_scores_of_a_plain_search(finished, folder, tmp_path):
+    index, model = build_index(finished, folder, tmp_path / "index"), load(finished)
+    texts = {(hit.source, hit.start): hit.text for hit in everything(index)}
+    vectors = model.embed([QUERY, *texts.values()])
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    dense = dict(zip(texts, vectors[1:] @ vectors[0], strict=True))
+    keywords = keyword_search({"q": QUERY}, texts.items(), 999, Silent())["q"]
+    for mode, expected in (("dense", dense), ("bm25", keywords), (None, fused(dense, keywords))):
+        hits = everything(index, mode)
+        assert {(hit.source, hit.start): hit.score for hit in hits} == pytest.approx(expected, abs=1e-4)
+        assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
+        assert index.search(QUERY, 3, mode=mode) == hits[:3]
+
+
+def test_sparse_and_late_interaction_models_learn_index_and_export(
+    retriever, finished, beir, folder, tmp_path, run_json
+):
+    where = f"data.validation={beir}"
+    assert (
+        run_json("evaluate", retriever, where)["ndcg@10"]
+        > 0.9
+        > run_json("evaluate", finished.folder, where)["ndcg@10"]
+    )
+    load(retriever).export(tmp_path / "export")
+    model, hits = load(tmp_path / "export"), everything(build_index(retriever, folder, tmp_path / "index"))
+    query, documents = model.embed([QUERY], role="query"), model.embed([hit.text for hit in hits], role="document")
+    [printed] = run_json("embed", retriever, QUERY, "--role=query")
+    if model.form == "sparse":
+        expected = documents.toarray() @ query.toarray()[0]
+        assert printed == pytest.approx({model.tokenizer.id_to_token(n): query[0, n] for n in query.indices}, abs=1e-5)
+    else:
+        expected = [(query[0] @ tokens.T).max(1).sum() for tokens in documents]
+        assert np.shape(printed) == (32, 128)
+    assert len(hits) > 10 and [hit.score for hit in hits] == pytest.approx(expected, rel=1e-4)
+    assert main(["embed", retriever, QUERY, "--output", str(tmp_path / "a.npy")]) == 2
+
+
+def test_only_new_text_is_embedded_and_the_result_is_a_fresh_index(finished, folder, tmp_path, run_json):
+    def update(source=folder):
+        return run_json("index", finished.folder, source, "--output", folder / "index")
+
+    first = update()
+    assert first["files"] == 7 and first["embedded"] > 20 and update() == first | {"embedded": 0}
+    before = set(os.listdir(folder / "index/parts"))
+    (folder / "0.txt").unlink()
+    (folder / "1.txt").rename(folder / "1 moved.txt")
+    (folder / "2.txt").write_text("A new heron wades.")
+    assert update()["embedded"] == 1 and before & set(os.listdir(folder / "index/parts"))
+    updated, fresh = (
+        everything(open_index(folder / "index")),
+        everything(build_index(finished, folder, tmp_path / "new")),
+    )
+    assert places(updated) == places(fresh)
+    assert [hit.score for hit in updated] == pytest.approx([hit.score for hit in fresh], abs=1e-5)
+    assert len(os.listdir(folder / "index/parts")) == len(os.listdir(tmp_path / "new/parts"))
+
+
+def test_an_interrupted_index_keeps_its_vectors_and_its_last_finished_state(finished, folder, tmp_path, monkeypatch):
+    embedded, real = [], indexing._embedded
+
+    def every_third_fails(model, texts):
+        embedded.append(texts if len(embedded) % 3 < 2 else None)
+        if embedded[-1] is None:
+            raise KeyboardInterrupt
+        return real(model, texts)
+
+    def attempt():
+        return main(["index", finished.folder, str(folder), "--output", str(tmp_path / "index")])
+
+    monkeypatch.setattr(indexing, "_embedded", every_third_fails)
+    while attempt():
+        with pytest.raises(InputError, match="is not finished"):
+            open_index(tmp_path / "index")
+    hits, texts = everything(open_index(tmp_path / "index")), [text for own in embedded for text in own or ()]
+    assert embedded.count(None) > 2 and sorted(texts) == sorted({hit.text for hit in hits})
+    (folder / "more.txt").write_text("\n\n".join(sentences(40, 99)))
+    assert attempt() == 130 and everything(open_index(tmp_path / "index")) == hits
+
+
+def test_a_damaged_part_is_named_and_indexing_again_repairs_it(finished, folder, tmp_path):
+    expected = places(everything(build_index(finished, folder, tmp_path / "index")))
+    part = next((tmp_path / "index/parts").iterdir())
+    part.write_bytes(part.read_bytes()[:100])
+    with pytest.raises(InputError, match=f"{part.name} is missing or damaged"):
+        open_index(tmp_path / "index")
+    assert places(everything(build_index(finished, folder, tmp_path / "index"))) == expected
+
+
+def test_an_index_knows_its_model_wherever_that_is(finished, folder, tmp_path, run_json):
+    load(finished).export(tmp_path / "model")
+    build_index(tmp_path / "model", folder, tmp_path / "index")
+    with pytest.raises(InputError, match="gives other vectors"):
+        build_index(finished, folder, tmp_path / "index", step=4)
+    (tmp_path / "model").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="If it has moved"):
+        open_index(tmp_path / "index").search(QUERY)
+    assert run_json("index", tmp_path / "moved", folder, "--output", tmp_path / "index")["embedded"] == 0
+    shutil.rmtree(tmp_path / "moved")
+    load(finished, step=4).export(tmp_path / "moved")
+    with pytest.raises(InputError, match="which has changed"):
+        open_index(tmp_path / "index").search(QUERY)
+
+
+def test_codes_find_what_exact_search_finds(finished, folder, tmp_path, monkeypatch):
+    (folder / "many.txt").write_text("\n\n".join(sentences(1500, 7)))
+    monkeypatch.setattr(indexing, "PART_PASSAGES", {"dense": 256})
+    monkeypatch.setattr(indexing, "SAVE_EVERY", 256)
+    exact = build_index(finished, folder, tmp_path / "index")
+    monkeypatch.setattr(codes, "EXACT_UP_TO", 100)
+    compressed = build_index(finished, folder, tmp_path / "index")
+    assert len(exact) > 600 and len(list((tmp_path / "index/parts").glob("*.faiss"))) == 1
+    for query in sentences(5, 8):
+        ours, theirs = ([hit.score for hit in index.search(query, mode="dense")] for index in (compressed, exact))
+        assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+def test_records_are_named_and_a_hit_stays_text(beir, tmp_path, run_json, capsys):
+    rows = [{"text": "A cow."}, {"text": ""}, {"text": " An \x1b[31mowl."}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run_json("index", "bm25", tmp_path / "a.jsonl", "--output", tmp_path / "rows")
+    [hit] = run_json("search", tmp_path / "rows", "31mowl")
+    assert (Path(hit["source"]).name, hit["record"], hit["start"], hit["end"]) == ("a.jsonl", "3", 1, 13)
+    assert main(["search", str(tmp_path / "rows"), "31mowl"]) == 0 and "\x1b" not in capsys.readouterr().out
+    assert run_json("search", tmp_path / "rows", "the") == []
+    assert [hit.record for hit in build_index("bm25", beir, tmp_path / "beir").search("hooting")] == ["hoots"]
+
+
+def test_mistakes_are_named_and_nothing_is_lost(folder, tmp_path, capsys):
+    index, other = tmp_path / "index", tmp_path / "other.txt"
+    size = len(build_index("bm25", folder, index))
+    other.write_text(" \n")
+    for arguments, message in [
+        (("index", "bm25", folder, "--output", folder), "neither empty nor an index"),
+        (("index", "bm25", other, "--output", index), "would drop"),
+        (("index", "bm25", other, "--output", tmp_path / "empty"), "has no text"),
+        (("index", "bm25", tmp_path / "typo", "--output", index), "no such file"),
+        (("index", "bm25", folder, "--output", index, "--language=en-GB"), "language must be one of"),
+        (("search", folder, "owl"), "is not an index"),
+        (("search", index, " "), "not empty"),
+        (("search", index, "owl", "--top-k=0"), "at least 1"),
+        (("search", index, "owl", "--mode=dense"), "without a model"),
+    ]:
+        assert main(list(map(str, arguments))) == 2 and message in capsys.readouterr().err
+    with filelock.FileLock(index / indexing.LOCK), pytest.raises(InputError, match="another process"):
+        build_index("bm25", folder, index)
+    assert len(open_index(index)) == size
