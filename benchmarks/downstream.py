@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from jax_mlm import train
-from jax_mlm.evaluation.evaluate import Evaluation
+from jax_mlm.evaluation.evaluate import evaluation_of
 from jax_mlm.intervals import Outcomes
 from jax_mlm.utils import Silent
 
@@ -100,7 +100,7 @@ def _written(path: Path, lines: Sequence[str]) -> str:
 def points(model: str, data: str, kept: Path, **settings: Any) -> np.ndarray:
     """`[examples, 2]`: the points that the model earns on each example, and those that it could earn."""
     if not kept.exists():
-        evaluation = Evaluation(model, None, {"data.validation": data} | settings, Silent())
+        evaluation = evaluation_of(model, None, {"data.validation": data} | settings, Silent())
         rows = evaluation.scores().outcomes.rows
         earned = rows[:, 0] == rows[:, 1] if evaluation.task == "classify" else rows[:, 0]
         kept.parent.mkdir(parents=True, exist_ok=True)

@@ -138,7 +138,7 @@ def _chart(runs: Sequence[_Shown], across: str, label: str, losses: bool) -> str
     figure = Figure((5.2, 3.1), layout="constrained")
     axes = figure.subplots()
     for run in runs:
-        train, held_out = run.split("train"), run.split("validation")
+        train, held_out = run.split("train"), [line for line in run.split("validation") if "loss" in line]
         train = train[:: -(-len(train) // MOST_POINTS) or 1]
         values = [line.get(run.loss if losses else "tokens_per_second") for line in train]
         style: dict[str, Any] = {"alpha": 0.35} if losses and held_out else {"marker": "." if len(train) < 30 else ""}

@@ -64,6 +64,8 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
     if path is None:
         raise InputError(f"{name} is not a file or one of the configs {', '.join(shipped)}{_suggestion(name, shipped)}")
     is_shipped = path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes()
+    if is_shipped and not changes.get("init_from") and (longer := shipped.get(f"{path.stem}_from_scratch")):
+        path, changes = longer, {"run_dir": f"runs/{path.stem}"} | changes
     request = _request_of(path, changes, is_shipped)
     names_stages = any(key.partition(".")[0] == "stages" for key in changes)  # No released config has stages.
     if is_shipped and not names_stages and (earlier := shipped[path.stem].parent / "released" / path.name).exists():

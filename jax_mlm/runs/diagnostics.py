@@ -14,7 +14,7 @@ WAITING_SHARE = 0.2
 
 def diagnose(lines: Sequence[Line], loss: str = "loss") -> dict[str, str]:
     """The current warnings, by kind: "plateau", "diverging", "overfitting" or "waiting". `loss` names the metric."""
-    lines = [line | {"loss": line.get(loss)} for line in lines]
+    lines = [line | {"loss": line.get(loss)} for line in lines if "loss" in line]
     train, held_out = ([line for line in lines if line["split"] == split] for split in ("train", "validation"))
     diverging = _diverging(train, held_out)
     held_out = [line for line in held_out if line["loss"] is not None]
@@ -36,7 +36,7 @@ def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
             f"No step beat the starting weights ({metric} {start[metric]:.4f} on the {examples}), so load and export "
             "use those. Try a lower optimizer.learning_rate, or more examples."
         )
-    if sign * (best[metric] - start[metric]) <= 0 and best["loss"] < start["loss"]:
+    if sign * (best[metric] - start[metric]) <= 0 and best.get("loss", 0) < start.get("loss", 0):
         return (
             f"The loss fell, but {metric} did not rise ({best[metric]:.4f} on the {examples}). The model may need "
             "more train.epochs, or a higher optimizer.learning_rate."
@@ -51,6 +51,16 @@ def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
         f"The {examples} cannot tell whether training helped: {metric} went from {start[metric]:.4f} to "
         f"{best[metric]:.4f}, and chance alone can move it by {margin:.4f}. Validate on more examples."
     )
+
+
+def beside_keywords(lines: Sequence[Line], best: Line) -> str:
+    """For a run that a search validates: the start, the last step and BM25, and which step is kept."""
+    found, metric = [line for line in lines if line["split"] == "validation"], "ndcg@10"
+    if not found or found[0]["step"]:
+        return ""
+    trained = best if best["step"] else found[-1]
+    scores = f"the start {found[0][metric]:.4f}, the result {trained[metric]:.4f}, BM25 {best[f'bm25_{metric}']:.4f}"
+    return f"nDCG@10 on {best['examples']:,} queries: {scores}. The {'result' if best['step'] else 'start'} is kept."
 
 
 def _losses(lines: Sequence[Line]) -> np.ndarray:

@@ -12,7 +12,7 @@ from jax_mlm.inference.load import load, read_model
 from jax_mlm.inference.model import Model
 from jax_mlm.search.codes import Codes
 from jax_mlm.search.config import Mode
-from jax_mlm.search.keywords import K1, Analyser, B
+from jax_mlm.search.keywords import K1, Analyser, B, idf
 from jax_mlm.search.parts import Manifest, Part, Postings, hashes_of, model_digest
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, max_similarities, similarities, unit
 from jax_mlm.text.examples import SURROGATE
@@ -130,7 +130,7 @@ class Index:
         terms = hashes_of(counts)
         spans = [own.spans(terms) for own in self._keyword_postings]
         frequencies = sum(stops - starts for starts, stops in spans)
-        weights = np.log1p((len(self) - frequencies + 0.5) / (frequencies + 0.5)) * list(counts.values())
+        weights = idf(np.asarray(frequencies), len(self)) * list(counts.values())
         return self._summed(self._keyword_postings, spans, weights, depth, saturate=True)
 
     def _summed(self, postings: list[Postings], spans: list[Any], weights: Any, depth: int, saturate: bool) -> Found:

@@ -4,13 +4,14 @@ import logging
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from types import ModuleType
 
 import numpy as np
 import Stemmer
+from scipy import sparse
 
 from jax_mlm.text.tokenizer import UNSPACED
 from jax_mlm.utils import require
@@ -68,6 +69,37 @@ def _bm25s() -> ModuleType:
 
     logging.getLogger("bm25s").setLevel(logging.WARNING)
     return bm25s
+
+
+class TermWeights:
+    """A corpus as `matrix [documents, terms]`, which holds what each term adds to a document's BM25 score."""
+
+    def __init__(self, documents: Sequence[str], language: str) -> None:
+        self._analyser, index = Analyser(language), _bm25s().BM25(k1=K1, b=B)
+        terms = [self._analyser.terms(text) for text in documents]
+        self._numbers = {term: n for n, term in enumerate(dict.fromkeys(term for own in terms for term in own))}
+        require(len(self._numbers) > 1, "the text has too few different words")
+        corpus = _bm25s().tokenization.Tokenized(
+            [[self._numbers[term] for term in own] for own in terms], self._numbers
+        )
+        index.index(corpus, create_empty_token=False, show_progress=False)
+        columns = sparse.csc_array(
+            tuple(index.scores[name] for name in ("data", "indices", "indptr")), (len(terms), len(self._numbers))
+        )
+        self.matrix, self.idf = columns.tocsr(), idf(np.diff(columns.indptr), len(documents)).astype(np.float32)
+
+    def counts(self, queries: Sequence[str]) -> sparse.csr_array:
+        """`[queries, terms]`."""
+        terms = ((row, term) for row, query in enumerate(queries) for term in self._analyser.terms(query))
+        places = np.array([(row, self._numbers[term]) for row, term in terms if term in self._numbers], int).reshape(
+            -1, 2
+        )
+        return sparse.csr_array((np.ones(len(places), np.float32), places.T), (len(queries), len(self._numbers)))
+
+
+def idf(frequencies: np.ndarray, documents: int) -> np.ndarray:
+    """Lucene's inverse document frequency, for terms that occur in so many of the `documents`."""
+    return np.log1p((documents - frequencies + 0.5) / (frequencies + 0.5))
 
 
 def bm25_scores(queries: Iterable[str], documents: Iterable[str], language: str) -> Iterator[np.ndarray]:

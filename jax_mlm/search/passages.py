@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax_mlm.data import Beir, File, ReadStats, Source, open_files
+from jax_mlm.data.readers.beir import ANY_SPLIT
 from jax_mlm.data.readers.files import document_kind, format_of, read_texts
 from jax_mlm.models import Pooling, Pretrained
 from jax_mlm.utils import Monitor, require
@@ -39,7 +40,7 @@ class Documents:
     """A source that has been listed. A file is one document, unless it is a table or `documents` says otherwise."""
 
     def __init__(self, source: IndexedSource) -> None:
-        self.name, self.beir = source.path, Beir.find(source.path, source, ("test", "dev", "validation", "train"))
+        self.name, self.beir = source.path, Beir.find(source.path, source, ANY_SPLIT)
         self.opened = None if self.beir else open_files(source, lambda _: _documents_in)
         self.files = self.opened.files if self.opened else self.beir.files[2:] if self.beir else []
 

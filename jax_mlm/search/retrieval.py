@@ -122,17 +122,27 @@ def mining_from(name: str, count: int, monitor: Monitor) -> Mining:
         return Mining(rank_by_keywords, BM25, count)
     if (path := as_path(name)).is_file():
         return Mining(path, [str(path), stamp(path)], count)
-    try:
-        Repository(name)
-    except InputError as error:
-        raise MissingSourceError(f"data.negatives_from: {error}", name) from error
+    identity = identity_of(name, "data.negatives_from")
 
     def rank(queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int) -> Rankings:
         monitor.note(f"Mining negatives with {name}.")
-        # Rounding can change the ranking, and a run must find the same negatives on every kind of CPU.
-        model = load(name, dtype="float32" if jax.default_backend() == "cpu" else "auto")
+        model = load(name, dtype=deterministic_dtype())
         with reporting_truncation(model, monitor):
             return {query: list(found) for query, found in search(model, queries, documents, depth, monitor).items()}
 
-    files = [(str(file), stamp(file)) for file in walk(path, 1) if file.name[0] != "."] if path.exists() else name
-    return Mining(rank, files, count)
+    return Mining(rank, identity, count)
+
+
+def identity_of(name: str, key: str) -> object:
+    """What tells a cache that the model `name`, which the setting `key` gave, has changed."""
+    try:
+        Repository(name)
+    except InputError as error:
+        raise MissingSourceError(f"{key}: {error}", name) from error
+    path = as_path(name)
+    return [(str(file), stamp(file)) for file in walk(path, 1) if file.name[0] != "."] if path.exists() else name
+
+
+def deterministic_dtype() -> str:
+    """Rounding can change a ranking, and a run must find the same rankings on every kind of CPU."""
+    return "float32" if jax.default_backend() == "cpu" else "auto"

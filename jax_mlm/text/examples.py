@@ -19,6 +19,7 @@ from jax_mlm.text.batch import Batch, Vocabulary
 
 SURROGATE = re.compile("[\ud800-\udfff]")  # A string that holds one of these is not valid Unicode.
 MANY_TEXTS = range(2, 1000)  # A query, its positive document, and any number of negatives.
+QUERIES_PER_PASSAGE, LOGIT_STEP = 4, 0.1  # In a list that teachers have ranked. Its labels count their logits in steps.
 
 
 class Example(NamedTuple):
@@ -26,6 +27,15 @@ class Example(NamedTuple):
 
     texts: Sequence[Any]
     labels: Sequence[str] = ()
+
+
+class Teachers(NamedTuple):
+    """How many lists to make from plain text, and who ranks them."""
+
+    lists: int
+    start_weight: float  # The starting model's share of the weight.
+    reranker: str | None
+    language: str = "english"
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class ExampleFormat:
     matching: bool = False  # The texts must match: pairs labelled 0 are left out, and plain text is cut into pairs.
     for_teacher: bool = False  # A teacher gives the targets: labels are dropped, and plain text is cut into pairs.
     prefixes: tuple[str, ...] = ()  # Text to put before an example's first text, and before its other texts.
+    teachers: Teachers | None = None  # The examples are lists that these rank, and a search validates the model.
 
 
 @dataclass(frozen=True)

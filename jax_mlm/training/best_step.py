@@ -15,7 +15,7 @@ def _score(name: str, metrics: Line, optimistic: bool) -> list[float]:
     """The metric and minus the loss, so that higher is better. If `optimistic`, the better end of the interval."""
     if name == "loss":
         return [0.0, -(metrics.get("loss_low", -math.inf) if optimistic else metrics["loss"])]
-    return [metrics.get(f"{name}_high", math.inf), math.inf] if optimistic else [metrics[name], -metrics["loss"]]
+    return [metrics.get(f"{name}_high", math.inf), math.inf] if optimistic else [metrics[name], -metrics.get("loss", 0)]
 
 
 def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:

@@ -15,9 +15,11 @@ from jax_mlm.runs.checkpoints import read_progress
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.runs.stages import stage_at
+from jax_mlm.search.topics import topic_start
 from jax_mlm.training.best_step import metric_of
 from jax_mlm.training.builder import Job
 from jax_mlm.training.input_pipeline import InputPipeline
+from jax_mlm.training.probes import collection_of
 from jax_mlm.training.resume import earlier_choices
 from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
@@ -55,7 +57,7 @@ def make_train_step(job: Job, pipeline: InputPipeline, mesh: Mesh) -> TrainStep:
     )
     for line in pipeline.describe():
         note(line)
-    if pipeline.held_out is None:
+    if pipeline.held_out is None and not (config.example_format and config.example_format.teachers):
         note("Nothing is held out, so there is no evaluation; set data.validation to have one.")
     return train_step
 
@@ -67,10 +69,14 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
     if config.init_optimizer:
         return _branch(job, train_step)
     given = initial_params(model, job.objective, shapes, job.monitor) if model else job.objective.teacher_params()
+    if from_topics := model is None and config.example_format and config.example_format.teachers:
+        note("With no init_from, the weights start from a latent semantic analysis of the text.")
+        given = topic_start(collection_of(job).texts, job.tokenizer, config.model, shapes, from_topics.language)
     given = {name: given[name] for name in shapes if name in given}
     if metric := metric_of(job):
         job.record["metric"] = metric
-        job.record["partly_random"] = any(not name.endswith(ADAPTERS) for name in shapes.keys() - given.keys())
+        new = any(not name.endswith(ADAPTERS) for name in shapes.keys() - given.keys())
+        job.record["partly_random"] = new and not from_topics
     frozen = shapes.keys() - train_step.trainable(shapes).keys()
     if random := sorted(name for name in frozen - given.keys() if not name.endswith(ADAPTERS)):
         require(not config.train.lora_rank, f"LoRA would leave {random[0]} random, because init_from does not have it")
@@ -80,7 +86,7 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
         # (Meister et al., 2023, arXiv:2212.09686).
         bias = np.pad(losses.mean() - losses, (0, config.model.padded_vocab - len(losses)))
         given.setdefault("token_head.bias", bias)
-    if model is None and config.example_format:
+    if model is None and config.example_format and not from_topics:
         note("With no init_from, the weights start at random.")
     usual = FINE_TUNING.for_width(config.model.width, lora=bool(config.train.lora_rank)).learning_rate
     if (

@@ -169,8 +169,9 @@ class ExamplePipeline(InputPipeline):
     def describe(self) -> list[str]:
         sequences = list(chain(*self._sequences))
         scored = self.held_out.size if self.held_out else 0
+        held = f" and {scored:,} to validate on" if scored else ""
         lines = [
-            f"Examples: {self.rows.per_epoch:,} to train on and {scored:,} to validate on. {self.steps:,} "
+            f"Examples: {self.rows.per_epoch:,} to train on{held}. {self.steps:,} "
             f"steps of {self.size:,} make {self.steps * self.size / self.rows.per_epoch:,.2f} passes; each is "
             f"packed into {math.prod(self.placement.shape):,} rows of {self.task.length:,}."
         ]

@@ -11,6 +11,7 @@ from jax_mlm.data.config import UnconvertedSource
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
 from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.search.retrieval import mining_from
+from jax_mlm.search.teachers import open_lists
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
 from jax_mlm.utils import Hosts, Monitor, require
 from jax_mlm.utils.storage import Path, as_path, is_remote
@@ -33,6 +34,10 @@ class SourcePreparer:
         self.config, self.data, self.hosts, self.monitor, self.resumed = config, config.data, hosts, monitor, resumed
         self.builder = CacheBuilder(cache_root(config, hosts), hosts, monitor, check_all)
         self.tokenizer_folder: str | None = None
+        self._tokenizer: Tokenizer | None = None  # `prepare` sets it.
+        if config.example_format and config.example_format.teachers:  # A search validates such a run.
+            require(len(config.data.train) == 1, "adapting takes one source. Name a folder or a glob that holds all")
+            self.data = replace(config.data, validation=(), holdout=0)
 
     def train_tokenizer(self) -> Tokenizer:
         return self._learned(self.config.model.vocab_size, None)
@@ -51,6 +56,7 @@ class SourcePreparer:
 
     def prepare(self, tokenizer: Tokenizer) -> tuple[Corpus, list[dict[str, str]]]:
         """The corpus, and what `run.json` keeps about each source."""
+        self._tokenizer = tokenizer
         caches, entries = zip(*(self._prepare(n, tokenizer) for n in range(len(self.data.sources))), strict=True)
         corpus = Corpus(self.data, caches)
         for note in corpus.notes():
@@ -127,6 +133,13 @@ class SourcePreparer:
     def _open_here(self, source: Source, validation: bool) -> OpenSource:
         if (wanted := self.config.example_format) is None:
             return self.builder.open(source)
+        if wanted.teachers:
+            text, start = self.builder.open(source), (self.config.init_from, self.config.init_step)
+            return (
+                open_lists(text, wanted, self._tokenizer, self.data.length, start, self.monitor)
+                if self._tokenizer
+                else text
+            )
         name, count = self.data.negatives_from, self.data.negatives
         splits = ("dev", "validation", "test") if validation else ("train",)
         return open_examples(source, wanted, splits, None if name is None else mining_from(name, count, self.monitor))

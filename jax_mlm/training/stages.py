@@ -18,7 +18,7 @@ from jax_mlm.runs.trackers import require_trackers
 from jax_mlm.training.builder import Job, build_config, build_job, early_config, join_hosts
 from jax_mlm.training.initialize import check_same_optimizer
 from jax_mlm.training.input_pipeline import place_rows
-from jax_mlm.training.probes import read_probes
+from jax_mlm.training.probes import check_validation, read_probes
 from jax_mlm.training.resume import as_begun
 from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
@@ -110,6 +110,7 @@ def _check_all(stages: Sequence[Stage], hosts: Hosts, monitor: Monitor) -> None:
                 continue
             read_probes((early := early_config(stage.request)).evaluation.probes, monitor)
             require_trackers(early.train.trackers)
+            check_validation(early)
             job = build_job(stage.request, hosts, monitor, stage.run if stage.run.started else None, model)
             config, mesh = job.config, make_mesh(job.config.mesh)
             if config.example_format is None:

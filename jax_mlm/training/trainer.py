@@ -28,6 +28,7 @@ from jax_mlm.runs import (
     verdict,
 )
 from jax_mlm.runs.config_parser import RunRequest, as_settings, flattened
+from jax_mlm.runs.diagnostics import beside_keywords
 from jax_mlm.runs.trackers import Trackers, require_trackers
 from jax_mlm.text.batch import Batch
 from jax_mlm.training.best_step import keep_if_best, metric_of
@@ -36,7 +37,7 @@ from jax_mlm.training.initialize import initialize, make_train_step, write_run_d
 from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline, place_rows
 from jax_mlm.training.logger import MetricLogger
 from jax_mlm.training.preemption import stop_requests
-from jax_mlm.training.probes import Prober, read_probes
+from jax_mlm.training.probes import Prober, check_validation, read_probes
 from jax_mlm.training.resume import restore
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
@@ -65,6 +66,7 @@ def run_training(
             place_rows(config, mesh)  # This checks the batch size before the long wait for the corpus.
         if not run_dir.started:
             prove_writable(run_dir.path, hosts)
+        check_validation(config)
         probes = read_probes(config.evaluation.probes, monitor) if hosts.is_main else {}
         job = build_job(request, hosts, monitor, run_dir if run_dir.started else None)
         pipeline = make_pipeline(job, mesh)
@@ -164,6 +166,8 @@ class Trainer:
             found = [{"step": step, "split": "validation"} | evaluate(self.train_step, self.state.params, held_out)]
         if (name := metric_of(self.job)) and (warning := verdict([*lines, *found], name, progress.best_step)):
             self.job.monitor.note(f"Warning: {warning}")
+        if self.prober.validates and found and (comparison := beside_keywords(lines, found[-1])):
+            self.job.monitor.note(comparison)
         return found[-1] if found else {}
 
     def _launch(self, step: int, batch: Batch, wants_to_stop: bool) -> None:
@@ -188,9 +192,13 @@ class Trainer:
         """Scores the probes and the held-out set, and returns whether this step is the best."""
         for name, scores in self.prober.score(self.state.params):
             self.logger.probed(name, scores)
-        if self.pipeline.held_out is None:
+        if self.prober.validates:
+            metrics = self.prober.validate(self.state.params)
+        elif self.pipeline.held_out:
+            metrics = evaluate(self.train_step, self.state.params, self.pipeline.held_out)
+        else:
             return False
-        self.logger.validated(metrics := evaluate(self.train_step, self.state.params, self.pipeline.held_out))
+        self.logger.validated(metrics)
         return not self.logger.skipped_in_a_row and keep_if_best(self.job, self.progress, metrics)
 
     def _save(self, writer: CheckpointWriter) -> None:

@@ -20,7 +20,7 @@ from jax_mlm.runs.config_parser import read_request, shipped_configs, validate
 from jax_mlm.text.tokenizer import train_tokenizer
 from jax_mlm.utils.storage import as_path
 
-TASK_CONFIGS = ("classify", "tag", "embed", "splade", "colbert", "rerank", "seq2seq")
+TASK_CONFIGS = ("classify", "tag", "embed", "splade", "colbert", "adapt", "adapt_from_scratch", "rerank", "seq2seq")
 TOKENIZER, TOKENS = train_tokenizer(sentences(20), 384), Heads(tokens=True)
 
 

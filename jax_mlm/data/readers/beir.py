@@ -15,6 +15,7 @@ from jax_mlm.metrics import as_number
 from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, as_path
 
+ANY_SPLIT = ("test", "dev", "validation", "train")  # For reading only the documents.
 _SCORE = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _ROLES = ("(q|query|question)[-_ ]?(id)?|topic.*", "(corpus|doc|passage|answer).*|[pd]id", "score|rel.*|grade|label")
 
@@ -76,9 +77,9 @@ class Beir:
         """The judged queries' texts."""
         return self._select(self.files[1], self.grades, "query")
 
-    def documents(self) -> Iterator[tuple[str, str]]:
+    def documents(self, after_title: str = " ") -> Iterator[tuple[str, str]]:
         """Yields each document's id and its text, which begins with its title."""
-        return self._texts(self.files[2])
+        return self._texts(self.files[2], after_title)
 
     def uncounted(self) -> "Beir":
         """The same set with its own `stats`, for a second reading that counts nothing twice."""
@@ -93,7 +94,7 @@ class Beir:
             raise InputError(f"{path} lacks {len(missing):,} {what} id(s) that are asked for, such as {missing[0]!r}")
         return found
 
-    def _texts(self, path: Path) -> Iterator[tuple[str, str]]:
+    def _texts(self, path: Path, after_title: str = " ") -> Iterator[tuple[str, str]]:
         (file := File(path, self.options, self.stats)).check_expansion()
         for number, record in json_records(file, by_line=True):
             record = record if isinstance(record, dict) else {}
@@ -101,7 +102,7 @@ class Beir:
             if key is None or "text" not in record or not all(isinstance(part, str) for part in parts):
                 file.broken(number, 'a record needs "_id" and "text"')
             else:
-                yield str(key), " ".join(parts).strip()
+                yield str(key), after_title.join(parts).strip()
 
 
 def _cells(row: list[str]) -> list[str]:

@@ -4,12 +4,13 @@ import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from statistics import median
 from typing import Any
 
 from jax_mlm.data.config import BUILTIN, Source, UnconvertedSource
+from jax_mlm.data.readers.beir import ANY_SPLIT, Beir
 from jax_mlm.data.readers.columns import Records
 from jax_mlm.data.readers.documents import INSTALL, can_convert
 from jax_mlm.data.readers.fields import texts_of
@@ -19,7 +20,7 @@ from jax_mlm.data.sources.builtin import python_documents
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX, HubDataset
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
 from jax_mlm.utils import InputError, Monitor
-from jax_mlm.utils.storage import Path, digest, stamp
+from jax_mlm.utils.storage import Path, as_path, digest, stamp
 
 PART_BYTES = 64 << 20
 SMALL_FILE = 1 << 20  # Among several text files up to this size, each is one document. A larger file holds many.
@@ -72,12 +73,28 @@ def open_source(source: Source, monitor: Monitor, default_unit: str | None = Non
         return OpenSource(source.path, [Part(1, lambda stats: python_documents())], digest(version), version)
     if names_tfds(source.path):
         return open_tfds(source, TfdsSplit(source.path, monitor), lambda file, records: texts_of(file, records(file)))
+    is_folder = not source.path.startswith(HUB_PREFIX) and not (source.format or source.field)
+    if is_folder and (as_path(source.path) / "qrels").is_dir() and (beir := Beir.find(source.path, source, ANY_SPLIT)):
+        return _open_beir_documents(source, beir)
 
     def reader(sizes: list[int]) -> Reader:
         many_small = len(sizes) > 1 and median(sizes) <= SMALL_FILE
         return partial(read_texts, default_unit="file" if many_small else default_unit)
 
     return open_files(source, reader)
+
+
+def _open_beir_documents(source: Source, beir: Beir) -> OpenSource:
+    """A title becomes a paragraph of its own. The queries and the judgments are not read."""
+
+    def read(stats: ReadStats) -> Iterator[str]:
+        return (text for _, text in replace(beir, stats=stats).documents("\n\n"))
+
+    size, version = stamp(corpus := beir.files[2])
+    fingerprint = digest([str(corpus), size, version, _options(source), "beir"])
+    return OpenSource(
+        source.path, [Part(size, read)], fingerprint, f"{size:,} bytes", ["BEIR, without its queries"], [corpus]
+    )
 
 
 def _options(source: Source) -> dict[str, Any]:

@@ -22,34 +22,30 @@ STATES_WEIGHT = 0.1  # In distillation, the coefficient of the loss on the token
 
 
 @dataclass(frozen=True)
-class EmbedConfig(RetrieverConfig):
+class VectorConfig(RetrieverConfig):
     pooling: str = "mean"
     similarity: Literal["cosine", "dot"] = "cosine"
     scale: float = 20.0
-    matryoshka: tuple[int, ...] = ()
-    teacher: str | None = None
 
     def __post_init__(self) -> None:
         known = set(self.pooling.split("+")) <= set(POOLINGS)
         require(known, f"pooling must be among {', '.join(POOLINGS)}, or several joined by +, got {self.pooling!r}")
         require(self.scale > 0, f"scale must be above 0, got {self.scale}")
+
+
+@dataclass(frozen=True)
+class EmbedConfig(VectorConfig):
+    matryoshka: tuple[int, ...] = ()
+    teacher: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         require(all(size > 0 for size in self.matryoshka), f"matryoshka needs sizes above 0, got {self.matryoshka}")
         require(not (self.matryoshka and self.teacher), "matryoshka cannot be trained with a teacher")
 
 
 class Embedding(Retriever):
-    """What both ways of training an embedding model share: how a text becomes a vector."""
-
-    Config, takes_teacher = EmbedConfig, True
-
-    @classmethod
-    def example_format(cls, config: EmbedConfig) -> ExampleFormat:
-        pairs = super().example_format(config)
-        return replace(pairs, name="teacher", matching=False, for_teacher=True) if config.teacher else pairs
-
-    @classmethod
-    def can_learn_from(cls, teacher: Pretrained) -> bool:
-        return teacher.pooling is not None and teacher.pooling.form == "dense" and not teacher.config.decoder_layers
+    """What all ways of training an embedding model share: how a text becomes a vector."""
 
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,9 +64,7 @@ class Embedding(Retriever):
 
     def setup(self) -> None:
         super().setup()
-        pooling, size = self.pooling, self.pooling.size(self.model.width)
-        smaller = all(own <= size for own in self.config.matryoshka)
-        require(smaller, f"objective.matryoshka must not be above the vectors' size, which is {size}")
+        pooling = self.pooling
         fits = not pooling.dense or pooling.dense[0].inputs == Pooling(pooling.mode).size(self.model.width)
         require(fits, f"objective.pooling={pooling.mode} does not fit the dense layer of init_from")
         sees_text = not (self.model.causal and self.config.pooling == "first")
@@ -83,19 +77,40 @@ class Embedding(Retriever):
             pooling = replace(pooling, similarity=config.similarity, normalize=False)
         return replace(pooling, mode=config.pooling)
 
+    def _vectors(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
+        """`[rows, slots, size]`, whose dot products are the model's similarities."""
+        vectors = embedded(model, inputs, self.config.pooling, keys)[..., : self.pooling.truncate_dim]
+        return vectors.astype(jnp.float32) if self.config.similarity == "dot" else unit(vectors)
+
 
 @register_objective("embed")
 class Embed(Embedding, InBatchNegatives):
     """With `matryoshka`, the vectors' first entries must do the task alone too (Kusupati et al., 2022,
     arXiv:2205.13147). The loss is the mean over the sizes, and the other metrics are those of the whole vectors."""
 
+    Config, takes_teacher = EmbedConfig, True
+
+    @classmethod
+    def example_format(cls, config: EmbedConfig) -> ExampleFormat:
+        pairs = super().example_format(config)
+        return replace(pairs, name="teacher", matching=False, for_teacher=True) if config.teacher else pairs
+
+    @classmethod
+    def can_learn_from(cls, teacher: Pretrained) -> bool:
+        return teacher.pooling is not None and teacher.pooling.form == "dense" and not teacher.config.decoder_layers
+
     @classmethod
     def variant(cls, config: EmbedConfig, stats: DatasetStats) -> type[Task]:
         return MatchVectors if config.teacher else cls
 
+    def setup(self) -> None:
+        super().setup()
+        size = self.pooling.size(self.model.width)
+        smaller = all(own <= size for own in self.config.matryoshka)
+        require(smaller, f"objective.matryoshka must not be above the vectors' size, which is {size}")
+
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
-        vectors = embedded(model, inputs, self.config.pooling, keys)[..., : self.pooling.truncate_dim]
-        return vectors.astype(jnp.float32) if self.config.similarity == "dot" else unit(vectors)
+        return self._vectors(model, inputs, keys)
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         queries, documents = self._tables(vectors, inputs)
@@ -117,7 +132,7 @@ class MatchVectors(Embedding):
     Both losses are squared distances, relative to the teacher's squared length.
     """
 
-    kind = Embed.kind
+    kind, Config, takes_teacher = Embed.kind, EmbedConfig, True
 
     def _pooling(self) -> Pooling:
         """A student whose vectors have another size gets a linear layer."""

@@ -1,0 +1,97 @@
+"""Adapting an embedding model to a collection without labels, by listwise distillation (Tamber et al., 2025).
+
+An example is a list of passages with queries that were cut from them. For each query, the model learns how its teachers
+rank the other passages. The query's own passage holds its very words and would drown the others, so it has a separate,
+weaker loss.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_mlm.models import MASK_VALUE, Encoder, Pretrained, matmul
+from jax_mlm.objectives.base import Arrays
+from jax_mlm.objectives.finetuning.embed import Embedding, VectorConfig
+from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, local_shard
+from jax_mlm.objectives.registry import register_objective
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import LOGIT_STEP, QUERIES_PER_PASSAGE, EncodedSequence, Example, ExampleFormat, Teachers
+from jax_mlm.utils import require, require_at_least
+
+OWN_WEIGHT = 0.1  # The coefficient of the loss for finding a query's own passage.
+
+
+@dataclass(frozen=True)
+class AdaptConfig(VectorConfig):
+    lists: int = 256
+    start_weight: float = 0.6
+    reranker: str | None = None
+    language: str = "english"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 1, "lists")
+        require(0 <= self.start_weight < 1, f"start_weight must be at least 0 and below 1, got {self.start_weight}")
+
+
+@register_objective("adapt")
+class Adapt(Embedding, Contrastive):
+    Config, metric = AdaptConfig, "ndcg@10"
+
+    @classmethod
+    def run_keys(cls) -> set[str]:
+        return Task.run_keys() - {"data.label"}
+
+    @classmethod
+    def example_format(cls, config: AdaptConfig) -> ExampleFormat:
+        teachers = Teachers(config.lists, config.start_weight, config.reranker, config.language)
+        return ExampleFormat("lists", prefixes=(config.query_prefix, config.document_prefix), teachers=teachers)
+
+    @classmethod
+    def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A model that was never trained to embed has nothing to teach."""
+        return super().inherited_settings(model, given) or {"start_weight": 0.0}
+
+    def setup(self) -> None:
+        super().setup()
+        self.texts, self.coefficients = self.spec.stats.most, {"own_passage": OWN_WEIGHT}
+        self.passages = self.texts // (1 + QUERIES_PER_PASSAGE)
+        self.queries = self.texts - self.passages
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
+        """An example's texts are its queries and then its passages, and its labels are the teachers' logits."""
+        sequences = [self._sequence(ids, n >= self.queries) for x in examples for n, ids in enumerate(x.texts)]
+        logits = np.zeros((len(examples), self.texts, self.passages), np.float32)
+        logits[:, : self.queries] = np.array([x.labels for x in examples], int).reshape(-1, self.queries, self.passages)
+        place = np.arange(len(sequences), dtype=np.int32)
+        values = {"place": place, "scored": place % self.texts < self.queries}
+        return sequences, values | {"logits": LOGIT_STEP * logits.reshape(len(sequences), -1)}
+
+    def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
+        return batch, {"examples": batch["scored"], "own_passage": batch["scored"]}
+
+    def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
+        """There is no dropout, because it would move the model away from itself as a teacher."""
+        return self._vectors(model, inputs, None)
+
+    def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        def by_list(x: Array) -> Array:
+            """`[this device's lists, texts, ...]`."""
+            table = global_table(x, inputs, self.spec.batch_size * self.texts)
+            return local_shard(table.reshape(self.spec.batch_size, self.texts, *table.shape[1:]))
+
+        queries, passages = jnp.split(by_list(vectors), [self.queries], 1)
+        real = by_list(inputs["scored"].astype(jnp.float32))[:, : self.queries]
+        logits, wanted = self.config.scale * matmul("lqd,lpd->lqp", queries, passages), by_list(inputs["logits"])
+        is_own = jnp.arange(self.queries)[:, None] // QUERIES_PER_PASSAGE == jnp.arange(self.passages)
+        ours, theirs = (
+            jax.nn.log_softmax(jnp.where(is_own, MASK_VALUE, x)) for x in (logits, wanted[:, : self.queries])
+        )
+        divergence = jnp.where(is_own, 0, jnp.exp(theirs) * (theirs - ours)).sum(-1)
+        own = -jnp.where(is_own, jax.nn.log_softmax(logits), 0).sum(-1)
+        return {"examples": (real * divergence).sum(), "own_passage": (real * own).sum()}, {}

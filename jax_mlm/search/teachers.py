@@ -1,0 +1,154 @@
+"""Lists of passages and queries, ranked by teachers: BM25, latent semantic analysis, and perhaps trained models."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+
+from jax_mlm.data import OpenSource, ReadStats
+from jax_mlm.data.sources.base import Part
+from jax_mlm.inference.load import load
+from jax_mlm.inference.model import Model, reporting_truncation
+from jax_mlm.search.collection import Collection
+from jax_mlm.search.keywords import TermWeights
+from jax_mlm.search.retrieval import deterministic_dtype, identity_of
+from jax_mlm.search.scores import highest, similarities, unit
+from jax_mlm.search.topics import main_axes
+from jax_mlm.text.examples import LOGIT_STEP, QUERIES_PER_PASSAGE, Example, ExampleFormat
+from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.utils import Monitor, Silent
+from jax_mlm.utils.storage import digest
+
+LIST_PASSAGES, CLUSTER, NEIGHBOURS = 32, 8, 24  # A list is made of clusters, each drawn from a passage's neighbours.
+TOPICS = 256  # The size of latent semantic analysis.
+TOPIC_SHARE = 0.4  # Of the weight that the starting model leaves, this goes to the topics, and the rest to BM25.
+SPREAD = 2.5  # The standard deviation of the teachers' logits for a query.
+CALIBRATION_LISTS = 4  # Each teacher's own spread is measured on these.
+RERANKED = 4  # A reranker puts a query's best few passages into its own order.
+RULES = 1  # Raise it when the same text would give other lists.
+
+
+def read_collection(
+    opened: OpenSource, wanted: ExampleFormat, tokenizer: Tokenizer, length: int, stats: ReadStats
+) -> Collection:
+    """It has no more passages than the lists have room for."""
+    assert wanted.teachers
+    documents = (text for part in opened.parts for text in part.documents(stats))
+    room = length - tokenizer.prompt_length(wanted.prefixes[1]) - 2
+    return Collection.of(documents, tokenizer, room, wanted.teachers.lists * LIST_PASSAGES)
+
+
+def open_lists(
+    opened: OpenSource,
+    wanted: ExampleFormat,
+    tokenizer: Tokenizer,
+    length: int,
+    start: tuple[str | None, int | None],
+    monitor: Monitor,
+) -> OpenSource:
+    """The lists for the text `opened`, as a source of examples. `start` is the starting model and its step."""
+    teachers = wanted.teachers
+    assert teachers
+    name = start[0] if teachers.start_weight else None
+    models = [
+        identity_of(own, key) for own, key in ((name, "init_from"), (teachers.reranker, "objective.reranker")) if own
+    ]
+
+    def lists(stats: ReadStats) -> Iterator[Example]:
+        dtype = deterministic_dtype()
+        reranker = load(teachers.reranker, dtype=dtype) if teachers.reranker else None
+        if reranker:
+            reranker.rerank("", [])  # It refuses a model of another kind before the long wait.
+        collection, model = read_collection(opened, wanted, tokenizer, length, stats), None
+        if name:
+            model = load(name, step=start[1], dtype=dtype)
+            model.max_length = min(model.max_length, length)
+        monitor.note(f"Ranking {teachers.lists:,} lists from {len(collection.passages):,} passages.")
+        with ExitStack() as stack:
+            for own in filter(None, (model, reranker)):
+                stack.enter_context(reporting_truncation(own, Silent()))
+            maker = ListMaker(collection, model, teachers.start_weight * bool(model), teachers.language, reranker)
+            for number, (queries, passages, logits) in enumerate(maker.lists(teachers.lists)):
+                monitor.progress("Ranking", number, teachers.lists)
+                texts = [
+                    prefix + text
+                    for prefix, own in zip(wanted.prefixes, (queries, passages), strict=True)
+                    for text in own
+                ]
+                yield Example(texts, list(map(str, np.rint(logits / LOGIT_STEP).astype(int).ravel().tolist())))
+
+    identity = [opened.fingerprint, RULES, teachers, wanted.prefixes, length, models, start[1]]
+    return replace(opened, parts=[Part(sum(part.size for part in opened.parts), lists)], fingerprint=digest(identity))
+
+
+class ListMaker:
+    def __init__(
+        self, collection: Collection, model: Model | None, weight: float, language: str, reranker: Model | None
+    ) -> None:
+        self.collection, self.texts, self.model, self.reranker = collection, collection.texts, model, reranker
+        self.draws, self.uses = np.random.default_rng(0), np.zeros(len(self.texts))
+        self.terms = TermWeights(self.texts, language)
+        self.axes = main_axes(self.terms.matrix, TOPICS)
+        self.topics = unit(self.terms.matrix @ self.axes)
+        self.vectors = model.embed(self.texts, role="document") if model else None
+        self.weights = np.array(
+            [(1 - weight) * (1 - TOPIC_SHARE), (1 - weight) * TOPIC_SHARE, weight][: 2 + bool(model)]
+        )
+
+    def lists(self, count: int) -> Iterator[tuple[list[str], list[str], np.ndarray]]:
+        """Each list's queries, its passages, and the logits `[queries, passages]`."""
+        first = [self._drawn() for _ in range(min(CALIBRATION_LISTS, count))]
+        scores = np.concatenate([own for *_, own in first], 1)
+        weights = self.weights / np.maximum(scores.std((1, 2)), 1e-9)
+        weights *= SPREAD / max(np.tensordot(weights, scores, 1).std(), 1e-9)
+        for number in range(count):
+            queries, passages, scores = first[number] if number < len(first) else self._drawn()
+            logits = np.tensordot(weights, scores, 1)
+            if self.reranker:
+                _reorder(self.reranker, queries, passages, logits)
+            yield queries, passages, logits
+
+    def _drawn(self) -> tuple[list[str], list[str], np.ndarray]:
+        """A new list, with centred scores `[teachers, queries, passages]`. A query's own passage gets 0."""
+        numbers = self._passages()
+        queries = [self.collection.query(number, self.draws) for number in np.repeat(numbers, QUERIES_PER_PASSAGE)]
+        scores = self.scores(queries, numbers)
+        others = np.arange(len(queries))[:, None] // QUERIES_PER_PASSAGE != np.arange(len(numbers))
+        centred = others * (scores - scores.mean(-1, where=others, keepdims=True))
+        return queries, [self.texts[number] for number in numbers], centred
+
+    def scores(self, queries: list[str], numbers: np.ndarray) -> np.ndarray:
+        """`[teachers, queries, passages]`."""
+        counts = self.terms.counts(queries)
+        weighted = counts.multiply(self.terms.idf).tocsr()
+        # As a share of the most that the query could earn, BM25 does not grow with the query's length.
+        by_terms = (counts @ self.terms.matrix[numbers].T).toarray() / np.maximum(weighted.sum(1), 1e-9)[:, None]
+        found = [by_terms, unit(weighted @ self.axes) @ self.topics[numbers].T]
+        if self.model and self.vectors is not None:
+            found.append(
+                similarities(self.model.embed(queries, role="query"), self.vectors[numbers], self.model.similarity)
+            )
+        return np.stack(found)
+
+    def _passages(self) -> np.ndarray:
+        """Each cluster forms around a passage that has been used least, and prefers such neighbours."""
+        chosen, size = list[int](), min(LIST_PASSAGES, len(self.texts))
+        while len(chosen) < size:
+            uses = self.uses + 2 * self.draws.random(len(self.uses))
+            uses[chosen] = np.inf
+            nearness = self.topics @ self.topics[centre := uses.argmin()]
+            if self.vectors is not None:
+                nearness += unit(self.vectors) @ unit(self.vectors[centre])
+            nearness[chosen] = -np.inf
+            near = highest(nearness, min(NEIGHBOURS, len(nearness) - len(chosen)))
+            chosen += near[np.argsort(uses[near])[: min(CLUSTER, size - len(chosen))]].tolist()
+        self.uses[chosen] += 1
+        return np.array(chosen)
+
+
+def _reorder(reranker: Model, queries: list[str], passages: list[str], logits: np.ndarray) -> None:
+    """Hands each query's highest logits out again, in the reranker's order."""
+    for number, (query, row) in enumerate(zip(queries, logits, strict=True)):
+        best = [n for n in np.argsort(-row) if n != number // QUERIES_PER_PASSAGE][:RERANKED]
+        row[[best[item.index] for item in reranker.rerank(query, [passages[n] for n in best])]] = row[best]

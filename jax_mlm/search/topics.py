@@ -1,0 +1,73 @@
+"""Latent semantic analysis (Deerwester et al., 1990), as a teacher and as the starting weights of a new encoder."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import helmert
+
+from jax_mlm.models import ModelConfig, Params
+from jax_mlm.search.keywords import Analyser, idf
+from jax_mlm.search.scores import unit
+from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.utils import require
+
+SPARE_AXES, POWER_STEPS = 64, 3
+IDF_POWER = 0.75  # The length of a term's vector is its inverse document frequency to this power.
+LONGEST = 0.9  # The longest vector, in a row of length 1.
+
+
+def main_axes(matrix: sparse.csr_array, count: int) -> np.ndarray:
+    """`[terms, at most count]` for `matrix [documents, terms]`, in which each document counts alike.
+
+    It is a randomised singular value decomposition (Halko et al., 2011, arXiv:0909.4061).
+    """
+    matrix = matrix.multiply(1 / (np.sqrt((matrix**2).sum(1))[:, None] + 1e-9)).tocsr()
+    count = max(min(count, min(matrix.shape) // 2), 1)  # With all the axes, no two terms would be alike.
+    basis = np.random.default_rng(0).standard_normal((matrix.shape[0], count + SPARE_AXES), np.float32)
+    for _ in range(POWER_STEPS):
+        basis = np.linalg.qr(matrix @ (matrix.T @ basis))[0]
+    projected = matrix.T @ basis
+    return unit((projected @ np.linalg.eigh(projected.T @ projected)[1][:, ::-1][:, :count]).T).T
+
+
+def topic_start(
+    texts: Sequence[str], tokenizer: Tokenizer, model: ModelConfig, shapes: Params, language: str
+) -> Params:
+    """Weights with which the mean of an encoder's states is the sum of its text's term vectors.
+
+    A norm would give every token the same length, and so the same importance. So two entries of each embedding only
+    fill it up to a fixed length, and the last norm's scale removes them. The residual branches start at zero.
+    """
+    plain = model.norm_placement == "pre" and not (model.has_position_table or model.token_types or model.convolution)
+    problem = "without init_from, adapting needs our encoder with its default norms, positions and embedding width"
+    require(plain and not model.encoder and model.table_width == model.width, problem)
+    vectors = _token_vectors(texts, tokenizer, model.width - 3, language)
+    table = np.zeros(shapes["embeddings.tokens"].shape, np.float32)
+    # In Helmert's basis a row's entries add up to 0, so a norm's centring changes nothing.
+    table[: len(vectors), :-2] = vectors @ helmert(model.width - 2)[: vectors.shape[1]]
+    table[:, -2:] = np.sqrt((1 - np.square(table).sum(1, keepdims=True)) / 2) * [1, -1]
+    branches = [name for name in shapes if name.endswith(("attention.output.kernel", "mlp.down.kernel"))]
+    scale = (np.arange(model.width) < model.width - 2).astype(np.float32)
+    zeros = {name: np.zeros(shapes[name].shape, np.float32) for name in branches}
+    return zeros | {"embeddings.tokens": table, "encoder.final_norm.scale": scale}
+
+
+def _token_vectors(texts: Sequence[str], tokenizer: Tokenizer, size: int, language: str) -> np.ndarray:
+    """`[vocabulary, at most size]`. Tokens with the same stem share a vector, and that of a stop word is zero."""
+    analyser, vocabulary, numbers = Analyser(language), tokenizer.vocabulary, dict[str, int]()
+    ordinary = np.setdiff1d(np.arange(vocabulary.size), vocabulary.special)
+    spelt = [[numbers.setdefault(x, len(numbers)) for x in analyser.terms(tokenizer.decode([n]))] for n in ordinary]
+    require(numbers, "the tokenizer has no whole word. Raise model.vocab_size")
+    terms = _counts(ordinary, spelt, (vocabulary.size, len(numbers)))
+    counts = _counts(np.arange(len(texts)), tokenizer.encode(texts), (len(texts), vocabulary.size)) @ terms
+    weights = idf((counts > 0).sum(0), len(texts)).astype(np.float32)
+    vectors = terms @ (unit(main_axes(counts.log1p().multiply(weights), size)) * weights[:, None] ** IDF_POWER)
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return LONGEST * vectors / np.maximum(lengths, weights.max() ** IDF_POWER)
+
+
+def _counts(rows: np.ndarray, columns: Sequence, shape: tuple[int, int]) -> sparse.csr_array:
+    """How often each of the `rows` has each column in its list."""
+    places = np.repeat(rows, list(map(len, columns))), np.concatenate(columns).astype(int)
+    return sparse.csr_array((np.ones(len(places[0]), np.float32), places), shape)
