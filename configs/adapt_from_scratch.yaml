@@ -7,7 +7,7 @@ model:
   mlp_width: 256
 objective:
   kind: adapt
-  lists: 600
+  lists: 300
 data:
   length: 256
 train:
@@ -15,8 +15,8 @@ train:
   batch_size: 1
   device_tokens: 16384
 optimizer:
-  learning_rate: 1.0e-4
-  embedding_factor: 5
+  learning_rate: 3.0e-4
+  embedding_factor: 8
   weight_decay: 0
   schedule: linear
   warmup_share: 0.06

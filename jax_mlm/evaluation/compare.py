@@ -59,7 +59,11 @@ def _evaluations(
     models = [side for side in (a, b) if isinstance(side, Evaluation)]
     searches = a.task != "retrieval" or not any(side.model.heads.classifier for side in models)
     require(searches, "a classifier cannot search. To compare two rerankers, add retriever=EMBEDDING_MODEL")
-    b.searches.by_keywords = a.searches.by_keywords
+    if a.task == "retrieval":  # Both get the same BM25, in the language of either.
+        a.config = replace(
+            a.config, search=b.config.search if a.config.search.language == "english" else a.config.search
+        )
+        b.config, b.searches.by_keywords = replace(b.config, search=a.config.search), a.searches.by_keywords
     if a.task == "language":  # Both must read the same rows.
         length = a.config.max_length or min(default_length(side.model) for side in models)
         a.config, b.config = replace(a.config, max_length=length), replace(b.config, max_length=length)

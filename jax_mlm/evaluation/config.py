@@ -6,6 +6,7 @@ from typing import Any, Literal
 from jax_mlm.data import DataConfig
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.config_parser import as_settings, checked, with_changes
+from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.config import SearchConfig
 from jax_mlm.utils import require, require_at_least
 
@@ -72,3 +73,9 @@ def configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
             if wanted and not wanted.ranked
         }
     return checked(EvaluateConfig, with_changes({"data": data}, changes))
+
+
+def language_of(name: str) -> dict[str, str]:
+    """The setting that gives BM25 the language in which the run `name` was adapted, if it is such a run."""
+    run = RunDir(stage_at(name, None)[0])
+    return {"search.language": run.config.teachers.language} if run.is_run and run.config.teachers else {}

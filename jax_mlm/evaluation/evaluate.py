@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jax_mlm.data import Beir, ReadStats, Source, open_examples
-from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, configured
+from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, configured, language_of
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.evaluation.retrieval import KeywordEvaluation, Searches, retrieval_scores
 from jax_mlm.inference.load import read_model, truncated
@@ -85,6 +85,8 @@ class Evaluation:
         config.check_keys_for(task)
         embeds = task in ("retrieval", "similarity")
         require(embeds or not config.truncate_dim, f"truncate_dim applies only to vectors, and this is task={task}")
+        if task == "retrieval":
+            self.config = configured(run, language_of(name) | changes)
         if task == "language":
             unused = [key for key in changes if own and key.startswith("data.") and key != "data.cache_dir"]
             require(not unused, f"{', '.join(unused)} needs data.validation")

@@ -58,6 +58,7 @@ def retrieval_scores(model: Model | None, config: EvaluateConfig, monitor: Monit
         results = _searched(model, beir, config, monitor, searches)
         outcomes = ranking_outcomes(results, beir.grades)
         metrics: dict[str, Any] = {"queries": len(results)} | outcomes.with_intervals()
+        metrics |= {} if config.search.mode == "dense" else {"mode": config.search.mode}
         if config.reranker:
             results = rerank(second, beir, results, config.rerank_depth, config.windows, monitor)
             outcomes = ranking_outcomes(results, beir.grades)

@@ -15,7 +15,7 @@ from jax_mlm.parallel.distributed import DistributedConfig
 from jax_mlm.parallel.sharding import MeshConfig
 from jax_mlm.runs.checkpoints import CheckpointConfig
 from jax_mlm.runs.trackers import TRACKERS
-from jax_mlm.text.examples import ExampleFormat
+from jax_mlm.text.examples import ExampleFormat, Teachers
 from jax_mlm.utils import InputError, require, require_at_least
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
@@ -154,6 +154,11 @@ class RunConfig:
     def example_format(self) -> ExampleFormat | None:
         """The examples that a fine-tuning run reads. It is None in pre-training."""
         return self.objective_class.example_format(self.objective)
+
+    @property
+    def teachers(self) -> Teachers | None:
+        """Who ranks the lists, in a run that makes its examples from plain text."""
+        return wanted.teachers if (wanted := self.example_format) else None
 
 
 @cache

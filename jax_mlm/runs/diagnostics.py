@@ -36,7 +36,7 @@ def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
             f"No step beat the starting weights ({metric} {start[metric]:.4f} on the {examples}), so load and export "
             "use those. Try a lower optimizer.learning_rate, or more examples."
         )
-    if sign * (best[metric] - start[metric]) <= 0 and best.get("loss", 0) < start.get("loss", 0):
+    if sign * (best[metric] - start[metric]) <= 0 and best["loss"] < start["loss"]:
         return (
             f"The loss fell, but {metric} did not rise ({best[metric]:.4f} on the {examples}). The model may need "
             "more train.epochs, or a higher optimizer.learning_rate."

@@ -1,1 +1,1 @@
-"""Searching a corpus with a trained model."""
+"""Searching a corpus, with a trained model or with keywords."""

@@ -79,7 +79,8 @@ class Index:
             found = fused(self._by_model(query, depth), self._by_keywords(query, depth))
         else:
             found = (self._by_keywords if mode == "bm25" else self._by_model)(query, depth)
-        best = sorted(found, key=lambda number: (-found[number], number))[: max(top_k, RERANK_DEPTH * bool(rerank))]
+        best = sorted(found, key=lambda number: (-found[number], number))
+        best = best[: top_k if rerank is None else max(top_k, RERANK_DEPTH)]
         passages = [
             self._parts[part].passage(row) for part, row in zip(*self._places(np.array(best, int)), strict=True)
         ]

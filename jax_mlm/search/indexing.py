@@ -60,7 +60,7 @@ def build_index(
         model: as for `load`, or "bm25" for an index of keywords alone.
         source: a file, a folder, a glob or a BEIR folder.
         output: a new folder, or an index that was made with the same model.
-        language: for stemming and stop words. It is the index's own, or else "english".
+        language: for stemming and stop words. By default it is the index's own, an adapted model's, or "english".
         read_options: `field`, `documents`, `encoding` and `skip_broken`, as in a config's `data` section.
     """
     named = IndexedSource(os.fspath(source), **read_options)
@@ -78,11 +78,10 @@ def update_index(
     pretrained = None if names_bm25(name) else read_model(name, step, monitor)
     require(not (pretrained and pretrained.heads.classifier), f"{name} is a classifier, so it cannot search")
     model = Model(pretrained, dtype) if pretrained else None
+    usual = pretrained.objective.get("language", "english") if pretrained else "english"
     with _locked(folder), ExitStack() as stack:
-        manifest = Manifest(
-            _located(name), step, model_digest(pretrained), language or "english", _located(source.path)
-        )
-        if (folder / INDEX_FILE).exists():
+        manifest = Manifest(_located(name), step, model_digest(pretrained), language or usual, _located(source.path))
+        if (folder / INDEX_FILE).exists() and (Manifest.read(folder).parts or any(folder.glob("parts/*"))):
             earlier = Manifest.read(folder)
             _check_update(folder, earlier, manifest, source, documents)
             manifest = replace(manifest, language=language or earlier.language)

@@ -1,4 +1,4 @@
-"""The files of an index. docs/search.md describes the folder.
+"""The files of an index. docs/formats.md describes the folder.
 
 A part is an Arrow file that never changes. It holds some thousand passages with their vectors and postings.
 """
@@ -60,8 +60,9 @@ def model_digest(model: Pretrained | None) -> str:
     how = pooling.form, pooling.mode, pooling.normalize, pooling.similarity, pooling.truncate_dim
     vocabulary = sorted(model.tokenizer.backend.get_vocab().items())
     total = hashlib.sha256(repr((how, pooling.query_prefix, pooling.document_prefix, vocabulary)).encode())
-    for name in sorted(model.params):
-        total.update(np.ascontiguousarray(model.params[name], np.float32).data)
+    for name, values in sorted(model.params.items()):
+        padded = name in ("embeddings.tokens", "token_head.bias")  # An export loses the rows past the vocabulary.
+        total.update(np.ascontiguousarray(values[: model.config.vocab_size] if padded else values, np.float32).data)
     return total.hexdigest()[:20]
 
 

@@ -1,14 +1,14 @@
 """Reads a source's documents, and splits them into passages that a model can read whole."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jax_mlm.data import Beir, File, ReadStats, Source, open_files
 from jax_mlm.data.readers.beir import ANY_SPLIT
 from jax_mlm.data.readers.files import document_kind, format_of, read_texts
 from jax_mlm.models import Pooling, Pretrained
-from jax_mlm.utils import Monitor, require
+from jax_mlm.utils import InputError, Monitor, require
 
 PASSAGE_TOKENS = 256  # One vector holds little of a longer passage, even if the model can read it.
 PASSAGE_CHARACTERS = 1000  # For an index without a model.
@@ -55,13 +55,33 @@ class Documents:
 
 
 def _documents_in(file: File) -> Iterator[Document]:
+    """A folder of documents often holds a stray file, so `skip_broken` skips whole files here too."""
+    try:
+        yield from _read(file, str(file.path).encode("utf-8", "backslashreplace").decode())
+    except InputError as error:
+        if not file.options.skip_broken:
+            raise InputError(f"{error}. With --skip-broken, the index leaves out what it cannot read") from error
+        file.note(f"Warning: left out {error}")
+
+
+def _read(file: File, name: str) -> Iterator[Document]:
     """Plain text and Markdown stay as they are, so that a passage's offsets are those in the file."""
     form, whole = format_of(file), file.options.documents in (None, "file")
     if form == "text" and whole:
-        yield Document(str(file.path), None, file.text(), document_kind(file.path) == "Markdown")
+        yield Document(name, None, file.text(), document_kind(file.path) == "Markdown")
         return
-    for number, text in enumerate(read_texts(file, "file"), 1):
-        yield Document(str(file.path), None if form == "document" and whole else str(number), text)
+    for number, text in enumerate(_texts(file), 1):
+        yield Document(name, None if form == "document" and whole else str(number), text)
+
+
+def _texts(file: File) -> Iterator[str]:
+    """Several fields, such as a title and a body, become the paragraphs of one text."""
+    if len(fields := file.options.field_names) < 2:
+        return read_texts(file, "file")
+    copies = (
+        replace(file.preview() if n else file, options=replace(file.options, field=x)) for n, x in enumerate(fields)
+    )
+    return map("\n\n".join, zip(*(read_texts(own, "file") for own in copies), strict=True))
 
 
 def passages_of(documents: Iterator[Document], model: Pretrained | None) -> Iterator[Passage]:

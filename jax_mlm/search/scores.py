@@ -47,12 +47,10 @@ def fused(by_model: Mapping[Key, float], by_keywords: Mapping[Key, float]) -> di
     """
     total = dict.fromkeys([*by_model, *by_keywords], 0.0)
     # If the keywords found fewer documents than the model did, the others are known to score 0.
-    floors = (
-        min(by_model.values(), default=0),
-        min(by_keywords.values(), default=0) * (len(by_keywords) >= len(by_model)),
-    )
+    keyword_floor = min(by_keywords.values(), default=0) if len(by_keywords) >= len(by_model) else 0
+    floors = min(by_model.values(), default=0), keyword_floor
     for share, floor, found in zip((MODEL_SHARE, 1 - MODEL_SHARE), floors, (by_model, by_keywords), strict=True):
         span = max(found.values(), default=0) - floor
         for key, score in found.items():
-            total[key] += share * ((score - floor) / span if span else 1)
+            total[key] += share * ((score - floor) / span if span else float(score > 0))
     return total

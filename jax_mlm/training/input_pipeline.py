@@ -124,7 +124,11 @@ class ExamplePipeline(InputPipeline):
         self.train = replace(config.train, microbatches=microbatches, device_tokens=None)
         self.placement = BatchPlacement(mesh, math.ceil(share / microbatches) * microbatches * mesh.size, microbatches)
         tokens_each = job.corpus.statistics(None)["tokens"] // self.rows.per_epoch
-        self.steps = self.train.total_steps(max(tokens_each, 1), self.rows.per_epoch)
+        sizes = max(tokens_each, 1), self.rows.per_epoch
+        self.steps = replace(self.train, microbatches=1).total_steps(*sizes)
+        # The first release rounded the batch down to a multiple of the microbatches here. Its runs keep their length.
+        if job.resumed and microbatches <= self.size and job.record["steps"] == self.train.total_steps(*sizes):
+            self.steps = job.record["steps"]
         self._validation_count = 0
         if rows := job.corpus.validation_rows(None):
             examples = list(rows.take(np.arange(min(config.evaluation.rows, rows.per_epoch)))["examples"])

@@ -5,7 +5,6 @@ set is searched by nearest neighbours.
 """
 
 import heapq
-import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,17 +18,14 @@ from typing import Any
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jax_mlm.data import Beir, DataConfig, ReadStats, Source, open_examples, open_source
+from jax_mlm.data import Beir, ReadStats, Source, open_examples
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Metrics, Outcomes
 from jax_mlm.metrics import CUTOFF, class_outcomes, ranking_outcomes, score_outcomes, tag_outcomes
 from jax_mlm.models import TEACHER, Params, without
 from jax_mlm.objectives import as_numbers
-from jax_mlm.runs import RunConfig
-from jax_mlm.search.collection import Collection
 from jax_mlm.search.retrieval import keyword_search, search
-from jax_mlm.search.teachers import read_collection
 from jax_mlm.text.examples import Example, ExampleFormat, word_windows
 from jax_mlm.training.builder import Job
 from jax_mlm.utils import InputError, Monitor, Silent, require
@@ -47,24 +43,17 @@ class Prober:
     def __init__(self, job: Job, probes: dict[str, "Probe"]) -> None:
         self.job, self.probes = job, probes
         self._runner: InferenceRunner | None = None
-        self.validates = bool(job.config.example_format and job.config.example_format.teachers)
-        self.validation = _validation_search(job) if self.validates and job.hosts.is_main else None
 
     def score(self, params: Params) -> list[tuple[str, Metrics]]:
         """Each probe's name, and its main metric with the interval."""
         if not self.job.config.evaluation.probes:
             return []
-        scores = self._scored(params, self.probes)
+        scores = self.score_on(params, self.probes)
         self.job.hosts.barrier("probes")
         return scores
 
-    def validate(self, params: Params) -> Metrics:
-        """The score of the search that validates the run, beside BM25's. Every host gets it."""
-        found = self._scored(params, {"": self.validation} if self.validation else {})
-        metrics = found[0][1] | {f"bm25_ndcg@{CUTOFF}": self.validation.baseline} if self.validation else {}
-        return json.loads(self.job.hosts.barrier("validation", json.dumps(metrics))[0])
-
-    def _scored(self, params: Params, probes: dict[str, "Probe"]) -> list[tuple[str, Metrics]]:
+    def score_on(self, params: Params, probes: dict[str, "Probe"]) -> list[tuple[str, Metrics]]:
+        """Like `score`, for any `probes`. All hosts must call it, and only the first has any."""
         gathered = multihost_utils.process_allgather(without(params, TEACHER), tiled=True)
         return list(self._scores(gathered, probes)) if probes else []
 
@@ -79,42 +68,6 @@ class Prober:
                 main = next(iter(outcomes.metrics))
                 yield name, {key: metrics[key] for key in ("examples", main, f"{main}_low", f"{main}_high")}
         runner.hold(replace(pretrained, params={}))  # Training needs the memory back.
-
-
-def _validation_search(job: Job) -> "RetrievalProbe":
-    """The user's judged queries, or else the sentences that the training lists leave out."""
-    data, wanted = job.config.data, job.config.example_format
-    assert wanted and wanted.teachers
-    if data.validation:
-        probe = RetrievalProbe.of(judged_queries(data))
-    else:
-        collection = collection_of(job)
-        require(collection.held_out, "no passage has a sentence to spare, so set data.validation to judged queries")
-        probe = RetrievalProbe.held_out_of(collection)
-    probe = replace(probe, language=wanted.teachers.language)
-    job.monitor.note(f"Validating on {probe.description}.")
-    return probe
-
-
-def collection_of(job: Job) -> Collection:
-    """The passages that a run's lists are made from."""
-    data, wanted = job.config.data, job.config.example_format
-    assert wanted
-    text = open_source(data.with_defaults(data.train[0]), Silent())
-    return read_collection(text, wanted, job.tokenizer, data.length, ReadStats())
-
-
-def check_validation(config: RunConfig) -> None:
-    """Reports a mistake in the queries that are to validate a run, before the long wait for its lists."""
-    if config.data.validation and config.example_format and config.example_format.teachers:
-        judged_queries(config.data).queries  # noqa: B018
-
-
-def judged_queries(data: DataConfig) -> Beir:
-    source, *others = map(data.with_defaults, data.validation)
-    if others or (beir := Beir.find(source.path, source, ("dev", "validation", "test", "train"))) is None:
-        raise InputError("to adapt, data.validation must be one BEIR folder: corpus.jsonl, queries.jsonl and qrels/")
-    return beir
 
 
 def read_probes(sources: Sequence[Source], monitor: Monitor) -> dict[str, "Probe"]:
@@ -239,14 +192,6 @@ class RetrievalProbe:
         judged = beir.texts({key for own in grades.values() for key, grade in own.items() if grade > 0})
         others = _lowest((x for x in beir.documents() if x[0] not in judged), DISTRACTORS, lambda document: document[1])
         return cls(queries, judged | dict(others), grades, f"of {beir.qrels.name}")
-
-    @classmethod
-    def held_out_of(cls, collection: Collection) -> "RetrievalProbe":
-        """Each held-out sentence must find the passage that it was taken from."""
-        queries = {f"q{number}": text for number, text in collection.held_out.items()}
-        texts = collection.texts[: max(collection.held_out) + 1 + DISTRACTORS]
-        grades = {query: {query[1:]: 1.0} for query in queries}
-        return cls(queries, {str(number): text for number, text in enumerate(texts)}, grades, "that were held out")
 
     @cached_property
     def baseline(self) -> float:

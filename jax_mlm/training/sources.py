@@ -6,12 +6,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from jax_mlm.data import HUB_PREFIX, TFDS_PREFIX, Cache, CacheBuilder, Corpus, Source, open_examples
+from jax_mlm.adaptation.teachers import open_lists
+from jax_mlm.data import BUILTIN, HUB_PREFIX, TFDS_PREFIX, Cache, CacheBuilder, Corpus, Source, open_examples
 from jax_mlm.data.config import UnconvertedSource
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
 from jax_mlm.runs import RunConfig, RunDir
+from jax_mlm.search.keywords import check_language
 from jax_mlm.search.retrieval import mining_from
-from jax_mlm.search.teachers import open_lists
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
 from jax_mlm.utils import Hosts, Monitor, require
 from jax_mlm.utils.storage import Path, as_path, is_remote
@@ -35,8 +36,10 @@ class SourcePreparer:
         self.builder = CacheBuilder(cache_root(config, hosts), hosts, monitor, check_all)
         self.tokenizer_folder: str | None = None
         self._tokenizer: Tokenizer | None = None  # `prepare` sets it.
-        if config.example_format and config.example_format.teachers:  # A search validates such a run.
+        if config.teachers:  # A search validates such a run.
             require(len(config.data.train) == 1, "adapting takes one source. Name a folder or a glob that holds all")
+            require(config.data.train[0].path != BUILTIN, "adapting needs your documents: set data.train")
+            check_language(config.teachers.language)
             self.data = replace(config.data, validation=(), holdout=0)
 
     def train_tokenizer(self) -> Tokenizer:

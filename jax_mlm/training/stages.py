@@ -18,8 +18,9 @@ from jax_mlm.runs.trackers import require_trackers
 from jax_mlm.training.builder import Job, build_config, build_job, early_config, join_hosts
 from jax_mlm.training.initialize import check_same_optimizer
 from jax_mlm.training.input_pipeline import place_rows
-from jax_mlm.training.probes import check_validation, read_probes
+from jax_mlm.training.probes import read_probes
 from jax_mlm.training.resume import as_begun
+from jax_mlm.training.search_validation import check_validation
 from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.teacher import with_teacher

@@ -37,8 +37,9 @@ from jax_mlm.training.initialize import initialize, make_train_step, write_run_d
 from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline, place_rows
 from jax_mlm.training.logger import MetricLogger
 from jax_mlm.training.preemption import stop_requests
-from jax_mlm.training.probes import Prober, check_validation, read_probes
+from jax_mlm.training.probes import Prober, read_probes
 from jax_mlm.training.resume import restore
+from jax_mlm.training.search_validation import SearchValidation, check_validation
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import evaluate
 from jax_mlm.utils import Monitor, TrainingError
@@ -94,6 +95,7 @@ class Trainer:
     ) -> None:
         self.job, self.pipeline, self.train_step, self.prober = job, pipeline, step, prober
         self.state, self.progress = start
+        self.search = SearchValidation(job, prober) if job.config.teachers else None
         self.log: MetricsLog | None = None  # Only the first host has one.
         self._unread: Totals | None = None
         self._saved_at, self._stop_voted, self._save_voted = time.monotonic(), False, False
@@ -164,10 +166,11 @@ class Trainer:
         lost = self.job.hosts.barrier("result", "" if found else "lost")[0]
         if lost and step == progress.step and (held_out := self.pipeline.held_out):
             found = [{"step": step, "split": "validation"} | evaluate(self.train_step, self.state.params, held_out)]
-        if (name := metric_of(self.job)) and (warning := verdict([*lines, *found], name, progress.best_step)):
+        if self.search:
+            if comparison := found and beside_keywords(lines, found[-1]):
+                self.job.monitor.note(comparison)
+        elif (name := metric_of(self.job)) and (warning := verdict([*lines, *found], name, progress.best_step)):
             self.job.monitor.note(f"Warning: {warning}")
-        if self.prober.validates and found and (comparison := beside_keywords(lines, found[-1])):
-            self.job.monitor.note(comparison)
         return found[-1] if found else {}
 
     def _launch(self, step: int, batch: Batch, wants_to_stop: bool) -> None:
@@ -192,8 +195,8 @@ class Trainer:
         """Scores the probes and the held-out set, and returns whether this step is the best."""
         for name, scores in self.prober.score(self.state.params):
             self.logger.probed(name, scores)
-        if self.prober.validates:
-            metrics = self.prober.validate(self.state.params)
+        if self.search:
+            metrics = self.search.metrics(self.state.params)
         elif self.pipeline.held_out:
             metrics = evaluate(self.train_step, self.state.params, self.pipeline.held_out)
         else:

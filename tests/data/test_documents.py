@@ -67,6 +67,26 @@ def test_each_kind_of_file_gives_the_same_text(folder):
     assert texts(folder / "a.html", format="text", documents="file") == [HTML]
 
 
+@pytest.mark.parametrize(
+    ("name", "stored", "text"),
+    [
+        ("a.md", "A <title> and a List<String>.\n\nMore.", "A <title> and a List<String>.\n\nMore."),
+        ("a.md", "```\ndef f():\n    return 1\n```", "def f():\n    return 1"),
+        (
+            "a.html",
+            "<table><tr><td>Pros:<br>cheap</td><td>Cons:<br>frail</td></tr></table>",
+            "Pros:\ncheap\n\nCons:\nfrail",
+        ),
+        ("a.html", "<span>Ze</span><span>bra</span>,", "Zebra,"),
+        ("a.html", "<font>a<br>" * 400 + "END", "a\n" * 400 + "END"),
+    ],
+    ids=["tags in prose", "code", "cells", "spans", "unclosed tags"],
+)
+def test_no_text_is_lost_or_mixed_up(tmp_path, name, stored, text):
+    (tmp_path / name).write_text(stored)
+    assert texts(tmp_path / name, documents="file") == [text]
+
+
 def test_documents_give_pairs_but_stay_out_of_labelled_data(folder, tmp_path):
     def examples(path, kind):
         parts = open_examples(Source(str(path)), format_of(kind), ("train",)).parts

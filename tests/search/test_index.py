@@ -84,6 +84,7 @@ def test_sparse_and_late_interaction_models_learn_index_and_export(
         expected = [(query[0] @ tokens.T).max(1).sum() for tokens in documents]
         assert np.shape(printed) == (32, 128)
     assert len(hits) > 10 and [hit.score for hit in hits] == pytest.approx(expected, rel=1e-4)
+    assert run_json("index", tmp_path / "export", folder, "--output", tmp_path / "index")["embedded"] == 0
     assert main(["embed", retriever, QUERY, "--output", str(tmp_path / "a.npy")]) == 2
 
 
@@ -175,6 +176,16 @@ def test_records_are_named_and_a_hit_stays_text(beir, tmp_path, run_json, capsys
     assert main(["search", str(tmp_path / "rows"), "31mowl"]) == 0 and "\x1b" not in capsys.readouterr().out
     assert run_json("search", tmp_path / "rows", "the") == []
     assert [hit.record for hit in build_index("bm25", beir, tmp_path / "beir").search("hooting")] == ["hoots"]
+
+
+def test_stray_files_can_be_skipped_and_fields_joined(tmp_path):
+    (folder := tmp_path / "docs").mkdir()
+    (folder / "package.json").write_text("{ // A comment.\n}")
+    (folder / os.fsdecode(b"caf\xe9.csv")).write_text("title,body\nZebra care,Feed it hay daily.\n")
+    with pytest.raises(InputError, match=r"package\.json.*--skip-broken"):
+        build_index("bm25", folder, tmp_path / "index", field=("title", "body"))
+    [hit] = build_index("bm25", folder, tmp_path / "index", field=("title", "body"), skip_broken=True).search("zebra")
+    assert hit.text == "Zebra care\n\nFeed it hay daily."
 
 
 def test_mistakes_are_named_and_nothing_is_lost(folder, tmp_path, capsys):

@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from jax_mlm.data.readers.streams import File
 from jax_mlm.utils import MAX_EXPANSION, MAX_RECORD, InputError, one_line
@@ -33,21 +34,35 @@ def converted_text(file: File, kind: str) -> str:
         file.broken(1, f"it is damaged, locked, or not {kind} ({one_line(error)})")
         return ""
     file.check_size(1, len(text))
-    file.note(f"{kind}, converted to text" if text.strip() else f"Warning: {file.path.name} has no text. Is it a scan?")
-    lines = (" ".join(line.split()) for line in text.splitlines())
-    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
+    empty = f"Warning: {file.path.name} has no text{'. Is it a scan?' if kind == 'PDF' else ''}"
+    file.note(f"{kind}, converted to text" if text.strip() else empty)
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.splitlines())).strip()
 
 
 def _from_html(markup: str) -> str:
-    from inscriptis import get_text
+    """inscriptis would lay a table out in columns, which mixes its cells' lines. Here each cell is a block."""
+    import lxml.html
+    from inscriptis.css_profiles import CSS_PROFILES
+    from inscriptis.html_engine import Inscriptis
+    from inscriptis.model.config import ParserConfig
+    from inscriptis.model.html_element import HtmlElement
+    from inscriptis.model.tag import CustomHtmlTagHandlerMapping
 
-    return get_text(markup)
+    css = CSS_PROFILES["strict"]
+    no_tables: Any = dict.fromkeys(("table", "tr", "td", "th"))
+    blocks = css | {"tr": css["p"], "td": css["div"], "th": css["div"]}
+    blocks |= dict.fromkeys(("code", "span"), HtmlElement())  # Within <pre>, these then keep their line breaks.
+    config = ParserConfig(blocks, custom_html_tag_handler_mapping=CustomHtmlTagHandlerMapping(no_tables, no_tables))
+    # Without huge_tree, a page with many unclosed tags would be cut off.
+    tree = lxml.etree.fromstring(markup.encode(), lxml.html.HTMLParser(encoding="utf-8", huge_tree=True))
+    return "" if tree is None else Inscriptis(tree, config).get_text()
 
 
 def _from_markdown(markup: str) -> str:
+    """HTML within a paragraph stays text, because prose often has a List<String> or mentions a <script>."""
     from markdown_it import MarkdownIt
 
-    return _from_html(MarkdownIt().enable(["table", "strikethrough"]).render(markup))
+    return _from_html(MarkdownIt().enable(["table", "strikethrough"]).disable("html_inline").render(markup))
 
 
 def _from_pdf(file: File) -> str:

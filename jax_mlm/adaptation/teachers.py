@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from jax_mlm.adaptation.collection import Collection
+from jax_mlm.adaptation.topics import main_axes
 from jax_mlm.data import OpenSource, ReadStats
 from jax_mlm.data.sources.base import Part
 from jax_mlm.inference.load import load
 from jax_mlm.inference.model import Model, reporting_truncation
-from jax_mlm.search.collection import Collection
 from jax_mlm.search.keywords import TermWeights
 from jax_mlm.search.retrieval import deterministic_dtype, identity_of
 from jax_mlm.search.scores import highest, similarities, unit
-from jax_mlm.search.topics import main_axes
 from jax_mlm.text.examples import LOGIT_STEP, QUERIES_PER_PASSAGE, Example, ExampleFormat
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Monitor, Silent
@@ -92,9 +92,8 @@ class ListMaker:
         self.axes = main_axes(self.terms.matrix, TOPICS)
         self.topics = unit(self.terms.matrix @ self.axes)
         self.vectors = model.embed(self.texts, role="document") if model else None
-        self.weights = np.array(
-            [(1 - weight) * (1 - TOPIC_SHARE), (1 - weight) * TOPIC_SHARE, weight][: 2 + bool(model)]
-        )
+        lexical = [(1 - weight) * (1 - TOPIC_SHARE), (1 - weight) * TOPIC_SHARE]
+        self.weights = np.array([*lexical, weight] if model else lexical)
 
     def lists(self, count: int) -> Iterator[tuple[list[str], list[str], np.ndarray]]:
         """Each list's queries, its passages, and the logits `[queries, passages]`."""

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ import pytest
 
 from helpers import BERT, CLS, SEP, VOCABULARY, assert_close, logged, random_params, split, write_beir
 from jax_mlm import InputError, load, train
+from jax_mlm.adaptation import teachers, topics
+from jax_mlm.adaptation.collection import Collection
 from jax_mlm.cli.main import main
 from jax_mlm.data import ReadStats, Source, open_source
 from jax_mlm.inference.load import read_model
@@ -19,8 +22,6 @@ from jax_mlm.models import ClassifierConfig, Execution, Heads, ModelConfig, mode
 from jax_mlm.objectives import OBJECTIVES, TaskSpec
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
-from jax_mlm.search import teachers, topics
-from jax_mlm.search.collection import Collection
 from jax_mlm.search.keywords import TermWeights, bm25_scores
 from jax_mlm.text.examples import DatasetStats, Example
 from jax_mlm.text.tokenizer import train_tokenizer
@@ -92,6 +93,15 @@ def test_teachers_rank_a_topics_other_document_first_and_never_see_a_held_out_se
     assert len(seen) == 40 and checked > 100
 
 
+@pytest.mark.parametrize(
+    "sentence", ["यह वाक्य संख्या {} है और लंबा है। ", "นี่คือประโยคที่{}ของเอกสารฉบับนี้ ", "word {} without any end "]
+)
+def test_text_without_full_stops_gives_passages_that_fit_and_held_out_queries(sentence):
+    texts = ["".join(sentence.format(100 * n + i) for i in range(30)) for n in range(20)]
+    collection = Collection.of(texts, tokenizer := train_tokenizer(texts, 500), 100, 999)
+    assert len(collection.held_out) >= 5 and max(map(len, tokenizer.encode(collection.texts))) <= 120
+
+
 def test_a_reranker_reorders_only_the_best_other_passages():
     class ByLength:
         def rerank(self, query, documents):
@@ -110,7 +120,7 @@ def test_a_beir_folder_is_text_without_its_queries(judged):
 @pytest.fixture(scope="module")
 def from_scratch(judged, tmp_path_factory):
     own = {"model.vocab_size": 900, "model.width": 32, "model.heads": 2, "model.mlp_width": 16, "data.length": 64}
-    own |= {"objective.lists": 4, "compute.dtype": "float32", "data.train": judged}
+    own |= {"objective.lists": 4, "train.device_tokens": 256, "compute.dtype": "float32", "data.train": judged}
     return own | {"run_dir": train("adapt", own | {"run_dir": tmp_path_factory.mktemp("adapt") / "run"}).folder}
 
 
@@ -128,6 +138,7 @@ def test_an_encoder_with_the_topic_start_sums_its_tokens_vectors():
 def test_from_the_documents_alone_it_adapts_and_compares(from_scratch, judged, run_json, capsys, tmp_path):
     run = from_scratch["run_dir"]
     assert run_json("evaluate", run, f"data.validation={judged}")["ndcg@10"] > 0.95
+    assert json.loads(Path(run, "run.json").read_text())["steps"] == 4  # A list takes several microbatches.
     start, end = logged(run, "validation", "ndcg@10")
     train("adapt", from_scratch)
     assert f"on 10 queries: the start {start:.4f}, the result {end:.4f}, BM25 0." in capsys.readouterr().err

@@ -1,6 +1,8 @@
 """A collection without labels: its passages, and the queries that can be cut from them."""
 
 import heapq
+import re
+import textwrap
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ FEWEST_PASSAGES, FEWEST_CHARACTERS = 20, 20
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.25, 400  # So many passages give up a sentence, which becomes a held-out query.
 QUERY_WORDS = (5, 24)  # The shortest crop, and the longest query.
 CHARACTERS_PER_WORD = 2  # For the scripts that have no spaces.
+# The sentence ends of the Indic, Arabic, Armenian, Ethiopic, Burmese and Khmer scripts. In Thai and Lao, it is a space.
+_OTHER_ENDS = re.compile("(?<=[\u0964\u0965\u061f\u06d4\u0589\u1362\u104b\u17d4\u0e00-\u0eff]) ")
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,17 @@ def _usable(sentences: list[str]) -> list[str]:
     return [sentence for sentence in sentences if len(sentence) >= FEWEST_CHARACTERS]
 
 
+def _sentences(text: str, tokenizer: Tokenizer, length: int) -> list[str]:
+    """A sentence that is longer than a passage is cut into pieces."""
+    found, pieces = [own for sentence in sentences_of(text) for own in _OTHER_ENDS.split(sentence)], list[str]()
+    for sentence, ids in zip(found, tokenizer.encode(found), strict=True):
+        fits = len(ids) <= length
+        pieces += [sentence] if fits else textwrap.wrap(sentence, max(len(sentence) * length // (4 * len(ids)), 1))
+    return pieces
+
+
 def _passages(text: str, tokenizer: Tokenizer, length: int) -> Iterator[tuple[str, ...]]:
-    sentences, held, size = sentences_of(text), list[str](), 0
+    sentences, held, size = _sentences(text, tokenizer, length), list[str](), 0
     for sentence, ids in zip(sentences, tokenizer.encode(sentences), strict=True):
         if held and size + len(ids) > length:
             yield tuple(held)

@@ -1,0 +1,1 @@
+"""Making training examples from a collection that has no labels."""
