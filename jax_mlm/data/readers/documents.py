@@ -51,7 +51,7 @@ def _from_html(markup: str) -> str:
     css = CSS_PROFILES["strict"]
     no_tables: Any = dict.fromkeys(("table", "tr", "td", "th"))
     blocks = css | {"tr": css["p"], "td": css["div"], "th": css["div"]}
-    blocks |= dict.fromkeys(("code", "span"), HtmlElement())  # Within <pre>, these then keep their line breaks.
+    blocks |= dict.fromkeys(("code", "span"), HtmlElement(whitespace=None))  # They inherit <pre>'s line breaks.
     config = ParserConfig(blocks, custom_html_tag_handler_mapping=CustomHtmlTagHandlerMapping(no_tables, no_tables))
     # Without huge_tree, a page with many unclosed tags would be cut off.
     tree = lxml.etree.fromstring(markup.encode(), lxml.html.HTMLParser(encoding="utf-8", huge_tree=True))
