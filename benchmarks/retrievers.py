@@ -2,7 +2,7 @@
 
     python benchmarks/retrievers.py DATA OUT
 
-The dense models get as many epochs as make their training at least as long as the others'. All settings were chosen on
+The dense models get 14 epochs, which takes about as long as SPLADE's 3. All settings were chosen on
 a part of the training queries. The scores are nDCG@10 on the test queries.
 """
 

@@ -143,6 +143,7 @@ def test_a_released_classifier():
 
 
 @base
+@pytest.mark.long
 def test_a_released_tagger_gives_the_pipelines_entities():
     name, texts = (
         "dslim/bert-base-NER",
@@ -163,6 +164,7 @@ def test_embeddings_and_their_export(model, long_text, tmp_path):
     assert_near(f"{name}, exported", found, st.SentenceTransformer(str(tmp_path)).encode(texts))
 
 
+@pytest.mark.long
 def test_reranking(long_text, capsys):
     name, query, texts = (
         "cross-encoder/ms-marco-MiniLM-L6-v2",

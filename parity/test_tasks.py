@@ -68,7 +68,7 @@ def test_multi_label_metrics_are_scikit_learns():
     assert multi_label_outcomes(truth, guesses).metrics == pytest.approx(expected)
 
 
-@pytest.fixture(params=["bert", "modern"])
+@pytest.fixture(params=["bert", pytest.param("modern", marks=pytest.mark.long)])
 def tuned(request, tmp_path, monkeypatch):
     """It returns a function that fine-tunes a model, exports it, and runs the code in its card."""
 

@@ -64,6 +64,7 @@ def test_each_example_is_short_and_uses_only_public_names():
 
 
 @pytest.mark.parametrize(("name", "output"), [("objective.py", "shape (16,)"), ("model.py", "Guesses: [")])
+@pytest.mark.long
 def test_the_examples_that_use_the_trainer_learn(name, output, corpus, tmp_path, monkeypatch, capsys):
     run_example(name, arguments(settings(corpus, tmp_path / "run", checkpoint__every=None)), monkeypatch)
     losses = logged(tmp_path / "run", "validation")
@@ -76,6 +77,7 @@ def test_the_hand_written_loop_learns(monkeypatch, capsys):
     assert last < first - 1
 
 
+@pytest.mark.long
 def test_plugins_are_sharded_resumed_evaluated_and_loaded_in_a_new_process(corpus, tmp_path, capsys):
     overrides = settings(corpus, tmp_path / "run") | BOTH
     assert main(["train", *arguments(overrides)]) == 0

@@ -20,12 +20,9 @@ OWN = {
 
 @pytest.mark.parametrize(
     "config",
-    [
-        *("modernbert_base", "deberta_v3_base", "t5_base"),
-        pytest.param("bert_base", marks=pytest.mark.long),
-        *(pytest.param(name, marks=pytest.mark.long) for name in ("roberta_base", "electra_base", "electra_small")),
-    ],
+    [*("modernbert_base", "deberta_v3_base", "t5_base"), "bert_base", "roberta_base", "electra_base", "electra_small"],
 )
+@pytest.mark.long
 def test_a_base_config_trains_from_the_hub(config, tmp_path, monkeypatch):
     address = read_request(config, None).settings["data"]["train"]
     name, commit, pattern = re.fullmatch(r"hf://datasets/(.*)@([0-9a-f]{40})/(.*)", address).groups()

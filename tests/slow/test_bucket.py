@@ -11,6 +11,7 @@ from jax_mlm import train
 from slow.bucket import serve
 
 
+@pytest.mark.long
 def test_prepare_train_kill_and_resume_on_a_host_with_an_empty_disk(corpus, tmp_path):
     changes = {"train__steps": 60, "checkpoint__every": 12, "evaluation__every": 30}
     with serve() as (bucket, variables):

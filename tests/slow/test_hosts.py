@@ -65,7 +65,8 @@ def test_one_hosts_error_ends_both_with_its_message(corpus, tmp_path):
     assert all("holds other files" in output for output in on_two_hosts(settings(corpus, tmp_path), 2, [corpus] * 2))
 
 
-@pytest.mark.parametrize("failing", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.long
 def test_one_hosts_error_in_mid_training_ends_both_with_its_message(failing, corpus, tmp_path, monkeypatch):
     (tmp_path / "flaky.py").write_text(FLAKY.replace("FAILING", str(failing)))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -99,6 +99,7 @@ def test_a_classifier_learns_several_labels_for_an_example(finished, tmp_path, r
         train("classify", tuning(finished, tmp_path / "b.csv", tmp_path / "other"))
 
 
+@pytest.mark.long
 def test_an_embedding_model_mines_negatives_for_a_reranker(finished, data, tmp_path, run_json, monkeypatch):
     beir = data["embed"]
     embedder = train(
@@ -142,6 +143,7 @@ def test_search_in_chunks_finds_what_a_whole_matrix_does(monkeypatch):
     assert next(iter(retrieval.search(Fixed(), {"0": "0"}, texts.items(), 9, Silent(), {"0": {"0": 1}})["0"])) == "0"
 
 
+@pytest.mark.long
 def test_a_t5_learns_to_copy_a_word(data, tmp_path, run_json):
     model = {"vocab_size": 420, "layers": 1, "decoder_layers": 1, "width": 32, "mlp_width": 16, "positions": "relative"}
     settings = tuning("", data["seq2seq"], tmp_path / "run", model=model, init_from=None, objective__target_length=8)

@@ -41,6 +41,7 @@ def test_a_run_logs_each_step_and_keeps_its_newest_checkpoints(finished):
     assert events.read_bytes().count(b"train/loss") == 10
 
 
+@pytest.mark.long
 def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp_path, capsys):
     results = []
     for size in (8, 16):
@@ -193,6 +194,7 @@ def test_xlas_own_caches_are_not_sent_to_a_bucket(folder, remote, monkeypatch):
     assert config == ({"jax_persistent_cache_enable_xla_caches": "none"} if remote else {})
 
 
+@pytest.mark.long
 def test_a_cpu_with_bfloat16_uses_it_but_not_for_a_run_begun_in_float32(copy, finished, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("jax_mlm.parallel.devices.cpu_has_bfloat16", lambda: True)
     shutil.rmtree(copy / "checkpoints/10")
