@@ -7,6 +7,7 @@ import pytest
 from helpers import logged, sentences, tuning, weights, write_tasks
 from jax_mlm import InputError, load, train
 from jax_mlm.search import retrieval
+from jax_mlm.search.scores import unit
 from jax_mlm.training import trainer
 from jax_mlm.training.input_pipeline import ExamplePipeline
 from jax_mlm.utils.progress import Silent
@@ -133,7 +134,7 @@ def test_search_in_chunks_finds_what_a_whole_matrix_does(monkeypatch):
         def embed(self, texts, role):
             return vectors[list(map(int, texts))]
 
-    vectors = retrieval.unit(np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32))
+    vectors = unit(np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32))
     monkeypatch.setattr(retrieval, "DOCUMENT_CHUNK", 7)
     monkeypatch.setattr(retrieval, "QUERY_CHUNK", 4)
     texts = {str(n): str(n) for n in range(60)}
