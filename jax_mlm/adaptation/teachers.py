@@ -92,6 +92,7 @@ class ListMaker:
         self.axes = main_axes(self.terms.matrix, TOPICS)
         self.topics = unit(self.terms.matrix @ self.axes)
         self.vectors = model.embed(self.texts, role="document") if model else None
+        self.directions = None if self.vectors is None else unit(self.vectors)
         lexical = [(1 - weight) * (1 - TOPIC_SHARE), (1 - weight) * TOPIC_SHARE]
         self.weights = np.array([*lexical, weight] if model else lexical)
 
@@ -137,8 +138,8 @@ class ListMaker:
             uses = self.uses + 2 * self.draws.random(len(self.uses))
             uses[chosen] = np.inf
             nearness = self.topics @ self.topics[centre := uses.argmin()]
-            if self.vectors is not None:
-                nearness += unit(self.vectors) @ unit(self.vectors[centre])
+            if self.directions is not None:
+                nearness += self.directions @ self.directions[centre]
             nearness[chosen] = -np.inf
             near = highest(nearness, min(NEIGHBOURS, len(nearness) - len(chosen)))
             chosen += near[np.argsort(uses[near])[: min(CLUSTER, size - len(chosen))]].tolist()

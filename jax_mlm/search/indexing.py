@@ -81,8 +81,8 @@ def update_index(
     usual = pretrained.objective.get("language", "english") if pretrained else "english"
     with _locked(folder), ExitStack() as stack:
         manifest = Manifest(_located(name), step, model_digest(pretrained), language or usual, _located(source.path))
-        if (folder / INDEX_FILE).exists() and (Manifest.read(folder).parts or any(folder.glob("parts/*"))):
-            earlier = Manifest.read(folder)
+        earlier = Manifest.read(folder) if (folder / INDEX_FILE).exists() else None
+        if earlier and (earlier.parts or any(folder.glob("parts/*"))):
             _check_update(folder, earlier, manifest, source, documents)
             manifest = replace(manifest, language=language or earlier.language)
         else:
