@@ -5,14 +5,20 @@ from helpers import assert_same_weights, logged, output_of, settings, start_trai
 from jax_mlm import train
 
 
-def test_a_checkpoint_that_cannot_be_written_loses_nothing(finished, corpus, tmp_path):
+def with_files_limited(size, overrides):
     """A limit on file sizes fails the same writes that a full disk would."""
+    # Python would leave bytecode that is cut off at the limit, and every later import of that module would fail.
+    environment = {"PYTHONDONTWRITEBYTECODE": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    process = start_training(overrides, env=environment)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, size))
+    return output_of(process, 1)
+
+
+def test_a_checkpoint_that_cannot_be_written_loses_nothing(finished, corpus, tmp_path):
     run = shutil.copytree(finished, tmp_path / "run")
     for step in (8, 10):
         shutil.rmtree(run / "checkpoints" / str(step))
-    process = start_training(settings(corpus, run), env={"JAX_ENABLE_COMPILATION_CACHE": "false"})
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (32_000, 32_000))
-    output = output_of(process, 1)
+    output = with_files_limited(32_000, settings(corpus, run))
     assert "error: A checkpoint could not be written" in output and "too large" in output, output
     assert "Traceback" not in output, output
     assert_same_weights(train(None, settings(corpus, run)), finished)
@@ -20,6 +26,5 @@ def test_a_checkpoint_that_cannot_be_written_loses_nothing(finished, corpus, tmp
 
 
 def test_any_other_failed_write_names_its_file(corpus, tmp_path):
-    process = start_training(settings(corpus, tmp_path / "run", data__cache_dir=str(tmp_path / "cache")))
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (8000, 8000))
-    assert f"File too large: '{tmp_path}/cache/tokenizers/" in output_of(process, 1)
+    output = with_files_limited(8000, settings(corpus, tmp_path / "run", data__cache_dir=str(tmp_path / "cache")))
+    assert f"File too large: '{tmp_path}/cache/tokenizers/" in output
