@@ -11,7 +11,7 @@ import argparse
 import json
 import multiprocessing
 import os
-from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,7 +30,6 @@ NEXT_TOKEN = {"objective.kind": "next_token", "model.causal": True}
 # Each recipe is a list of stages: the stage's share of the FLOPs, and its settings.
 RECIPES: dict[str, list[tuple[float, Settings]]] = {
     "masking": [(1, MASKING)],
-    "bag_of_words": [(1, MASKING | {"objective.bag_of_words": 1})],
     "electra": [(1, {"objective.kind": "electra"})],
     "next_token": [(1, NEXT_TOKEN)],
     "both": [(0.25, NEXT_TOKEN | {"optimizer.decay_share": 0}), (0.75, MASKING)],
@@ -38,7 +37,6 @@ RECIPES: dict[str, list[tuple[float, Settings]]] = {
 # Each arm is a recipe, and what changes for fine-tuning.
 ARMS: dict[str, tuple[str, Settings]] = {
     "Masking": ("masking", {}),
-    "Masking with a bag of words": ("bag_of_words", {}),
     "ELECTRA": ("electra", {}),
     "Next token": ("next_token", {}),
     "Next token, tuned two-sided": ("next_token", {"model.causal": False}),
@@ -72,33 +70,29 @@ class Study:
         return train(self.config, self.overrides | settings | {"run_dir": self.out / f"{recipe}-{budget:g}"}).folder
 
 
-def scored(start: Settings, task: Task, first_rate: float, seeds: int, out: Path) -> tuple[float, np.ndarray]:
-    """The model's best learning rate for the task, and its points `[seeds, examples, 2]` at that rate."""
-    rate = best_rate(start, task, out, first_rate)
-    return rate, with_seeds(start, task, rate, seeds, out)
+def scored(arm: str, starts: dict[float, Settings], task: Task, first_rate: float, seeds: int, out: Path) -> Results:
+    """Fine-tunes an arm's model of each budget, at the learning rate that is best for that of the largest."""
+    name = arm.lower().replace(",", "").replace(" ", "_")
+    folders = {budget: out / "scores" / f"{name}-{budget:g}" for budget in starts}
+    rate = best_rate(starts[max(starts)], task, folders[max(starts)], first_rate)
+    return {(arm, x, task.title): (rate, with_seeds(starts[x], task, rate, seeds, folders[x])) for x in starts}
 
 
 def run(study: Study, tasks: list[Task], seeds: int, jobs: int) -> Results:
-    """Only the pool's processes touch the device. A model is fine-tuned as soon as its pre-training ends."""
-    futures = dict[tuple[str, float, str], Future]()
+    """Only the pool's processes touch the device."""
     # A process is replaced now and then, because JAX keeps every program that it has compiled.
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=6) as pool:
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=3) as pool:
         untrained = pool.submit(study.untrained).result()
         first_rate = 2e-3 * (128 / int(untrained["model"]["width"])) ** 2  # Only where the search begins.
 
-        def fine_tune(arm: str, budget: float, start: Settings) -> None:
-            out = study.out / "scores" / f"{arm.lower().replace(',', '').replace(' ', '_')}-{budget:g}"
-            for task in reversed(tasks):  # The last task takes longest.
-                futures[arm, budget, task.title] = pool.submit(scored, start, task, first_rate, seeds, out)
+        def fine_tune(arm: str, starts: dict[float, Settings]) -> list[Future[Results]]:
+            return [pool.submit(scored, arm, starts, task, first_rate, seeds, study.out) for task in reversed(tasks)]
 
-        runs = {pool.submit(study.pretrained, name, x): (name, x) for x in reversed(BUDGETS) for name in RECIPES}
-        fine_tune(UNTRAINED, 0, untrained)
-        for done in as_completed(runs):
-            recipe, budget = runs[done]
-            for arm, (own, changes) in ARMS.items():
-                if own == recipe:
-                    fine_tune(arm, budget, {"init_from": done.result()} | changes)
-        return {key: future.result() for key, future in futures.items()}
+        runs = {(name, x): pool.submit(study.pretrained, name, x) for name in RECIPES for x in BUDGETS}
+        futures = fine_tune(UNTRAINED, {0: untrained})
+        for arm, (recipe, changes) in ARMS.items():
+            futures += fine_tune(arm, {x: {"init_from": runs[recipe, x].result()} | changes for x in BUDGETS})
+        return {key: value for future in futures for key, value in future.result().items()}
 
 
 def main() -> None:

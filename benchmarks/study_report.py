@@ -18,8 +18,6 @@ COMPARISONS = [
     ("ELECTRA", "Masking", 1 / 4),
     ("Next token, then masking", "Masking", 1),
     ("Masking", UNTRAINED, 1),
-    ("Masking with a bag of words", "Masking", 1),
-    ("Masking with a bag of words", UNTRAINED, 1),
 ]
 
 

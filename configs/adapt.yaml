@@ -1,7 +1,7 @@
 # Adapts an embedding model to a collection, with no labels. Without init_from, adapt_from_scratch is used instead.
 objective:
   kind: adapt
-  lists: 200
+  lists: 100
 data:
   length: 256
 train:
