@@ -15,8 +15,6 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from jax_mlm import train
 from jax_mlm.runs.config_parser import parse_overrides, read_request
 from jax_mlm.training.builder import build_job

@@ -93,7 +93,9 @@ def prepare(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.training.stages import prepare
 
     result = prepare(_request(args), monitor)
-    return result, "\n\n".join(_table(_corpus_rows(own)) for own in result.get("stages", [result]))
+    stages = result.get("stages", [result])
+    examples = dict.fromkeys(_removed_examples(*x) for own in stages for x in own["removed_examples"].items())
+    return result, "\n\n".join([*(_table(_corpus_rows(own)) for own in stages), *examples])
 
 
 def _stage_row(result: dict[str, Any]) -> dict[str, Any]:
@@ -110,8 +112,16 @@ def _corpus_rows(result: dict[str, Any]) -> dict[str, Any]:
     rows["unknown tokens"] = f"{result['unknown_share']:.2%}"
     rows["held out"] = f"{held['documents']:,} {unit}, {held['tokens']:,} tokens" if held else "nothing"
     rows["skipped"] = f"{result['empty']:,} empty and {result['broken']:,} broken records"
+    rows |= {f"removed by {stage}": f"{count:,} documents" for stage, count in result["removed"].items()}
+    for number, source in enumerate(result["sources"] if len(result["sources"]) > 1 else (), 1):
+        rows[f"source {number}"] = "{share:6.1%} of the rows, from {tokens:,} tokens of {path}".format_map(source)
     rows |= {"tokenizer": result["tokenizer"]} if result["tokenizer"] else {}
     return rows | {"cache": ", ".join(result["caches"])}
+
+
+def _removed_examples(stage: str, examples: list[dict[str, str]]) -> str:
+    lines = (f"  ({example['reason']}) {' '.join(example['text'].split())}" for example in examples)
+    return _text([f"Some documents that {stage} removed begin:", *lines])
 
 
 def plan(args: Namespace, monitor: Monitor) -> Result:
@@ -119,8 +129,22 @@ def plan(args: Namespace, monitor: Monitor) -> Result:
 
     result = plan(_request(args), args.target, args.utilisation, monitor)
     tables = [_stage_row(own) | _target_rows(own) for own in result.get("stages", [result]) if args.target]
-    tables += [_source_rows(source, result["data"]["cache_dir"]) for source in result["data"]["sources"]]
+    data = result["data"]
+    tables += [_source_rows(source, data["cache_dir"]) | _epoch_rows(source) for source in data["sources"]]
     return result, "\n\n".join(map(_table, tables))
+
+
+def _epoch_rows(source: dict[str, Any]) -> dict[str, Any]:
+    if "epochs" not in source:
+        return {}
+    number, basis = f"{source['epochs']:,.2f}", f"of its {source.get('tokens', 0):,} prepared tokens"
+    if not source["prepared"]:
+        number, basis = f"very roughly {number}", "of it; after `jax-mlm prepare`, the figure is exact"
+    rows = {"epochs": f"{number} {basis}"} | (
+        {"share": f"{source['share']:.1%} of the rows"} if "share" in source else {}
+    )
+    uses = source.get("uses", ())
+    return rows | {f"stage {x['stage']}": "{share:.1%} of the rows, {epochs:,.2f} epochs".format_map(x) for x in uses}
 
 
 def _source_rows(source: dict[str, Any], cache_dir: str) -> dict[str, Any]:

@@ -1,11 +1,24 @@
 """The `data` section of a config."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from jax_mlm.utils import InputError, require, require_at_least
 
 BUILTIN = "builtin:python-docs"
+FILTERS = ("gopher_quality", "gopher_repetition", "fineweb_quality", "c4_quality")
+
+
+def shares_by_size(sizes: Sequence[float], temperature: float) -> list[float]:
+    """Each source's share, in proportion to its size to the power `temperature`."""
+    weights = [(size / max(sizes)) ** temperature for size in sizes]
+    return [weight / sum(weights) for weight in weights]
+
+
+def _check_filters(names: Sequence[str]) -> None:
+    for name in names:
+        require(name in FILTERS, f"there is no filter {name!r}. The filters are {', '.join(FILTERS)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +57,13 @@ class ReadOptions:
 class Source(ReadOptions):
     path: str
     weight: float | None = None
+    filters: tuple[str, ...] | None = None  # In place of `data.filters`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.path, "path is empty")
         require(self.weight is None or self.weight > 0, f"weight must be above 0, got {self.weight}")
+        _check_filters(self.filters or ())
 
 
 @dataclass(frozen=True)
@@ -67,6 +82,10 @@ class DataConfig(ReadOptions):
     train: tuple[Source, ...] = (Source(BUILTIN),)
     validation: tuple[Source, ...] = ()
     holdout: float = 0.01
+    temperature: float | None = None
+    dedup: Literal["exact", "near"] | None = None
+    filters: tuple[str, ...] = ()
+    exclude: tuple[Source, ...] = ()
     tokenizer: str | None = None
     add_tokens: int | None = None
     length: int = 128
@@ -79,7 +98,16 @@ class DataConfig(ReadOptions):
         super().__post_init__()
         require(self.train, "train needs at least one source")
         require(len({source.weight is None for source in self.train}) == 1, "give every source a weight, or none")
-        require(all(source.weight is None for source in self.validation), "validation sources take no weight")
+        for name in ("validation", "exclude"):
+            plain = all(source.weight is None and source.filters is None for source in getattr(self, name))
+            require(plain, f"{name} sources take no weight and no filters")
+        require(self.temperature is None or not self.train[0].weight, "give a temperature or weights, not both")
+        if not 0 <= (self.temperature or 0) <= 1:
+            power = "temperature is the power of a source's size, from 0 (equal shares) to 1 (in proportion)"
+            raise InputError(
+                f"{power}. For what some papers call a temperature of {self.temperature:g}, give 1 over it"
+            )
+        _check_filters(self.filters)
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
         require_at_least(self, 8, "length")
         require_at_least(self, 1, "negatives", "shuffle_blocks", "add_tokens")
@@ -87,6 +115,23 @@ class DataConfig(ReadOptions):
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.train + self.validation
+
+    @property
+    def training_filters(self) -> list[tuple[str, ...]]:
+        """The filters of each training source."""
+        return [self.filters if source.filters is None else source.filters for source in self.train]
+
+    @property
+    def cleaning_stages(self) -> list[str]:
+        filters = dict.fromkeys(name for own in self.training_filters for name in own)
+        return [*filters, *["exclude"] * bool(self.exclude), *["dedup"] * bool(self.dedup)]
+
+    def shares(self, tokens: Sequence[float]) -> list[float] | None:
+        """The share of the rows of each training source, given its `tokens`. None means that they are not mixed."""
+        if self.temperature is not None:
+            return shares_by_size(tokens, self.temperature)
+        weights = [source.weight for source in self.train if source.weight]
+        return [weight / sum(weights) for weight in weights] or None
 
     @property
     def holdout_share(self) -> float:

@@ -1,5 +1,6 @@
 """All of a run's cached text, as training rows, validation rows and statistics."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from jax_mlm.data.cache.format import Cache
-from jax_mlm.data.config import DataConfig
+from jax_mlm.data.config import DataConfig, shares_by_size
 from jax_mlm.data.pipeline.packing import filled_positions
 from jax_mlm.data.pipeline.rows import CachedBlock, MixedRows, Rows, ShuffledRows, block_rows
 from jax_mlm.data.readers.streams import ReadStats
+from jax_mlm.data.removals import merged_removals
 from jax_mlm.text.batch import RowLayout
 from jax_mlm.text.examples import DatasetStats
 from jax_mlm.utils import require
 
 UNIGRAM_BLOCKS = 32
+SOURCE_WINDOW = 16
 MAX_UNKNOWN_SHARE = 0.01
 MIN_BYTES_PER_TOKEN = 1.8
 
@@ -32,6 +35,7 @@ class Corpus:
     def __post_init__(self) -> None:
         for source, cache in zip(self.config.sources, self.caches, strict=True):
             skipped = f"{cache.empty} empty and {cache.broken} broken records"
+            skipped += "".join(f", {own['documents']:,} removed by {stage}" for stage, own in cache.removed.items())
             require(_blocks_of([cache], held_out=False), f"{source.path} has no text ({skipped})")
 
     @property
@@ -49,11 +53,19 @@ class Corpus:
 
     @property
     def mixture(self) -> list[tuple[list[CachedBlock], float]]:
-        """Each source's blocks and its share of the rows. Without weights, all sources are shuffled as one group."""
-        weights = [source.weight for source in self.config.train if source.weight]
-        if not weights:
-            return [(self.training_blocks, 1.0)]
-        return [(_blocks_of([self.caches[n]], False), weight / sum(weights)) for n, weight in enumerate(weights)]
+        """Each source's blocks and its share of the rows. Sources that are not mixed are shuffled as one group."""
+        each = [_blocks_of([cache], held_out=False) for cache in self._training]
+        shares = self.config.shares([sum(block.tokens for _, block in blocks) for blocks in each])
+        return list(zip(each, shares, strict=True)) if shares else [(self.training_blocks, 1.0)]
+
+    def source_statistics(self, layout: RowLayout | None) -> list[dict[str, Any]]:
+        """For each training source: its `path`, `documents`, `tokens`, `rows`, and `share` of the rows of a run."""
+        each = [_statistics(_blocks_of([cache], held_out=False), layout) for cache in self._training]
+        shares = self.config.shares([own["tokens"] for own in each]) or shares_by_size([x["rows"] for x in each], 1)
+        return [
+            {"path": source.path, "share": share} | {name: own[name] for name in ("documents", "tokens", "rows")}
+            for source, own, share in zip(self.config.train, each, shares, strict=True)
+        ]
 
     def training_rows(self, layout: RowLayout | None, seed: int) -> Rows:
         window = self.config.shuffle_blocks
@@ -64,6 +76,15 @@ class Corpus:
         """The held-out rows, in an order that does not depend on the run's seed."""
         blocks = self.validation_blocks
         return ShuffledRows(blocks, layout, (0,), self.config.shuffle_blocks) if blocks else None
+
+    def validation_rows_by_source(self, layout: RowLayout) -> dict[str, Rows]:
+        """The held-out rows of each source by a short name, if more than one source has any."""
+        sources, caches = self.config.validation or self.config.train, self.caches[len(self._training) :]
+        each = [_blocks_of([cache], held_out=not caches) for cache in caches or self._training]
+        named = zip(_short_names([source.path for source in sources]), each, strict=True)
+        # A window of few blocks keeps the memory small when there are many sources.
+        rows: dict[str, Rows] = {name: ShuffledRows(own, layout, (0,), SOURCE_WINDOW) for name, own in named if own}
+        return rows if len(rows) > 1 else {}
 
     def unigram_losses(self, vocab_size: int) -> np.ndarray:
         """Each token's loss `[vocab_size]` under the training frequencies, with add-one smoothing."""
@@ -81,7 +102,13 @@ class Corpus:
     def statistics(self, layout: RowLayout | None) -> dict[str, Any]:
         skipped = {name: sum(getattr(cache, name) for cache in self.caches) for name in ("empty", "broken")}
         validation = _statistics(self.validation_blocks, layout) if self.validation_blocks else None
-        return _statistics(self.training_blocks, layout) | skipped | {"validation": validation}
+        removed = merged_removals(cache.removed for cache in self.caches)
+        cleaning = {
+            "removed": dict.fromkeys(self.config.cleaning_stages, 0)
+            | {x: own["documents"] for x, own in removed.items()},
+            "removed_examples": {stage: own["examples"] for stage, own in removed.items()},
+        }
+        return _statistics(self.training_blocks, layout) | skipped | {"validation": validation} | cleaning
 
     def notes(self) -> list[str]:
         """What the readers guessed or skipped, and whether the tokenizer fits."""
@@ -92,6 +119,9 @@ class Corpus:
             if unknown > MAX_UNKNOWN_SHARE * tokens or size < MIN_BYTES_PER_TOKEN * tokens:
                 figures = f"{unknown / tokens:.1%} unknown tokens, {size / tokens:.1f} bytes a token"
                 own.append(f"Warning: the tokenizer fits this text badly ({figures}). Train a new or larger one on it")
+            kept, removed = _total(cache.blocks, "documents"), sum(x["documents"] for x in cache.removed.values())
+            if removed > kept:
+                own.append(f"Warning: cleaning removed {removed / (removed + kept):.0%} of its documents")
             notes += [f"{source.path}: {note}" for note in own]
         return notes
 
@@ -109,6 +139,16 @@ def label_counts(caches: Sequence[Cache]) -> tuple[Counter[str], bool]:
         counts.update(label for labels in stored.labels for label in labels)
         several = several or any(len(labels) != 1 for labels in stored.labels)
     return counts, several
+
+
+def _short_names(paths: Sequence[str]) -> list[str]:
+    """The paths without the folders and names that all of them share, in characters that every tracker accepts."""
+    parts = [path.rstrip("/").split("/") for path in paths]
+    for end in (0, -1):
+        while all(len(own) > 1 and own[end] == parts[0][end] for own in parts):
+            parts = [own[1:] if end == 0 else own[:-1] for own in parts]
+    names = ["/".join(re.sub(r"[^\w.-]+|^\.+", "_", name) for name in own if name) for own in parts]
+    return [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
 
 
 def _blocks_of(caches: Sequence[Cache], held_out: bool) -> list[CachedBlock]:

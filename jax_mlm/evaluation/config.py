@@ -18,6 +18,10 @@ TASK_KEYS = {
 TRAINING_KEYS = (
     "train",
     "holdout",
+    "temperature",
+    "dedup",
+    "filters",
+    "exclude",
     "tokenizer",
     "add_tokens",
     "length",

@@ -168,7 +168,15 @@ class Objective(ABC):
     @classmethod
     def run_keys(cls) -> set[str]:
         """Some keys of other sections apply to only some objectives. This returns those that apply to this one."""
-        return {"train.ramp_steps", "init_optimizer"} | ({"train.unigram_start"} if cls.token_head else set())
+        corpus = {
+            "data.temperature",
+            "data.dedup",
+            "data.filters",
+            "data.exclude",
+            "prepare.executor",
+            "prepare.workers",
+        }
+        return {"train.ramp_steps", "init_optimizer", *corpus} | ({"train.unigram_start"} if cls.token_head else set())
 
     # Starting from a trained model, and converting a finished run to one.
 

@@ -54,7 +54,7 @@ class BatchPlacement:
         factors = f"train.microbatches ({microbatches}) x devices ({mesh.size})"
         if batch_size % (microbatches * mesh.size):
             raise InputError(f"train.batch_size={batch_size} must be a multiple of {factors}")
-        self.sharding = NamedSharding(mesh, BATCH_SPEC)
+        self.mesh, self.sharding = mesh, NamedSharding(mesh, BATCH_SPEC)
         self.shape = (microbatches, batch_size // microbatches)
 
     @cached_property

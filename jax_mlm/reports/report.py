@@ -11,12 +11,13 @@ from html import escape
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from jax_mlm.reports.samples import held_out_examples
-from jax_mlm.runs import Line, RunDir, diagnose, read_metrics, read_progress, verdict
+from jax_mlm.runs import BY_SOURCE, Line, RunDir, diagnose, read_metrics, read_progress, verdict
 from jax_mlm.runs.config_parser import SOURCE_KEYS, as_settings, flattened
 from jax_mlm.runs.stages import StagedRun
 from jax_mlm.training.logger import format_metrics
@@ -90,6 +91,7 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
         "one tokenizer and objective; the one shown is the loss of predicting the hidden text. "
         "Time leaves out compilation, evaluation and saving.</p>",
         f'<div class="charts">{"".join(_chart(runs, *axes) for axes in _CHARTS)}</div>',
+        _sources(runs),
         _probes(runs),
         _differences(runs),
         '<h2>Predictions on held-out text</h2><p class="note">They come from the best or newest checkpoint.</p>',
@@ -152,27 +154,47 @@ def _chart(runs: Sequence[_Shown], across: str, label: str, losses: bool) -> str
     return _svg(figure)
 
 
+def _sources(runs: Sequence[_Shown]) -> str:
+    held_out = (line for run in runs for line in run.split("validation"))
+    keys = (
+        key for line in held_out for key in line if key.startswith(BY_SOURCE) and not key.endswith(("_low", "_high"))
+    )
+    note = (
+        "Each source's held-out loss, with its 95% interval. If a curve turns upward, that source may be repeated too "
+        "often. Sources differ in how much text a token holds, so their curves' heights cannot be compared."
+    )
+    charts = [_curve(runs, "validation", key, start_line=False) for key in dict.fromkeys(keys)]
+    return _section("Loss by source", note, charts)
+
+
 def _probes(runs: Sequence[_Shown]) -> str:
     """A chart for each probe. A probe's lines hold its score under a key of the form NAME/METRIC."""
     keys = dict.fromkeys(key for run in runs for line in run.split("probe") for key in line if f"{key}_low" in line)
-    charts = []
-    for key in keys:
-        axes = (figure := Figure((5.2, 3.1), layout="constrained")).subplots()
-        for run in runs:
-            lines = [line for line in run.split("probe") if line.get(key) is not None]
-            steps, scores, low, high = ([line[k] for line in lines] for k in ("step", key, f"{key}_low", f"{key}_high"))
-            axes.plot(steps, scores, "o-", color=run.colour, markersize=4)
-            axes.fill_between(steps, low, high, color=run.colour, alpha=0.15, linewidth=0)
-            if steps[:1] == [0]:
-                axes.axhline(scores[0], color=run.colour, linestyle="--", linewidth=1)
-        axes.set_xlabel("Steps")
-        axes.set_ylabel(key, parse_math=False)
-        charts.append(_svg(figure))
     note = (
         "Each probe scores the frozen model on a labelled set. A band is the 95% interval, and a dashed line the score "
         "before the first step. If a curve does not rise above that line, training has not helped this task."
     )
-    return f'<h2>Probes</h2><p class="note">{note}</p><div class="charts">{"".join(charts)}</div>' if charts else ""
+    return _section("Probes", note, [_curve(runs, "probe", key, start_line=True) for key in keys])
+
+
+def _section(title: str, note: str, charts: Sequence[str]) -> str:
+    return f'<h2>{title}</h2><p class="note">{note}</p><div class="charts">{"".join(charts)}</div>' if charts else ""
+
+
+def _curve(runs: Sequence[_Shown], split: str, key: str, start_line: bool) -> str:
+    """A chart of one score, with its interval as a band."""
+    axes = (figure := Figure((5.2, 3.1), layout="constrained")).subplots()
+    for run in runs:
+        lines = [line for line in run.split(split) if line.get(key) is not None]
+        columns = ("step", key, f"{key}_low", f"{key}_high")
+        steps, scores, low, high = (np.array([line.get(name) for line in lines], float) for name in columns)
+        axes.plot(steps, scores, "o-", color=run.colour, markersize=4)
+        axes.fill_between(steps, low, high, color=run.colour, alpha=0.15, linewidth=0)
+        if start_line and 0 in steps:
+            axes.axhline(scores[0], color=run.colour, linestyle="--", linewidth=1)
+    axes.set_xlabel("Steps")
+    axes.set_ylabel(key.removeprefix(BY_SOURCE), parse_math=False)
+    return _svg(figure)
 
 
 def _svg(figure: Figure) -> str:

@@ -19,6 +19,7 @@ from orbax.checkpoint import checkpoint_managers as policies
 
 from jax_mlm.models import Params
 from jax_mlm.optim.optimizers import TrainState
+from jax_mlm.runs.orbax_s3 import is_on_s3, teach_orbax_s3
 from jax_mlm.utils import Hosts, InputError, TrainingError, one_line, require, require_at_least
 from jax_mlm.utils.storage import Path, is_remote, read_json, walk
 
@@ -27,6 +28,7 @@ COMMIT_FILE = "commit_success.txt"  # A bucket has no renames, so Orbax writes t
 _BAD_BYTES = re.compile(r"DATA_LOSS:|OUT_OF_RANGE:|FAILED_PRECONDITION:.*(Truncated Zstd|ZSTD_decompress)")
 # Orbax writes a replicated array in slices, which compiles for each shape and device. Small arrays are not sliced.
 SMALLEST_SLICE = 8 << 20
+teach_orbax_s3()
 
 
 @dataclass(frozen=True)
@@ -283,6 +285,8 @@ class CheckpointWriter:
         self._policies, retention = kept, policies.AnyPreservationPolicy(kept)
         # Orbax's own clean-up stays off: if listing a folder fails, it takes a finished step for an unfinished one.
         options = ocp.CheckpointManagerOptions(preservation_policy=retention, lightweight_initialize=True)
+        if is_on_s3(folder):
+            options.atomicity_options = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
         arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=SMALLEST_SLICE)
         types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
         handlers = {item: ocp.PyTreeCheckpointHandler(type_handler_registry=types) for item in TrainState._fields}

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, make_dataclass, replace
 from functools import cache
 
+from jax_mlm.cluster import PrepareConfig
 from jax_mlm.data import DataConfig
 from jax_mlm.data.config import Source
 from jax_mlm.models import ModelConfig
@@ -95,7 +96,7 @@ class EvaluationConfig:
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "every", "rows")
-        require(all(source.weight is None for source in self.probes), "probes take no weight")
+        require(not any(source.weight or source.filters for source in self.probes), "probes take no weight or filters")
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class RunConfig:
     model: ModelConfig = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = DataConfig()
+    prepare: PrepareConfig = PrepareConfig()
     train: TrainConfig = TrainConfig(steps=1000)
     optimizer: OptimizerConfig = OptimizerConfig()
     evaluation: EvaluationConfig = EvaluationConfig()

@@ -33,7 +33,7 @@ _ALTERNATIVES = [
     ("optimizer", ("learning_rate", "base_rate")),
     ("optimizer", ("warmup_share", "warmup_steps")),
 ]
-SOURCE_KEYS = ("data.train", "data.validation", "evaluation.probes")
+SOURCE_KEYS = ("data.train", "data.validation", "data.exclude", "evaluation.probes")
 _adapter: Any = cache(pydantic.TypeAdapter)
 
 
@@ -268,7 +268,7 @@ def _normalised(cls: Any, settings: Settings, prefix: str, top: Any) -> Settings
         elif Source in options:
             items = value if isinstance(value, list | tuple) else [] if value is None else [value]
             value = [_normalised(Source, x if isinstance(x, dict) else {"path": x}, f"{key}.", top) for x in items]
-        elif types[name] == tuple[str, ...] or (tuple[str, ...] in options and isinstance(value, list | tuple)):
+        elif types[name] == tuple[str, ...] or (tuple[str, ...] in options and _is_list(value, options)):
             nested = isinstance(value, list | tuple) and any(isinstance(item, dict | list) for item in value)
             require(not nested, f"{key} must be a list of names. Put a name such as '?' in quotes")
             value = as_names(value)
@@ -280,6 +280,11 @@ def _normalised(cls: Any, settings: Settings, prefix: str, top: Any) -> Settings
         require(float not in options or str(value).lower().lstrip("+-.") not in ("nan", "inf"), f"{key} must be finite")
         result[name] = value
     return result
+
+
+def _is_list(value: Any, options: tuple) -> bool:
+    """Whether a value stands for a list of names. One name does too, unless the key also takes a plain name."""
+    return isinstance(value, list | tuple) or (value is not None and str not in options)
 
 
 def _suggestion(wrong: str, known: Iterable[str]) -> str:

@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 
 Line = dict[str, Any]
+BY_SOURCE = "source/"  # A validation line has each source's loss under source/NAME/LOSS, if there are several.
 PLATEAU_GAP, PLATEAU_STEPS = 0.6, 300
 SMOOTHING = 3  # The training loss is smoothed by the median of this many lines.
 WAITING_SHARE = 0.2
+
+
+def overall(line: Line) -> Line:
+    """The line without the losses of single sources."""
+    return {name: value for name, value in line.items() if not name.startswith(BY_SOURCE)}
 
 
 def diagnose(lines: Sequence[Line], loss: str = "loss") -> dict[str, str]:

@@ -5,6 +5,7 @@ from typing import Any
 from jax_mlm.data import BUILTIN, HUB_PREFIX, TFDS_PREFIX
 from jax_mlm.runs.checkpoints import Progress, read_progress
 from jax_mlm.runs.config_parser import as_settings, flattened
+from jax_mlm.runs.diagnostics import overall
 from jax_mlm.runs.metrics_log import read_metrics
 from jax_mlm.runs.run_dir import RunDir
 
@@ -29,7 +30,7 @@ def run_history(run: RunDir, step: int | None) -> dict[str, Any]:
         "validation": sources[len(config.data.train) :] or ["a part of that data that was held out"],
         "datasets": sorted({name for path in paths if (name := _hub_name(path))}),
         "recipe": {key: x for key, x in settings.items() if key in _NAMES or isinstance(x, int | float)},
-        "scores": {name: x for line in lines[-1:] for name, x in line.items() if name not in _NOT_SCORES},
+        "scores": {name: x for line in lines[-1:] for name, x in overall(line).items() if name not in _NOT_SCORES},
         "chosen_on_scores": step == progress.best_step,
         "scored_on_training_data": bool(set(paths[: len(config.data.train)]) & set(paths[len(config.data.train) :])),
     }

@@ -82,6 +82,10 @@ class Tokenizer:
         self._controls = np.zeros(self.vocabulary.size, bool)
         self._controls[[i for i in self.vocabulary.special if i != self.unknown_id]] = True
 
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A worker builds its own copy, because pickling `_literal` would lose its one setting."""
+        return Tokenizer, (self.backend, self.roles, self.usage)
+
     def id(self, token: str) -> int | None:
         return self.backend.token_to_id(token)
 

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from jax_mlm.data import Corpus, label_counts, stats_of
+from jax_mlm.cluster import workers_for
+from jax_mlm.data import CacheBuilder, Corpus, label_counts, stats_of
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.repository import Repository
 from jax_mlm.inference.load import run_as_model, tokenizer_for
@@ -16,7 +17,7 @@ from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flatten
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.new_vocabulary import with_tokenizer
 from jax_mlm.training.resume import same_run, stored_tokenizer
-from jax_mlm.training.sources import SourcePreparer
+from jax_mlm.training.sources import SourcePreparer, cache_root
 from jax_mlm.training.teacher import checked_teacher, with_teacher
 from jax_mlm.training.warm_start import config_from_model, config_from_run, read_init_model
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require
@@ -63,12 +64,15 @@ def build_job(
     resumed: RunDir | None = None,
     model: Pretrained | None = None,
     check_all: bool = False,
+    only_looks: bool = False,
 ) -> Job:
-    """`model` is what `init_from` names, if the caller has already read it. `check_all` is as in `CacheBuilder`."""
+    """`model` is what `init_from` names, if the caller has already read it. The flags are those of `CacheBuilder`."""
     request, teacher = with_teacher(request, monitor)
     init_model = None if resumed else read_init_model(early_config(request), monitor, model)
     config, tokenizer = build_config(request, resumed, init_model, teacher)
-    sources, wanted = SourcePreparer(config, hosts, monitor, resumed, check_all), config.example_format
+    root, wanted = cache_root(config, hosts), config.example_format
+    builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), check_all, only_looks)
+    sources = SourcePreparer(config, builder, resumed)
     if tokenizer is None:
         tokenizer = sources.train_tokenizer()
     elif config.data.add_tokens and not resumed:
@@ -146,6 +150,8 @@ def _without_inapplicable_keys(config: RunConfig, written: Collection[str], base
     others = set().union(*(cls.run_keys() for cls in OBJECTIVES.values())) - config.objective_class.run_keys()
     if "data.label" in others and "data.train" in written and any(source.label for source in config.data.train):
         require(config.data.train == baseline.data.train, f"objective.kind={config.objective.kind} reads no label")
+    if "data.filters" in others and "data.train" in written and any(source.filters for source in config.data.train):
+        raise InputError(f"objective.kind={config.objective.kind} takes no filters. They are only for pre-training")
     for key in sorted(others):
         kinds = ", ".join(sorted(kind for kind, cls in OBJECTIVES.items() if key in cls.run_keys()))
         if key in written and given[key] not in (kept[key], usual[key]):

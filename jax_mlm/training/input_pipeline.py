@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -19,7 +19,7 @@ from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
 from jax_mlm.training.builder import Job
 from jax_mlm.training.resume import ramp_parts
-from jax_mlm.training.validation import HeldOutBatch, HeldOutSet, group_bounds, held_out_rows
+from jax_mlm.training.validation import HeldOutBatch, HeldOutSet, group_bounds, held_out_by_source, held_out_rows
 
 TRIAL_BATCHES, TRIAL_EXAMPLES = 40, 20_000
 
@@ -31,6 +31,7 @@ class InputPipeline(ABC):
     placement: BatchPlacement
     steps: int
     held_out: HeldOutSet | None = None
+    held_out_by_source: Mapping[str, HeldOutSet] = {}
     unigram_losses: np.ndarray | None = None
 
     def seek(self, progress: Progress) -> None:  # noqa: B027
@@ -76,6 +77,8 @@ class DocumentPipeline(InputPipeline):
         self.unigram_losses, self._offset = job.corpus.unigram_losses(config.model.vocab_size), 0
         rows = job.corpus.validation_rows(self.layout)
         self.held_out = held_out_rows(rows, config.evaluation.rows, self.placement, self.unigram_losses)
+        by_source = job.corpus.validation_rows_by_source(self.layout)
+        self.held_out_by_source = held_out_by_source(by_source, config.evaluation.rows, self.placement)
 
     def seek(self, progress: Progress) -> None:
         self._offset = progress.rows - self.schedule.rows_before(progress.step)

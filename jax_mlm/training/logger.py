@@ -10,7 +10,7 @@ import jax
 from jax_mlm.intervals import with_bounds
 from jax_mlm.objectives import Totals
 from jax_mlm.parallel.devices import peak_flops
-from jax_mlm.runs import Line, Progress, diagnose
+from jax_mlm.runs import BY_SOURCE, Line, Progress, diagnose, overall
 from jax_mlm.training.builder import Job
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import add_totals, summarise
@@ -22,7 +22,7 @@ MAX_SKIPPED_IN_A_ROW = 10
 def format_metrics(metrics: Line) -> str:
     """The scores of a validation line, as text."""
     counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence", "examples")
-    scores = ", ".join(f"{name} {text}" for name, text in with_bounds(metrics).items() if name not in counts)
+    scores = ", ".join(f"{name} {text}" for name, text in with_bounds(overall(metrics)).items() if name not in counts)
     unit = "rows" if "scored_per_sequence" in metrics else "examples"
     return scores + (f" on {metrics['examples']:,} {unit}" if "examples" in metrics else "")
 
@@ -112,6 +112,10 @@ class MetricLogger:
             name, side = self.objective.text_loss, "below" if gap > 0 else "above"
             message += f". The {name} is {abs(gap):.3f} {side} the unigram loss."
         self.monitor.note(f"Step {self.progress.step:,}: {message}")
+        ending = f"/{self.objective.text_loss}"
+        by_source = {key: x for key, x in metrics.items() if key.startswith(BY_SOURCE) and key.endswith(ending)}
+        if each := [f"{key.removeprefix(BY_SOURCE).removesuffix(ending)} {x:.3f}" for key, x in by_source.items()]:
+            self.monitor.note(f"Step {self.progress.step:,}: {self.objective.text_loss} by source: {', '.join(each)}")
         self._write("validation", metrics)
 
     def probed(self, name: str, scores: dict[str, float]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mlm.data import BUILTIN, HUB_PREFIX, OpenSource, empty_rows, names_tfds, open_source, sampled_parts
+from jax_mlm.data import empty_rows
 from jax_mlm.inference.load import run_as_model
 from jax_mlm.models import Pretrained, parameter_count
 from jax_mlm.parallel.attention_kernels import choose_execution
@@ -22,14 +22,13 @@ from jax_mlm.runs import RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest
 from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
 from jax_mlm.training.builder import build_config, early_config, first_record
+from jax_mlm.training.data_plan import all_sources, data_plan, prepared_job
 from jax_mlm.training.input_pipeline import place_rows
-from jax_mlm.training.sources import cache_root
 from jax_mlm.training.stages import final_request, naming_stage, planned_stages
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.teacher import with_teacher
 from jax_mlm.training.warm_start import read_init_model
-from jax_mlm.utils import Hosts, InputError, Monitor, TrainingError, require
-from jax_mlm.utils.storage import explained_network_faults
+from jax_mlm.utils import Hosts, InputError, Monitor, require
 
 _FLAT = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 # In v4 and v5p, the number in a slice's name counts cores, and a chip has two cores.
@@ -46,9 +45,6 @@ _OFFLINE = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
 _COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
-# Bytes of a file for each token of English in it. The figure for Parquet is FineWeb-Edu's; the others are Wikipedia's.
-PLAIN_BYTES = 4.6
-COMPRESSED_BYTES = {".parquet": 2.8, ".pq": 2.8} | dict.fromkeys([".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"], 1.7)
 
 
 def target_devices(target: str) -> list[Any]:
@@ -107,8 +103,10 @@ def _plan_stage(
 ) -> tuple[dict[str, Any], Pretrained]:
     """The plan, and the model that the stage makes, without weights. `before` is that of the stage before it."""
     request, teacher = with_teacher(request, monitor)
-    config, tokenizer = build_config(request, None, read_init_model(early_config(request), monitor, before), teacher)
+    init_model = read_init_model(early_config(request), monitor, before)
+    config, tokenizer = build_config(request, None, init_model, teacher)
     require(not config.example_format, "plan is only for pre-training, because a task's rows depend on its examples")
+    job = prepared_job(request, config, init_model)
     size = config.model.vocab_size + (config.data.add_tokens or 0)
     config, tokenizer = replace(config, model=replace(config.model, vocab_size=size)), tokenizer or _any_tokenizer(size)
     result = {}
@@ -116,8 +114,8 @@ def _plan_stage(
         monitor.note(f"Compiling for {target}.")
         traced = lower_step(config, tokenizer, target_devices(target), monitor, teacher)
         result = {"target": target} | _on_target(*traced, config.train.schedule(config.data.length), utilisation)
-    model = run_as_model(config.run_dir, config, first_record(config, None), tokenizer, {})
-    return result | {"data": data_plan(config, monitor, strict=target is None)}, model
+    model = job.as_model({}) if job else run_as_model(config.run_dir, config, first_record(config, None), tokenizer, {})
+    return result | {"data": data_plan(config, monitor, target is None, job)}, model
 
 
 def _any_tokenizer(size: int) -> Tokenizer:
@@ -130,8 +128,7 @@ def _whole_plan(stages: list[dict[str, Any]]) -> dict[str, Any]:
     whole: dict[str, Any] = max(stages, key=lambda own: own.get("memory_gib", 0) or math.inf) | {"stages": stages}
     for name in whole.keys() & {"steps", "hours"}:
         whole[name] = None if any(own[name] is None for own in stages) else sum(own[name] for own in stages)
-    sources = {source["path"]: source for own in reversed(stages) for source in own["data"]["sources"]}
-    return whole | {"data": whole["data"] | {"sources": list(sources.values())}}
+    return whole | {"data": whole["data"] | {"sources": all_sources(stages)}}
 
 
 def _on_target(
@@ -168,45 +165,4 @@ def _on_target(
         "advice": None if used <= chip.memory else MEMORY_ADVICE,
         "collectives": dict(Counter(_COLLECTIVE.findall(program))),
         "splash": "splash_mha" in program,
-    }
-
-
-def data_plan(config: RunConfig, monitor: Monitor, strict: bool) -> dict[str, Any]:
-    """Sizes are in bytes. A source that cannot be listed is an error if `strict`, and otherwise has a `note`."""
-    sources, listed = [], {}
-    for number, source in enumerate(config.data.sources):
-        sources.append(entry := {"path": source.path})
-        try:
-            with explained_network_faults():
-                if source.path == BUILTIN:
-                    entry["note"] = "it is built in, and about 2 MB"
-                elif names_tfds(source.path):  # Opening it would prepare it.
-                    entry["note"] = "TFDS downloads and prepares it once; its catalogue gives the size"
-                else:
-                    listed[number] = open_source(config.data.with_defaults(source), monitor)
-        except (InputError, TrainingError, OSError) as error:
-            if strict:
-                raise
-            entry["note"] = f"it could not be listed ({str(error).removeprefix(source.path + ': ')})"
-    sampled = [] if config.init_from or config.data.tokenizer else [n for n in listed if n < len(config.data.train)]
-    samples = dict(zip(sampled, sampled_parts([listed[number] for number in sampled]), strict=True))
-    for number, opened in listed.items():
-        sample = sum(part.size for part in samples.get(number, ()))
-        sources[number] |= _sizes(opened, sample, config.model.vocab_size)
-    return {"sources": sources, "cache_dir": str(cache_root(config, Hosts()))}
-
-
-def _sizes(source: OpenSource, sample: int, vocab_size: int) -> dict[str, Any]:
-    """A source's size estimates. `sample` is the number of extra bytes that are read to train the tokenizer."""
-    sizes, remote = [part.size for part in source.parts], source.name.startswith(HUB_PREFIX)
-    tokens = sum(sizes) / COMPRESSED_BYTES.get(source.files[0].suffix.lower(), PLAIN_BYTES)
-    return {
-        "pinned": source.pinned,
-        "files": len(source.files),
-        "bytes": sum(sizes),
-        "download_bytes": remote * (sum(sizes) + sample),
-        "temporary_bytes": remote * max(sizes),
-        "estimated_tokens": round(tokens),
-        # An id takes two or four bytes, and one bit says whether it starts a word.
-        "estimated_cache_bytes": round(tokens * ((2 if vocab_size <= 1 << 16 else 4) + 1 / 8)),
     }

@@ -17,7 +17,7 @@ from jax_mlm.utils.storage import as_path
 # The keys that a resumed run may change. Its sources may move too, because they are compared by their content.
 ADJUSTABLE = (
     *("run_dir", "plugins", "evaluation.every", "evaluation.rows", "evaluation.probes", "data.cache_dir"),
-    *("checkpoint.", "compute.", "mesh.", "distributed.", "train.steps", "train.tokens", "train.epochs"),
+    *("checkpoint.", "compute.", "mesh.", "distributed.", "prepare.", "train.steps", "train.tokens", "train.epochs"),
     *("train.microbatches", "train.device_tokens", "train.log_every", "train.profile_steps", "train.trackers"),
 )
 READING_KEYS = ("data.field", "data.label", "data.header", "data.format", "data.skip_labels")
@@ -55,6 +55,7 @@ def _identity(config: RunConfig) -> dict[str, Any]:
         settings["evaluation.rows"] = config.evaluation.rows
     del settings["data.train"], settings["data.validation"]
     settings["the list of weights in data.train"] = [source.weight for source in config.data.train]
+    settings["the list of filters in data.train"] = [source.filters for source in config.data.train]
     return settings | {"the number of sources in data.validation": len(config.data.validation)}
 
 

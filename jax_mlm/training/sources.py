@@ -3,24 +3,36 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jax_mlm.adaptation.teachers import open_lists
-from jax_mlm.data import BUILTIN, HUB_PREFIX, TFDS_PREFIX, Cache, CacheBuilder, Corpus, Source, open_examples
+from jax_mlm.data import (
+    BUILTIN,
+    HUB_PREFIX,
+    TFDS_PREFIX,
+    Cache,
+    CacheBuilder,
+    Corpus,
+    Source,
+    cleaning_jobs,
+    open_examples,
+)
 from jax_mlm.data.config import UnconvertedSource
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
 from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.search.keywords import check_language
 from jax_mlm.search.retrieval import mining_from
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
-from jax_mlm.utils import Hosts, Monitor, require
+from jax_mlm.utils import Hosts, require
 from jax_mlm.utils.storage import Path, as_path, is_remote
 
 
 def cache_root(config: RunConfig, hosts: Hosts) -> Path:
     """The folder of the caches. With a bucket or several hosts, the default is beside the shared run folder."""
-    require(not re.fullmatch("gs://[^/]*/?", config.run_dir), "run_dir must be a folder within the bucket")
+    require(not re.fullmatch(r"\w+://[^/]*/?", config.run_dir), "run_dir must be a folder within the bucket")
     shared = hosts.count > 1 or is_remote(config.run_dir)
     local = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jax_mlm"
     return as_path(config.data.cache_dir or (as_path(config.run_dir).parent / "jax_mlm_cache" if shared else local))
@@ -29,13 +41,11 @@ def cache_root(config: RunConfig, hosts: Hosts) -> Path:
 class SourcePreparer:
     """Opens and tokenizes a run's sources. Its methods identify a source by its index in `data.sources`."""
 
-    def __init__(
-        self, config: RunConfig, hosts: Hosts, monitor: Monitor, resumed: RunDir | None, check_all: bool
-    ) -> None:
-        self.config, self.data, self.hosts, self.monitor, self.resumed = config, config.data, hosts, monitor, resumed
-        self.builder = CacheBuilder(cache_root(config, hosts), hosts, monitor, check_all)
+    def __init__(self, config: RunConfig, builder: CacheBuilder, resumed: RunDir | None) -> None:
+        self.config, self.data, self.builder, self.resumed = config, config.data, builder, resumed
+        self.hosts, self.monitor = builder.hosts, builder.monitor
         self.tokenizer_folder: str | None = None
-        self._tokenizer: Tokenizer | None = None  # `prepare` sets it.
+        self._cleaned: list[OpenSource] = []
         if config.teachers:  # A search validates such a run.
             require(len(config.data.train) == 1, "adapting takes one source. Name a folder or a glob that holds all")
             require(config.data.train[0].path != BUILTIN, "adapting needs your documents: set data.train")
@@ -54,12 +64,12 @@ class SourcePreparer:
     def _learned(self, size: int, base: Tokenizer | None) -> Tokenizer:
         # The validation sources are opened too, so that a mistyped path is reported before the long wait.
         opened = [self._open(number) for number in range(len(self.data.sources))][: len(self.data.train)]
-        self.tokenizer_folder = str(folder := self.builder.tokenizer(opened, size, self.data.holdout_share, base))
+        opened = [self._clean(number, source) for number, source in enumerate(opened)]
+        self.tokenizer_folder = str(folder := self.builder.tokenizer(opened, size, self.data, base))
         return read_tokenizer(folder)
 
     def prepare(self, tokenizer: Tokenizer) -> tuple[Corpus, list[dict[str, str]]]:
         """The corpus, and what `run.json` keeps about each source."""
-        self._tokenizer = tokenizer
         caches, entries = zip(*(self._prepare(n, tokenizer) for n in range(len(self.data.sources))), strict=True)
         corpus = Corpus(self.data, caches)
         for note in corpus.notes():
@@ -77,23 +87,22 @@ class SourcePreparer:
         if kept and path.startswith((TFDS_PREFIX, HUB_PREFIX)):  # A new machine need not download it again.
             return kept, stored
         try:
-            opened = self._open(number, stored.get("pinned") if same_path else None)
+            opened = self._open(number, tokenizer)
+            if self.resumed:
+                change = f"{path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
+                require(opened.extent == stored["extent"], self.resumed.mismatch(change))
+            opened = self._clean(number, opened)
         except MissingSourceError as error:
             if kept is None:
                 raise
-            self.monitor.note(f"{error.gone or path} is gone; its cached tokens are used.")
+            self.monitor.note(f"{error.gone or path} is gone, so the cached tokens of {path} are used.")
             return kept, stored
-        if self.resumed:
-            change = f"{path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
-            require(opened.extent == stored["extent"], self.resumed.mismatch(change))
         holdout = self.data.holdout_share if number < len(self.data.train) else 0.0
         earlier_keys = (self.builder.key(replace(opened, rules=n), tokenizer, holdout) for n in range(opened.rules))
-        if (
-            kept and kept.folder.name in earlier_keys
-        ):  # The files are unchanged, and the run keeps what it read in them.
+        if kept and kept.folder.name in earlier_keys:  # The files are unchanged, and the run keeps what it read.
             return kept, stored
         if stored and stored.get("rules", 0) < opened.rules:  # The run took all labels for classes, and goes on so.
-            opened = replace(self._open(number, stored.get("pinned") if same_path else None, trusting=True), rules=0)
+            opened = replace(self._open(number, tokenizer, trusting=True), rules=0)
         cache = self.builder.cache(opened, tokenizer, holdout)
         if self.resumed:
             change = f"the text of {path} is not the text that it was trained on"
@@ -108,24 +117,39 @@ class SourcePreparer:
         entry |= {"rules": opened.rules} if opened.rules else {}
         return cache, entry | ({"pinned": opened.pinned} if opened.pinned else {})
 
-    def _open(self, number: int, pinned: str | None = None, trusting: bool = False) -> OpenSource:
-        """The source as the first host sees it. That host goes first, because opening may prepare a TFDS dataset.
+    def _clean(self, number: int, opened: OpenSource) -> OpenSource:
+        """The source without what cleaning removes. That can depend on the other sources, so all are opened."""
+        if self.config.example_format or not self.data.cleaning_stages or number >= len(self.data.train):
+            return opened
+        if not self._cleaned:
+            sources = [self._open(other) for other in range(len(self.data.sources))]
+            excluded = [self._agreed(self.data.with_defaults(x), self.builder.open) for x in self.data.exclude]
+            jobs = cleaning_jobs(self.data, sources, excluded, self.builder.root)
+            self._cleaned = [source for job in jobs for source in job.cleaned()]
+        return self._cleaned[number]
 
-        `pinned` replaces the source's path, so that a resumed run reads the revision that it began with. If
-        `trusting`, no label is doubted.
-        """
-        source, reports, opened = self.data.with_defaults(self.data.sources[number]), [], None
-        skip_labels = (source.skip_labels or ()) if trusting else source.skip_labels
-        source = replace(source, path=pinned or source.path, skip_labels=skip_labels)
-        if self.resumed and not self.resumed.record["sources"][number].get("converted"):
-            source = UnconvertedSource.of(source)  # The run goes on with the text that it began with.
+    def _open(self, number: int, tokenizer: Tokenizer | None = None, trusting: bool = False) -> OpenSource:
+        """Without a `tokenizer`, a source that teachers rank gives plain text. If `trusting`, no label is doubted."""
+        source = self.data.with_defaults(self.data.sources[number])
+        source = replace(source, skip_labels=source.skip_labels or ()) if trusting else source
+        if self.resumed:  # The run goes on with the revision and the text that it began with.
+            stored = self.resumed.record["sources"][number]
+            source = (
+                replace(source, path=stored.get("pinned", source.path)) if stored["path"] == source.path else source
+            )
+            source = source if stored.get("converted") else UnconvertedSource.of(source)
+        return self._agreed(source, partial(self._open_here, tokenizer, number >= len(self.data.train)))
+
+    def _agreed(self, source: Source, open_here: Callable[[Source], OpenSource]) -> OpenSource:
+        """The source as the first host sees it. That host goes first, because opening may prepare a TFDS dataset."""
+        reports, opened = [], None
         for leaders_turn in (True, False):
             if self.hosts.is_main == leaders_turn:
                 try:
-                    opened = self._open_here(source, validation=number >= len(self.data.train))
+                    opened = open_here(source)
                     report: list[Any] = [opened.fingerprint, opened.extent]
                 except MissingSourceError as error:
-                    report = ["", [str(error), error.gone]]
+                    report = ["", [str(error), error.gone or source.path]]
             reports = self.hosts.barrier("source", json.dumps(report) if self.hosts.is_main or not leaders_turn else "")
         fingerprints, extents = zip(*map(json.loads, reports), strict=True)
         if opened is None or "" in fingerprints:
@@ -133,16 +157,12 @@ class SourcePreparer:
         require(len(set(extents)) == 1, f"{source.path} differs between hosts: {' or '.join(set(extents))}")
         return replace(opened, fingerprint=fingerprints[0])
 
-    def _open_here(self, source: Source, validation: bool) -> OpenSource:
+    def _open_here(self, tokenizer: Tokenizer | None, validation: bool, source: Source) -> OpenSource:
         if (wanted := self.config.example_format) is None:
             return self.builder.open(source)
         if wanted.teachers:
             text, start = self.builder.open(source), (self.config.init_from, self.config.init_step)
-            return (
-                open_lists(text, wanted, self._tokenizer, self.data.length, start, self.monitor)
-                if self._tokenizer
-                else text
-            )
+            return open_lists(text, wanted, tokenizer, self.data.length, start, self.monitor) if tokenizer else text
         name, count = self.data.negatives_from, self.data.negatives
         splits = ("dev", "validation", "test") if validation else ("train",)
         return open_examples(source, wanted, splits, None if name is None else mining_from(name, count, self.monitor))

@@ -150,8 +150,9 @@ def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
 
 
 def _prepared(job: Job) -> dict[str, Any]:
-    statistics = job.corpus.statistics(None if job.config.example_format else job.objective.layout)
-    return statistics | {
+    layout = None if job.config.example_format else job.objective.layout
+    return job.corpus.statistics(layout) | {
+        "sources": job.corpus.source_statistics(layout),
         "caches": [str(cache.folder) for cache in job.corpus.caches],
         "tokenizer": job.tokenizer_folder,
     }

@@ -41,7 +41,7 @@ from jax_mlm.training.probes import Prober, read_probes
 from jax_mlm.training.resume import restore
 from jax_mlm.training.search_validation import SearchValidation, check_validation
 from jax_mlm.training.step import TrainStep
-from jax_mlm.training.validation import evaluate
+from jax_mlm.training.validation import HeldOutSet, evaluate, source_losses
 from jax_mlm.utils import Monitor, TrainingError
 from jax_mlm.utils.storage import explained_network_faults
 
@@ -165,7 +165,7 @@ class Trainer:
         # A kill can cut off the last line. All hosts then score the last step again, together.
         lost = self.job.hosts.barrier("result", "" if found else "lost")[0]
         if lost and step == progress.step and (held_out := self.pipeline.held_out):
-            found = [{"step": step, "split": "validation"} | evaluate(self.train_step, self.state.params, held_out)]
+            found = [{"step": step, "split": "validation"} | self._held_out_metrics(held_out)]
         if self.search:
             if comparison := found and beside_keywords(lines, found[-1]):
                 self.job.monitor.note(comparison)
@@ -198,11 +198,15 @@ class Trainer:
         if self.search:
             metrics = self.search.metrics(self.state.params)
         elif self.pipeline.held_out:
-            metrics = evaluate(self.train_step, self.state.params, self.pipeline.held_out)
+            metrics = self._held_out_metrics(self.pipeline.held_out)
         else:
             return False
         self.logger.validated(metrics)
         return not self.logger.skipped_in_a_row and keep_if_best(self.job, self.progress, metrics)
+
+    def _held_out_metrics(self, held_out: HeldOutSet) -> Line:
+        step, params = self.train_step, self.state.params
+        return evaluate(step, params, held_out) | source_losses(step, params, self.pipeline.held_out_by_source)
 
     def _save(self, writer: CheckpointWriter) -> None:
         if self.log is not None:

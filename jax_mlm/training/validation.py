@@ -1,7 +1,7 @@
 """The evaluator: it runs the evaluation step over a held-out set, and turns the step's totals into metrics."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import pairwise
@@ -16,11 +16,13 @@ from jax_mlm.metrics import ratio
 from jax_mlm.models import Params
 from jax_mlm.objectives import Objective, Task, Totals, terms_of
 from jax_mlm.parallel.sharding import BatchPlacement
+from jax_mlm.runs import BY_SOURCE
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import one_behind
 
+SOURCE_ROWS = 64  # Each source's own loss is measured on at least this many rows, if it has them.
 GROUPS = 8  # The step gives only sums, so a loss's interval comes from how it differs between groups of examples.
 
 
@@ -57,6 +59,20 @@ def held_out_rows(rows: Rows | None, limit: int, placement: BatchPlacement, unig
     if rows is None:
         return None
     return HeldOutSet(count := min(limit, rows.per_epoch), partial(batches, rows, count), placement.place, unigram)
+
+
+def held_out_by_source(rows: Mapping[str, Rows], limit: int, usual: BatchPlacement) -> dict[str, HeldOutSet]:
+    """The sources share `limit` rows. Their batches hold only a group, since the `usual` ones would be mostly empty."""
+    mesh, each = usual.mesh, max(limit // max(len(rows), 1), SOURCE_ROWS)
+    placement = BatchPlacement(mesh, min(math.ceil(each / GROUPS / mesh.size) * mesh.size, usual.shape[1]), 1)
+    return {name: found for name, own in rows.items() if (found := held_out_rows(own, each, placement, None))}
+
+
+def source_losses(train_step: TrainStep, params: Params, sets: Mapping[str, HeldOutSet]) -> Metrics:
+    """Each source's loss of predicting the hidden text, with its interval."""
+    keys = [train_step.objective.text_loss + ending for ending in ("", "_low", "_high")]
+    found = {name: evaluate(train_step, params, own) for name, own in sets.items()}
+    return {f"{BY_SOURCE}{name}/{key}": own[key] for name, own in found.items() for key in keys if key in own}
 
 
 def evaluate(train_step: TrainStep, params: Params, held_out: HeldOutSet) -> Metrics:

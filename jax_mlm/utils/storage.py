@@ -14,8 +14,9 @@ import fsspec.config
 from etils.epath import Path as Path
 
 from jax_mlm.utils.errors import InputError, TrainingError, one_line, require
+from jax_mlm.utils.plugins import require_extra
 
-_NETWORK_CLIENTS = ("gcsfs", "aiohttp", "requests", "google.auth")
+_NETWORK_CLIENTS = ("gcsfs", "s3fs", "aiohttp", "aiobotocore", "botocore", "requests", "google.auth")
 
 
 def is_remote(path: str | os.PathLike) -> bool:
@@ -23,19 +24,27 @@ def is_remote(path: str | os.PathLike) -> bool:
 
 
 def as_path(path: str | os.PathLike) -> Path:
-    """An absolute local path, or a `gs://` one."""
+    """An absolute local path, or one in a bucket."""
     text = os.fspath(path)
     if not is_remote(text):
         return Path(os.path.abspath(os.path.expanduser(text)))
     hint = "; a data set is named hf://datasets/OWNER/NAME/GLOB" * ("huggingface.co/datasets" in text)
-    require(text.startswith("gs://"), f"{text}: only local and gs:// paths are supported{hint}")
-    require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
-    # Use only the standard gcsfs client, which the tests cover. Turn off TensorFlow's and gcsfs's experimental one.
+    require(text.startswith(("gs://", "s3://")), f"{text}: only local, gs:// and s3:// paths are supported{hint}")
+    if text.startswith("gs://"):
+        require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
+    else:
+        require_extra("s3", text, "s3fs")
+        os.environ.setdefault("AWS_MAX_ATTEMPTS", "12")  # botocore's three tries would not outlast a server's restart.
+    # Use only the standard clients, which the tests cover. Turn off TensorFlow's, and gcsfs's experimental one.
     os.environ.setdefault("EPATH_USE_TF", "0")
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    # gcsfs remembers listings for ever, which would hide what other hosts write.
-    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    for protocol in ("gcs", "s3"):  # The clients remember listings for ever, which would hide what other hosts write.
+        fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
     return Path(text)
+
+
+def _scheme(path: Path) -> str:
+    return os.fspath(path).partition("://")[0]
 
 
 @contextmanager
@@ -44,7 +53,12 @@ def explained_network_faults() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not type(error).__module__.startswith(_NETWORK_CLIENTS):
+        # s3fs turns the server's answer into an OSError with a bare message, such as "Forbidden".
+        answered = type(error.__cause__).__module__.startswith("botocore") and isinstance(error, OSError)
+        if answered and isinstance(error, PermissionError | FileNotFoundError):
+            advice = "Check the bucket's name, your AWS credentials and AWS_ENDPOINT_URL"
+            raise InputError(f"the S3 server refused a request ({error}). {advice}") from error
+        if not answered and not type(error).__module__.startswith(_NETWORK_CLIENTS):
             raise
         raise TrainingError(f"Storage could not be reached ({one_line(error)}). Run the same command again") from error
 
@@ -102,8 +116,8 @@ def stamp(path: Path) -> tuple[int, str]:
     if not is_remote(path):
         status = os.stat(path)
         return status.st_size, str(status.st_mtime_ns)
-    info = fsspec.filesystem("gcs").info(os.fspath(path))
-    return info["size"], str(info.get("crc32c") or info.get("generation"))
+    info = fsspec.filesystem(_scheme(path)).info(os.fspath(path))
+    return info["size"], str(info.get("crc32c") or info.get("generation") or info.get("ETag"))
 
 
 def digest(value: Any) -> str:
@@ -119,8 +133,8 @@ def check_format(path: Path, found: Any, supported: int) -> None:
 def walk(folder: Path, depth: int | None = None) -> list[Path]:
     """The files below `folder`, in order. A bucket is listed with one request."""
     if is_remote(folder):
-        names = fsspec.filesystem("gcs").find(os.fspath(folder), maxdepth=depth)
-        return sorted(Path(f"gs://{name}") for name in names if not name.endswith("/"))
+        names = fsspec.filesystem(_scheme(folder)).find(os.fspath(folder), maxdepth=depth)
+        return sorted(Path(f"{_scheme(folder)}://{name}") for name in names if not name.endswith("/"))
     files = []
     for child in sorted(folder.iterdir()):
         if not child.is_dir():

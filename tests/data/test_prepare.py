@@ -1,6 +1,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 
 from helpers import sentences
 from jax_mlm import InputError
-from jax_mlm.data.cache import builder as prepare
+from jax_mlm.cluster import Workers
+from jax_mlm.data.cache import tokenizing as prepare
 from jax_mlm.data.cache.builder import CacheBuilder
+from jax_mlm.data.cache.sampling import sample_text
 from jax_mlm.data.config import DataConfig, Source
 from jax_mlm.data.corpus import Corpus
 from jax_mlm.data.sources import base as sources
@@ -39,7 +42,7 @@ def written(path, texts=TEXTS):
 
 
 def cached(path, root, tokenizer, holdout=0.0, hosts=None):
-    return CacheBuilder(Path(root), hosts or Hosts(), Silent()).cache(
+    return CacheBuilder(Path(root), Workers(hosts or Hosts(), Silent())).cache(
         open_source(Source(str(path)), Silent()), tokenizer, holdout
     )
 
@@ -60,21 +63,25 @@ def test_the_cache_holds_the_tokenizers_output_however_many_hosts_share_the_work
     monkeypatch.setattr(sources, "PART_BYTES", 100)
     for n, chunk in enumerate(np.array_split(np.array(TEXTS, object), files)):
         written(tmp_path / f"{n}.jsonl", chunk)
-    barrier, done, write = threading.Barrier(count, timeout=60), [], prepare.TokenizeJob._write_shard
+    barrier, values, done, write = threading.Barrier(count, timeout=60), {}, [], prepare.TokenizeJob._write_shard
+    monkeypatch.setattr(prepare.TokenizeJob, "_write_shard", lambda self, *job: done.append(job) or write(self, *job))
+    busy, tokenize = set(), prepare.TokenizeJob._tokenize
     monkeypatch.setattr(
-        prepare.TokenizeJob,
-        "_write_shard",
-        lambda self, *job: (done.append((self.hosts.index, *job[:2])), write(self, *job)),
+        prepare.TokenizeJob, "_tokenize", lambda *arguments: busy.add(threading.get_ident()) or tokenize(*arguments)
     )
-    hosts = [
-        SimpleNamespace(index=i, count=count, is_main=not i, barrier=lambda name: barrier.wait()) for i in range(count)
-    ]
+
+    def meet(index, name, value=""):
+        values[name, index] = value
+        barrier.wait()
+        return [values[name, other] for other in range(count)]
+
+    hosts = [SimpleNamespace(index=i, count=count, is_main=not i, barrier=partial(meet, i)) for i in range(count)]
     with ThreadPoolExecutor(count) as pool:
         caches = list(
             pool.map(lambda host: cached(tmp_path / "*.jsonl", tmp_path / "cache", tokenizer, hosts=host), hosts)
         )
     assert all(documents(cache) == encoded(tokenizer) for cache in caches)
-    assert len(done) == len(caches[0].blocks) and {job[0] for job in done} == set(range(count))
+    assert len(done) == len(caches[0].blocks) and len(busy) == count
 
 
 def test_an_interrupted_cache_is_finished_and_never_used_half(tokenizer, tmp_path, monkeypatch):
@@ -83,13 +90,13 @@ def test_an_interrupted_cache_is_finished_and_never_used_half(tokenizer, tmp_pat
     def failing(self, part, shard, texts):
         if shard >= 4:
             raise KeyboardInterrupt
-        write(self, part, shard, texts)
+        return write(self, part, shard, texts)
 
     monkeypatch.setattr(prepare.TokenizeJob, "_write_shard", failing)
     with pytest.raises(KeyboardInterrupt):
         cached(path, tmp_path, tokenizer)
     monkeypatch.setattr(
-        prepare.TokenizeJob, "_write_shard", lambda self, *job: (done.append(job[1]), write(self, *job))
+        prepare.TokenizeJob, "_write_shard", lambda self, *job: done.append(job[1]) or write(self, *job)
     )
     cache = cached(path, tmp_path, tokenizer)
     assert documents(cache) == encoded(tokenizer) and sorted(done) == list(range(4, len(cache.blocks)))
@@ -125,7 +132,7 @@ def test_a_tiny_corpus_keeps_something_on_each_side_if_it_can(count, holdout, he
 
 def test_the_sample_is_bounded_and_from_the_whole_corpus(tmp_path):
     source = open_source(Source(str(written(tmp_path / "a.jsonl", [f"{i:05d}" for i in range(20_000)]))), Silent())
-    numbers = np.array(prepare.sample_text([source], 5000, 0.0, Silent()), int)
+    numbers = np.array(sample_text([source], 5000, 0.0, Silent()), int)
     assert len(numbers) == 1000 and np.bincount(numbers // 5000).min() > 200
 
 

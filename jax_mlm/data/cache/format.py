@@ -7,13 +7,14 @@ adds `word_starts` (one packed bit per token). A block of examples adds `counts`
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
+from jax_mlm.data.removals import Removals
 from jax_mlm.text.examples import Example
 from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path, check_format, digest, read_json, write_bytes, write_json
@@ -85,13 +86,14 @@ class StoredExamples:
 
 @dataclass(frozen=True)
 class Cache:
-    """One source's tokens. `empty` and `broken` count the records that were skipped."""
+    """One source's tokens. `empty` and `broken` count the records that were skipped. `removed` is from cleaning."""
 
     folder: Path
     blocks: tuple[Block, ...]
     empty: int
     broken: int
     notes: dict[str, int]
+    removed: Removals = field(default_factory=dict)
 
     @classmethod
     def open(cls, folder: Path) -> "Cache | None":
@@ -100,10 +102,12 @@ class Cache:
         manifest = read_json(folder / MANIFEST)
         check_format(folder / MANIFEST, manifest.get("format"), FORMAT)
         blocks = tuple(Block(**block) for block in manifest["blocks"])
-        return cls(folder, blocks, manifest["empty"], manifest["broken"], manifest["notes"])
+        return cls(
+            folder, blocks, manifest["empty"], manifest["broken"], manifest["notes"], manifest.get("removed", {})
+        )
 
     def write_manifest(self, source: str) -> None:
-        counts = {"empty": self.empty, "broken": self.broken, "notes": self.notes}
+        counts = {"empty": self.empty, "broken": self.broken, "notes": self.notes, "removed": self.removed}
         blocks = [asdict(block) for block in self.blocks]
         write_json(self.folder / MANIFEST, {"format": FORMAT, "source": source, **counts, "blocks": blocks})
 

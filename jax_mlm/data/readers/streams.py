@@ -13,6 +13,7 @@ import chardet
 import xopen
 
 from jax_mlm.data.config import ReadOptions
+from jax_mlm.data.removals import Removals
 from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils import MAX_EXPANSION, MAX_RECORD, InputError, require
 from jax_mlm.utils.storage import Path
@@ -33,6 +34,7 @@ class ReadStats:
     empty: int = 0
     broken: int = 0
     bytes_read: int = 0
+    removed: Removals = field(default_factory=dict)
 
     def remarks(self) -> list[str]:
         notes = self.notes + Counter(

@@ -9,6 +9,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+from jax_mlm.cluster import Workers
 from jax_mlm.data.config import BUILTIN, Source, UnconvertedSource
 from jax_mlm.data.readers.beir import ANY_SPLIT, Beir
 from jax_mlm.data.readers.columns import Records
@@ -64,6 +65,7 @@ class OpenSource:
     pinned: str | None = None  # A path that will always give this same text, if the source has one.
     rules: int = 0  # The version of the rules that read it. A new one gets a new cache, unless a run is resumed.
     converted: bool = False  # Whether any of its files is converted to text.
+    before_reading: Callable[[Workers], None] = lambda workers: None  # All hosts call it before any reads a part.
 
 
 def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:
@@ -99,7 +101,8 @@ def _open_beir_documents(source: Source, beir: Beir) -> OpenSource:
 
 def _options(source: Source) -> dict[str, Any]:
     """The read options that are set, so that a new option leaves old caches valid."""
-    return {name: x for name, x in asdict(source).items() if name not in ("path", "weight") and x is not None}
+    others = ("path", "weight", "filters")
+    return {name: x for name, x in asdict(source).items() if name not in others and x is not None}
 
 
 def list_files(source: Source, any_extension: bool) -> tuple[list[Path], list[Path], HubDataset | None]:

@@ -2,8 +2,10 @@
 
 import importlib.util
 import itertools
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -46,8 +48,6 @@ class TfdsSplit:
         self.format = getattr(self.builder.info.file_format, "value", "tfrecord")
         if self.format == "tfrecord" and not has_tensorflow():
             raise InputError(f"{path} is stored as TFRecord, which needs TensorFlow: install the `tfrecord` extra")
-        if self.format == "array_record" and is_remote(self.builder.data_dir):
-            raise InputError(f"{path}: ArrayRecord cannot be read from gs://; mount the bucket, or use Parquet")
 
     def records(self, shard: Any) -> Iterator[tuple[int, Any]]:
         """(number in its file, features) for one of `shards`."""
@@ -77,9 +77,21 @@ def _plain(value: Any, feature: Any) -> Any:
 def _array_records(path: str) -> Iterator[bytes]:
     from array_record.python.array_record_module import ArrayRecordReader
 
-    with closing(ArrayRecordReader(path)) as reader:
+    with _on_disk(path) as local, closing(ArrayRecordReader(local)) as reader:
         for first in range(0, reader.num_records(), READ_BATCH):
             yield from reader.read(first, min(first + READ_BATCH, reader.num_records()))
+
+
+@contextmanager
+def _on_disk(path: str) -> Iterator[str]:
+    """ArrayRecord reads only local files, so one in a bucket is copied into the temporary folder first."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy, as_path(path).open("rb") as stored:
+        shutil.copyfileobj(stored, copy)
+        copy.flush()
+        yield copy.name
 
 
 def _parquet_records(path: str) -> Iterator[bytes]:
@@ -102,7 +114,7 @@ def _builder(name: str, monitor: Monitor) -> Any:
 
     if (as_path(name) / "dataset_info.json").exists():
         return tfds.builder_from_directory(as_path(name))
-    require(not name.startswith(("/", ".", "~", "gs://")), f"{name} holds no dataset_info.json")
+    require(not name.startswith(("/", ".", "~")) and not is_remote(name), f"{name} holds no dataset_info.json")
     builder = tfds.builder(name)
     if not builder.is_prepared():
         monitor.note(f"TFDS is downloading and preparing {name} in {builder.data_dir}; that can take hours.")

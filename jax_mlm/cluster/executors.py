@@ -1,0 +1,135 @@
+"""Hands tasks to one of datatrove's executors, shows their progress, and hands over again what was lost.
+
+The executor runs in a process of its own (`launcher.py`), so that it can be stopped at any time. Each running task
+keeps writing its status into the job's folder, which is how progress, errors and lost workers become known here.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import IO, Any, Literal
+
+from jax_mlm.cluster.workers import Meter, Task, Workers, unfinished
+from jax_mlm.utils import Hosts, InputError, Monitor, TrainingError, require, require_at_least, require_extra
+from jax_mlm.utils.storage import Path, read_json, walk, write_bytes
+
+BEAT_SECONDS = 5.0  # How often a task writes its status.
+LOST_BEATS = 6  # A task that misses this many beats is taken to be lost.
+TRIES = 3  # After this many launches in a row that get nothing done, the job fails.
+
+
+@dataclass(frozen=True)
+class PrepareConfig:
+    executor: Literal["local", "ray", "slurm"] | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "workers")
+        require(self.executor or not self.workers, "workers needs prepare.executor: local, ray or slurm")
+
+
+def workers_for(config: PrepareConfig, root: Path, hosts: Hosts, monitor: Monitor) -> Workers:
+    """An executor keeps its logs under `root`, which all of its workers must share."""
+    return Executor(config, root, hosts, monitor) if config.executor else Workers(hosts, monitor)
+
+
+class Executor(Workers):
+    """The first host launches the tasks, and any others wait for it."""
+
+    def __init__(self, config: PrepareConfig, root: Path, hosts: Hosts, monitor: Monitor) -> None:
+        super().__init__(hosts, monitor)
+        self.kind, self.root = config.executor, root
+        self.count = config.workers or (os.cpu_count() if config.executor == "local" else None)
+        # With two tasks for each worker, few workers stand idle while the last tasks end.
+        self.slots, self.threads = 2 * (self.count or 1), 1
+
+    def run(self, title: str, tasks: Sequence[Task]) -> None:
+        if self.hosts.is_main and (left := unfinished(tasks)):
+            require_extra("cluster", "prepare.executor", "datatrove", *["ray"] * (self.kind == "ray"))
+            self._finish(title, left)
+        self.hosts.barrier("tasks")
+
+    def _finish(self, title: str, tasks: list[Task]) -> None:
+        job, in_vain = self.root / "jobs" / uuid.uuid4().hex[:12], 0
+        for launch in count():
+            meter = Meter(title, tasks, self.monitor)
+            fault = self._launch(job / str(launch), meter)
+            if not (left := unfinished(tasks)):
+                break
+            in_vain = 0 if meter.tokens or len(left) < len(tasks) else in_vain + 1
+            problem = f"{len(left):,} of {len(tasks):,} tasks did not finish ({fault})"
+            if in_vain == TRIES:
+                raise TrainingError(f"{problem}. Their logs are in {job}. The same command goes on from here")
+            self.monitor.note(f"{problem}, so they are launched again.")
+            tasks = left
+        with suppress(OSError):  # A worker that was taken to be lost may still be writing there.
+            job.rmtree()
+
+    def _launch(self, folder: Path, meter: Meter) -> str:
+        """Runs the meter's tasks once, and returns why some of them may have failed."""
+        statuses = _Statuses(folder / "status")
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            with self._launcher(folder, meter.tasks, log) as launcher:
+                running = True
+                while running and not statuses.all_lost():
+                    with suppress(subprocess.TimeoutExpired):
+                        launcher.wait(BEAT_SECONDS)
+                    running = launcher.poll() is None
+                    for number, status in statuses.news().items():
+                        require(not status["bad_input"], status["error"])
+                        meter.update(number, status["share"], status["tokens"])
+            log.seek(0)
+            write_bytes(folder / "launcher.log", (output := log.read()).encode())
+        if not statuses.newest:
+            errors = re.findall("^sbatch: .*", output, re.MULTILINE) or output.strip().splitlines()[-1:]
+            cause = " ".join(errors)[:400] if launcher.returncode > 0 else "no worker has reported"
+            raise InputError(
+                f"prepare.executor={self.kind} ran no task ({cause}). Each worker needs jax-mlm with the extra "
+                f"`cluster`, and access to data.cache_dir. The logs are in {folder}"
+            )
+        return next((own["error"] for own in statuses.newest.values() if own["error"]), "a worker was lost")
+
+    @contextmanager
+    def _launcher(self, folder: Path, tasks: Sequence[Task], log: IO[str]) -> Iterator[subprocess.Popen]:
+        """The launcher stops its workers when its standard input closes, so also when this process is killed."""
+        import dill
+
+        with tempfile.NamedTemporaryFile() as request:
+            dill.dump((self.kind, self.count, str(folder), len(tasks), dill.dumps(tasks)), request)
+            request.flush()
+            command = [sys.executable, "-c", "from jax_mlm.cluster.launcher import main; main()", request.name]
+            with subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+            ) as own:
+                yield own
+
+
+class _Statuses:
+    """What the tasks of one launch have reported, by their numbers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.newest, self._changed = folder, dict[int, Any](), time.monotonic()
+        write_bytes(folder / "launched", b"")
+
+    def news(self) -> dict[int, Any]:
+        files = {int(path.stem): path for path in walk(self.folder) if path.suffix == ".json"}
+        files = {number: path for number, path in files.items() if not self.newest.get(number, {}).get("ended")}
+        with ThreadPoolExecutor(32) as pool:
+            found = dict(zip(files, pool.map(read_json, files.values()), strict=True))
+        if news := {number: status for number, status in found.items() if status != self.newest.get(number)}:
+            self.newest, self._changed = self.newest | news, time.monotonic()
+        return news
+
+    def all_lost(self) -> bool:
+        """Whether only lost tasks are running. The local and the Ray executor would wait for those for ever."""
+        silent = time.monotonic() - self._changed > LOST_BEATS * BEAT_SECONDS
+        return silent and not all(status["ended"] for status in self.newest.values())

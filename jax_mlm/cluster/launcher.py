@@ -1,0 +1,96 @@
+"""The process that runs a datatrove executor, and the one pipeline step that the executor's workers run."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+import dill
+from datatrove.executor import LocalPipelineExecutor, RayPipelineExecutor, SlurmPipelineExecutor
+
+from jax_mlm.cluster.executors import BEAT_SECONDS
+from jax_mlm.utils import InputError, one_line, require
+from jax_mlm.utils.storage import Path, as_path, exists, write_json
+
+
+class RunTask:
+    """A step that runs the task with its rank's number, and keeps writing that task's status."""
+
+    def __init__(self, folder: str, pickled_tasks: bytes) -> None:
+        self.folder, self.pickled_tasks = folder, pickled_tasks
+
+    def __call__(self, documents: None, rank: int, world_size: int) -> None:
+        folder, ended = as_path(self.folder) / "status", threading.Event()
+        require(exists(folder / "launched"), f"this worker does not see {folder}: data.cache_dir must be shared")
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A worker has one core.
+        status: dict[str, Any] = {"share": 0.0, "tokens": 0, "error": None, "bad_input": False}
+
+        def write() -> None:
+            write_json(folder / f"{rank}.json", status | {"time": time.time(), "ended": ended.is_set()})
+
+        def beat() -> None:
+            while not ended.wait(BEAT_SECONDS):
+                with suppress(Exception):  # A missed beat is made up for by the next.
+                    write()
+
+        write()
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            dill.loads(self.pickled_tasks)[rank].run(lambda share, tokens: status.update(share=share, tokens=tokens))
+        except Exception as error:
+            bad_input = isinstance(error, InputError)
+            status.update(error=str(error) if bad_input else one_line(error), bad_input=bad_input)
+            raise
+        finally:
+            ended.set()
+            thread.join()
+            write()
+
+
+class WaitingSlurmExecutor(SlurmPipelineExecutor):
+    """It returns when its jobs have ended. sbatch's own defaults and variables choose the partition and the time."""
+
+    def get_sbatch_args(self, max_array: int = 1) -> dict[str, Any]:
+        given = super().get_sbatch_args(max_array)
+        logs = {name: shlex.quote(given[name]) for name in ("output", "error")}
+        return {name: value for name, value in given.items() if name not in ("partition", "time")} | logs | {"wait": ""}
+
+    def get_launch_file_contents(self, sbatch_args: dict, run_script: str) -> str:
+        path = self.logging_dir.resolve_paths("executor.pik")  # datatrove puts it into the script without quotes.
+        return super().get_launch_file_contents(sbatch_args, run_script.replace(path, shlex.quote(path)))
+
+    def launch_merge_stats(self) -> None:
+        """Our step keeps no statistics, so no job is needed to merge them."""
+
+
+def main() -> None:
+    kind, workers, folder, tasks, pickled_tasks = dill.loads(Path(sys.argv[1]).read_bytes())
+    name = f"jax-mlm-{uuid.uuid4().hex[:8]}"
+    threading.Thread(target=_stop_with_parent, args=(name if kind == "slurm" else None,), daemon=True).start()
+    settings = {"pipeline": [RunTask(folder, pickled_tasks)], "tasks": tasks, "logging_dir": str(as_path(folder))}
+    settings["workers"] = min(workers, tasks) if workers else -1
+    if kind == "slurm":
+        path = f"export PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH"  # It has datatrove's programs.
+        WaitingSlurmExecutor(**settings, job_name=name, env_command=path, partition="", time="", qos="").launch_job()
+    elif kind == "ray":
+        import ray
+
+        ray.init(os.environ.get("RAY_ADDRESS", "auto"))  # It joins a running cluster, and never starts one.
+        RayPipelineExecutor(**settings).run()
+    else:
+        LocalPipelineExecutor(**settings).run()
+
+
+def _stop_with_parent(slurm_job: str | None) -> None:
+    """Waits until the standard input closes. It then ends this process and its workers. Ray ends its own."""
+    os.read(0, 1)
+    if slurm_job:
+        with suppress(OSError):
+            subprocess.run(["scancel", f"--name={slurm_job}"])
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,78 @@
+"""Draws the text that a tokenizer is trained on."""
+
+import heapq
+from collections.abc import Sequence
+from itertools import cycle
+
+from jax_mlm.data.cache.tokenizing import hash_fraction, record_texts
+from jax_mlm.data.config import shares_by_size
+from jax_mlm.data.readers.streams import ReadStats
+from jax_mlm.data.sources.base import OpenSource, Part
+from jax_mlm.utils import Monitor, require
+
+SAMPLE_PARTS = 64
+HUB_SAMPLE_PARTS = 16  # Fewer, because each part is an extra download, often of gigabytes.
+SAMPLE_PIECE = 8192
+MEASURED_BYTES = 16 << 20  # A source's size is estimated from this much of its text.
+
+
+def sampled_parts(sources: Sequence[OpenSource]) -> list[list[Part]]:
+    """For each source, the evenly spaced parts from which a tokenizer's text is drawn."""
+    most = HUB_SAMPLE_PARTS if any(source.pinned for source in sources) else SAMPLE_PARTS
+    stride = -(-sum(len(source.parts) for source in sources) // most) or 1
+    return [source.parts[::stride] for source in sources]
+
+
+def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor) -> list[str]:
+    """About `characters` of training text, drawn evenly from parts across the corpus."""
+    parts = [part for chosen in sampled_parts(sources) for part in chosen]
+    if len(parts) < (count := sum(len(source.parts) for source in sources)):
+        monitor.note(f"The tokenizer's text comes from {len(parts)} evenly spaced parts of the corpus's {count:,}.")
+    kept: list[tuple[float, str]] = []
+    size, done, total = 0, 0, sum(part.size for part in parts)
+    for part in parts:
+        stats = ReadStats()
+        for text in (" ".join(record_texts(record)) for record in part.documents(stats)):
+            monitor.progress("Sampling text", done + stats.bytes_read, total)
+            if kept and hash_fraction(text) < holdout:
+                continue
+            for start in range(0, len(text), SAMPLE_PIECE):
+                piece = text[start : start + SAMPLE_PIECE]
+                # The running size is hashed too, so that copies of a text are sampled independently.
+                heapq.heappush(kept, (hash_fraction(f"{size + start} {piece}"), piece))
+                size += len(piece)
+                while size > characters:
+                    size -= len(heapq.heappop(kept)[1])
+        done += part.size
+    require(kept, f"{', '.join(source.name for source in sources)}: there is no text to train on")
+    return [piece for _, piece in sorted(kept)]
+
+
+def sample_mixture(
+    sources: Sequence[OpenSource], characters: int, temperature: float, holdout: float, monitor: Monitor
+) -> list[str]:
+    """About `characters` of text, in which each source has its share of the bytes. A small source is repeated.
+
+    Training measures a source in tokens. There are none yet, so here it is measured in bytes of text.
+    """
+    sample = list[str]()
+    for source, share in zip(sources, shares_by_size(list(map(_text_bytes, sources)), temperature), strict=True):
+        left = share * characters
+        for piece in cycle(sample_text([source], round(left) + SAMPLE_PIECE, holdout, monitor)):
+            sample.append(piece)
+            if (left := left - len(piece.encode())) <= 0:
+                break
+    return sample
+
+
+def _text_bytes(source: OpenSource) -> float:
+    """The size of a source's text in UTF-8. That of a large source is estimated from how its first text is stored."""
+    size = stored = 0
+    for part in source.parts:
+        for record in part.documents(stats := ReadStats()):
+            size += sum(len(text.encode()) for text in record_texts(record))
+            if size >= MEASURED_BYTES and stats.bytes_read:
+                return size * sum(own.size for own in source.parts) / (stored + stats.bytes_read)
+        stored += part.size
+    require(size, f"{source.name}: there is no text to train on")
+    return size

@@ -1,0 +1,170 @@
+"""Cleans a corpus without copying it. Tasks store which documents to remove, and the readers then skip those.
+
+The order is filters, exclusion, deduplication, so that the copy that is kept has passed the other stages.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count
+from typing import Any
+
+from jax_mlm.cluster import Report, Task, Workers
+from jax_mlm.data.config import DataConfig
+from jax_mlm.data.readers.streams import ReadStats
+from jax_mlm.data.removals import count_removal
+from jax_mlm.data.sources.base import OpenSource, Part
+from jax_mlm.utils import require, require_extra
+from jax_mlm.utils.storage import Path, digest, exists, read_json, write_bytes, write_json
+
+RULES = 1  # Raise it when the same text would be cleaned differently, as it may be by another version of datatrove.
+LINE_FILTERS = ("c4_quality",)  # These drop lines from a document that they keep, so they run again when it is read.
+MODULES = ("datatrove", "xxhash", "regex")
+DONE = "done.json"
+
+
+def cleaning_jobs(
+    config: DataConfig, sources: Sequence[OpenSource], excluded: Sequence[OpenSource], root: Path
+) -> list["CleaningJob"]:
+    """The jobs for `config.sources`, which are open as `sources`. Deduplication needs one job for all of them."""
+    training = list(zip(sources, config.training_filters, strict=False))
+    if config.dedup:
+        return [CleaningJob(root, training, sources[len(training) :], excluded, config.dedup)]
+    return [CleaningJob(root, [own], (), excluded, None) for own in training]
+
+
+@dataclass(frozen=True)
+class CleaningJob:
+    """`training` holds each source with its filters. The `validation` sources are only compared with, never changed."""
+
+    root: Path
+    training: Sequence[tuple[OpenSource, tuple[str, ...]]]
+    validation: Sequence[OpenSource]
+    excluded: Sequence[OpenSource]
+    dedup: str | None
+
+    @cached_property
+    def folder(self) -> Path:
+        training = [(source.fingerprint, filters) for source, filters in self.training]
+        others = [[source.fingerprint for source in own] for own in (self.validation, self.excluded)]
+        return self.root / "cleaning" / digest([RULES, training, others, self.dedup])
+
+    @cached_property
+    def _parts(self) -> list[tuple[Part, tuple[str, ...]]]:
+        """Each part with its filters. The validation sources' parts come first."""
+        sources = [*((source, ()) for source in self.validation), *self.training]
+        return [(part, filters) for source, filters in sources for part in source.parts]
+
+    @property
+    def _protected(self) -> int:
+        return sum(len(source.parts) for source in self.validation)
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self.dedup or self.excluded or any(filters for _, filters in self.training))
+
+    def cleaned(self) -> list[OpenSource]:
+        """The training sources without what is removed. Nothing is done until one of them has to be read."""
+        if not self._has_work:
+            return [source for source, _ in self.training]
+        numbers, sources = count(self._protected), []
+        for place, (source, _) in enumerate(self.training):
+            parts = [Part(part.size, partial(self._read, next(numbers))) for part in source.parts]
+            fingerprint = digest([self.folder.name, place])
+            sources.append(replace(source, parts=parts, fingerprint=fingerprint, before_reading=self._run))
+        return sources
+
+    def _run(self, workers: Workers) -> None:
+        if workers.hosts.barrier("cleaned", "yes" * exists(self.folder / DONE))[0]:
+            return
+        require_extra("cluster", "cleaning", *MODULES)
+        workers.run("Reading data.exclude", [_task(1, self._index, self._index_file)] * bool(self.excluded))
+        sizes = enumerate(part.size for part, _ in self._parts)
+        workers.run("Cleaning", [_task(size, partial(self._judge, n), self._file(n, "removed")) for n, size in sizes])
+        if self.dedup:
+            buckets = range(self._deduplicator().buckets)
+            files = (self.folder / "work" / "pairs" / f"{bucket:05d}_00.dups" for bucket in buckets)
+            workers.run("Matching", [_task(1, partial(self._match, n), file) for n, file in enumerate(files)])
+            workers.run("Finding duplicates", [_task(1, self._find, self._file(len(self._parts) - 1, "duplicates"))])
+        if workers.hosts.is_main:
+            write_json(self.folder / DONE, {"sources": [source.name for source, _ in self.training]})
+            with suppress(FileNotFoundError):
+                (self.folder / "work").rmtree()
+        workers.hosts.barrier("cleaning")
+
+    def _file(self, part: int, kind: str) -> Path:
+        return self.folder / f"{part:05d}.{kind}.json"
+
+    @property
+    def _index_file(self) -> Path:
+        return self.folder / "work" / "excluded" / "texts.index.hashes"
+
+    def _deduplicator(self) -> Any:
+        from jax_mlm.data.cleaning.duplicates import Exact, Near
+
+        return (Near if self.dedup == "near" else Exact)(self.folder / "work", self._protected)
+
+    def _index(self, report: Report) -> None:
+        from jax_mlm.data.cleaning.filters import overlap_index
+
+        parts = (part for source in self.excluded for part in source.parts)
+        index = overlap_index(text for part in parts for text in part.documents(ReadStats()))
+        require(index, f"data.exclude has no text: {', '.join(source.name for source in self.excluded)}")
+        write_bytes(self._index_file, index)
+
+    def _judge(self, number: int, report: Report) -> None:
+        """Stores the documents of a part that a filter removes, and the signatures of the others."""
+        from jax_mlm.data.cleaning.filters import Filters
+
+        (part, names), removed, stats = self._parts[number], [], ReadStats()
+        filters = Filters(names, self._index_file.parent if self.excluded and number >= self._protected else None)
+
+        def kept() -> Iterator[str]:
+            for document, original in enumerate(part.documents(stats)):
+                report(stats.bytes_read / max(part.size, 1), 0)
+                text, verdict = filters.apply(original)
+                if verdict:
+                    removed.append([document, *verdict])
+                else:
+                    yield text
+
+        if self.dedup:
+            self._deduplicator().sign(number, kept())
+        else:
+            deque(kept(), maxlen=0)
+        write_json(self._file(number, "removed"), removed)
+        report(1, 0)
+
+    def _match(self, bucket: int, report: Report) -> None:
+        self._deduplicator().match(bucket)
+        report(1, 0)
+
+    def _find(self, report: Report) -> None:
+        found = self._deduplicator().duplicates()
+        for number in range(self._protected, len(self._parts)):
+            write_json(self._file(number, "duplicates"), found.get(number, []))
+
+    def _read(self, number: int, stats: ReadStats) -> Iterator[str]:
+        """A part's clean text. Duplicates are numbered among the documents that have passed the filters."""
+        (part, names), passed, line_filters = self._parts[number], count(), None
+        removed = {document: verdict for document, *verdict in read_json(self._file(number, "removed"))}
+        duplicates = set(read_json(self._file(number, "duplicates")) if self.dedup else ())
+        if names := tuple(name for name in names if name in LINE_FILTERS):
+            require_extra("cluster", f"data.filters={names[0]}", *MODULES)
+            from jax_mlm.data.cleaning.filters import Filters
+
+            line_filters = Filters(names)
+        for document, text in enumerate(part.documents(stats)):
+            if document in removed:
+                stage, reason = removed[document]
+                count_removal(stats.removed, stage, reason, text)
+            elif next(passed) in duplicates:
+                count_removal(stats.removed, "dedup", f"{self.dedup} duplicate", text)
+            else:
+                yield line_filters.apply(text)[0] if line_filters else text
+
+
+def _task(size: float, run: Callable[[Report], None], last_file: Path) -> Task:
+    return Task(size, run, partial(exists, last_file))

@@ -1,0 +1,33 @@
+"""Splits text into words for datatrove's stages, whose own splitters each need one language and a large library."""
+
+import regex
+from datatrove.utils.logging import logger
+from datatrove.utils.word_tokenizers import WordTokenizer
+
+from jax_mlm.text.tokenizer import UNSPACED
+
+logger.disable("datatrove.pipeline")  # Every stage imports this module, and would log each of its steps.
+_LETTER = rf"[^\W{UNSPACED}]"
+_WORD = regex.compile(rf"{_LETTER}+(?:['’.,]{_LETTER}+)*|\S\p{{M}}*")
+_SENTENCE = regex.compile(r"\S.*?(?:\p{Sentence_Terminal}['\"’”)]*(?=\s)|[。！？]|\Z)", regex.DOTALL)
+
+
+class Words(WordTokenizer):
+    """A punctuation mark is a word, and so is each character of a script that has no spaces.
+
+    A text is padded to `least` words, so that a short text still has an n-gram, and matches a copy of itself.
+    """
+
+    def __init__(self, least: int = 0) -> None:
+        super().__init__()
+        self.least = least
+
+    def word_tokenize(self, text: str) -> list[str]:
+        words = _WORD.findall(text)
+        return words + [""] * (self.least - len(words))
+
+    def sent_tokenize(self, text: str) -> list[str]:
+        return _SENTENCE.findall(text)
+
+    def span_tokenize(self, text: str) -> list[tuple[int, int]]:
+        return [match.span() for match in _SENTENCE.finditer(text)]

@@ -1,0 +1,147 @@
+import json
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import arguments, assert_same_weights, settings
+from jax_mlm import InputError, train
+from jax_mlm.cli.main import main
+from jax_mlm.data import Cache
+from jax_mlm.data.sources import base
+from jax_mlm.text.tokenizer import read_tokenizer
+
+pytest.importorskip("datatrove")
+STOP_WORDS = ["the", "of", "and", "to"]
+
+
+def article(seed, lines=12):
+    """Made-up prose that passes every filter, and shares no run of words with any other seed's."""
+    rng = random.Random(seed)
+    words = ["".join(rng.choices("bcdfgklmnprst", k=2) + rng.choices("aeiou", k=2) + ["n"]) for _ in range(24 * lines)]
+    words[::6] = rng.choices(STOP_WORDS, k=4 * lines)
+    return "\n".join(" ".join(words[start : start + 24]) + "." for start in range(0, len(words), 24))
+
+
+def edited(text):
+    words = text.split(" ")
+    return " ".join([*words[:100], "changed", *words[101:]])
+
+
+ARTICLES = list(map(article, range(30)))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(name, texts):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        return str(path)
+
+    return write_file
+
+
+@pytest.fixture
+def prepare(run_json, tmp_path):
+    """It gives the result, and under "texts" and "held" the documents that each cache holds."""
+
+    def run(source, **changes):
+        overrides = settings("", tmp_path / "run", data__cache_dir=str(tmp_path / "cache"), **changes)
+        result = run_json("prepare", *arguments(overrides | {"data.train": source}))
+        tokenizer = read_tokenizer(Path(result["tokenizer"])).backend
+
+        def texts(cache, held_out):
+            blocks = [cache.read(block) for block in cache.blocks if block.held_out == held_out]
+            each = (ids for block in blocks for ids in np.split(block.tokens, np.cumsum(block.lengths)[:-1]))
+            return [tokenizer.decode(ids.tolist()).strip() for ids in each]
+
+        caches = [Cache.open(Path(folder)) for folder in result["caches"]]
+        return result | {"texts": [texts(x, False) for x in caches], "held": [texts(x, True) for x in caches]}
+
+    return run
+
+
+@pytest.mark.parametrize(("kind", "removed"), [("exact", 5), ("near", 10)])
+def test_duplicates_go_across_files_and_sources_and_never_straddle_the_splits(
+    kind, removed, write, prepare, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(base, "PART_BYTES", 100)
+    write("a/1.jsonl", ARTICLES[:10] + ARTICLES[:2])
+    write("a/2.jsonl", ARTICLES[10:20] + list(map(edited, ARTICLES[5:10])))
+    sources = [str(tmp_path / "a"), write("b.jsonl", ARTICLES[17:])]
+    found = prepare(sources, data__dedup=kind, data__holdout=0.4)
+    kept = [text for own in found["texts"] + found["held"] for text in own]
+    assert found["removed"] == {"dedup": removed} and len(kept) == len(set(kept)) == 40 - removed
+    assert set(ARTICLES) <= set(kept) and found["validation"]["documents"] > 5
+
+
+@pytest.mark.parametrize(("kind", "change"), [("exact", str), ("near", edited)])
+def test_a_validation_source_keeps_its_documents(kind, change, write, prepare):
+    validation = [*map(change, ARTICLES[:4]), ARTICLES[29], ARTICLES[29]]
+    found = prepare(write("a.jsonl", ARTICLES[:20]), data__validation=write("v.jsonl", validation), data__dedup=kind)
+    assert found["texts"] == [ARTICLES[4:20], validation]
+
+
+def test_near_duplicates_in_a_script_without_spaces_and_short_texts(write, prepare):
+    rng = random.Random(0)
+    chinese = ["".join(chr(rng.randrange(0x4E00, 0x5200)) for _ in range(400)) for _ in range(6)]
+    short = ["Yes.", "No.", "Thank you very much", "Thank you", "1984", "!!!"]
+    texts = [*chinese, *short, chinese[0][:200] + "变" + chinese[0][201:], "Thank you"]
+    found = prepare(write("a.jsonl", texts), data__dedup="near", data__holdout=0)
+    assert found["texts"] == [chinese + short]
+
+
+def test_what_overlaps_an_evaluation_set_is_removed(write, prepare):
+    passages = [article(100 + n, 1) for n in range(3)]
+    planted = [f"{ARTICLES[0]} {passages[0]} More.", passages[1].upper().replace(" ", ",  "), "A short question?"]
+    near_miss = ARTICLES[1] + " " + " ".join(passages[2].split()[:11])
+    excluded = write("test.jsonl", [*passages, "A short question?"])
+    found = prepare(write("a.jsonl", [*planted, near_miss, *ARTICLES[2:]]), data__exclude=excluded, data__holdout=0)
+    assert found["texts"] == [[near_miss, *ARTICLES[2:]]] and found["removed"] == {"exclude": 3}
+    assert " ".join(passages[0].split()[:12]) in found["removed_examples"]["exclude"][0]["reason"]
+
+
+def test_each_filter_removes_its_kind_and_a_source_can_do_without(write, prepare, tmp_path, capsys):
+    bad = {
+        "gopher_quality": "Too short.",
+        "gopher_repetition": "\n".join([article(50, 3)] * 4),
+        "fineweb_quality": article(51).replace(".", ""),
+        "c4_quality": article(52) + "\nWe use lorem ipsum in all of these pages.",
+    }
+    with_menu = ARTICLES[0] + "\nPlease enable JavaScript to see the menu."
+    path = write("a.jsonl", [*bad.values(), with_menu, *ARTICLES[1:9]])
+    sources = [path, {"path": write("b.jsonl", ["Kurz.", "Auch kurz."]), "filters": []}]
+    found = prepare(sources, data__filters=list(bad), data__holdout=0)
+    assert found["texts"] == [ARTICLES[:9], ["Kurz.", "Auch kurz."]] and found["removed"] == dict.fromkeys(bad, 1)
+    assert {name: own[0]["text"] for name, own in found["removed_examples"].items()} == {x: bad[x][:160] for x in bad}
+    assert main(["prepare", *arguments(settings(path, tmp_path / "run", data__filters="gopher_quality"))]) == 0
+    shown = capsys.readouterr().out
+    assert "removed by gopher_quality  1 document" in shown and "(gopher_short_doc) Too short." in shown
+
+
+def test_the_cache_depends_on_each_setting_and_on_the_excluded_text(write, prepare):
+    path, excluded = write("a.jsonl", ARTICLES[:6]), write("test.jsonl", ARTICLES[:1])
+    changes = [{}, {"data__dedup": "exact"}, {"data__dedup": "near"}, {"data__filters": "c4_quality"}]
+    caches = [prepare(path, **own)["caches"][0] for own in [*changes, {"data__exclude": excluded}]]
+    write("test.jsonl", ARTICLES[:2])
+    again = prepare(path, data__exclude=excluded)
+    assert len({*caches, *again["caches"]}) == 6 and again["removed"] == {"exclude": 2}
+
+
+def test_training_on_a_prepared_cache_needs_no_datatrove_and_resumes(write, prepare, tmp_path, monkeypatch):
+    path, excluded = write("a.jsonl", ARTICLES * 2), write("test.jsonl", ARTICLES[:1])
+    cleaning = {"data__dedup": "near", "data__filters": "c4_quality", "data__exclude": excluded}
+    assert prepare(path, **cleaning, prepare__executor="local", prepare__workers=1)["removed"]["dedup"] == 29
+    monkeypatch.setitem(sys.modules, "datatrove", None)
+    cleaning |= {"data__cache_dir": str(tmp_path / "cache"), "prepare__executor": "ray"}
+    run = train(None, settings(path, tmp_path / "run", **cleaning))
+    clean = train(None, settings(write("b.jsonl", ARTICLES[1:]), tmp_path / "clean"))
+    assert_same_weights(run, clean)
+    Path(excluded).unlink()
+    assert train(None, settings(path, tmp_path / "run", **cleaning, train__steps=12)).step == 12
+    with pytest.raises(InputError, match=r"data\.dedup"):
+        train(None, settings(path, tmp_path / "run", **cleaning | {"data__dedup": "exact"}))
+    with pytest.raises(InputError, match="cluster"):
+        train(None, settings(path, tmp_path / "other", data__dedup="exact"))

@@ -1,0 +1,111 @@
+import json
+import os
+import re
+import time
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, arguments, sentences, settings
+from jax_mlm.cli.main import main
+from jax_mlm.cluster import executors
+from jax_mlm.data.cache import tokenizing
+from jax_mlm.data.sources import base
+from slow import clusters
+
+pytest.importorskip("datatrove")
+
+
+@pytest.fixture
+def words(tmp_path, monkeypatch):
+    """It gives the arguments of `prepare` for two files of several shards each."""
+    monkeypatch.setattr(base, "PART_BYTES", 100)
+    monkeypatch.setattr(tokenizing, "SHARD_CHARACTERS", clusters.SHARD_CHARACTERS)
+    monkeypatch.setattr(executors, "LOST_BEATS", 2)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    (text := tmp_path / "text").mkdir()
+    for number in range(2):
+        (text / f"{number}.txt").write_text("\n".join(f"{n} {x} [MASK]" for n, x in enumerate(sentences(99, number))))
+    usual = {"data__cache_dir": f"{tmp_path}/a cache", "data__documents": "line"}
+    return lambda **changes: ["prepare", *arguments(settings(text, tmp_path / "run", **usual | changes))]
+
+
+@pytest.fixture
+def with_fault(tmp_path, monkeypatch):
+    def set_fault(fault):
+        def tasks(job, *arguments, original=tokenizing.TokenizeJob.tasks):
+            return [
+                replace(x, run=partial(clusters.watched, x.run, tmp_path, fault)) for x in original(job, *arguments)
+            ]
+
+        monkeypatch.setattr(tokenizing.TokenizeJob, "tasks", tasks)
+
+    return set_fault
+
+
+def use(variables, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+
+def files_of(result):
+    files = Path(result["caches"][0]).glob("*.*")
+    return {path.name: path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize("kind", ["local", "ray", "slurm"])
+def test_an_executor_gives_the_plain_cache_and_a_lost_worker_costs_one_shard(
+    kind, words, with_fault, run_json, tmp_path, monkeypatch
+):
+    plain = run_json(*words(data__cache_dir=f"{tmp_path}/plain"))
+    with_fault(clusters.die_once)
+    with clusters.ray_cluster() if kind == "ray" else nullcontext(clusters.slurm_variables(tmp_path / "bin")) as own:
+        use(own, monkeypatch)
+        found = run_json(*words(prepare__executor=kind, prepare__workers=1 if kind == "slurm" else 2))
+    assert files_of(found) == files_of(plain) and Path(found["caches"][0]).name == Path(plain["caches"][0]).name
+    begun = Counter((tmp_path / "shards").read_text().splitlines())
+    assert len(begun) >= 8 and {shard: count for shard, count in begun.items() if count > 1} == {"0 2": 2}
+    assert not list(Path(found["caches"][0]).parent.parent.glob("jobs/*"))
+    if kind == "slurm":
+        scripts = Path(own["SLURM_RECORD"]).read_text()
+        assert re.findall("--array=(.*)", scripts) == ["0-2%1", "0-0%1"] and "--partition" not in scripts
+
+
+def test_a_workers_bad_input_reaches_the_user(words, run_json, tmp_path, capsys):
+    tokenizer = run_json(*words())["tokenizer"]
+    (bad := tmp_path / "bad.jsonl").write_text(json.dumps({"text": "fine"}) + "\n{broken\n" + json.dumps({"text": "a"}))
+    changes = {"data__train": str(bad), "data__documents": None, "data__tokenizer": tokenizer}
+    assert main(words(**changes, prepare__executor="local", prepare__workers=1)) == 2
+    assert "bad.jsonl, line 2" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_a_task_that_always_fails_ends_the_job(words, with_fault, capsys):
+    with_fault(clusters.fail)
+    assert main(words(prepare__executor="local", prepare__workers=1)) == 1
+    assert "the disk is on fire" in (message := capsys.readouterr().err) and "goes on from here" in message
+
+
+def test_an_interrupt_ends_the_workers(words, with_fault, tmp_path, monkeypatch):
+    def update(*arguments):
+        if (tmp_path / "hanging").exists():
+            raise KeyboardInterrupt
+
+    with_fault(clusters.hang)
+    monkeypatch.setattr(executors.Meter, "update", update)
+    use(variables := clusters.slurm_variables(tmp_path / "bin"), monkeypatch)
+    assert main(words(prepare__executor="slurm", prepare__workers=1)) == 130
+    status, deadline = Path(f"/proc/{(tmp_path / 'hanging').read_text()}/stat"), time.monotonic() + 10
+    while os.path.exists(status) and " Z " not in status.read_text():
+        assert time.monotonic() < deadline
+    assert "scancel --name=jax-mlm-" in Path(variables["SLURM_RECORD"]).read_text()
+
+
+def test_a_refusal_by_slurm_is_passed_on(words, tmp_path, monkeypatch, capsys):
+    use(clusters.slurm_variables(tmp_path / "bin"), monkeypatch)
+    (tmp_path / "bin/sbatch").write_text("#!/bin/bash\necho 'sbatch: error: invalid partition' >&2; exit 1")
+    assert main(words(prepare__executor="slurm")) == 2 and "invalid partition" in capsys.readouterr().err
