@@ -3,7 +3,7 @@
     python benchmarks/corpus.py DATA OUT [--parts executors dedup exclude filters]
 
 DATA holds wikipedia_en/. A corpus of ten times its size has nine more copies, in which each line's words are shuffled.
-It needs the extra `cluster`, and starts a Ray cluster of two workers on this machine.
+It needs psutil and the extra `cluster`, and starts a Ray cluster of two workers on this machine.
 """
 
 import gzip
@@ -96,14 +96,16 @@ def executors(articles: list[str], data: Path, out: Path) -> None:
                 print(f"same checksums and rows: {found == expected}", flush=True)
 
 
-def clean(source: Path, out: Path, **settings: object) -> dict:
-    """The CPU seconds and peak megabytes of cleaning, and for each file the number of documents that it keeps."""
-    config = DataConfig(train=(Source(str(source)),), **settings)
+def clean(sources: Iterable[Path], out: Path, **settings: object) -> dict:
+    """The CPU seconds and peak megabytes of cleaning, and for each source the number of documents that it keeps."""
+    config = DataConfig(train=tuple(Source(str(source)) for source in sources), **settings)
     opened, excluded = ([open_source(x, Silent()) for x in own] for own in (config.train, config.exclude))
-    [cleaned], began = cleaning_jobs(config, opened, excluded, as_path(out))[0].cleaned(), time.process_time()
-    cleaned.before_reading(Workers(Hosts(), Silent()))
+    cleaned = [source for job in cleaning_jobs(config, opened, excluded, as_path(out)) for source in job.cleaned()]
+    began = time.process_time()
+    for source in cleaned:
+        source.before_reading(Workers(Hosts(), Silent()))
     figures = {"seconds": time.process_time() - began, "peak": peak_megabytes()}
-    return figures | {"kept": [sum(1 for _ in part.documents(ReadStats())) for part in cleaned.parts]}
+    return figures | {"kept": [sum(1 for part in x.parts for _ in part.documents(ReadStats())) for x in cleaned]}
 
 
 def dedup(articles: list[str], data: Path, out: Path) -> None:
@@ -115,13 +117,11 @@ def dedup(articles: list[str], data: Path, out: Path) -> None:
 
     for times in (1, 10):
         rng, folder = random.Random(0), out / f"planted{times}"
-        folder.mkdir(exist_ok=True)
-        for path in enlarged(articles, times, out).iterdir():
-            write(folder / f"a{path.name}", texts := read(path))
-            write(folder / f"b{path.name}", map(edited, rng.sample(texts, len(texts) // 10)))
-        found = run_side(str(folder))
+        for path in sorted(enlarged(articles, times, out).iterdir()):
+            write(folder / path.name, map(edited, rng.sample(read(path), len(articles) // 10)))
+        found = run_side(str(times))
         originals, copies = times * len(articles), times * (len(articles) // 10)
-        others, planted = originals - sum(found["kept"][:times]), copies - sum(found["kept"][times:])
+        others, planted = originals - found["kept"][0], copies - found["kept"][1]
         print(f"{times} times, near: removed {planted} of {copies} copies and {others} of {originals} others", end=", ")
         print(f"{found['seconds']:.0f} s, {found['peak']:.0f} MB", flush=True)
 
@@ -132,7 +132,7 @@ def exclude(articles: list[str], data: Path, out: Path) -> None:
     hosts, others = articles[::10], [text for number, text in enumerate(articles) if number % 10]
     write(out / "leaked/a.jsonl.gz", others)
     write(out / "leaked/b.jsonl.gz", (text.replace("\n", f"\n{rng.choice(passages)}\n", 1) for text in hosts))
-    found = clean(out / "leaked", out, exclude=(Source(str(validation)),))
+    found = clean(sorted((out / "leaked").iterdir()), out, exclude=(Source(str(validation)),))
     print(f"exclude: removed {len(hosts) - found['kept'][1]} of {len(hosts)} articles with a planted passage", end=" ")
     print(f"and {len(others) - found['kept'][0]} of {len(others)} others, {found['seconds']:.0f} s", flush=True)
 
@@ -140,7 +140,7 @@ def exclude(articles: list[str], data: Path, out: Path) -> None:
 def filters(articles: list[str], data: Path, out: Path) -> None:
     print(f"The articles are {sum(len(text.encode()) for text in articles) / 1e6:.1f} MB.")
     for name, settings in [("exact", {"dedup": "exact"}), *((name, {"filters": (name,)}) for name in FILTERS)]:
-        found = clean(enlarged(articles, 1, out), out, **settings)
+        found = clean([enlarged(articles, 1, out)], out, **settings)
         print(f"{name}: removed {1 - found['kept'][0] / len(articles):.1%}, {found['seconds']:.0f} s", flush=True)
 
 
@@ -152,7 +152,9 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()
     if args.side:
-        return print(json.dumps(clean(Path(args.side), args.out, dedup="near")))
+        sources = [args.out / f"{name}{args.side}" for name in ("times", "planted")]
+        print(json.dumps(clean(sources, args.out, dedup="near")))
+        return
     args.out.mkdir(parents=True, exist_ok=True)
     for name in args.parts:
         parts[name](read(args.data / "wikipedia_en/train.jsonl.gz"), args.data, args.out)

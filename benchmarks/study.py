@@ -11,9 +11,12 @@ import argparse
 import json
 import multiprocessing
 import os
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from jax_mlm import train
 from jax_mlm.runs.config_parser import parse_overrides, read_request
@@ -76,17 +79,23 @@ def scored(arm: str, starts: dict[float, Settings], task: Task, first_rate: floa
     return {(arm, x, task.title): (rate, with_seeds(starts[x], task, rate, seeds, folders[x])) for x in starts}
 
 
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    """JAX keeps every program that it has compiled. A pool with `max_tasks_per_child` would hang in Python 3.11."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
+
+
 def run(study: Study, tasks: list[Task], seeds: int, jobs: int) -> Results:
-    """Only the pool's processes touch the device."""
-    # A process is replaced now and then, because JAX keeps every program that it has compiled.
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=3) as pool:
-        untrained = pool.submit(study.untrained).result()
+    """Only the processes that it starts touch the device."""
+    with ThreadPoolExecutor(jobs) as pool:
+        submit = partial(pool.submit, in_new_process)
+        untrained = submit(study.untrained).result()
         first_rate = 2e-3 * (128 / int(untrained["model"]["width"])) ** 2  # Only where the search begins.
 
         def fine_tune(arm: str, starts: dict[float, Settings]) -> list[Future[Results]]:
-            return [pool.submit(scored, arm, starts, task, first_rate, seeds, study.out) for task in reversed(tasks)]
+            return [submit(scored, arm, starts, task, first_rate, seeds, study.out) for task in reversed(tasks)]
 
-        runs = {(name, x): pool.submit(study.pretrained, name, x) for name in RECIPES for x in BUDGETS}
+        runs = {(name, x): submit(study.pretrained, name, x) for name in RECIPES for x in BUDGETS}
         futures = fine_tune(UNTRAINED, {0: untrained})
         for arm, (recipe, changes) in ARMS.items():
             futures += fine_tune(arm, {x: {"init_from": runs[recipe, x].result()} | changes for x in BUDGETS})
