@@ -131,7 +131,8 @@ def exclude(articles: list[str], data: Path, out: Path) -> None:
     passages = [line for text in read(validation) for line in text.split("\n") if len(line.split()) >= 15]
     hosts, others = articles[::10], [text for number, text in enumerate(articles) if number % 10]
     write(out / "leaked/a.jsonl.gz", others)
-    write(out / "leaked/b.jsonl.gz", (text.replace("\n", f"\n{rng.choice(passages)}\n", 1) for text in hosts))
+    planted = (f"{text}\n".replace("\n", f"\n{rng.choice(passages)}\n", 1) for text in hosts)  # After the first line.
+    write(out / "leaked/b.jsonl.gz", planted)
     found = clean(sorted((out / "leaked").iterdir()), out, exclude=(Source(str(validation)),))
     print(f"exclude: removed {len(hosts) - found['kept'][1]} of {len(hosts)} articles with a planted passage", end=" ")
     print(f"and {len(others) - found['kept'][0]} of {len(others)} others, {found['seconds']:.0f} s", flush=True)

@@ -130,6 +130,6 @@ class _Statuses:
         return news
 
     def all_lost(self) -> bool:
-        """Whether only lost tasks are running. The local and the Ray executor would wait for those for ever."""
+        """Whether only lost tasks are running. The local executor would wait for those for ever."""
         silent = time.monotonic() - self._changed > LOST_BEATS * BEAT_SECONDS
         return silent and not all(status["ended"] for status in self.newest.values())

@@ -11,6 +11,7 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
+import datatrove.executor.ray
 import dill
 from datatrove.executor import LocalPipelineExecutor, RayPipelineExecutor, SlurmPipelineExecutor
 
@@ -53,6 +54,17 @@ class RunTask:
             write()
 
 
+class RankWorker(datatrove.executor.ray.RankWorker):
+    """It runs its task itself, so Ray sees a death at once, and datatrove hands the task to another worker.
+
+    datatrove's own actor runs the task in a child process, and keeps its core for ever if that child is killed.
+    """
+
+    def run_for_rank(self, executor: RayPipelineExecutor, ranks: list[int], *nodes: Any) -> None:
+        for rank in ranks:
+            executor._run_for_rank(rank)
+
+
 class WaitingSlurmExecutor(SlurmPipelineExecutor):
     """It returns when its jobs have ended. sbatch's own defaults and variables choose the partition and the time."""
 
@@ -82,6 +94,7 @@ def main() -> None:
         import ray
 
         ray.init(os.environ.get("RAY_ADDRESS", "auto"))  # It joins a running cluster, and never starts one.
+        datatrove.executor.ray.RankWorker = RankWorker
         RayPipelineExecutor(**settings).run()
     else:
         LocalPipelineExecutor(**settings).run()

@@ -25,7 +25,6 @@ def words(tmp_path, monkeypatch):
     """It gives the arguments of `prepare` for two files of several shards each."""
     monkeypatch.setattr(base, "PART_BYTES", 100)
     monkeypatch.setattr(tokenizing, "SHARD_CHARACTERS", clusters.SHARD_CHARACTERS)
-    monkeypatch.setattr(executors, "LOST_BEATS", 2)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     (text := tmp_path / "text").mkdir()
     for number in range(2):
@@ -61,6 +60,9 @@ def files_of(result):
 def test_an_executor_gives_the_plain_cache_and_a_lost_worker_costs_one_shard(
     kind, words, with_fault, run_json, tmp_path, monkeypatch
 ):
+    launches, launch = [], executors.Executor._launch
+    monkeypatch.setattr(executors.Executor, "_launch", lambda *given: launches.append(1) or launch(*given))
+    monkeypatch.setattr(executors, "LOST_BEATS", 12 if kind == "ray" else 2)
     plain = run_json(*words(data__cache_dir=f"{tmp_path}/plain"))
     with_fault(clusters.die_once)
     with clusters.ray_cluster() if kind == "ray" else nullcontext(clusters.slurm_variables(tmp_path / "bin")) as own:
@@ -70,6 +72,7 @@ def test_an_executor_gives_the_plain_cache_and_a_lost_worker_costs_one_shard(
     begun = Counter((tmp_path / "shards").read_text().splitlines())
     assert len(begun) >= 8 and {shard: count for shard, count in begun.items() if count > 1} == {"0 2": 2}
     assert not list(Path(found["caches"][0]).parent.parent.glob("jobs/*"))
+    assert len(launches) == (1 if kind == "ray" else 2)  # Ray replaces a worker while the others go on.
     if kind == "slurm":
         scripts = Path(own["SLURM_RECORD"]).read_text()
         assert re.findall("--array=(.*)", scripts) == ["0-2%1", "0-0%1"] and "--partition" not in scripts
