@@ -1,6 +1,7 @@
 import json
 import random
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,13 @@ def test_each_filter_removes_its_kind_and_a_source_can_do_without(write, prepare
     assert main(["prepare", *arguments(settings(path, tmp_path / "run", data__filters="gopher_quality"))]) == 0
     shown = capsys.readouterr().out
     assert "removed by gopher_quality  1 document" in shown and "(gopher_short_doc) Too short." in shown
+
+
+def test_an_accent_matches_however_it_is_saved(write, prepare):
+    composed = [text.replace("a", "á") for text in ARTICLES[:4]]
+    apart = [unicodedata.normalize("NFD", text) for text in composed]
+    cleaning = {"data__dedup": "near", "data__exclude": write("test.jsonl", apart[:1])}
+    assert prepare(write("a.jsonl", [*composed, apart[1]]), **cleaning)["removed"] == {"exclude": 1, "dedup": 1}
 
 
 def test_the_cache_depends_on_each_setting_and_on_the_excluded_text(write, prepare):

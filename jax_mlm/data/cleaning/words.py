@@ -1,5 +1,7 @@
 """Splits text into words for datatrove's stages, whose own splitters each need one language and a large library."""
 
+import unicodedata
+
 import regex
 from datatrove.utils.logging import logger
 from datatrove.utils.word_tokenizers import WordTokenizer
@@ -23,7 +25,7 @@ class Words(WordTokenizer):
         self.least = least
 
     def word_tokenize(self, text: str) -> list[str]:
-        words = _WORD.findall(text)
+        words = _WORD.findall(unicodedata.normalize("NFC", text))  # Some systems save an accent apart from its letter.
         return words + [""] * (self.least - len(words))
 
     def sent_tokenize(self, text: str) -> list[str]:
