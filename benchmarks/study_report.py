@@ -44,7 +44,8 @@ def write_report(results: Results, arms: list[str], tasks: list[str], flops: flo
 
 def _cell(rate: float, runs: np.ndarray) -> str:
     each = [score(rows) for rows in runs]
-    return f"{score(runs):.1f} ({min(each):.1f} to {max(each):.1f}) at {rate:g}"
+    spread = f" ({min(each):.1f} to {max(each):.1f})" if len(each) > 1 else ""
+    return f"{score(runs):.1f}{spread} at {rate:g}"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -4,6 +4,7 @@ The executor runs in a process of its own (`launcher.py`), so that it can be sto
 keeps writing its status into the job's folder, which is how progress, errors and lost workers become known here.
 """
 
+import math
 import os
 import re
 import subprocess
@@ -24,6 +25,7 @@ from jax_mlm.utils.storage import Path, read_json, walk, write_bytes
 
 BEAT_SECONDS = 5.0  # How often a task writes its status.
 LOST_BEATS = 6  # A task that misses this many beats is taken to be lost.
+WAIT_SECONDS = 60.0  # If no task has begun by then, a note says so.
 TRIES = 3  # After this many launches in a row that get nothing done, the job fails.
 
 
@@ -79,7 +81,7 @@ class Executor(Workers):
         statuses = _Statuses(folder / "status")
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             with self._launcher(folder, meter.tasks, log) as launcher:
-                running = True
+                running, patience = True, time.monotonic() + WAIT_SECONDS
                 while running and not statuses.all_lost():
                     with suppress(subprocess.TimeoutExpired):
                         launcher.wait(BEAT_SECONDS)
@@ -87,6 +89,9 @@ class Executor(Workers):
                     for number, status in statuses.news().items():
                         require(not status["bad_input"], status["error"])
                         meter.update(number, status["share"], status["tokens"])
+                    if not statuses.newest and time.monotonic() > patience:
+                        self.monitor.note(f"Waiting for {self.kind} to start a worker.")
+                        patience = math.inf
             log.seek(0)
             write_bytes(folder / "launcher.log", (output := log.read()).encode())
         if not statuses.newest:

@@ -3,7 +3,7 @@
 from jax_mlm.data.cache.builder import CacheBuilder, NotPreparedError
 from jax_mlm.data.cache.format import Cache
 from jax_mlm.data.cache.sampling import sampled_parts
-from jax_mlm.data.cleaning.job import cleaning_jobs
+from jax_mlm.data.cleaning.job import cleaning_jobs, excluded_sources
 from jax_mlm.data.config import BUILTIN, DataConfig, Source
 from jax_mlm.data.corpus import Corpus, label_counts, stats_of
 from jax_mlm.data.pipeline.packing import empty_rows

@@ -104,9 +104,8 @@ class DataConfig(ReadOptions):
         require(self.temperature is None or not self.train[0].weight, "give a temperature or weights, not both")
         if not 0 <= (self.temperature or 0) <= 1:
             power = "temperature is the power of a source's size, from 0 (equal shares) to 1 (in proportion)"
-            raise InputError(
-                f"{power}. For what some papers call a temperature of {self.temperature:g}, give 1 over it"
-            )
+            hint = ". Some papers call 1 over that power the temperature" if (self.temperature or 0) > 1 else ""
+            raise InputError(f"{power}, got {self.temperature:g}{hint}")
         _check_filters(self.filters)
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
         require_at_least(self, 8, "length")
@@ -124,7 +123,7 @@ class DataConfig(ReadOptions):
     @property
     def cleaning_stages(self) -> list[str]:
         filters = dict.fromkeys(name for own in self.training_filters for name in own)
-        return [*filters, *["exclude"] * bool(self.exclude), *["dedup"] * bool(self.dedup)]
+        return [*filters, *(name for name in ("exclude", "dedup") if getattr(self, name))]
 
     def shares(self, tokens: Sequence[float]) -> list[float] | None:
         """The share of the rows of each training source, given its `tokens`. None means that they are not mixed."""

@@ -21,6 +21,7 @@ from jax_mlm.training.sources import SourcePreparer, cache_root
 from jax_mlm.training.teacher import checked_teacher, with_teacher
 from jax_mlm.training.warm_start import config_from_model, config_from_run, read_init_model
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require
+from jax_mlm.utils.storage import Path
 
 
 @dataclass
@@ -63,15 +64,15 @@ def build_job(
     monitor: Monitor,
     resumed: RunDir | None = None,
     model: Pretrained | None = None,
-    check_all: bool = False,
+    checked: set[Path] | None = None,
     only_looks: bool = False,
 ) -> Job:
-    """`model` is what `init_from` names, if the caller has already read it. The flags are those of `CacheBuilder`."""
+    """`model` is what `init_from` names, if the caller has already read it. The last two are `CacheBuilder`'s."""
     request, teacher = with_teacher(request, monitor)
     init_model = None if resumed else read_init_model(early_config(request), monitor, model)
     config, tokenizer = build_config(request, resumed, init_model, teacher)
     root, wanted = cache_root(config, hosts), config.example_format
-    builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), check_all, only_looks)
+    builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), checked, only_looks)
     sources = SourcePreparer(config, builder, resumed)
     if tokenizer is None:
         tokenizer = sources.train_tokenizer()

@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax_mlm.data import BUILTIN, HUB_PREFIX, NotPreparedError, OpenSource, names_tfds, open_source, sampled_parts
+from jax_mlm.data import (
+    BUILTIN,
+    HUB_PREFIX,
+    NotPreparedError,
+    OpenSource,
+    excluded_sources,
+    names_tfds,
+    open_source,
+    sampled_parts,
+)
 from jax_mlm.data.config import shares_by_size
 from jax_mlm.models import Pretrained
 from jax_mlm.runs import RunConfig
@@ -35,6 +44,11 @@ def data_plan(config: RunConfig, monitor: Monitor, strict: bool, job: Job | None
             if strict:
                 raise
             entry["note"] = f"it could not be listed ({str(error).removeprefix(source.path + ': ')})"
+    if strict:  # A mistyped path should be found before the long wait.
+        with explained_network_faults():
+            for source in excluded_sources(config.data):
+                if not names_tfds(source.path):
+                    open_source(source, monitor)
     sampled = [] if config.init_from or config.data.tokenizer else [n for n in listed if n < len(config.data.train)]
     samples = dict(zip(sampled, sampled_parts([listed[number] for number in sampled]), strict=True))
     for number, opened in listed.items():

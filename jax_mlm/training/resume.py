@@ -53,7 +53,8 @@ def _identity(config: RunConfig) -> dict[str, Any]:
     settings = {key: value for key, value in flattened(as_settings(config)) if not key.startswith(ADJUSTABLE)}
     if config.objective_class.metric:  # Scores on other rows could not be compared with the best one so far.
         settings["evaluation.rows"] = config.evaluation.rows
-    del settings["data.train"], settings["data.validation"]
+    # Sources may move. Their text is compared later.
+    del settings["data.train"], settings["data.validation"], settings["data.exclude"]
     settings["the list of weights in data.train"] = [source.weight for source in config.data.train]
     settings["the list of filters in data.train"] = [source.filters for source in config.data.train]
     return settings | {"the number of sources in data.validation": len(config.data.validation)}

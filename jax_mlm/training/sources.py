@@ -18,6 +18,7 @@ from jax_mlm.data import (
     Corpus,
     Source,
     cleaning_jobs,
+    excluded_sources,
     open_examples,
 )
 from jax_mlm.data.config import UnconvertedSource
@@ -123,7 +124,7 @@ class SourcePreparer:
             return opened
         if not self._cleaned:
             sources = [self._open(other) for other in range(len(self.data.sources))]
-            excluded = [self._agreed(self.data.with_defaults(x), self.builder.open) for x in self.data.exclude]
+            excluded = [self._agreed(source, self.builder.open) for source in excluded_sources(self.data)]
             jobs = cleaning_jobs(self.data, sources, excluded, self.builder.root)
             self._cleaned = [source for job in jobs for source in job.cleaned()]
         return self._cleaned[number]

@@ -26,7 +26,7 @@ from jax_mlm.training.step import TrainStep
 from jax_mlm.training.teacher import with_teacher
 from jax_mlm.training.trainer import OnMetrics, run_training
 from jax_mlm.utils import Hosts, InputError, Monitor, OnlyProgress, require
-from jax_mlm.utils.storage import explained_network_faults
+from jax_mlm.utils.storage import Path, explained_network_faults
 
 
 def train(config: str | os.PathLike | None = None, overrides: Overrides = None, *, on_metrics: OnMetrics = None) -> Run:
@@ -49,6 +49,7 @@ def run_stages(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = No
     with hosts.sharing_errors(), explained_network_faults():
         stages = planned_stages(request, hosts)
         whole.check_usable(stages)
+        _warn_of_duplicates(stages, monitor)
         _check_all(stages, hosts, OnlyProgress(monitor))
         hosts.barrier("stages checked")
         if hosts.is_main:
@@ -89,6 +90,16 @@ def planned_stages(request: RunRequest, hosts: Hosts) -> list[Stage]:
     if (root := cache_root(whole, hosts)) != cache_root(replace(whole, run_dir=f"{whole.run_dir}/stage"), hosts):
         request = replace(request, settings=with_changes(request.settings, {"data.cache_dir": str(root)}))
     return stages_of(request, whole)
+
+
+def _warn_of_duplicates(stages: Sequence[Stage], monitor: Monitor) -> None:
+    """Each stage is deduplicated by itself, so two stages can keep different copies of one document."""
+    near = [data for stage in stages if (data := early_config(stage.request).data).dedup == "near"]
+    if len({tuple(x.path for x in data.train) for data in near}) > 1 and any(data.holdout_share for data in near):
+        monitor.note(
+            "Warning: the stages have different sources, so one may hold out a near-duplicate of what another trains "
+            "on. To prevent that, set data.validation."
+        )
 
 
 @contextmanager
@@ -139,11 +150,12 @@ def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
         request = final_request(request, monitor)
         read_probes(early_config(request).evaluation.probes, monitor)
         if not request.stages:
-            return _prepared(build_job(request, hosts, monitor, check_all=True))
-        model, results = None, []
-        for stage in planned_stages(request, hosts):
+            return _prepared(build_job(request, hosts, monitor, checked=set()))
+        model, results, checked = None, [], set[Path]()
+        _warn_of_duplicates(stages := planned_stages(request, hosts), monitor)
+        for stage in stages:
             with naming_stage(stage):
-                job = build_job(stage.request, hosts, monitor, model=model, check_all=True)
+                job = build_job(stage.request, hosts, monitor, model=model, checked=checked)
             model = job.as_model({})
             results.append(_prepared(job) | {"stage": stage.name})
         return results[0] | {"stages": results}

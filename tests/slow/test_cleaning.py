@@ -11,6 +11,7 @@ from helpers import arguments, assert_same_weights, settings
 from jax_mlm import InputError, train
 from jax_mlm.cli.main import main
 from jax_mlm.data import Cache
+from jax_mlm.data.cleaning.job import CleaningJob
 from jax_mlm.data.sources import base
 from jax_mlm.text.tokenizer import read_tokenizer
 
@@ -75,6 +76,7 @@ def test_duplicates_go_across_files_and_sources_and_never_straddle_the_splits(
     found = prepare(sources, data__dedup=kind, data__holdout=0.4)
     kept = [text for own in found["texts"] + found["held"] for text in own]
     assert found["removed"] == {"dedup": removed} and len(kept) == len(set(kept)) == 40 - removed
+    assert not set(ARTICLES[17:20]) & {*found["texts"][1], *found["held"][1]}  # The first source keeps its copies.
     assert set(ARTICLES) <= set(kept) and found["validation"]["documents"] > 5
 
 
@@ -83,6 +85,54 @@ def test_a_validation_source_keeps_its_documents(kind, change, write, prepare):
     validation = [*map(change, ARTICLES[:4]), ARTICLES[29], ARTICLES[29]]
     found = prepare(write("a.jsonl", ARTICLES[:20]), data__validation=write("v.jsonl", validation), data__dedup=kind)
     assert found["texts"] == [ARTICLES[4:20], validation]
+
+
+def test_a_copy_of_a_validation_document_is_found_after_a_filter_has_dropped_its_lines(write, prepare):
+    titled = [f"A title\n{text}" for text in ARTICLES[:3]]
+    cleaning = {"data__validation": write("v.jsonl", titled), "data__dedup": "exact", "data__filters": "c4_quality"}
+    assert prepare(write("a.jsonl", titled + ARTICLES[3:9]), **cleaning)["texts"] == [ARTICLES[3:9], titled]
+
+
+def test_a_command_that_another_overtakes_does_not_undo_its_work(write, prepare, monkeypatch):
+    path, find = write("a.jsonl", ARTICLES[:9] * 2), CleaningJob._write_duplicates
+
+    def overtaken(job, report):
+        monkeypatch.setattr(CleaningJob, "_write_duplicates", find)
+        prepare(path, data__dedup="exact")
+        find(job, report)
+
+    monkeypatch.setattr(CleaningJob, "_write_duplicates", overtaken)
+    assert prepare(path, data__dedup="exact", model__vocab_size=377)["removed"] == {"dedup": 9}
+
+
+def test_a_thai_word_is_no_overlap_but_a_passage_is(write, prepare):
+    rng = random.Random(0)
+    one, two, three = ("".join(chr(rng.randrange(0x0E01, 0x0E2F)) for _ in range(300)) for _ in range(3))
+    texts = [two[:100] + one[50:65] + two[100:], three[:101] + one[33:150] + three[101:]]
+    found = prepare(write("a.jsonl", texts), data__exclude=write("test.jsonl", [one]), data__holdout=0)
+    assert found["texts"] == [texts[:1]]
+
+
+def test_exclude_reads_a_beir_folders_queries_and_says_what_it_guessed(write, prepare, tmp_path, capsys):
+    write("beir/corpus.jsonl", ARTICLES[:1]), write("beir/queries.jsonl", [query := article(99, 1)])
+    (tmp_path / "beir/qrels").mkdir()
+    (tmp_path / "beir/qrels/test.tsv").write_text("1\t1\t1\n")
+    path = write("a.jsonl", [f"{ARTICLES[9]} {query}", *ARTICLES[:5]])
+    assert prepare(path, data__exclude=str(tmp_path / "beir"))["removed"] == {"exclude": 2}
+    assert (
+        main(["prepare", *arguments(settings(path, tmp_path / "run", data__exclude=write("t.jsonl", ["", query])))])
+        == 0
+    )
+    assert "t.jsonl: 1 empty record(s) skipped" in capsys.readouterr().err
+    for command, excluded, message in (("prepare", path, "after cleaning"), ("plan", "nope.jsonl", "no such file")):
+        assert main([command, *arguments(settings(path, tmp_path / "run", data__exclude=excluded))])
+        assert message in capsys.readouterr().err
+
+
+def test_stages_with_other_sources_are_warned_of(write, tmp_path, capsys):
+    stages = [{"name": "first"}, {"name": "last", "data.train": write("b.jsonl", ARTICLES[5:])}]
+    own = settings(write("a.jsonl", ARTICLES[:9]), tmp_path / "run", data__dedup="near", stages=stages)
+    assert main(["prepare", *arguments(own)]) == 0 and "may hold out a near-duplicate" in capsys.readouterr().err
 
 
 def test_near_duplicates_in_a_script_without_spaces_and_short_texts(write, prepare):
@@ -147,7 +197,10 @@ def test_training_on_a_prepared_cache_needs_no_datatrove_and_resumes(write, prep
     run = train(None, settings(path, tmp_path / "run", **cleaning))
     clean = train(None, settings(write("b.jsonl", ARTICLES[1:]), tmp_path / "clean"))
     assert_same_weights(run, clean)
-    Path(excluded).unlink()
+    monkeypatch.undo()
+    moved = {"data__exclude": str(Path(excluded).rename(tmp_path / "moved.jsonl")), "prepare__executor": None}
+    assert train(None, settings(path, tmp_path / "run", **cleaning | moved, train__steps=11)).step == 11
+    monkeypatch.setitem(sys.modules, "datatrove", None)
     assert train(None, settings(path, tmp_path / "run", **cleaning, train__steps=12)).step == 12
     with pytest.raises(InputError, match=r"data\.dedup"):
         train(None, settings(path, tmp_path / "run", **cleaning | {"data__dedup": "exact"}))

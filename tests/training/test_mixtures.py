@@ -82,10 +82,22 @@ def test_the_temperature_changes_between_stages(sources, tmp_path, run_json, cap
     assert main(["plan", *words]) == 0 and "50.0% of the rows" in capsys.readouterr().out
 
 
+def test_prepare_checks_a_large_cache_once_for_all_stages(sources, tmp_path, run_json, monkeypatch):
+    checked = []
+    monkeypatch.setattr("jax_mlm.data.cache.builder.CHECKED_TOKENS", 0)
+    monkeypatch.setattr("jax_mlm.data.Cache.is_whole", lambda cache, x: checked.append(cache.folder / x.file) or True)
+    stages, cache = [{"name": "first"}, {"name": "last"}], str(tmp_path / "cache")
+    words = arguments(mixed(sources, tmp_path / "run", stages=stages, data__cache_dir=cache))
+    run_json("prepare", *words)
+    assert not checked
+    run_json("prepare", *words)
+    assert len(checked) == len(set(checked)) >= 2
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data.temperature": 3.3}, "give 1 over it"),
+        ({"data.temperature": 3.3}, "1 over that power"),
         ({"data.temperature": -1}, "from 0"),
         ({"data.temperature": 0.3, "data.train": [{"path": "a", "weight": 1}]}, "not both"),
         ({"data.filters": ["gopher"]}, "The filters are gopher_quality"),

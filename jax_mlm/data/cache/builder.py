@@ -39,7 +39,7 @@ class CacheBuilder:
 
     root: Path
     workers: Workers
-    check_all: bool = False  # Whether a cache of any size is read through, to find damaged blocks.
+    checked: set[Path] | None = None  # If given, a cache of any size is checked for damage once, and then added to it.
     only_looks: bool = False  # If set, nothing is made or changed, and what is missing raises `NotPreparedError`.
 
     @property
@@ -104,7 +104,10 @@ class CacheBuilder:
         folder, workers = self.folder(self.key(source, tokenizer, holdout)), self.workers
         job = TokenizeJob(source, tokenizer, holdout, folder)
         if self.hosts.is_main and not self.only_looks:
-            job.drop_damaged(math.inf if self.check_all else CHECKED_TOKENS, self.monitor)
+            first_time = self.checked is not None and folder not in self.checked
+            job.drop_damaged(math.inf if first_time else CHECKED_TOKENS, self.monitor)
+        if self.checked is not None:
+            self.checked.add(folder)
         if self._must_make(folder / MANIFEST, [source]):
             workers.run("Tokenizing", job.tasks(workers.slots, workers.threads))
             try:

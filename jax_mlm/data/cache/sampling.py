@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 
 from jax_mlm.data.cache.tokenizing import hash_fraction, record_texts
@@ -56,9 +57,10 @@ def sample_mixture(
     Training measures a source in tokens. There are none yet, so here it is measured in bytes of text.
     """
     sample = list[str]()
-    for source, share in zip(sources, shares_by_size(list(map(_text_bytes, sources)), temperature), strict=True):
+    shares = shares_by_size(list(map(_text_bytes, sources)), temperature)
+    for source, parts, share in zip(sources, sampled_parts(sources), shares, strict=True):
         left = share * characters
-        for piece in cycle(sample_text([source], round(left) + SAMPLE_PIECE, holdout, monitor)):
+        for piece in cycle(sample_text([replace(source, parts=parts)], round(left) + SAMPLE_PIECE, holdout, monitor)):
             sample.append(piece)
             if (left := left - len(piece.encode())) <= 0:
                 break

@@ -19,16 +19,17 @@ from jax_mlm.utils.storage import Path, walk, write_bytes
 # 14 buckets of 8 hashes over 5-grams, as in FineWeb. Marks on letters stay, because in many scripts they are vowels.
 MINHASH = dedup.MinhashConfig(norm_config=TextNormConfig(norm_unicode_diacritics=False))
 SHINGLES_AT_ONCE = 2048
+HIGHEST_PRIORITY = 65535  # datatrove's limit.
 BUFFERED_SIGNATURES = 4096  # For each part. In a bucket, each refill is a request.
 
 
 class Deduplicator(ABC):
-    """Parts are numbered from 0. The first `protected` of them hold validation text, which wins over training text."""
+    """Parts are numbered from 0. Of several duplicates, the first in the part with the lowest number is kept."""
 
     buckets = 0  # How many tasks call `match` between `sign` and `duplicates`.
 
-    def __init__(self, folder: Path, protected: int) -> None:
-        self.folder, self.protected = folder, protected
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         # A stage opens a file for each part at once.
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -54,7 +55,7 @@ class Exact(Deduplicator):
         def content(document: Document) -> bytes:
             return document.text.encode()
 
-        return dedup.ExactDedupConfig(content, document_priority=lambda _: 1 + (part < self.protected))
+        return dedup.ExactDedupConfig(content, document_priority=lambda _: max(HIGHEST_PRIORITY - part, 1))
 
     def sign(self, part: int, texts: Iterable[str]) -> None:
         with self._output("signatures") as output:

@@ -12,17 +12,28 @@ from itertools import count
 from typing import Any
 
 from jax_mlm.cluster import Report, Task, Workers
-from jax_mlm.data.config import DataConfig
+from jax_mlm.data.config import DataConfig, Source
+from jax_mlm.data.readers.beir import ANY_SPLIT, Beir
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import count_removal
 from jax_mlm.data.sources.base import OpenSource, Part
+from jax_mlm.data.sources.tfds import names_tfds
 from jax_mlm.utils import require, require_extra
 from jax_mlm.utils.storage import Path, digest, exists, read_json, write_bytes, write_json
 
 RULES = 1  # Raise it when the same text would be cleaned differently, as it may be by another version of datatrove.
 LINE_FILTERS = ("c4_quality",)  # These drop lines from a document that they keep, so they run again when it is read.
 MODULES = ("datatrove", "xxhash", "regex")
-DONE = "done.json"
+DONE, NOTES = "done.json", "excluded.json"
+
+
+def excluded_sources(config: DataConfig) -> Iterator[Source]:
+    """The sources of `data.exclude`. A BEIR folder stands for its queries and its documents."""
+    for source in map(config.with_defaults, config.exclude):
+        if not names_tfds(source.path) and (beir := Beir.find(source.path, source, ANY_SPLIT)):
+            yield from (replace(source, path=str(file), field="text") for file in beir.files[1:])
+        else:
+            yield source
 
 
 def cleaning_jobs(
@@ -73,26 +84,41 @@ class CleaningJob:
         for place, (source, _) in enumerate(self.training):
             parts = [Part(part.size, partial(self._read, next(numbers))) for part in source.parts]
             fingerprint = digest([self.folder.name, place])
-            sources.append(replace(source, parts=parts, fingerprint=fingerprint, before_reading=self._run))
+            name = f"{source.name}, after cleaning"
+            sources.append(replace(source, name=name, parts=parts, fingerprint=fingerprint, before_reading=self._run))
         return sources
 
     def _run(self, workers: Workers) -> None:
-        if workers.hosts.barrier("cleaned", "yes" * exists(self.folder / DONE))[0]:
+        if workers.hosts.barrier("cleaned", "yes" if self._is_done() else "")[0]:
             return
         require_extra("cluster", "cleaning", *MODULES)
-        workers.run("Reading data.exclude", [_task(1, self._index, self._index_file)] * bool(self.excluded))
-        sizes = enumerate(part.size for part, _ in self._parts)
-        workers.run("Cleaning", [_task(size, partial(self._judge, n), self._file(n, "removed")) for n, size in sizes])
+        if self.excluded:
+            workers.run("Reading data.exclude", [self._task(1, self._index, self._index_file)])
+            for note in read_json(self.folder / NOTES):
+                workers.monitor.note(note)
+        tasks = [
+            self._task(part.size, partial(self._filter_and_sign, number), self._file(number, "removed"))
+            for number, (part, _) in enumerate(self._parts)
+        ]
+        workers.run("Cleaning", tasks)
         if self.dedup:
             buckets = range(self._deduplicator().buckets)
             files = (self.folder / "work" / "pairs" / f"{bucket:05d}_00.dups" for bucket in buckets)
-            workers.run("Matching", [_task(1, partial(self._match, n), file) for n, file in enumerate(files)])
-            workers.run("Finding duplicates", [_task(1, self._find, self._file(len(self._parts) - 1, "duplicates"))])
+            workers.run("Matching", [self._task(1, partial(self._match, n), file) for n, file in enumerate(files)])
+            last_file = self._file(len(self._parts) - 1, "duplicates")
+            workers.run("Finding duplicates", [self._task(1, self._write_duplicates, last_file)])
         if workers.hosts.is_main:
             write_json(self.folder / DONE, {"sources": [source.name for source, _ in self.training]})
             with suppress(FileNotFoundError):
                 (self.folder / "work").rmtree()
         workers.hosts.barrier("cleaning")
+
+    def _is_done(self) -> bool:
+        """Another command may finish the job at any time and delete `work/`, so a task asks before it writes."""
+        return exists(self.folder / DONE)
+
+    def _task(self, size: float, run: Callable[[Report], None], last_file: Path) -> Task:
+        return Task(size, run, lambda: exists(last_file) or self._is_done())
 
     def _file(self, part: int, kind: str) -> Path:
         return self.folder / f"{part:05d}.{kind}.json"
@@ -104,22 +130,28 @@ class CleaningJob:
     def _deduplicator(self) -> Any:
         from jax_mlm.data.cleaning.duplicates import Exact, Near
 
-        return (Near if self.dedup == "near" else Exact)(self.folder / "work", self._protected)
+        return (Near if self.dedup == "near" else Exact)(self.folder / "work")
 
     def _index(self, report: Report) -> None:
         from jax_mlm.data.cleaning.filters import overlap_index
 
-        parts = (part for source in self.excluded for part in source.parts)
-        index = overlap_index(text for part in parts for text in part.documents(ReadStats()))
+        read = [(source, ReadStats()) for source in self.excluded]
+        index = overlap_index(text for source, stats in read for part in source.parts for text in part.documents(stats))
         require(index, f"data.exclude has no text: {', '.join(source.name for source in self.excluded)}")
+        notes = [f"{source.name}: {note}" for source, stats in read for note in (*source.notes, *stats.remarks())]
+        write_json(self.folder / NOTES, notes)
         write_bytes(self._index_file, index)
 
-    def _judge(self, number: int, report: Report) -> None:
+    def _filter_and_sign(self, number: int, report: Report) -> None:
         """Stores the documents of a part that a filter removes, and the signatures of the others."""
         from jax_mlm.data.cleaning.filters import Filters
 
         (part, names), removed, stats = self._parts[number], [], ReadStats()
-        filters = Filters(names, self._index_file.parent if self.excluded and number >= self._protected else None)
+        validation = number < self._protected
+        filters = Filters(names, self._index_file.parent if self.excluded and not validation else None)
+        # A training document is signed without the lines that a filter drops, so validation text is signed so as well.
+        used = [name for name in LINE_FILTERS if any(name in own for _, own in self.training)]
+        line_filters = Filters(used) if used and validation else None
 
         def kept() -> Iterator[str]:
             for document, original in enumerate(part.documents(stats)):
@@ -129,20 +161,25 @@ class CleaningJob:
                     removed.append([document, *verdict])
                 else:
                     yield text
+                if line_filters:
+                    yield line_filters.apply(original)[0]
 
         if self.dedup:
             self._deduplicator().sign(number, kept())
         else:
             deque(kept(), maxlen=0)
-        write_json(self._file(number, "removed"), removed)
+        if not self._is_done():
+            write_json(self._file(number, "removed"), removed)
         report(1, 0)
 
     def _match(self, bucket: int, report: Report) -> None:
         self._deduplicator().match(bucket)
         report(1, 0)
 
-    def _find(self, report: Report) -> None:
+    def _write_duplicates(self, report: Report) -> None:
         found = self._deduplicator().duplicates()
+        if self._is_done():
+            return
         for number in range(self._protected, len(self._parts)):
             write_json(self._file(number, "duplicates"), found.get(number, []))
 
@@ -164,7 +201,3 @@ class CleaningJob:
                 count_removal(stats.removed, "dedup", f"{self.dedup} duplicate", text)
             else:
                 yield line_filters.apply(text)[0] if line_filters else text
-
-
-def _task(size: float, run: Callable[[Report], None], last_file: Path) -> Task:
-    return Task(size, run, partial(exists, last_file))

@@ -10,12 +10,16 @@ from jax_mlm.text.tokenizer import UNSPACED
 
 logger.disable("datatrove.pipeline")  # Every stage imports this module, and would log each of its steps.
 _LETTER = rf"[^\W{UNSPACED}]"
-_WORD = regex.compile(rf"{_LETTER}+(?:['’.,]{_LETTER}+)*|\S\p{{M}}*")
+# Thai, Lao, Tibetan, Burmese, Khmer and kana spell a word with several letters, and do not mark its end. A quarter of
+# their letters are taken as ends. That gives pieces of about a word's length, wherever a quotation begins.
+_CODES = [*range(0x0E00, 0x10A0), *range(0x1780, 0x1800), *range(0x3040, 0x3100)]
+_SPELT, _ENDS = ("[" + "".join(map(chr, codes)) + "]" for codes in (_CODES, _CODES[::4]))
+_WORD = regex.compile(rf"{_LETTER}+(?:['’.,]{_LETTER}+)*|{_SPELT}*?{_ENDS}|{_SPELT}+|\S\p{{M}}*")
 _SENTENCE = regex.compile(r"\S.*?(?:\p{Sentence_Terminal}['\"’”)]*(?=\s)|[。！？]|\Z)", regex.DOTALL)
 
 
 class Words(WordTokenizer):
-    """A punctuation mark is a word, and so is each character of a script that has no spaces.
+    """A punctuation mark is a word, and so is a Chinese character.
 
     A text is padded to `least` words, so that a short text still has an n-gram, and matches a copy of itself.
     """
