@@ -81,3 +81,12 @@ def test_a_format_1_run_opens_resumes_from_its_cache_and_gives_the_recorded_outp
 
     jax_mlm.train(f"{name}/config.yaml", {"train.steps": 12})  # The source files are gone.
     np.testing.assert_allclose(logged(name), recorded["losses"], atol=1e-4)
+
+
+def test_a_format_1_index_opens_with_its_model_and_its_vectors_are_the_models(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "format_1", tmp_path / "copy"))
+    index = jax_mlm.open_index("index")
+    best = index.search("violins", mode="bm25")[0]
+    assert best.source.endswith("violin.txt") and (best.start, best.text) == (0, "A violin has four strings.")
+    same = index.search(best.text, mode="dense")[0]
+    assert same.text == best.text and same.score == pytest.approx(1, abs=1e-4)
