@@ -94,7 +94,11 @@ def planned_stages(request: RunRequest, hosts: Hosts) -> list[Stage]:
 
 def _warn_of_duplicates(stages: Sequence[Stage], monitor: Monitor) -> None:
     """Each stage is deduplicated by itself, so two stages can keep different copies of one document."""
-    near = [data for stage in stages if (data := early_config(stage.request).data).dedup == "near"]
+    near = []
+    for stage in stages:
+        with naming_stage(stage):
+            if (data := early_config(stage.request).data).dedup == "near":
+                near.append(data)
     if len({tuple(x.path for x in data.train) for data in near}) > 1 and any(data.holdout_share for data in near):
         monitor.note(
             "Warning: the stages have different sources, so one may hold out a near-duplicate of what another trains "
