@@ -41,7 +41,7 @@ def test_the_card_of_a_pretrained_model_runs(modern, tmp_path, monkeypatch):
     assert "fill-mask" in run_card(tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("start", ["bert", "modern"])
+@pytest.mark.parametrize("start", ["bert", pytest.param("modern", marks=pytest.mark.long)])
 def test_a_model_with_added_tokens_gives_the_same_ids_and_logits_in_transformers(start, modern, tmp_path):
     text = "The caracal has glomerulonephritis, and autophagy."
     (tmp_path / "new.txt").write_text("\n".join(f"{text} {n}" for n in range(20)))

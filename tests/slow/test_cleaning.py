@@ -188,6 +188,7 @@ def test_the_cache_depends_on_each_setting_and_on_the_excluded_text(write, prepa
     assert len({*caches, *again["caches"]}) == 6 and again["removed"] == {"exclude": 2}
 
 
+@pytest.mark.long
 def test_training_on_a_prepared_cache_needs_no_datatrove_and_resumes(write, prepare, tmp_path, monkeypatch):
     path, excluded = write("a.jsonl", ARTICLES * 2), write("test.jsonl", ARTICLES[:1])
     cleaning = {"data__dedup": "near", "data__filters": "c4_quality", "data__exclude": excluded}

@@ -56,7 +56,7 @@ def files_of(result):
     return {path.name: path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("kind", ["local", "ray", "slurm"])
+@pytest.mark.parametrize("kind", [pytest.param("local", marks=pytest.mark.long), "ray", "slurm"])
 def test_an_executor_gives_the_plain_cache_and_a_lost_worker_costs_one_shard(
     kind, words, with_fault, run_json, tmp_path, monkeypatch
 ):

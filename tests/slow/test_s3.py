@@ -64,6 +64,7 @@ def test_a_run_survives_a_kill_and_a_restart_of_the_server(server, corpus, tmp_p
     assert logged(run) == logged(undisturbed)
 
 
+@pytest.mark.long
 def test_array_record_is_cleaned_and_tokenized_by_an_executor_as_on_a_disk(server, run_json, tmp_path):
     import tensorflow_datasets as tfds
 
