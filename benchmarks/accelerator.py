@@ -30,10 +30,10 @@ def ours(settings: dict[str, Any], tokens: int, attention: Any) -> Figures:
     import jax
     import numpy as np
 
+    from jax_mlm.kernels.choice import choose_execution
     from jax_mlm.models.config import ModelConfig
     from jax_mlm.objectives.registry import objective_class
     from jax_mlm.optim.optimizers import OptimizerConfig
-    from jax_mlm.parallel.attention_kernels import choose_execution
     from jax_mlm.parallel.devices import ComputeConfig, peak_flops
     from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
     from jax_mlm.text.batch import Vocabulary
@@ -83,10 +83,10 @@ def check_attention() -> tuple[str, str, bool]:
     """Prints how each back end compares with dense float32 attention. Gives the platform, devices and any fault."""
     import jax
 
+    from jax_mlm.kernels.choice import KERNELS, XLA, unsupported_reason
+    from jax_mlm.kernels.trials import kernel_error
     from jax_mlm.models.config import ModelConfig
-    from jax_mlm.parallel.attention_kernels import KERNELS, XLA, unsupported_reason
     from jax_mlm.parallel.devices import compute_dtype
-    from jax_mlm.parallel.kernel_trials import kernel_error
 
     device, failed = jax.devices()[0], False
     dtype = compute_dtype("auto", device)

@@ -181,7 +181,7 @@ def test_a_built_encoder_has_random_weights_that_its_key_decides():
 
 
 def test_an_encoder_from_a_loaded_model_is_a_copy_that_uses_the_chosen_kernel(finished, monkeypatch):
-    from jax_mlm.parallel import attention_kernels as kernels
+    from jax_mlm.kernels import choice as kernels
 
     model, tokens, calls = load(finished), np.array([[1, 200, 300, 2]]), []
     expected = jax.jit(lambda: model.module(tokens))()  # The first use of `module` may be inside `jit`.

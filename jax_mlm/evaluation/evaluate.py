@@ -16,11 +16,11 @@ from jax_mlm.inference.load import read_model, truncated
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Outcomes
+from jax_mlm.kernels.choice import inference_execution
 from jax_mlm.metrics import as_number, score_outcomes, why_no_entities
 from jax_mlm.models import Pretrained
 from jax_mlm.objectives import OBJECTIVES, Task
 from jax_mlm.optim.optimizers import OptimizerConfig
-from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, parse_overrides

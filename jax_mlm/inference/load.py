@@ -10,10 +10,10 @@ import jax.numpy as jnp
 
 from jax_mlm.hub.importing import import_model
 from jax_mlm.inference.model import Model
+from jax_mlm.kernels.choice import choose_execution
 from jax_mlm.models import ClassifierConfig, Heads, ModelConfig, Params, without
 from jax_mlm.models.pretrained import TEACHER, Pooling, Pretrained, model_def_of
 from jax_mlm.optim.lora import merge_adapters
-from jax_mlm.parallel.attention_kernels import choose_execution
 from jax_mlm.parallel.devices import ComputeConfig
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Monitor, require

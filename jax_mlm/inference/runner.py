@@ -11,8 +11,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from scipy import sparse
 
+from jax_mlm.kernels.choice import inference_execution
 from jax_mlm.models import ModelDef, Params, Pretrained, embedded, term_weights, token_vectors
-from jax_mlm.parallel.attention_kernels import inference_execution
 from jax_mlm.parallel.devices import compiler_options, compute_dtype
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import EncodedSequence, SequencePacker, token_positions

@@ -18,11 +18,11 @@ from typing import Any
 
 import jax
 
+from jax_mlm.kernels.choice import KERNELS, XLA, layer_kind, unsupported_reason
+from jax_mlm.kernels.trials import kernel_error
 from jax_mlm.models import ModelConfig
-from jax_mlm.parallel.attention_kernels import KERNELS, XLA, layer_kind, unsupported_reason
 from jax_mlm.parallel.devices import GIB, compute_dtype
 from jax_mlm.parallel.distributed import join, nvidia_gpus, tpu_chips
-from jax_mlm.parallel.kernel_trials import kernel_error
 from jax_mlm.runs import Line, RunDir, saved_steps
 from jax_mlm.runs.config_parser import Overrides, RunRequest, Settings, parse_overrides, read_request
 from jax_mlm.training.builder import early_config

@@ -7,10 +7,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_mlm.adaptation.topics import topic_start
+from jax_mlm.kernels.choice import ChosenKernels, choose_execution
 from jax_mlm.models import TEACHER, parameter_count, without
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
-from jax_mlm.parallel.attention_kernels import ChosenKernels, choose_execution
 from jax_mlm.runs import Progress, RunDir, read_state, remove_unusable_steps
 from jax_mlm.runs.checkpoints import read_progress
 from jax_mlm.runs.config import RunConfig

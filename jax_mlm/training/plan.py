@@ -14,8 +14,8 @@ import numpy as np
 
 from jax_mlm.data import empty_rows
 from jax_mlm.inference.load import run_as_model
+from jax_mlm.kernels.choice import choose_execution
 from jax_mlm.models import Pretrained, parameter_count
-from jax_mlm.parallel.attention_kernels import choose_execution
 from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
 from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs import RunConfig, TrainConfig

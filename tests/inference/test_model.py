@@ -12,8 +12,8 @@ from jax_mlm.cli.main import main
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.inference.load import read_model
 from jax_mlm.inference.runner import InferenceRunner
+from jax_mlm.kernels import choice as kernels
 from jax_mlm.models.pretrained import Pooling
-from jax_mlm.parallel import attention_kernels as kernels
 from jax_mlm.utils.progress import Silent
 from jax_mlm.utils.storage import as_path
 

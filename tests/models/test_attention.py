@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from helpers import assert_close
+from jax_mlm.kernels.choice import cudnn_attention, pallas_attention, splash_attention
 from jax_mlm.models.attention import AttentionMask, dense_attention, dropout, forward_attention, xla_attention
 from jax_mlm.models.positions import relative_bias, rotary_angles, rotate, rotate_by_product
-from jax_mlm.parallel.attention_kernels import cudnn_attention, pallas_attention, splash_attention
 
 BACKENDS = {
     "xla": xla_attention,
@@ -48,7 +48,7 @@ def test_dense_attention_matches_a_loop():
 @pytest.mark.parametrize(("reach", "causal"), [(None, False), (64, False), (None, True), (5, True)])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_back_ends_match_dense_attention(backend, reach, causal, monkeypatch):
-    monkeypatch.setattr("jax_mlm.parallel.attention_kernels.CUDNN_LIMIT", 512 if causal else 600)
+    monkeypatch.setattr("jax_mlm.kernels.choice.CUDNN_LIMIT", 512 if causal else 600)
     q, k, v, segments = inputs(384, 64) if backend == "splash" else inputs(600)
     mask = AttentionMask(segments, segments, reach=reach, causal=causal)
     assert_close(with_gradients(BACKENDS[backend], q, k, v, mask), with_gradients(dense_attention, q, k, v, mask), 5e-5)

@@ -12,7 +12,7 @@ import jax
 import pytest
 
 from helpers import ROOT
-from jax_mlm.parallel.attention_kernels import choose_execution
+from jax_mlm.kernels.choice import choose_execution
 from jax_mlm.runs.config_parser import read_request
 from jax_mlm.training import plan
 from jax_mlm.training.builder import build_config

@@ -10,8 +10,8 @@ import pytest
 
 from helpers import ROOT, output_of
 from jax_mlm.cli.main import main
+from jax_mlm.kernels.choice import KERNELS, Kernel
 from jax_mlm.models.attention import xla_attention
-from jax_mlm.parallel.attention_kernels import KERNELS, Kernel
 from jax_mlm.parallel.devices import GIB
 from jax_mlm.runs.config_parser import read_request, validate
 from jax_mlm.training import check

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from helpers import MODERN, T5, assert_close
 from jax_mlm import InputError
+from jax_mlm.kernels import choice as kernels
+from jax_mlm.kernels import trials
+from jax_mlm.kernels import triton as flash
+from jax_mlm.kernels.choice import Kernel
 from jax_mlm.models.attention import AttentionMask, dense_attention, xla_attention
-from jax_mlm.parallel import attention_kernels as kernels
-from jax_mlm.parallel import flash_attention as flash
-from jax_mlm.parallel import kernel_trials as trials
-from jax_mlm.parallel.attention_kernels import Kernel
 from jax_mlm.parallel.devices import ComputeConfig
 
 TPU = SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")

@@ -15,10 +15,10 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
+from jax_mlm.kernels.trials import kernel_error, kernel_seconds
 from jax_mlm.models import Execution, ModelConfig, rotate, rotate_by_product
 from jax_mlm.models.attention import Attend, AttentionMask, forward_attention, xla_attention
 from jax_mlm.parallel.devices import SCAN_FROM_LAYERS, ComputeConfig, before_ampere, compute_dtype
-from jax_mlm.parallel.kernel_trials import kernel_error, kernel_seconds
 from jax_mlm.utils import Silent, require
 
 # A kernel replaces an earlier one in the list only if it needs less than this share of its time. Without a margin,
@@ -58,7 +58,7 @@ def cudnn_attention(q: Array, k: Array, v: Array, mask: AttentionMask, implement
 
 def pallas_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
     """Our GPU kernel. It skips the blocks that windows and packed documents hide."""
-    from jax_mlm.parallel.flash_attention import flash_attention  # Pallas takes half a second to import.
+    from jax_mlm.kernels.triton import flash_attention  # Pallas takes half a second to import.
 
     return flash_attention(q, k, v, mask, interpret)
 

@@ -1,0 +1,1 @@
+"""Fused attention kernels, and the choice among them on the device at hand."""
