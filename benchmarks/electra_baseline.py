@@ -41,7 +41,7 @@ def main() -> None:
     def corrupt(batch: dict) -> tuple[jax.Array, jax.Array]:
         keys = row_keys(jax.random.key(1), batch["index"])
         inputs = objective.prepare(keys, batch, None)[0]
-        logits = model.propose(inputs["tokens"], inputs["segments"], inputs["keep"], None)
+        logits = model.projection().logits(model.propose(inputs["tokens"], inputs["segments"], inputs["keep"], None))
         return replace_tokens(keys[0], inputs["tokens"], inputs["text_labels"], logits, positions=inputs["keep"])
 
     def corrupted(rows: Rows, count: int) -> Iterator[tuple[np.ndarray, ...]]:

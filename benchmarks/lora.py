@@ -18,15 +18,13 @@ def measure(args: argparse.Namespace, rank: int | None) -> Figures:
     from jax_mlm.parallel.sharding import make_mesh
     from jax_mlm.runs.config_parser import read_request
     from jax_mlm.training.builder import build_job
-    from jax_mlm.training.initialize import initialize, make_train_step
-    from jax_mlm.training.input_pipeline import make_pipeline
+    from jax_mlm.training.initialize import initialize, make_pipeline_and_step
     from jax_mlm.utils import Hosts, Silent
 
     settings = {"init_from": args.model, "data.train": args.train, "run_dir": tempfile.gettempdir()}
     settings |= {"train.batch_size": args.batch_size, "train.lora_rank": rank, "compute.dtype": "float32"}
     job = build_job(read_request("classify", settings), Hosts(), Silent())
-    pipeline = make_pipeline(job, mesh := make_mesh(job.config.mesh))
-    train_step = make_train_step(job, pipeline, mesh)
+    pipeline, train_step = make_pipeline_and_step(job, make_mesh(job.config.mesh))
     state, _ = initialize(job, pipeline, train_step)
     batch, microbatches = pipeline.place(pipeline.batch(0), 0)
     compiled = train_step.train.lower(state, batch, 0, 0, microbatches).compile()

@@ -24,8 +24,7 @@ from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs.config_parser import as_settings, parse_overrides, read_request
 from jax_mlm.text.batch import fold, row_keys
 from jax_mlm.training.builder import Job, build_job
-from jax_mlm.training.initialize import initialize, make_train_step
-from jax_mlm.training.input_pipeline import make_pipeline
+from jax_mlm.training.initialize import initialize, make_pipeline_and_step
 from jax_mlm.training.step import EVALUATION_SEED, ROW_STREAM
 from jax_mlm.training.validation import evaluate
 from jax_mlm.utils.hosts import Hosts
@@ -44,8 +43,7 @@ def job_of(args: argparse.Namespace, **changes: Any) -> Job:
 def ours(args: argparse.Namespace, seed: int, steps: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         job, start = job_of(args, seed=seed, run_dir=folder, train={"steps": steps}), time.perf_counter()
-        pipeline = make_pipeline(job, mesh := make_mesh(job.config.mesh))
-        train_step = make_train_step(job, pipeline, mesh)
+        pipeline, train_step = make_pipeline_and_step(job, make_mesh(job.config.mesh))
         state, _ = initialize(job, pipeline, train_step)
         with batches(range(steps), pipeline.batch) as stream:
             for step, rows in enumerate(stream):

@@ -23,7 +23,6 @@ data:
 train:
   steps: 524288
   batch_size: 128
-  device_tokens: 4096
   log_every: 100
 optimizer:
   kind: adafactor

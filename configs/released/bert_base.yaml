@@ -23,7 +23,6 @@ data:
 train:
   steps: 1000000
   batch_size: 256
-  device_tokens: 8192
   log_every: 100
 optimizer:
   learning_rate: 1.0e-4

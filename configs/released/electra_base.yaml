@@ -25,7 +25,6 @@ data:
 train:
   steps: 766000
   batch_size: 256
-  device_tokens: 8192
   log_every: 100
 optimizer:
   learning_rate: 2.0e-4

@@ -25,7 +25,6 @@ data:
 train:
   steps: 1000000
   batch_size: 128
-  device_tokens: 32768
   log_every: 100
 optimizer:
   learning_rate: 5.0e-4

@@ -17,7 +17,6 @@ data:
 train:
   tokens: 1700000000000
   batch_size: 4608
-  device_tokens: 8192
   log_every: 20
 optimizer:
   learning_rate: 8.0e-4

@@ -23,7 +23,6 @@ data:
 train:
   steps: 500000
   batch_size: 8192
-  device_tokens: 8192
   log_every: 20
 optimizer:
   learning_rate: 6.0e-4

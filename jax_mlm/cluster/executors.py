@@ -27,6 +27,7 @@ BEAT_SECONDS = 5.0  # How often a task writes its status.
 LOST_BEATS = 6  # A task that misses this many beats is taken to be lost.
 WAIT_SECONDS = 60.0  # If no task has begun by then, a note says so.
 TRIES = 3  # After this many launches in a row that get nothing done, the job fails.
+_OF_A_JOB = re.compile(r"SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SRUN_|PMIX?_")  # The exceptions say how to reach Slurm.
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,16 @@ class Executor(Workers):
             request.flush()
             command = [sys.executable, "-c", "from jax_mlm.cluster.launcher import main; main()", request.name]
             with subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True, env=_outside_this_job()
             ) as own:
                 yield own
+
+
+def _outside_this_job() -> dict[str, str]:
+    """The environment without the variables of the Slurm job that we run in, which would shape the jobs we submit."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    return {name: value for name, value in os.environ.items() if not _OF_A_JOB.match(name)}
 
 
 class _Statuses:

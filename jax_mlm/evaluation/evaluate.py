@@ -18,10 +18,10 @@ from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Outcomes
 from jax_mlm.kernels.choice import inference_execution
 from jax_mlm.metrics import as_number, score_outcomes, why_no_entities
-from jax_mlm.models import Pretrained
+from jax_mlm.models import Execution, Pretrained
 from jax_mlm.objectives import OBJECTIVES, Task
 from jax_mlm.optim.optimizers import OptimizerConfig
-from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
+from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, parse_overrides
 from jax_mlm.runs.stages import stage_at
@@ -96,7 +96,8 @@ class Evaluation:
         config, monitor = self.config, self.monitor
         if self.as_in_training:
             job = build_job(self.run.request, Hosts(), monitor, self.run)
-            return _as_in_training(self.model, job, make_pipeline(job, make_mesh(MeshConfig())).held_out, config.dtype)
+            pipeline = make_pipeline(job, make_mesh(MeshConfig()), Execution())
+            return _as_in_training(self.model, job, pipeline.held_out, config.dtype)
         if self.task == "language":
             return _language(self.model, self.own, config, monitor)
         model = Model(self.model, config.dtype)
@@ -158,8 +159,8 @@ def _language(model: Pretrained, own: bool, config: EvaluateConfig, monitor: Mon
         request = RunRequest({"run_dir": "unused", "init_from": model.name, "data": text})
         job = build_job(request, Hosts(), monitor, model=model)
         rows, baseline = job.corpus.training_rows(job.objective.layout, 0), None
-    placement = BatchPlacement(mesh, mesh.size * max(BATCH_TOKENS // job.objective.length, 1), 1)
-    scores = _as_in_training(model, job, held_out_rows(rows, config.rows, placement, baseline), config.dtype)
+    held_out = held_out_rows(rows, config.rows, mesh, BATCH_TOKENS // job.objective.length, baseline)
+    scores = _as_in_training(model, job, held_out, config.dtype)
     assert rows is not None
     batch, predictor = rows.take(np.arange(scores.count)), model.generator or model
     metrics = {"rows": scores.count, "length": job.objective.length} | scores.metrics

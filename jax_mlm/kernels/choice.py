@@ -1,7 +1,7 @@
 """Fused attention kernels behind the models' one attention function, and the choice among them.
 
-No kernel has run on its hardware yet. Splash and the Pallas kernel are tested in interpret mode and compiled for their
-devices, and the cuDNN call is tested with XLA standing in. So each is checked and timed on the device before use.
+Each kernel is checked and timed on the device before it is used. Pallas takes half a second to import, so the kernels
+are imported when they are called.
 """
 
 import os
@@ -18,7 +18,14 @@ from jax.experimental import multihost_utils
 from jax_mlm.kernels.trials import kernel_error, kernel_seconds
 from jax_mlm.models import Execution, ModelConfig, rotate, rotate_by_product
 from jax_mlm.models.attention import Attend, AttentionMask, forward_attention, xla_attention
-from jax_mlm.parallel.devices import SCAN_FROM_LAYERS, ComputeConfig, before_ampere, compute_dtype
+from jax_mlm.parallel.devices import (
+    HOPPER,
+    SCAN_FROM_LAYERS,
+    ComputeConfig,
+    before_ampere,
+    compute_dtype,
+    gpu_generation,
+)
 from jax_mlm.utils import Silent, require
 
 # A kernel replaces an earlier one in the list only if it needs less than this share of its time. Without a margin,
@@ -29,21 +36,10 @@ INFERENCE_LENGTH = 512  # Inference runs at many lengths. Its kernels are tried 
 
 
 def splash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
-    """JAX's TPU kernel. It skips the blocks outside a window, and needs a length that is a multiple of 128."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+    """JAX's TPU kernel. It skips the blocks that windows and packed documents hide."""
+    from jax_mlm.kernels import splash
 
-    _, length, heads, _ = q.shape
-    reach = mask.reach
-    visible: Any = splash.CausalMask((length, length)) if mask.causal else splash.FullMask((length, length))
-    if reach is not None:
-        visible = splash.LocalMask((length, length), (reach, 0 if mask.causal else reach), 0)
-    size = next(size for size in ((512, 256, 128) if reach is None else (256, 128)) if length % size == 0)
-    names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
-    blocks = splash.BlockSizes(**dict.fromkeys(names, size))  # type: ignore[arg-type]
-    masks = splash.MultiHeadMask([visible] * heads)
-    kernel = splash.make_splash_mha_single_device(masks, block_sizes=blocks, interpret=interpret)
-    segments = splash.SegmentIds(mask.query_segments, mask.key_segments)
-    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q, k, v)), segments).swapaxes(1, 2)
+    return splash.splash_attention(q, k, v, mask, interpret)
 
 
 def cudnn_attention(q: Array, k: Array, v: Array, mask: AttentionMask, implementation: Any = "cudnn") -> Array:
@@ -57,10 +53,17 @@ def cudnn_attention(q: Array, k: Array, v: Array, mask: AttentionMask, implement
 
 
 def pallas_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
-    """Our GPU kernel. It skips the blocks that windows and packed documents hide."""
-    from jax_mlm.kernels.triton import flash_attention  # Pallas takes half a second to import.
+    """Our kernel for any GPU from Ampere on. It skips the blocks that windows and packed documents hide."""
+    from jax_mlm.kernels.triton import flash_attention
 
     return flash_attention(q, k, v, mask, interpret)
+
+
+def mosaic_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
+    """Our kernel for Hopper GPUs. It skips the same blocks, and uses that chip's own instructions."""
+    from jax_mlm.kernels import mosaic
+
+    return mosaic.mosaic_attention(q, k, v, mask, interpret)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Kernel:
     attend: Attend
     multiple: int | None = None  # The length of its rows must be a multiple of this. With None, it takes any shape.
     float32: bool = True  # Whether it also runs in float32.
+    hopper_only: bool = False
 
     def fits(self, queries: int, keys: int, mask: AttentionMask) -> bool:
         return not self.multiple or (mask.query_index is None and queries == keys and keys % self.multiple == 0)
@@ -80,7 +84,11 @@ XLA = Kernel("XLA", xla_attention)
 # Each platform's fused kernels, in the order of preference.
 KERNELS = {
     "tpu": [Kernel("Splash", splash_attention, 128, float32=False)],
-    "gpu": [Kernel("Pallas", pallas_attention), Kernel("cuDNN", cudnn_attention, 2, float32=False)],
+    "gpu": [
+        Kernel("Mosaic", mosaic_attention, float32=False, hopper_only=True),
+        Kernel("Pallas", pallas_attention),
+        Kernel("cuDNN", cudnn_attention, 2, float32=False),
+    ],
 }
 
 
@@ -130,10 +138,14 @@ def choose_execution(
             chosen[reach], findings = _fastest(rivals, model, length, reach, dtype, training)
         reasons = "; ".join(findings + obstacles)
         note(f"{layer_kind(reach)}: {chosen[reach].name}{reasons and f' ({reasons})'}.")
-    # On a CPU, scanning over layers is off by default: its copies cost more time than it saves in compilation.
-    deep = model.layers >= SCAN_FROM_LAYERS and device.platform != "cpu"
+    # Scanning over layers copies their activations. On a CPU or a GPU, that costs more than it saves in compilation.
+    deep = model.layers >= SCAN_FROM_LAYERS and device.platform == "tpu"
     rotation = rotate_by_product if device.platform == "tpu" else rotate
-    return Execution(dtype, ChosenKernels(chosen), config.remat, deep if config.scan is None else config.scan, rotation)
+    scan = deep if config.scan is None else config.scan
+    # An accelerator's step is limited by memory traffic.
+    stream = dtype if training and device.platform != "cpu" else jnp.float32
+    joined = training and device.platform == "gpu"
+    return Execution(dtype, ChosenKernels(chosen), config.remat, scan, rotation, stream, joined)
 
 
 def inference_execution(model: ModelConfig, dtype: str, note: Callable[[str], None], fused: bool = True) -> Execution:
@@ -155,6 +167,7 @@ def unsupported_reason(
     """Why a fused kernel cannot serve this model on this device, if it cannot."""
     obstacles = {
         "needs a GPU from Ampere on": before_ampere(device),
+        "needs a Hopper GPU, such as the H100": kernel.hopper_only and gpu_generation(device) != HOPPER,
         "has no attention dropout": training and model.attention_dropout > 0,
         "has no learned bias": model.positions in ("relative", "disentangled"),
         "needs bfloat16": dtype != jnp.bfloat16 and not kernel.float32,

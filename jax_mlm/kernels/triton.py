@@ -1,40 +1,24 @@
 """FlashAttention-2 (Dao, 2023, arXiv:2307.08691) for NVIDIA GPUs, written in Pallas and compiled by Triton.
 
 A block of queries visits only the blocks of keys that its documents and its window touch, forwards and backwards, and
-no scores are stored. The maintained kernels do not do that for packed rows: JAX's public cuDNN call and tokamax take
-packing only as a dense mask, and cuDNN's window has one side.
-
-This kernel has not run on a GPU. The tests run it in Pallas's interpreter and lower it for CUDA.
+no scores are stored. It serves the GPUs and the type that `mosaic.py` does not, for as long as JAX has this back end.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from jax_mlm.kernels.blocks import FIRST_MAXIMUM, BlockMask, block_mask, pad_to_blocks, spans, touching_blocks
 from jax_mlm.models import MASK_VALUE, AttentionMask
 
 BLOCK = 64  # Queries or keys at a time. Small blocks waste little work on a window of 128 or on short documents.
 SMALLEST_HEAD = 16  # The smallest matrix dimension that Triton can multiply.
-# The running maximum starts above MASK_VALUE, so that a block in which a query sees nothing adds nothing to it.
-FIRST_MAXIMUM = -1e20
 Ref = Any  # A kernel's view of an array in device memory.
-
-
-class BlockMask(NamedTuple):
-    """A query sees the keys of its own segment whose index lies from `first` to `last`.
-
-    `key_segments` is `[rows, keys]`, and the others are `[rows, queries]`. A kernel gets one row of each.
-    """
-
-    query_segments: Any
-    first: Any
-    last: Any
-    key_segments: Any
 
 
 def flash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
@@ -46,52 +30,8 @@ def flash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret
         interpret: runs the kernels as ordinary JAX code, on any device.
     """
     size = q.shape[-1]
-    spare = max(pl.next_power_of_2(size), SMALLEST_HEAD) - size
-    padded = [jnp.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK), (0, 0), (0, spare))) for x in (q, k, v)]
-    return _attend(interpret, *padded, block_mask(mask))[:, : q.shape[1], :, :size]
-
-
-def block_mask(mask: AttentionMask) -> BlockMask:
-    """The mask as ranges, padded to whole blocks. The added queries see nothing, and nothing sees the added keys."""
-    keys = mask.key_segments.shape[1]
-    places = jnp.broadcast_to(mask.positions(), mask.query_segments.shape)
-    reach = keys + places.shape[1] if mask.reach is None else mask.reach
-    last = jnp.minimum(places if mask.causal else places + reach, keys - 1)
-
-    def padded(x: Array, **how: Any) -> Array:
-        return jnp.pad(x.astype(jnp.int32), ((0, 0), (0, -x.shape[1] % BLOCK)), **how)
-
-    return BlockMask(
-        padded(mask.query_segments, mode="edge"),
-        padded(places - reach, constant_values=keys),
-        padded(last, constant_values=-1),
-        padded(mask.key_segments, mode="edge"),
-    )
-
-
-def touching_blocks(mask: BlockMask) -> Array:
-    """`[rows, query blocks, key blocks]`: false where no query of the one block can see a key of the other."""
-
-    def by_block(x: Array) -> Array:
-        return x.reshape(len(x), -1, BLOCK)
-
-    # Documents are numbered upwards and padding (segment 0) follows them. Sorting it last keeps the ranges narrow.
-    query_segments, key_segments = (
-        by_block(jnp.where(x == 0, jnp.iinfo(jnp.int32).max, x)) for x in (mask.query_segments, mask.key_segments)
-    )
-    key_starts = jnp.arange(key_segments.shape[1]) * BLOCK
-    return (
-        (query_segments.min(-1)[:, :, None] <= key_segments.max(-1)[:, None])
-        & (query_segments.max(-1)[:, :, None] >= key_segments.min(-1)[:, None])
-        & (by_block(mask.first).min(-1)[:, :, None] < key_starts + BLOCK)
-        & (by_block(mask.last).max(-1)[:, :, None] >= key_starts)
-    )
-
-
-def spans(touching: Array) -> tuple[Array, Array]:
-    """From `touching [rows, blocks, others]`, the range that each block visits: start and stop, `[rows, blocks]`."""
-    others = jnp.arange(touching.shape[-1], dtype=jnp.int32)
-    return jnp.where(touching, others, len(others)).min(-1), jnp.where(touching, others + 1, 0).max(-1)
+    padded = [pad_to_blocks(x, BLOCK, max(pl.next_power_of_2(size), SMALLEST_HEAD)) for x in (q, k, v)]
+    return _attend(interpret, *padded, block_mask(mask, BLOCK))[:, : q.shape[1], :, :size]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -102,7 +42,8 @@ def _attend(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> A
 def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> tuple[Array, tuple]:
     rows, queries, heads, _ = q.shape
     per_query = jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)
-    out, logsumexps = _launch(_forward_kernel, touching_blocks(mask), (mask, q, k, v), (q, per_query), interpret)
+    touching = touching_blocks(mask, BLOCK)
+    out, logsumexps = _launch(_forward_kernel, touching, (mask, q, k, v), (q, per_query), interpret)
     return out, (q, k, v, mask, out, logsumexps)
 
 
@@ -110,7 +51,7 @@ def _backward(interpret: bool, saved: tuple, d_out: Array) -> tuple:
     """Two kernels, so that each gradient has one writer: no atomic additions, and the same bits in every run."""
     q, k, v, mask, out, logsumexps = saved
     baselines = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
-    inputs, touching = (mask, q, k, v, d_out, logsumexps, baselines), touching_blocks(mask)
+    inputs, touching = (mask, q, k, v, d_out, logsumexps, baselines), touching_blocks(mask, BLOCK)
     [d_q] = _launch(_query_gradient_kernel, touching, inputs, (q,), interpret)
     d_k, d_v = _launch(_key_gradient_kernel, touching.swapaxes(1, 2), inputs, (k, v), interpret)
     return d_q, d_k, d_v, None

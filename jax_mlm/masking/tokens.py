@@ -151,5 +151,6 @@ def _ordinary_ids(bits: jax.Array, excluded: jax.Array, vocab: jax.Array) -> jax
     first = ~jnp.tril(excluded[:, None] == excluded, -1).any(-1)
     ordinary_before = excluded - (first & (excluded < excluded[:, None])).sum(-1, dtype=jnp.int32)
     rank = (bits % (vocab - first.sum()).astype(jnp.uint32)).astype(jnp.int32)
-    thresholds = jnp.where(first, ordinary_before, vocab).reshape(-1, *[1] * rank.ndim)
-    return rank + (rank >= thresholds).sum(0, dtype=jnp.int32)
+    thresholds = jnp.sort(jnp.where(first, ordinary_before, vocab))
+    # Comparing with every threshold at once takes XLA minutes to compile for a GPU.
+    return rank + jnp.searchsorted(thresholds, rank, side="right", method="scan_unrolled")

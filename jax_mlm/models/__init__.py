@@ -5,7 +5,7 @@ from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.custom import ENCODERS, make_stack, register_encoder
 from jax_mlm.models.encoder import Encoder, Heads
 from jax_mlm.models.encoder_decoder import EncoderDecoder
-from jax_mlm.models.flops import encoder_decoder_flops, stack_flops, token_head_flops
+from jax_mlm.models.flops import encoder_decoder_flops, global_attention_flops, stack_flops, token_head_flops
 from jax_mlm.models.heads import (
     MULTI_LABEL,
     RAW_SCORES,
@@ -24,6 +24,6 @@ from jax_mlm.models.model_def import ModelDef, Params, parameter_count, renamed,
 from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_frequencies, rotate, rotate_by_product
 from jax_mlm.models.pretrained import SIMILARITIES, TEACHER, Pooling, Pretrained, model_def_of
 from jax_mlm.models.products import matmul
-from jax_mlm.models.projection import Projection
+from jax_mlm.models.projection import Projection, in_chunks
 from jax_mlm.models.stack import Embeddings
 from jax_mlm.models.terms import term_weights

@@ -124,3 +124,5 @@ class Execution:
     remat: bool = False
     scan: bool = False
     rotate: Callable[[Array, Array], Array] = rotate
+    stream: Any = jnp.float32  # The type of the residual stream.
+    join_products: bool = False  # Whether linear layers that read the same input run as one matrix product.

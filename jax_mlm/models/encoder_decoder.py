@@ -82,10 +82,9 @@ class EncoderDecoder(nnx.Module):
         mask = replace(mask, query_index=jnp.full((1, 1), step))
         x, updated = self.embeddings(token[:, None], one), []
         for layer, stored, source in zip(self.decoder.layers, cache, sources, strict=True):
-            inner = layer.pre_norm(layer.attention_norm, x)
-            fresh = layer.attention.keys_values(inner)
+            q, fresh = layer.attention.queries_keys_values(x, layer.pre_norm(layer.attention_norm), None)
             updated.append(tuple(old.at[:, step].set(new[:, 0]) for old, new in zip(stored, fresh, strict=True)))
-            mixed = layer.attention.attend(inner, updated[-1], mask)
+            mixed = layer.attention.attend(q, updated[-1], mask)
             x = layer.finish(x, mixed, (source, AttentionMask(one, segments)), None)
         norm = self.decoder.final_norm
         return (x if norm is None else norm(x))[:, 0], updated

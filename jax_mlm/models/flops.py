@@ -38,6 +38,15 @@ def stack_flops(config: ModelConfig, length: int, kept: int | None = None, sourc
     return 2 * total
 
 
+def global_attention_flops(config: ModelConfig, length: int, kept: int | None = None) -> float:
+    """The part of `stack_flops` that global attention has in a row of one document. Packed documents need less."""
+    if config.encoder:
+        return 0.0
+    last = length if kept is None or config.positions == "disentangled" else kept
+    queries = [last if n == config.layers - 1 else length for n in range(config.layers) if config.reach(n) is None]
+    return 4.0 * sum(queries) * ((length + 1) / 2 if config.causal else length) * config.heads * config.head_width
+
+
 def token_head_flops(config: ModelConfig, positions: int) -> float:
     return 2.0 * positions * config.table_width * (config.width + config.vocab_size)
 

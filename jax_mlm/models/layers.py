@@ -1,11 +1,12 @@
 """The parts of a transformer layer.
 
 Attribute names become the checkpoint's names, which is why Linear and Norm are ours and not Flax's.
-Parameters and the residual stream are float32; matrix products run in `Execution.dtype`.
+Parameters and norms are float32. Matrix products run in `Execution.dtype`, and layers add to a residual stream of the
+type `Execution.stream`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -53,6 +54,41 @@ class Builder:
         return nnx.Param(std * jax.random.normal(self.rngs.params(), shape, jnp.float32))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _standardised(x: Array, centre: bool, eps: float) -> tuple[Array, Array]:
+    """`x` at variance 1 in its own type, and the float32 factor `[..., 1]`. Our JVP stores only these two."""
+    wide = x.astype(jnp.float32)
+    wide = wide - wide.mean(-1, keepdims=True) if centre else wide
+    factor = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
+    return (wide * factor).astype(x.dtype), factor
+
+
+@_standardised.defjvp
+def _standardised_jvp(centre: bool, eps: float, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    y, factor = _standardised(*primals, centre, eps)
+    wide, change = y.astype(jnp.float32), factor * tangents[0]
+    along = (wide * change).mean(-1, keepdims=True)
+    across = change - wide * along
+    across = across - change.mean(-1, keepdims=True) if centre else across
+    return (y, factor), (across.astype(y.dtype), -factor * along)
+
+
+class Norm(nnx.Module):
+    def __init__(self, build: Builder, width: int) -> None:
+        self.centre, self.eps = build.config.norm == "layer", build.config.norm_eps
+        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(width, jnp.float32)) if build.config.bias and self.centre else None
+
+    def __call__(self, x: Array) -> Array:
+        """The result is float32."""
+        x = self.standardised(x) * self.scale[...]
+        return x if self.bias is None else x + self.bias[...]
+
+    def standardised(self, x: Array) -> Array:
+        """The result before the scale and the bias, in the type of `x`."""
+        return _standardised(x, self.centre, self.eps)[0]
+
+
 class Linear(nnx.Module):
     """`bias` adds a bias whatever the config says. A `residual` layer starts smaller under depth-scaled init."""
 
@@ -81,37 +117,28 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], -1)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _normalised(x: Array, centre: bool, eps: float) -> tuple[Array, Array]:
-    """The normalised `x`, and the factor `[..., 1]`. Our JVP stores one array of x's size; JAX's would store 3."""
-    x = x - x.mean(-1, keepdims=True) if centre else x
-    factor = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
-    return x * factor, factor
+def normed(norm: Norm | None, x: Array) -> Array:
+    return x if norm is None else norm(x)
 
 
-@_normalised.defjvp
-def _normalised_jvp(centre: bool, eps: float, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    (y, factor), [change] = _normalised(*primals, centre, eps), tangents
-    change = factor * change
-    along = (y * change).mean(-1, keepdims=True)
-    across = change - y * along
-    return (y, factor), (across - change.mean(-1, keepdims=True) if centre else across, -factor * along)
+def can_join(linear: Linear, execution: Execution) -> bool:
+    return execution.join_products and not hasattr(linear, "lora_a")
 
 
-class Norm(nnx.Module):
-    def __init__(self, build: Builder, width: int) -> None:
-        self.centre, self.eps = build.config.norm == "layer", build.config.norm_eps
-        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
-        self.bias = nnx.Param(jnp.zeros(width, jnp.float32)) if build.config.bias and self.centre else None
+def joined_product(linears: Sequence[Linear], norm: Norm | None, x: Array) -> Array:
+    """The outputs of `linears` for `normed(norm, x)`, side by side, from one matrix product.
 
-    def __call__(self, x: Array) -> Array:
-        x = _normalised(x.astype(jnp.float32), self.centre, self.eps)[0] * self.scale[...]
-        return x if self.bias is None else x + self.bias[...]
-
-
-@partial(jax.checkpoint, static_argnums=0)  # Computing it again is cheaper than keeping its intermediate arrays.
-def _activated(activation: str, up: Array, gate: Array | None) -> Array:
-    return ACTIVATIONS[activation](up) if gate is None else ACTIVATIONS[activation](gate) * up
+    The norm's scale multiplies the weights and not the input, so its gradient needs no pass over the activations.
+    """
+    dtype, kernel = linears[0].dtype, jnp.concatenate([linear.kernel[...] for linear in linears], 1)
+    if norm is not None and norm.bias is None:
+        x, kernel = norm.standardised(x), norm.scale[...][:, None] * kernel
+    else:
+        x = normed(norm, x)
+    y = matmul("ni,io->no", x.reshape(-1, x.shape[-1]).astype(dtype), kernel.astype(dtype))
+    if biases := [linear.bias[...] for linear in linears if linear.bias is not None]:
+        y += jnp.concatenate(biases).astype(dtype)
+    return y.reshape(*x.shape[:-1], -1)
 
 
 class MLP(nnx.Module):
@@ -119,13 +146,24 @@ class MLP(nnx.Module):
 
     def __init__(self, build: Builder) -> None:
         config = build.config
-        self.activation = config.activation
+        self.activation, self.execution = config.activation, build.execution
         self.gate = Linear(build, config.width, config.mlp_width) if config.gated_mlp else None
         self.up = Linear(build, config.width, config.mlp_width)
         self.down = Linear(build, config.mlp_width, config.width, residual=True)
 
-    def __call__(self, x: Array) -> Array:
-        return self.down(_activated(self.activation, self.up(x), None if self.gate is None else self.gate(x)))
+    def __call__(self, x: Array, norm: Norm | None) -> Array:
+        """The output for `normed(norm, x)`."""
+        linears = [self.up] if self.gate is None else [self.up, self.gate]
+
+        def activated(up: Array, gate: Array | None = None) -> Array:
+            return ACTIVATIONS[self.activation](up) if gate is None else ACTIVATIONS[self.activation](gate) * up
+
+        # Computing the activation again is cheaper than keeping its intermediate arrays.
+        if can_join(self.up, self.execution):
+            both = joined_product(linears, norm, x)
+            return self.down(jax.checkpoint(lambda both: activated(*jnp.split(both, len(linears), -1)))(both))
+        x = normed(norm, x)
+        return self.down(jax.checkpoint(activated)(*(linear(x) for linear in linears)))
 
 
 class Attention(nnx.Module):
@@ -141,17 +179,28 @@ class Attention(nnx.Module):
         self.value = Linear(build, config.width, inner)
         self.output = Linear(build, inner, config.width, residual=True)
 
+    def queries(self, x: Array, angles: Array | None = None) -> Array:
+        """Scaled queries `[rows, length, heads, size]` of `x [rows, length, width]`."""
+        return self._by_head(self.query(x), angles) * self.scale
+
     def keys_values(self, x: Array, angles: Array | None = None) -> KeysValues:
         """Keys and values, each `[rows, length, heads, size]`, of `x [rows, length, width]`."""
         return self._by_head(self.key(x), angles), self._by_head(self.value(x))
 
-    def attend(self, x: Array, memory: KeysValues, mask: AttentionMask, angles: Array | None = None) -> Array:
-        """Attends from `x [rows, queries, width]` to the keys and values in `memory`, without the output projection."""
-        q = self._by_head(self.query(x), angles) * self.scale
-        if (states := mask.offset_states) is not None:
-            queries, keys = (self._by_head(project(states[None]))[0] for project in (self.query, self.key))
-            mask = replace(mask, disentangled=(queries * self.scale, keys))
-        return self.execution.attention(q, memory[0], memory[1], mask).reshape(*x.shape[:2], -1)
+    def queries_keys_values(self, x: Array, norm: Norm | None, angles: Array | None) -> tuple[Array, KeysValues]:
+        """`queries` and `keys_values` of `normed(norm, x)`."""
+        if not can_join(self.query, self.execution):
+            x = normed(norm, x)
+            return self.queries(x, angles), self.keys_values(x, angles)
+        q, k, v = jnp.split(joined_product([self.query, self.key, self.value], norm, x), 3, -1)
+        return self._by_head(q, angles) * self.scale, (self._by_head(k, angles), self._by_head(v))
+
+    def attend(self, q: Array, memory: KeysValues, mask: AttentionMask) -> Array:
+        """Attends from the queries `q` to the keys and values in `memory`, without the output projection."""
+        if mask.offset_states is not None:
+            states = mask.offset_states[None]
+            mask = replace(mask, disentangled=(self.queries(states)[0], self._by_head(self.key(states))[0]))
+        return self.execution.attention(q, memory[0], memory[1], mask).reshape(*q.shape[:2], -1)
 
     def _by_head(self, x: Array, angles: Array | None = None) -> Array:
         x = x.reshape(*x.shape[:2], self.heads, -1)
@@ -178,7 +227,7 @@ class Convolution(nnx.Module):
         ]
         mixed = matmul("blin,oin->blo", jnp.stack(near, -1).astype(self.dtype), self.filter[...].astype(self.dtype))
         mixed = dropout(mixed + self.bias[...], self.config.dropout, keys)
-        return self.norm(after + ACTIVATIONS[self.config.activation](mixed))
+        return self.norm(after + ACTIVATIONS[self.config.activation](mixed)).astype(after.dtype)
 
 
 def take(x: Array, keep: Array) -> Array:
@@ -201,35 +250,32 @@ class Layer(nnx.Module):
         self, x: Array, mask: AttentionMask, angles: Array | None, keys: Keys, keep: Array | None, source: DecoderSource
     ) -> Array:
         """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`."""
-        inner = self.pre_norm(self.attention_norm, x)
-        memory = self.attention.keys_values(inner, angles)
-        mask = replace(mask, dropout_keys=fold(keys, 0))
-        if keep is None:
-            mixed = self.attention.attend(inner, memory, mask, angles)
-        elif needs_all_queries(x.shape[1], mask.reach) or mask.offset_states is not None:
-            mixed = take(self.attention.attend(inner, memory, mask, angles), keep)
+        norm, mask = self.pre_norm(self.attention_norm), replace(mask, dropout_keys=fold(keys, 0))
+        if keep is None or needs_all_queries(x.shape[1], mask.reach) or mask.offset_states is not None:
+            mixed = self.attention.attend(*self.attention.queries_keys_values(x, norm, angles), mask)
+            mixed = mixed if keep is None else take(mixed, keep)
         else:
-            segments = take(mask.query_segments, keep)
-            mask = replace(mask, query_segments=segments, query_index=jnp.maximum(keep, 0))
-            angles = None if angles is None else take(angles, keep)
-            mixed = self.attention.attend(take(inner, keep), memory, mask, angles)
+            inner = normed(norm, x)
+            mask = replace(mask, query_segments=take(mask.query_segments, keep), query_index=jnp.maximum(keep, 0))
+            q = self.attention.queries(take(inner, keep), None if angles is None else take(angles, keep))
+            mixed = self.attention.attend(q, self.attention.keys_values(inner, angles), mask)
         x = x if keep is None else take(x, keep)
         cross = None if source is None else (self.cross.keys_values(source[0]), source[1])
         return self.finish(x, mixed, cross, keys)
 
     def finish(self, x: Array, mixed: Array, cross: tuple[KeysValues, AttentionMask] | None, keys: Keys) -> Array:
-        """The rest of the layer after `Attention.mix`: the output projection, any cross-attention, and the MLP."""
+        """The rest of the layer after `Attention.attend`: the output projection, any cross-attention, and the MLP."""
         x = self._add_residual(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))
         if cross is not None:
             mask = replace(cross[1], dropout_keys=fold(keys, 2))
-            mixed = self.cross.attend(self.pre_norm(self.cross_norm, x), cross[0], mask)
+            mixed = self.cross.attend(self.cross.queries(normed(self.pre_norm(self.cross_norm), x)), cross[0], mask)
             x = self._add_residual(self.cross_norm, x, self.cross.output(mixed), fold(keys, 3))
-        return self._add_residual(self.mlp_norm, x, self.mlp(self.pre_norm(self.mlp_norm, x)), fold(keys, 4))
+        return self._add_residual(self.mlp_norm, x, self.mlp(x, self.pre_norm(self.mlp_norm)), fold(keys, 4))
 
-    def pre_norm(self, norm: Norm | None, x: Array) -> Array:
-        """A residual branch's input."""
-        return norm(x) if norm is not None and self.config.norm_placement == "pre" else x
+    def pre_norm(self, norm: Norm | None) -> Norm | None:
+        """The norm of a residual branch, if it applies to the branch's input."""
+        return norm if self.config.norm_placement == "pre" else None
 
     def _add_residual(self, norm: Norm | None, x: Array, branch: Array, keys: Keys) -> Array:
         x += dropout(branch, self.config.dropout, keys)
-        return norm(x) if norm is not None and self.config.norm_placement == "post" else x
+        return norm(x).astype(x.dtype) if norm is not None and self.config.norm_placement == "post" else x

@@ -12,7 +12,7 @@ from jax import Array
 
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.custom import CustomStack
-from jax_mlm.models.layers import Builder, Layer
+from jax_mlm.models.layers import Builder, Layer, Linear
 from jax_mlm.models.locality import start_locally
 from jax_mlm.utils import InputError
 
@@ -50,6 +50,7 @@ class ModelDef:
     Attributes:
         shapes: the shape and type of each parameter.
         hidden_matrices: the names of the matrices inside the layers, as opposed to embeddings and heads.
+        kernels: the names of the matrices of our own linear layers, which are used only in `Execution.dtype`.
     """
 
     def __init__(self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution) -> None:
@@ -70,6 +71,8 @@ class ModelDef:
         layers = tuple(".".join(map(str, path)) + "." for path in paths)
         matrices = [name for name, shape in self.shapes.items() if name.endswith(".kernel") and shape.ndim == 2]
         self.hidden_matrices = {name for name in matrices if name.startswith(layers)}
+        linears = (path for path, part in nnx.iter_modules(module) if isinstance(part, Linear))
+        self.kernels = {".".join(map(str, (*path, "kernel"))) for path in linears}
 
     def init(self, key: Array, given: Params | None = None) -> Params:
         """Random parameters, except for those that are `given`."""

@@ -23,9 +23,11 @@ def rotary_angles(positions: Array, size: int, base: float) -> Array:
 
 def rotate(x: Array, angles: Array) -> Array:
     """Rotates `x [rows, length, heads, size]`, pairing each entry of the first half with one of the second."""
-    cos, sin = angles[:, :, None, 0], angles[:, :, None, 1]
-    first, second = jnp.split(x, 2, -1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+    cos, sin = angles[:, :, None, :1], angles[:, :, None, 1:]
+    # XLA fuses a reversal with its neighbours. Splitting and joining the halves would cost a pass over the array.
+    halves = x.reshape(*x.shape[:-1], 2, -1).astype(jnp.float32)
+    signs = np.array([[-1], [1]], np.float32)
+    return (halves * cos + halves[..., ::-1, :] * signs * sin).reshape(x.shape).astype(x.dtype)
 
 
 def rotate_by_product(x: Array, angles: Array) -> Array:

@@ -1,9 +1,11 @@
 """The vocabulary projection, and a cross-entropy through it that never holds all the logits."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_mlm.losses import label_scores
@@ -49,6 +51,20 @@ class Projection:
         return Scores(total, *(jax.lax.stop_gradient(x).ravel()[:count].reshape(labels.shape) for x in each))
 
 
+def in_chunks(function: Callable[..., Any], *arrays: Array) -> Any:
+    """`function(*arrays)` for a function that makes logits, run on a few rows at a time so that they stay small.
+
+    The first of `arrays` is `[rows, positions, ...]`. The others, and all results, are `[rows, ...]`.
+    """
+    rows, positions = arrays[0].shape[:2]
+    chunks = -(-rows // max(CHUNK // positions, 1))
+    if chunks == 1:
+        return function(*arrays)
+    numbers = np.arange(chunks * -(-rows // chunks)).reshape(chunks, -1) % rows  # The last chunk may repeat rows.
+    results = jax.lax.map(jax.checkpoint(lambda parts: function(*parts)), [x[numbers] for x in arrays])
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], results)
+
+
 def _logits(features: Array, table: Array, bias: Array) -> Array:
     return matmul("nd,vd->nv", features, table.astype(features.dtype), jnp.float32) + bias
 
@@ -60,24 +76,34 @@ def _score(features: Array, table: Array, bias: Array, labels: Array) -> tuple[A
 
 
 def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple[tuple, tuple]:
-    """Computes the gradient in the forward pass, chunk by chunk, so that no chunk's logits have to be stored."""
-    weights = table.astype(features.dtype)
+    """Computes the gradient in the forward pass, chunk by chunk, so that no chunk's logits have to be stored.
+
+    The gradient for the logits is exp(logits) / total - onehot(label). Only the exponentials are as large as the
+    logits, so the division and the labels' part are applied to the small arrays on either side of them.
+    """
+    weights, scored, rows = table.astype(features.dtype), labels >= 0, jnp.maximum(labels, 0)
 
     def add_chunk(sums: tuple, chunk: tuple) -> tuple[tuple, tuple]:
-        x, labels = chunk
+        x, rows, scored = chunk
         logits = _logits(x, weights, bias)
-        losses, right, logsumexp = label_scores(logits, labels)
-        logsumexp = jnp.where(labels >= 0, logsumexp, jnp.inf)
-        error = jnp.exp(logits - logsumexp[:, None]) - (jnp.arange(len(table)) == labels[:, None])
-        error = error.astype(x.dtype)
-        to_table = matmul("nv,nd->vd", error, x, jnp.float32)
+        top, chosen = logits.max(-1), jnp.take_along_axis(logits, rows[:, None], -1)[:, 0]
+        exponentials = jnp.exp(logits - top[:, None])
+        total = exponentials.sum(-1)
+        exponentials, share = exponentials.astype(x.dtype), scored / total
+        to_table = matmul("nv,nd->vd", exponentials, (share[:, None] * x).astype(x.dtype), jnp.float32)
         # This sum is written as a matmul, because XLA's column sum on a CPU is slower than the table's gradient.
-        to_bias = matmul("n,nv->v", (labels >= 0).astype(x.dtype), error, jnp.float32)
-        sums = sums[0] + to_table, sums[1] + to_bias
-        return sums, (matmul("nv,vd->nd", error, weights), losses, right)
+        # With one row on the left, XLA would first copy the exponentials to float32 on a GPU.
+        to_bias = matmul("mn,nv->mv", jnp.tile(share.astype(x.dtype), (8, 1)), exponentials, jnp.float32).mean(0)
+        to_features = share[:, None] * matmul("nv,vd->nd", exponentials, weights, jnp.float32)
+        to_features -= scored[:, None] * weights[rows]
+        losses = jnp.where(scored, top + jnp.log(total) - chosen, 0)
+        return (sums[0] + to_table, sums[1] + to_bias), (to_features.astype(x.dtype), losses, scored & (chosen >= top))
 
-    zeros = jnp.zeros_like(table), jnp.zeros_like(bias)
-    sums, (to_features, losses, right) = jax.lax.scan(add_chunk, zeros, (features, labels), unroll=len(labels) == 1)
+    start = (
+        jnp.zeros_like(table).at[rows].add(-(scored[..., None] * features).astype(table.dtype)),
+        jnp.zeros_like(bias).at[rows].add(-scored.astype(bias.dtype)),
+    )
+    sums, (to_features, losses, right) = jax.lax.scan(add_chunk, start, (features, rows, scored), unroll=len(rows) == 1)
     return (losses.sum(), losses, right), (to_features, *sums)
 
 

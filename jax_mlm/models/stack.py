@@ -93,7 +93,8 @@ class Stack(nnx.Module):
         config, count = self.config, len(self.layers)
         x = dropout(x, config.dropout, fold(keys, count))
         if self.projection is not None:
-            x = self.projection(x).astype(jnp.float32)
+            x = self.projection(x)
+        x = x.astype(self.execution.stream)
         angles = {}
         if config.positions == "rotary":
             positions = segment_positions(segments)
@@ -115,7 +116,7 @@ class Stack(nnx.Module):
                 x = self._scan(run, x, scanned)
         if keep is not None and (count - 1 in scanned or (config.convolution and count == 1)):
             x = take(x, keep)
-        return x if self.final_norm is None else self.final_norm(x)
+        return x.astype(jnp.float32) if self.final_norm is None else self.final_norm(x)
 
     def mask(self, queries: Array, keys: Array, reach: int | None = None) -> AttentionMask:
         """This stack's self-attention mask, from the segments of the queries and of the keys."""

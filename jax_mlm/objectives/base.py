@@ -11,7 +11,16 @@ from flax import nnx
 from jax import Array
 
 from jax_mlm.metrics import ratio
-from jax_mlm.models import Builder, Encoder, EncoderDecoder, Heads, ModelConfig, stack_flops, xla_attention
+from jax_mlm.models import (
+    Builder,
+    Encoder,
+    EncoderDecoder,
+    Heads,
+    ModelConfig,
+    global_attention_flops,
+    stack_flops,
+    xla_attention,
+)
 from jax_mlm.models.model_def import Params, without
 from jax_mlm.models.pretrained import TEACHER, Pretrained
 from jax_mlm.text.batch import Batch, RowLayout, Vocabulary
@@ -115,6 +124,10 @@ class Objective(ABC):
     def flops_per_row(self) -> float:
         """The FLOPs of training on one row. The default leaves the heads out."""
         return 3 * stack_flops(self.model, self.length) + self.teacher_flops()
+
+    def attention_flops_per_row(self) -> float:
+        """The part of `flops_per_row` that falls with the pairs of tokens that share a document."""
+        return 3 * global_attention_flops(self.model, self.length)
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         """The metrics besides the loss. By default, each statistic is divided by the scored positions."""

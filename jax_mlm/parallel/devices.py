@@ -1,5 +1,7 @@
 """What is known about accelerators, and the `compute` section of a config."""
 
+import os
+import re
 import time
 from dataclasses import dataclass
 from functools import cache
@@ -8,16 +10,27 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
 
 from jax_mlm.models import matmul
 from jax_mlm.utils import require
 
 SCAN_FROM_LAYERS = 8
+AMPERE, HOPPER = 8, 9  # Generations of GPUs, by the first part of their compute capability.
+POOL_SHARE = 0.75  # The share of a GPU's memory that JAX takes by default.
 CPU_INFO = Path("/proc/cpuinfo")
 MEMORY_ADVICE = (
     "These settings save memory and do not change the result: a lower train.device_tokens or a higher "
     "train.microbatches, compute.remat=true, and a higher mesh.fsdp. If they are not enough, lower data.length."
 )
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    # The default schedule keeps more buffers alive, which costs page faults.
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    # With Triton's products, XLA fuses what lies between them less well: an H100's step is a tenth slower.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
+}
 
 
 class Chip(NamedTuple):
@@ -26,29 +39,34 @@ class Chip(NamedTuple):
 
 
 GIB = 1 << 30
-# Each key is a part of a `device_kind`. The first key that matches is used.
+# Each key is whole words of a `device_kind`. The first key that matches is used.
 CHIPS = {
     "TPU v4 lite": Chip(137e12, 8 * GIB),
     "TPU v4": Chip(275e12, 32 * GIB),
     "TPU v5 lite": Chip(197e12, 16 * GIB),
     "TPU v5e": Chip(197e12, 16 * GIB),
+    "TPU v5p": Chip(459e12, 95 * GIB),
     "TPU v5": Chip(459e12, 95 * GIB),
     "TPU v6 lite": Chip(918e12, 32 * GIB),
     "TPU v6e": Chip(918e12, 32 * GIB),
     "TPU7x": Chip(1153e12, 96 * GIB),  # JAX shows each of the chip's two halves as a device.
+    "GB200": Chip(2500e12, 186 * GIB),
+    "B200": Chip(2250e12, 180 * GIB),
+    "GH200": Chip(989e12, 96 * GIB),
     "H200 NVL": Chip(835e12, 141 * GIB),
     "H200": Chip(989e12, 141 * GIB),
     "H100 PCIe": Chip(756e12, 80 * GIB),
     "H100 NVL": Chip(835e12, 94 * GIB),
     "H100": Chip(989e12, 80 * GIB),
     "A100": Chip(312e12, 40 * GIB),
+    "T4": Chip(8.1e12, 14.7 * GIB),  # It has no bfloat16, so this is its rate in float32.
 }
 
 
 @dataclass(frozen=True)
 class ComputeConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    attention: Literal["auto", "xla", "splash", "pallas", "cudnn"] = "auto"
+    attention: Literal["auto", "xla", "splash", "mosaic", "pallas", "cudnn"] = "auto"
     remat: bool = False
     scan: bool | None = None
 
@@ -57,13 +75,29 @@ class ComputeConfig:
 
 
 def chip_of(device: Any) -> Chip | None:
-    return next((chip for name, chip in CHIPS.items() if name in device.device_kind), None)
+    return next((chip for name, chip in CHIPS.items() if re.search(rf"\b{name}\b", device.device_kind)), None)
+
+
+def usable_memory(mesh: Mesh) -> float | None:
+    """The bytes that JAX may take on each of the mesh's accelerators. All hosts get the same answer."""
+    device = mesh.devices.flat[0]
+    if device.platform == "cpu":
+        return None
+    if device not in jax.devices():  # The step is only being compiled for it.
+        chip = chip_of(device)
+        return chip and chip.memory * (POOL_SHARE if device.platform == "gpu" else 1)
+    own = min((device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices)
+    return GIB * float(multihost_utils.process_allgather(np.float32(own / GIB)).min())
+
+
+def gpu_generation(device: Any) -> int | None:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if device.platform == "gpu" and major.isdigit() else None
 
 
 def before_ampere(device: Any) -> bool:
     """Whether this is a GPU such as the T4 or V100, which has neither bfloat16 nor Triton."""
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return device.platform == "gpu" and major.isdigit() and int(major) < 8
+    return (gpu_generation(device) or AMPERE) < AMPERE
 
 
 @cache
@@ -80,9 +114,10 @@ def compute_dtype(name: str, device: Any) -> Any:
     return jnp.dtype("bfloat16" if native else "float32")
 
 
-def compiler_options(device: Any) -> dict[str, Any] | None:
-    """On a CPU, picks XLA's low-memory schedule. The default keeps more buffers alive, which costs page faults."""
-    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if device.platform == "cpu" else None
+def compiler_options(device: Any) -> dict[str, Any]:
+    """Our options for XLA on this kind of device, without those that the user has set in XLA_FLAGS."""
+    options = COMPILER_OPTIONS.get(device.platform, {})
+    return {name: value for name, value in options.items() if f"--{name}" not in os.environ.get("XLA_FLAGS", "")}
 
 
 def peak_flops(device: Any, dtype: Any) -> float:

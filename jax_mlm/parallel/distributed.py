@@ -136,12 +136,13 @@ def join(config: DistributedConfig) -> Hosts:
 
 
 def _join_detected() -> None:
-    """JAX gives each Slurm or MPI task one GPU; a task that is alone on its node should have them all."""
+    """JAX gives each Slurm or MPI task one GPU; a task should have all that are its own."""
     one_task_a_node = os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
     alone = one_task_a_node or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
+    has_its_own = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = len(visible.split(",")) if visible else nvidia_gpus()
-    own = list(range(gpus)) if gpus and (alone or gpus == 1) else None
+    own = list(range(gpus)) if gpus and (alone or has_its_own or gpus == 1) else None
     try:
         jax.distributed.initialize(local_device_ids=own)
     except (ValueError, RuntimeError):

@@ -1,5 +1,6 @@
 """The device mesh. Rows are split over its axes `data` and `fsdp`, and parameters and optimizer state over `fsdp`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_mlm.text.batch import AXES, Batch
-from jax_mlm.utils import InputError, require, require_at_least
+from jax_mlm.utils import require, require_at_least
 
 BATCH_SPEC = PartitionSpec(None, AXES)  # [microbatches, rows, ...]
 
@@ -28,7 +29,15 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
     count = len(devices)
     require(count % config.fsdp == 0, f"mesh.fsdp={config.fsdp} must divide the number of devices, {count}")
-    grid = mesh_utils.create_device_mesh((count // config.fsdp, config.fsdp), devices, allow_split_physical_axes=True)
+    # The GPUs of each host also count as a slice, but their order already keeps a host's GPUs together.
+    slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
+    each = count // slices
+    require(each % config.fsdp == 0, f"mesh.fsdp={config.fsdp} must divide the devices of one slice, {each}")
+    shape = each // config.fsdp, config.fsdp
+    if slices > 1:  # The network between slices is slow, so only the gradients' sum crosses it.
+        grid = mesh_utils.create_hybrid_device_mesh(shape, (slices, 1), devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto, AxisType.Auto))
 
 
@@ -47,15 +56,26 @@ def state_specs(state: Any, mesh: Mesh) -> Any:
     return jax.tree.map(spec, state)
 
 
+def microbatch_count(rows: int, devices: int, most: int) -> int:
+    """Into how many microbatches to split `rows`, so that a device has at most `most` rows at once, and at least one.
+
+    Of the sizes above half of that limit, it takes the one that needs the fewest rows of padding.
+    """
+    share, most = math.ceil(rows / devices), max(most, 1)
+    at_once = min(range(most, most // 2, -1), key=lambda size: -share % size) if share > most else share
+    return math.ceil(share / at_once)
+
+
 class BatchPlacement:
-    """Which of a step's rows this process holds, and how they reach its devices."""
+    """Which of a step's rows this process holds, and how they reach its devices.
+
+    `shape` is `(microbatches, rows)`. If the batch does not split evenly, that has room for more rows than the batch
+    has, and the caller fills them with padding.
+    """
 
     def __init__(self, mesh: Mesh, batch_size: int, microbatches: int) -> None:
-        factors = f"train.microbatches ({microbatches}) x devices ({mesh.size})"
-        if batch_size % (microbatches * mesh.size):
-            raise InputError(f"train.batch_size={batch_size} must be a multiple of {factors}")
         self.mesh, self.sharding = mesh, NamedSharding(mesh, BATCH_SPEC)
-        self.shape = (microbatches, batch_size // microbatches)
+        self.shape = (microbatches, math.ceil(batch_size / (microbatches * mesh.size)) * mesh.size)
 
     @cached_property
     def local_rows(self) -> np.ndarray:

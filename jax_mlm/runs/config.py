@@ -20,6 +20,7 @@ from jax_mlm.text.examples import ExampleFormat, Teachers
 from jax_mlm.utils import InputError, require, require_at_least
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
+RAMP_TOKENS = 8192  # The default size of a ramp's parts. Unlike the microbatch, it must not depend on the device.
 
 
 @dataclass(frozen=True)
@@ -45,28 +46,23 @@ class TrainConfig:
         require_at_least(self, 1, "batch_size", "microbatches", "device_tokens", "log_every", "lora_rank")
         require(self.microbatches == 1 or not self.device_tokens, "give microbatches or device_tokens, not both")
         require_at_least(self, 0, "ramp_steps")
-        if self.ramp_steps and self.microbatches == 1 and not self.device_tokens:
-            raise InputError("ramp_steps adds microbatches one by one, so set microbatches above 1 or device_tokens")
+        if self.ramp_steps and self.batch_size % self.microbatches:
+            raise InputError("ramp_steps adds equal microbatches, so batch_size must be a multiple of microbatches")
         require(set(self.trackers) <= TRACKERS.keys(), f"trackers must be among {list(TRACKERS)}, got {self.trackers}")
         first, last = self.profile_steps or (1, 1)
         require(1 <= first <= last, "profile_steps must be [first, last], counted from 1")
 
-    def for_devices(self, devices: int, length: int) -> "TrainConfig":
-        """A copy in which `device_tokens` has become a number of microbatches. A microbatch has at least one row."""
-        if self.device_tokens is None:
-            return self
-        rows = max(self.batch_size // devices, 1)
-        at_once = max(n for n in range(1, rows + 1) if rows % n == 0 and (n == 1 or n * length <= self.device_tokens))
-        ramp_steps = self.ramp_steps if at_once < rows else 0
-        return replace(self, microbatches=rows // at_once, device_tokens=None, ramp_steps=ramp_steps)
+    def ramp_parts(self, length: int, devices: int = 1) -> int:
+        """The equal parts in which a ramp grows the batch: the microbatches, or else the largest that fit a device."""
+        if self.microbatches > 1:
+            return self.microbatches
+        rows, most = max(self.batch_size // devices, 1), max((self.device_tokens or RAMP_TOKENS) // length, 1)
+        return rows // max(size for size in range(1, min(rows, most) + 1) if rows % size == 0)
 
     def schedule(self, length: int, parts: int | None = None) -> "TrainConfig":
-        """A copy whose `microbatches` are the `parts` that a ramp adds one by one, which no mesh may change.
-
-        By default they are the microbatches of one device.
-        """
+        """A copy whose `microbatches` are the `parts` that a ramp adds one by one, which no mesh may change."""
         if parts is None:
-            return self.for_devices(1, length)
+            parts = self.ramp_parts(length) if self.ramp_steps else 1
         return replace(self, microbatches=parts, device_tokens=None, ramp_steps=self.ramp_steps * (parts > 1))
 
     def active(self, step: int) -> int:

@@ -18,7 +18,7 @@ from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.training.best_step import metric_of
 from jax_mlm.training.builder import Job
-from jax_mlm.training.input_pipeline import InputPipeline
+from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline
 from jax_mlm.training.resume import earlier_choices
 from jax_mlm.training.search_validation import collection_of
 from jax_mlm.training.sources import cache_root
@@ -39,12 +39,14 @@ def keep_compiled_programs(folder: Path) -> None:
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
-def make_train_step(job: Job, pipeline: InputPipeline, mesh: Mesh) -> TrainStep:
-    """Chooses the dtype and the attention kernels, builds the step, and describes the run."""
+def make_pipeline_and_step(job: Job, mesh: Mesh) -> tuple[InputPipeline, TrainStep]:
+    """Chooses the dtype, the attention kernels and the microbatches, builds the step, and describes the run."""
     config, device, note = job.config, jax.local_devices()[0], job.monitor.note
     keep_compiled_programs(cache_root(config, job.hosts) / "compiled")
     compute, kernels = earlier_choices(job.resumed, config.compute, device) if job.resumed else (config.compute, None)
     execution = choose_execution(compute, config.model, config.data.length, device, note, earlier=kernels)
+    pipeline = make_pipeline(job, mesh, execution)
+    microbatches, rows = pipeline.placement.shape
     freeze, rank = config.train.freeze, config.train.lora_rank
     train_step = TrainStep(job.objective, execution, config.optimizer, mesh, pipeline.steps, freeze, rank)
     shapes = train_step.model_def.shapes
@@ -52,14 +54,14 @@ def make_train_step(job: Job, pipeline: InputPipeline, mesh: Mesh) -> TrainStep:
     note(
         f"Model: {total:,} parameters{f', of which {trained:,} are trained,' * (trained < total)} in {execution.dtype} "
         f"on {mesh.size} x {device.device_kind} (data {mesh.shape['data']}, fsdp {mesh.shape['fsdp']}), "
-        f"{pipeline.train.microbatches} microbatch(es) a step, learning rate {config.optimizer.learning_rate:.3g}. "
-        f"Run folder: {as_path(config.run_dir)}"
+        f"{microbatches} microbatch(es) of {rows // mesh.size} row(s) a device, "
+        f"learning rate {config.optimizer.learning_rate:.3g}. Run folder: {as_path(config.run_dir)}"
     )
     for line in pipeline.describe():
         note(line)
     if pipeline.held_out is None and not config.teachers:
         note("Nothing is held out, so there is no evaluation; set data.validation to have one.")
-    return train_step
+    return pipeline, train_step
 
 
 def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tuple[TrainState, Progress]:

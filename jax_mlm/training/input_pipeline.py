@@ -12,13 +12,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_mlm.data import assemble, block_rows
-from jax_mlm.objectives import Contrastive, Task
-from jax_mlm.parallel.sharding import BatchPlacement
+from jax_mlm.models import Execution
+from jax_mlm.objectives import Contrastive, Objective, Task
+from jax_mlm.parallel.sharding import BatchPlacement, microbatch_count
 from jax_mlm.runs import Progress, RunConfig, TrainConfig
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
 from jax_mlm.training.builder import Job
+from jax_mlm.training.microbatches import device_rows
 from jax_mlm.training.resume import ramp_parts
+from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import HeldOutBatch, HeldOutSet, group_bounds, held_out_by_source, held_out_rows
 
 TRIAL_BATCHES, TRIAL_EXAMPLES = 40, 20_000
@@ -27,7 +30,6 @@ TRIAL_BATCHES, TRIAL_EXAMPLES = 40, 20_000
 class InputPipeline(ABC):
     """Gives the batch of each step, and the held-out set."""
 
-    train: TrainConfig  # With its microbatches worked out for this mesh.
     placement: BatchPlacement
     steps: int
     held_out: HeldOutSet | None = None
@@ -49,22 +51,31 @@ class InputPipeline(ABC):
     def describe(self) -> list[str]: ...
 
 
-def make_pipeline(job: Job, mesh: Mesh) -> InputPipeline:
-    return ExamplePipeline(job, job.objective, mesh) if isinstance(job.objective, Task) else DocumentPipeline(job, mesh)
+def make_pipeline(job: Job, mesh: Mesh, execution: Execution) -> InputPipeline:
+    if isinstance(job.objective, Task):
+        return ExamplePipeline(job, job.objective, mesh)
+    return DocumentPipeline(job, place_rows(job.config, job.objective, execution, mesh))
 
 
-def place_rows(config: RunConfig, mesh: Mesh) -> tuple[TrainConfig, BatchPlacement]:
+def place_rows(config: RunConfig, objective: Objective, execution: Execution, mesh: Mesh) -> BatchPlacement:
     """How a pre-training batch is split into microbatches, and over the devices."""
-    train = config.train.for_devices(mesh.size, config.data.length)
-    return train, BatchPlacement(mesh, train.batch_size, train.microbatches)
+    train = config.train
+    if train.microbatches > 1:
+        return BatchPlacement(mesh, train.batch_size, train.microbatches)
+    if train.device_tokens:
+        most = train.device_tokens // config.data.length
+    else:
+        step = TrainStep(objective, execution, config.optimizer, mesh, 1, train.freeze, train.lora_rank)
+        most = device_rows(step, train.batch_size)
+    return BatchPlacement(mesh, train.batch_size, microbatch_count(train.batch_size, mesh.size, most))
 
 
 class DocumentPipeline(InputPipeline):
     """Each host assembles only its own rows."""
 
-    def __init__(self, job: Job, mesh: Mesh) -> None:
+    def __init__(self, job: Job, placement: BatchPlacement) -> None:
         config, self.corpus, self.layout = job.config, job.corpus, job.objective.layout
-        self.train, self.placement = place_rows(config, mesh)
+        self.placement, mesh = placement, placement.mesh
         self.rows = job.corpus.training_rows(self.layout, config.seed)
         steps_of = partial(TrainConfig.total_steps, row_length=self.layout.length, rows_per_epoch=self.rows.per_epoch)
         parts = ramp_parts(job.resumed, mesh.size, steps_of) if job.resumed and config.train.ramp_steps else None
@@ -73,18 +84,18 @@ class DocumentPipeline(InputPipeline):
         if config.train.ramp_steps:
             job.record["ramp_parts"] = self.schedule.microbatches
             if not self.schedule.ramp_steps:
-                job.monitor.note("The whole batch fits into train.device_tokens, so train.ramp_steps has no effect.")
+                job.monitor.note("The batch has one part, so train.ramp_steps has no effect. Set train.microbatches.")
         self.unigram_losses, self._offset = job.corpus.unigram_losses(config.model.vocab_size), 0
-        rows = job.corpus.validation_rows(self.layout)
-        self.held_out = held_out_rows(rows, config.evaluation.rows, self.placement, self.unigram_losses)
+        rows, at_once = job.corpus.validation_rows(self.layout), placement.shape[1] // mesh.size
+        self.held_out = held_out_rows(rows, config.evaluation.rows, mesh, at_once, self.unigram_losses)
         by_source = job.corpus.validation_rows_by_source(self.layout)
-        self.held_out_by_source = held_out_by_source(by_source, config.evaluation.rows, self.placement)
+        self.held_out_by_source = held_out_by_source(by_source, config.evaluation.rows, mesh, at_once)
 
     def seek(self, progress: Progress) -> None:
         self._offset = progress.rows - self.schedule.rows_before(progress.step)
 
     def batch(self, step: int) -> Batch:
-        own = self.placement.local_rows  # During a ramp, the rows past the step's size are empty.
+        own = self.placement.local_rows  # The rows past the step's size are empty.
         return assemble(
             self.rows, np.where(own < self._size(step), self._offset + self.schedule.rows_before(step) + own, -1)
         )

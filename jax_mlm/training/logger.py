@@ -38,6 +38,7 @@ class MetricLogger:
         self.peak_flops = chips * peak_flops(jax.local_devices()[0], train_step.execution.dtype)
         self.skipped_in_a_row, self.waited = 0, 0.0
         self._flops_per_row = job.objective.flops_per_row()
+        self._attention_flops_per_row = job.objective.attention_flops_per_row()
         self._lines, self._warned = list[Line](), set[str]()
         self._window: Totals = {}
         self._timed: Totals = {}
@@ -57,8 +58,10 @@ class MetricLogger:
         progress.tokens += tokens
         progress.flops += flops
         progress.seconds += seconds
+        skipped_rows = rows - totals["pairs"] / self.objective.layout.length**2
+        needed = flops - skipped_rows * self._attention_flops_per_row  # Tokens attend only within their document.
         self._timed = add_totals(
-            self._timed, {"seconds": seconds, "waited": self.waited, "tokens": tokens, "flops": flops}
+            self._timed, {"seconds": seconds, "waited": self.waited, "tokens": tokens, "flops": needed}
         )
         self.restart_clock()
         if totals["finite"]:

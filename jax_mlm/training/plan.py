@@ -72,8 +72,9 @@ def lower_step(
     taught = {"teacher": teacher} if teacher else {}
     vocabulary = replace((tokenizer or _any_tokenizer(size)).vocabulary, size=size)
     objective = config.objective_class(config.objective, config.model, vocabulary, length, **taught)
-    train, placement = place_rows(config, mesh)
     execution = choose_execution(config.compute, config.model, length, devices[0], monitor.note, check=False)
+    placement = place_rows(config, objective, execution, mesh)
+    train = replace(config.train, microbatches=placement.shape[0], device_tokens=None, ramp_steps=0)
     steps = config.train.schedule(length).total_steps(objective.layout.length, 1)
     train_step = TrainStep(objective, execution, config.optimizer, mesh, steps, train.freeze, train.lora_rank)
     rows = empty_rows(objective.layout, 1) | {"index": np.zeros((1, 2), np.uint32), "votes": np.zeros((1, 2), np.int32)}

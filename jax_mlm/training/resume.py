@@ -86,7 +86,8 @@ def ramp_parts(run: RunDir, devices: int, steps_of: Callable[[TrainConfig], int]
         return run.record["ramp_parts"]
     train, progress = run.config.train, read_progress(run.checkpoints) or Progress()
     counts = [devices, *(n for n in range(1, train.batch_size + 1) if train.batch_size % n == 0)]
-    ramps = [train.for_devices(count, run.config.data.length) for count in counts]
+    length = run.config.data.length
+    ramps = [train.schedule(length, train.ramp_parts(length, count)) for count in counts]
     fitting = (x for x in ramps if (x.rows_before(progress.step), steps_of(x)) == (progress.rows, run.record["steps"]))
     return next(fitting, ramps[0]).microbatches
 

@@ -17,7 +17,6 @@ from jax_mlm.runs.stages import Stage, StagedRun, counted_on, spent, stages_of
 from jax_mlm.runs.trackers import require_trackers
 from jax_mlm.training.builder import Job, build_config, build_job, early_config, join_hosts
 from jax_mlm.training.initialize import check_same_optimizer
-from jax_mlm.training.input_pipeline import place_rows
 from jax_mlm.training.probes import read_probes
 from jax_mlm.training.resume import as_begun
 from jax_mlm.training.search_validation import check_validation
@@ -116,6 +115,9 @@ def naming_stage(stage: Stage) -> Iterator[None]:
 
 def _check_all(stages: Sequence[Stage], hosts: Hosts, monitor: Monitor) -> None:
     """Builds each open stage without its weights, so that a mistake in the last is found before the first begins."""
+    for stage in (stage for stage in stages if not stage.closed):
+        with naming_stage(stage):
+            make_mesh(early_config(stage.request).mesh)  # Building a job may tokenize for hours, so this comes first.
     model, before = None, None
     for stage in stages:
         with naming_stage(stage):
@@ -129,8 +131,6 @@ def _check_all(stages: Sequence[Stage], hosts: Hosts, monitor: Monitor) -> None:
             check_validation(early)
             job = build_job(stage.request, hosts, monitor, stage.run if stage.run.started else None, model)
             config, mesh = job.config, make_mesh(job.config.mesh)
-            if config.example_format is None:
-                place_rows(config, mesh)
             TrainStep(
                 job.objective, Execution(), config.optimizer, mesh, 1, config.train.freeze, config.train.lora_rank
             )

@@ -26,7 +26,7 @@ from jax_mlm.optim.lora import with_adapters
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
 from jax_mlm.parallel.devices import compiler_options
 from jax_mlm.parallel.sharding import BATCH_SPEC, sharded_axis, state_specs
-from jax_mlm.text.batch import AXES, Batch, fold, row_keys
+from jax_mlm.text.batch import AXES, Batch, fold, row_keys, segment_positions
 from jax_mlm.utils import InputError, require
 
 REPLICATED = PartitionSpec()
@@ -38,8 +38,8 @@ class TrainStep:
     """An objective, an optimizer and a mesh, as compiled functions.
 
     Batches are `[microbatches, rows, ...]`. A step returns sums over the global batch: the objective's `Totals`, and
-    the counts "rows" and "tokens". If a batch has "votes", the step also returns their maximum over the rows. That
-    is how the hosts agree to save or to stop at the same step.
+    the counts "rows", "tokens" and "pairs" of tokens that share a document. If a batch has "votes", the step also
+    returns their maximum over the rows. That is how the hosts agree to save or to stop at the same step.
     """
 
     def __init__(
@@ -164,6 +164,8 @@ class TrainStep:
         counts = {f"weight/{term}": weight.sum(dtype=jnp.float32) for term, weight in weights.items()}
         real = rows["segments"] > 0
         counts |= {"tokens": real.sum(), "rows": real.any(-1).sum()}
+        # A document of n tokens has n^2 pairs, which is the sum of the first n odd numbers.
+        counts["pairs"] = jnp.where(real, 2 * segment_positions(rows["segments"]) + 1, 0).sum(dtype=jnp.float32)
         prepared = jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), (inputs, fold(keys, 1)))
         return prepared, jax.lax.psum(counts, AXES)
 
@@ -177,7 +179,11 @@ class TrainStep:
     def _gather(self, shards: Params) -> Params:
         def gather(name: str) -> Array:
             axis = sharded_axis(self.model_def.shapes[name].shape, self.mesh)
-            return shards[name] if axis is None else jax.lax.all_gather(shards[name], "fsdp", axis=axis, tiled=True)
+            if axis is None:
+                return shards[name]
+            # The products round these weights anyway, so only the rounded ones need to travel.
+            shard = shards[name].astype(self.execution.dtype) if name in self.model_def.kernels else shards[name]
+            return jax.lax.all_gather(shard, "fsdp", axis=axis, tiled=True).astype(shards[name].dtype)
 
         return {name: gather(name) for name in shards}
 

@@ -33,8 +33,8 @@ from jax_mlm.runs.trackers import Trackers, require_trackers
 from jax_mlm.text.batch import Batch
 from jax_mlm.training.best_step import keep_if_best, metric_of
 from jax_mlm.training.builder import Job, build_job, early_config, join_hosts
-from jax_mlm.training.initialize import initialize, make_train_step, write_run_dir
-from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline, place_rows
+from jax_mlm.training.initialize import initialize, make_pipeline_and_step, write_run_dir
+from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.logger import MetricLogger
 from jax_mlm.training.preemption import stop_requests
 from jax_mlm.training.probes import Prober, read_probes
@@ -63,15 +63,12 @@ def run_training(
             stack.enter_context(exclusive(run_dir.path, monitor.note))
         hosts.barrier("lock")
         mesh = make_mesh(config.mesh)
-        if config.example_format is None:
-            place_rows(config, mesh)  # This checks the batch size before the long wait for the corpus.
         if not run_dir.started:
             prove_writable(run_dir.path, hosts)
         check_validation(config)
         probes = read_probes(config.evaluation.probes, monitor) if hosts.is_main else {}
         job = build_job(request, hosts, monitor, run_dir if run_dir.started else None)
-        pipeline = make_pipeline(job, mesh)
-        train_step = make_train_step(job, pipeline, mesh)
+        pipeline, train_step = make_pipeline_and_step(job, mesh)
         start = restore(run_dir, train_step, hosts, monitor) if job.resumed else initialize(job, pipeline, train_step)
         trainer = Trainer(job, pipeline, train_step, start, Prober(job, probes))
         stack.callback(delattr, trainer, "state")  # Free the device memory on exit, before any garbage collection.

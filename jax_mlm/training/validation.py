@@ -3,19 +3,20 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jax_mlm.data import Rows, assemble
 from jax_mlm.intervals import GroupOutcomes, Metrics, Outcomes
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Params
 from jax_mlm.objectives import Objective, Task, Totals, terms_of
-from jax_mlm.parallel.sharding import BatchPlacement
+from jax_mlm.parallel.sharding import BatchPlacement, microbatch_count
 from jax_mlm.runs import BY_SOURCE
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
@@ -47,25 +48,29 @@ def group_bounds(count: int) -> Iterable[tuple[int, int]]:
     return pairwise(np.linspace(0, count, min(count, GROUPS) + 1).astype(int).tolist())
 
 
-def held_out_rows(rows: Rows | None, limit: int, placement: BatchPlacement, unigram: Any) -> HeldOutSet | None:
-    """The first `limit` rows, if there are any. Each is scored once, with the same mask at any batch size."""
+def held_out_rows(rows: Rows | None, limit: int, mesh: Mesh, device_rows: int, unigram: Any) -> HeldOutSet | None:
+    """The first `limit` rows, if there are any. Each is scored once, with the same mask at any batch size.
 
-    def batches(rows: Rows, count: int) -> Iterator[HeldOutBatch]:
-        for group, (start, stop) in enumerate(group_bounds(count)):
-            for first in range(start, stop, math.prod(placement.shape)):
-                numbers = first + placement.local_rows
-                yield HeldOutBatch(group, assemble(rows, np.where(numbers < stop, numbers, -1)))
-
+    A batch holds one group, and a device takes at most `device_rows` of its rows at once.
+    """
     if rows is None:
         return None
-    return HeldOutSet(count := min(limit, rows.per_epoch), partial(batches, rows, count), placement.place, unigram)
+    count = min(limit, rows.per_epoch)
+    size = math.ceil(count / GROUPS)
+    placement = BatchPlacement(mesh, size, microbatch_count(size, mesh.size, device_rows))
+
+    def batches() -> Iterator[HeldOutBatch]:
+        for group, (start, stop) in enumerate(group_bounds(count)):
+            numbers = start + placement.local_rows
+            yield HeldOutBatch(group, assemble(rows, np.where(numbers < stop, numbers, -1)))
+
+    return HeldOutSet(count, batches, placement.place, unigram)
 
 
-def held_out_by_source(rows: Mapping[str, Rows], limit: int, usual: BatchPlacement) -> dict[str, HeldOutSet]:
-    """The sources share `limit` rows. Their batches hold only a group, since the `usual` ones would be mostly empty."""
-    mesh, each = usual.mesh, max(limit // max(len(rows), 1), SOURCE_ROWS)
-    placement = BatchPlacement(mesh, min(math.ceil(each / GROUPS / mesh.size) * mesh.size, usual.shape[1]), 1)
-    return {name: found for name, own in rows.items() if (found := held_out_rows(own, each, placement, None))}
+def held_out_by_source(rows: Mapping[str, Rows], limit: int, mesh: Mesh, device_rows: int) -> dict[str, HeldOutSet]:
+    """The sources share `limit` rows."""
+    each = max(limit // max(len(rows), 1), SOURCE_ROWS)
+    return {name: found for name, own in rows.items() if (found := held_out_rows(own, each, mesh, device_rows, None))}
 
 
 def source_losses(train_step: TrainStep, params: Params, sets: Mapping[str, HeldOutSet]) -> Metrics:

@@ -80,7 +80,10 @@ def test_the_discriminators_loss_does_not_train_the_generator(disentangled):
         pair = model_def.bind(params)
         loaded = objective.to_pretrained(objective.config, Pretrained("", MODERN, Heads(tokens=True), params, None, 16))
         big, small = (model_def_of(part.config, part.heads).bind(part.params) for part in (loaded, loaded.generator))
-        joined = pair.detect(tokens, segments, None), pair.propose(tokens, segments, keep, None)[..., :24]
+        joined = (
+            pair.detect(tokens, segments, None),
+            pair.projection().logits(pair.propose(tokens, segments, keep, None)),
+        )
         return joined, (big.detector(big(tokens, segments)), small.logits(small(tokens, segments, keep=keep)))
 
     assert_close(*joined_and_apart(params, inputs["tokens"], inputs["segments"], inputs["keep"]))

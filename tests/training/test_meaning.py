@@ -11,6 +11,7 @@ import pytest
 from helpers import logged, settings, tuning, weights, write_tasks
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
+from jax_mlm.models import Execution
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs import Progress, RunDir, checkpoints, diagnose, read_progress, verdict
 from jax_mlm.runs.config_parser import read_request
@@ -25,7 +26,7 @@ RAMP = {"train__batch_size": 64, "train__device_tokens": 512, "train__ramp_steps
 
 def pipeline_on(devices, overrides, resumed=None):
     job = build_job(read_request(None, overrides), Hosts(), Silent(), resumed)
-    return make_pipeline(job, make_mesh(MeshConfig(), jax.devices()[:devices]))
+    return make_pipeline(job, make_mesh(MeshConfig(), jax.devices()[:devices]), Execution())
 
 
 def rows_of(pipeline, step):

@@ -15,8 +15,9 @@ from jax_mlm.losses import label_scores, replaced_token_loss
 from jax_mlm.masking.replace import replace_tokens
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Builder, DetectorHead, Embeddings, Heads, ModelConfig, Pretrained, TokenHead, make_stack
-from jax_mlm.models.flops import stack_flops, token_head_flops
+from jax_mlm.models.flops import global_attention_flops, stack_flops, token_head_flops
 from jax_mlm.models.model_def import Params, renamed, without
+from jax_mlm.models.projection import Projection, in_chunks
 from jax_mlm.objectives.base import Arrays, Totals
 from jax_mlm.objectives.pretraining.masked import EVALUATION_RATE, Masking, MaskingConfig
 from jax_mlm.objectives.registry import register_objective
@@ -70,9 +71,11 @@ class ElectraPair(nnx.Module):
         self.embedding_delta = jax.tree.map(jnp.zeros_like, Embeddings(build)) if disentangled else None
 
     def propose(self, tokens: Array, segments: Array, keep: Array, keys: Array | None) -> Array:
-        """The generator's logits `[rows, K, padded vocabulary]` at `keep [rows, K]`."""
-        hidden = self.generator(self.embeddings(tokens, segments), segments, keys, keep=keep)
-        return self.token_head.projection(self.embeddings.tokens[...]).padded_logits(self.token_head(hidden))
+        """The generator's features `[rows, K, embedding width]` at `keep [rows, K]`, which `projection` scores."""
+        return self.token_head(self.generator(self.embeddings(tokens, segments), segments, keys, keep=keep))
+
+    def projection(self) -> Projection:
+        return self.token_head.projection(self.embeddings.tokens[...])
 
     def detect(self, tokens: Array, segments: Array, keys: Array | None) -> Array:
         """The discriminator's logits `[rows, length]`."""
@@ -109,9 +112,14 @@ class ElectraObjective(Masking):
         def sample(key: Array, *row: Array) -> tuple[Array, Array]:
             return replace_tokens(key, *row[:3], positions=row[3], temperature=self.config.temperature)
 
-        proposals = model.propose(tokens, segments, keep, fold(dropout_keys, 0))
-        token_losses, right, _ = label_scores(proposals, labels)
-        corrupted, replaced = jax.vmap(sample)(fold(keys, 1), tokens, labels, proposals, keep)
+        projection = model.projection()
+
+        def fill(features: Array, keys: Array, tokens: Array, labels: Array, keep: Array) -> tuple[Array, ...]:
+            proposals = projection.padded_logits(features)
+            return *label_scores(proposals, labels)[:2], *jax.vmap(sample)(keys, tokens, labels, proposals, keep)
+
+        features = model.propose(tokens, segments, keep, fold(dropout_keys, 0))
+        token_losses, right, corrupted, replaced = in_chunks(fill, features, fold(keys, 1), tokens, labels, keep)
         logits = model.detect(corrupted, segments, fold(dropout_keys, 2))
         bins = jnp.clip(jnp.floor((logits / AUC_RANGE + 1) * (AUC_BINS / 2)), 0, AUC_BINS - 1).astype(jnp.int32)
         histogram = jnp.zeros((2, AUC_BINS)).at[replaced.astype(jnp.int32), bins].add(real)
@@ -122,6 +130,10 @@ class ElectraObjective(Masking):
         selected, width = self.max_selected(self.config), self.model.width
         generator = stack_flops(self.generator, self.length, selected) + token_head_flops(self.generator, selected)
         return 3 * (generator + stack_flops(self.model, self.length) + 2 * self.length * width * (width + 1))
+
+    def attention_flops_per_row(self) -> float:
+        generator = global_attention_flops(self.generator, self.length, self.max_selected(self.config))
+        return super().attention_flops_per_row() + 3 * generator
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         original, replaced = totals["sum/histogram"]

@@ -20,7 +20,8 @@ from jax_mlm.losses import IGNORE_INDEX, label_scores
 from jax_mlm.masking.gather import gather_labels
 from jax_mlm.masking.tokens import mask_tokens
 from jax_mlm.metrics import ratio
-from jax_mlm.models import Encoder, Pretrained, Projection, pooled_states, stack_flops, take, token_head_flops, unit
+from jax_mlm.models import Encoder, Pretrained, Projection, in_chunks, pooled_states, take, unit
+from jax_mlm.models.flops import global_attention_flops, stack_flops, token_head_flops
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig, Totals, terms_of
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch
@@ -128,12 +129,17 @@ class MaskedObjective(Masking):
         if not self.config.teacher:
             scores = model.score(hidden, labels)
             return losses | {"tokens": scores.total}, {"accuracy": scores.correct.sum()}
+        taught = model.teacher(*text, keep=keep)
+        each, correct, divergences = in_chunks(partial(self._beside_teacher, model), hidden, taught, labels)
+        return losses | {"tokens": each.sum(), "teacher": divergences.sum()}, {"accuracy": correct.sum()}
+
+    def _beside_teacher(self, model: Any, hidden: Array, taught: Array, labels: Array) -> tuple[Array, Array, Array]:
+        """At each of `labels [rows, K]`: the loss, whether the label has the top logit, and the KL divergence."""
         logits, size = model.logits(hidden), self.vocabulary.size
-        theirs = model.teacher.logits(model.teacher(*text, keep=keep))
-        ours, theirs = jax.nn.log_softmax(logits[..., :size]), jax.nn.log_softmax(theirs[..., :size])
-        losses["teacher"] = jnp.where(labels >= 0, (jnp.exp(theirs) * (theirs - ours)).sum(-1), 0).sum()
-        each, correct, _ = label_scores(logits, labels)
-        return losses | {"tokens": each.sum()}, {"accuracy": correct.sum()}
+        ours = jax.nn.log_softmax(logits[..., :size])
+        theirs = jax.nn.log_softmax(model.teacher.logits(taught)[..., :size])
+        divergences = jnp.where(labels >= 0, (jnp.exp(theirs) * (theirs - ours)).sum(-1), 0)
+        return *label_scores(logits, labels)[:2], divergences
 
     def _bag_loss(self, model: Encoder, hidden: Array, inputs: Arrays) -> Array:
         """The cross-entropy of each text's tokens under one distribution, which comes from its mean state.
@@ -160,6 +166,10 @@ class MaskedObjective(Masking):
         bags = 2 * self.bags * self.model.width * self.model.vocab_size
         teacher = self.teacher_flops() + token_head_flops(self.teacher.config, selected) if self.teacher else 0
         return 3 * (stack + token_head_flops(self.model, selected) + bags) + teacher
+
+    def attention_flops_per_row(self) -> float:
+        kept = None if self.bags else self.max_selected(self.config)
+        return 3 * global_attention_flops(self.model, self.length, kept)
 
 
 def _groups(config: MaskingConfig, key: Array, row: Batch) -> Array | None:

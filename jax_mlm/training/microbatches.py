@@ -1,0 +1,55 @@
+"""How many rows a device takes at once in pre-training. That changes speed and memory, but not the result."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_mlm.models import Params
+from jax_mlm.parallel.devices import GIB, usable_memory
+from jax_mlm.training.step import TrainStep
+
+MOST_TOKENS = {"cpu": 8192, "gpu": 32_768, "tpu": 32_768}  # More at once would not make a device faster.
+# The compiled step's memory for each byte that the backward pass keeps. A TPU pads arrays to its tiles.
+OVERHEAD = {"gpu": 1.25, "tpu": 1.5}
+SCRATCH_BYTES = 1.5 * GIB  # For a chunk of logits, and the libraries' workspaces.
+
+
+def device_rows(step: TrainStep, batch_size: int) -> int:
+    """The most rows at once that pay off, and that fit into a device's memory."""
+    platform, length = step.mesh.devices.flat[0].platform, step.objective.length
+    rows = min(math.ceil(batch_size / step.mesh.size), max(MOST_TOKENS[platform] // length, 1))
+    if memory := usable_memory(step.mesh):
+        free = memory - _state_bytes(step) - SCRATCH_BYTES
+        while rows > 1 and OVERHEAD[platform] * _activation_bytes(step, rows) > free:
+            rows //= 2
+    return rows
+
+
+def _bytes(arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def _state_bytes(step: TrainStep) -> int:
+    """A device's shards of the state, the gathered weights, and two gradients: a microbatch's and their sum."""
+    shapes, parts = step.model_def.shapes, step.mesh.shape["fsdp"]
+    gathered = _bytes(shapes) if parts > 1 else 0
+    return _bytes(step.abstract_state) // parts + gathered + 2 * _bytes(step.trainable(shapes))
+
+
+def _activation_bytes(step: TrainStep, rows: int) -> int:
+    """What the forward pass over `rows` rows keeps for the backward pass. It is traced, so it suits any model."""
+    objective = step.objective
+
+    def kept(params: Params) -> Any:
+        keys, ones = jax.random.split(jax.random.key(0), rows), jnp.ones((rows, objective.layout.length), jnp.int32)
+        batch = {"tokens": ones, "segments": ones, "word_starts": ones > 0, "index": jnp.zeros((rows, 2), jnp.uint32)}
+        inputs, _ = objective.prepare(keys, batch, jnp.zeros(()))
+
+        def losses(trained: Params) -> Any:
+            return objective.losses(step.model_def.bind(params | trained), inputs, keys, True)[0]
+
+        return jax.vjp(losses, step.trainable(params))[1]
+
+    return _bytes(jax.eval_shape(kept, step.model_def.shapes))
