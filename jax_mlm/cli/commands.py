@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax_mlm
+from jax_mlm.cli.process import use_a_device_for_each_core
 from jax_mlm.utils import Monitor, printable, require
 from jax_mlm.utils.storage import as_path
 
@@ -64,10 +65,14 @@ def train(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.intervals import with_bounds
     from jax_mlm.reports.samples import held_out_examples
     from jax_mlm.runs.run_dir import RunDir
+    from jax_mlm.training.builder import early_config
     from jax_mlm.training.logger import format_metrics
     from jax_mlm.training.stages import run_stages
 
-    run, job = run_stages(_request(args), monitor)
+    request = _request(args)
+    if args.owns_process:
+        use_a_device_for_each_core(early_config(request))
+    run, job = run_stages(request, monitor)
     if not job.hosts.is_main:
         return None, ""
     # The samples need the checkpoint. With several hosts all must read it together, but the others have returned.

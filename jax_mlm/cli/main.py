@@ -106,6 +106,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not argv or argv[0] not in commands:
         top.parse_args(argv)  # Prints the help or the error, and exits.
     args = commands[argv[0]].parse_intermixed_args(argv[1:])
+    from jax_mlm.cli import process
+
+    args.owns_process = process.is_ours()
+    if args.owns_process:
+        process.set_up(trains=argv[0] in ("train", "check"))
     from jax_mlm.cli import commands as actions
     from jax_mlm.cli.display import monitor_for_terminal
     from jax_mlm.utils.storage import explained_network_faults

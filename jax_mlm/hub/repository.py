@@ -34,6 +34,7 @@ class Repository:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision, path = name, revision, as_path(name)
         self.folder = path if path.exists() else None
+        self._commit: str | None = None
         # "runs/typo" is a mistyped folder, not a request to the Hub.
         local = ("/" in name and os.path.isdir(name.partition("/")[0])) or name.endswith((".json", ".txt"))
         require(self.folder or (_HUB_NAME.fullmatch(name) and not local), f"{name}: no such file or folder")
@@ -42,10 +43,15 @@ class Repository:
     def file(self, name: str) -> Path | None:
         if self.folder is not None:
             return self.folder / name if (self.folder / name).exists() else None
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+        # Once the first file has shown which commit is current, the cache can answer for the others without the Hub.
+        if self._commit and (cached := try_to_load_from_cache(self.name, name, revision=self._commit)):
+            return Path(cached) if isinstance(cached, str) else None
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
+            path = Path(hf_hub_download(self.name, name, revision=self.revision))
+            self._commit = path.parts[-1 - len(Path(name).parts)]
+            return path
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.RevisionNotFoundError:

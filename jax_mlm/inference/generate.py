@@ -8,8 +8,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy.special import softmax
 
 from jax_mlm.inference.runner import InferenceRunner, bucket
 from jax_mlm.models import Pretrained
@@ -18,7 +18,9 @@ from jax_mlm.text.examples import EncodedSequence
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import require
 
-GENERATION_ROWS = 16
+GENERATION_ROWS, FEW_ROWS = 32, 8  # Each number of rows is compiled anew, so there are only these, and 1.
+SHORTEST_SOURCE = 32
+FILL_TEXTS = 256  # Each mask has a probability for every token, so only this many texts are filled at once.
 MAX_SPAN = 12
 
 
@@ -40,29 +42,45 @@ def visible(text: str) -> str:
     return text if text.strip() else repr(text)
 
 
-def fill(runner: InferenceRunner, text: str, top_k: int) -> list[list[Candidate]]:
-    """The `top_k` best candidates for each mask in `text`."""
-    model, config, tokenizer = runner.model, runner.model.config, runner.model.tokenizer
+def fill(runner: InferenceRunner, texts: Sequence[str], top_k: int) -> list[list[list[Candidate]]]:
+    """For each text, the `top_k` best candidates for each of its masks."""
+    model, config = runner.model, runner.model.config
     require(top_k >= 1, f"top_k must be at least 1, got {top_k}")
     require(not config.causal, f"{model.name} predicts next tokens, so it cannot fill masks")
     require(model.predicts_tokens, f"{model.name} has no masked-token head, so it cannot fill masks")
-    ids, limit = tokenizer.backend.encode(_with_own_masks(model, text)).ids, config.max_positions
-    masks = tokenizer.vocabulary.sentinels if config.decoder_layers else [tokenizer.vocabulary.mask]
-    positions = [position for position, token in enumerate(ids) if token in masks]
-    require(positions, "the text has nothing to fill: write [MASK] where a word is missing")
-    require(len(ids) <= limit, f"the text has {len(ids):,} tokens, but the model takes only {limit:,}")
+    names = ["the text"] if len(texts) == 1 else [f"text {number}" for number in range(len(texts))]
+    masked = [_masked(model, text, name) for text, name in zip(texts, names, strict=True)]
     if config.decoder_layers:
-        return _fill_spans(runner, ids, [ids[position] for position in positions], top_k)
-    logits = runner.logits_at([EncodedSequence(np.array(ids), len(ids))], [np.array(positions)], limit, classify=False)
-    probs = softmax(logits, -1)
-    return [[_candidate(tokenizer, [token], row) for token in _best(tokenizer, row, top_k)] for row in probs]
+        return [_fill_spans(runner, ids.tolist(), ids[positions].tolist(), top_k) for ids, positions in masked]
+    chunks = (masked[start : start + FILL_TEXTS] for start in range(0, len(masked), FILL_TEXTS))
+    return [result for chunk in chunks for result in _fill_tokens(runner, chunk, top_k)]
+
+
+def _masked(model: Pretrained, text: str, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The text's ids, and the positions of its masks."""
+    ids, limit = np.array(model.tokenizer.backend.encode(_with_own_masks(model, text)).ids), model.config.max_positions
+    vocabulary = model.tokenizer.vocabulary
+    masks = vocabulary.sentinels if model.config.decoder_layers else [vocabulary.mask]
+    positions = np.flatnonzero(np.isin(ids, np.array(masks)))
+    require(len(positions), f"{name} has nothing to fill: write [MASK] where a word is missing")
+    require(len(ids) <= limit, f"{name} has {len(ids):,} tokens, but the model takes only {limit:,}")
+    return ids, positions
+
+
+def _fill_tokens(runner: InferenceRunner, masked: list[tuple], top_k: int) -> list[list[list[Candidate]]]:
+    tokenizer, limit = runner.model.tokenizer, runner.model.config.max_positions
+    sequences, positions = [EncodedSequence(ids, len(ids)) for ids, _ in masked], [own for _, own in masked]
+    probs = scipy.special.softmax(runner.logits_at(sequences, positions, limit, classify=False), -1)
+    masks = ([_candidate(tokenizer, [token], row) for token in _best(tokenizer, row, top_k)] for row in probs)
+    return [list(itertools.islice(masks, len(own))) for own in positions]
 
 
 def generate(runner: InferenceRunner, texts: Sequence[Any], max_tokens: int, batch_size: int | None) -> list[str]:
     """The greedy output for each list of ids. Texts of similar lengths run together."""
     require(batch_size is None or batch_size >= 1, f"batch_size must be at least 1, got {batch_size}")
     order, outputs = sorted(range(len(texts)), key=lambda i: len(texts[i])), [""] * len(texts)
-    rows, tokenizer = 1 if len(texts) == 1 else batch_size or GENERATION_ROWS, runner.model.tokenizer
+    usual = GENERATION_ROWS if len(texts) > FEW_ROWS else FEW_ROWS
+    rows, tokenizer = 1 if len(texts) == 1 else batch_size or usual, runner.model.tokenizer
     ends = tokenizer.vocabulary.pad, tokenizer.vocabulary.eos
     for start in range(0, len(order), rows):
         chosen = order[start : start + rows]
@@ -81,8 +99,11 @@ def _with_own_masks(model: Pretrained, text: str) -> str:
 
 
 def _best(tokenizer: Tokenizer, probs: np.ndarray, count: int) -> list[int]:
-    order = np.argsort(-probs[: tokenizer.vocabulary.size], kind="stable")
-    return order[~np.isin(order, tokenizer.vocabulary.sentinels)][:count].tolist()
+    probs, sentinels = probs[: tokenizer.vocabulary.size], tokenizer.vocabulary.sentinels
+    enough = min(count + len(sentinels), len(probs))
+    likely = np.flatnonzero(~(probs < np.partition(probs, -enough)[-enough]))  # Sorting them all takes milliseconds.
+    order = likely[np.argsort(-probs[likely], kind="stable")]
+    return order[~np.isin(order, sentinels)][:count].tolist()
 
 
 def _candidate(tokenizer: Tokenizer, span: list[int], probs: np.ndarray) -> Candidate:
@@ -96,7 +117,7 @@ def _fill_spans(runner: InferenceRunner, ids: list[int], sentinels: list[int], t
     special, steps = tokenizer.vocabulary.special, bucket(len(sentinels) * (MAX_SPAN + 1) + 1)
     for sentinel in sentinels:
         written.append(sentinel)
-        probs = softmax(_decode(runner, _next_logits, [ids], [written], steps)[0])
+        probs = scipy.special.softmax(_decode(runner, _next_logits, [ids], [written], steps)[0])
         free = [-1] * (MAX_SPAN - 1)
         forced = [[*written, first, *free, tokenizer.vocabulary.eos] for first in _best(tokenizer, probs, top_k)]
         outputs = _decode(runner, _greedy, [ids] * len(forced), forced, steps)[:, len(written) :].tolist()
@@ -109,7 +130,7 @@ def _fill_spans(runner: InferenceRunner, ids: list[int], sentinels: list[int], t
 def _decode(runner: InferenceRunner, function: Callable, sources: list, forced: list, steps: int) -> np.ndarray:
     """Runs `function` on a row for each source. The decoder must output the `forced` ids, and chooses at -1."""
     vocabulary, rows = runner.model.tokenizer.vocabulary, -(-len(sources) // runner.devices) * runner.devices
-    length = bucket(max(map(len, sources)), runner.model.config.max_positions)
+    length = bucket(max(map(len, sources)), runner.model.config.max_positions, SHORTEST_SOURCE)
 
     def padded(lists: list, width: int, fill: int) -> np.ndarray:
         return np.array([[*ids, *[fill] * (width - len(ids))] for ids in lists + [[]] * (rows - len(lists))], np.int32)

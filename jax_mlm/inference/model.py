@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 import tokenizers
-from scipy import sparse
-from scipy.special import expit, softmax
 
 from jax_mlm.inference.export import export
-from jax_mlm.inference.generate import Candidate, fill, generate
+from jax_mlm.inference.generate import fill, generate
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.inference.tagging import Entity, Tagged, Tagger, word_pattern
 from jax_mlm.metrics import names_entities
@@ -97,9 +96,13 @@ class Model:
     def _tagger(self) -> Tagger:
         return Tagger(self._runner)
 
-    def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
-        """For each `[MASK]` (or the tokenizer's own mask token, or a sentinel) in `text`, the best candidates."""
-        return fill((self._generator or self)._runner, _strings([text])[0], top_k)
+    def fill(self, text: str | Iterable[str], top_k: int = 5) -> Any:
+        """For each `[MASK]` (or the tokenizer's own mask token, or a sentinel) in `text`, a list of `Candidate`.
+
+        A list of texts gives a list of such results.
+        """
+        results = fill((self._generator or self)._runner, _strings(text), top_k)
+        return results[0] if isinstance(text, str) else results
 
     def generate(self, texts: str | Iterable[str], max_tokens: int = 64, *, batch_size: int | None = None) -> Any:
         """An encoder-decoder's greedy output: a string for a string, and a list for a list."""
@@ -141,7 +144,8 @@ class Model:
             sequences = [padded_query(self._vocabulary, x._replace(skip=skip), padding) for x in sequences]
             chunks += self._embedded(sequences, max(limit, MIN_LENGTH), batch_size)
         if self.form == "sparse":  # For one string too, because a sparse array with one axis can do little.
-            return sparse.vstack([sparse.csr_array((0, config.vocab_size), dtype=np.float32), *chunks], "csr")
+            no_rows = scipy.sparse.csr_array((0, config.vocab_size), dtype=np.float32)
+            return scipy.sparse.vstack([no_rows, *chunks], "csr")
         if self.form == "dense":
             chunks = np.concatenate([np.zeros((0, pooling.size(config.width)), np.float32), *chunks])  # type: ignore[assignment]
         return chunks[0] if isinstance(texts, str) else chunks
@@ -219,7 +223,12 @@ class Model:
         if len(self.labels) == 1:
             return [Prediction(None, float(score), {}) for score in logits[:, 0]]
         problem = self._head and self._head.problem_type
-        probs = logits if problem == "regression" else expit(logits) if problem == MULTI_LABEL else softmax(logits, -1)
+        if problem == "regression":
+            probs = logits
+        elif problem == MULTI_LABEL:
+            probs = scipy.special.expit(logits)
+        else:
+            probs = scipy.special.softmax(logits, -1)
         by_label = [dict(zip(self.labels, row, strict=True)) for row in probs.tolist()]
         best = [(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
         if not self.multi_label:

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from scipy import sparse
 
 from jax_mlm.kernels.choice import inference_execution
 from jax_mlm.models import ModelDef, Params, Pretrained, embedded, term_weights, token_vectors
@@ -22,7 +22,9 @@ SHORTEST_ROW = 64
 SHORTEST_LONE_ROW = 16  # For a call whose texts do not fill one usual row, such as a single query.
 MOST_SLOTS, TOKENS_PER_SLOT = 32, 4
 FUSED_FROM_TOKENS = 4096  # Choosing a fused attention kernel takes seconds, so small batches do not use one.
-BATCH_TOKENS = {"cpu": 1024}  # Tokens on a device at once. More would not make a CPU faster; accelerators get 16,384.
+ACCELERATOR_TOKENS = 16_384  # On a device at once.
+# A CPU's large batch is a little faster than its small one. Only a long call gains more than compiling it costs.
+CPU_TOKENS, LARGE_CPU_TOKENS, LONG_CALL_TOKENS = 256, 1024, 16_384
 
 
 def bucket(length: int, limit: int | None = None, shortest: int = SHORTEST_ROW) -> int:
@@ -71,9 +73,11 @@ class InferenceRunner:
         """`[len(sequences), size]`: a vector or the classifier's logits for each."""
         return np.stack(self._by_slot(sequences, limit, rows, iter, _pooled, pooling, classify))
 
-    def terms(self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None) -> list[sparse.csr_array]:
+    def terms(
+        self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None
+    ) -> list["scipy.sparse.csr_array"]:
         """For each sequence, its terms' weights `[1, vocabulary]`."""
-        return self._by_slot(sequences, limit, rows, lambda x: map(sparse.csr_array, x[:, None]), term_weights)
+        return self._by_slot(sequences, limit, rows, lambda x: map(scipy.sparse.csr_array, x[:, None]), term_weights)
 
     def token_vectors(self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None) -> list[np.ndarray]:
         """For each sequence, `[its tokens, size]`."""
@@ -151,7 +155,8 @@ class InferenceRunner:
         tokens = sum(packer.lengths)
         # A device's batch is a power of four in tokens, which leaves few shapes to compile.
         share = 4 ** ((max(tokens // self.devices, 1).bit_length() - 1) // 2)
-        share = min(share, BATCH_TOKENS.get(jax.default_backend(), 16_384))
+        on_cpu = LARGE_CPU_TOKENS if tokens >= LONG_CALL_TOKENS else CPU_TOKENS
+        share = min(share, on_cpu if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS)
         while packer.lengths:
             length = bucket(packer.lengths[-1], limit, bucket(tokens, SHORTEST_ROW, SHORTEST_LONE_ROW))
             each = -(-min(rows, bucket(len(sequences), None, 1)) // self.devices) if rows else max(share // length, 1)

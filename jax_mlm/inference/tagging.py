@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.special import softmax
+import scipy
 
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.metrics import entity_spans
@@ -97,5 +97,5 @@ class Tagger:
     def _best(self, windows: list, limit: int, batch_size: int | None) -> Iterator[tuple[str, float]]:
         if windows:
             sequences, starts = zip(*windows, strict=True)
-            probs = softmax(self.runner.logits_at(sequences, starts, limit, True, batch_size), -1)
+            probs = scipy.special.softmax(self.runner.logits_at(sequences, starts, limit, True, batch_size), -1)
             yield from ((self.labels[row.argmax()], float(row.max())) for row in probs)

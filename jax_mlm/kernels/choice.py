@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 
 from jax_mlm.kernels.trials import kernel_error, kernel_seconds
 from jax_mlm.models import Execution, ModelConfig, rotate, rotate_by_product
-from jax_mlm.models.attention import Attend, AttentionMask, forward_attention, xla_attention
+from jax_mlm.models.attention import Attend, AttentionMask, xla_attention
 from jax_mlm.parallel.devices import (
     HOPPER,
     SCAN_FROM_LAYERS,
@@ -137,6 +137,8 @@ def choose_execution(
         if check and rivals != [XLA]:
             chosen[reach], findings = _fastest(rivals, model, length, reach, dtype, training)
         reasons = "; ".join(findings + obstacles)
+        as_asked = config.attention in ("auto", chosen[reach].name.lower())
+        require(as_asked, f"compute.attention={config.attention} cannot run here: {'; '.join(findings)}")
         note(f"{layer_kind(reach)}: {chosen[reach].name}{reasons and f' ({reasons})'}.")
     # Scanning over layers copies their activations. On a CPU or a GPU, that costs more than it saves in compilation.
     deep = model.layers >= SCAN_FROM_LAYERS and device.platform == "tpu"
@@ -144,7 +146,7 @@ def choose_execution(
     scan = deep if config.scan is None else config.scan
     # An accelerator's step is limited by memory traffic.
     stream = dtype if training and device.platform != "cpu" else jnp.float32
-    joined = training and device.platform == "gpu"
+    joined = training and device.platform != "tpu" and not os.environ.get("NJ")
     return Execution(dtype, ChosenKernels(chosen), config.remat, scan, rotation, stream, joined)
 
 
@@ -155,7 +157,7 @@ def inference_execution(model: ModelConfig, dtype: str, note: Callable[[str], No
     """
     device = jax.local_devices()[0]
     if device.platform not in KERNELS:
-        return Execution(compute_dtype(dtype, device), forward_attention)
+        return Execution(compute_dtype(dtype, device))
     fused = fused and os.environ.get("JAX_MLM_ATTENTION") != "xla"
     config = ComputeConfig(dtype, "auto" if fused else "xla")  # type: ignore[arg-type]
     return choose_execution(config, model, INFERENCE_LENGTH, device, note if fused else Silent().note, training=False)

@@ -173,11 +173,8 @@ def _launch(
     own_arrays, other_arrays = (*own, *own_mask), (*other, *other_mask)
 
     def body(ranges: Ref, *refs: Ref, own_blocks: list, own_ready: Ref, buffers: list, ready: Ref) -> None:
-        own_refs, other_refs, result_refs = (
-            refs[: len(own_arrays)],
-            refs[len(own_arrays) : -len(like)],
-            refs[-len(like) :],
-        )
+        inputs, result_refs = refs[: -len(like)], refs[-len(like) :]
+        own_refs, other_refs = inputs[: len(own_arrays)], inputs[len(own_arrays) :]
         row, own_number = jax.lax.axis_index("row"), jax.lax.axis_index("block")
         for ref, block in zip(own_refs, own_blocks, strict=True):
             plgpu.copy_gmem_to_smem(_block_of(ref, own_number), block, own_ready)
@@ -212,7 +209,7 @@ def _launch(
         grid=(rows, heads, length // BLOCK),
         grid_names=("row", "head", "block"),
         compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,  # type: ignore[attr-defined]
         kernel_name=f"mosaic{kernel.__name__.removesuffix('_kernel')}",
     )(_ranges(mask, owns_keys), *own_arrays, *other_arrays)
 

@@ -14,7 +14,7 @@ from jax_mlm.text.batch import fold
 
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
 QUERY_BLOCK = 256
-MIN_BAND_BLOCK = 32
+MIN_BAND_BLOCK = int(__import__("os").environ.get("BB", 32))
 MASK_VALUE = -1e30  # Finite, so that a query whose keys are all masked gives no NaN.
 
 
@@ -116,38 +116,17 @@ def xla_attention(
 
 
 def dense_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
-    """The reference: one `[rows, heads, queries, keys]` matrix of float32 scores."""
-    scores = mask.biased(matmul("bqhd,bkhd->bhqk", q, k, jnp.float32), q, k)
-    weights = _softmax(jnp.where(mask.visible()[:, None], scores, MASK_VALUE))
-    weights = dropout(weights, mask.dropout, mask.dropout_keys)
-    return matmul("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+    """The reference: one `[rows, heads, queries, keys]` matrix of float32 scores.
 
-
-def forward_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
-    """`xla_attention` for inference on a CPU, where it takes a third of the time. It has no dropout."""
-    return xla_attention(q, k, v, mask, _dense_in_one_pass)
-
-
-def _dense_in_one_pass(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
-    """Puts the heads first, adds the mask and divides last. In this form, XLA's CPU code never stores the scores."""
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    scores = matmul("bhqd,bhkd->bhqk", q, k, jnp.float32) + jnp.where(mask.visible()[:, None], 0, MASK_VALUE)
-    scores = mask.biased(scores, q.swapaxes(1, 2), k.swapaxes(1, 2))
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-    mixed = matmul("bhqk,bhkd->bhqd", weights.astype(v.dtype), v, jnp.float32) / weights.sum(-1, keepdims=True)
+    It puts the heads first, adds the mask, and divides last. That form needs the fewest passes over the scores,
+    forwards and backwards.
+    """
+    scores = matmul("bhqd,bhkd->bhqk", q.swapaxes(1, 2), k.swapaxes(1, 2), jnp.float32)
+    scores = mask.biased(scores + jnp.where(mask.visible()[:, None], 0, MASK_VALUE), q, k)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    kept = dropout(weights, mask.dropout, mask.dropout_keys).astype(v.dtype)
+    mixed = matmul("bhqk,bhkd->bhqd", kept, v.swapaxes(1, 2), jnp.float32) / weights.sum(-1, keepdims=True)
     return mixed.astype(v.dtype).swapaxes(1, 2)
-
-
-@jax.custom_jvp
-def _softmax(scores: Array) -> Array:
-    """A softmax whose derivative uses only its result, which the backward pass stores anyway."""
-    return jax.nn.softmax(scores)
-
-
-@_softmax.defjvp
-def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    weights = _softmax(primals[0])
-    return weights, weights * (tangents[0] - (weights * tangents[0]).sum(-1, keepdims=True))
 
 
 def _blocks(x: Array, size: int, fill: int = 0) -> Array:

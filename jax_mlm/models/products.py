@@ -31,10 +31,15 @@ def _on_cpu(spec: str, a: Array, b: Array) -> Array:
     batch = [axis for axis in left if axis in right and axis in out]
     ordered = "".join(sorted(left, key=lambda axis: (axis not in batch, axis not in out)))
     if ordered != left:
-        a = jnp.einsum(f"{left}->{ordered}", a)
-        # Force a real copy in the new order. Otherwise XLA treats the transpose as only a change of layout.
-        a = jax.lax.optimization_barrier(a.ravel()).reshape(a.shape)
-    return jnp.einsum(f"{ordered},{right}->{out}", a, b, preferred_element_type=jnp.float32)
+        a = _in_order(jnp.einsum(f"{left}->{ordered}", a))
+    natural = "".join(dict.fromkeys(axis for axis in ordered + right if axis in out))
+    product = jnp.einsum(f"{ordered},{right}->{natural}", a, b, preferred_element_type=jnp.float32)
+    return product if natural == out else jnp.einsum(f"{natural}->{out}", _in_order(product))
+
+
+def _in_order(x: Array) -> Array:
+    """`x`, stored in the order of its axes. Otherwise XLA would fold a transpose next to it into the product."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def _bfloat16_gradients(spec: str, _: Any, inputs: tuple[Array, Array], grad: Array) -> tuple:

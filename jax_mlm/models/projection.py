@@ -13,6 +13,7 @@ from jax_mlm.models.attention import MASK_VALUE
 from jax_mlm.models.products import matmul
 
 CHUNK = 2048  # Positions per chunk. With this many, summing the table's gradient costs little next to the matmuls.
+ALIGNMENT = 8  # A GPU's matrix units need sizes that are multiples of this.
 
 
 class Scores(NamedTuple):
@@ -39,11 +40,16 @@ class Projection:
         """Float32 `[..., vocabulary]`."""
         return self.padded_logits(features)[..., : self.vocab_size]
 
+    def log_probabilities(self, features: Array, rows: Array, labels: Array) -> Array:
+        """For several labels of each of `features [n, width]`: that of `labels [...]` under `features[rows [...]]`."""
+        logits = _products_by_token(features.astype(self.dtype), self.table) + self.bias[:, None]
+        return logits[labels, rows] - jax.nn.logsumexp(logits, 0)[rows]
+
     def score(self, features: Array, labels: Array) -> Scores:
         """The cross-entropy of `features [..., width]` at `labels [...]`; a negative label is not scored."""
         count = labels.size
         chunks = -(-count // CHUNK)
-        size = count if chunks == 1 else -(-count // (8 * chunks)) * 8
+        size = -(-count // (ALIGNMENT * chunks)) * ALIGNMENT
         spare = chunks * size - count
         flat = jnp.pad(features.reshape(count, -1).astype(self.dtype), ((0, spare), (0, 0)))
         padded = jnp.pad(labels.ravel(), (0, spare), constant_values=-1)
@@ -69,6 +75,11 @@ def _logits(features: Array, table: Array, bias: Array) -> Array:
     return matmul("nd,vd->nv", features, table.astype(features.dtype), jnp.float32) + bias
 
 
+def _products_by_token(features: Array, table: Array) -> Array:
+    """Float32 `[vocabulary, n]`. In this order, the table's gradient needs no transpose, which is slow on a CPU."""
+    return matmul("vd,nd->vn", table.astype(features.dtype), features, jnp.float32)
+
+
 @jax.custom_vjp
 def _score(features: Array, table: Array, bias: Array, labels: Array) -> tuple[Array, ...]:
     losses, right = jax.lax.map(lambda x: label_scores(_logits(x[0], table, bias), x[1])[:2], (features, labels))
@@ -83,28 +94,27 @@ def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple
     """
     weights, scored, rows = table.astype(features.dtype), labels >= 0, jnp.maximum(labels, 0)
 
-    def add_chunk(sums: tuple, chunk: tuple) -> tuple[tuple, tuple]:
+    def add_chunk(sums: Array, chunk: tuple) -> tuple[Array, tuple]:
         x, rows, scored = chunk
-        logits = _logits(x, weights, bias)
-        top, chosen = logits.max(-1), jnp.take_along_axis(logits, rows[:, None], -1)[:, 0]
-        exponentials = jnp.exp(logits - top[:, None])
-        total = exponentials.sum(-1)
-        exponentials, share = exponentials.astype(x.dtype), scored / total
-        to_table = matmul("nv,nd->vd", exponentials, (share[:, None] * x).astype(x.dtype), jnp.float32)
-        # This sum is written as a matmul, because XLA's column sum on a CPU is slower than the table's gradient.
-        # With one row on the left, XLA would first copy the exponentials to float32 on a GPU.
-        to_bias = matmul("mn,nv->mv", jnp.tile(share.astype(x.dtype), (8, 1)), exponentials, jnp.float32).mean(0)
-        to_features = share[:, None] * matmul("nv,vd->nd", exponentials, weights, jnp.float32)
-        to_features -= scored[:, None] * weights[rows]
-        losses = jnp.where(scored, top + jnp.log(total) - chosen, 0)
-        return (sums[0] + to_table, sums[1] + to_bias), (to_features.astype(x.dtype), losses, scored & (chosen >= top))
+        products = _products_by_token(x, weights)
+        logits, chosen = products + bias[:, None], products[rows, jnp.arange(len(rows))] + bias[rows]
+        top = logits.max(0)
+        exponentials = jnp.exp(logits - top)
+        total = exponentials.sum(0)
+        exponentials, share = exponentials.astype(x.dtype), (scored / total)[:, None]
+        # The bias is the weight of a constant feature, so one product gives its gradient and the table's.
+        extended = share * jnp.pad(x, ((0, 0), (0, ALIGNMENT)), constant_values=1)
+        sums += matmul("vn,nd->vd", exponentials, extended.astype(x.dtype), jnp.float32)
+        expected = share * matmul("vd,vn->nd", weights, exponentials, jnp.float32)
+        to_features = (expected - scored[:, None] * weights[rows]).astype(x.dtype)
+        return sums, (to_features, jnp.where(scored, top + jnp.log(total) - chosen, 0), scored & (chosen >= top))
 
-    start = (
-        jnp.zeros_like(table).at[rows].add(-(scored[..., None] * features).astype(table.dtype)),
-        jnp.zeros_like(bias).at[rows].add(-scored.astype(bias.dtype)),
-    )
-    sums, (to_features, losses, right) = jax.lax.scan(add_chunk, start, (features, rows, scored), unroll=len(rows) == 1)
-    return (losses.sum(), losses, right), (to_features, *sums)
+    size, width = table.shape
+    zeros = jnp.zeros((size, width + ALIGNMENT), jnp.float32)
+    sums, (to_features, losses, right) = jax.lax.scan(add_chunk, zeros, (features, rows, scored), unroll=len(rows) == 1)
+    to_table = sums[:, :width].at[rows].add(-(scored[..., None] * features).astype(jnp.float32))
+    to_bias = sums[:, width].at[rows].add(-scored.astype(jnp.float32))
+    return (losses.sum(), losses, right), (to_features, to_table, to_bias)
 
 
 def _backward(gradients: tuple, cotangents: tuple) -> tuple:

@@ -8,12 +8,14 @@ once for each matrix, while this version compiles it once for each shape.
 
 from collections import defaultdict
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import Mesh, PartitionSpec
 
 from jax_mlm.models import Params, matmul
 
@@ -39,8 +41,25 @@ def orthogonalised(matrices: Array, dtype: Any) -> Array:
     return jax.lax.fori_loop(0, ITERATIONS, improve, scaled.astype(dtype)).astype(matrices.dtype)
 
 
-def muon(matrices: Collection[str], other: optax.GradientTransformation, dtype: Any) -> optax.GradientTransformation:
-    """Updates the parameters named in `matrices`. Embeddings, heads, norms and biases are left to `other`."""
+def _shared_out(matrices: Array, dtype: Any, mesh: Mesh | None) -> Array:
+    """`orthogonalised`, with each device taking its share of `[n, rows, columns]`."""
+    if mesh is None or mesh.size == 1:
+        return orthogonalised(matrices, dtype)
+    padded = jnp.pad(matrices, ((0, -len(matrices) % mesh.size), (0, 0), (0, 0)))
+    by_matrix = PartitionSpec(mesh.axis_names)
+    each = jax.shard_map(
+        partial(orthogonalised, dtype=dtype), mesh=mesh, in_specs=by_matrix, out_specs=by_matrix, check_vma=False
+    )
+    return each(padded)[: len(matrices)]
+
+
+def muon(
+    matrices: Collection[str], other: optax.GradientTransformation, dtype: Any, mesh: Mesh | None = None
+) -> optax.GradientTransformation:
+    """Updates the parameters named in `matrices`. Embeddings, heads, norms and biases are left to `other`.
+
+    The devices of `mesh` share the matrices among them.
+    """
     momentum = optax.trace(MOMENTUM, nesterov=True)
 
     def split(tree: Params) -> tuple[Params, Params]:
@@ -58,7 +77,7 @@ def muon(matrices: Collection[str], other: optax.GradientTransformation, dtype: 
         for name, grad in hidden.items():
             by_shape[grad.shape].append(name)
         for shape, names in by_shape.items():
-            directions = orthogonalised(jnp.stack([smooth[name] for name in names]), dtype)  # type: ignore[index,call-overload]
+            directions = _shared_out(jnp.stack([smooth[name] for name in names]), dtype, mesh)  # type: ignore[index,call-overload]
             updates.update(zip(names, UPDATE_RMS * max(shape) ** 0.5 * directions, strict=True))
         return updates, (first, second)
 

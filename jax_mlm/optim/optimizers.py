@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import Mesh
 
 from jax_mlm.models import Params
 from jax_mlm.optim.muon import muon
@@ -71,10 +72,12 @@ def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> Array:
     return config.learning_rate * jnp.minimum((step + 1) / max(warmup, 1), left)
 
 
-def make_optimizer(config: OptimizerConfig, hidden: Collection[str], dtype: Any) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, hidden: Collection[str], dtype: Any, mesh: Mesh | None = None
+) -> optax.GradientTransformation:
     """An optimizer without its learning rate, which the step applies. Muon updates the `hidden` matrices in `dtype`."""
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-    scale = [muon(hidden, adam, dtype) if config.kind == "muon" else adam]
+    scale = [muon(hidden, adam, dtype, mesh) if config.kind == "muon" else adam]
     if config.kind == "adafactor":
         scale = [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
     clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]

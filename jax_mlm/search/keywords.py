@@ -10,8 +10,8 @@ from itertools import pairwise
 from types import ModuleType
 
 import numpy as np
+import scipy
 import Stemmer
-from scipy import sparse
 
 from jax_mlm.text.tokenizer import UNSPACED
 from jax_mlm.utils import require
@@ -83,18 +83,18 @@ class TermWeights:
             [[self._numbers[term] for term in own] for own in terms], self._numbers
         )
         index.index(corpus, create_empty_token=False, show_progress=False)
-        columns = sparse.csc_array(
+        columns = scipy.sparse.csc_array(
             tuple(index.scores[name] for name in ("data", "indices", "indptr")), (len(terms), len(self._numbers))
         )
         self.matrix, self.idf = columns.tocsr(), idf(np.diff(columns.indptr), len(documents)).astype(np.float32)
 
-    def counts(self, queries: Sequence[str]) -> sparse.csr_array:
+    def counts(self, queries: Sequence[str]) -> "scipy.sparse.csr_array":
         """`[queries, terms]`."""
         terms = ((row, term) for row, query in enumerate(queries) for term in self._analyser.terms(query))
         places = np.array([(row, self._numbers[term]) for row, term in terms if term in self._numbers], int).reshape(
             -1, 2
         )
-        return sparse.csr_array((np.ones(len(places), np.float32), places.T), (len(queries), len(self._numbers)))
+        return scipy.sparse.csr_array((np.ones(len(places), np.float32), places.T), (len(queries), len(self._numbers)))
 
 
 def idf(frequencies: np.ndarray, documents: int) -> np.ndarray:

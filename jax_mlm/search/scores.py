@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy
 
 FUSION_DEPTH = 100  # Each side of a hybrid search puts forward at least this many documents.
 MODEL_SHARE = 0.5  # The model's weight in a hybrid score. BM25 has the rest.
@@ -24,7 +24,8 @@ def similarities(queries: Any, documents: Any, kind: str) -> np.ndarray:
         return (queries @ documents.T).toarray()
     if kind in ("cosine", "dot"):
         return queries @ documents.T if kind == "dot" else unit(queries) @ unit(documents).T
-    return -cdist(queries, documents, "euclidean" if kind == "euclidean" else "cityblock").astype(np.float32)
+    metric = "euclidean" if kind == "euclidean" else "cityblock"
+    return -scipy.spatial.distance.cdist(queries, documents, metric).astype(np.float32)
 
 
 def max_similarities(query: np.ndarray, tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Turns a run's sources into caches, on all hosts together. A resumed run must find the text that it began with."""
 
 import json
-import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,15 +27,15 @@ from jax_mlm.search.keywords import check_language
 from jax_mlm.search.retrieval import mining_from
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
 from jax_mlm.utils import Hosts, require
-from jax_mlm.utils.storage import Path, as_path, is_remote
+from jax_mlm.utils.storage import Path, as_path, is_remote, user_cache
 
 
 def cache_root(config: RunConfig, hosts: Hosts) -> Path:
     """The folder of the caches. With a bucket or several hosts, the default is beside the shared run folder."""
     require(not re.fullmatch(r"\w+://[^/]*/?", config.run_dir), "run_dir must be a folder within the bucket")
     shared = hosts.count > 1 or is_remote(config.run_dir)
-    local = as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jax_mlm"
-    return as_path(config.data.cache_dir or (as_path(config.run_dir).parent / "jax_mlm_cache" if shared else local))
+    default = as_path(config.run_dir).parent / "jax_mlm_cache" if shared else user_cache()
+    return as_path(config.data.cache_dir or default)
 
 
 class SourcePreparer:

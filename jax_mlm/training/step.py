@@ -57,7 +57,7 @@ class TrainStep:
         self.execution, self.model_def = execution, ModelDef(objective.with_teacher(make), objective.model, execution)
         shapes = self.model_def.shapes
         self._trainable = trainable_names(without(shapes, TEACHER), freeze, lora=bool(lora_rank))
-        self.optimizer = make_optimizer(optimizer, self.model_def.hidden_matrices, execution.dtype)
+        self.optimizer = make_optimizer(optimizer, self.model_def.hidden_matrices, execution.dtype, mesh)
         state = TrainState(shapes, jax.eval_shape(self.optimizer.init, self.trainable(shapes)))
         self.shardings = jax.tree.map(partial(NamedSharding, mesh), state_specs(state, mesh))
         self.abstract_state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, self.shardings)
@@ -65,7 +65,7 @@ class TrainStep:
         outputs, options = (self.shardings, NamedSharding(mesh, REPLICATED)), compiler_options(mesh.devices.flat[0])
         self.init = jax.jit(self._init, donate_argnums=1, out_shardings=self.shardings)
         self.train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs, compiler_options=options)
-        self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED))
+        self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED), compiler_options=options)
 
     def trainable(self, params: Params) -> Params:
         return {name: params[name] for name in self._trainable}

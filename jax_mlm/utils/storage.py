@@ -23,6 +23,10 @@ def is_remote(path: str | os.PathLike) -> bool:
     return "://" in os.fspath(path)
 
 
+def user_cache() -> Path:
+    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jax_mlm"
+
+
 def as_path(path: str | os.PathLike) -> Path:
     """An absolute local path, or one in a bucket."""
     text = os.fspath(path)

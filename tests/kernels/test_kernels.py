@@ -1,4 +1,4 @@
-"""The Pallas kernel in the interpreter, and the choice among kernels on a make-believe accelerator."""
+"""The fused kernels in their interpreters, and the choice among kernels on a make-believe accelerator."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from helpers import MODERN, T5, assert_close
 from jax_mlm import InputError
+from jax_mlm.kernels import blocks, trials
 from jax_mlm.kernels import choice as kernels
-from jax_mlm.kernels import trials
 from jax_mlm.kernels import triton as flash
 from jax_mlm.kernels.choice import Kernel
 from jax_mlm.models.attention import AttentionMask, dense_attention, xla_attention
@@ -25,27 +25,30 @@ GPU, T4 = (SimpleNamespace(platform="gpu", compute_capability=version) for versi
 
 
 def visited(touching):
-    start, stop = (np.asarray(x)[..., None] for x in flash.spans(touching))
+    start, stop = (np.asarray(x)[..., None] for x in blocks.spans(touching))
     return (start <= np.arange(touching.shape[-1])) & (np.arange(touching.shape[-1]) < stop)
 
 
 @given(st.integers(0, 1000), st.sampled_from([None, 1, 64, 100]), st.booleans())
-def test_pallas_visits_exactly_the_blocks_in_which_something_is_seen(seed, reach, causal):
+def test_exactly_the_blocks_in_which_something_is_seen_are_visited_and_the_open_ones_unmasked(seed, reach, causal):
     rng = np.random.default_rng(seed)
     segments = 1 + (rng.random((1, 512)) < 0.01).cumsum(1)
     segments[:, rng.integers(300, 513) :] = 0
     mask = AttentionMask(jnp.asarray(segments), jnp.asarray(segments), reach=reach, causal=causal)
-    seen = np.asarray(mask.visible()).reshape(1, 8, flash.BLOCK, 8, flash.BLOCK).any((2, 4))
-    touching = flash.touching_blocks(flash.block_mask(mask))
+    visible = np.asarray(mask.visible()).reshape(1, 8, flash.BLOCK, 8, flash.BLOCK)
+    seen, is_open = visible.any((2, 4)), blocks.open_blocks(blocks.block_mask(mask, flash.BLOCK), flash.BLOCK)
+    np.testing.assert_array_equal(is_open, visible.all((2, 4)))
+    touching = blocks.touching_blocks(blocks.block_mask(mask, flash.BLOCK), flash.BLOCK)
     np.testing.assert_array_equal(visited(touching), seen)
     np.testing.assert_array_equal(visited(touching.swapaxes(1, 2)), seen.swapaxes(1, 2))
 
 
-def test_pallas_never_reads_a_hidden_block():
-    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 256, 1, 16)).astype("f")
+@pytest.mark.parametrize("kernel", [kernels.pallas_attention, kernels.splash_attention])
+def test_a_block_of_another_document_is_never_read(kernel):
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 384, 1, 16)).astype("f")
     q[:, 128:] = k[:, 128:] = v[:, 128:] = np.nan  # A masked product would still spread these.
-    segments = jnp.repeat(jnp.array([[1, 2]]), 128, 1)
-    attend = partial(flash.flash_attention, mask=AttentionMask(segments, segments), interpret=True)
+    segments = jnp.repeat(jnp.array([[1, 2, 2]]), 128, 1)
+    attend = partial(kernel, mask=AttentionMask(segments, segments), interpret=True)
     out, backward = jax.vjp(attend, q, k, v)
     assert all(np.isfinite(x[:, :128]).all() for x in (out, *backward(v)))
 
@@ -69,6 +72,31 @@ def test_pallas_serves_queries_at_chosen_places_and_segments_in_any_order(reach)
 def test_a_fused_kernel_passes_the_check_in_bfloat16(kernel):
     interpreted = partial(kernel, interpret=True)
     assert trials.kernel_error(interpreted, replace(MODERN, width=128), 128, 16, jnp.bfloat16) is None
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="before jax 0.12, Mosaic GPU's interpreter cannot run it")
+@pytest.mark.parametrize(("reach", "causal", "chosen"), [(None, False, False), (20, False, True), (100, True, False)])
+def test_mosaic_matches_dense_attention_with_holes_odd_sizes_and_chosen_queries(reach, causal, chosen):
+    rng = np.random.default_rng(0)
+    segments = np.array([[1] * 140 + [0] * 5 + [1] * 80 + [2] * 70 + [0] * 5])
+    places = rng.integers(0, 300, (1, 70)) if chosen else None
+    own = np.take_along_axis(segments, places, 1) if chosen else segments
+    q, k, v = (jnp.asarray(rng.normal(size=(1, n, 1, 24)) / 2, jnp.bfloat16) for n in (own.shape[1], 300, 300))
+    mask = AttentionMask(jnp.asarray(own), jnp.asarray(segments), places, reach, causal)
+
+    def with_gradients(attend, dtype):
+        out, backward = jax.vjp(partial(attend, mask=mask), *(x.astype(dtype) for x in (q, k, v)))
+        return [np.asarray(x, "f") for x in (out, *backward(q.astype(dtype)))]
+
+    found = with_gradients(partial(kernels.mosaic_attention, interpret=True), jnp.bfloat16)
+    assert_close(found, with_gradients(dense_attention, jnp.float32), 0.02)
+
+
+@pytest.mark.parametrize(("capability", "first"), [("8.0", "Pallas"), ("9.0", "Mosaic"), ("10.0", "Pallas")])
+def test_mosaic_comes_first_on_hopper_alone(capability, first):
+    device = SimpleNamespace(platform="gpu", compute_capability=capability)
+    execution = kernels.choose_execution(ComputeConfig(), MODERN, 128, device, print, check=False)
+    assert set(execution.attention.names().values()) == {first}
 
 
 def test_a_kernel_that_cannot_run_is_a_reason_and_not_a_crash():
@@ -136,8 +164,9 @@ def test_a_wrong_gradient_rules_a_kernel_out_of_training_alone(choose):
 
 
 def test_a_named_kernel_is_used_though_slower_but_only_if_right(choose):
-    first, second = choose(right, ignores_windows, (1, 2, 1), attention="cudnn")
-    assert first.startswith("Global attention: cuDNN") and "XLA (cuDNN failed its check" in second
+    assert choose(partial(right), right, (1, 2, 1), attention="cudnn")[0].startswith("Global attention: cuDNN")
+    with pytest.raises(InputError, match="attention=cudnn cannot run here: cuDNN failed its check: its output"):
+        choose(right, ignores_windows, (1, 2, 1), attention="cudnn")
 
 
 @pytest.mark.parametrize(

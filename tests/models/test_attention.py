@@ -8,12 +8,11 @@ import pytest
 
 from helpers import assert_close
 from jax_mlm.kernels.choice import cudnn_attention, pallas_attention, splash_attention
-from jax_mlm.models.attention import AttentionMask, dense_attention, dropout, forward_attention, xla_attention
+from jax_mlm.models.attention import AttentionMask, dense_attention, dropout, xla_attention
 from jax_mlm.models.positions import relative_bias, rotary_angles, rotate, rotate_by_product
 
 BACKENDS = {
     "xla": xla_attention,
-    "xla for inference": forward_attention,
     "pallas": partial(pallas_attention, interpret=True),
     "splash": partial(splash_attention, interpret=True),
     "cudnn's call, on xla": partial(cudnn_attention, implementation="xla"),
@@ -54,12 +53,11 @@ def test_back_ends_match_dense_attention(backend, reach, causal, monkeypatch):
     assert_close(with_gradients(BACKENDS[backend], q, k, v, mask), with_gradients(dense_attention, q, k, v, mask), 5e-5)
 
 
-@pytest.mark.parametrize("attend", [xla_attention, forward_attention])
-def test_blocks_keep_the_relative_bias(attend):
+def test_blocks_keep_the_relative_bias():
     q, k, v, segments = inputs(600)
     bias = partial(relative_bias, jnp.asarray(q[0, :32, :, 0]), max_distance=128, causal=False)
     mask = AttentionMask(segments, segments, bias=bias)
-    assert_close(with_gradients(attend, q, k, v, mask), with_gradients(dense_attention, q, k, v, mask))
+    assert_close(with_gradients(xla_attention, q, k, v, mask), with_gradients(dense_attention, q, k, v, mask))
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "dense"])

@@ -11,7 +11,7 @@ from jax_mlm.models import projection
 from jax_mlm.models.attention import dense_attention
 from jax_mlm.models.config import Execution
 from jax_mlm.models.encoder import Heads
-from jax_mlm.models.layers import _normalised
+from jax_mlm.models.layers import _standardised
 from jax_mlm.models.model_def import ModelDef
 from jax_mlm.models.pretrained import model_def_of
 from jax_mlm.text.batch import segment_positions
@@ -101,6 +101,18 @@ def test_scan_and_remat_change_neither_names_nor_gradients(config):
     assert_close(gradient(scan=True, remat=True), gradient(), 1e-4)
 
 
+@FAMILIES
+@pytest.mark.parametrize(("stream", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.05)])
+def test_joined_products_and_a_narrow_stream_give_the_plain_gradient(config, stream, tolerance):
+    def gradient(**execution):
+        model_def, params = built(config, **execution)
+        found = jax.jit(jax.grad(lambda p: jnp.sin(model_def.bind(p)(TOKENS[:, :32])).sum()))(params)
+        return np.concatenate([x.ravel() for x in found.values()])
+
+    plain = gradient()
+    assert np.linalg.norm(gradient(join_products=True, stream=stream) - plain) < tolerance * np.linalg.norm(plain)
+
+
 @pytest.mark.parametrize("chunk", [16, 2048])
 def test_the_chunked_loss_is_the_plain_one(chunk, monkeypatch):
     monkeypatch.setattr(projection, "CHUNK", chunk)
@@ -132,7 +144,7 @@ def test_the_norms_own_derivatives_are_the_plain_ones(centre):
         first = jax.grad(lambda x: jnp.sin(norm(x)).sum())
         return jax.jit(lambda x: (first(x), jax.jacrev(first)(x)))(np.random.default_rng(0).normal(1, size=(2, 5)))
 
-    assert_close(derivatives(lambda x: _normalised(x, centre, 0.1)[0]), derivatives(plain))
+    assert_close(derivatives(lambda x: _standardised(x, centre, 0.1)[0]), derivatives(plain))
 
 
 @pytest.mark.parametrize(("kind", "offsets"), [("masked", [-1, 1]), ("next_token", [-1, -1]), ("electra", [-1, 1, -1])])

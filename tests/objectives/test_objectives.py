@@ -19,6 +19,7 @@ from helpers import (
     rows_of,
 )
 from jax_mlm import InputError
+from jax_mlm.models import Projection
 from jax_mlm.models.config import Execution
 from jax_mlm.models.encoder import Heads
 from jax_mlm.models.model_def import ModelDef
@@ -80,10 +81,8 @@ def test_the_discriminators_loss_does_not_train_the_generator(disentangled):
         pair = model_def.bind(params)
         loaded = objective.to_pretrained(objective.config, Pretrained("", MODERN, Heads(tokens=True), params, None, 16))
         big, small = (model_def_of(part.config, part.heads).bind(part.params) for part in (loaded, loaded.generator))
-        joined = (
-            pair.detect(tokens, segments, None),
-            pair.projection().logits(pair.propose(tokens, segments, keep, None)),
-        )
+        proposals = pair.projection().logits(pair.propose(tokens, segments, keep, None))
+        joined = pair.detect(tokens, segments, None), proposals
         return joined, (big.detector(big(tokens, segments)), small.logits(small(tokens, segments, keep=keep)))
 
     assert_close(*joined_and_apart(params, inputs["tokens"], inputs["segments"], inputs["keep"]))
@@ -97,6 +96,9 @@ class Fixed:
 
     def propose(self, tokens, segments, keep, keys):
         return jnp.broadcast_to(100.0 * (jnp.arange(24) == 4), (*keep.shape, 24))
+
+    def projection(self):
+        return Projection(jnp.eye(24), None, 24, jnp.float32)
 
     def detect(self, tokens, segments, keys):
         return self.logits

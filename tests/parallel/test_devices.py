@@ -28,10 +28,41 @@ def test_a_cpu_uses_bfloat16_if_it_has_the_instructions(flags, dtype, tmp_path, 
     [
         *[("TPU v4", 275), ("TPU v4 lite", 137), ("TPU v5 lite", 197), ("TPU v5e", 197), ("TPU v5", 459)],
         *[("TPU v5p", 459), ("TPU v6 lite", 918), ("TPU v6e", 918), ("TPU7x", 1153), ("NVIDIA H100 80GB HBM3", 989)],
+        *[("NVIDIA B200", 2250), ("NVIDIA GB200", 2500), ("NVIDIA GH200 480GB", 989), ("NVIDIA A100-SXM4-80GB", 312)],
     ],
 )
 def test_each_name_of_a_chip_finds_its_own_figures(kind, teraflops):
     assert chip_of(SimpleNamespace(device_kind=kind)).flops == teraflops * 1e12
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA RTX A1000", "NVIDIA T400"])
+def test_a_card_is_not_taken_for_one_whose_name_it_contains(kind):
+    assert chip_of(SimpleNamespace(device_kind=kind)) is None
+
+
+def test_a_users_xla_flag_wins_over_our_option(monkeypatch):
+    gpu = SimpleNamespace(platform="gpu")
+    assert devices.compiler_options(gpu) == {"xla_gpu_enable_triton_gemm": False}
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    assert devices.compiler_options(gpu) == {}
+
+
+@pytest.mark.parametrize(
+    ("variables", "own"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "2"}, [0, 1]),
+        ({"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=2"}, [0, 1]),
+        ({"SLURM_STEP_NUM_NODES": "4"}, [0, 1]),
+        ({"SLURM_TRES_PER_TASK": "cpu=8"}, None),  # The tasks share what they see, and JAX gives each one GPU.
+    ],
+)
+def test_a_slurm_task_takes_the_gpus_that_are_its_own(variables, own, monkeypatch):
+    calls, job = [], {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1", "SLURM_LOCALID": "3"}
+    monkeypatch.setattr("jax.distributed.initialize", lambda **options: calls.append(options))
+    for name, value in (job | {"CUDA_VISIBLE_DEVICES": "6,7"} | variables).items():
+        monkeypatch.setenv(name, value)
+    distributed.join(distributed.DistributedConfig())
+    assert calls == [{"local_device_ids": own}]
 
 
 @pytest.mark.parametrize(

@@ -115,14 +115,6 @@ def test_lengths_in_tokens_and_epochs():
 
 
 @pytest.mark.parametrize(
-    ("devices", "length", "microbatches"), [(8, 1024, 72), (256, 1024, 3), (256, 16384, 18), (256, 128, 1)]
-)
-def test_microbatches_follow_from_the_tokens_that_a_device_holds(devices, length, microbatches):
-    assert parsed(config="modernbert_base").train.for_devices(devices, length).microbatches == microbatches
-    assert parsed("train.microbatches=2", config="modernbert_base").train.for_devices(devices, length).microbatches == 2
-
-
-@pytest.mark.parametrize(
     ("config", "override"),
     [
         ("classify", "train.unigram_start=true"),

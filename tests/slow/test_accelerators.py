@@ -51,14 +51,25 @@ def test_the_step_lowers_for_cuda_with_bfloat16_products(config):
     assert len(products) > 40 and sum("f32" in operands for operands in products) <= (8 if config == "t5_tiny" else 0)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="the `cuda13` extra is not installed")
+@pytest.mark.parametrize("gpu", ["H100", "T4"])
+def test_modernbert_base_compiles_for_a_gpu_within_its_memory_and_traffic(gpu):
+    command = [sys.executable, "benchmarks/traffic.py", "--gpu", gpu, "--json"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("XLA_", "JAX_COMP"))}
+    found = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()[-1])
+    assert 3 < found["memory_gib"] < found["pool_gib"]
+    if gpu == "H100":
+        assert found["microbatch_tokens"] == 32_768 and 20 < found["gb_per_8192_tokens"] <= 35
+
+
 def lowered_for(device, monkeypatch, *overrides):
-    """The text of ModernBERT-base's step on rows of 8,192, with the kernel that `device` prefers."""
+    """The step's text for four of ModernBERT-base's layers and rows of 8,192, with `device`'s preferred kernel."""
 
     def on_that_device(compute, model, length, _, note, check):
         return choose_execution(compute, model, length, device, note, check)
 
     monkeypatch.setattr(plan, "choose_execution", on_that_device)
-    settings = read_request("modernbert_base", ["data.length=8192", "train.batch_size=8", *overrides])
+    settings = read_request("modernbert_base", ["data.length=8192", "train.batch_size=8", "model.layers=4", *overrides])
     traced = lower_step(*build_config(settings), jax.devices(), Silent())[-1]
     return traced.lower(lowering_platforms=(device.lowering,)).as_text()
 
@@ -69,10 +80,11 @@ def quadratic_arrays(program):
     return {shape for shape in shapes if shape.count(8192) > 1 or shape[-2:] == (256, 8192) or 8192**2 in shape}
 
 
-def test_modernbert_base_lowers_for_cuda_at_8192_with_no_quadratic_array(monkeypatch):
-    gpu = SimpleNamespace(platform="gpu", compute_capability="9.0", lowering="cuda")
+@pytest.mark.parametrize(("capability", "kernel"), [("8.0", "flash"), ("9.0", "mosaic")])
+def test_modernbert_base_lowers_for_cuda_at_8192_with_no_quadratic_array(capability, kernel, monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", compute_capability=capability, lowering="cuda")
     program = lowered_for(gpu, monkeypatch)
-    assert all(f"flash_{name}" in program for name in ("forward", "query_gradient", "key_gradient"))
+    assert all(f"{kernel}_{name}" in program for name in ("forward", "query_gradient", "key_gradient"))
     assert not quadratic_arrays(program) and quadratic_arrays(lowered_for(gpu, monkeypatch, "compute.attention=xla"))
 
 

@@ -108,6 +108,13 @@ def test_an_interrupt_ends_the_workers(words, with_fault, tmp_path, monkeypatch)
     assert "scancel --name=jax-mlm-" in Path(variables["SLURM_RECORD"]).read_text()
 
 
+def test_a_job_submitted_from_inside_srun_does_not_inherit_that_job(words, tmp_path, monkeypatch, capsys):
+    use(clusters.slurm_variables(tmp_path / "bin"), monkeypatch)
+    use({"SLURM_JOB_ID": "3", "SLURM_CPU_BIND": "mask_cpu:0xFF", "SLURM_CONF": "/etc/own.conf"}, monkeypatch)
+    (tmp_path / "bin/sbatch").write_text('#!/bin/bash\necho "sbatch: error: sees" ${!SLURM_*} >&2; exit 1')
+    assert main(words(prepare__executor="slurm")) == 2 and "sees SLURM_CONF)" in capsys.readouterr().err
+
+
 def test_a_refusal_by_slurm_is_passed_on(words, tmp_path, monkeypatch, capsys):
     use(clusters.slurm_variables(tmp_path / "bin"), monkeypatch)
     (tmp_path / "bin/sbatch").write_text("#!/bin/bash\necho 'sbatch: error: invalid partition' >&2; exit 1")

@@ -151,8 +151,8 @@ class MaskedObjective(Masking):
         means = pooled_states(hidden, {"segments": segments, "sequence": np.zeros((len(segments), self.bags))}, "mean")
         bias = jax.lax.stop_gradient(projection.bias)  # It holds the tokens' frequencies, so rare tokens count most.
         cosines = Projection(unit(projection.table), bias, projection.vocab_size, projection.dtype)
-        log_probs = jax.nn.log_softmax(cosines.logits(BAG_SCALE * unit(means)))
-        own = log_probs[jnp.arange(len(labels))[:, None], jnp.clip(segments - 1, 0, self.bags - 1), labels.clip(0)]
+        texts = self.bags * jnp.arange(len(labels))[:, None] + jnp.clip(segments - 1, 0, self.bags - 1)
+        own = cosines.log_probabilities(BAG_SCALE * unit(means).reshape(-1, means.shape[-1]), texts, labels.clip(0))
         return -jnp.where(labels >= 0, own, 0).sum()
 
     def metrics(self, totals: Totals) -> dict[str, float]:

@@ -1,0 +1,80 @@
+"""Settings for the whole process. Only our commands take them, so a program that imports us keeps its own."""
+
+import atexit
+import ctypes
+import gc
+import os
+import platform
+import sys
+from typing import TYPE_CHECKING
+
+from jax_mlm.utils.storage import user_cache
+
+if TYPE_CHECKING:
+    from jax_mlm.runs import RunConfig
+
+COMPILED_BYTES = 1 << 30  # Past this size, the programs that were used longest ago leave the cache.
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # Options of glibc's mallopt.
+# Each device of a CPU holds and updates the whole model, so only a small model with enough tokens gains from several.
+MOST_DEVICES, MOST_PARAMETERS, LEAST_DEVICE_TOKENS = 8, 10_000_000, 512
+
+
+def is_ours() -> bool:
+    """Our commands start before JAX is imported. If it is there already, another program has called `main`."""
+    return "jax" not in sys.modules
+
+
+def set_up(trains: bool) -> None:
+    # Imports make a million objects that live until the end. Python's collector would go through them many times.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+    if not trains:
+        _keep_compiled_programs()
+    elif _has_only_a_cpu():  # On accelerators, the trainer keeps its programs where a new machine finds them.
+        _keep_compiled_programs()
+        _keep_freed_memory()
+
+
+def use_a_device_for_each_core(config: "RunConfig") -> None:
+    """A small model's operations are too short to share among threads, so each core takes some rows of its own."""
+    import jax
+
+    from jax_mlm.parallel.distributed import cluster_detected
+
+    user_chose = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if not (user_chose or config.distributed.coordinator or cluster_detected()) and _has_only_a_cpu():
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        jax.config.update("jax_num_cpu_devices", cpu_devices(config, cores or 1))
+
+
+def cpu_devices(config: "RunConfig", cores: int) -> int:
+    """How many devices to make of `cores` cores. The size of a model from `init_from` is not known yet."""
+    model, rows = config.model, config.train.batch_size
+    parameters = model.width * (model.vocab_size + model.layers * (4 * model.width + 3 * model.mlp_width))
+    if config.init_from or config.example_format or parameters > MOST_PARAMETERS or cores > MOST_DEVICES:
+        return 1
+    # With fewer devices than cores, the devices' threads would compete for the rest.
+    return cores if rows % cores == 0 and rows * config.data.length >= cores * LEAST_DEVICE_TOKENS else 1
+
+
+def _has_only_a_cpu() -> bool:
+    from jax_mlm.parallel.distributed import nvidia_gpus, tpu_chips
+
+    return os.environ.get("JAX_PLATFORMS") == "cpu" or not (nvidia_gpus() or tpu_chips())
+
+
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's compilation cache, unless the user has named a folder for it."""
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(user_cache() / "compiled_for_commands"))
+        jax.config.update("jax_compilation_cache_max_size", COMPILED_BYTES)
+
+
+def _keep_freed_memory() -> None:
+    """XLA frees a step's memory after each step. glibc would hand it back, and fault every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in {M_ARENA_MAX: 1, M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
