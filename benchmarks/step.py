@@ -7,6 +7,7 @@ timed step, float32, AdamW with clipping, no dropout. It needs `torch` and `tran
 With `--bfloat16`, our bfloat16 step is timed beside our float32 one and transformers under autocast.
 """
 
+import os
 import tempfile
 from functools import partial
 
@@ -28,9 +29,11 @@ def ours(family: str, length: int, dtype: str = "float32") -> Figures:
 
     from jax_mlm.data.cache.format import Cache, write_block
     from jax_mlm.data.pipeline.rows import ShuffledRows, assemble, batches
-    from jax_mlm.models.config import Execution, ModelConfig
+    from jax_mlm.kernels.choice import choose_execution
+    from jax_mlm.models.config import ModelConfig
     from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
     from jax_mlm.optim.optimizers import OptimizerConfig
+    from jax_mlm.parallel.devices import ComputeConfig
     from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
     from jax_mlm.text.batch import Vocabulary
     from jax_mlm.training.step import TrainStep
@@ -39,9 +42,8 @@ def ours(family: str, length: int, dtype: str = "float32") -> Figures:
     model, count = ModelConfig(**MODELS[family]), TOKENS // length
     vocabulary = Vocabulary(model.vocab_size, 0, 3, special=(0, 1, 2, 3), prefix=(1,), suffix=(2,))
     objective, mesh = MaskedObjective(MaskedConfig(RATE), model, vocabulary, length), make_mesh(MeshConfig())
-    train_step = TrainStep(
-        objective, Execution(jax.numpy.dtype(dtype)), OptimizerConfig(learning_rate=1e-4), mesh, 1000
-    )
+    execution = choose_execution(ComputeConfig(dtype), model, length, jax.devices()[0], lambda note: None)
+    train_step = TrainStep(objective, execution, OptimizerConfig(learning_rate=1e-4), mesh, 1000)
     placement, state = BatchPlacement(mesh, count, 1), train_step.init(0, {})
     with tempfile.TemporaryDirectory() as folder:
         text = np.random.default_rng(0).integers(4, model.vocab_size, 100 * count * (length - 2))
@@ -85,4 +87,6 @@ if __name__ == "__main__":
     if args.bfloat16:
         sides = {"jax_mlm bfloat16": partial(ours, *work, "bfloat16"), "jax_mlm float32": sides["jax_mlm"]}
         sides["transformers autocast"] = partial(theirs, *work, True)
+    # `jax-mlm train` has the allocator keep its pages. Here both sides get that.
+    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**31 - 1))
     compare(args, sides, args.rounds)

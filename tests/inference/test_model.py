@@ -40,6 +40,18 @@ def test_fill_gives_the_modules_probabilities(model):
         model.fill("No gap.")
 
 
+def test_fill_takes_a_list_and_names_the_text_at_fault(model, monkeypatch):
+    monkeypatch.setattr("jax_mlm.inference.generate.FILL_TEXTS", 2)
+    texts = ["The [MASK] purrs in the [MASK].", "The dog [MASK].", "[MASK] owl hoots in the barn. The cat purrs."]
+    for together, text in zip(model.fill(texts, 3), texts, strict=True):
+        for found, alone in zip(together, model.fill(text, 3), strict=True):
+            assert [x.token_id for x in found] == [x.token_id for x in alone]
+            assert [x.score for x in found] == pytest.approx([x.score for x in alone], abs=1e-5)
+    assert model.fill([]) == []
+    with pytest.raises(InputError, match="text 1 has nothing to fill"):
+        model.fill([texts[0], "No gap."])
+
+
 def test_packed_embeddings_equal_separate_ones_in_few_compilations(finished):
     model = load(finished)
     texts = ["", "cat", *sentences(400, seed=1)]
