@@ -6,14 +6,16 @@ import gc
 import os
 import platform
 import sys
-from typing import TYPE_CHECKING
+import warnings
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from jax_mlm.utils.storage import user_cache
 
 if TYPE_CHECKING:
     from jax_mlm.runs import RunConfig
 
-COMPILED_BYTES = 1 << 30  # Past this size, the programs that were used longest ago leave the cache.
+COMPILED_BYTES = 1 << 30
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # Options of glibc's mallopt.
 # Each device of a CPU holds and updates the whole model, so only a small model with enough tokens gains from several.
 MOST_DEVICES, MOST_PARAMETERS, LEAST_DEVICE_TOKENS = 8, 10_000_000, 512
@@ -30,9 +32,9 @@ def set_up(trains: bool) -> None:
     atexit.register(gc.freeze)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
     if not trains:
-        _keep_compiled_programs()
+        _use_the_compilation_cache()
     elif _has_only_a_cpu():  # On accelerators, the trainer keeps its programs where a new machine finds them.
-        _keep_compiled_programs()
+        _use_the_compilation_cache()
         _keep_freed_memory()
 
 
@@ -54,6 +56,8 @@ def cpu_devices(config: "RunConfig", cores: int) -> int:
     parameters = model.width * (model.vocab_size + model.layers * (4 * model.width + 3 * model.mlp_width))
     if config.init_from or config.example_format or parameters > MOST_PARAMETERS or cores > MOST_DEVICES:
         return 1
+    if config.train.microbatches > 1 or config.train.device_tokens:  # The user is saving memory.
+        return 1
     # With fewer devices than cores, the devices' threads would compete for the rest.
     return cores if rows % cores == 0 and rows * config.data.length >= cores * LEAST_DEVICE_TOKENS else 1
 
@@ -64,13 +68,34 @@ def _has_only_a_cpu() -> bool:
     return os.environ.get("JAX_PLATFORMS") == "cpu" or not (nvidia_gpus() or tpu_chips())
 
 
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's compilation cache, unless the user has named a folder for it."""
+def _use_the_compilation_cache() -> None:
+    """Turns on JAX's compilation cache, unless the user has named a folder for it.
+
+    JAX neither writes an entry atomically nor replaces a damaged one, and its own limit on the size stops working after
+    an interrupted write. So the cache is emptied here when it is too large or damaged.
+    """
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(user_cache() / "compiled_for_commands"))
-        jax.config.update("jax_compilation_cache_max_size", COMPILED_BYTES)
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder, show = user_cache() / "compiled_for_commands", warnings.showwarning
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+
+    def empty() -> None:
+        with suppress(OSError):
+            for entry in folder.iterdir():
+                entry.unlink()
+
+    def on_warning(message: Warning | str, *details: Any) -> None:
+        if "Error reading persistent compilation cache" in str(message):
+            empty()
+        elif "Error writing persistent compilation cache" not in str(message):  # Without a cache, it is only slower.
+            show(message, *details)
+
+    warnings.showwarning = on_warning  # type: ignore[assignment]
+    with suppress(OSError):
+        if sum(entry.stat().length for entry in folder.iterdir()) > COMPILED_BYTES:
+            empty()
 
 
 def _keep_freed_memory() -> None:

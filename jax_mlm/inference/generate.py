@@ -20,7 +20,7 @@ from jax_mlm.utils import require
 
 GENERATION_ROWS, FEW_ROWS = 32, 8  # Each number of rows is compiled anew, so there are only these, and 1.
 SHORTEST_SOURCE = 32
-FILL_TEXTS = 256  # Each mask has a probability for every token, so only this many texts are filled at once.
+FILL_MASKS = 256  # Each mask has a probability for every token, so only about this many are filled at once.
 MAX_SPAN = 12
 
 
@@ -52,8 +52,9 @@ def fill(runner: InferenceRunner, texts: Sequence[str], top_k: int) -> list[list
     masked = [_masked(model, text, name) for text, name in zip(texts, names, strict=True)]
     if config.decoder_layers:
         return [_fill_spans(runner, ids.tolist(), ids[positions].tolist(), top_k) for ids, positions in masked]
-    chunks = (masked[start : start + FILL_TEXTS] for start in range(0, len(masked), FILL_TEXTS))
-    return [result for chunk in chunks for result in _fill_tokens(runner, chunk, top_k)]
+    chunks = np.cumsum([len(positions) for _, positions in masked]) // FILL_MASKS
+    by_chunk = ([masked[number] for number in np.flatnonzero(chunks == chunk)] for chunk in np.unique(chunks))
+    return [result for chunk in by_chunk for result in _fill_tokens(runner, chunk, top_k)]
 
 
 def _masked(model: Pretrained, text: str, name: str) -> tuple[np.ndarray, np.ndarray]:

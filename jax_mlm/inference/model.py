@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ import scipy
 import tokenizers
 
 from jax_mlm.inference.export import export
-from jax_mlm.inference.generate import fill, generate
+from jax_mlm.inference.generate import Candidate, fill, generate
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.inference.tagging import Entity, Tagged, Tagger, word_pattern
 from jax_mlm.metrics import names_entities
@@ -95,6 +95,12 @@ class Model:
     @cached_property
     def _tagger(self) -> Tagger:
         return Tagger(self._runner)
+
+    @overload
+    def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def fill(self, text: Iterable[str], top_k: int = 5) -> list[list[list[Candidate]]]: ...
 
     def fill(self, text: str | Iterable[str], top_k: int = 5) -> Any:
         """For each `[MASK]` (or the tokenizer's own mask token, or a sentinel) in `text`, a list of `Candidate`.

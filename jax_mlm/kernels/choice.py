@@ -146,7 +146,7 @@ def choose_execution(
     scan = deep if config.scan is None else config.scan
     # An accelerator's step is limited by memory traffic.
     stream = dtype if training and device.platform != "cpu" else jnp.float32
-    joined = training and device.platform != "tpu" and not os.environ.get("NJ")
+    joined = training and device.platform == "gpu"
     return Execution(dtype, ChosenKernels(chosen), config.remat, scan, rotation, stream, joined)
 
 

@@ -14,7 +14,7 @@ from jax_mlm.text.batch import fold
 
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
 QUERY_BLOCK = 256
-MIN_BAND_BLOCK = int(__import__("os").environ.get("BB", 32))
+MIN_BAND_BLOCK = 32
 MASK_VALUE = -1e30  # Finite, so that a query whose keys are all masked gives no NaN.
 
 

@@ -82,7 +82,7 @@ class EncoderDecoder(nnx.Module):
         mask = replace(mask, query_index=jnp.full((1, 1), step))
         x, updated = self.embeddings(token[:, None], one), []
         for layer, stored, source in zip(self.decoder.layers, cache, sources, strict=True):
-            q, fresh = layer.attention.queries_keys_values(x, layer.pre_norm(layer.attention_norm), None)
+            q, fresh = layer.attention.queries_keys_values(x, layer.input_norm(layer.attention_norm), None)
             updated.append(tuple(old.at[:, step].set(new[:, 0]) for old, new in zip(stored, fresh, strict=True)))
             mixed = layer.attention.attend(q, updated[-1], mask)
             x = layer.finish(x, mixed, (source, AttentionMask(one, segments)), None)

@@ -121,8 +121,8 @@ def normed(norm: Norm | None, x: Array) -> Array:
     return x if norm is None else norm(x)
 
 
-def can_join(linear: Linear, execution: Execution) -> bool:
-    return execution.join_products and not hasattr(linear, "lora_a")
+def can_join(linears: Sequence[Linear], execution: Execution) -> bool:
+    return execution.join_products and not any(hasattr(linear, "lora_a") for linear in linears)
 
 
 def joined_product(linears: Sequence[Linear], norm: Norm | None, x: Array) -> Array:
@@ -159,7 +159,7 @@ class MLP(nnx.Module):
             return ACTIVATIONS[self.activation](up) if gate is None else ACTIVATIONS[self.activation](gate) * up
 
         # Computing the activation again is cheaper than keeping its intermediate arrays.
-        if can_join(self.up, self.execution):
+        if can_join(linears, self.execution):
             both = joined_product(linears, norm, x)
             return self.down(jax.checkpoint(lambda both: activated(*jnp.split(both, len(linears), -1)))(both))
         x = normed(norm, x)
@@ -189,10 +189,11 @@ class Attention(nnx.Module):
 
     def queries_keys_values(self, x: Array, norm: Norm | None, angles: Array | None) -> tuple[Array, KeysValues]:
         """`queries` and `keys_values` of `normed(norm, x)`."""
-        if not can_join(self.query, self.execution):
+        linears = self.query, self.key, self.value
+        if not can_join(linears, self.execution):
             x = normed(norm, x)
             return self.queries(x, angles), self.keys_values(x, angles)
-        q, k, v = jnp.split(joined_product([self.query, self.key, self.value], norm, x), 3, -1)
+        q, k, v = jnp.split(joined_product(linears, norm, x), 3, -1)
         return self._by_head(q, angles) * self.scale, (self._by_head(k, angles), self._by_head(v))
 
     def attend(self, q: Array, memory: KeysValues, mask: AttentionMask) -> Array:
@@ -250,7 +251,7 @@ class Layer(nnx.Module):
         self, x: Array, mask: AttentionMask, angles: Array | None, keys: Keys, keep: Array | None, source: DecoderSource
     ) -> Array:
         """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`."""
-        norm, mask = self.pre_norm(self.attention_norm), replace(mask, dropout_keys=fold(keys, 0))
+        norm, mask = self.input_norm(self.attention_norm), replace(mask, dropout_keys=fold(keys, 0))
         if keep is None or needs_all_queries(x.shape[1], mask.reach) or mask.offset_states is not None:
             mixed = self.attention.attend(*self.attention.queries_keys_values(x, norm, angles), mask)
             mixed = mixed if keep is None else take(mixed, keep)
@@ -268,11 +269,11 @@ class Layer(nnx.Module):
         x = self._add_residual(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))
         if cross is not None:
             mask = replace(cross[1], dropout_keys=fold(keys, 2))
-            mixed = self.cross.attend(self.cross.queries(normed(self.pre_norm(self.cross_norm), x)), cross[0], mask)
+            mixed = self.cross.attend(self.cross.queries(normed(self.input_norm(self.cross_norm), x)), cross[0], mask)
             x = self._add_residual(self.cross_norm, x, self.cross.output(mixed), fold(keys, 3))
-        return self._add_residual(self.mlp_norm, x, self.mlp(x, self.pre_norm(self.mlp_norm)), fold(keys, 4))
+        return self._add_residual(self.mlp_norm, x, self.mlp(x, self.input_norm(self.mlp_norm)), fold(keys, 4))
 
-    def pre_norm(self, norm: Norm | None) -> Norm | None:
+    def input_norm(self, norm: Norm | None) -> Norm | None:
         """The norm of a residual branch, if it applies to the branch's input."""
         return norm if self.config.norm_placement == "pre" else None
 

@@ -92,29 +92,34 @@ def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple
     The gradient for the logits is exp(logits) / total - onehot(label). Only the exponentials are as large as the
     logits, so the division and the labels' part are applied to the small arrays on either side of them.
     """
-    weights, scored, rows = table.astype(features.dtype), labels >= 0, jnp.maximum(labels, 0)
+    weights = table.astype(features.dtype)
 
     def add_chunk(sums: Array, chunk: tuple) -> tuple[Array, tuple]:
-        x, rows, scored = chunk
+        x, labels = chunk
+        scored, ids = labels >= 0, jnp.maximum(labels, 0)
         products = _products_by_token(x, weights)
-        logits, chosen = products + bias[:, None], products[rows, jnp.arange(len(rows))] + bias[rows]
+        logits, chosen = products + bias[:, None], products[ids, jnp.arange(len(ids))] + bias[ids]
         top = logits.max(0)
         exponentials = jnp.exp(logits - top)
         total = exponentials.sum(0)
         exponentials, share = exponentials.astype(x.dtype), (scored / total)[:, None]
+
         # The bias is the weight of a constant feature, so one product gives its gradient and the table's.
-        extended = share * jnp.pad(x, ((0, 0), (0, ALIGNMENT)), constant_values=1)
-        sums += matmul("vn,nd->vd", exponentials, extended.astype(x.dtype), jnp.float32)
+        extended = jnp.pad(x, ((0, 0), (0, ALIGNMENT)), constant_values=1)
+        rounded = jax.lax.reduce_precision(share * extended, 8, jnp.finfo(x.dtype).nmant)
+        sums += matmul("vn,nd->vd", exponentials, rounded.astype(x.dtype), jnp.float32)
+        # For a confident model the two parts nearly cancel at the label, so the rounding is made up for there.
+        lost = jnp.exp(chosen - top)[:, None] * (share * extended - rounded)
+        sums = sums.at[ids].add(lost - scored[:, None] * extended)
+
         expected = share * matmul("vd,vn->nd", weights, exponentials, jnp.float32)
-        to_features = (expected - scored[:, None] * weights[rows]).astype(x.dtype)
+        to_features = (expected - scored[:, None] * weights[ids]).astype(x.dtype)
         return sums, (to_features, jnp.where(scored, top + jnp.log(total) - chosen, 0), scored & (chosen >= top))
 
     size, width = table.shape
     zeros = jnp.zeros((size, width + ALIGNMENT), jnp.float32)
-    sums, (to_features, losses, right) = jax.lax.scan(add_chunk, zeros, (features, rows, scored), unroll=len(rows) == 1)
-    to_table = sums[:, :width].at[rows].add(-(scored[..., None] * features).astype(jnp.float32))
-    to_bias = sums[:, width].at[rows].add(-scored.astype(jnp.float32))
-    return (losses.sum(), losses, right), (to_features, to_table, to_bias)
+    sums, (to_features, losses, right) = jax.lax.scan(add_chunk, zeros, (features, labels), unroll=len(labels) == 1)
+    return (losses.sum(), losses, right), (to_features, sums[:, :width], sums[:, width])
 
 
 def _backward(gradients: tuple, cotangents: tuple) -> tuple:

@@ -22,7 +22,7 @@ AMPERE, HOPPER = 8, 9  # Generations of GPUs, by the first part of their compute
 POOL_SHARE = 0.75  # The share of a GPU's memory that JAX takes by default.
 CPU_INFO = Path("/proc/cpuinfo")
 MEMORY_ADVICE = (
-    "These settings save memory and do not change the result: a lower train.device_tokens or a higher "
+    "These settings save memory and change only the rounding: a lower train.device_tokens or a higher "
     "train.microbatches, compute.remat=true, and a higher mesh.fsdp. If they are not enough, lower data.length."
 )
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {

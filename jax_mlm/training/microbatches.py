@@ -10,19 +10,21 @@ from jax_mlm.models import Params
 from jax_mlm.parallel.devices import GIB, usable_memory
 from jax_mlm.training.step import TrainStep
 
-MOST_TOKENS = {"cpu": 8192, "gpu": 32_768, "tpu": 32_768}  # More at once would not make a device faster.
+MOST_TOKENS, MOST_CPU_TOKENS = 32_768, 8192  # More at once would gain little.
 # The compiled step's memory for each byte that the backward pass keeps. A TPU pads arrays to its tiles.
-OVERHEAD = {"gpu": 1.25, "tpu": 1.5}
+GPU_OVERHEAD, TPU_OVERHEAD = 1.25, 1.5
 SCRATCH_BYTES = 1.5 * GIB  # For a chunk of logits, and the libraries' workspaces.
 
 
 def device_rows(step: TrainStep, batch_size: int) -> int:
     """The most rows at once that pay off, and that fit into a device's memory."""
     platform, length = step.mesh.devices.flat[0].platform, step.objective.length
-    rows = min(math.ceil(batch_size / step.mesh.size), max(MOST_TOKENS[platform] // length, 1))
+    tokens = MOST_CPU_TOKENS if platform == "cpu" else MOST_TOKENS
+    rows = min(math.ceil(batch_size / step.mesh.size), max(tokens // length, 1))
+    overhead = GPU_OVERHEAD if platform == "gpu" else TPU_OVERHEAD
     if memory := usable_memory(step.mesh):
         free = memory - _state_bytes(step) - SCRATCH_BYTES
-        while rows > 1 and OVERHEAD[platform] * _activation_bytes(step, rows) > free:
+        while rows > 1 and overhead * _activation_bytes(step, rows) > free:
             rows //= 2
     return rows
 

@@ -181,7 +181,7 @@ class TrainStep:
             axis = sharded_axis(self.model_def.shapes[name].shape, self.mesh)
             if axis is None:
                 return shards[name]
-            # The products round these weights anyway, so only the rounded ones need to travel.
+            # The products read these weights in the compute type, so that type is enough for the journey.
             shard = shards[name].astype(self.execution.dtype) if name in self.model_def.kernels else shards[name]
             return jax.lax.all_gather(shard, "fsdp", axis=axis, tiled=True).astype(shards[name].dtype)
 

@@ -19,6 +19,7 @@ from jax_mlm.training.builder import early_config
         ("pretrain_small", [], 8, 8),
         ("pretrain_small", ["train.batch_size=3"], 2, 1),
         ("pretrain_small", ["init_from=any"], 2, 1),
+        ("pretrain_small", ["train.microbatches=4"], 2, 1),
         ("modernbert_base", [], 2, 1),
         ("classify", [], 2, 1),
     ],
@@ -35,7 +36,7 @@ def python(tmp_path, *words):
     return done
 
 
-def test_a_repeated_command_compiles_nothing_and_gives_the_same(finished, tmp_path):
+def test_a_repeated_command_compiles_nothing_and_replaces_damaged_programs(finished, tmp_path):
     def programs():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("jax_mlm/*/*-cache")}
 
@@ -43,6 +44,10 @@ def test_a_repeated_command_compiles_nothing_and_gives_the_same(finished, tmp_pa
     first, stored = python(tmp_path, *command), programs()
     second = python(tmp_path, *command)
     assert stored and programs() == stored and (second.stdout, second.stderr) == (first.stdout, "")
+    for path in stored:
+        path.write_bytes(path.read_bytes()[:100])
+    mended = python(tmp_path, *command)
+    assert (mended.stdout, mended.stderr) == (first.stdout, "") and all(x.stat().st_size > 100 for x in programs())
 
 
 def test_a_program_that_trains_keeps_its_own_settings(corpus, tmp_path):

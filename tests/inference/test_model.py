@@ -41,7 +41,7 @@ def test_fill_gives_the_modules_probabilities(model):
 
 
 def test_fill_takes_a_list_and_names_the_text_at_fault(model, monkeypatch):
-    monkeypatch.setattr("jax_mlm.inference.generate.FILL_TEXTS", 2)
+    monkeypatch.setattr("jax_mlm.inference.generate.FILL_MASKS", 3)
     texts = ["The [MASK] purrs in the [MASK].", "The dog [MASK].", "[MASK] owl hoots in the barn. The cat purrs."]
     for together, text in zip(model.fill(texts, 3), texts, strict=True):
         for found, alone in zip(together, model.fill(text, 3), strict=True):

@@ -113,6 +113,22 @@ def test_joined_products_and_a_narrow_stream_give_the_plain_gradient(config, str
     assert np.linalg.norm(gradient(join_products=True, stream=stream) - plain) < tolerance * np.linalg.norm(plain)
 
 
+def test_a_confident_models_gradient_keeps_its_digits_in_bfloat16():
+    rng = np.random.default_rng(0)
+    table, labels = jnp.asarray(rng.normal(size=(128, 64)), jnp.bfloat16).astype("f"), rng.integers(0, 128, 256)
+    features = (0.2 * table[labels]).astype(jnp.bfloat16).astype("f")
+
+    def gradients(dtype):
+        def loss(table, bias):
+            return projection.Projection(table, bias, 128, dtype).score(features, labels).total
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(table, jnp.zeros(128))
+
+    (total, exact), (_, narrow) = gradients(jnp.float32), gradients(jnp.bfloat16)
+    assert total / 256 < 0.05
+    assert all(np.linalg.norm(a - b) < 0.005 * np.linalg.norm(b) for a, b in zip(narrow, exact, strict=True))
+
+
 @pytest.mark.parametrize("chunk", [16, 2048])
 def test_the_chunked_loss_is_the_plain_one(chunk, monkeypatch):
     monkeypatch.setattr(projection, "CHUNK", chunk)

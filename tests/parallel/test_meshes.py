@@ -125,8 +125,7 @@ def test_a_tpus_microbatch_follows_its_memory(config, gib, tokens, monkeypatch):
     objective = config.objective_class(config.objective, config.model, vocabulary, config.data.length)
     execution = choose_execution(config.compute, config.model, 1024, SimpleNamespace(platform="tpu"), print, False)
     monkeypatch.setattr(microbatches, "usable_memory", lambda mesh: gib * GIB)
-    for table in (microbatches.MOST_TOKENS, microbatches.OVERHEAD):
-        monkeypatch.setitem(table, "cpu", table["tpu"])
+    monkeypatch.setattr(microbatches, "MOST_CPU_TOKENS", microbatches.MOST_TOKENS)
     assert microbatches.device_rows(step_of(objective, execution=execution), 4096) * config.data.length == tokens
 
 
