@@ -47,7 +47,8 @@ def use_a_device_for_each_core(config: "RunConfig") -> None:
     user_chose = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not (user_chose or config.distributed.coordinator or cluster_detected()) and _has_only_a_cpu():
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        jax.config.update("jax_num_cpu_devices", cpu_devices(config, cores or 1))
+        with suppress(RuntimeError):  # It is too late if a plugin has made an array while it was imported.
+            jax.config.update("jax_num_cpu_devices", cpu_devices(config, cores or 1))
 
 
 def cpu_devices(config: "RunConfig", cores: int) -> int:

@@ -41,7 +41,6 @@ def test_fill_and_embed(run_json, finished, tmp_path):
         (["train", "train.step=1"], "train.steps"),
         (["train", "data.train=absent.txt"], "absent.txt: no such file"),
         (["train", "mesh.fsdp=3"], "must divide"),
-        (["train", "mesh.fsdp=3"], "must divide"),
         (["train", "data.tokenizer=absent.json"], "absent.json"),
         (["fill", "./absent", "[MASK]"], "no such file or folder"),
         (["plan", "--target", "v9"], "v5e-64"),
