@@ -98,18 +98,28 @@ def test_plugins_are_sharded_resumed_evaluated_and_loaded_in_a_new_process(corpu
     assert main(["report", run.folder, "--output", str(tmp_path / "report.html")]) == 0
 
     command = [sys.executable, "-m", "jax_mlm", "evaluate", run.folder, "--json"]
+    command += [f"--plugin={name}" for name in BOTH["plugins"]]
     found = subprocess.run(command, cwd=ROOT, env=os.environ, capture_output=True, text=True)
     assert yaml.safe_load(found.stdout)["loss"] == pytest.approx(run.metrics["loss"], abs=1e-5), found.stderr
 
 
-def test_opening_a_run_imports_no_code_from_its_folder(finished, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("file", "module"), [("run/mine.py", "run.mine"), ("mine.py", "mine"), ("run/__init__.py", "run.x")]
+)
+def test_opening_a_run_imports_only_what_the_caller_names(file, module, finished, tmp_path, monkeypatch, capsys):
     run = shutil.copytree(finished, tmp_path / "run")
-    (run / "mine.py").write_text("raise SystemError")
+    (tmp_path / file).write_text("raise SystemError")
     stored = yaml.safe_load((run / "config.yaml").read_text())
-    (run / "config.yaml").write_text(yaml.safe_dump(stored | {"plugins": ["run.mine"], "objective": {"kind": "mine"}}))
+    (run / "config.yaml").write_text(yaml.safe_dump(stored | {"plugins": [module], "objective": {"kind": "mine"}}))
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(InputError, match="holds its own plugin"):
-        load("run")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for words in (["embed", "run", "A text"], ["evaluate", "run"], ["report", "run"], ["train", "init_from=run"]):
+        assert main(words) == 2 and "--plugin MODULE" in capsys.readouterr().err
+    with pytest.raises(SystemError):
+        load("run", plugins=[module])
+    with pytest.raises(SystemError):
+        main(["embed", "run", "A text", "--plugin", module])
+    sys.modules.pop("run", None)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jax_mlm.utils import InputError, TrainingError, printable
+from jax_mlm.utils import InputError, TrainingError, import_plugins, printable
 
 _COMMANDS = {
     "check": "test this machine with a short run, offline, and describe it for a bug report",
@@ -28,6 +28,7 @@ _COMMANDS = {
     "predict": "label texts with a classifier, tag their words, or generate text with an encoder-decoder",
 }
 _DOCUMENTS = "what one plain text is (default: a line, but each of several small files is one text)"
+_PLUGIN = "import this module first, for a run with its own objective or encoder"
 _SETTINGS = "a YAML file or a shipped config (default: modern_tiny), then overrides such as data.train=corpus.txt"
 
 
@@ -37,6 +38,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
     for name, command in commands.items():
         command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_argument("--plugin", action="append", default=[], metavar="MODULE", help=_PLUGIN)
         if name in ("train", "prepare", "plan"):
             command.add_argument("settings", nargs="*", metavar="[CONFIG] key=value", help=_SETTINGS)
         elif name not in ("check", "compare", "report", "search"):
@@ -117,6 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with monitor_for_terminal() as monitor, explained_network_faults():
+            import_plugins(args.plugin)
             result, text = getattr(actions, argv[0])(args, monitor)
         if result is not None:
             print(json.dumps(result) if args.json else "\n".join(map(printable, text.split("\n"))))

@@ -1,6 +1,7 @@
 """Opens a trained model, whether it is one of our runs or in Hugging Face's format, and builds new encoders."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -16,7 +17,7 @@ from jax_mlm.models.pretrained import TEACHER, Pooling, Pretrained, model_def_of
 from jax_mlm.optim.lora import merge_adapters
 from jax_mlm.parallel.devices import ComputeConfig
 from jax_mlm.text.tokenizer import Tokenizer
-from jax_mlm.utils import Monitor, require
+from jax_mlm.utils import Monitor, import_plugins, require
 from jax_mlm.utils.storage import as_path
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def load(
     dtype: str = "float32",
     revision: str | None = None,
     truncate_dim: int | None = None,
+    plugins: str | Iterable[str] = (),
 ) -> Model:
     """Opens a run folder, a Hugging Face folder or a model on the Hub.
 
@@ -39,8 +41,10 @@ def load(
         dtype: "float32", "bfloat16", or "auto" for bfloat16 where the device has it.
         revision: a branch, tag or commit of a model on the Hub.
         truncate_dim: `embed` keeps only this many of a vector's first entries, as a Matryoshka model allows.
+        plugins: modules to import first, which register the run's own objective or encoder.
     """
     ComputeConfig(cast(Any, dtype))  # This checks the name before a long download.
+    import_plugins([plugins] if isinstance(plugins, str) else plugins)
     return Model(truncated(read_model(os.fspath(model), step, Monitor(), revision), truncate_dim), dtype)
 
 

@@ -13,7 +13,7 @@ from jax_mlm.runs.checkpoints import check_name, saved_steps
 from jax_mlm.runs.config import RunConfig
 from jax_mlm.runs.config_parser import RunRequest, as_names, as_settings, read_yaml, section, validate
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
-from jax_mlm.utils import import_plugins, require
+from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import as_path, check_format, exists, read_json, walk, write_bytes, write_json
 
 FORMAT = 1
@@ -54,16 +54,16 @@ class RunDir:
 
     @cached_property
     def config(self) -> RunConfig:
-        """The stored config. Its plugins are imported only if its objective or encoder is not registered yet."""
+        """The stored config. A run may come from a stranger, so the plugins that it names are never imported."""
         assert self.record  # Reading it checks the format's version.
         settings = read_yaml(self.path / "config.yaml")
         plugins, encoder = as_names(settings.pop("plugins", None)), section(settings, "model").get("encoder")
-        if section(settings, "objective").get("kind") not in OBJECTIVES or encoder not in (None, *ENCODERS):
-            # A run folder may come from a stranger, so opening it must not run code that came with it.
-            files = [as_path(name.replace(".", "/") + end) for name in plugins for end in (".py", "/__init__.py")]
-            inside = [file.name for file in files if file.is_relative_to(self.path) and file.exists()]
-            require(not inside, f"{self.path} holds its own plugin {inside}. If you trust it, import it yourself first")
-            import_plugins(plugins)
+        registered = section(settings, "objective").get("kind") in OBJECTIVES and encoder in (None, *ENCODERS)
+        if plugins and not registered:
+            raise InputError(
+                f"{self.path} needs the plugins {plugins}, and importing a module runs its code. "
+                "Name each one that you trust with --plugin MODULE, or in Python with load(..., plugins=[MODULE])"
+            )
         return replace(validate(settings), plugins=tuple(plugins))
 
     @property

@@ -136,7 +136,7 @@ def build_config(
     if tokenizer and (name or not config.init_from):
         config = replace(config, model=replace(config.model, vocab_size=tokenizer.vocabulary.size))
     config = _without_inapplicable_keys(config, request.written, resumed.config if resumed else RunConfig("unused"))
-    # Store the modules of a custom objective and encoder as plugins, because `load` must import them again.
+    # Store the modules of a custom objective and encoder as plugins, so that `load` can say which ones it needs.
     homes = [cls.__module__ for cls in (config.objective_class, ENCODERS.get(str(config.model.encoder))) if cls]
     homes = [name for name in homes if not name.startswith(("jax_mlm.", "__main__"))]
     plugins = dict.fromkeys([*config.plugins, *homes])
