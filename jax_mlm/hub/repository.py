@@ -16,6 +16,7 @@ from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, as_path, read_json, write_bytes
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _FLOATS = {
     "F64": np.float64,
     "F32": np.float32,
@@ -34,7 +35,7 @@ class Repository:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision, path = name, revision, as_path(name)
         self.folder = path if path.exists() else None
-        self._commit: str | None = None
+        self._commit = revision if _COMMIT.fullmatch(revision or "") else None
         # "runs/typo" is a mistyped folder, not a request to the Hub.
         local = ("/" in name and os.path.isdir(name.partition("/")[0])) or name.endswith((".json", ".txt"))
         require(self.folder or (_HUB_NAME.fullmatch(name) and not local), f"{name}: no such file or folder")
@@ -129,6 +130,16 @@ class Repository:
                 raise InputError(f"{self.name} lacks {shard}, which its index names")
             weights |= _read_tensors(path)
         return weights
+
+
+def cached_commit(name: str) -> str | None:
+    """The commit of a model on the Hub that was fetched last. Finding it needs no network."""
+    if as_path(name).exists() or not _HUB_NAME.fullmatch(name):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else None
 
 
 def _read_tensors(path: Path) -> dict[str, np.ndarray]:

@@ -70,11 +70,15 @@ class Model:
         self._pretrained, self._dtype, self._head = pretrained, dtype, pretrained.heads.classifier
         self._given_runner = runner
         self._vocabulary, self._encode = pretrained.tokenizer.vocabulary, pretrained.tokenizer.encode
-        self.tokenizer = tokenizers.Tokenizer.from_str(pretrained.tokenizer.backend.to_str())
         self.labels = self._head.labels if self._head else ()
         self.max_length, self.truncated = pretrained.max_length, 0
         self._pooling = pretrained.pooling or Pooling()
         self.similarity, self.form = self._pooling.similarity, self._pooling.form
+
+    @cached_property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        """A copy, so that the caller's changes to it do not reach the model."""
+        return tokenizers.Tokenizer.from_str(self._pretrained.tokenizer.backend.to_str())
 
     @cached_property
     def module(self) -> Any:

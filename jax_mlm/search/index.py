@@ -2,12 +2,14 @@
 
 import os
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
 
+from jax_mlm.hub.repository import cached_commit
 from jax_mlm.inference.load import load, read_model
 from jax_mlm.inference.model import Model
 from jax_mlm.search.codes import Codes
@@ -101,6 +103,11 @@ class Index:
     @cached_property
     def _model(self) -> Model:
         name, made = self._manifest.model, f"{self._folder} was made with {self._manifest.model}"
+        if commit := cached_commit(name):  # If the cache has the right weights, the Hub need not be asked.
+            with suppress(InputError):
+                model = read_model(name, None, Monitor(), commit)
+                if model_digest(model) == self._manifest.weights:
+                    return Model(model, self._dtype)
         try:
             model = read_model(name, self._manifest.step, Monitor())
         except InputError as error:

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import filelock
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -207,3 +208,21 @@ def test_mistakes_are_named_and_nothing_is_lost(folder, tmp_path, capsys):
     with filelock.FileLock(index / indexing.LOCK), pytest.raises(InputError, match="another process"):
         build_index("bm25", folder, index)
     assert len(open_index(index)) == size
+
+
+def test_a_search_takes_its_model_from_the_hubs_cache_without_a_request(finished, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    root, commit = tmp_path / "models--team--model", "a" * 40
+    load(finished).export(root / "snapshots" / commit)
+    (root / "snapshots" / commit / ".gitattributes").touch()  # A download of the whole repository.
+    (root / "refs").mkdir()
+    (root / "refs/main").write_text(commit)
+    expected = build_index("team/model", folder, tmp_path / "index").search(QUERY)
+    download, revisions = huggingface_hub.hf_hub_download, set()
+
+    def recording(*arguments, revision):
+        revisions.add(revision)
+        return download(*arguments, revision=revision)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", recording)
+    assert open_index(tmp_path / "index").search(QUERY) == expected and revisions <= {commit}
