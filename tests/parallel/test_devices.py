@@ -87,3 +87,10 @@ def test_only_local_evidence_starts_cluster_detection(variables, chips, joins, m
         monkeypatch.setenv(name, value)
     distributed.join(distributed.DistributedConfig())
     assert bool(calls) == joins
+
+
+def test_the_usable_memory_is_that_of_the_smallest_device(monkeypatch):
+    gpus = [SimpleNamespace(platform="gpu", memory_stats=lambda n=gib: {"bytes_limit": n << 30}) for gib in (60, 30)]
+    mesh = SimpleNamespace(devices=SimpleNamespace(flat=gpus), local_devices=gpus)
+    monkeypatch.setattr(devices, "jax", SimpleNamespace(devices=lambda: gpus))
+    assert devices.usable_memory(mesh) == 30 << 30
