@@ -43,7 +43,6 @@ class InferenceRunner:
         mesh, whole, by_rows = Mesh(np.array(jax.local_devices()), ("rows",)), PartitionSpec(), PartitionSpec("rows")
         self.devices, self._dtype = mesh.size, compute_dtype(dtype, mesh.devices[0])
         self._everywhere = NamedSharding(mesh, whole)
-        self.hold(model)
 
         def run(function: Callable, options: tuple, model_def: ModelDef, params: Params, batch: Batch) -> Array:
             @jax.shard_map(mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
@@ -56,11 +55,13 @@ class InferenceRunner:
         bare = replace(model, params={}, generator=None)
         self._model_def = cache(lambda fused: bare.model_def(inference_execution(bare.config, dtype, note, fused)))
         self._run = jax.jit(run, static_argnums=(0, 1, 2), compiler_options=compiler_options(mesh.devices[0]))
+        self.hold(model)
 
     def hold(self, model: Pretrained) -> None:
         """Puts the weights of `model` on the devices. With other weights for the same model, nothing compiles again."""
         # Cast the linear layers' weights to the compute dtype once, and not at every call.
-        params = {name: x.astype(self._dtype) if _is_builtin_kernel(name) else x for name, x in model.params.items()}
+        kernels = self._model_def(False).kernels
+        params = {name: x.astype(self._dtype) if name in kernels else x for name, x in model.params.items()}
         self.model, self._params = model, jax.device_put(params, self._everywhere)
 
     def run(self, function: Callable[..., Array], batch: Batch, *options: Any, fused: bool = False) -> Array:
@@ -162,11 +163,6 @@ class InferenceRunner:
             each = -(-min(rows, bucket(len(sequences), None, 1)) // self.devices) if rows else max(share // length, 1)
             batch = packer.pack(length, min(length // TOKENS_PER_SLOT, MOST_SLOTS), pad, self.devices * each)
             yield batch, (each * length if rows else share) >= FUSED_FROM_TOKENS
-
-
-def _is_builtin_kernel(name: str) -> bool:
-    """Whether this is the matrix of a built-in linear layer. A user's modules choose their own precision."""
-    return name.endswith(".kernel") and not name.startswith(("encoder.module.", "head."))
 
 
 def _pooled(module: Any, batch: Batch, pooling: str, classify: bool) -> Array:

@@ -102,17 +102,19 @@ class Index:
 
     @cached_property
     def _model(self) -> Model:
-        name, made = self._manifest.model, f"{self._folder} was made with {self._manifest.model}"
-        if commit := cached_commit(name):  # If the cache has the right weights, the Hub need not be asked.
+        manifest = self._manifest
+        if commit := cached_commit(manifest.model):  # If the cache has the right weights, the Hub need not be asked.
             with suppress(InputError):
-                model = read_model(name, None, Monitor(), commit)
-                if model_digest(model) == self._manifest.weights:
-                    return Model(model, self._dtype)
+                return self._read_model(commit)
+        return self._read_model(None)
+
+    def _read_model(self, commit: str | None) -> Model:
+        manifest, made = self._manifest, f"{self._folder} was made with {self._manifest.model}"
         try:
-            model = read_model(name, self._manifest.step, Monitor())
+            model = read_model(manifest.model, manifest.step, Monitor(), commit)
         except InputError as error:
             raise InputError(f"{made}: {error}. If it has moved, index again with its new place") from error
-        require(model_digest(model) == self._manifest.weights, f"{made}, which has changed. Index into a new folder")
+        require(model_digest(model) == manifest.weights, f"{made}, which has changed. Index into a new folder")
         return Model(model, self._dtype)
 
     def _by_model(self, query: str, depth: int) -> Found:

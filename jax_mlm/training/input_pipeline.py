@@ -20,7 +20,7 @@ from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
 from jax_mlm.training.builder import Job
 from jax_mlm.training.microbatches import device_rows
-from jax_mlm.training.resume import ramp_parts
+from jax_mlm.training.resume import stored_ramp_parts
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import HeldOutBatch, HeldOutSet, group_bounds, held_out_by_source, held_out_rows
 
@@ -78,7 +78,9 @@ class DocumentPipeline(InputPipeline):
         self.placement, mesh = placement, placement.mesh
         self.rows = job.corpus.training_rows(self.layout, config.seed)
         steps_of = partial(TrainConfig.total_steps, row_length=self.layout.length, rows_per_epoch=self.rows.per_epoch)
-        parts = ramp_parts(job.resumed, mesh.size, steps_of) if job.resumed and config.train.ramp_steps else None
+        parts = None
+        if job.resumed and config.train.ramp_steps:
+            parts = stored_ramp_parts(job.resumed, mesh.size, steps_of)
         self.schedule = config.train.schedule(config.data.length, parts)
         self.steps = steps_of(self.schedule)
         if config.train.ramp_steps:

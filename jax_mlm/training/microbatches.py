@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_mlm.data import empty_rows
 from jax_mlm.models import Params
 from jax_mlm.parallel.devices import GIB, usable_memory
 from jax_mlm.training.step import TrainStep
@@ -45,8 +47,9 @@ def _activation_bytes(step: TrainStep, rows: int) -> int:
     objective = step.objective
 
     def kept(params: Params) -> Any:
-        keys, ones = jax.random.split(jax.random.key(0), rows), jnp.ones((rows, objective.layout.length), jnp.int32)
-        batch = {"tokens": ones, "segments": ones, "word_starts": ones > 0, "index": jnp.zeros((rows, 2), jnp.uint32)}
+        keys = jax.random.split(jax.random.key(0), rows)
+        batch = empty_rows(objective.layout, rows) | {"index": np.zeros((rows, 2), np.uint32)}
+        batch = jax.tree.map(jnp.asarray, batch)
         inputs, _ = objective.prepare(keys, batch, jnp.zeros(()))
 
         def losses(trained: Params) -> Any:

@@ -77,7 +77,7 @@ def earlier_choices(run: RunDir, compute: ComputeConfig, device: Any) -> tuple[C
     return compute, run.record["attention"] if same_setup else None
 
 
-def ramp_parts(run: RunDir, devices: int, steps_of: Callable[[TrainConfig], int]) -> int:
+def stored_ramp_parts(run: RunDir, devices: int, steps_of: Callable[[TrainConfig], int]) -> int:
     """The parts in which the run's batch grows. Released runs did not record them, and they depended on the mesh.
 
     For those, it finds a number of devices that gives the run's rows so far and its length, trying `devices` first.
