@@ -20,7 +20,7 @@ import numpy as np
 from jax_mlm.data.cache.format import Block, Cache, Tokens
 from jax_mlm.data.pipeline.rows import ShuffledRows, assemble, batches
 from jax_mlm.text.batch import RowLayout
-from jax_mlm.text.tokenizer import train_tokenizer
+from jax_mlm.text.new_tokenizer import Piece, train_tokenizer
 from jax_mlm.utils.storage import as_path
 
 LENGTH, ROWS, STEPS = 1024, 256, 800
@@ -73,7 +73,7 @@ def main() -> None:
         scratch, large = Path(folder), Path(folder, "large.jsonl.gz")
         large.write_bytes(args.corpus.read_bytes() * args.copies)
         texts = [json.loads(line)["text"] for line in gzip.decompress(args.corpus.read_bytes()).splitlines()]
-        tokenizer = train_tokenizer(texts[::10], 30_522)
+        tokenizer = train_tokenizer([Piece(text, number) for number, text in enumerate(texts[::10])], 30_522)
         tokenizer.save(as_path(scratch))
         # Before the bare run, because a child's peak memory starts from its parent's.
         small_seconds, small_peak = finish(start_prepare(args.corpus, scratch, scratch / "small"))

@@ -9,14 +9,14 @@ import random
 import shutil
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jax_mlm import train
-from jax_mlm.evaluation.evaluate import evaluation_of
+from jax_mlm.evaluation.evaluate import Evaluation, evaluation_of
 from jax_mlm.intervals import Outcomes
 from jax_mlm.utils import Silent
 
@@ -101,6 +101,8 @@ def points(model: str, data: str, kept: Path, **settings: Any) -> np.ndarray:
     """`[examples, 2]`: the points that the model earns on each example, and those that it could earn."""
     if not kept.exists():
         evaluation = evaluation_of(model, None, {"data.validation": data} | settings, Silent())
+        if isinstance(evaluation, Evaluation):  # As in BEIR's own figures, a long document is cut off.
+            evaluation.config = replace(evaluation.config, max_length=evaluation.model.max_length)
         rows = evaluation.scores().outcomes.rows
         earned = rows[:, 0] == rows[:, 1] if evaluation.task == "classify" else rows[:, 0]
         kept.parent.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,6 @@ from scipy import sparse
 from jax_mlm import load, open_index
 from jax_mlm.search import indexing
 from jax_mlm.search.parts import Vector
-from jax_mlm.search.passages import IndexedSource
 from jax_mlm.search.scores import unit
 from jax_mlm.utils import Silent
 
@@ -55,9 +54,7 @@ def build(out: Path, size: int) -> str:
         return list(map(Vector, unit(counts @ table).astype(np.float32)))
 
     indexing._embedded, start, folder = summed, time.perf_counter(), out / f"index{size}"
-    done = indexing.update_index(
-        MODEL, None, IndexedSource(str(out / f"{size}.jsonl")), str(folder), None, "float32", Silent()
-    )
+    done = indexing.update_index(indexing.IndexSettings(MODEL, str(out / f"{size}.jsonl")), str(folder), Silent())
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     disk, codes = (sum(path.stat().st_size for path in folder.glob(f"parts/*{end}")) / 1e6 for end in ("", ".faiss"))
     sizes = f"{peak:,.0f} MB of memory, and {disk:,.0f} MB on disk, of which {codes:.0f} MB are codes"

@@ -47,7 +47,7 @@ def main() -> None:
 
     for name in ("stsb/stsb-en-test.csv", "scifact"):
         found = compare_models(
-            [student.folder, TEACHER], [None, None], {"data.validation": args.data / name}, Monitor()
+            [student.folder, TEACHER], [None, None], {"data.validation": args.data / name, "max_length": 256}, Monitor()
         )
         kept = [1 - found[key] / found["b"] for key in ("difference", "high", "low")]
         print(

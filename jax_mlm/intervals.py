@@ -1,7 +1,7 @@
 """95% intervals for scores. A score's bounds are stored beside it, as NAME_low and NAME_high."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,14 @@ class Outcomes:
     # For a metric that rests on only some of the examples, such as the F1 of a rare class: how many those are.
     sizes: Callable[[np.ndarray], Metrics] = lambda rows: {}
     bounded: bool = True  # Whether the metrics cannot pass 1.
+    details: Mapping[str, Any] = field(default_factory=dict)  # What the rows say in words, such as a class's name.
+    # Makes the outcomes of other rows, if `summarise` or `details` depends on them.
+    remake: "Callable[[np.ndarray], Outcomes] | None" = None
+
+    def joined(self, others: "Sequence[Outcomes]") -> "Outcomes":
+        """The outcomes of our examples and those of `others` together."""
+        rows = np.concatenate([own.rows for own in (self, *others)])
+        return self.remake(rows) if self.remake else replace(self, rows=rows)
 
     @property
     def metrics(self) -> Metrics:
@@ -40,7 +48,7 @@ class Outcomes:
             limits = (-1 if name in _CORRELATIONS else 0, 1)
             low, high = self._bounds(name, value, [metrics[name] for metrics in drawn], limits)
             result |= {name: value, f"{name}_low": low, f"{name}_high": high}
-        return result
+        return result | dict(self.details)
 
     def gain_over(self, other: "Outcomes", name: str) -> tuple[float, float]:
         """The bounds of our metric less that of `other`, on the same examples: a paired bootstrap (Koehn, 2004)."""
@@ -100,9 +108,15 @@ def means(names: Sequence[str], rows: Any) -> Outcomes:
     return Outcomes(table, lambda rows: dict(zip(names, rows.mean(0).tolist(), strict=True)))
 
 
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(value)
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
 def with_bounds(metrics: Mapping[str, Any]) -> dict[str, str]:
     """Each value as text. A score is followed by its interval, whose bounds get no entries of their own."""
     bounds = {f"{name}_{side}" for name in metrics for side in ("low", "high")}
-    texts = {name: f"{x:.4f}" if isinstance(x, float) else str(x) for name, x in metrics.items() if x is not None}
+    texts = {name: _as_text(value) for name, value in metrics.items() if value is not None}
     spans = {name: f" ({texts[f'{name}_low']} to {texts[f'{name}_high']})" for name in texts if f"{name}_low" in texts}
     return {name: text + spans.get(name, "") for name, text in texts.items() if name not in bounds}

@@ -46,12 +46,14 @@ def masked_cross_entropy(
 def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For `logits [..., vocabulary]`: the cross-entropy, whether the label has the top logit, and the log-sum-exp.
 
+    A label that shares the top with others counts as its chance to be drawn from them.
     Each result is `[...]`, and a negative label is not scored. The trainer calls this chunk by chunk.
     """
     chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
     top = jax.lax.stop_gradient(logits.max(-1))
     logsumexp = top + jnp.log(jnp.exp(logits - top[..., None]).sum(-1))
-    return jnp.where(labels >= 0, logsumexp - chosen, 0), (labels >= 0) & (chosen >= top), logsumexp
+    correct = ((labels >= 0) & (chosen >= top)) / jnp.maximum((logits >= top[..., None]).sum(-1), 1)
+    return jnp.where(labels >= 0, logsumexp - chosen, 0), correct, logsumexp
 
 
 def replaced_token_loss(

@@ -11,6 +11,8 @@ from jax_mlm.intervals import Outcomes, means
 from jax_mlm.utils import InputError, require
 
 CUTOFF, RECALL_CUTOFF = 10, 100
+RARE_SHARE = 1 / 3  # Of two classes, one with under this share of the examples is the one that F1 must show.
+FEWEST_MISSED = 2  # A class that is never found is named if it has so many examples.
 Numbers = Sequence[Any] | np.ndarray
 Grades = Mapping[str, float]
 # The letters of IOB, BIOES, BILOU, BMES and BMEWO: begin, inside or middle, end or last, and single, unit or whole.
@@ -22,14 +24,29 @@ def ratio(total: Any, count: Any) -> float:
     return float(total / count) if count else 0.0
 
 
-def class_outcomes(truth: Numbers, guesses: Numbers, classes: int) -> Outcomes:
-    """Accuracy, F1 and Matthews correlation. With two classes, F1 is that of class 1; otherwise it is macro F1."""
+def class_outcomes(truth: Numbers, guesses: Numbers, labels: Sequence[str]) -> Outcomes:
+    """Accuracy, F1 and Matthews correlation, from the numbers of the `labels`.
 
-    def sizes(rows: np.ndarray) -> dict[str, float]:
-        counts = np.bincount(rows[:, 0], minlength=classes)
-        return {"f1": float(counts[1]) if classes == 2 else _typical(counts), "matthews": _typical(counts)}
-
-    return Outcomes(np.stack([truth, guesses], 1), lambda rows: _class_metrics(rows[:, 0], rows[:, 1], classes), sizes)
+    With two classes, F1 is that of the second, or of the first if that is rare. With more, it is macro F1.
+    """
+    rows, classes = np.stack([truth, guesses], 1), len(labels)
+    counts = np.bincount(rows[:, 0], minlength=classes)
+    positive = None if classes != 2 else 0 if 0 < counts[0] < RARE_SHARE * len(rows) else 1
+    details: dict[str, Any] = {} if positive is None else {"f1_class": labels[positive]}
+    found = np.bincount(rows[rows[:, 0] == rows[:, 1], 0], minlength=classes)
+    if missed := [labels[int(number)] for number in np.flatnonzero((counts >= FEWEST_MISSED) & (found == 0))]:
+        details["never_found"] = missed
+    sizes = {
+        "f1": _typical(counts) if positive is None else float(counts[positive]),
+        "matthews": float(len(rows) - counts.max()),  # The largest class alone shows no correlation.
+    }
+    return Outcomes(
+        rows,
+        lambda rows: _class_metrics(rows[:, 0], rows[:, 1], classes, positive),
+        lambda _: sizes,
+        details=details,
+        remake=lambda rows: class_outcomes(rows[:, 0], rows[:, 1], labels),
+    )
 
 
 def _typical(counts: np.ndarray) -> float:
@@ -37,14 +54,14 @@ def _typical(counts: np.ndarray) -> float:
     return ratio((counts > 0).sum(), (1 / counts[counts > 0]).sum())
 
 
-def _class_metrics(truth: np.ndarray, guesses: np.ndarray, classes: int) -> dict[str, float]:
+def _class_metrics(truth: np.ndarray, guesses: np.ndarray, classes: int, positive: int | None) -> dict[str, float]:
     true, guessed = (np.bincount(side, minlength=classes).astype(float) for side in (truth, guesses))
     right = np.bincount(truth, np.equal(truth, guesses), classes)
     count, each = len(truth), 2 * right / np.maximum(true + guessed, 1)
     spread = np.sqrt((count**2 - true @ true) * (count**2 - guessed @ guessed))
     return {
         "accuracy": ratio(right.sum(), count),
-        "f1": float(each[1] if classes == 2 else each[true + guessed > 0].mean()),
+        "f1": float(each[true + guessed > 0].mean() if positive is None else each[positive]),
         "matthews": ratio(right.sum() * count - true @ guessed, spread),
     }
 

@@ -11,7 +11,7 @@ import tokenizers
 import torch
 import transformers as hf
 
-from helpers import sentences, settings
+from helpers import sentences, settings, tokenizer_of
 from jax_mlm import load, replaced_token_loss, train
 from jax_mlm.cli.main import main
 from jax_mlm.hub.exporting import export_model
@@ -21,11 +21,11 @@ from jax_mlm.hub.weights import export_weights
 from jax_mlm.inference.load import read_model
 from jax_mlm.masking.gather import gather_labels
 from jax_mlm.models.pretrained import model_def_of
-from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
+from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils.progress import Silent
 from jax_mlm.utils.storage import as_path
 
-TOKENIZER = train_tokenizer(sentences(20), 400)
+TOKENIZER = tokenizer_of(sentences(20), 400)
 SIZES = {
     "vocab_size": 403,
     "hidden_size": 24,

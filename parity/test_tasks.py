@@ -142,7 +142,7 @@ def test_a_new_classifier_starts_from_berts_pooler(tmp_path):
 @pytest.mark.parametrize("classes", [2, 5])
 def test_class_metrics_are_scikit_learns(classes):
     truth, guesses = np.random.default_rng(0).integers(0, min(classes, 4), (2, 200))
-    assert class_outcomes(truth, guesses, classes).metrics == pytest.approx(
+    assert class_outcomes(truth, guesses, "abcdefghij"[:classes]).metrics == pytest.approx(
         {
             "accuracy": sklearn.accuracy_score(truth, guesses),
             "f1": sklearn.f1_score(truth, guesses, average="binary" if classes == 2 else "macro"),

@@ -16,6 +16,7 @@ from jax_mlm.objectives.pretraining.masked import MaskedConfig
 from jax_mlm.objectives.pretraining.span_corruption import SpanCorruptionConfig
 from jax_mlm.objectives.registry import objective_class
 from jax_mlm.text.batch import Vocabulary
+from jax_mlm.text.new_tokenizer import Piece, train_tokenizer
 
 ROOT = Path(__file__).parent.parent
 PAD, CLS, SEP, MASK = range(4)
@@ -107,6 +108,21 @@ def sentences(count, seed=0):
     ]
 
 
+def pieces(texts):
+    """A sample to learn tokens from, in which each text is a document."""
+    return [Piece(text, number) for number, text in enumerate(texts)]
+
+
+def tokenizer_of(texts, size):
+    return train_tokenizer(pieces(texts), size)
+
+
+def write_records(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(own if isinstance(own, dict) else {"text": own}) + "\n" for own in records))
+    return str(path)
+
+
 def settings(corpus, run_dir, **changes):
     """Overrides for a run of a few seconds. In `changes`, two underscores stand for a dot."""
     model = {"vocab_size": 420, "layers": 1, "width": 16, "heads": 2, "mlp_width": 16, "dropout": 0.1}
@@ -189,10 +205,11 @@ def write_tasks(folder):
     sounds = {w[1]: w[2] for w in words}
     beir = write_beir(
         folder / "beir",
-        {a: f"The {a}" for a in sounds},
+        {a: f"The {a}" for a in sounds} | {f"{a}.": f"The {a}." for a in sounds},
         {s: f"It {s}." for s in sounds.values()},
         {a: [s] for a, s in sounds.items()},
     )
+    (beir / "qrels/train.tsv").write_text("".join(f"{a}.\t{s}\t1\n" for a, s in sounds.items()))
     return {
         "classify": folder / "classify.csv",
         "tag": folder / "tag.conll",
@@ -204,13 +221,22 @@ def write_tasks(folder):
     }
 
 
+def reworded(data):
+    """A file of the same examples in other words. A BEIR folder has a test split for that."""
+    if (data := Path(data)).is_dir():
+        return str(data)
+    twin = data.with_name(f"reworded_{data.name}")
+    twin.write_text(data.read_text().replace("The ", "This "))
+    return str(twin)
+
+
 def tuning(origin, data, run_dir, **changes):
-    """Overrides that fine-tune `origin` in a few seconds, validating on the training data."""
+    """Overrides that fine-tune `origin` in a few seconds, validating on examples like those that it learns."""
     return {
         "run_dir": str(run_dir),
         "init_from": os.fspath(origin),
         "data.train": str(data),
-        "data.validation": str(data),
+        "data.validation": changes.pop("data__validation") if "data__validation" in changes else reworded(data),
         "data.length": 32,
         "train.steps": 40,
         "train.batch_size": 12,

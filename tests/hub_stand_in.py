@@ -83,8 +83,33 @@ class Handler(BaseHTTPRequestHandler):
         commit = {"commitUrl": f"http://{self.headers['Host']}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40}
         return 200, {"id": name, "private": private, "sha": "0" * 40} | commit, {}
 
+    def route_served(self, path):
+        """`hub.served` holds a model's files by revision. As on a mirror, an error does not say what is missing."""
+        match = re.fullmatch(r"(?:/api/models)?/(served/\w+)/([\w-]+)/?(refs/pr/\d+|\w*)/?(.*)", path)
+        if match is None:
+            return None
+        name, action, revision, file = match.groups()
+        revisions = self.server.served.get(name, {})
+        commits = {own: hashlib.sha1(own.encode()).hexdigest() for own in revisions}
+        revision = {commit: own for own, commit in commits.items()}.get(revision, revision)
+        if action == "discussions":
+            offer = {"title": "Adding `safetensors` variant of this model", "status": "open", "isPullRequest": True}
+            offer |= {"createdAt": "2024-01-01T00:00:00.000Z", "repo": {"name": name, "type": "model"}}
+            authors = self.server.authors
+            offers = [offer | {"num": number, "author": {"name": author}} for number, author in authors.items()]
+            return 200, {"discussions": offers, "count": len(offers), "start": 0}, {}
+        if action == "paths-info":
+            self.rfile.read(int(self.headers["Content-Length"]))
+            oid = hashlib.sha1(revisions[revision]["pytorch_model.bin"]).hexdigest()
+            return 200, [{"type": "file", "path": "pytorch_model.bin", "size": 1, "oid": oid}], {}
+        if (content := revisions.get(revision, {}).get(file)) is None:
+            return 404, b"", {}
+        return 200, content, {"X-Repo-Commit": commits[revision], "ETag": hashlib.sha256(content).hexdigest()}
+
     def route(self, url):
         hub = self.server
+        if self.command != "PUT" and (served := self.route_served(unquote(url.path))):
+            return served
         if "/datasets/" not in url.path:
             return self.route_model(url.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
         if not (match := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", url.path)):
@@ -137,7 +162,7 @@ def serve(monkeypatch):
 
     hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     hub.commits, hub.requests, hub.token, hub.fault = {}, Counter(), None, fails_at_first
-    hub.models = {}
+    hub.models, hub.served, hub.authors = {}, {}, {}
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{hub.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)

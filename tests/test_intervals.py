@@ -15,7 +15,7 @@ def test_an_interval_covers_the_true_accuracy_about_95_times_in_100(count, accur
 
 def test_a_rare_class_is_judged_by_its_own_examples():
     truth = np.arange(1000) < 5
-    found = class_outcomes(truth.astype(int), truth.astype(int), 2).with_intervals()
+    found = class_outcomes(truth.astype(int), truth.astype(int), "ab").with_intervals()
     tags = [["B-X"]] * 5 + [["O"]] * 500
     entities = tag_outcomes(tags, (tag for [tag] in tags), ["B-X", "O"]).with_intervals()
     wilson = stats.binomtest(5, 5).proportion_ci(method="wilson").low
@@ -25,7 +25,7 @@ def test_a_rare_class_is_judged_by_its_own_examples():
 def test_large_samples_give_scipys_intervals():
     random = np.random.default_rng(0)
     truth = random.integers(2, size=2000)
-    found = class_outcomes(truth, truth ^ (random.random(2000) < 0.2), 2).with_intervals()
+    found = class_outcomes(truth, truth ^ (random.random(2000) < 0.2), "ab").with_intervals()
     expected = stats.binomtest(round(found["accuracy"] * 2000), 2000).proportion_ci()
     assert (found["examples"], found["accuracy_low"], found["accuracy_high"]) == pytest.approx(
         (2000, *expected), abs=2e-3

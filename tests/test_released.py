@@ -32,7 +32,7 @@ RELEASED = ROOT / "tests/released"
 def signature(name, function):
     """A line for each parameter, so that adding one changes no other."""
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        where = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else place
+        where = "keyword" if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD) else place
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
         yield f"{name}({where}: {parameter.name}{default})"
 
@@ -88,5 +88,7 @@ def test_a_format_1_index_opens_with_its_model_and_its_vectors_are_the_models(tm
     index = jax_mlm.open_index("index")
     best = index.search("violins", mode="bm25")[0]
     assert best.source.endswith("violin.txt") and (best.start, best.text) == (0, "A violin has four strings.")
+    assert index.search("A", mode="bm25")  # The terms of format 1 had no stop words.
+    assert jax_mlm.open_index("index").search("violins", mode="bm25")[0] == best
     same = index.search(best.text, mode="dense")[0]
     assert same.text == best.text and same.score == pytest.approx(1, abs=1e-4)

@@ -1,7 +1,6 @@
 """A collection without labels: its passages, and the queries that can be cut from them."""
 
 import heapq
-import re
 import textwrap
 import zlib
 from collections.abc import Iterable, Iterator
@@ -9,16 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jax_mlm.data import sentences_of
 from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.text.words import sentences_of, word_spans
 from jax_mlm.utils import require
 
 FEWEST_PASSAGES, FEWEST_CHARACTERS = 20, 20
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.25, 400  # So many passages give up a sentence, which becomes a held-out query.
 QUERY_WORDS = (5, 24)  # The shortest crop, and the longest query.
-CHARACTERS_PER_WORD = 2  # For the scripts that have no spaces.
-# The sentence ends of the Indic, Arabic, Armenian, Ethiopic, Burmese and Khmer scripts. In Thai and Lao, it is a space.
-_OTHER_ENDS = re.compile("(?<=[\u0964\u0965\u061f\u06d4\u0589\u1362\u104b\u17d4\u0e00-\u0eff]) ")
 
 
 @dataclass(frozen=True)
@@ -49,11 +45,10 @@ class Collection:
         sentences = _usable(self.passages[number]) or self.passages[number]
         sentence, (fewest, most) = sentences[draws.integers(len(sentences))], QUERY_WORDS
         size = most if draws.random() < 0.5 else int(draws.integers(fewest, most // 2 + 1))
-        words, space = sentence.split(), " "
-        if len(words) == 1:
-            words, space, size = list(sentence), "", CHARACTERS_PER_WORD * size
-        start = draws.integers(max(len(words) - size, 0) + 1)
-        return space.join(words[start : start + size])
+        starts = [start for start, _ in word_spans(sentence) if start == 0 or sentence[start].isalnum()]
+        first = draws.integers(max(len(starts) - size, 0) + 1)
+        end = starts[first + size] if first + size < len(starts) else len(sentence)
+        return sentence[starts[first] : end].rstrip()
 
 
 def _hash(text: str) -> int:
@@ -66,7 +61,7 @@ def _usable(sentences: list[str]) -> list[str]:
 
 def _sentences(text: str, tokenizer: Tokenizer, length: int) -> list[str]:
     """A sentence that is longer than a passage is cut into pieces."""
-    found, pieces = [own for sentence in sentences_of(text) for own in _OTHER_ENDS.split(sentence)], list[str]()
+    found, pieces = sentences_of(text), list[str]()
     for sentence, ids in zip(found, tokenizer.encode(found), strict=True):
         fits = len(ids) <= length
         pieces += [sentence] if fits else textwrap.wrap(sentence, max(len(sentence) * length // (4 * len(ids)), 1))

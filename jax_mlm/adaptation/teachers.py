@@ -15,6 +15,7 @@ from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.search.keywords import TermWeights
 from jax_mlm.search.retrieval import deterministic_dtype, identity_of
 from jax_mlm.search.scores import highest, similarities, unit
+from jax_mlm.search.terms import detected_language
 from jax_mlm.text.examples import LOGIT_STEP, QUERIES_PER_PASSAGE, Example, ExampleFormat
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Monitor, Silent
@@ -26,7 +27,7 @@ TOPIC_SHARE = 0.4  # Of the weight that the starting model leaves, this goes to 
 SPREAD = 2.5  # The standard deviation of the teachers' logits for a query.
 CALIBRATION_LISTS = 4  # Each teacher's own spread is measured on these.
 RERANKED = 4  # A reranker puts a query's best few passages into its own order.
-RULES = 1  # Raise it when the same text would give other lists.
+RULES = 2  # Raise it when the same text would give other lists.
 
 
 def read_collection(
@@ -84,11 +85,11 @@ def open_lists(
 
 class ListMaker:
     def __init__(
-        self, collection: Collection, model: Model | None, weight: float, language: str, reranker: Model | None
+        self, collection: Collection, model: Model | None, weight: float, language: str | None, reranker: Model | None
     ) -> None:
         self.collection, self.texts, self.model, self.reranker = collection, collection.texts, model, reranker
         self.draws, self.uses = np.random.default_rng(0), np.zeros(len(self.texts))
-        self.terms = TermWeights(self.texts, language)
+        self.terms = TermWeights(self.texts, language or detected_language(self.texts))
         self.axes = main_axes(self.terms.matrix, TOPICS)
         self.topics = unit(self.terms.matrix @ self.axes)
         self.vectors = model.embed(self.texts, role="document") if model else None

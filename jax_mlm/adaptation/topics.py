@@ -7,8 +7,9 @@ from scipy import sparse
 from scipy.linalg import helmert
 
 from jax_mlm.models import ModelConfig, Params
-from jax_mlm.search.keywords import Analyser, idf
+from jax_mlm.search.keywords import idf
 from jax_mlm.search.scores import unit
+from jax_mlm.search.terms import Analyser, detected_language
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import require
 
@@ -32,7 +33,7 @@ def main_axes(matrix: sparse.csr_array, count: int) -> np.ndarray:
 
 
 def topic_start(
-    texts: Sequence[str], tokenizer: Tokenizer, model: ModelConfig, shapes: Params, language: str
+    texts: Sequence[str], tokenizer: Tokenizer, model: ModelConfig, shapes: Params, language: str | None
 ) -> Params:
     """Weights with which the mean of an encoder's states is the sum of its text's term vectors.
 
@@ -42,7 +43,7 @@ def topic_start(
     plain = model.norm_placement == "pre" and not (model.has_position_table or model.token_types or model.convolution)
     problem = "without init_from, adapting needs our encoder with its default norms, positions and embedding width"
     require(plain and not model.encoder and model.table_width == model.width, problem)
-    vectors = _token_vectors(texts, tokenizer, model.width - 3, language)
+    vectors = _token_vectors(texts, tokenizer, model.width - 3, language or detected_language(texts))
     table = np.zeros(shapes["embeddings.tokens"].shape, np.float32)
     # In Helmert's basis a row's entries add up to 0, so a norm's centring changes nothing.
     table[: len(vectors), :-2] = vectors @ helmert(model.width - 2)[: vectors.shape[1]]
@@ -57,7 +58,10 @@ def _token_vectors(texts: Sequence[str], tokenizer: Tokenizer, size: int, langua
     """`[vocabulary, at most size]`. Tokens with the same stem share a vector, and that of a stop word is zero."""
     analyser, vocabulary, numbers = Analyser(language), tokenizer.vocabulary, dict[str, int]()
     ordinary = np.setdiff1d(np.arange(vocabulary.size), vocabulary.special)
-    spelt = [[numbers.setdefault(x, len(numbers)) for x in analyser.terms(tokenizer.decode([n]))] for n in ordinary]
+    pieces = [tokenizer.decode([number]).strip() for number in ordinary]
+    # A lone ASCII letter is nearly always a part of a longer word.
+    found = ([] if len(piece) == 1 and piece.isascii() else analyser.content_terms(piece) for piece in pieces)
+    spelt = [[numbers.setdefault(term, len(numbers)) for term in own] for own in found]
     require(numbers, "the tokenizer has no whole word. Raise model.vocab_size")
     terms = _counts(ordinary, spelt, (vocabulary.size, len(numbers)))
     counts = _counts(np.arange(len(texts)), tokenizer.encode(texts), (len(texts), vocabulary.size)) @ terms

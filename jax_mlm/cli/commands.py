@@ -207,16 +207,18 @@ def fill(args: Namespace, monitor: Monitor) -> Result:
 
 
 def _read_options(args: Namespace) -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in ("documents", "encoding", "skip_broken")}
+    """An option that is not given is None."""
+    options = {name: getattr(args, name) or None for name in ("documents", "encoding", "skip_broken")}
     return options | {"field": tuple(args.field or ()) or None}
 
 
 def index(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.search.indexing import update_index
-    from jax_mlm.search.passages import IndexedSource
+    from jax_mlm.search.indexing import IndexSettings, update_index
 
-    source = IndexedSource(args.source, **_read_options(args))
-    done = asdict(update_index(args.model, args.step, source, args.output, args.language, args.dtype, monitor))
+    prefixes = {"query_prefix": args.query_prefix, "document_prefix": args.document_prefix}
+    options = _read_options(args)
+    settings = IndexSettings(args.model, args.source, args.step, args.language, args.dtype, prefixes, options)
+    done = asdict(update_index(settings, args.output, monitor))
     summary = "{passages:,} passages of {files:,} file(s), of which {embedded:,} were embedded now".format_map(done)
     return {"output": args.output} | done, printable(f"{args.output} holds {summary}.")
 
@@ -231,15 +233,17 @@ def search(args: Namespace, monitor: Monitor) -> Result:
     return [asdict(hit) for hit in hits], "\n\n".join(blocks) or "No passage has any of the query's terms."
 
 
-def _stream(args: Namespace, monitor: Monitor) -> tuple["Model", Iterator[list[Any]]]:
-    """The model, and its inputs in chunks."""
+def _stream(args: Namespace, monitor: Monitor, kind: str = "text") -> tuple["Model", Iterator[list[Any]]]:
+    """The model, and its inputs in chunks. `kind` is as for `input_chunks`."""
     from jax_mlm.data.config import Source
+    from jax_mlm.data.readers.fields import Text
     from jax_mlm.inference.load import read_model
     from jax_mlm.inference.model import Model, reporting_truncation
     from jax_mlm.inference.streaming import input_chunks
 
     require(bool(args.texts) != bool(args.input), "give either texts or --input PATH")
-    pretrained, kind, chunks = read_model(args.model, args.step, monitor), "text", iter([args.texts])
+    pretrained = read_model(args.model, args.step, monitor)
+    chunks: Iterator[list[Any]] = iter([list(map(Text, args.texts)) if kind == "identified" else args.texts])
     if "pairs" in args and not args.entities and (head := pretrained.heads.classifier):
         kind = "words" if not head.pooling else "pairs" if args.pairs or pretrained.texts == 2 else "text"
     if args.input:
@@ -267,20 +271,21 @@ def _print_streamed(lines: Iterator[str], as_array: bool) -> Result:
 
 
 def embed(args: Namespace, monitor: Monitor) -> Result:
-    from jax_mlm.inference.streaming import plain_rows, write_vectors
+    from jax_mlm.inference.streaming import plain_rows
+    from jax_mlm.inference.vector_files import write_vectors
 
-    model, chunks = _stream(args, monitor)
-    vectors = (
-        model.embed(texts, role=args.role, prompt_name=args.prompt_name, batch_size=args.batch_size) for texts in chunks
-    )
+    model, chunks = _stream(args, monitor, "identified")
+    vectors_of = partial(model.embed, role=args.role, prompt_name=args.prompt_name, batch_size=args.batch_size)
+    embedded = (([own.id for own in chunk], vectors_of([own.text for own in chunk])) for chunk in chunks)
     if model.form != "dense":
         require(not args.output, f"--output holds one dense vector for each text, which {args.model} does not give")
-        return _print_streamed((json.dumps(row) for chunk in vectors for row in plain_rows(model, chunk)), args.json)
+        rows = (row for _, vectors in embedded for row in plain_rows(model, vectors))
+        return _print_streamed(map(json.dumps, rows), args.json)
     if args.output:
-        count, width = write_vectors(args.output, vectors)
+        count, width = write_vectors(args.output, embedded)
         result = {"output": args.output, "texts": count, "width": width, "truncated": model.truncated}
         return result, f"Wrote {count:,} vectors of width {width} to {printable(args.output)}"
-    return _print_streamed((json.dumps(row.tolist()) for chunk in vectors for row in chunk), args.json)
+    return _print_streamed((json.dumps(row.tolist()) for _, vectors in embedded for row in vectors), args.json)
 
 
 def rerank(args: Namespace, monitor: Monitor) -> Result:
@@ -327,6 +332,7 @@ def evaluate(args: Namespace, monitor: Monitor) -> Result:
 
 def compare(args: Namespace, monitor: Monitor) -> Result:
     from jax_mlm.evaluation.compare import compare_models
+    from jax_mlm.evaluation.training_data import LARGE_SHARE
 
     result = compare_models([args.a, args.b], [args.step_a, args.step_b], args.settings, monitor)
     rows = {name: result[name] for name in ("task", "metric")} | {
@@ -339,7 +345,11 @@ def compare(args: Namespace, monitor: Monitor) -> Result:
     verdict = "These examples cannot tell the two apart: the interval includes 0."
     if result["better"]:
         verdict = f"{result['better'].upper()} is better on these examples."
-    return result, f"{_table(rows)}\n\n{verdict}"
+    shares = {letter: result.get(f"{letter.lower()}_trained_share", 0) for letter in "AB"}
+    seen = [f"{letter} was trained on {share:.0%} of these examples." for letter, share in shares.items() if share]
+    if max(shares.values()) > LARGE_SHARE:
+        verdict = "So they cannot show which model is better. Leave data.validation out, or name other data."
+    return result, f"{_table(rows)}\n\n{' '.join([*seen, verdict])}"
 
 
 def report(args: Namespace, monitor: Monitor) -> Result:

@@ -34,9 +34,11 @@ class ReadOptions:
     header: bool | None = None
     label_separator: str | None = None
     skip_labels: str | tuple[str, ...] | None = None
-    # These two are no keys. A subclass turns them off.
+    # These are no keys. A subclass changes them.
     converts = True  # Whether HTML, Markdown, PDF and Word files are converted to text.
     skips_readmes = True
+    skips_ignored = False  # Whether what git ignores is left out. Training data is often ignored on purpose.
+    joins_fields = False  # Whether several fields, or a title and a text, make one text.
 
     def __post_init__(self) -> None:
         try:

@@ -11,13 +11,14 @@ import numpy as np
 
 from jax_mlm.data.cache.format import Cache
 from jax_mlm.data.config import DataConfig, shares_by_size
+from jax_mlm.data.held_out import HELD_OUT
 from jax_mlm.data.pipeline.packing import filled_positions
 from jax_mlm.data.pipeline.rows import CachedBlock, MixedRows, Rows, ShuffledRows, block_rows
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import merged_removals
 from jax_mlm.text.batch import RowLayout
 from jax_mlm.text.examples import DatasetStats
-from jax_mlm.utils import require
+from jax_mlm.utils import InputError
 
 UNIGRAM_BLOCKS = 32
 SOURCE_WINDOW = 16
@@ -34,9 +35,8 @@ class Corpus:
 
     def __post_init__(self) -> None:
         for source, cache in zip(self.config.sources, self.caches, strict=True):
-            skipped = f"{cache.empty} empty and {cache.broken} broken records"
-            skipped += "".join(f", {own['documents']:,} removed by {stage}" for stage, own in cache.removed.items())
-            require(_blocks_of([cache], held_out=False), f"{source.path} has no text ({skipped})")
+            if not _blocks_of([cache], held_out=False):
+                raise InputError(_why_empty(source.path, cache))
 
     @property
     def _training(self) -> Sequence[Cache]:
@@ -110,20 +110,36 @@ class Corpus:
         }
         return _statistics(self.training_blocks, layout) | skipped | {"validation": validation} | cleaning
 
-    def notes(self) -> list[str]:
-        """What the readers guessed or skipped, and whether the tokenizer fits."""
+    def notes(self, character_level: bool) -> list[str]:
+        """What the readers guessed or skipped, and whether the tokenizer fits, unless it is meant to spell."""
         notes = []
         for source, cache in zip(self.config.sources, self.caches, strict=True):
-            own = ReadStats(Counter(cache.notes), cache.empty, cache.broken).remarks()
+            own = _remarks(cache)
             tokens, unknown, size = (_total(cache.blocks, name) for name in ("tokens", "unknown", "text_bytes"))
-            if unknown > MAX_UNKNOWN_SHARE * tokens or size < MIN_BYTES_PER_TOKEN * tokens:
+            too_fine = size < MIN_BYTES_PER_TOKEN * tokens and not character_level
+            if unknown > MAX_UNKNOWN_SHARE * tokens or too_fine:
                 figures = f"{unknown / tokens:.1%} unknown tokens, {size / tokens:.1f} bytes a token"
                 own.append(f"Warning: the tokenizer fits this text badly ({figures}). Train a new or larger one on it")
-            kept, removed = _total(cache.blocks, "documents"), sum(x["documents"] for x in cache.removed.values())
-            if removed > kept:
-                own.append(f"Warning: cleaning removed {removed / (removed + kept):.0%} of its documents")
+            removed = {stage: counted["documents"] for stage, counted in cache.removed.items()}
+            if copies := removed.pop(HELD_OUT, 0):
+                own.append(f"{copies:,} record(s) are left out of training, because the held-out text has them too")
+            kept, cleaned = _total(cache.blocks, "documents"), sum(removed.values())
+            if cleaned > kept:
+                own.append(f"Warning: cleaning removed {cleaned / (cleaned + kept):.0%} of its documents")
             notes += [f"{source.path}: {note}" for note in own]
         return notes
+
+
+def _remarks(cache: Cache) -> list[str]:
+    return ReadStats(Counter(cache.notes), cache.empty, cache.broken).remarks()
+
+
+def _why_empty(path: str, cache: Cache) -> str:
+    if HELD_OUT in cache.removed:
+        advice = "Name other text as data.validation, or leave that key out to have a part held out"
+        return f"all of {path} is also held out, so nothing is left to train on. {advice}"
+    removed = [f"{own['documents']:,} removed by {stage}" for stage, own in cache.removed.items()]
+    return f"{path} has no text ({'; '.join([*_remarks(cache), *removed]) or 'it is empty'})"
 
 
 def stats_of(caches: Sequence[Cache]) -> DatasetStats:

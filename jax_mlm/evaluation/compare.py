@@ -1,21 +1,41 @@
 """`jax-mlm compare`: two models on the same examples, and whether one of them is better."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from jax_mlm.evaluation.evaluate import Evaluation, default_length, evaluation_of
 from jax_mlm.evaluation.retrieval import BASELINE, KeywordEvaluation
+from jax_mlm.evaluation.training_data import LARGE_SHARE, held_out_settings
 from jax_mlm.inference.load import load
+from jax_mlm.runs import RunDir
 from jax_mlm.runs.config_parser import Overrides, parse_overrides
+from jax_mlm.runs.stages import stage_at
 from jax_mlm.utils import Monitor, require
+from jax_mlm.utils.storage import Path
 
 
 def compare_models(
     names: Sequence[str], steps: Sequence[int | None], overrides: Overrides, monitor: Monitor
 ) -> dict[str, Any]:
-    """Scores A and B as `evaluate` does, and gives B less A with a paired 95% interval."""
+    """Scores A and B as `evaluate` does, and gives B less A with a paired 95% interval.
+
+    Without `data.validation`, they are scored on what B held out, or on what A did if only that is a run.
+    """
     changes = parse_overrides(overrides)
+    if changes.get("data.validation"):
+        return _compared(names, steps, changes, monitor)
+    runs = [run for name, step in zip(names, steps, strict=True) if (run := RunDir(stage_at(name, step)[0])).is_run]
+    require(runs, "name the data to compare the models on: data.validation=PATH")
+    monitor.note(f"Comparing on the data that {runs[-1].path} held out.")
+    with tempfile.TemporaryDirectory() as scratch:
+        return _compared(names, steps, changes | held_out_settings(runs[-1], Path(scratch)), monitor)
+
+
+def _compared(
+    names: Sequence[str], steps: Sequence[int | None], changes: dict[str, Any], monitor: Monitor
+) -> dict[str, Any]:
     chosen = changes.pop("metric", None)
     evaluations = _evaluations(names, steps, changes, monitor)
     scores = []
@@ -30,12 +50,17 @@ def compare_models(
     require(a.inputs == b.inputs, _why_inputs_differ(task))
     require(a.count > 1, "one example is too few to compare two models on")
     if metric == "f1":
-        _check_same_positive_class([side for side in evaluations if isinstance(side, Evaluation)])
+        same_class = a.metrics.get("f1_class") == b.metrics.get("f1_class")
+        require(same_class, "the two models' F1 is that of different classes. Use metric=matthews")
     low, high = b.outcomes.gain_over(a.outcomes, metric)
     first, second = (side.outcomes.metrics[metric] for side in scores)
     result = {"task": task, "metric": metric, "a": first, "b": second, "difference": second - first}
     better = None if low <= 0 <= high else "b" if (low > 0) != _lower_is_better(metric) else "a"
     result |= {"low": low, "high": high, "examples": a.count, "better": better}
+    for letter, evaluation in zip("ab", evaluations, strict=True):
+        if share := evaluation.trained_share():
+            result[f"{letter}_trained_share"] = share
+            result["better"] = None if share > LARGE_SHARE else result["better"]
     baselines = [side.metrics.get(BASELINE) for side in scores]  # A side that is BM25 itself has none.
     return result | ({} if None in baselines else {BASELINE: baselines[0]})
 
@@ -44,7 +69,6 @@ def _evaluations(
     names: Sequence[str], steps: Sequence[int | None], changes: dict[str, Any], monitor: Monitor
 ) -> list[Evaluation | KeywordEvaluation]:
     """Opens both models and settles their task before either is scored, so that a mistake is reported at once."""
-    require(changes.get("data.validation"), "name the data to compare the models on: data.validation=PATH")
     require("run_file" not in changes, "run_file holds one model's ranking, so write it with evaluate")
     if retriever := changes.pop("retriever", None):
         require("reranker" not in changes, "with retriever, A and B are the rerankers, so leave reranker out")
@@ -60,10 +84,9 @@ def _evaluations(
     searches = a.task != "retrieval" or not any(side.model.heads.classifier for side in models)
     require(searches, "a classifier cannot search. To compare two rerankers, add retriever=EMBEDDING_MODEL")
     if a.task == "retrieval":  # Both get the same BM25, in the language of either.
-        a.config = replace(
-            a.config, search=b.config.search if a.config.search.language == "english" else a.config.search
-        )
-        b.config, b.searches.by_keywords = replace(b.config, search=a.config.search), a.searches.by_keywords
+        search = replace(a.config.search, language=a.config.search.language or b.config.search.language)
+        a.config, b.config = replace(a.config, search=search), replace(b.config, search=search)
+        b.searches.baseline = a.searches.baseline
     if a.task == "language":  # Both must read the same rows.
         length = a.config.max_length or min(default_length(side.model) for side in models)
         a.config, b.config = replace(a.config, max_length=length), replace(b.config, max_length=length)
@@ -77,13 +100,6 @@ def _why_inputs_differ(task: str) -> str:
             "Fine-tune both on one task, and compare the results"
         )
     return "the two runs read different examples from this file. Name its columns with data.field and data.label"
-
-
-def _check_same_positive_class(evaluations: Sequence[Evaluation]) -> None:
-    """With two classes, F1 is that of a model's second label. With more, it is a mean over the labels."""
-    heads = (evaluation.model.heads.classifier for evaluation in evaluations)
-    positives = {head.labels[1] if head and len(head.labels) == 2 else None for head in heads}
-    require(len(positives) == 1, "the two models' F1 is that of different classes. Use metric=matthews")
 
 
 def _lower_is_better(metric: str) -> bool:

@@ -79,7 +79,7 @@ def configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
     return checked(EvaluateConfig, with_changes({"data": data}, changes))
 
 
-def language_of(name: str) -> dict[str, str]:
+def language_of(name: str) -> dict[str, str | None]:
     """The setting that gives BM25 the language in which the run `name` was adapted, if it is such a run."""
     run = RunDir(stage_at(name, None)[0])
     return {"search.language": run.config.teachers.language} if run.is_run and run.config.teachers else {}

@@ -1,6 +1,7 @@
 """`jax-mlm evaluate`: scoring a trained model on the data that the user names."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,8 @@ from jax_mlm.data import Beir, ReadStats, Source, open_examples
 from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, configured, language_of
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.evaluation.retrieval import KeywordEvaluation, Searches, retrieval_scores
-from jax_mlm.inference.load import read_model, truncated
+from jax_mlm.evaluation.training_data import trained_share
+from jax_mlm.inference.load import read_model, truncated, with_prefixes
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Outcomes
@@ -22,7 +24,7 @@ from jax_mlm.models import Execution, Pretrained
 from jax_mlm.objectives import OBJECTIVES, Task
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
-from jax_mlm.runs import RunDir
+from jax_mlm.runs import RunDir, never_found
 from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, parse_overrides
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.keywords import names_bm25
@@ -44,7 +46,13 @@ TASKS = ("language", "retrieval", "similarity")
 
 def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: Monitor) -> dict[str, Any]:
     evaluation = evaluation_of(name, step, parse_overrides(overrides), monitor)
-    return {"task": evaluation.task} | evaluation.scores().metrics
+    result = {"task": evaluation.task} | evaluation.scores().metrics
+    if warning := never_found(result):
+        monitor.note(f"Warning: {warning}")
+    if share := evaluation.trained_share():
+        monitor.note(f"{name} was trained on {share:.0%} of this data, so it will score lower on new data.")
+        result["trained_share"] = share
+    return result
 
 
 def evaluation_of(
@@ -63,7 +71,8 @@ class Evaluation:
         self.run = run = RunDir(stage_at(name, step)[0])
         self.own = own = run.is_run and "data.validation" not in changes
         self.config = config = configured(run, changes)
-        self.model = model = truncated(read_model(name, step, monitor), config.truncate_dim)
+        model = with_prefixes(read_model(name, step, monitor), config.search.prefixes)
+        self.name, self.model = name, truncated(model, config.truncate_dim)
         self.sources = sources = [config.data.with_defaults(source) for source in config.data.validation]
         self.monitor = monitor
         self.searches = Searches()
@@ -92,6 +101,12 @@ class Evaluation:
             require(not unused, f"{', '.join(unused)} needs data.validation")
             require(predicts_text or model.predicts_tokens, f"{name} has no head that predicts tokens")
 
+    def trained_share(self) -> float:
+        """The share of the scored data that the model was trained on, as far as its run shows."""
+        if self.own and "later_stages" in self.run.record["sources"][0]:  # Its training left all held-out text out.
+            return 0.0
+        return trained_share(self.name, self.sources) if self.sources else 0.0
+
     def scores(self) -> Scores:
         config, monitor = self.config, self.monitor
         if self.as_in_training:
@@ -110,7 +125,10 @@ class Evaluation:
     def _on_examples(self, model: Model) -> Scores:
         wanted, monitor = self.formats.get(self.task, SIMILARITY), self.monitor
         read = [example for source in self.sources for example in _examples(source, wanted, monitor)]
-        examples = read if self.run.is_run else _with_label_names(read, model.labels, monitor)
+        # The readers compose accents, which the names of a model's labels need not do.
+        names = {unicodedata.normalize("NFC", name): name for name in model.labels}
+        examples = [Example(texts, [names.get(label, label) for label in labels]) for texts, labels in read]
+        examples = examples if self.run.is_run else _with_label_names(examples, model.labels, monitor)
         for note in why_no_entities(model.labels) if wanted.words else ():
             monitor.note(note)
         score = self.tasks[self.task].evaluate if self.task in self.tasks else _similarity

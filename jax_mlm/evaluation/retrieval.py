@@ -1,5 +1,6 @@
 """Scoring a search on a retrieval set, beside BM25."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,19 +12,30 @@ from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.metrics import CUTOFF, RECALL_CUTOFF, ranking_outcomes
 from jax_mlm.runs import RunDir
 from jax_mlm.search.keywords import BM25
-from jax_mlm.search.retrieval import Results, hybrid, keyword_search, rerank, search
+from jax_mlm.search.reading import Literacy
+from jax_mlm.search.retrieval import (
+    Results,
+    as_passages,
+    best_passages,
+    by_document,
+    hybrid,
+    keyword_search,
+    rerank,
+    search,
+)
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, digest, write_bytes
 
 BASELINE = f"bm25_ndcg@{CUTOFF}"
+PASSAGES_PER_DOCUMENT = 4  # For each wanted document, so many passages are fetched, as some are of the same one.
 
 
 @dataclass
 class Searches:
     """Results that are filled when they are first needed. Two evaluations that are compared can share them."""
 
-    by_model: Results = field(default_factory=dict)
-    by_keywords: Results = field(default_factory=dict)
+    baseline: Results = field(default_factory=dict)  # BM25 on whole documents.
+    by_mode: dict[str, Results] = field(default_factory=dict)  # Each document is there as its best passage.
 
 
 class KeywordEvaluation:
@@ -36,6 +48,10 @@ class KeywordEvaluation:
         require(self.config.task in (None, self.task), f"{BM25} can only search, so it has no task={self.config.task}")
         require(self.config.data.validation, f"name the data to score {BM25} on: data.validation=PATH")
         self.config.check_keys_for(self.task)
+        require(not any(self.config.search.prefixes.values()), f"{BM25} matches keywords, so it takes no prefix")
+
+    def trained_share(self) -> float:
+        return 0.0
 
     def scores(self) -> Scores:
         return retrieval_scores(None, self.config, self.monitor, self.searches)
@@ -55,17 +71,21 @@ def retrieval_scores(model: Model | None, config: EvaluateConfig, monitor: Monit
             second.rerank("", [])
             stack.enter_context(reporting_truncation(second, monitor))
         monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
-        results = _searched(model, beir, config, monitor, searches)
+        _searched(model, beir, config, monitor, searches)
+        passages = searches.by_mode[config.search.mode if model else "bm25"]
+        results = by_document(passages)
         outcomes = ranking_outcomes(results, beir.grades)
         metrics: dict[str, Any] = {"queries": len(results)} | outcomes.with_intervals()
         metrics |= {} if config.search.mode == "dense" else {"mode": config.search.mode}
         if config.reranker:
-            results = rerank(second, beir, results, config.rerank_depth, config.windows, monitor)
+            candidates = results if config.windows else passages
+            results = by_document(rerank(second, beir, candidates, config.rerank_depth, config.windows, monitor))
             outcomes = ranking_outcomes(results, beir.grades)
             metrics |= {f"reranked_{name}": x for name, x in outcomes.with_intervals().items() if name != "examples"}
+    if model and config.search.mode == "dense":  # The default mode of `search`.
+        metrics |= _ndcg(f"hybrid_ndcg@{CUTOFF}", by_document(searches.by_mode["hybrid"]), beir)
     if model:
-        baseline = ranking_outcomes(searches.by_keywords, beir.grades).with_intervals()
-        metrics |= {BASELINE + end: baseline[f"ndcg@{CUTOFF}{end}"] for end in ("", "_low", "_high")}
+        metrics |= _ndcg(BASELINE, searches.baseline, beir)
     for note in beir.stats.remarks():
         monitor.note(f"{source.path}: {note}")
     if config.run_file:
@@ -75,14 +95,33 @@ def retrieval_scores(model: Model | None, config: EvaluateConfig, monitor: Monit
     return Scores(metrics, outcomes, len(results), digest(beir.grades))
 
 
-def _searched(model: Model | None, beir: Beir, config: EvaluateConfig, monitor: Monitor, known: Searches) -> Results:
-    depth, mode = max(RECALL_CUTOFF, config.rerank_depth), config.search.mode
-    if not known.by_keywords:
-        language = config.search.language
-        known.by_keywords |= keyword_search(beir.queries, beir.documents(), depth, monitor, beir.grades, language)
-    if model is None or mode == "bm25":
-        return known.by_keywords
-    if not known.by_model:
+def _ndcg(name: str, results: Results, beir: Beir) -> dict[str, float]:
+    metrics = ranking_outcomes(results, beir.grades).with_intervals()
+    return {name + ending: metrics[f"ndcg@{CUTOFF}{ending}"] for ending in ("", "_low", "_high")}
+
+
+def _searched(model: Model | None, beir: Beir, config: EvaluateConfig, monitor: Monitor, known: Searches) -> None:
+    """Fills `known`. A model searches the passages that its index would hold, unless `max_length` cuts texts off."""
+    depth, language = max(RECALL_CUTOFF, config.rerank_depth), config.search.language
+    if not known.baseline:
+        known.baseline |= keyword_search(beir.queries, beir.documents(), depth, monitor, beir.grades, language)
+    if known.by_mode:
+        return
+    if model is None:
+        known.by_mode["bm25"] = known.baseline
+        return
+
+    def texts() -> Iterator[tuple[str, str]]:
         documents = beir.uncounted().documents()
-        known.by_model |= search(model, beir.queries, documents, depth, monitor, beir.grades)
-    return hybrid(known.by_model, known.by_keywords, depth) if mode == "hybrid" else known.by_model
+        return documents if config.max_length else as_passages(documents, model._pretrained)
+
+    deeper = PASSAGES_PER_DOCUMENT * depth
+    found = {"bm25": keyword_search(beir.queries, texts(), deeper, monitor, beir.grades, language)}
+    if config.search.mode != "bm25":
+        found["dense"] = search(model, beir.queries, texts(), deeper, monitor, beir.grades)
+        literacy = Literacy(model._pretrained.tokenizer)
+        unread = {key: found["bm25"][key] for key, query in beir.queries.items() if literacy.unread_script(query)}
+        if unread:
+            monitor.note(f"Warning: the model cannot read the script of {len(unread):,} of the queries.")
+        found["hybrid"] = hybrid(found["dense"], found["bm25"]) | unread
+    known.by_mode |= {mode: best_passages(results, depth) for mode, results in found.items()}

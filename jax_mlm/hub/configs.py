@@ -72,6 +72,8 @@ def export_config(family: Family, config: ModelConfig, heads: Heads, vocabulary:
     theirs |= {"model_type": family.name, "architectures": [family.prefix + family.class_suffix(heads)]}
     first, last = (ids[0] if ids else None for ids in (vocabulary.prefix, vocabulary.suffix))
     theirs |= {"pad_token_id": vocabulary.pad, "bos_token_id": first, "eos_token_id": last, "dtype": "float32"}
+    if not config.decoder_layers:
+        theirs["initializer_range"] = 0.02  # transformers' default, which text-embeddings-inference needs written out.
     if head := heads.classifier:
         usual = family.classifier(config, head.labels, head.pooling)
         same = (head.activation, head.norm) == (usual.activation, usual.norm) and head.pooling in (

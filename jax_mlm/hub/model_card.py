@@ -108,11 +108,9 @@ def _training(model: Pretrained, history: dict[str, Any]) -> list[str]:
     if history["step"] == 0:
         steps = "These are the starting weights, because no step of the training beat them."
     data = "; ".join(map(_escaped, history["train"]))
-    parts = [
-        "## Training",
-        f"jax-mlm trained it from {start}, on {data}. {steps}",
-        _table("Setting", history["recipe"]),
-    ]
+    parts = ["## Training", f"jax-mlm trained it from {start}, on {data}. {steps}"]
+    for number, recipe in enumerate(stages := history["stages"], 1):
+        parts.append(_table(f"Setting of stage {number}" if len(stages) > 1 else "Setting", recipe))
     if scores := with_bounds(history["scores"]):
         bias = ""
         if history["scored_on_training_data"]:

@@ -17,6 +17,9 @@ from jax_mlm.utils.storage import Path, as_path, read_json, write_bytes
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_FIRST_FILES = ("config.json", "tokenizer_config.json", *MAIN_FILES)  # Any of them shows that a repository exists.
+_CONVERTER, _CONVERSION_TITLE = "SFconvertbot", "Adding `safetensors` variant of this model"
+_PICKLES = ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 _FLOATS = {
     "F64": np.float64,
     "F32": np.float32,
@@ -70,11 +73,12 @@ class Repository:
         """Whether the model is known to lack this file. A file that could only not be fetched may hold settings."""
         from huggingface_hub import try_to_load_from_cache
 
-        names = ("config.json", ".gitattributes", name)
-        config, attributes, cached = (try_to_load_from_cache(self.name, file, revision=self.revision) for file in names)
-        if status == 404 and isinstance(config, str):
+        names = (".gitattributes", name, *_FIRST_FILES)
+        attributes, cached, *first = (try_to_load_from_cache(self.name, file, revision=self.revision) for file in names)
+        fetched = [path for path in first if isinstance(path, str)]
+        if status == 404 and fetched:
             # A mirror's 404 lacks the Hub's error header, so the client does not note the absence in its cache.
-            snapshot = Path(config).parent
+            snapshot = Path(fetched[0]).parent
             with suppress(OSError):
                 write_bytes(snapshot.parent.parent / ".no_exist" / snapshot.name / name, b"")
             return True
@@ -111,6 +115,11 @@ class Repository:
 
     def tokenizer(self) -> Tokenizer:
         """The tokenizer alone, for a new model."""
+        # A mirror answers alike for a missing file and a missing repository, until one file has been fetched.
+        for name in _FIRST_FILES:
+            with suppress(NotCachedError):
+                if self.file(name):
+                    break
         return read_tokenizer_files(self.tokenizer_path())[0]
 
     def weights(self, folder: str = "") -> dict[str, np.ndarray]:
@@ -120,6 +129,8 @@ class Repository:
         shards = sorted(
             set(map(str, self.settings("model.safetensors.index.json").typed("weight_map", dict, {}).values()))
         )
+        if not (folder or shards or self.folder) and (conversion := self._conversion()):
+            return conversion.weights()
         if folder or not shards:
             advice = "load it in transformers and call save_pretrained. Use AutoModel if its head is reported as new"
             raise InputError(f"{self.name} has no {folder}model.safetensors. Pickled weights can run code, so {advice}")
@@ -130,6 +141,31 @@ class Repository:
                 raise InputError(f"{self.name} lacks {shard}, which its index names")
             weights |= _read_tensors(path)
         return weights
+
+    def _conversion(self) -> "Repository | None":
+        """The pull request in which the Hub's own converter offers our pickled weights as safetensors."""
+        from huggingface_hub import HfApi, try_to_load_from_cache
+
+        config = try_to_load_from_cache(self.name, "config.json", revision=self._commit)
+        if not isinstance(config, str) or (self.revision or "").startswith("refs/pr/"):
+            return None
+        snapshot, api = Path(config).parent, HfApi()
+        noted = snapshot.parent.parent / "refs" / f"safetensors-of-{snapshot.name}"  # So that it opens offline too.
+        if noted.exists():
+            return Repository(self.name, noted.read_text())
+
+        def pickles(revision: str | None) -> set[str]:
+            return {getattr(file, "blob_id", "") for file in api.get_paths_info(self.name, _PICKLES, revision=revision)}
+
+        with suppress(Exception):  # A mirror may have no pull requests. Its HTTP client's errors differ by version.
+            for offer in api.get_repo_discussions(self.name, author=_CONVERTER, discussion_status="open"):
+                is_conversion = (offer.author, offer.title) == (_CONVERTER, _CONVERSION_TITLE) and offer.is_pull_request
+                if is_conversion and pickles(offer.git_reference) == pickles(snapshot.name) != set():
+                    conversion = Repository(self.name, offer.git_reference)
+                    conversion.file("config.json")
+                    write_bytes(noted, str(conversion._commit).encode())
+                    return conversion
+        return None
 
 
 def cached_commit(name: str) -> str | None:

@@ -1,7 +1,7 @@
 """Opens a trained model, whether it is one of our runs or in Hugging Face's format, and builds new encoders."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -59,6 +59,12 @@ def truncated(model: Pretrained, size: int | None) -> Pretrained:
     )
     require(1 <= size <= whole, f"truncate_dim must be from 1 to {whole}, got {size}")
     return replace(model, pooling=replace(pooling, truncate_dim=size))
+
+
+def with_prefixes(model: Pretrained, prefixes: Mapping[str, Any]) -> Pretrained:
+    """`model` with another "query_prefix" or "document_prefix". One that is None stays as it is."""
+    given = {name: prefix for name, prefix in prefixes.items() if prefix is not None}
+    return replace(model, pooling=replace(model.pooling or Pooling(), **given)) if given else model
 
 
 def build_encoder(

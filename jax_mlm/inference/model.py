@@ -16,11 +16,12 @@ import tokenizers
 from jax_mlm.inference.export import export
 from jax_mlm.inference.generate import Candidate, fill, generate
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.inference.tagging import Entity, Tagged, Tagger, word_pattern
+from jax_mlm.inference.tagging import Entity, Tagged, Tagger
 from jax_mlm.metrics import names_entities
 from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
 from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, padded_query
+from jax_mlm.text.words import tagged_word_spans
 from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 
 CHUNK_TEXTS = 8192
@@ -252,7 +253,7 @@ class Model:
         return bool(self._head and self._head.problem_type == MULTI_LABEL and len(self.labels) > 1)
 
     def _tag(self, items: list[Any], batch_size: int | None) -> list[list[Tagged]]:
-        sentences = [word_pattern().findall(_strings(x)[0]) if isinstance(x, str) else _strings(x) for x in items]
+        sentences = [_words(*_strings(item)) if isinstance(item, str) else _strings(item) for item in items]
         return self._tagger.tag(sentences, self._limit, batch_size)
 
     @property
@@ -293,6 +294,10 @@ def reporting_truncation(model: Model, monitor: Monitor) -> Iterator[None]:
         yield
     if model.truncated:
         monitor.note(f"{model.truncated:,} text(s) were cut off at {model.max_length:,} tokens.")
+
+
+def _words(text: str) -> list[str]:
+    return [text[start:end] for start, end in tagged_word_spans(text)]
 
 
 def _strings(texts: str | Iterable[str]) -> list[str]:

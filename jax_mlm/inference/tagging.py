@@ -1,10 +1,7 @@
 """A tagger's answers: a tag for each word, or entities with their places in the text."""
 
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 import scipy
@@ -12,9 +9,7 @@ import scipy
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.metrics import entity_spans
 from jax_mlm.text.examples import EncodedSequence, make_sequence, word_windows
-from jax_mlm.text.tokenizer import UNSPACED
-
-_PUNCTUATION_END = 0x20000  # Unicode has no punctuation after its first two planes.
+from jax_mlm.text.words import tagged_word_spans
 
 
 @dataclass(frozen=True)
@@ -37,13 +32,6 @@ class Entity:
     score: float
 
 
-@cache
-def word_pattern() -> re.Pattern:
-    """Words end at spaces and punctuation. In a script without spaces, each character is a word."""
-    marks = "".join(c for c in map(chr, range(128, _PUNCTUATION_END)) if unicodedata.category(c)[0] == "P")
-    return re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}!-/:-@\[-`{{-~\u2010-\u205e\u3001-\u303f{marks}]+|\S")
-
-
 class Tagger:
     """Runs a tagger on windows of at most `limit` tokens. A word gets the tag of its first token."""
 
@@ -59,8 +47,9 @@ class Tagger:
         return [[Tagged(word, *next(best)) for word in words] for words in sentences]
 
     def entities(self, texts: Sequence[str], limit: int, batch_size: int | None) -> list[list[Entity]]:
-        words = [list(word_pattern().finditer(text)) for text in texts]
-        ids = iter(self.tokenizer.encode([word[0] for own in words for word in own]))
+        words = list(map(tagged_word_spans, texts))
+        spelt = [text[start:end] for text, own in zip(texts, words, strict=True) for start, end in own]
+        ids = iter(self.tokenizer.encode(spelt))
         # A word that gives no token, such as a zero-width space, has no tag.
         encoded = [[(word, tokens) for word in own if len(tokens := next(ids))] for own in words]
         windows = [window for own in encoded for window in self._overlapping([x for _, x in own], limit)]
@@ -68,7 +57,7 @@ class Tagger:
         for text, own in zip(texts, encoded, strict=True):
             tags, found = [next(best) for _ in own], []
             for first, stop, label in entity_spans([tag for tag, _ in tags]):
-                start, end = own[first][0].start(), own[stop - 1][0].end()
+                start, end = own[first][0][0], own[stop - 1][0][1]
                 found.append(
                     Entity(start, end, text[start:end], label, float(np.mean([x for _, x in tags[first:stop]])))
                 )

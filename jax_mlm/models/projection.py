@@ -17,7 +17,7 @@ ALIGNMENT = 8  # A GPU's matrix units need sizes that are multiples of this.
 
 
 class Scores(NamedTuple):
-    """Only `total` has a gradient. `losses` and `correct` (the label has the top logit) have the labels' shape."""
+    """Only `total` has a gradient. `losses` and `correct` are as from `label_scores`, in the labels' shape."""
 
     total: Array
     losses: Array
@@ -114,7 +114,8 @@ def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple
 
         expected = share * matmul("vd,vn->nd", weights, exponentials, jnp.float32)
         to_features = (expected - scored[:, None] * weights[ids]).astype(x.dtype)
-        return sums, (to_features, jnp.where(scored, top + jnp.log(total) - chosen, 0), scored & (chosen >= top))
+        correct = (scored & (chosen >= top)) / jnp.maximum((logits >= top).sum(0), 1)
+        return sums, (to_features, jnp.where(scored, top + jnp.log(total) - chosen, 0), correct)
 
     size, width = table.shape
     zeros = jnp.zeros((size, width + ALIGNMENT), jnp.float32)

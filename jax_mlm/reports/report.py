@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 import statistics
 from collections.abc import Sequence
@@ -16,13 +17,15 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from jax_mlm.data.cache.format import MANIFEST
 from jax_mlm.reports.samples import held_out_examples
-from jax_mlm.runs import BY_SOURCE, Line, RunDir, diagnose, read_metrics, read_progress, verdict
+from jax_mlm.runs import BY_SOURCE, Line, RunDir, diagnose, never_found, read_metrics, read_progress, verdict
 from jax_mlm.runs.config_parser import SOURCE_KEYS, as_settings, flattened
 from jax_mlm.runs.stages import StagedRun
 from jax_mlm.training.logger import format_metrics
 from jax_mlm.utils import InputError, Monitor, require
-from jax_mlm.utils.storage import as_path, write_bytes
+from jax_mlm.utils.privacy import are_private, make_private
+from jax_mlm.utils.storage import Path, as_path, write_bytes
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b")
 MOST_POINTS = 500
@@ -63,6 +66,13 @@ class _Shown:
         """The name of the loss that is plotted."""
         return self.folder.config.objective_class.text_loss_name(self.folder.config.objective)
 
+    @property
+    def result(self) -> Line | None:
+        """The validation line of the step that `load` gives, or the newest before it."""
+        progress, lines = read_progress(self.folder.checkpoints), self.split("validation")
+        step = progress.loaded_step if progress else math.inf
+        return next((line for line in reversed(lines) if line["step"] <= step), None)
+
     def split(self, name: str) -> list[Line]:
         return [line for line in self.lines if line["split"] == name]
 
@@ -99,6 +109,9 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
         "</body></html>\n",
     ]
     write_bytes(path, "\n".join(page).encode("utf-8", "replace"))
+    caches = (Path(source["cache"]) / MANIFEST for folder in folders for source in folder.record["sources"])
+    if are_private(caches, path):
+        make_private(path)  # It quotes held-out text.
     return warnings
 
 
@@ -106,7 +119,7 @@ def _warnings(run: _Shown) -> list[str]:
     warnings, progress = list(diagnose(run.lines, run.loss).values()), read_progress(run.folder.checkpoints)
     if progress and progress.step == run.folder.record["steps"] and (metric := run.folder.record.get("metric")):
         warnings.append(verdict(run.lines, metric, progress.best_step))
-    return list(filter(None, warnings))
+    return list(filter(None, [*warnings, never_found(run.result or {})]))
 
 
 def _table(header: Sequence[Any], rows: Any) -> str:
@@ -119,7 +132,7 @@ def _table(header: Sequence[Any], rows: Any) -> str:
 
 def _summary(run: _Shown) -> list[Any]:
     last = run.lines[-1] if run.lines else dict.fromkeys(("step", "tokens", "flops", "seconds"), 0)
-    held_out = run.split("validation")
+    result = run.result
     speeds = [line["tokens_per_second"] for line in run.split("train")] or [0]
     return [
         run.label,
@@ -129,7 +142,7 @@ def _summary(run: _Shown) -> list[Any]:
         f"{last['flops']:.2g}",
         timedelta(seconds=round(last["seconds"])),
         f"{statistics.median(speeds):,.0f}",
-        format_metrics(held_out[-1]) if held_out else "none",
+        f"Step {result['step']:,}: {format_metrics(result)}" if result else "none",
     ]
 
 

@@ -1,21 +1,26 @@
 """A run's predictions for a few held-out texts, to show what it has learned."""
 
 import re
+import textwrap
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import regex
 
-from jax_mlm.data import Cache, CachedBlock, Corpus, sentences_of
+from jax_mlm.data import Cache, CachedBlock, Corpus
 from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.runs import RunDir
+from jax_mlm.text.words import sentences_of, word_spans
 from jax_mlm.utils import Monitor, Silent
 from jax_mlm.utils.storage import as_path
 
 DOCUMENTS, COUNT, CANDIDATES = 200, 5, 20
+SHORTEST, LONGEST = 30, 100  # A sentence's fewest bytes, and the characters after which it is cut.
+SPECIAL_TOKENS, BYTES_OF_A_CHARACTER = 4, 4
 Shown = dict[str, Any]
 
 
@@ -41,18 +46,30 @@ def _filled(model: Model, folder: RunDir, cached: CachedBlock, random: np.random
     tokens, lengths, _ = cached[0].read(cached[1])
     texts = [folder.tokenizer.decode(ids[:2000]) for ids in np.split(tokens, np.cumsum(lengths)[:-1])[:DOCUMENTS]]
     lines = [line for text in texts for line in text.splitlines()]
-    sentences = [s for line in lines for s in sentences_of(line) if 30 <= len(s) <= 100]
-    plain = [s for s in dict.fromkeys(sentences) if s.isprintable() and not re.search(r"[\[<>]", s)]
+    sentences = [textwrap.wrap(own, LONGEST)[0] for line in lines for own in sentences_of(line)]
+    plain = [own for own in dict.fromkeys(sentences) if own.isprintable() and not re.search(r"[\[<>\ufffd]", own)]
+    plain = [own for own in plain if len(own.encode()) >= SHORTEST]
     for text in (plain[i] for i in random.permutation(len(plain))[: 4 * COUNT]):
-        encoding = model.tokenizer.encode(text, add_special_tokens=False)
-        spans = [(start + text[start:end].startswith(" "), end) for start, end in encoding.offsets]
-        words = [(a, b) for a, b in spans if text[a:b].isalpha()]
-        whole = [(a, b) for a, b in words if not re.search(r"[\w'’]", text[a - 1 : a] + text[b : b + 1], re.ASCII)]
-        if whole and len(encoding) + 4 <= folder.config.data.length:
-            start, end = whole[random.integers(len(whole))]
+        offsets = model.tokenizer.encode(text, add_special_tokens=False).offsets
+        if len(offsets) > (room := folder.config.data.length - SPECIAL_TOKENS):
+            text, offsets = text[: offsets[room][0]], offsets[: max(room - BYTES_OF_A_CHARACTER, 0)]
+        if places := _maskable(text, offsets):
+            start, end = places[random.integers(len(places))]
             masked = f"{text[:start]}[MASK]{text[end:]}"
             guesses = [visible(candidate.text) for candidate in model.fill(masked, 3)[0]]
             yield {"text": masked, "answer": text[start:end], "guesses": guesses}
+
+
+def _maskable(text: str, offsets: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The places of the tokens that are whole words. If there are none, those of any that hold whole letters."""
+    alone = [
+        (start + text[start:end].startswith(" "), end)
+        for number, (start, end) in enumerate(offsets)
+        if all(other[1] <= start or other[0] >= end for other in offsets[:number] + offsets[number + 1 :])
+    ]
+    letters = [(start, end) for start, end in alone if regex.fullmatch(r"\p{L}[\p{L}\p{M}]*", text[start:end])]
+    words = set(word_spans(text))
+    return [span for span in letters if span in words] or letters
 
 
 def _answers(model: Model, folder: RunDir, cached: CachedBlock, random: np.random.Generator) -> Iterator[Shown]:

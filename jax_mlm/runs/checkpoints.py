@@ -62,6 +62,11 @@ class Progress:
     best_step: int | None = None
     best_score: list[float] | None = None
 
+    @property
+    def loaded_step(self) -> int:
+        """The step that `load` gives: the best, or else the newest."""
+        return self.step if self.best_step is None else self.best_step
+
 
 class OtherParametersError(InputError):
     """The checkpoint is intact, but it does not hold the arrays that this run needs."""

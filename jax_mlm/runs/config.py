@@ -126,7 +126,7 @@ class RunConfig:
         if self.model.has_position_table and self.data.length > (limit := self.model.max_positions):
             raise InputError(f"data.length={self.data.length} is past the model's {limit} learned positions")
         if self.train.lora_rank and self.optimizer.kind == "adafactor":
-            raise InputError("train.lora_rank needs adamw or muon, as Adafactor barely moves weights that start at 0")
+            raise InputError("train.lora_rank needs adamw, as Adafactor barely moves weights that start at 0")
         require(self.init_from or not self.train.lora_rank, "train.lora_rank adapts a trained model, so set init_from")
 
     def _check_changes_to_the_start(self) -> None:

@@ -5,7 +5,7 @@ import difflib
 import os
 import re
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from jax_mlm.data import Source
+from jax_mlm.data import DataConfig, Source
 from jax_mlm.models import ENCODERS, ModelConfig
 from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, objective_class
 from jax_mlm.runs.config import LENGTH_KEYS, RunConfig, run_config_class
@@ -46,6 +46,7 @@ class RunRequest:
     stages: tuple[Settings, ...] = ()  # Each stage's own keys, dotted. `runs.stages` lays them over the settings.
     released: "RunRequest | None" = None  # The same command on a shipped config as it was released, if it has changed.
     later_stage: bool = False  # Whether `init_from` is the stage before this one.
+    later_data: tuple[DataConfig, ...] = ()  # That of each later stage which reads the same kind of records.
     notes: tuple[str, ...] = ()  # Which of the file's values an override has displaced, where that is not evident.
 
 
@@ -63,7 +64,7 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
     path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
     if path is None:
         raise InputError(f"{name} is not a file or one of the configs {', '.join(shipped)}{_suggestion(name, shipped)}")
-    is_shipped = path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes()
+    is_shipped = path.stem in shipped and read_yaml(path) == read_yaml(shipped[path.stem])
     if is_shipped and not changes.get("init_from") and (longer := shipped.get(f"{path.stem}_from_scratch")):
         path, changes = longer, {"run_dir": f"runs/{path.stem}"} | changes
     request = _request_of(path, changes, is_shipped)
@@ -76,6 +77,8 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
 def _request_of(path: Path, changes: Settings, is_shipped: bool) -> RunRequest:
     settings = read_yaml(path)
     is_stored = path.name == "config.yaml" and any((path.parent / x).exists() for x in ("run.json", "stages.json"))
+    if is_stored:
+        settings = without_plugins(settings, as_names(changes.get("plugins")), path.parent)
     stages, changes, notes = _stages_of(settings.pop("stages", None), changes)
     written = frozenset(changes).union(() if is_shipped or is_stored else dict(flattened(settings)))
     if changes.get("init_from") and is_shipped:
@@ -93,6 +96,19 @@ def _request_of(path: Path, changes: Settings, is_shipped: bool) -> RunRequest:
     if settings.get("init_layers") is not None and not settings.get("init_from"):
         settings["init_from"] = teacher
     return RunRequest(settings, written, stages, notes=tuple(notes))
+
+
+def without_plugins(settings: Settings, named: Sequence[str], run: Path) -> Settings:
+    """A run's stored settings. It may come from a stranger, so only the `named` plugins are imported."""
+    import_plugins(named)
+    plugins, encoder = as_names(settings.get("plugins")), section(settings, "model").get("encoder")
+    kind = section(settings, "objective").get("kind", DEFAULT_KIND)
+    if plugins and not (kind in OBJECTIVES and encoder in (None, *ENCODERS)):
+        raise InputError(
+            f"{run} needs the plugins {plugins}, and importing a module runs its code. "
+            "Name each one that you trust with --plugin MODULE, or in Python with load(..., plugins=[MODULE])"
+        )
+    return {key: value for key, value in settings.items() if key != "plugins"}
 
 
 def _without_sizes(settings: Settings) -> Settings:

@@ -11,6 +11,12 @@ BY_SOURCE = "source/"  # A validation line has each source's loss under source/N
 PLATEAU_GAP, PLATEAU_STEPS = 0.6, 300
 SMOOTHING = 3  # The training loss is smoothed by the median of this many lines.
 WAITING_SHARE = 0.2
+LISTED_CLASSES = 10
+
+
+def numbers_of(line: Line) -> dict[str, float]:
+    """The line's measurements, for a chart or a tracker."""
+    return {name: value for name, value in line.items() if name != "step" and isinstance(value, int | float)}
 
 
 def overall(line: Line) -> Line:
@@ -57,6 +63,15 @@ def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
         f"The {examples} cannot tell whether training helped: {metric} went from {start[metric]:.4f} to "
         f"{best[metric]:.4f}, and chance alone can move it by {margin:.4f}. Validate on more examples."
     )
+
+
+def never_found(scores: Line) -> str:
+    """A warning if a classifier gets no example of some class right. Otherwise it is empty."""
+    if not (missed := scores.get("never_found")):
+        return ""
+    names = ", ".join(map(repr, missed[:LISTED_CLASSES]))
+    more = f", nor of {len(missed) - LISTED_CLASSES:,} more classes" if len(missed) > LISTED_CLASSES else ""
+    return f"The model finds no example of {names}{more}. Give it more of those, or train longer."
 
 
 def beside_keywords(lines: Sequence[Line], best: Line) -> str:

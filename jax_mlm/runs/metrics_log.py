@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jax_mlm.runs.diagnostics import Line
+from jax_mlm.runs.diagnostics import Line, numbers_of
 from jax_mlm.utils import one_line
 from jax_mlm.utils.storage import Path, exists, is_remote, naming, walk, write_bytes
 
@@ -68,9 +68,8 @@ class MetricsLog:
         if line["split"] == "validation":
             self.validations.append(json.loads(encoded))
         event = self._event(wall_time=time.time(), step=line["step"])
-        for name, value in line.items():
-            if name not in ("step", "split") and value is not None:
-                event.summary.value.add(tag=f"{line['split']}/{name}", simple_value=value)
+        for name, value in numbers_of(line).items():
+            event.summary.value.add(tag=f"{line['split']}/{name}", simple_value=value)
         with naming(self._local / "tensorboard"):
             self._events.write_event(event)
             self._events.flush()

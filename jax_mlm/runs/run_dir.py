@@ -7,13 +7,12 @@ from typing import Any
 
 import yaml
 
-from jax_mlm.models import ENCODERS, ClassifierConfig
-from jax_mlm.objectives import OBJECTIVES
+from jax_mlm.models import ClassifierConfig
 from jax_mlm.runs.checkpoints import check_name, saved_steps
 from jax_mlm.runs.config import RunConfig
-from jax_mlm.runs.config_parser import RunRequest, as_names, as_settings, read_yaml, section, validate
+from jax_mlm.runs.config_parser import RunRequest, as_names, as_settings, read_yaml, validate, without_plugins
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
-from jax_mlm.utils import InputError, require
+from jax_mlm.utils import require
 from jax_mlm.utils.storage import as_path, check_format, exists, read_json, walk, write_bytes, write_json
 
 FORMAT = 1
@@ -57,19 +56,13 @@ class RunDir:
         """The stored config. A run may come from a stranger, so the plugins that it names are never imported."""
         assert self.record  # Reading it checks the format's version.
         settings = read_yaml(self.path / "config.yaml")
-        plugins, encoder = as_names(settings.pop("plugins", None)), section(settings, "model").get("encoder")
-        registered = section(settings, "objective").get("kind") in OBJECTIVES and encoder in (None, *ENCODERS)
-        if plugins and not registered:
-            raise InputError(
-                f"{self.path} needs the plugins {plugins}, and importing a module runs its code. "
-                "Name each one that you trust with --plugin MODULE, or in Python with load(..., plugins=[MODULE])"
-            )
-        return replace(validate(settings), plugins=tuple(plugins))
+        plugins = tuple(as_names(settings.get("plugins")))
+        return replace(validate(without_plugins(settings, (), self.path)), plugins=plugins)
 
     @property
     def request(self) -> RunRequest:
-        """The settings that build this run again."""
-        return RunRequest(as_settings(self.config) | {"plugins": []})
+        """The settings that build this run again, here and not on the cluster that it names."""
+        return RunRequest(as_settings(self.config) | {"plugins": [], "prepare": {}})
 
     @property
     def classifier(self) -> ClassifierConfig | None:

@@ -15,6 +15,7 @@ from jax_mlm.runs.checkpoints import Progress, read_progress
 from jax_mlm.runs.config import LENGTH_KEYS, RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest, Settings, section, with_changes
 from jax_mlm.runs.diagnostics import Line
+from jax_mlm.runs.idle_keys import CONDITIONAL_KEYS
 from jax_mlm.runs.metrics_log import read_metrics, write_metrics
 from jax_mlm.runs.run_dir import FORMAT, STAGES_FILE, RunDir
 from jax_mlm.utils import InputError, require
@@ -51,8 +52,8 @@ def stages_of(request: RunRequest, whole: RunConfig) -> list[Stage]:
         settings = _after(request.settings, stages[-1].run, run) if stages else request.settings
         settings = with_changes(settings, own | length | {"run_dir": str(run.path)})
         stages.append(Stage(name, RunRequest(settings, frozenset(own), later_stage=bool(stages)), run, done))
-    # A top-level key that only some objectives have is passed over by the others, if any stage uses it.
-    used = set[str]().union(*(_run_keys(stage.request.settings) for stage in stages))
+    # A top-level key that only some objectives or settings use is passed over by the others, if any stage uses it.
+    used = CONDITIONAL_KEYS.union(*(_run_keys(stage.request.settings) for stage in stages))
     return [
         replace(x, request=replace(x.request, written=x.request.written | (request.written - used))) for x in stages
     ]

@@ -2,13 +2,14 @@
 
 import os
 import queue
+import re
 import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_mlm.runs.diagnostics import Line
+from jax_mlm.runs.diagnostics import Line, numbers_of
 from jax_mlm.utils import one_line, require_extra
 from jax_mlm.utils.storage import Path, exists, is_remote, read_json, write_json
 
@@ -55,10 +56,16 @@ class MLflow:
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         now = int(time.time() * 1000)
-        self._client.log_batch(self.id, [self._entities.Metric(name, x, now, step) for name, x in metrics.items()])
+        named = [self._entities.Metric(_mlflow_name(name), value, now, step) for name, value in metrics.items()]
+        self._client.log_batch(self.id, named)
 
     def close(self, finished: bool) -> None:
         self._client.set_terminated(self.id, "FINISHED" if finished else "KILLED")
+
+
+def _mlflow_name(name: str) -> str:
+    """MLflow refuses a whole line for one name such as ndcg@10."""
+    return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:250]
 
 
 TRACKERS = {"wandb": WeightsAndBiases, "mlflow": MLflow}  # By the name of the module, which is also that of its extra.
@@ -132,4 +139,4 @@ def _name(folder: Path) -> str:
 
 
 def _metrics_of(line: Line) -> dict[str, float]:
-    return {f"{line['split']}/{name}": x for name, x in line.items() if name not in ("step", "split") and x is not None}
+    return {f"{line['split']}/{name}": x for name, x in numbers_of(line).items()}

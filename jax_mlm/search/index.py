@@ -10,13 +10,16 @@ from typing import Any, get_args
 import numpy as np
 
 from jax_mlm.hub.repository import cached_commit
-from jax_mlm.inference.load import load, read_model
+from jax_mlm.inference.load import load, read_model, with_prefixes
 from jax_mlm.inference.model import Model
 from jax_mlm.search.codes import Codes
 from jax_mlm.search.config import Mode
-from jax_mlm.search.keywords import K1, Analyser, B, idf
-from jax_mlm.search.parts import Manifest, Part, Postings, hashes_of, model_digest
+from jax_mlm.search.keywords import half_saturation, idf
+from jax_mlm.search.parts import FIRST_FORMAT, Manifest, Part, Postings, hashes_of, model_digest
+from jax_mlm.search.reading import Literacy
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, max_similarities, similarities, unit
+from jax_mlm.search.terms import Analyser
+from jax_mlm.search.upgrade import current_keywords
 from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils import InputError, Monitor, require, require_extra
 from jax_mlm.utils.storage import as_path
@@ -77,6 +80,10 @@ class Index:
         require(mode in get_args(Mode), f"mode must be one of {', '.join(get_args(Mode))}, got {mode!r}")
         require(has_model or mode == "bm25", f"{self._folder} was made without a model, so its only mode is bm25")
         depth = max(top_k, FUSION_DEPTH)
+        if mode != "bm25" and (script := self._literacy.unread_script(query)):
+            effect = "so only keywords are matched" if mode == "hybrid" else "so its ranking means little"
+            Monitor().note(f"{self._manifest.model} cannot read {script} text, {effect}. Use a multilingual model.")
+            mode = "bm25" if mode == "hybrid" else mode
         if mode == "hybrid":
             found = fused(self._by_model(query, depth), self._by_keywords(query, depth))
         else:
@@ -114,8 +121,13 @@ class Index:
             model = read_model(manifest.model, manifest.step, Monitor(), commit)
         except InputError as error:
             raise InputError(f"{made}: {error}. If it has moved, index again with its new place") from error
+        model = with_prefixes(model, manifest.prefixes)
         require(model_digest(model) == manifest.weights, f"{made}, which has changed. Index into a new folder")
         return Model(model, self._dtype)
+
+    @cached_property
+    def _literacy(self) -> Literacy:
+        return Literacy(self._model._pretrained.tokenizer)
 
     def _by_model(self, query: str, depth: int) -> Found:
         embedded, kind = self._model.embed([query], role="query"), self._model.similarity
@@ -136,7 +148,7 @@ class Index:
 
     def _by_keywords(self, query: str, depth: int) -> Found:
         """Lucene's BM25, as in bm25s. That library's index holds finished scores, so it could not be updated."""
-        counts = Counter(self._analyser.terms(query))
+        counts = Counter(self._analyser.query_terms(query))
         terms = hashes_of(counts)
         spans = [own.spans(terms) for own in self._keyword_postings]
         frequencies = sum(stops - starts for starts, stops in spans)
@@ -158,9 +170,14 @@ class Index:
 
     @cached_property
     def _half_saturation(self) -> np.ndarray:
-        """`[passages]`: how often a term must occur to earn half of the most that BM25 can give it."""
-        lengths = np.concatenate([part["length"] for part in self._parts])
-        return K1 * (1 - B + B * lengths / (lengths.mean() or 1))
+        return half_saturation(np.concatenate([part["length"] for part in self._keyword_parts]))
+
+    @cached_property
+    def _keyword_parts(self) -> list[Part]:
+        manifest = self._manifest
+        if manifest.format != FIRST_FORMAT:
+            return self._parts
+        return [current_keywords(self._folder / "parts" / name, manifest.language) for name in manifest.parts]
 
     @cached_property
     def _analyser(self) -> Analyser:
@@ -168,7 +185,7 @@ class Index:
 
     @cached_property
     def _keyword_postings(self) -> list[Postings]:
-        return [part.postings("keyword") for part in self._parts]
+        return [part.postings("keyword") for part in self._keyword_parts]
 
     @cached_property
     def _sparse_postings(self) -> list[Postings]:

@@ -1,21 +1,24 @@
 """`jax-mlm index`: building an index, or bringing it up to date."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import filelock
 import numpy as np
 
-from jax_mlm.data.readers.files import INDEX_FILE
-from jax_mlm.inference.load import read_model
+from jax_mlm.data.readers.listing import INDEX_FILE
+from jax_mlm.inference.load import read_model, with_prefixes
 from jax_mlm.inference.model import Model, reporting_truncation
+from jax_mlm.models import Pretrained
 from jax_mlm.search import codes
 from jax_mlm.search.index import Index
-from jax_mlm.search.keywords import check_language, names_bm25
+from jax_mlm.search.keywords import names_bm25
 from jax_mlm.search.parts import (
+    FORMAT,
     MOST_PASSAGES,
     Manifest,
     Part,
@@ -26,13 +29,30 @@ from jax_mlm.search.parts import (
     write_vectors,
 )
 from jax_mlm.search.passages import Documents, IndexedSource, Passage, passages_of
+from jax_mlm.search.reading import Literacy
 from jax_mlm.search.scores import unit
+from jax_mlm.search.terms import check_language, detected_language
 from jax_mlm.utils import InputError, Monitor, require, require_extra
+from jax_mlm.utils.privacy import protect
 from jax_mlm.utils.storage import Path, as_path, digest, is_remote
 
 PART_PASSAGES = {"dense": 16_384, "sparse": 16_384, "tokens": 512}  # About so many, by the model's form.
 SAVE_EVERY = 256  # Passages that are embedded before their vectors are saved.
+SAMPLED_PASSAGES = 64  # The first so many tell the language and the script.
 LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class IndexSettings:
+    """The arguments of `build_index`. What is None is taken from the index, if it exists."""
+
+    model: str
+    source: str
+    step: int | None = None
+    language: str | None = None
+    dtype: str = "float32"
+    prefixes: Mapping[str, str | None] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,52 +72,91 @@ def build_index(
     step: int | None = None,
     language: str | None = None,
     dtype: str = "float32",
+    query_prefix: str | None = None,
+    document_prefix: str | None = None,
     **read_options: Any,
 ) -> Index:
     """Splits the documents into passages, embeds those that `output` does not hold yet, and opens the index.
+
+    An index keeps its language, its prefixes and its read options, so an update need not repeat them.
 
     Args:
         model: as for `load`, or "bm25" for an index of keywords alone.
         source: a file, a folder, a glob or a BEIR folder.
         output: a new folder, or an index that was made with the same model.
-        language: for stemming and stop words. By default it is the index's own, an adapted model's, or "english".
+        language: for stemming and stop words. By default it is an adapted model's, or else it is detected.
+        query_prefix, document_prefix: for a model whose files do not name the prefixes that it needs.
         read_options: `field`, `documents`, `encoding` and `skip_broken`, as in a config's `data` section.
     """
-    named = IndexedSource(os.fspath(source), **read_options)
-    update_index(os.fspath(model), step, named, os.fspath(output), language, dtype, Monitor())
+    prefixes = {"query_prefix": query_prefix, "document_prefix": document_prefix}
+    settings = IndexSettings(os.fspath(model), os.fspath(source), step, language, dtype, prefixes, read_options)
+    update_index(settings, os.fspath(output), Monitor())
     return Index(output, dtype=dtype)
 
 
-def update_index(
-    name: str, step: int | None, source: IndexedSource, output: str, language: str | None, dtype: str, monitor: Monitor
-) -> Indexed:
-    require_extra("search", "an index", "faiss", "semantic_text_splitter")
+def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Indexed:
+    require_extra("search", "an index", "faiss", "pathspec")
     require(not is_remote(output), f"{output}: an index is mapped into memory, so it must be on a disk")
-    check_language(language or "english")
-    folder, documents = as_path(output), Documents(source)
-    pretrained = None if names_bm25(name) else read_model(name, step, monitor)
-    require(not (pretrained and pretrained.heads.classifier), f"{name} is a classifier, so it cannot search")
-    model = Model(pretrained, dtype) if pretrained else None
-    usual = pretrained.objective.get("language", "english") if pretrained else "english"
+    check_language(settings.language)
+    folder = as_path(output)
+    earlier = _earlier_manifest(folder)
+    options = (earlier.options if earlier else {}) | _given(settings.options)
+    prefixes = (earlier.prefixes if earlier else {}) | _given(settings.prefixes)
+    documents = Documents(source := IndexedSource(settings.source, **options))
+    pretrained = _read_model(settings, prefixes, monitor)
+    model = Model(pretrained, settings.dtype) if pretrained else None
+
     with _locked(folder), ExitStack() as stack:
-        manifest = Manifest(_located(name), step, model_digest(pretrained), language or usual, _located(source.path))
-        earlier = Manifest.read(folder) if (folder / INDEX_FILE).exists() else None
-        if earlier and (earlier.parts or any(folder.glob("parts/*"))):
+        protect(folder, documents.files)
+        passages = passages_of(documents.read(monitor), pretrained)
+        first = list(islice(passages, SAMPLED_PASSAGES))
+        require(first, f"{source.path} has no text")
+        language = settings.language or (earlier and earlier.language) or _language_for(pretrained, first)
+        located = _located(settings.model), settings.step, model_digest(pretrained), language, _located(source.path)
+        manifest = Manifest(*located, options=options, prefixes=prefixes)
+        if earlier:
             _check_update(folder, earlier, manifest, source, documents)
-            manifest = replace(manifest, language=language or earlier.language)
         else:
             manifest.write(folder)  # From here on, the folder refuses another model's vectors.
-        if model:
+        if pretrained and model:
             stack.enter_context(reporting_truncation(model, monitor))
-        writer = PartWriter(folder / "parts", model, manifest.language, monitor)
-        names = [writer.write(own) for own in _in_parts(passages_of(documents.read(monitor), pretrained), writer.form)]
-        require(names, f"{source.path} has no text")
+            if script := Literacy(pretrained.tokenizer).unread_script(" ".join(passage.text for passage in first)):
+                advice = "Such queries will match only keywords. For more, use a multilingual model"
+                monitor.note(f"Warning: {settings.model} cannot read {script} text. {advice}.")
+
+        writer = PartWriter(folder / "parts", model, language, monitor)
+        names = [writer.write(own) for own in _in_parts(chain(first, passages), writer.form)]
         manifest = replace(manifest, parts=names, codes=writer.write_codes(names))
         manifest.write(folder)
         for path in (folder / "parts").iterdir():
             if path.name not in (*names, manifest.codes):
                 path.unlink()
+        protect(folder, documents.files)
     return Indexed(len(documents.files), writer.passages, writer.embedded)
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _earlier_manifest(folder: Path) -> Manifest | None:
+    """That of the index in `folder`, unless it has stored nothing yet."""
+    manifest = Manifest.read(folder) if (folder / INDEX_FILE).exists() else None
+    return manifest if manifest and (manifest.parts or any(folder.glob("parts/*"))) else None
+
+
+def _read_model(settings: IndexSettings, prefixes: dict[str, str], monitor: Monitor) -> Pretrained | None:
+    if names_bm25(settings.model):
+        require(not prefixes, f"{settings.model} matches keywords, so it takes no prefix")
+        return None
+    model = read_model(settings.model, settings.step, monitor)
+    require(not model.heads.classifier, f"{settings.model} is a classifier, so it cannot search")
+    return with_prefixes(model, prefixes)
+
+
+def _language_for(model: Pretrained | None, passages: Sequence[Passage]) -> str:
+    adapted_in = model.objective.get("language") if model else None
+    return adapted_in or detected_language(passage.text for passage in passages)
 
 
 def _located(name: str) -> str:
@@ -122,6 +181,8 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _check_update(folder: Path, earlier: Manifest, new: Manifest, source: IndexedSource, documents: Documents) -> None:
     other = f"{folder} was made with {earlier.model}, and {new.model} gives other vectors. Index into a new folder"
+    if earlier.prefixes != new.prefixes:
+        other = f"{folder} was made with other prefixes, so its vectors do not fit these. Index into a new folder"
     require(earlier.weights == new.weights, other)
     dropped = set()
     if earlier.parts and earlier.source != new.source:
@@ -158,7 +219,7 @@ class PartWriter:
     def write(self, passages: Sequence[Passage]) -> str:
         """Gives the part's name."""
         texts = [passage.text for passage in passages]
-        identity = [self.language, [passage[:-1] for passage in passages], hashes_of(texts).tolist()]
+        identity = [FORMAT, self.language, [passage[:-1] for passage in passages], hashes_of(texts).tolist()]
         path = self.folder / f"{digest(identity)}.arrow"
         if path not in self.stored:
             vectors, drafts = self._vectors(texts)

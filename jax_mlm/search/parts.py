@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from jax_mlm.data.readers.files import INDEX_FILE
+from jax_mlm.data.readers.listing import INDEX_FILE
 from jax_mlm.models import Pooling, Pretrained
-from jax_mlm.search.keywords import Analyser
 from jax_mlm.search.passages import Passage
+from jax_mlm.search.terms import Analyser, length_of
 from jax_mlm.utils import InputError, one_line, require
 from jax_mlm.utils.storage import Path, check_format, read_json, write_bytes, write_json
 
-FORMAT = 1
+FORMAT = 2
+FIRST_FORMAT = 1  # It has other terms, which `upgrade.py` replaces, and no options or prefixes.
 MOST_PASSAGES = 1 << 15  # In a part, so that a passage's number fits into 16 bits.
 
 
@@ -36,20 +37,24 @@ class Manifest:
     source: str
     parts: list[str] = field(default_factory=list)
     codes: str | None = None  # The file of compressed vectors, which only a large index has.
+    options: dict[str, Any] = field(default_factory=dict)  # The read options that were given.
+    prefixes: dict[str, str] = field(default_factory=dict)  # Those that were given in place of the model's own.
+    format: int = FORMAT
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         require((folder / INDEX_FILE).exists(), f"{folder} is not an index: it has no {INDEX_FILE}")
         stored = read_json(folder / INDEX_FILE)
         require(isinstance(stored, dict), f"{folder / INDEX_FILE} is damaged")
-        check_format(folder, stored.pop("format", None), FORMAT)
+        if stored.get("format") != FIRST_FORMAT:
+            check_format(folder, stored.get("format"), FORMAT)
         try:
             return cls(**stored)
         except TypeError as error:
             raise InputError(f"{folder / INDEX_FILE} is damaged ({one_line(error)})") from error
 
     def write(self, folder: Path) -> None:
-        write_json(folder / INDEX_FILE, {"format": FORMAT} | asdict(self))
+        write_json(folder / INDEX_FILE, asdict(self))
 
 
 def model_digest(model: Pretrained | None) -> str:
@@ -108,7 +113,13 @@ class Part:
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{path} is missing or damaged ({one_line(error)}). Run `jax-mlm index` again") from error
         self._arrays = {name: batch[name].values for name in batch.schema.names}
-        self.size = len(self._arrays["text"])
+
+    @property
+    def size(self) -> int:
+        return len(self._arrays["text"])
+
+    def texts(self) -> list[str]:
+        return self._arrays["text"].to_pylist()
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name].to_numpy()
@@ -134,14 +145,18 @@ class Part:
 
 
 def write_vectors(path: Path, texts: Sequence[str], vectors: Sequence[Vector], **others: Any) -> None:
-    """Each array is stored as a list in a table of one row, because the arrays differ in length."""
     arrays = {
         "text": pa.array(texts, pa.large_string()),
         "hash": hashes_of(texts),
         "value_starts": np.cumsum([0, *(len(vector.values) for vector in vectors)]),
         "values": np.concatenate([vector.values for vector in vectors]),
         "value_terms": np.concatenate([vector.terms for vector in vectors]),
-    } | others
+    }
+    write_arrays(path, arrays | others)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Each array is stored as a list in a table of one row, because the arrays differ in length."""
     table = pa.table({name: pa.LargeListArray.from_arrays([0, len(x)], x) for name, x in arrays.items()})
     with pa.ipc.new_file(stored := pa.BufferOutputStream(), table.schema) as writer:
         writer.write_table(table)
@@ -149,18 +164,23 @@ def write_vectors(path: Path, texts: Sequence[str], vectors: Sequence[Vector], *
 
 
 def write_part(path: Path, passages: Sequence[Passage], vectors: Sequence[Vector], language: str, sparse: bool) -> None:
-    analyser, terms, counts = Analyser(language), [], []
-    for passage in passages:
-        counted = Counter(analyser.terms(passage.text))
-        terms.append(hashes_of(counted))
-        counts.append(np.array(list(counted.values()), np.uint16))
     sources, records, starts, ends, texts = zip(*passages, strict=True)
     arrays = {"source": pa.array(sources).dictionary_encode(), "record": pa.array(records, pa.string())}
-    arrays |= {"start": starts, "end": ends, "length": np.array([own.sum() for own in counts], np.float32)}
-    arrays |= _named("keyword", Postings.of(terms, counts))
+    arrays |= {"start": starts, "end": ends} | keyword_arrays(texts, language)
     if sparse:
         arrays |= _named("sparse", Postings.of([x.terms for x in vectors], [x.values for x in vectors]))
     write_vectors(path, texts, vectors, **arrays)
+
+
+def keyword_arrays(texts: Iterable[str], language: str) -> dict[str, np.ndarray]:
+    """The postings of the texts' terms, and each text's `length` in terms."""
+    analyser, terms, counts, lengths = Analyser(language), [], [], []
+    for own in map(analyser.terms, texts):
+        counted = Counter(own)
+        terms.append(hashes_of(counted))
+        counts.append(np.array(list(counted.values()), np.uint16))
+        lengths.append(length_of(own))
+    return {"length": np.array(lengths, np.float32), **_named("keyword", Postings.of(terms, counts))}
 
 
 def _named(kind: str, postings: Postings) -> Mapping[str, np.ndarray]:

@@ -1,22 +1,26 @@
 """Reads a source's documents, and splits them into passages that a model can read whole."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from jax_mlm.data import Beir, File, ReadStats, Source, open_files
 from jax_mlm.data.readers.beir import ANY_SPLIT
 from jax_mlm.data.readers.files import document_kind, format_of, read_texts
+from jax_mlm.data.readers.streams import UnreadableFileError
 from jax_mlm.models import Pooling, Pretrained
 from jax_mlm.utils import InputError, Monitor, require
 
 PASSAGE_TOKENS = 256  # One vector holds little of a longer passage, even if the model can read it.
 PASSAGE_CHARACTERS = 1000  # For an index without a model.
+_PRIVATE_KEY = re.compile(r"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File)")
 
 
 @dataclass(frozen=True)
 class IndexedSource(Source):
-    skips_readmes = False
+    skips_readmes, skips_ignored, joins_fields = False, True, True
 
 
 class Passage(NamedTuple):
@@ -41,7 +45,9 @@ class Documents:
 
     def __init__(self, source: IndexedSource) -> None:
         self.name, self.beir = source.path, Beir.find(source.path, source, ANY_SPLIT)
-        self.opened = None if self.beir else open_files(source, lambda _: _documents_in)
+        self.opened = None
+        if not self.beir:
+            self.opened = open_files(source, lambda sizes: partial(_documents_in, len(sizes) > 1), lenient=True)
         self.files = self.opened.files if self.opened else self.beir.files[2:] if self.beir else []
 
     def read(self, monitor: Monitor) -> Iterator[Document]:
@@ -54,37 +60,30 @@ class Documents:
             monitor.note(f"{self.name}: {note}")
 
 
-def _documents_in(file: File) -> Iterator[Document]:
-    """A folder of documents often holds a stray file, so `skip_broken` skips whole files here too."""
+def _documents_in(among_others: bool, file: File) -> Iterator[Document]:
+    """A folder of documents often holds a stray file. No fault of one file stops the others."""
     try:
-        yield from _read(file, str(file.path).encode("utf-8", "backslashreplace").decode())
+        form = format_of(file)
+        if among_others and form not in ("text", "document"):
+            file = replace(file, options=replace(file.options, skip_broken=True))
+        yield from _read(file, form)
     except InputError as error:
-        if not file.options.skip_broken:
-            raise InputError(f"{error}. With --skip-broken, the index leaves out what it cannot read") from error
-        file.note(f"Warning: left out {error}")
+        raise UnreadableFileError(str(error)) from error
 
 
-def _read(file: File, name: str) -> Iterator[Document]:
+def _read(file: File, form: str) -> Iterator[Document]:
     """Plain text and Markdown stay as they are, so that a passage's offsets are those in the file."""
-    form, whole = format_of(file), file.options.documents in (None, "file")
+    name, whole = file.printable_path, file.options.documents in (None, "file")
+    if form == "text" and _PRIVATE_KEY.match("".join(file.first_lines()[:1])):
+        file.unreadable("it is a private key")
     if form == "text" and whole:
         yield Document(name, None, file.text(), document_kind(file.path) == "Markdown")
         return
-    for number, text in enumerate(_texts(file), 1):
+    for number, text in enumerate(read_texts(file, "file"), 1):
         yield Document(name, None if form == "document" and whole else str(number), text)
 
 
-def _texts(file: File) -> Iterator[str]:
-    """Several fields, such as a title and a body, become the paragraphs of one text."""
-    if len(fields := file.options.field_names) < 2:
-        return read_texts(file, "file")
-    copies = (
-        replace(file.preview() if n else file, options=replace(file.options, field=x)) for n, x in enumerate(fields)
-    )
-    return map("\n\n".join, zip(*(read_texts(own, "file") for own in copies), strict=True))
-
-
-def passages_of(documents: Iterator[Document], model: Pretrained | None) -> Iterator[Passage]:
+def passages_of(documents: Iterable[Document], model: Pretrained | None) -> Iterator[Passage]:
     """Each passage is as long as fits, and ends at a section, a paragraph or a sentence if it can."""
     from semantic_text_splitter import MarkdownSplitter, TextSplitter
 

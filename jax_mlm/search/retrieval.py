@@ -1,7 +1,7 @@
 """Searching a corpus for many queries at once, with a model, with BM25 or with both, and reranking the results."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import groupby, islice, tee
 
 import jax
 import numpy as np
@@ -11,8 +11,11 @@ from jax_mlm.data.sources.examples import Rankings
 from jax_mlm.hub.repository import Repository
 from jax_mlm.inference.load import load
 from jax_mlm.inference.model import Model, reporting_truncation
+from jax_mlm.models import Pretrained
 from jax_mlm.search.keywords import BM25, bm25_scores, names_bm25
-from jax_mlm.search.scores import fused, highest, similarities
+from jax_mlm.search.passages import Document, passages_of
+from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, similarities
+from jax_mlm.search.terms import detected_language
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, stamp, walk
 
@@ -59,10 +62,13 @@ def keyword_search(
     depth: int,
     monitor: Monitor,
     judged: Judged | None = None,
-    language: str = "english",
+    language: str | None = None,
 ) -> Results:
     """Like `search`, by BM25. A document that shares no term with a query is not among its results."""
     ids, copies, results = list[str](), dict[str, int](), {}
+    documents, sample = tee(documents)
+    language = language or detected_language(text for _, text in sample)
+    del sample  # It would keep all the documents in memory.
 
     def texts() -> Iterator[str]:
         for number, (key, text) in enumerate(documents):
@@ -79,9 +85,46 @@ def keyword_search(
     return results
 
 
-def hybrid(by_model: Results, by_keywords: Results, depth: int) -> Results:
-    both = {query: _ordered(fused(found, by_keywords[query]).items()) for query, found in by_model.items()}
-    return {query: dict(islice(found.items(), depth)) for query, found in both.items()}
+def hybrid(by_model: Results, by_keywords: Results) -> Results:
+    """As in an index, each side puts forward its best `FUSION_DEPTH`."""
+
+    def best(found: dict[str, float]) -> dict[str, float]:
+        return dict(islice(found.items(), FUSION_DEPTH))
+
+    return {query: _ordered(fused(best(found), best(by_keywords[query])).items()) for query, found in by_model.items()}
+
+
+def as_passages(documents: Iterable[tuple[str, str]], model: Pretrained) -> Iterator[tuple[str, str]]:
+    """The passages that an index would hold. A passage's id is its document's, and its place if there are several."""
+    passages = passages_of((Document("", key, text) for key, text in documents), model)
+    for key, group in groupby(passages, lambda passage: str(passage.record)):
+        own = list(group)
+        yield from ((f"{key}\t{x.start}\t{x.end}" if len(own) > 1 else key, x.text) for x in own)
+
+
+def best_passages(results: Results, depth: int) -> Results:
+    """The best passage of each of a query's best `depth` documents."""
+    kept = {}
+    for query, found in results.items():
+        firsts = dict[str, str]()
+        for key in found:
+            firsts.setdefault(_document_of(key), key)
+        kept[query] = {key: found[key] for key in islice(firsts.values(), depth)}
+    return kept
+
+
+def by_document(results: Results) -> Results:
+    """The result of `best_passages` under the documents' ids."""
+    return {query: {_document_of(key): score for key, score in found.items()} for query, found in results.items()}
+
+
+def _document_of(key: str) -> str:
+    return key.partition("\t")[0]
+
+
+def _passage_of(key: str, documents: Mapping[str, str]) -> str:
+    document, *place = key.split("\t")
+    return documents[document][int(place[0]) : int(place[1])] if place else documents[document]
 
 
 def _is_copy(key: str, text: str, queries: Mapping[str, str], judged: Judged | None) -> bool:
@@ -101,11 +144,13 @@ def _ordered(scored: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 def rerank(model: Model, beir: Beir, results: Results, depth: int, windows: bool, monitor: Monitor) -> Results:
     """Reorders each query's first `depth` results. The others follow as they were."""
-    texts, reordered = beir.texts({key for found in results.values() for key in islice(found, depth)}), {}
+    documents = beir.texts({_document_of(key) for found in results.values() for key in islice(found, depth)})
+    reordered = {}
     for done, (query, found) in enumerate(results.items()):
         monitor.progress("Reranking", done, len(results))
         keys = list(found)
-        ranked = model.rerank(beir.queries[query], [texts[key] for key in keys[:depth]], windows=windows)
+        texts = [_passage_of(key, documents) for key in keys[:depth]]
+        ranked = model.rerank(beir.queries[query], texts, windows=windows)
         top = _ordered((keys[item.index], item.score) for item in ranked)
         reordered[query] = top | {key: ranked[-1].score - rank for rank, key in enumerate(keys[depth:], 1)}
     return reordered

@@ -35,7 +35,7 @@ class Teachers(NamedTuple):
     lists: int
     start_weight: float  # The starting model's share of the weight.
     reranker: str | None
-    language: str = "english"
+    language: str | None = None
 
 
 @dataclass(frozen=True)

@@ -16,23 +16,23 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS, TEXTS_AT_ONCE, Piece, by_document
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import require
 
-TEXTS_AT_ONCE = 256
 LONGEST_WORD = 32  # In tokens. Anything longer is hardly a word, and would slow the learning down.
 WORDS_PER_TOKEN = 25  # Only the most frequent words are learned from, which bounds the time and the memory.
 LONGEST_RUN = 6  # The most tokens that are joined at once.
 Word = tuple[str, ...]
 
 
-def with_new_tokens(base: Tokenizer, texts: Sequence[str], count: int) -> Tokenizer:
-    """A copy of `base` with the `count` tokens that shorten `texts` most. There are fewer if little repeats."""
+def with_new_tokens(base: Tokenizer, sample: Sequence[Piece], count: int) -> Tokenizer:
+    """A copy of `base` with the `count` tokens that shorten the `sample` most. There are fewer if little repeats."""
     stored = json.loads(base.backend.to_str())
     model, ids = stored["model"], base.backend.get_vocab()
     kinds = ("BPE", "WordPiece", "Unigram")
     require(model["type"] in kinds, f"data.add_tokens needs a tokenizer of the kinds {kinds}, not {model['type']}")
-    words = _split_words(base, texts).most_common(WORDS_PER_TOKEN * count)
+    words = _split_words(base, sample).most_common(WORDS_PER_TOKEN * count)
     # BPE builds a token from two others. The other kinds match whole tokens, so they need no steps on the way.
     most = 2 if model["type"] == "BPE" else LONGEST_RUN
     merger = _Merger(words, model.get("continuing_subword_prefix") or "", set(ids), most)
@@ -45,13 +45,23 @@ def with_new_tokens(base: Tokenizer, texts: Sequence[str], count: int) -> Tokeni
     return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(stored)), base.roles, base.usage)
 
 
-def _split_words(tokenizer: Tokenizer, texts: Sequence[str]) -> Counter[Word]:
-    """How often each word of several tokens occurs. Words with an unknown token or a raw byte are left out."""
-    counts = Counter[tuple[int, ...]]()
-    for first in range(0, len(texts), TEXTS_AT_ONCE):
-        for ids, starts in tokenizer.encode_documents(texts[first : first + TEXTS_AT_ONCE]):
+def _split_words(tokenizer: Tokenizer, sample: Sequence[Piece]) -> Counter[Word]:
+    """How often each word of several tokens occurs, if several documents have it.
+
+    Words with an unknown token or a raw byte are left out.
+    """
+    counts, documents = Counter[tuple[int, ...]](), defaultdict[tuple[int, ...], set[int]](set)
+    sample = by_document(sample)
+    for first in range(0, len(sample), TEXTS_AT_ONCE):
+        pieces = sample[first : first + TEXTS_AT_ONCE]
+        for piece, (ids, starts) in zip(pieces, tokenizer.encode_documents([x.text for x in pieces]), strict=True):
             tokens, bounds = ids.tolist(), pairwise([*np.flatnonzero(starts).tolist(), len(ids)])
-            counts.update(tuple(tokens[start:stop]) for start, stop in bounds if 1 < stop - start <= LONGEST_WORD)
+            words = [tuple(tokens[start:stop]) for start, stop in bounds if 1 < stop - start <= LONGEST_WORD]
+            counts.update(words)
+            for word in set(words):
+                if len(documents[word]) < FEWEST_DOCUMENTS:
+                    documents[word].add(piece.document)
+    counts = Counter({word: count for word, count in counts.items() if len(documents[word]) == FEWEST_DOCUMENTS})
     names = {number: name for name, number in tokenizer.backend.get_vocab().items()}
     barred = {*tokenizer.vocabulary.special, *tokenizer.backend.get_added_tokens_decoder()}
     barred |= {number for number, name in names.items() if re.fullmatch("<0x[0-9A-F]{2}>", name)}

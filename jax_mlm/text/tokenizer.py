@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import normalizers, pre_tokenizers, processors
 
 from jax_mlm.text.batch import Vocabulary
-from jax_mlm.utils import InputError, require
+from jax_mlm.text.words import UNSPACED
+from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path, digest, read_json, write_bytes, write_json
 
-SENTINELS = 100
 PIECE = 1 << 20  # Tokenizing takes about 100 bytes of memory a character, so a longer text is taken in pieces.
 # These names are tried when a tokenizer's files do not say which token has a role.
 USUAL_NAMES = {
@@ -26,8 +26,6 @@ USUAL_NAMES = {
     "unk": ("[UNK]", "<unk>"),
     "eos": ("</s>", "[SEP]", "<eos>", "<|endoftext|>"),
 }
-# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts in which spaces do not separate words.
-UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 
 
@@ -96,6 +94,12 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         return digest([json.loads(self.backend.to_str()), self.roles])
+
+    @cached_property
+    def is_character_level(self) -> bool:
+        """Whether no ordinary token is longer than one character."""
+        ordinary = set(range(self.vocabulary.size)) - set(self.vocabulary.special)
+        return all(len(self.decode([number]).strip().removeprefix("##")) <= 1 for number in ordinary)
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
@@ -213,24 +217,6 @@ def pair_template(backend: tokenizers.Tokenizer, first: str, second: str) -> pro
     return processors.TemplateProcessing(
         first, f"{first} {second}", [(name, backend.token_to_id(name)) for name in names]
     )
-
-
-def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
-    """Byte-level BPE of at most `size` entries. It has every objective's tokens, so one cache serves all."""
-    # A mask or sentinel includes the space before it, as the word that it replaces does.
-    hidden = ["[MASK]", *(f"<extra_id_{i}>" for i in range(SENTINELS))]
-    special = ["[PAD]", "[CLS]", "[SEP]", *(AddedToken(name, lstrip=True, special=True) for name in hidden)]
-    least = 256 + len(special)
-    require(size >= least, f"model.vocab_size must be at least {least} to train a tokenizer, got {size}")
-    backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
-    )
-    backend.train_from_iterator(texts, trainer)
-    return Tokenizer(backend)
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

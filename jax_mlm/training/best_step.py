@@ -6,6 +6,8 @@ from jax_mlm.runs import Line, Progress
 from jax_mlm.training.builder import Job
 from jax_mlm.utils import InputError
 
+FEW_EXAMPLES = 10  # On fewer held-out examples than this, chance would choose the step.
+
 
 def metric_of(job: Job) -> str | None:
     return job.config.evaluation.metric or job.objective.metric
@@ -28,11 +30,13 @@ def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
     score = _score(name, metrics, optimistic=False)
     if (best := progress.best_score) is None:
         wins = True
+    elif metrics.get("examples", math.inf) < FEW_EXAMPLES:  # A later step wins, unless it is clearly worse.
+        wins = _score(name, metrics, optimistic=True) >= best
     elif progress.step and progress.best_step == 0 and job.record.get("partly_random"):
         # A random head can be lucky, so it stays the best only while training is clearly worse, in its loss too.
         wins = _score(name, metrics, optimistic=True) > best or score[1] > best[1]
     else:
-        wins = score > best
+        wins = score >= best  # A score that never changes cannot speak against the training.
     if not wins or not math.isfinite(sum(score)):
         return False
     progress.best_step, progress.best_score = progress.step, score

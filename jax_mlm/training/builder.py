@@ -14,6 +14,7 @@ from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, Objective, Task, TaskSp
 from jax_mlm.parallel.distributed import join
 from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flattened, section, validate, with_changes
+from jax_mlm.runs.idle_keys import refuse_idle_keys
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.new_vocabulary import with_tokenizer
 from jax_mlm.training.resume import same_run, stored_tokenizer
@@ -73,7 +74,7 @@ def build_job(
     config, tokenizer = build_config(request, resumed, init_model, teacher)
     root, wanted = cache_root(config, hosts), config.example_format
     builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), checked, only_looks)
-    sources = SourcePreparer(config, builder, resumed)
+    sources = SourcePreparer(config, builder, resumed, request.later_data)
     if tokenizer is None:
         tokenizer = sources.train_tokenizer()
     elif config.data.add_tokens and not resumed:
@@ -136,6 +137,8 @@ def build_config(
     if tokenizer and (name or not config.init_from):
         config = replace(config, model=replace(config.model, vocab_size=tokenizer.vocabulary.size))
     config = _without_inapplicable_keys(config, request.written, resumed.config if resumed else RunConfig("unused"))
+    if not resumed:
+        refuse_idle_keys(config, request.written)
     # Store the modules of a custom objective and encoder as plugins, so that `load` can say which ones it needs.
     homes = [cls.__module__ for cls in (config.objective_class, ENCODERS.get(str(config.model.encoder))) if cls]
     homes = [name for name in homes if not name.startswith(("jax_mlm.", "__main__"))]

@@ -21,7 +21,7 @@ MAX_SKIPPED_IN_A_ROW = 10
 
 def format_metrics(metrics: Line) -> str:
     """The scores of a validation line, as text."""
-    counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence", "examples")
+    counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence", "examples", "never_found")
     scores = ", ".join(f"{name} {text}" for name, text in with_bounds(overall(metrics)).items() if name not in counts)
     unit = "rows" if "scored_per_sequence" in metrics else "examples"
     return scores + (f" on {metrics['examples']:,} {unit}" if "examples" in metrics else "")

@@ -20,7 +20,8 @@ from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
 from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs import RunConfig, TrainConfig
 from jax_mlm.runs.config_parser import RunRequest
-from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
+from jax_mlm.text.new_tokenizer import train_tokenizer
+from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.builder import build_config, early_config, first_record
 from jax_mlm.training.data_plan import all_sources, data_plan, prepared_job
 from jax_mlm.training.input_pipeline import place_rows

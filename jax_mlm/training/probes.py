@@ -153,7 +153,7 @@ class TextProbe:
         if not self.classes:
             return score_outcomes(self.targets, cross_validated(features, self.targets[:, None], folds)[:, 0])
         guesses = cross_validated(features, np.eye(self.classes)[self.targets], folds).argmax(1)
-        return class_outcomes(self.targets, guesses, self.classes)
+        return class_outcomes(self.targets, guesses, list(map(str, range(self.classes))))
 
 
 class TagProbe:
@@ -183,7 +183,7 @@ class RetrievalProbe:
     documents: dict[str, str]
     grades: dict[str, dict[str, float]]
     origin: str  # Where the queries come from.
-    language: str = "english"
+    language: str | None = None
 
     @classmethod
     def of(cls, beir: Beir) -> "RetrievalProbe":

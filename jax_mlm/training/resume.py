@@ -40,6 +40,8 @@ def as_begun(request: RunRequest, config_of: Callable[[RunRequest], RunConfig], 
 
 def same_run(config: RunConfig, run: RunDir) -> RunConfig:
     """Refuses a config that differs from the run's."""
+    if config.teachers and run.config.teachers and config.teachers.language is None:  # The run keeps its own.
+        config = replace(config, objective=replace(config.objective, language=run.config.teachers.language))  # type: ignore[call-arg]
     stored, given = _identity(run.config), _identity(config)
     if config.example_format and "rules" not in run.record["sources"][0]:
         # Today's readers may ask for keys that the released ones guessed. The examples themselves must stay the same.

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from jax_mlm.adaptation.teachers import open_lists
@@ -15,19 +15,26 @@ from jax_mlm.data import (
     Cache,
     CacheBuilder,
     Corpus,
+    DataConfig,
     Source,
     cleaning_jobs,
     excluded_sources,
+    held_out_part,
     open_examples,
+    without_copies,
 )
 from jax_mlm.data.config import UnconvertedSource
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
 from jax_mlm.runs import RunConfig, RunDir
-from jax_mlm.search.keywords import check_language
 from jax_mlm.search.retrieval import mining_from
+from jax_mlm.search.terms import check_language
+from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
 from jax_mlm.utils import Hosts, require
-from jax_mlm.utils.storage import Path, as_path, is_remote, user_cache
+from jax_mlm.utils.storage import Path, as_path, digest, is_remote, user_cache
+
+# A source of up to this size may hold out a document whose hash does not say so, to have any held-out text at all.
+SMALL_SOURCE = 16 << 20
 
 
 def cache_root(config: RunConfig, hosts: Hosts) -> Path:
@@ -39,13 +46,21 @@ def cache_root(config: RunConfig, hosts: Hosts) -> Path:
 
 
 class SourcePreparer:
-    """Opens and tokenizes a run's sources. Its methods identify a source by its index in `data.sources`."""
+    """Opens and tokenizes a run's sources. Its methods identify a source by its index in `data.sources`.
 
-    def __init__(self, config: RunConfig, builder: CacheBuilder, resumed: RunDir | None) -> None:
+    `later` has the data of the run's later stages, whose held-out text must not be trained on either.
+    """
+
+    def __init__(
+        self, config: RunConfig, builder: CacheBuilder, resumed: RunDir | None, later: Sequence[DataConfig] = ()
+    ) -> None:
         self.config, self.data, self.builder, self.resumed = config, config.data, builder, resumed
         self.hosts, self.monitor = builder.hosts, builder.monitor
         self.tokenizer_folder: str | None = None
         self._cleaned: list[OpenSource] = []
+        self._later = [data for data in later if _split_of(data) != _split_of(self.data) and not config.teachers]
+        # A run that began before held-out text was kept out of training goes on with the text that it had.
+        self._keeps_copies = resumed is not None and "later_stages" not in resumed.record["sources"][0]
         if config.teachers:  # A search validates such a run.
             require(len(config.data.train) == 1, "adapting takes one source. Name a folder or a glob that holds all")
             require(config.data.train[0].path != BUILTIN, "adapting needs your documents: set data.train")
@@ -53,7 +68,14 @@ class SourcePreparer:
             self.data = replace(config.data, validation=(), holdout=0)
 
     def train_tokenizer(self) -> Tokenizer:
-        return self._learned(self.config.model.vocab_size, None)
+        wanted = self.config.model.vocab_size
+        tokenizer = self._learned(wanted, None)
+        if tokenizer.vocabulary.size < wanted:
+            self.monitor.note(
+                f"A token must occur in {FEWEST_DOCUMENTS} documents, so the tokenizer has "
+                f"{tokenizer.vocabulary.size:,} entries and not {wanted:,}. If a file holds many, set data.documents."
+            )
+        return tokenizer
 
     def add_tokens(self, base: Tokenizer) -> Tokenizer:
         tokenizer, wanted = self._learned(self.data.add_tokens or 0, base), self.data.add_tokens
@@ -72,7 +94,7 @@ class SourcePreparer:
         """The corpus, and what `run.json` keeps about each source."""
         caches, entries = zip(*(self._prepare(n, tokenizer) for n in range(len(self.data.sources))), strict=True)
         corpus = Corpus(self.data, caches)
-        for note in corpus.notes():
+        for note in corpus.notes(tokenizer.is_character_level):
             self.monitor.note(note)
         return corpus, list(entries)
 
@@ -86,23 +108,26 @@ class SourcePreparer:
             kept = None
         if kept and path.startswith((TFDS_PREFIX, HUB_PREFIX)):  # A new machine need not download it again.
             return kept, stored
+        is_training, later_stages = number < len(self.data.train), digest(list(map(_split_of, self._later)))
         try:
             opened = self._open(number, tokenizer)
             if self.resumed:
                 change = f"{path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
                 require(opened.extent == stored["extent"], self.resumed.mismatch(change))
+                if kept and stored.get("later_stages") != later_stages:  # Today, the same files might give other text.
+                    return kept, stored
+                if stored.get("rules", 0) < opened.rules:  # The first release took all labels for classes.
+                    opened = self._open(number, tokenizer, trusting="rules" not in stored)
+                    opened = replace(opened, rules=stored.get("rules", 0))
             opened = self._clean(number, opened)
+            if is_training and not self._keeps_copies:
+                opened = without_copies(opened, self._held_out_elsewhere(number))
         except MissingSourceError as error:
             if kept is None:
                 raise
             self.monitor.note(f"{error.gone or path} is gone, so the cached tokens of {path} are used.")
             return kept, stored
-        holdout = self.data.holdout_share if number < len(self.data.train) else 0.0
-        earlier_keys = (self.builder.key(replace(opened, rules=n), tokenizer, holdout) for n in range(opened.rules))
-        if kept and kept.folder.name in earlier_keys:  # The files are unchanged, and the run keeps what it read.
-            return kept, stored
-        if stored and stored.get("rules", 0) < opened.rules:  # The run took all labels for classes, and goes on so.
-            opened = replace(self._open(number, tokenizer, trusting=True), rules=0)
+        holdout = self.data.holdout_share if is_training else 0.0
         cache = self.builder.cache(opened, tokenizer, holdout)
         if self.resumed:
             change = f"the text of {path} is not the text that it was trained on"
@@ -113,9 +138,34 @@ class SourcePreparer:
             "content": cache.content,
             "cache": str(cache.folder),
         }
+        entry |= {} if self._keeps_copies else {"later_stages": later_stages}
         entry |= {"converted": True} if opened.converted else {}
         entry |= {"rules": opened.rules} if opened.rules else {}
         return cache, entry | ({"pinned": opened.pinned} if opened.pinned else {})
+
+    def _held_out_elsewhere(self, number: int) -> set[int]:
+        """The identities of the held-out records that a training source would not hold out by itself."""
+        if not (self.data.validation or self._later or len(self.data.train) > 1):
+            return set()
+        validation, unusual = self._identities
+        return validation.union(*unusual) - unusual[number]
+
+    @cached_property
+    def _identities(self) -> tuple[set[int], list[set[int]]]:
+        """Those that the validation sources and the later stages hold out, and those of each training source."""
+        share, count = self.data.holdout_share, len(self.data.train)
+        own = [self._open(number, mined=False) for number in range(len(self.data.sources))]
+        later = [source for data in self._later for source in self._held_out_by(data, share)]
+        others = set[int]().union(*map(self.builder.identities, own[count:] + later))
+        parts = (_held_out_parts([source], share, share) for source in own[:count])
+        return others, [set[int]().union(*map(self.builder.identities, part)) for part in parts]
+
+    def _held_out_by(self, data: DataConfig, least: float = 0.0) -> list[OpenSource]:
+        """The held-out text of a later stage, without what the share `least` holds out in any case."""
+        sources = map(data.with_defaults, data.validation or data.train)
+        open_here = partial(self._open_here, None, bool(data.validation), False)
+        opened = [self._agreed(source, open_here) for source in sources]
+        return opened if data.validation else _held_out_parts(opened, data.holdout, least)
 
     def _clean(self, number: int, opened: OpenSource) -> OpenSource:
         """The source without what cleaning removes. That can depend on the other sources, so all are opened."""
@@ -124,11 +174,14 @@ class SourcePreparer:
         if not self._cleaned:
             sources = [self._open(other) for other in range(len(self.data.sources))]
             excluded = [self._agreed(source, self.builder.open) for source in excluded_sources(self.data)]
-            jobs = cleaning_jobs(self.data, sources, excluded, self.builder.root)
+            later = [own for data in self._later for own in self._held_out_by(data) if not self._keeps_copies]
+            jobs = cleaning_jobs(self.data, sources, excluded, later, self.builder.root)
             self._cleaned = [source for job in jobs for source in job.cleaned()]
         return self._cleaned[number]
 
-    def _open(self, number: int, tokenizer: Tokenizer | None = None, trusting: bool = False) -> OpenSource:
+    def _open(
+        self, number: int, tokenizer: Tokenizer | None = None, trusting: bool = False, mined: bool = True
+    ) -> OpenSource:
         """Without a `tokenizer`, a source that teachers rank gives plain text. If `trusting`, no label is doubted."""
         source = self.data.with_defaults(self.data.sources[number])
         source = replace(source, skip_labels=source.skip_labels or ()) if trusting else source
@@ -138,7 +191,7 @@ class SourcePreparer:
                 replace(source, path=stored.get("pinned", source.path)) if stored["path"] == source.path else source
             )
             source = source if stored.get("converted") else UnconvertedSource.of(source)
-        return self._agreed(source, partial(self._open_here, tokenizer, number >= len(self.data.train)))
+        return self._agreed(source, partial(self._open_here, tokenizer, number >= len(self.data.train), mined))
 
     def _agreed(self, source: Source, open_here: Callable[[Source], OpenSource]) -> OpenSource:
         """The source as the first host sees it. That host goes first, because opening may prepare a TFDS dataset."""
@@ -157,12 +210,25 @@ class SourcePreparer:
         require(len(set(extents)) == 1, f"{source.path} differs between hosts: {' or '.join(set(extents))}")
         return replace(opened, fingerprint=fingerprints[0])
 
-    def _open_here(self, tokenizer: Tokenizer | None, validation: bool, source: Source) -> OpenSource:
+    def _open_here(self, tokenizer: Tokenizer | None, validation: bool, mined: bool, source: Source) -> OpenSource:
         if (wanted := self.config.example_format) is None:
             return self.builder.open(source)
         if wanted.teachers:
             text, start = self.builder.open(source), (self.config.init_from, self.config.init_step)
             return open_lists(text, wanted, tokenizer, self.data.length, start, self.monitor) if tokenizer else text
-        name, count = self.data.negatives_from, self.data.negatives
+        name, count = self.data.negatives_from if mined else None, self.data.negatives
         splits = ("dev", "validation", "test") if validation else ("train",)
         return open_examples(source, wanted, splits, None if name is None else mining_from(name, count, self.monitor))
+
+
+def _split_of(data: DataConfig) -> list[Any]:
+    """The settings that decide which text a stage holds out."""
+    names = [[source.path for source in own] for own in (data.train, data.validation, data.exclude)]
+    return [names, data.holdout_share, data.training_filters, data.dedup]
+
+
+def _held_out_parts(sources: Sequence[OpenSource], share: float, least: float) -> list[OpenSource]:
+    """What `share` holds out of the `sources` beyond the share `least`. A source with nothing of that is not read."""
+    small = [source for source in sources if sum(part.size for part in source.parts) <= SMALL_SOURCE]
+    chosen = sources if share > least else small if share else []
+    return [held_out_part(source, share, least) for source in chosen]

@@ -48,7 +48,6 @@ def run_stages(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = No
     with hosts.sharing_errors(), explained_network_faults():
         stages = planned_stages(request, hosts)
         whole.check_usable(stages)
-        _warn_of_duplicates(stages, monitor)
         _check_all(stages, hosts, OnlyProgress(monitor))
         hosts.barrier("stages checked")
         if hosts.is_main:
@@ -88,21 +87,15 @@ def planned_stages(request: RunRequest, hosts: Hosts) -> list[Stage]:
     whole = early_config(request)
     if (root := cache_root(whole, hosts)) != cache_root(replace(whole, run_dir=f"{whole.run_dir}/stage"), hosts):
         request = replace(request, settings=with_changes(request.settings, {"data.cache_dir": str(root)}))
-    return stages_of(request, whole)
-
-
-def _warn_of_duplicates(stages: Sequence[Stage], monitor: Monitor) -> None:
-    """Each stage is deduplicated by itself, so two stages can keep different copies of one document."""
-    near = []
+    stages, configs = stages_of(request, whole), []
     for stage in stages:
         with naming_stage(stage):
-            if (data := early_config(stage.request).data).dedup == "near":
-                near.append(data)
-    if len({tuple(x.path for x in data.train) for data in near}) > 1 and any(data.holdout_share for data in near):
-        monitor.note(
-            "Warning: the stages have different sources, so one may hold out a near-duplicate of what another trains "
-            "on. To prevent that, set data.validation."
-        )
+            configs.append(early_config(stage.request))
+    kinds = [config.example_format and config.example_format.name for config in configs]
+    for number, stage in enumerate(stages):
+        later = (configs[n].data for n in range(number + 1, len(stages)) if kinds[n] == kinds[number])
+        stages[number] = replace(stage, request=replace(stage.request, later_data=tuple(later)))
+    return stages
 
 
 @contextmanager
@@ -156,8 +149,7 @@ def prepare(request: RunRequest, monitor: Monitor) -> dict[str, Any]:
         if not request.stages:
             return _prepared(build_job(request, hosts, monitor, checked=set()))
         model, results, checked = None, [], set[Path]()
-        _warn_of_duplicates(stages := planned_stages(request, hosts), monitor)
-        for stage in stages:
+        for stage in planned_stages(request, hosts):
             with naming_stage(stage):
                 job = build_job(stage.request, hosts, monitor, model=model, checked=checked)
             model = job.as_model({})

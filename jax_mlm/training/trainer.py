@@ -22,6 +22,7 @@ from jax_mlm.runs import (
     Run,
     RunDir,
     exclusive,
+    never_found,
     profiled,
     prove_writable,
     read_metrics,
@@ -157,7 +158,7 @@ class Trainer:
         """The validation line of the best step, or else of the last. It warns if training cannot be shown to help."""
         # Prefer the lines in memory, because the folder's metrics.jsonl lacks some if the last upload failed.
         lines, progress = self.log.validations if self.log else read_metrics(run_dir.path), self.progress
-        step = progress.step if progress.best_step is None else progress.best_step
+        step = progress.loaded_step
         found = [line for line in lines if (line["split"], line["step"]) == ("validation", step)]
         # A kill can cut off the last line. All hosts then score the last step again, together.
         lost = self.job.hosts.barrier("result", "" if found else "lost")[0]
@@ -167,6 +168,8 @@ class Trainer:
             if comparison := found and beside_keywords(lines, found[-1]):
                 self.job.monitor.note(comparison)
         elif (name := metric_of(self.job)) and (warning := verdict([*lines, *found], name, progress.best_step)):
+            self.job.monitor.note(f"Warning: {warning}")
+        if found and (warning := never_found(found[-1])):
             self.job.monitor.note(f"Warning: {warning}")
         return found[-1] if found else {}
 

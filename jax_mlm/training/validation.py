@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -107,7 +107,7 @@ def evaluate_groups(train_step: TrainStep, params: Params, held_out: HeldOutSet)
     by_group = GroupOutcomes(metrics, rests)
     metrics = {"examples": held_out.size} | by_group.with_intervals() | plain
     if outcomes:
-        metrics |= replace(outcomes[0], rows=np.concatenate([own.rows for own in outcomes])).with_intervals()
+        metrics |= outcomes[0].joined(outcomes[1:]).with_intervals()
     return metrics, by_group
 
 

@@ -12,6 +12,8 @@ from jax_mlm.utils.errors import (
 from jax_mlm.utils.hosts import Hosts
 from jax_mlm.utils.iteration import one_behind
 from jax_mlm.utils.limits import (
+    CONVERSION_BYTES,
+    CONVERSION_SECONDS,
     MAX_CLASSES,
     MAX_EXPANSION,
     MAX_FIELDS,

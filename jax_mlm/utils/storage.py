@@ -143,6 +143,6 @@ def walk(folder: Path, depth: int | None = None) -> list[Path]:
     for child in sorted(folder.iterdir()):
         if not child.is_dir():
             files.append(child)
-        elif depth != 1:
+        elif depth != 1 and not folder.resolve().is_relative_to(child.resolve()):  # A link upward would never end.
             files += walk(child, None if depth is None else depth - 1)
     return files

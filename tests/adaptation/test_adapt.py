@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 
-from helpers import BERT, CLS, SEP, VOCABULARY, assert_close, logged, random_params, split, write_beir
+from helpers import BERT, CLS, SEP, VOCABULARY, assert_close, logged, random_params, split, tokenizer_of, write_beir
 from jax_mlm import InputError, load, train
 from jax_mlm.adaptation import teachers, topics
 from jax_mlm.adaptation.collection import Collection
@@ -24,7 +24,6 @@ from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.search.keywords import TermWeights, bm25_scores
 from jax_mlm.text.examples import DatasetStats, Example
-from jax_mlm.text.tokenizer import train_tokenizer
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import Silent
 
@@ -98,7 +97,7 @@ def test_teachers_rank_a_topics_other_document_first_and_never_see_a_held_out_se
 )
 def test_text_without_full_stops_gives_passages_that_fit_and_held_out_queries(sentence):
     texts = ["".join(sentence.format(100 * n + i) for i in range(30)) for n in range(20)]
-    collection = Collection.of(texts, tokenizer := train_tokenizer(texts, 500), 100, 999)
+    collection = Collection.of(texts, tokenizer := tokenizer_of(texts, 500), 100, 999)
     assert len(collection.held_out) >= 5 and max(map(len, tokenizer.encode(collection.texts))) <= 120
 
 
@@ -125,8 +124,8 @@ def from_scratch(judged, tmp_path_factory):
 
 
 def test_an_encoder_with_the_topic_start_sums_its_tokens_vectors():
-    texts, config = list(DOCUMENTS.values()), ModelConfig(900, 1, width=32, mlp_width=16)
-    tokenizer, model_def = train_tokenizer(texts, 900), model_def_of(config, Heads())
+    texts, config = [*DOCUMENTS.values()] * 2, ModelConfig(900, 1, width=32, mlp_width=16)
+    tokenizer, model_def = tokenizer_of(texts, 900), model_def_of(config, Heads())
     start = topics.topic_start(texts, tokenizer, config, model_def.shapes, "english")
     [ids] = tokenizer.encode([f" {TOPICS[0][0]} is {TOPICS[1][0]}"])
     states = model_def.bind(model_def.init(jax.random.key(0), start))(ids[None])[0]

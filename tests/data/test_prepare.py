@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from helpers import sentences
+from helpers import sentences, tokenizer_of
 from jax_mlm import InputError
 from jax_mlm.cluster import Workers
 from jax_mlm.data.cache import tokenizing as prepare
@@ -18,7 +18,6 @@ from jax_mlm.data.corpus import Corpus
 from jax_mlm.data.sources import base as sources
 from jax_mlm.data.sources.base import open_source
 from jax_mlm.data.sources.builtin import python_documents
-from jax_mlm.text.tokenizer import train_tokenizer
 from jax_mlm.utils.hosts import Hosts
 from jax_mlm.utils.progress import Silent
 from jax_mlm.utils.storage import Path
@@ -28,12 +27,12 @@ TEXTS = [f"{i} {text}" for i, text in enumerate(sentences(200))] + ["مرحبا 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return train_tokenizer(TEXTS, 420)
+    return tokenizer_of(TEXTS, 420)
 
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(prepare, "SHARD_CHARACTERS", 1500)
+    monkeypatch.setattr("jax_mlm.data.held_out.SHARD_CHARACTERS", 1500)
 
 
 def written(path, texts=TEXTS):
@@ -104,7 +103,7 @@ def test_an_interrupted_cache_is_finished_and_never_used_half(tokenizer, tmp_pat
 
 
 def test_a_changed_file_or_tokenizer_gets_a_new_cache(tokenizer, tmp_path):
-    path, other = tmp_path / "a.jsonl", train_tokenizer(TEXTS, 400)
+    path, other = tmp_path / "a.jsonl", tokenizer_of(TEXTS, 400)
     for texts, by in ((TEXTS, tokenizer), (TEXTS[::-1], tokenizer), (TEXTS[::-1], other)):
         assert documents(cached(written(path, texts) if by is tokenizer else path, tmp_path, by)) == encoded(by, texts)
 
@@ -132,7 +131,7 @@ def test_a_tiny_corpus_keeps_something_on_each_side_if_it_can(count, holdout, he
 
 def test_the_sample_is_bounded_and_from_the_whole_corpus(tmp_path):
     source = open_source(Source(str(written(tmp_path / "a.jsonl", [f"{i:05d}" for i in range(20_000)]))), Silent())
-    numbers = np.array(sample_text([source], 5000, 0.0, Silent()), int)
+    numbers = np.array([piece.text for piece in sample_text([source], 5000, 0.0, Silent())], int)
     assert len(numbers) == 1000 and np.bincount(numbers // 5000).min() > 200
 
 
@@ -143,9 +142,9 @@ def test_the_unigram_loss_and_the_warnings(tokenizer, tmp_path):
 
     counts = 1 + np.bincount(np.concatenate(encoded(tokenizer)), minlength=500)
     np.testing.assert_allclose(corpus(TEXTS).unigram_losses(500), -np.log(counts / counts.sum()), rtol=1e-6)
-    assert not any("Warning" in note for note in corpus(TEXTS).notes())
-    assert "fits this text badly" in corpus(["Совсем другой язык"]).notes()[-1]
-    with pytest.raises(InputError, match=r"has no text \(2 empty"):
+    assert not any("Warning" in note for note in corpus(TEXTS).notes(character_level=False))
+    assert "fits this text badly" in corpus(["Совсем другой язык"]).notes(character_level=False)[-1]
+    with pytest.raises(InputError, match=r"has no text \(.*2 empty"):
         corpus(["", None])
 
 

@@ -118,7 +118,7 @@ def test_folders_and_globs(tmp_path):
         (tmp_path / name).write_text(f"{name}\nmore\n")
     assert read(tmp_path) == read(tmp_path / "**" / "*.txt") == ["a.txt\nmore", "b.txt\nmore", "deep/c.txt\nmore"]
     assert read(tmp_path / "*.txt") == ["a.txt\nmore", "b.txt\nmore"]
-    assert "left out 3 file(s)" in open_source(Source(str(tmp_path)), Silent()).notes[0]
+    assert "left out: 1 hidden, 1 READMEs or licences, 1 .png" in open_source(Source(str(tmp_path)), Silent()).notes[0]
     with pytest.raises(InputError, match="no such file"):
         read(tmp_path / "*.csv")
 

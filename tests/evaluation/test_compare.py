@@ -1,6 +1,8 @@
+import shutil
+
 import pytest
 
-from helpers import settings, tuning, write_tasks
+from helpers import reworded, settings, tuning, write_tasks
 from jax_mlm import InputError, train
 from jax_mlm.cli.main import main
 from jax_mlm.evaluation.compare import compare_models
@@ -19,7 +21,7 @@ def compare(a, b, *overrides):
 def test_a_classifier_beats_its_own_start(finished, data, tmp_path, run_json, capsys):
     start = train("classify", tuning(finished, data["classify"], tmp_path / "a", optimizer__learning_rate=1e-9)).folder
     run = train("classify", tuning(finished, data["classify"], tmp_path / "b")).folder
-    where = f"data.validation={data['classify']}"
+    where = f"data.validation={reworded(data['classify'])}"
     a, b = (run_json("evaluate", model, where)["accuracy"] for model in (start, run))
     found = run_json("compare", start, run, where)
     assert [found[key] for key in ("metric", "a", "b", "examples", "better")] == ["accuracy", a, b, 64, "b"]
@@ -28,7 +30,7 @@ def test_a_classifier_beats_its_own_start(finished, data, tmp_path, run_json, ca
     assert (turned["low"], turned["better"]) == (pytest.approx(-found["high"]), "a")
     assert main(["compare", run, run, where, "metric=f1"]) == 0 and "cannot tell" in capsys.readouterr().out
     for arguments, message in [
-        ((start, run), "data.validation=PATH"),
+        (("bm25", "bm25"), "data.validation=PATH"),
         ((start, run, where, "metric=bleu"), "accuracy, f1, matthews"),
         ((finished.folder, run, where), "task=language, and .* task=classify"),
         ((start, run, f"data.validation={data['embed']}"), "retriever="),
@@ -38,7 +40,7 @@ def test_a_classifier_beats_its_own_start(finished, data, tmp_path, run_json, ca
 
 
 def test_a_lower_perplexity_wins_and_another_tokenizer_is_refused(finished, corpus, tmp_path, run_json):
-    keys = (f"data.validation={corpus}", "rows=16", "positions=256")
+    keys = (f"data.validation={reworded(shutil.copy(corpus, tmp_path))}", "rows=16", "positions=256")
     found = run_json("compare", finished.folder, finished.folder, *keys, "--step-a", 4)
     assert (found["metric"], found["examples"], found["better"]) == ("pseudo_perplexity", 256, "b")
     assert found["high"] < 0 and found["b"] == run_json("evaluate", finished.folder, *keys)["pseudo_perplexity"]

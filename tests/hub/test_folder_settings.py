@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, errors
 
-from helpers import BERT, random_params, sentences
+from helpers import BERT, random_params, sentences, tokenizer_of
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.models import ClassifierConfig, DenseConfig, Heads, Pooling, Pretrained, model_def_of
-from jax_mlm.text.tokenizer import train_tokenizer
 from jax_mlm.utils.storage import as_path
 
 
@@ -23,7 +22,7 @@ def folder_with(path, files, labels=(), pooling=None):
         Heads(classifier=(labels and ClassifierConfig(labels, "first", "tanh", False)) or None),
     )
     heads = replace(heads, dense=pooling.dense if pooling else ())
-    params, tokenizer = random_params(model_def_of(config, heads)), train_tokenizer(sentences(20), 384)
+    params, tokenizer = random_params(model_def_of(config, heads)), tokenizer_of(sentences(20), 384)
     export_model(
         Pretrained("", config, heads, params, tokenizer, 64, None if labels else pooling or Pooling()), as_path(path)
     )

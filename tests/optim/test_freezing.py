@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from helpers import (
     make_objective,
     objective_of,
     random_params,
+    reworded,
     rows_of,
     split,
     tuning,
@@ -102,7 +104,7 @@ def test_a_lora_run_resumes_and_its_export_gives_the_runs_own_outputs(finished, 
     assert all(trained[name].any() for name in trained if "lora_" in name) and "embeddings.lora_a" in trained
 
     load(run).export(tmp_path / "exported")
-    texts, labels = zip(*(line.split(",") for line in data.read_text().splitlines()[1:]), strict=True)
+    texts, labels = zip(*(line.split(",") for line in Path(reworded(data)).read_text().splitlines()[1:]), strict=True)
     found = load(tmp_path / "exported").predict(texts)
     loss = -np.mean([np.log(each.probabilities[label]) for each, label in zip(found, labels, strict=True)])
     assert loss == pytest.approx(run.metrics["loss"], abs=1e-5) and loss < 0.5  # The run kept its adapters apart.
@@ -119,7 +121,7 @@ def test_lora_needs_trained_weights(finished, corpus, tmp_path):
     overrides = {"train.lora_rank": 2, "run_dir": tmp_path / "run", "data.train": corpus, "data.length": 32}
     with pytest.raises(InputError, match="set init_from"):
         train("modern_tiny", overrides)
-    with pytest.raises(InputError, match="needs adamw or muon"):
+    with pytest.raises(InputError, match="needs adamw"):
         train("modern_tiny", overrides | {"init_from": finished, "optimizer.kind": "adafactor"})
     with pytest.raises(InputError, match=r"LoRA would leave generator\..* random"):
         train("electra_tiny", overrides | {"init_from": finished})

@@ -10,7 +10,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from helpers import sentences
+from helpers import sentences, write_beir, write_records
 from jax_mlm import InputError, build_index, load, open_index
 from jax_mlm.cli.main import main
 from jax_mlm.search import codes, indexing
@@ -175,28 +175,79 @@ def test_records_are_named_and_a_hit_stays_text(beir, tmp_path, run_json, capsys
     [hit] = run_json("search", tmp_path / "rows", "31mowl")
     assert (Path(hit["source"]).name, hit["record"], hit["start"], hit["end"]) == ("a.jsonl", "3", 1, 13)
     assert main(["search", str(tmp_path / "rows"), "31mowl"]) == 0 and "\x1b" not in capsys.readouterr().out
-    assert run_json("search", tmp_path / "rows", "the") == []
+    assert run_json("search", tmp_path / "rows", "a zebra") == []
     assert [hit.record for hit in build_index("bm25", beir, tmp_path / "beir").search("hooting")] == ["hoots"]
 
 
-def test_stray_files_can_be_skipped_and_fields_joined(tmp_path):
+def test_stray_files_are_left_out_and_named(tmp_path, capsys):
     (folder := tmp_path / "docs").mkdir()
-    (folder / "package.json").write_text("{ // A comment.\n}")
-    (folder / os.fsdecode(b"caf\xe9.csv")).write_text("title,body\nZebra care,Feed it hay daily.\n")
-    with pytest.raises(InputError, match=r"package\.json.*--skip-broken"):
-        build_index("bm25", folder, tmp_path / "index", field=("title", "body"))
-    [hit] = build_index("bm25", folder, tmp_path / "index", field=("title", "body"), skip_broken=True).search("zebra")
+    (folder / "package.json").write_text('{"name": "demo", "version": "1.0.0", "scripts": {"test": "zebra"}}')
+    (folder / "token.json").write_text('{"key": "zebra"}')
+    (folder / "broken.json").write_text("{ // A comment.\n}")
+    (folder / "numbers.csv").write_text("x,y\n1,2\n3,4\n")
+    (folder / "program").write_bytes(b"\x7fELF" + bytes(range(256)) * 9)
+    (folder / "dangling.txt").symlink_to("gone.txt")
+    (folder / "rows.jsonl").write_text('{"text": "An owl."}\n{broken\n{"text": "A zebra."}\n')
+    (folder / "other").mkdir()
+    (folder / "other/run.json").write_text('{"seed": 1}')
+    (folder / "other/config.yaml").write_text("seed: 1")
+    (folder / "other/notes.txt").write_text("Zebra notes.")
+    hits, notes = build_index("bm25", folder, tmp_path / "index").search("zebra"), capsys.readouterr().err
+    assert sorted(hit.text for hit in hits) == ["A zebra.", "Zebra notes."]
+    assert all(
+        f"left out {folder / name}" in notes for name in ("package.json", "broken.json", "numbers.csv", "program")
+    )
+    assert "1 links that lead outside or nowhere" in notes and "1 broken record(s)" in notes
+
+
+def test_a_title_is_indexed_and_an_index_keeps_its_read_options(tmp_path, run_json):
+    (folder := tmp_path / "docs").mkdir()
+    (folder / os.fsdecode(b"caf\xe9.csv")).write_text("title,text,keeper\nZebra care,Feed it hay daily.,Ask for Ada\n")
+    (folder / "notes.txt").write_text("Plain text has no fields.")
+    [hit] = build_index("bm25", folder, tmp_path / "default").search("zebra")
     assert hit.text == "Zebra care\n\nFeed it hay daily."
+    run_json("index", "bm25", folder, "--output", tmp_path / "index", "--field=keeper", "--field=text")
+    run_json("index", "bm25", folder, "--output", tmp_path / "index")
+    hits = open_index(tmp_path / "index").search("Ada fields")
+    assert sorted(hit.text for hit in hits) == ["Ask for Ada\n\nFeed it hay daily.", "Plain text has no fields."]
+
+
+def test_an_index_keeps_the_prefixes_that_it_was_given(finished, tmp_path, run_json):
+    source, output = write_records(tmp_path / "a.jsonl", ["An owl hoots."]), tmp_path / "index"
+    run_json("index", finished.folder, source, "--output", output, "--query-prefix=cat ", "--document-prefix=dog ")
+    assert run_json("index", finished.folder, source, "--output", output)["embedded"] == 0
+    query, document = load(finished).embed(["cat owl", "dog An owl hoots."])
+    cosine = query @ document / np.linalg.norm(query) / np.linalg.norm(document)
+    assert open_index(output).search("owl", mode="dense")[0].score == pytest.approx(cosine, abs=1e-5)
+    with pytest.raises(InputError, match="other prefixes"):
+        build_index(finished, source, output, document_prefix="")
+
+
+def test_evaluate_ranks_long_documents_as_their_index_does(finished, tmp_path, run_json):
+    documents = {str(number): "\n\n".join(sentences(9, number)) for number in range(8)}
+    queries = {f"q{number}": text.split("\n\n")[-1] for number, text in documents.items()}
+    judged = write_beir(tmp_path / "set", queries, documents, {f"q{number}": [number] for number in documents})
+    index = build_index(finished, judged, tmp_path / "index")
+
+    def ndcg(mode):
+        found = (dict.fromkeys(hit.record for hit in index.search(text, 99, mode=mode)) for text in queries.values())
+        return np.mean([1 / np.log2(2 + list(own).index(str(number))) for number, own in enumerate(found)])
+
+    scores = run_json("evaluate", finished.folder, f"data.validation={judged}")
+    assert (scores["ndcg@10"], scores["hybrid_ndcg@10"]) == pytest.approx((ndcg("dense"), ndcg(None)))
+    cut = run_json("evaluate", finished.folder, f"data.validation={judged}", "max_length=64")
+    assert cut["ndcg@10"] < scores["ndcg@10"]
 
 
 def test_mistakes_are_named_and_nothing_is_lost(folder, tmp_path, capsys):
     index, other = tmp_path / "index", tmp_path / "other.txt"
     size = len(build_index("bm25", folder, index))
-    other.write_text(" \n")
+    other.write_text("An owl.")
+    (tmp_path / "blank.txt").write_text(" \n")
     for arguments, message in [
         (("index", "bm25", folder, "--output", folder), "neither empty nor an index"),
         (("index", "bm25", other, "--output", index), "would drop"),
-        (("index", "bm25", other, "--output", tmp_path / "empty"), "has no text"),
+        (("index", "bm25", tmp_path / "blank.txt", "--output", tmp_path / "empty"), "has no text"),
         (("index", "bm25", tmp_path / "typo", "--output", index), "no such file"),
         (("index", "bm25", folder, "--output", index, "--language=en-GB"), "language must be one of"),
         (("search", folder, "owl"), "is not an index"),

@@ -6,12 +6,13 @@ import bm25s
 import pytest
 import Stemmer
 
-from helpers import format_of, sentences, write_beir
+from helpers import format_of, sentences, write_beir, write_records
+from jax_mlm import build_index
 from jax_mlm.cli.main import main
 from jax_mlm.data import ReadStats, Source, open_examples
-from jax_mlm.search.keywords import Analyser
 from jax_mlm.search.retrieval import keyword_search, mining_from
 from jax_mlm.search.scores import MODEL_SHARE, fused
+from jax_mlm.search.terms import Analyser
 from jax_mlm.utils import Silent
 
 
@@ -30,15 +31,60 @@ def test_the_scores_are_those_of_bm25s_with_its_own_tokenizer():
 @pytest.mark.parametrize(
     ("language", "text", "terms"),
     [
-        ("english", "The ﬁnal CAFE\u0301S of a city", ["final", "café", "citi"]),
+        ("english", "The ﬁnal CAFE\u0301S of a city's", ["final", "café", "cafe", "citi"]),
         ("german", "Die Häuser daß Straßen", ["haus", "strass"]),
         ("none", "The cats", ["the", "cats"]),
         ("none", "हिन्दी भाषा", ["हिन्दी", "भाषा"]),
-        ("english", "東京都cats", ["cat", "東", "京", "都", "東京", "京都"]),
+        ("english", "東京都cats", ["東", "京", "都", "東京", "京都", "cat"]),
     ],
 )
 def test_terms(language, text, terms):
-    assert Analyser(language).terms(text) == terms
+    assert Analyser(language).content_terms(text) == terms
+
+
+# A query, and the text that it must find first among all of them.
+FOUND = {
+    "Москва": "Он живёт в Москве.",
+    "서울": "그는 서울에서 일한다.",
+    "cafe": "A small café.",
+    "Łodz": "She lives in Łódź.",
+    "ISTANBUL": "İstanbul büyük.",
+    "international": "An inter\u00adnational treaty.",
+    "كتاب": "هذا الْكِتَابُ جديد",
+    "ירושלים": "הוא גר בירושלים",
+    "Αθήνα": "Η ΑΘΗΝΑ είναι μεγάλη",
+    "किताब": "ये किताबें नई हैं",
+    "ข้าวผัด": "ฉันชอบกินข้าวผัดกุ้ง",
+    "C++": "A book on C++ templates.",
+    "C#": "A book on C# generics.",
+    "IT": "Ask the IT desk, which is downstairs.",
+    "7": "Room 7 is free.",
+    "to be or not to be": "To be, or not to be, that is the question.",
+    "vitamin C": "Oranges and lemons hold vitamin C.",
+    "vitamin a": "Carrots and spinach hold vitamin A.",
+}
+
+
+def test_a_query_finds_its_text_in_any_script_with_no_flag(tmp_path):
+    others = ["Take vitamin D.", "It is what it is.", "Room 77 is taken."]
+    index = build_index("bm25", write_records(tmp_path / "a.jsonl", [*others, *FOUND.values()]), tmp_path / "index")
+    assert {query: index.search(query)[0].text for query in FOUND} == FOUND
+
+
+def test_the_language_of_an_index_is_detected(tmp_path):
+    texts = ["Die Häuser am Fluss wurden im vergangenen Jahr von der Stadt verkauft, weil niemand darin wohnen wollte."]
+    texts += ["Am Abend gehen wir mit den Kindern durch den Wald, und danach essen wir zusammen in der kleinen Küche."]
+    index = build_index("bm25", write_records(tmp_path / "a.jsonl", texts), tmp_path / "index")
+    assert [hit.text for hit in index.search("Haus")] == texts[:1]
+
+
+def test_a_model_that_cannot_read_a_query_leaves_it_to_the_keywords(finished, tmp_path, capsys):
+    texts = ["Он живёт в Москве.", "Кошка спит дома.", "Завтра будет дождь."]
+    index = build_index(finished, write_records(tmp_path / "a.jsonl", texts), tmp_path / "index")
+    assert "cannot read Cyrillic" in capsys.readouterr().err
+    assert index.search("кошки") == index.search("кошки", mode="bm25") != []
+    assert "only keywords are matched" in capsys.readouterr().err
+    assert len(index.search("A cat")) == 3 and not capsys.readouterr().err
 
 
 def test_a_fused_score_is_the_weighted_sum_of_scaled_scores():

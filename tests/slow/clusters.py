@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from jax_mlm.data import held_out
 from jax_mlm.data.cache import tokenizing
 
 SHARD_CHARACTERS = 1500
@@ -78,7 +79,7 @@ def watched(run, folder, fault, report):
 
     At the third shard of the first part, it calls `fault`.
     """
-    tokenizing.SHARD_CHARACTERS, write = SHARD_CHARACTERS, tokenizing.TokenizeJob._write_shard
+    held_out.SHARD_CHARACTERS, write = SHARD_CHARACTERS, tokenizing.TokenizeJob._write_shard
 
     def write_shard(job, part, shard, records):
         with open(folder / "shards", "a") as shards:

@@ -129,10 +129,44 @@ def test_exclude_reads_a_beir_folders_queries_and_says_what_it_guessed(write, pr
         assert message in capsys.readouterr().err
 
 
-def test_stages_with_other_sources_are_warned_of(write, tmp_path, capsys):
-    stages = [{"name": "first"}, {"name": "last", "data.train": write("b.jsonl", ARTICLES[5:])}]
-    own = settings(write("a.jsonl", ARTICLES[:9]), tmp_path / "run", data__dedup="near", stages=stages)
-    assert main(["prepare", *arguments(own)]) == 0 and "may hold out a near-duplicate" in capsys.readouterr().err
+@pytest.mark.parametrize("later", [["b"], ["a", "b"], ["b", "a"]])
+def test_no_stage_trains_on_a_near_copy_of_what_a_later_one_holds_out(later, write, run_json, tmp_path):
+    paths = {"a": write("a.jsonl", ARTICLES), "b": write("b.jsonl", map(edited, ARTICLES[:20]))}
+    stages = [{"name": "first"}, {"name": "last", "data.train": [paths[name] for name in later]}]
+    own = settings(paths["a"], tmp_path / "run", data__dedup="near", data__holdout=0.3, stages=stages)
+    first, last = run_json("prepare", *arguments(own))["stages"]
+
+    def beginnings(stage, held_out):
+        caches = [Cache.open(Path(folder)) for folder in stage["caches"]]
+        blocks = [cache.read(block) for cache in caches for block in cache.blocks if block.held_out == held_out]
+        return {x.tokens[start : start + 30].tobytes() for x in blocks for start in np.cumsum(x.lengths) - x.lengths}
+
+    assert len(beginnings(last, True)) > 3 and not beginnings(last, True) & beginnings(first, False)
+    assert len(beginnings(first, True)) > 3 and not beginnings(first, True) & beginnings(first, False)
+
+
+def test_a_short_question_is_found_where_a_document_quotes_it(write, prepare):
+    questions = ["Which river is the longest one in all of Europe?", "ฉันชอบกินข้าวผัดกุ้งมากกว่าก๋วยเตี๋ยว", "Of the"]
+    texts = [f"{ARTICLES[0]} She asked: {questions[0].lower()} Nobody knew.", f"เขาพูดว่า{questions[1]}เสมอ"]
+    kept = [f"{ARTICLES[1]} Which river is the longest one in Asia?", *ARTICLES[2:5]]
+    found = prepare(write("a.jsonl", texts + kept), data__exclude=write("test.jsonl", questions), data__holdout=0)
+    assert found["texts"] == [kept]
+
+
+GOOD_TEXT = {
+    "de": "Am Morgen fuhr die Familie mit dem Zug ans Meer, wo sie bis zum späten Abend am Strand spazieren ging.",
+    "hi": "सुबह परिवार रेलगाड़ी से समुद्र के किनारे गया और शाम तक वहाँ रेत पर टहलता रहा।",
+    "ko": "아침에 가족은 기차를 타고 바다로 가서 늦은 저녁까지 해변을 함께 걸었다.",
+    "zh": "早上全家人坐火车去了海边，他们在沙滩上一直散步到很晚才回家。",
+    "th": "ตอนเช้าครอบครัวนั่งรถไฟไปทะเลและเดินเล่นบนชายหาดจนถึงค่ำ",
+}
+
+
+def test_quality_rules_keep_good_text_in_other_languages(write, prepare):
+    texts = ["\n".join(f"{day} {text}" for day in range(8)) for text in GOOD_TEXT.values()]
+    filters = ["gopher_quality", "fineweb_quality", "c4_quality"]
+    found = prepare(write("a.jsonl", [*texts, *GOOD_TEXT.values()]), data__filters=filters, data__holdout=0)
+    assert found["texts"] == [texts]
 
 
 def test_near_duplicates_in_a_script_without_spaces_and_short_texts(write, prepare):

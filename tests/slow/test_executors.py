@@ -24,7 +24,7 @@ pytest.importorskip("datatrove")
 def words(tmp_path, monkeypatch):
     """It gives the arguments of `prepare` for two files of several shards each."""
     monkeypatch.setattr(base, "PART_BYTES", 100)
-    monkeypatch.setattr(tokenizing, "SHARD_CHARACTERS", clusters.SHARD_CHARACTERS)
+    monkeypatch.setattr("jax_mlm.data.held_out.SHARD_CHARACTERS", clusters.SHARD_CHARACTERS)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     (text := tmp_path / "text").mkdir()
     for number in range(2):

@@ -5,11 +5,12 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from helpers import sentences
-from jax_mlm.text.tokenizer import train_tokenizer
+from document_files import page, run, write_pdf, write_word
+from helpers import sentences, tokenizer_of
 from jax_mlm.utils import limits
 from jax_mlm.utils.storage import as_path
 
@@ -27,6 +28,15 @@ CASES = {
         "limit of 10,000",
     ),
     "label": ("labels.jsonl", lambda: json.dumps({"text": "a", "label": "x" * 10**7}), "limit of 1,000"),
+    "page": (
+        "a.html.gz",
+        lambda: gzip.compress(b"<p>a\n" * (20 << 20)),
+        "a.html.gz: it is past the limit of 67,108,864",
+    ),
+    "elements": ("a.html.gz", lambda: gzip.compress(b"<p>a\n" * (12 << 20)), "a.html.gz: converting it"),
+    "markdown": ("a.md.gz", lambda: gzip.compress(b"a\n\n" * (12 << 20)), "a.md.gz: converting it"),
+    "word": ("a.docx", lambda: partial(write_word, paragraphs=[run("a")] * 1_000_000), "a.docx: converting it"),
+    "pdf": ("a.pdf", lambda: partial(write_pdf, pages=[page(*"a" * 12_000_000)]), "a.pdf: converting it"),
     "aliases": ("a.yaml", lambda: ALIASES, "limit of 100,000 values"),
     "values": ("a.yaml", lambda: "plugins: [" + "a," * 10**6 + "]", "limit of 100,000 values"),
     "depth": ("a.yaml", lambda: "a: " + "[" * 10**6, "limit of 32 levels"),
@@ -36,7 +46,7 @@ CASES = {
 
 def prepare(path, tmp_path):
     """The exit status, the messages, and the resources that the process used."""
-    train_tokenizer(sentences(20), 384).save(as_path(tmp_path / "tokenizer"))
+    tokenizer_of(sentences(20), 384).save(as_path(tmp_path / "tokenizer"))
     settings = [f"data.train={path}", f"data.tokenizer={tmp_path / 'tokenizer'}", f"data.cache_dir={tmp_path}"]
     config = str(path) if path.suffix == ".yaml" else "classify" if path.stem == "labels" else "modern_tiny"
     with open(tmp_path / "log", "w") as log:
@@ -52,7 +62,10 @@ def prepare(path, tmp_path):
 def test_input_past_a_limit_is_refused_quickly_and_by_name(case, tmp_path):
     name, make, message = CASES[case]
     content = make()
-    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    if callable(content):
+        content(tmp_path / name)
+    else:
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     status, output, usage = prepare(tmp_path / name, tmp_path)
     assert status == 2 and message in output and "Traceback" not in output, output[-1000:]
     assert usage.ru_maxrss < 2e6 and usage.ru_utime + usage.ru_stime < 20

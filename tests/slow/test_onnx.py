@@ -7,14 +7,13 @@ import onnx
 import onnxruntime
 import pytest
 
-from helpers import BERT, MODERN, ROBERTA, T5, random_params, sentences
+from helpers import BERT, MODERN, ROBERTA, T5, random_params, sentences, tokenizer_of
 from jax_mlm import InputError, load
 from jax_mlm.hub.families.base import FAMILIES
 from jax_mlm.inference.export import export
 from jax_mlm.models import Heads, Pooling, Pretrained, model_def_of
-from jax_mlm.text.tokenizer import train_tokenizer
 
-TOKENIZER = train_tokenizer(sentences(20), 384)
+TOKENIZER = tokenizer_of(sentences(20), 384)
 DEBERTA = replace(
     BERT, positions="disentangled", token_types=0, relative_buckets=8, relative_max_distance=12, convolution=3
 )

@@ -6,6 +6,8 @@ import pytest
 
 from helpers import logged, settings
 from jax_mlm import train
+from jax_mlm.runs.trackers import Trackers
+from jax_mlm.utils.storage import as_path
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +57,14 @@ def test_a_resumed_run_goes_on_in_the_same_tracked_runs(corpus, tmp_path, capsys
     files = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert {path.name for path in files} == {f"run-{ids['wandb']}.wandb"}
     assert [row for path in files for row in wandb_losses(path)] == expected
+
+
+def test_mlflow_takes_any_metrics_name(tmp_path):
+    import mlflow
+
+    trackers = Trackers(["mlflow"], as_path(tmp_path), {}, False, pytest.fail)
+    trackers.write({"step": 1, "split": "validation", "ndcg@10": 0.5, "f1_class": "fraud", "a (b)/c": 1})
+    trackers.write({"step": 2, "split": "train", "loss": 3.0})
+    trackers.close(finished=True)
+    stored = mlflow.MlflowClient().get_run(json.loads((tmp_path / "trackers.json").read_text())["mlflow"])
+    assert stored.data.metrics == {"validation/ndcg_at_10": 0.5, "validation/a _b_/c": 1, "train/loss": 3}

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import VOCABULARY, sentences
+from helpers import VOCABULARY, sentences, tokenizer_of
 from jax_mlm.metrics import class_outcomes, ranking_outcomes, tag_outcomes
 from jax_mlm.text.examples import (
     EncodedSequence,
@@ -13,9 +13,8 @@ from jax_mlm.text.examples import (
     token_positions,
     word_windows,
 )
-from jax_mlm.text.tokenizer import train_tokenizer
 
-TOKENIZER = train_tokenizer(sentences(20), 400)
+TOKENIZER = tokenizer_of(sentences(20), 400)
 
 
 @given(st.integers(0, 30), st.integers(0, 30), st.integers(8, 40))
@@ -52,7 +51,7 @@ def test_a_long_sentence_loses_no_word(sizes):
 
 def test_metrics_on_cases_worked_by_hand():
     expected = {"accuracy": 3 / 4, "f1": 2 / 3, "matthews": 2 / 12**0.5}
-    assert class_outcomes([1, 1, 0, 0], [1, 0, 0, 0], 2).metrics == pytest.approx(expected)
+    assert class_outcomes([1, 1, 0, 0], [1, 0, 0, 0], "ab").metrics == pytest.approx(expected)
     # An entity ends with its sentence, and half of one is wrong.
     found = tag_outcomes(
         [["B-X", "I-X"], ["I-X", "B-Y", "I-Y"]], ["B-X", "I-X", "I-X", "B-Y", "O"], ["O", "B-X"]

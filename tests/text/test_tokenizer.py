@@ -3,10 +3,10 @@ import pytest
 import tokenizers
 from tokenizers import models, pre_tokenizers
 
-from helpers import sentences
+from helpers import sentences, tokenizer_of
 from jax_mlm import InputError
 from jax_mlm.hub.repository import Repository
-from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
+from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils.storage import Path
 
 LETTERS = [*"abcdefghijklmnopqrstuvwxyz<>/[]", *"我们喜欢猫"]
@@ -23,7 +23,7 @@ def kinds(tmp_path_factory):
     unigram.add_special_tokens(special)
     unsplit = tokenizers.Tokenizer.from_str(unigram.to_str())
     unigram.pre_tokenizer, unsplit.pre_tokenizer = (pre_tokenizers.Metaspace(), pre_tokenizers.Metaspace(split=False))
-    trained = train_tokenizer(sentences(50), 400)
+    trained = tokenizer_of(sentences(50), 400)
     return {
         "wordpiece": Repository(str(path)).tokenizer(),
         "bytes": trained,

@@ -97,8 +97,10 @@ def test_a_narrower_student_from_scratch_gets_the_teachers_tokenizer_and_size(te
 
 def test_a_reranking_students_loss_is_its_squared_error_against_the_teachers_scores(teachers, tmp_path):
     pairs = list(pairwise(text.partition(".")[0] for text in sentences(17)))
-    (path := tmp_path / "pairs.csv").write_text("query,positive\n" + "".join(f"{a},{b}\n" for a, b in pairs))
-    own = {"data__validation": str(path), "checkpoint__keep_every": 30}
+    path, held_out = tmp_path / "pairs.csv", tmp_path / "held_out.csv"
+    path.write_text("query,positive\n" + "".join(f"{a},{b}.\n" for a, b in pairs))
+    held_out.write_text("query,positive\n" + "".join(f"{a},{b}\n" for a, b in pairs))
+    own = {"data__validation": str(held_out), "checkpoint__keep_every": 30}
     run = train("distill", distilling(teachers["rerank"], path, tmp_path / "run", **own))
     models = load(teachers["rerank"]), load(run, step=0), load(run, step=30)
     wanted, *found = (np.array([x.score for x in model.predict(pairs)]) for model in models)

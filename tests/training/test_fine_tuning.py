@@ -50,7 +50,9 @@ def test_a_classifier_learns_keeps_its_best_step_and_resumes_exactly(finished, d
 
 
 def test_a_tagger_learns_and_tags_sentences_longer_than_its_rows(finished, data, tmp_path, run_json):
-    run = train("tag", tuning(finished, data["tag"], tmp_path / "run"))
+    held_out = tmp_path / "held_out.conll"
+    held_out.write_text("\n\n".join(sorted(set(data["tag"].read_text().strip().split("\n\n")))[::3]))
+    run = train("tag", tuning(finished, data["tag"], tmp_path / "run", data__validation=str(held_out)))
     assert run.metrics["entity_f1"] == run_json("evaluate", run.folder)["entity_f1"] == 1
     short, empty, long = load(run).predict(["The cow moos in the river", "", ["cat", "\u200b"] * 50])
     assert [(word.word, word.label) for word in short if word.label != "O"] == [
@@ -92,10 +94,10 @@ def test_a_classifier_learns_several_labels_for_an_example(finished, tmp_path, r
     (tmp_path / "one.csv").write_text("text,labels\nThe cat,pet\nThe river,wet\nThe dog,pet\nA river,wet\n")
     assert "micro_f1" in run_json("evaluate", run.folder, f"data.validation={tmp_path / 'one.csv'}")
     for n, vector in enumerate([[0, 1], [0.2, 0.8]]):
-        (path := tmp_path / f"{n}.jsonl").write_text(f'{{"text": "a", "labels": {vector}}}\n' * 9)
+        (path := tmp_path / f"{n}.jsonl").write_text(f'{{"text": "The cat", "labels": {vector}}}\n' * 9)
         with pytest.raises(InputError, match="one-hot or soft"):
             train("classify", tuning(finished, path, tmp_path / "other"))
-    (tmp_path / "b.csv").write_text("text,labels\na,pet\nb,wet\nc,pet|wet\n")
+    (tmp_path / "b.csv").write_text("text,labels\nThe a,pet\nThe b,wet\nThe c,pet|wet\n")
     with pytest.raises(InputError, match="label_separator"):
         train("classify", tuning(finished, tmp_path / "b.csv", tmp_path / "other"))
 

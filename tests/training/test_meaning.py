@@ -95,7 +95,7 @@ def test_a_released_run_with_a_class_that_is_now_doubted_resumes_without_its_cac
     overrides = tuning(finished, data, tmp_path / "run", train__steps=1, data__cache_dir=str(tmp_path / "cache"))
     train("classify", overrides | {"data.skip_labels": []})
     record, config = (tmp_path / "run" / name for name in ("run.json", "config.yaml"))
-    record.write_text(record.read_text().replace('"rules"', '"unused"'))
+    record.write_text(record.read_text().replace('"rules"', '"unused"').replace('"later_stages"', '"absent"'))
     config.write_text(config.read_text().replace("skip_labels: []", "skip_labels: null"))
     shutil.rmtree(tmp_path / "cache")
     assert train("classify", overrides | {"train.steps": 2}).step == 2

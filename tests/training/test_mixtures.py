@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,10 +60,13 @@ def test_the_tokenizer_learns_from_the_mixture(sources, tmp_path):
 
 
 def test_each_source_has_its_own_loss_in_the_log_and_the_report_but_not_in_a_model_card(sources, tmp_path, run_json):
-    overrides = mixed(sources, tmp_path / "run", data__temperature=0.5, data__validation=sources, evaluation__rows=32)
+    held_out = [str(tmp_path / Path(source).name) for source in sources]
+    for source, path in zip(sources, held_out, strict=True):
+        Path(path).write_text(Path(source).read_text().replace("\n", "!\n") + "!")
+    overrides = mixed(sources, tmp_path / "run", data__temperature=0.5, data__validation=held_out, evaluation__rows=32)
     run = train(None, overrides)
     assert run.metrics == read_metrics(tmp_path / "run")[-1]
-    only_greek = {"run_dir": tmp_path / "greek", "data.validation": sources[1], "evaluation.rows": 64}
+    only_greek = {"run_dir": tmp_path / "greek", "data.validation": held_out[1], "evaluation.rows": 64}
     alone = train(None, overrides | only_greek).metrics
     assert run.metrics["source/el.txt/loss"] == pytest.approx(alone["loss"], abs=1e-4)
     assert run.metrics["source/en.txt/loss_low"] < run.metrics["source/en.txt/loss"] != alone["loss"]

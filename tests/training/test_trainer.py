@@ -251,7 +251,7 @@ def test_a_live_heartbeat_refuses_and_a_dead_one_expires(tmp_path, monkeypatch):
 def test_a_corpus_smaller_than_a_batch_trains(tmp_path, capsys):
     (tmp_path / "one.txt").write_text(sentences(1)[0])
     run = train(None, settings(tmp_path / "one.txt", tmp_path / "run"))
-    assert run.step == 10 and run.metrics == {} and "160.00 passes" in capsys.readouterr().err
+    assert run.step == 10 and run.metrics == {} and "80.00 passes" in capsys.readouterr().err
 
 
 def test_a_branch_with_its_optimizer_goes_on_as_the_parent_would(finished, corpus, tmp_path):

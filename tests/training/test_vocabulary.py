@@ -3,10 +3,10 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from helpers import sentences, settings, weights
+from helpers import pieces, sentences, settings, tokenizer_of, weights
 from jax_mlm import InputError, load, train
 from jax_mlm.text.new_tokens import with_new_tokens
-from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
+from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.new_vocabulary import old_spellings
 from jax_mlm.utils.storage import as_path
 
@@ -15,10 +15,10 @@ NEW_TEXT = ["The cat has hepatitis and the owl has nephritis."] * 5 + ["The dog 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
 
 
-def tokenizer_of(kind):
+def old_tokenizer(kind):
     """Its mask token lies past the model's own table, as in several released tokenizers."""
     if kind == "BPE":
-        return train_tokenizer(OLD_TEXT, 420)
+        return tokenizer_of(OLD_TEXT, 420)
     backend = tokenizers.Tokenizer(models.WordPiece() if kind == "WordPiece" else models.Unigram())
     if kind == "WordPiece":
         backend.normalizer, backend.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.BertPreTokenizer()
@@ -36,8 +36,8 @@ def tokenizer_of(kind):
 
 @pytest.mark.parametrize("kind", ["BPE", "WordPiece", "Unigram"])
 def test_new_tokens_shorten_the_text_and_change_no_old_id(kind):
-    old = tokenizer_of(kind)
-    new, text = with_new_tokens(old, NEW_TEXT, 5), "the cow has hepatitis"
+    old = old_tokenizer(kind)
+    new, text = with_new_tokens(old, pieces(NEW_TEXT), 5), "the cow has hepatitis"
     assert old.backend.get_vocab().items() < new.backend.get_vocab().items()
     assert (new.vocabulary.size, new.vocabulary.mask) == (old.vocabulary.size + 5, old.vocabulary.mask)
     [before], [after] = old.encode([text]), new.encode([text])
@@ -45,12 +45,14 @@ def test_new_tokens_shorten_the_text_and_change_no_old_id(kind):
     spellings = old_spellings(old, new)
     assert all(spellings[number] == [number] for number in range(old.vocabulary.size))
     assert old.decode([piece for number in after for piece in spellings[number]]) == old.decode(before)
-    assert with_new_tokens(old, ["hepatitis"], 5).vocabulary.size <= old.vocabulary.size + 1  # Only "ti" repeats.
+    assert (
+        with_new_tokens(old, pieces(["hepatitis"]), 5).vocabulary.size <= old.vocabulary.size + 1
+    )  # Only "ti" repeats.
 
 
 @pytest.mark.parametrize(("source", "target"), [("BPE", "WordPiece"), ("WordPiece", "BPE"), ("WordPiece", "Unigram")])
 def test_another_tokenizers_tokens_are_spelled_with_the_old_ones(source, target):
-    old, new = tokenizer_of(source), tokenizer_of(target)
+    old, new = old_tokenizer(source), old_tokenizer(target)
     spellings = old_spellings(old, new)
     [ids] = new.encode(["the cat purrs in the kitchens"])
     spelled = old.decode([piece for number in ids for piece in spellings.get(number, ())])  # A lone space has none.
@@ -59,8 +61,8 @@ def test_another_tokenizers_tokens_are_spelled_with_the_old_ones(source, target)
 
 
 def test_a_cased_model_spells_a_new_token_with_its_capitals():
-    old = train_tokenizer(["tiger tiger"] * 5, 420)
-    new = with_new_tokens(old, ["Tiger"] * 5, 9)
+    old = tokenizer_of(["tiger tiger"] * 5, 420)
+    new = with_new_tokens(old, pieces(["Tiger"] * 5), 9)
     assert old.decode(old_spellings(old, new)[new.id("Tiger")]) == "Tiger"
 
 

@@ -11,12 +11,15 @@ from jax_mlm.data.cache.format import FORMAT, MANIFEST, Cache
 from jax_mlm.data.cache.sampling import sample_mixture, sample_text
 from jax_mlm.data.cache.tokenizing import TokenizeJob
 from jax_mlm.data.config import DataConfig, Source
+from jax_mlm.data.held_out import identity
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, open_source
 from jax_mlm.data.sources.hub_datasets import HubUnreachableError
+from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS, train_tokenizer
 from jax_mlm.text.new_tokens import with_new_tokens
-from jax_mlm.text.tokenizer import Tokenizer, train_tokenizer
+from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Hosts, InputError, Monitor
+from jax_mlm.utils.privacy import protect
 from jax_mlm.utils.storage import Path, digest, exists, read_json, write_json
 
 SAMPLE_PER_ENTRY = 2000  # Characters of text for each entry of a trained vocabulary.
@@ -73,7 +76,7 @@ class CacheBuilder:
     def tokenizer(self, sources: Sequence[OpenSource], size: int, data: DataConfig, base: Tokenizer | None) -> Path:
         """The folder of a new tokenizer with `size` entries, or of the tokenizer `base` with `size` more."""
         holdout, temperature = data.holdout_share, data.temperature if len(sources) > 1 else None
-        inputs = [FORMAT, [source.fingerprint for source in sources], size, holdout]
+        inputs = [FORMAT, [source.fingerprint for source in sources], size, holdout, FEWEST_DOCUMENTS]
         inputs += [base.fingerprint, base.usage] if base else []
         folder = self.root / "tokenizers" / digest(inputs + [temperature] * (temperature is not None))
         if self._must_make(folder / "tokenizer.json", sources) and self.hosts.is_main:
@@ -84,12 +87,24 @@ class CacheBuilder:
             else:
                 sample = sample_mixture(sources, characters, temperature, holdout, self.monitor)
             work = f"Learning {size:,} new tokens from" if base else "Training a tokenizer on"
-            self.monitor.note(f"{work} {sum(map(len, sample)):,} characters.")
+            self.monitor.note(f"{work} {sum(len(piece.text) for piece in sample):,} characters.")
             (with_new_tokens(base, sample, size) if base else train_tokenizer(sample, size)).save(folder)
+            protect(folder, [file for source in sources for file in source.files])
         self.hosts.barrier("tokenizer")
         if not folder.exists():
             raise not_shared(self.root)
         return folder
+
+    def identities(self, source: OpenSource) -> set[int]:
+        """The `identity` of each of a source's records. They are stored, so that the source is read only once."""
+        file = self.root / "held_out" / f"{digest([source.fingerprint, source.rules])}.json"
+        if self._must_make(file, [source]) and self.hosts.is_main:
+            records = (record for part in source.parts for record in part.documents(ReadStats()))
+            write_json(file, sorted(set(map(identity, records))))
+        self.hosts.barrier("identities")
+        if not exists(file):
+            raise not_shared(self.root)
+        return set(read_json(file))
 
     def folder(self, key: str) -> Path:
         return self.root / "tokens" / key
@@ -104,6 +119,7 @@ class CacheBuilder:
         folder, workers = self.folder(self.key(source, tokenizer, holdout)), self.workers
         job = TokenizeJob(source, tokenizer, holdout, folder)
         if self.hosts.is_main and not self.only_looks:
+            protect(folder, source.files)
             first_time = self.checked is not None and folder not in self.checked
             job.drop_damaged(math.inf if first_time else CHECKED_TOKENS, self.monitor)
         if self.checked is not None:
@@ -113,6 +129,7 @@ class CacheBuilder:
             try:
                 if self.hosts.is_main:
                     job.collect().write_manifest(source.name)
+                    protect(folder, source.files)
             except FileNotFoundError:
                 raise not_shared(folder) from None
             self.hosts.barrier("manifest")

@@ -1,14 +1,15 @@
 """Draws the text that a tokenizer is trained on."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
 
-from jax_mlm.data.cache.tokenizing import hash_fraction, record_texts
 from jax_mlm.data.config import shares_by_size
+from jax_mlm.data.held_out import Record, hash_fraction, identity, record_texts, split_fraction, whole_texts
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part
+from jax_mlm.text.new_tokenizer import Piece
 from jax_mlm.utils import Monitor, require
 
 SAMPLE_PARTS = 64
@@ -24,45 +25,51 @@ def sampled_parts(sources: Sequence[OpenSource]) -> list[list[Part]]:
     return [source.parts[::stride] for source in sources]
 
 
-def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor) -> list[str]:
+def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, monitor: Monitor) -> list[Piece]:
     """About `characters` of training text, drawn evenly from parts across the corpus."""
-    parts = [part for chosen in sampled_parts(sources) for part in chosen]
+    parts = [(part, own.rules) for own, chosen in zip(sources, sampled_parts(sources), strict=True) for part in chosen]
     if len(parts) < (count := sum(len(source.parts) for source in sources)):
         monitor.note(f"The tokenizer's text comes from {len(parts)} evenly spaced parts of the corpus's {count:,}.")
-    kept: list[tuple[float, str]] = []
-    size, done, total = 0, 0, sum(part.size for part in parts)
-    for part in parts:
+    kept: list[tuple[float, Piece]] = []
+    size, done, total = 0, 0, sum(part.size for part, _ in parts)
+    for part, rules in parts:
         stats = ReadStats()
-        for text in (" ".join(record_texts(record)) for record in part.documents(stats)):
+        for record in part.documents(stats):
             monitor.progress("Sampling text", done + stats.bytes_read, total)
-            if kept and hash_fraction(text) < holdout:
+            if kept and split_fraction(record, rules) < holdout:
                 continue
-            for start in range(0, len(text), SAMPLE_PIECE):
-                piece = text[start : start + SAMPLE_PIECE]
+            for piece in _pieces(record):
                 # The running size is hashed too, so that copies of a text are sampled independently.
-                heapq.heappush(kept, (hash_fraction(f"{size + start} {piece}"), piece))
-                size += len(piece)
+                heapq.heappush(kept, (hash_fraction(f"{size} {piece.text}"), piece))
+                size += len(piece.text)
                 while size > characters:
-                    size -= len(heapq.heappop(kept)[1])
+                    size -= len(heapq.heappop(kept)[1].text)
         done += part.size
     require(kept, f"{', '.join(source.name for source in sources)}: there is no text to train on")
     return [piece for _, piece in sorted(kept)]
 
 
+def _pieces(record: Record) -> Iterator[Piece]:
+    """Each text of an example is a document of its own, so that one which many examples share counts once."""
+    for text in whole_texts(record):
+        document = identity(text)
+        yield from (Piece(text[start : start + SAMPLE_PIECE], document) for start in range(0, len(text), SAMPLE_PIECE))
+
+
 def sample_mixture(
     sources: Sequence[OpenSource], characters: int, temperature: float, holdout: float, monitor: Monitor
-) -> list[str]:
+) -> list[Piece]:
     """About `characters` of text, in which each source has its share of the bytes. A small source is repeated.
 
     Training measures a source in tokens. There are none yet, so here it is measured in bytes of text.
     """
-    sample = list[str]()
+    sample = list[Piece]()
     shares = shares_by_size(list(map(_text_bytes, sources)), temperature)
     for source, parts, share in zip(sources, sampled_parts(sources), shares, strict=True):
         left = share * characters
         for piece in cycle(sample_text([replace(source, parts=parts)], round(left) + SAMPLE_PIECE, holdout, monitor)):
             sample.append(piece)
-            if (left := left - len(piece.encode())) <= 0:
+            if (left := left - len(piece.text.encode())) <= 0:
                 break
     return sample
 

@@ -1,10 +1,8 @@
 """Tokenizes a source into a cache, as tasks that any worker can run."""
 
-import hashlib
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -12,25 +10,16 @@ from typing import Any
 
 from jax_mlm.cluster import Report, Task
 from jax_mlm.data.cache.format import MANIFEST, Block, Cache, write_block
+from jax_mlm.data.held_out import are_held_out, record_texts, shards
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import merged_removals
-from jax_mlm.data.sources.base import OpenSource, Part
+from jax_mlm.data.sources.base import OpenSource
 from jax_mlm.text.examples import Example
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Monitor
 from jax_mlm.utils.storage import Path, exists, read_json, walk, write_json
 
-SHARD_CHARACTERS = 4 << 20
 ENCODE_DOCUMENTS = 1024
-
-
-def hash_fraction(text: str) -> float:
-    """A number in [0, 1) that depends only on the text, so that all copies of a document are held out or none."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) / (1 << 48)
-
-
-def record_texts(record: str | Example) -> Sequence[str]:
-    return [record] if isinstance(record, str) else record.texts
 
 
 @dataclass(frozen=True)
@@ -71,8 +60,8 @@ class TokenizeJob:
     def _unfinished(self) -> Cache:
         """The blocks that an interrupted job has left."""
         receipts = walk(self.folder / "receipts") if (self.folder / "receipts").exists() else []
-        shards = [read_json(path) for path in receipts if re.fullmatch(r"\d+-\d+\.json", path.name)]
-        return Cache(self.folder, tuple(Block(**block) for shard in shards for block in shard["blocks"]), 0, 0, {})
+        done = [read_json(path) for path in receipts if re.fullmatch(r"\d+-\d+\.json", path.name)]
+        return Cache(self.folder, tuple(Block(**block) for shard in done for block in shard["blocks"]), 0, 0, {})
 
     def _receipt(self, *numbers: int) -> Path:
         return self.folder / "receipts" / ("-".join(f"{number:05d}" for number in numbers) + ".json")
@@ -81,7 +70,7 @@ class TokenizeJob:
         part, stats, pending = self.source.parts[number], ReadStats(), deque[Future[int]]()
         shard, tokens = -1, 0
         with ThreadPoolExecutor(threads) as pool:
-            for shard, records in enumerate(_shards(part, stats)):
+            for shard, records in enumerate(shards(part, stats)):
                 if shard % lanes == lane and not exists(self._receipt(number, shard)):
                     pending.append(pool.submit(self._write_shard, number, shard, records))
                 if len(pending) > threads:
@@ -109,7 +98,7 @@ class TokenizeJob:
         encoded = []
         for start in range(0, len(records), ENCODE_DOCUMENTS):
             encoded += self._encode(records[start : start + ENCODE_DOCUMENTS])
-        held = _held_out(list(map(_key, records)), self.holdout, first=part == shard == 0)
+        held = are_held_out(records, self.holdout, self.source.rules, first=part == shard == 0)
         blocks = []
         for held_out in (False, True):
             if chosen := [i for i, record in enumerate(encoded) if held[i] == held_out and record]:
@@ -126,38 +115,9 @@ class TokenizeJob:
         with ThreadPoolExecutor(32) as pool:
             parts = list(pool.map(read_json, map(self._receipt, range(len(self.source.parts)))))
             paths = [self._receipt(n, shard) for n, part in enumerate(parts) for shard in range(part["shards"])]
-            shards = list(pool.map(read_json, paths))
+            done = list(pool.map(read_json, paths))
         notes = sum((Counter(part["notes"]) for part in parts), Counter(self.source.notes))
-        blocks = tuple(Block(**block) for shard in shards for block in shard["blocks"])
-        empty, broken = sum(receipt["empty"] for receipt in parts + shards), sum(part["broken"] for part in parts)
+        blocks = tuple(Block(**block) for shard in done for block in shard["blocks"])
+        empty, broken = sum(receipt["empty"] for receipt in parts + done), sum(part["broken"] for part in parts)
         removed = merged_removals(part.get("removed", {}) for part in parts)
         return Cache(self.folder, blocks, empty, broken, dict(notes), removed)
-
-
-def _shards(part: Part, stats: ReadStats) -> Iterator[list[Any]]:
-    records: list[Any] = []
-    size = 0
-    for record in part.documents(stats):
-        records.append(record)
-        if (size := size + sum(map(len, record_texts(record)))) >= SHARD_CHARACTERS:
-            yield records
-            records, size = [], 0
-    if records:
-        yield records
-
-
-def _key(record: str | Example) -> str:
-    """The text that decides whether a record is held out. Examples with one query must be in the same split."""
-    tagged = isinstance(record, Example) and len(record.labels) == len(record.texts)
-    return " ".join(record_texts(record)[: None if tagged else 1])
-
-
-def _held_out(texts: list[str], share: float, first: bool) -> list[bool]:
-    """Which texts to hold out. The `first` shard gives texts to both splits, so that neither split is empty."""
-    if not share:
-        return [False] * len(texts)
-    fractions = [hash_fraction(text) for text in texts]
-    if not first:
-        return [value < share for value in fractions]
-    low, high = min(fractions), max(fractions)
-    return [value < high and (value < share or value == low) for value in fractions]

@@ -13,7 +13,7 @@ from datatrove.data import Document
 from datatrove.pipeline import dedup
 from datatrove.utils.text import TextNormConfig
 
-from jax_mlm.data.cleaning.words import Words
+from jax_mlm.data.cleaning.words import MatchedWords
 from jax_mlm.utils.storage import Path, walk, write_bytes
 
 # 14 buckets of 8 hashes over 5-grams, as in FineWeb. Marks on letters stay, because in many scripts they are vowels.
@@ -80,7 +80,8 @@ class Near(Deduplicator):
 
     def sign(self, part: int, texts: Iterable[str]) -> None:
         with self._output("signatures") as output:
-            _Signatures(output, MINHASH, Words(MINHASH.n_grams)).run((Document(text, "") for text in texts), part)
+            stage = _Signatures(output, MINHASH, MatchedWords(MINHASH.n_grams))
+            stage.run((Document(text, "") for text in texts), part)
 
     def match(self, bucket: int) -> None:
         """Stores the pairs of documents whose signatures are the same in this bucket."""

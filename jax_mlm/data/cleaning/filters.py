@@ -1,17 +1,15 @@
-"""datatrove's stages that judge one document at a time: its quality rules, and the overlap with an evaluation set."""
+"""datatrove's quality rules. They were made for English, so other text gets only the rules that suit it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
+import regex
 from datatrove.data import Document
 from datatrove.pipeline import filters
-from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
-from datatrove.pipeline.filters.base_filter import BaseFilter, get_filter_result
-from datatrove.utils.hashing import create_hash_func
-from datatrove.utils.text import TextNormConfig, ngrams, simplify_text
+from datatrove.pipeline.filters.base_filter import get_filter_result
 
 from jax_mlm.data.cleaning.words import Words
-from jax_mlm.utils.storage import Path
+from jax_mlm.text.words import LANGUAGE_SAMPLE, UNSPACED, language_of
 
 FILTERS = {
     "gopher_quality": filters.GopherQualityFilter,
@@ -19,34 +17,55 @@ FILTERS = {
     "fineweb_quality": filters.FineWebQualityFilter,
     "c4_quality": filters.C4QualityFilter,
 }
-# Numbers stay as they are, or any table would overlap any other. In many scripts, the marks on a letter are vowels.
-OVERLAP = NGramsDecontConfig(norm_config=TextNormConfig(norm_numbers=False, norm_unicode_diacritics=False))
+_NOT_ENGLISH: dict[str, dict[str, Any]] = {
+    # Languages differ in their stop words, in the length of a word, and so in the share of punctuation.
+    "gopher_quality": {
+        "min_stop_words": None,
+        "min_avg_word_length": None,
+        "max_avg_word_length": None,
+        "max_non_alpha_words_ratio": 0.65,
+    }
+}
+_OTHER_PUNCTUATION = _NOT_ENGLISH | {"c4_quality": {"filter_no_terminal_punct": False}}
+_UNSPACED = _NOT_ENGLISH | {
+    # Thai ends a sentence with no mark, a short Chinese line says much, and C4's rules take a line for one word.
+    "fineweb_quality": {"line_punct_thr": 0, "short_line_length": 10},
+    "c4_quality": {"filter_no_terminal_punct": False, "min_words_per_line": -1, "max_word_length": -1},
+}
+# For each kind of text, the options of each filter that differ from datatrove's.
+OPTIONS = {"english": {}, "latin": _NOT_ENGLISH, "spaced": _OTHER_PUNCTUATION, "unspaced": _UNSPACED}
+# Broken English is often taken for Nigerian Pidgin. What is in no language must not escape the rule of stop words.
+_JUDGED_AS_ENGLISH = ("en", "pcm", "zxx")
 
 
-def overlap_index(texts: Iterable[str]) -> bytes:
-    """The hashes of the texts' n-grams, as `NGramsDecontFilter` reads them. datatrove's own indexer needs lighteval."""
-    hashed, words, hashes = create_hash_func(OVERLAP.hash_config), Words(OVERLAP.n_grams), set[int]()
-    for text in texts:
-        runs = ngrams(words.word_tokenize(simplify_text(text, OVERLAP.norm_config)), OVERLAP.n_grams)
-        hashes.update(hashed(" ".join(run)) for run in runs)
-    return np.array(sorted(hashes), OVERLAP.hash_config.np_dtype).tobytes()
+def kind_of(text: str) -> str:
+    """A key of `OPTIONS`."""
+    start = text[:LANGUAGE_SAMPLE]
+    if not start.isascii():
+        letters = len(regex.findall(r"\p{L}", start))
+        if 4 * len(regex.findall(f"[{UNSPACED}]", start)) > letters:
+            return "unspaced"
+        if 2 * len(regex.findall(r"\p{Latin}", start)) < letters:
+            return "spaced"
+    return "english" if language_of(start) in _JUDGED_AS_ENGLISH else "latin"
 
 
 class Filters:
-    """The named filters in order, and then the check against the overlap index in the folder `excluded`."""
+    """The named filters, in order."""
 
-    def __init__(self, names: Sequence[str], excluded: Path | None = None) -> None:
-        words = Words()
-        self.stages: dict[str, BaseFilter] = {name: FILTERS[name](language=words) for name in names}
-        if excluded:
-            self.stages["exclude"] = NGramsDecontFilter(str(excluded), OVERLAP, language=Words(OVERLAP.n_grams))
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._stages = {
+            (kind, name): FILTERS[name](language=Words(), **options.get(name, {}))
+            for kind, options in OPTIONS.items()
+            for name in names
+        }
 
     def apply(self, text: str) -> tuple[str, tuple[str, str] | None]:
-        """The text without any lines that a filter drops, and the stage and the reason if a stage removes it."""
-        document = Document(text, "")
-        for name, stage in self.stages.items():
-            kept, reason = get_filter_result(stage.filter(document))
+        """The text without any lines that a filter drops, and the filter and the reason if one removes it."""
+        document, kind = Document(text, ""), kind_of(text) if self._names else ""
+        for name in self._names:
+            kept, reason = get_filter_result(self._stages[kind, name].filter(document))
             if not kept:
-                shared = document.metadata.get("contaminated_ngram")
-                return text, (name, reason if shared is None else f"has {shared.strip()!r}")
+                return text, (name, reason)
         return document.text, None

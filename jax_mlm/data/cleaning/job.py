@@ -13,17 +13,19 @@ from typing import Any
 
 from jax_mlm.cluster import Report, Task, Workers
 from jax_mlm.data.config import DataConfig, Source
+from jax_mlm.data.held_out import hash_fraction, held_out_part
 from jax_mlm.data.readers.beir import ANY_SPLIT, Beir
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import count_removal
 from jax_mlm.data.sources.base import OpenSource, Part
 from jax_mlm.data.sources.tfds import names_tfds
-from jax_mlm.utils import require, require_extra
-from jax_mlm.utils.storage import Path, digest, exists, read_json, write_bytes, write_json
+from jax_mlm.utils import require_extra
+from jax_mlm.utils.privacy import protect
+from jax_mlm.utils.storage import Path, digest, exists, read_json, write_json
 
-RULES = 1  # Raise it when the same text would be cleaned differently, as it may be by another version of datatrove.
+RULES = 2  # Raise it when the same text would be cleaned differently, as it may be by another version of datatrove.
 LINE_FILTERS = ("c4_quality",)  # These drop lines from a document that they keep, so they run again when it is read.
-MODULES = ("datatrove", "xxhash", "regex")
+MODULES = ("datatrove", "xxhash")
 DONE, NOTES = "done.json", "excluded.json"
 
 
@@ -37,13 +39,25 @@ def excluded_sources(config: DataConfig) -> Iterator[Source]:
 
 
 def cleaning_jobs(
-    config: DataConfig, sources: Sequence[OpenSource], excluded: Sequence[OpenSource], root: Path
+    config: DataConfig,
+    sources: Sequence[OpenSource],
+    excluded: Sequence[OpenSource],
+    held_out_later: Sequence[OpenSource],
+    root: Path,
 ) -> list["CleaningJob"]:
-    """The jobs for `config.sources`, which are open as `sources`. Deduplication needs one job for all of them."""
+    """The jobs for `config.sources`, which are open as `sources`. Deduplication needs one job for all of them.
+
+    `held_out_later` is the text on which the run's later stages are validated. No near-copy of it is trained on.
+    """
     training = list(zip(sources, config.training_filters, strict=False))
-    if config.dedup:
-        return [CleaningJob(root, training, sources[len(training) :], excluded, config.dedup)]
-    return [CleaningJob(root, [own], (), excluded, None) for own in training]
+    if not config.dedup:
+        return [CleaningJob(root, [own], (), excluded, None) for own in training]
+    validation, share = list(sources[len(training) :]), 0.0
+    if held_out_later and config.dedup == "near":
+        # This stage's held-out documents may be among them. So they stay too, and their copies go.
+        share = config.holdout_share
+        validation += [*held_out_later, *(held_out_part(source, share) for source, _ in training if share)]
+    return [CleaningJob(root, training, validation, excluded, config.dedup, share)]
 
 
 @dataclass(frozen=True)
@@ -55,12 +69,13 @@ class CleaningJob:
     validation: Sequence[OpenSource]
     excluded: Sequence[OpenSource]
     dedup: str | None
+    kept_share: float = 0.0  # The documents that this share holds out are not removed as duplicates.
 
     @cached_property
     def folder(self) -> Path:
         training = [(source.fingerprint, filters) for source, filters in self.training]
         others = [[source.fingerprint for source in own] for own in (self.validation, self.excluded)]
-        return self.root / "cleaning" / digest([RULES, training, others, self.dedup])
+        return self.root / "cleaning" / digest([RULES, training, others, self.dedup, self.kept_share])
 
     @cached_property
     def _parts(self) -> list[tuple[Part, tuple[str, ...]]]:
@@ -92,8 +107,11 @@ class CleaningJob:
         if workers.hosts.barrier("cleaned", "yes" if self._is_done() else "")[0]:
             return
         require_extra("cluster", "cleaning", *MODULES)
+        if workers.hosts.is_main:
+            sources = (*(source for source, _ in self.training), *self.validation, *self.excluded)
+            protect(self.folder, [file for source in sources for file in source.files])
         if self.excluded:
-            workers.run("Reading data.exclude", [self._task(1, self._index, self._index_file)])
+            workers.run("Reading data.exclude", [self._task(1, self._index, self.folder / NOTES)])
             for note in read_json(self.folder / NOTES):
                 workers.monitor.note(note)
         tasks = [
@@ -124,8 +142,8 @@ class CleaningJob:
         return self.folder / f"{part:05d}.{kind}.json"
 
     @property
-    def _index_file(self) -> Path:
-        return self.folder / "work" / "excluded" / "texts.index.hashes"
+    def _index_folder(self) -> Path:
+        return self.folder / "work" / "excluded"
 
     def _deduplicator(self) -> Any:
         from jax_mlm.data.cleaning.duplicates import Exact, Near
@@ -133,22 +151,22 @@ class CleaningJob:
         return (Near if self.dedup == "near" else Exact)(self.folder / "work")
 
     def _index(self, report: Report) -> None:
-        from jax_mlm.data.cleaning.filters import overlap_index
+        from jax_mlm.data.cleaning.overlap import write_overlap_index
 
         read = [(source, ReadStats()) for source in self.excluded]
-        index = overlap_index(text for source, stats in read for part in source.parts for text in part.documents(stats))
-        require(index, f"data.exclude has no text: {', '.join(source.name for source in self.excluded)}")
-        notes = [f"{source.name}: {note}" for source, stats in read for note in (*source.notes, *stats.remarks())]
+        texts = (text for source, stats in read for part in source.parts for text in part.documents(stats))
+        notes = write_overlap_index(texts, self._index_folder)
+        notes += [f"{source.name}: {note}" for source, stats in read for note in (*source.notes, *stats.remarks())]
         write_json(self.folder / NOTES, notes)
-        write_bytes(self._index_file, index)
 
     def _filter_and_sign(self, number: int, report: Report) -> None:
         """Stores the documents of a part that a filter removes, and the signatures of the others."""
         from jax_mlm.data.cleaning.filters import Filters
+        from jax_mlm.data.cleaning.overlap import Overlap
 
         (part, names), removed, stats = self._parts[number], [], ReadStats()
         validation = number < self._protected
-        filters = Filters(names, self._index_file.parent if self.excluded and not validation else None)
+        filters, overlap = Filters(names), Overlap(self._index_folder) if self.excluded and not validation else None
         # A training document is signed without the lines that a filter drops, so validation text is signed so as well.
         used = [name for name in LINE_FILTERS if any(name in own for _, own in self.training)]
         line_filters = Filters(used) if used and validation else None
@@ -157,6 +175,8 @@ class CleaningJob:
             for document, original in enumerate(part.documents(stats)):
                 report(stats.bytes_read / max(part.size, 1), 0)
                 text, verdict = filters.apply(original)
+                if overlap and not verdict and (shared := overlap.shared(text)) is not None:
+                    verdict = "exclude", f"has {shared!r}"
                 if verdict:
                     removed.append([document, *verdict])
                 else:
@@ -197,7 +217,7 @@ class CleaningJob:
             if document in removed:
                 stage, reason = removed[document]
                 count_removal(stats.removed, stage, reason, text)
-            elif next(passed) in duplicates:
+            elif next(passed) in duplicates and hash_fraction(text) >= self.kept_share:
                 count_removal(stats.removed, "dedup", f"{self.dedup} duplicate", text)
             else:
                 yield line_filters.apply(text)[0] if line_filters else text

@@ -1,99 +1,95 @@
 """The text of HTML, Markdown, PDF and Word files. The libraries come with the extra `documents`."""
 
 import importlib.util
-import io
+import os
+import pickle
 import re
-import zipfile
-from collections.abc import Callable
+import signal
+import subprocess
+import sys
+import threading
+import weakref
 from functools import cache
 from typing import Any
 
+from jax_mlm.data.readers import converters
 from jax_mlm.data.readers.streams import File
-from jax_mlm.utils import MAX_EXPANSION, MAX_RECORD, InputError, one_line
+from jax_mlm.utils import CONVERSION_BYTES, CONVERSION_SECONDS, MAX_EXPANSION, MAX_RECORD
 
 KINDS = {"html": "HTML", "htm": "HTML", "xhtml": "HTML", "pdf": "PDF", "docx": "Word"}
 KINDS |= {"md": "Markdown", "markdown": "Markdown"}
 INSTALL = "HTML, PDF and Word files need the extra `documents`: pip install 'jax-mlm[documents]'"
+RULES = 2  # Raise it when the same file would give another text, so that no old cache is reused.
+
+_own = threading.local()  # Each thread keeps one converter, because starting one takes longer than most files.
 
 
 @cache
 def can_convert() -> bool:
-    return all(map(importlib.util.find_spec, ("inscriptis", "markdown_it", "pypdfium2", "mammoth")))
+    return all(map(importlib.util.find_spec, ("resiliparse", "markdown_it", "pypdfium2", "mammoth")))
 
 
 def converted_text(file: File, kind: str) -> str:
     """The text without its markup, with a blank line between paragraphs or, in a PDF, between pages."""
-    file.unit = "document"
-    try:
-        text = _CONVERTERS[kind](file)
-    except InputError:
-        raise
-    except Exception as error:  # Each library has its own kinds of error.
-        if getattr(error, "errno", None):
-            raise
-        file.broken(1, f"it is damaged, locked, or not {kind} ({one_line(error)})")
-        return ""
-    file.check_size(1, len(text))
-    empty = f"Warning: {file.path.name} has no text{'. Is it a scan?' if kind == 'PDF' else ''}"
-    file.note(f"{kind}, converted to text" if text.strip() else empty)
+    data = file.text().encode() if kind == "Markdown" else _bytes_of(file, kind)
+    text, warnings = _converted(file, kind, data)
+    if len(text) > MAX_RECORD:
+        file.unreadable(f"its text is past the limit of {MAX_RECORD:,} characters")
+    for warning in warnings or ([] if text.strip() else ["it has no text"]):
+        file.warn(f"{file.path}: {warning}")
+    file.note(f"{kind}, converted to text")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.splitlines())).strip()
 
 
-def _from_html(markup: str) -> str:
-    """inscriptis would lay a table out in columns, which mixes its cells' lines. Here each cell is a block."""
-    import lxml.html
-    from inscriptis.css_profiles import CSS_PROFILES
-    from inscriptis.html_engine import Inscriptis
-    from inscriptis.model.config import ParserConfig
-    from inscriptis.model.html_element import HtmlElement
-    from inscriptis.model.tag import CustomHtmlTagHandlerMapping
-
-    css = CSS_PROFILES["strict"]
-    no_tables: Any = dict.fromkeys(("table", "tr", "td", "th"))
-    blocks = css | {"tr": css["p"], "td": css["div"], "th": css["div"]}
-    blocks |= dict.fromkeys(("code", "span"), HtmlElement(whitespace=None))  # They inherit <pre>'s line breaks.
-    config = ParserConfig(blocks, custom_html_tag_handler_mapping=CustomHtmlTagHandlerMapping(no_tables, no_tables))
-    # Without huge_tree, a page with many unclosed tags would be cut off.
-    tree = lxml.etree.fromstring(markup.encode(), lxml.html.HTMLParser(encoding="utf-8", huge_tree=True))
-    return "" if tree is None else Inscriptis(tree, config).get_text()
-
-
-def _from_markdown(markup: str) -> str:
-    """HTML within a paragraph stays text, because prose often has a List<String> or mentions a <script>."""
-    from markdown_it import MarkdownIt
-
-    return _from_html(MarkdownIt().enable(["table", "strikethrough"]).disable("html_inline").render(markup))
-
-
-def _from_pdf(file: File) -> str:
-    import pypdfium2
-
-    with pypdfium2.PdfDocument(_bytes_of(file)) as pdf:
-        text = "\n\n".join(page.get_textpage().get_text_range() for page in pdf)
-    return text.replace("\ufffe", "")  # PDFium puts this where a hyphen split a word at the end of a line.
-
-
-def _from_word(file: File) -> str:
-    import mammoth
-
-    stored = _bytes_of(file)
-    if sum(x.file_size for x in zipfile.ZipFile(stored).infolist() if x.filename.endswith(".xml")) > MAX_RECORD:
-        file.refuse(f"its XML expands past the limit of {MAX_RECORD:,} bytes")
-    # HTML keeps the footnotes and line breaks, which mammoth's own plain text loses.
-    return _from_html(mammoth.convert_to_html(stored, convert_image=lambda image: []).value)
-
-
-def _bytes_of(file: File) -> io.BytesIO:
+def _bytes_of(file: File, kind: str) -> bytes:
+    """PDF and Word files may be mostly pictures, so they may be larger."""
+    limit, data = MAX_RECORD if kind == "HTML" else MAX_EXPANSION, bytearray()
     with file.open() as (stream, stored):
-        data, file.stats.bytes_read = stream.read(MAX_EXPANSION + 1), file.stats.bytes_read + stored.size
-    if len(data) > MAX_EXPANSION:
-        file.refuse(f"it is past the limit of {MAX_EXPANSION:,} bytes")
-    return io.BytesIO(data)
+        file.stats.bytes_read += stored.size
+        try:
+            while more := stored.read_from(stream):
+                data += more
+                if len(data) > limit:
+                    file.unreadable(f"it is past the limit of {limit:,} bytes")
+        except EOFError as error:
+            file.unreadable(f"the archive is cut short or damaged ({error})")
+    return bytes(data)
 
 
-_CONVERTERS: dict[str, Callable[[File], str]] = {
-    "HTML": lambda file: _from_html(file.text()),
-    "Markdown": lambda file: _from_markdown(file.text()),
-    "PDF": _from_pdf,
-    "Word": _from_word,
-}
+def _converted(file: File, kind: str, data: bytes) -> converters.Converted:
+    least, per_mib, most = CONVERSION_SECONDS
+    seconds = min(least + per_mib * (file.copy or file.path).stat().length / (1 << 20), most)
+    converter = vars(_own).pop("converter", None) or Converter()  # One that fails or is interrupted is not used again.
+    try:
+        reply = converter.ask(kind, data, file.options.encoding, seconds)
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        if converter.process.wait() == -signal.SIGPROF:
+            file.unreadable(f"converting it is past the limit of {seconds:.0f} seconds for a file of its size")
+        file.unreadable(f"converting it crashed, or is past the limit of {CONVERSION_BYTES:,} bytes of memory")
+    _own.converter = converter
+    if isinstance(reply, str):
+        file.unreadable(f"it is damaged, locked, or not {kind} ({reply})")
+    return reply
+
+
+class Converter:
+    """A process that runs `converters.py`. It ends when this object is dropped."""
+
+    def __init__(self) -> None:
+        command = [sys.executable, "-P", converters.__file__, str(CONVERSION_BYTES)]
+        # NumPy would reserve memory for a thread on each core.
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+        self.process: Any = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
+        )
+        weakref.finalize(self, _end, self.process)
+
+    def ask(self, *request: Any) -> converters.Converted | str:
+        pickle.dump(request, self.process.stdin)
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
+
+
+def _end(process: subprocess.Popen) -> None:
+    process.kill()
+    process.communicate()

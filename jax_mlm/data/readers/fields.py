@@ -4,17 +4,23 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_mlm.data.readers.streams import File
 from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils import MAX_CLASSES, MAX_FIELDS, MAX_RECORD, require
 
 TEXT_NAMES = ("text", "content", "body", "document", "sentence", "article", "passage")
+ID_NAMES, TITLE = ("id", "_id", "idx", "doc_id", "docid", "uid", "uuid"), "title"
 METADATA = re.compile(r"(^|[\W_])(id|idx|index|url|label|lang|language|date|time|timestamp|source|split)$", re.I)
 NO_VALUE = re.compile(r"(?i:#?n/?a|<na>|nan|null|nil)|None|\\N|--|[-.?—–]|#[A-Z/0]+[!?]")  # How tools write a gap.
 _NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,:/\seE+-]*%?")  # Dates and times count too.
 MISSING = object()
+
+
+class Text(NamedTuple):
+    text: str
+    id: Any = None  # The value of the record's id field, if it has one.
 
 
 def shape_of(text: str) -> str:
@@ -92,28 +98,61 @@ def wrong_text(*texts: Any) -> str | None:
     return "the text is not valid Unicode" if any(not x.isascii() and SURROGATE.search(x) for x in texts) else None
 
 
-def texts_of(file: File, records: Iterator[tuple[int, Any]]) -> Iterator[str]:
+def texts_of(file: File, records: Iterator[tuple[int, Any]]) -> Iterator[Text]:
     """Each record's text; "" where it is null. A record that is a string is its own text."""
     sample = list(islice(records, 200))  # A later record that lacks the chosen field is an error.
     columns = summarise(file, (record.items() for _, record in sample if isinstance(record, dict)))
-    name = _text_field(file, columns) if columns else (*file.options.field_names, "text")[0]
+    names = _text_fields(file, columns, len(sample)) if columns else (*file.options.field_names, "text")[:1]
+    id_name = _id_field(list(columns))
     for number, record in chain(sample, records):
-        text = lookup(record, name) if isinstance(record, dict) else record
-        text = text.decode("utf-8", "surrogateescape") if isinstance(text, bytes) else "" if text is None else text
-        if problem := f"no field {name!r}, only {list(record)}" if text is MISSING else wrong_text(text):
+        if not isinstance(record, dict):
+            record = {names[0]: record}
+        values = [value for value in (lookup(record, name) for name in names) if value is not MISSING]
+        texts = [_decoded(value) for value in values if value is not None]
+        problem = wrong_text(*texts) if values else f"no field {names[-1]!r}, only {list(record)}"
+        if problem:
             file.broken(number, problem)
         else:
-            yield text
+            yield Text("\n\n".join(filter(None, texts)), record.get(id_name))
 
 
-def _text_field(file: File, columns: dict[str, Column]) -> str:
+def _decoded(value: Any) -> Any:
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+
+def _id_field(names: list[str]) -> str | None:
+    known = [name for name in names if name.strip().casefold() in ID_NAMES]
+    return next(iter(known or [name for name in names if re.search(r"[\W_](id|ID)$|[a-z]I[dD]$", name)]), None)
+
+
+def _text_fields(file: File, columns: dict[str, Column], records: int) -> list[str]:
     if named := file.options.field_names:
-        require(len(named) == 1, f"data.field names {len(named)} fields, but only one text field is read here")
-        return named_field(file, list(columns), named[0])
+        one = len(named) == 1 or file.options.joins_fields
+        require(one, f"data.field names {len(named)} fields, but only one text field is read here")
+        return [named_field(file, list(columns), name) for name in named]
+    titles = [name for name, column in columns.items() if name.strip().casefold() == TITLE and _holds_words(column)]
+    titles = titles[:1] if file.options.joins_fields else []
+    others = {name: column for name, column in columns.items() if name not in titles}
+    if titles and not any(_holds_words(column) and not METADATA.search(name) for name, column in others.items()):
+        found = titles
+    else:
+        found = [*titles, _text_field(file, others, records)]
+    file.note(f"text taken from the field {' and '.join(map(repr, found))}")
+    return found
+
+
+def _holds_words(column: Column) -> bool:
+    return column.count > column.shapes["number"]
+
+
+def _text_field(file: File, columns: dict[str, Column], records: int) -> str:
     usual = {key: name for name in columns if (key := name.strip().casefold()) in TEXT_NAMES}
+    if "text" in usual or len(usual) == 1:
+        return usual.get("text") or next(iter(usual.values()))
     nested = any(column.shapes["list"] or column.shapes["dict"] for column in columns.values())
-    others = [name for name, x in columns.items() if x.count > x.shapes["number"] and not METADATA.search(name)]
-    if len(found := [usual["text"]] if "text" in usual else list(usual.values()) or others * (not nested)) != 1:
-        file.refuse(f"which of the fields {list(columns)} holds the text? Name it with field=NAME")
-    file.note(f"text taken from the field {found[0]!r}")
-    return found[0]
+    others = [name for name, column in columns.items() if _holds_words(column) and not METADATA.search(name)]
+    # One object is more often a program's settings than a corpus, so a lone word in it is not taken for a text.
+    if len(others) == 1 and not (usual or nested) and (records > 1 or columns[others[0]].wordy):
+        return others[0]
+    question = f"which of the fields {list(columns)} holds the text? Name it with field=NAME"
+    return file.unreadable(question) if records == 1 or not others else file.refuse(question)

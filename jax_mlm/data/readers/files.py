@@ -1,88 +1,50 @@
-"""Lists the files that a path names, and reads the texts in each."""
+"""Tells a file's format, and reads its texts or records."""
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
-
-from fsspec.utils import glob_translate
 
 from jax_mlm.data.config import ReadOptions
 from jax_mlm.data.readers.documents import INSTALL, KINDS, can_convert, converted_text
-from jax_mlm.data.readers.fields import TEXT_NAMES, texts_of
+from jax_mlm.data.readers.fields import ID_NAMES, TEXT_NAMES, TITLE, Text, texts_of
 from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.plain import plain_documents
 from jax_mlm.data.readers.streams import File
 from jax_mlm.data.readers.tables import table_records
 from jax_mlm.utils import InputError
-from jax_mlm.utils.storage import Path, as_path, walk
+from jax_mlm.utils.storage import Path
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _FORMATS = dict.fromkeys(["", "txt", "text", "md", "rst", "raw"], "text") | {"json": "json", "csv": "csv"}
 _FORMATS |= dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl") | dict.fromkeys(["tsv", "tab"], "tsv")
 _FORMATS |= dict.fromkeys(["parquet", "pq"], "parquet")
-_README = re.compile(r"(readme|license|licence|copying)(\.\w+)?")
-_HIDDEN = re.compile(r"_success|__macosx|~\$.*|\..*")
-INDEX_FILE = "jax_mlm_index.json"
+_FASTA = re.compile(r">.*\n[A-Za-z*.-]{20,}(\n|$)")  # A header, and then a sequence.
 
 
-def _extension(path: Path) -> str:
+def extension_of(path: Path) -> str:
     stem, _, extension = _COMPRESSED.sub("", path.name.lower()).rpartition(".")
     return extension if stem and not extension.isdigit() else ""
 
 
 def document_kind(path: Path) -> str | None:
     """The kind of markup that the file's name stands for, if any."""
-    return KINDS.get(_extension(path))
+    return KINDS.get(extension_of(path))
 
 
 def is_converted(path: Path, options: ReadOptions) -> bool:
     return bool(options.converts and not options.format and document_kind(path) and can_convert())
 
 
-def _format_by_name(path: Path, options: ReadOptions) -> str | None:
+def format_by_name(path: Path, options: ReadOptions) -> str | None:
     """Markdown counts as text, because it can be read without being converted."""
     if is_converted(path, options):
         return "text" if document_kind(path) == "Markdown" else "document"
-    return _FORMATS.get(_extension(path))
-
-
-def find_files(pattern: str, options: ReadOptions, any_extension: bool = False) -> tuple[list[Path], list[Path]]:
-    """Lists a file, folder or glob in a fixed order. Returns the files to read, and the files that are left out."""
-    path = as_path(pattern)
-    if path.is_dir():
-        return filter_data_files(walk(path), path, options, any_extension)
-    if path.exists():
-        return [path], []
-    fixed = re.split(r"[*?[]", str(path))[0]
-    root = Path(fixed.rpartition("/")[0] or "/")
-    if fixed == str(path) or not root.is_dir():
-        return [], []
-    matches = re.compile(glob_translate(str(path)))
-    depth = None if "**" in str(path) else len(path.parts) - len(root.parts)
-    return filter_data_files([file for file in walk(root, depth) if matches.match(str(file))], root, options, True)
-
-
-def filter_data_files(
-    files: list[Path], root: Path, options: ReadOptions, any_extension: bool
-) -> tuple[list[Path], list[Path]]:
-    """Splits files into those to read and those to leave out. A run or an index inside a corpus is in neither list."""
-    if saved := [file.parent for file in files if file.suffix == ".arrow" and (file.parent / "state.json").exists()]:
-        raise InputError(f"{saved[0]} was written by save_to_disk, whose Arrow files are not read. Use to_parquet")
-    records = (file for file in files if file.name in ("run.json", "stages.json"))
-    runs = {file.parent for file in records if (file.parent / "config.yaml").exists()}
-    ours = runs | {file.parent for file in files if file.name == INDEX_FILE}
-    kept, left_out = list[Path](), list[Path]()
-    for file in files:
-        names = [part.lower() for part in file.relative_to(root).parts]
-        about = any(_HIDDEN.fullmatch(name) or (options.skips_readmes and _README.fullmatch(name)) for name in names)
-        if not any(file.is_relative_to(folder) for folder in ours):
-            (kept if not about and (any_extension or _format_by_name(file, options)) else left_out).append(file)
-    return kept, left_out
+    return _FORMATS.get(extension_of(path))
 
 
 def format_of(file: File) -> str:
-    kind = file.options.format or _format_by_name(file.path, file.options)
+    kind = file.options.format or format_by_name(file.path, file.options)
     if kind is None and file.options.converts and document_kind(file.path) in ("PDF", "Word"):
         file.refuse(INSTALL)
     if kind in (None, "text") and not file.options.format and not file.options.documents:
@@ -90,8 +52,8 @@ def format_of(file: File) -> str:
     return kind or "text"
 
 
-def read_records(file: File, form: str, wanted: Collection[str], only: str | None = None) -> Iterator[tuple[int, Any]]:
-    """The numbered records. `wanted` is as for `table_records`, and `only` names the one column that is needed."""
+def read_records(file: File, form: str, wanted: Collection[str], only: Sequence[str] = ()) -> Iterator[tuple[int, Any]]:
+    """The numbered records. `wanted` is as for `table_records`. `only` names the columns that are enough."""
     if form == "parquet":
         return _parquet_records(file, only)
     if form in ("csv", "tsv"):
@@ -101,31 +63,42 @@ def read_records(file: File, form: str, wanted: Collection[str], only: str | Non
 
 def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
     """One string per record, empty ones too. For plain text, `default_unit` applies if `documents` is not set."""
-    named = [name.casefold() for name in file.options.field_names]
-    if (form := format_of(file)) not in ("text", "document"):
-        return texts_of(file, read_records(file, form, named or TEXT_NAMES, (*named, "text")[0]))
-    if (field := file.options.field) is not None and not (file.options.format or file.options.documents):
-        raise InputError(f"{file.path} is read as plain text, which has no field {field!r}. Set data.format")
-    unit = file.options.documents or default_unit
+    return (own.text for own in read_texts_with_ids(file, default_unit))
+
+
+def read_texts_with_ids(file: File, default_unit: str | None = None) -> Iterator[Text]:
+    """Like `read_texts`. A file that is one text has its path as the id."""
+    options, form = file.options, format_of(file)
+    if form not in ("text", "document"):
+        named = [name.casefold() for name in options.field_names]
+        return texts_of(file, read_records(file, form, named or TEXT_NAMES, named or ["text"]))
+    if options.field is not None and not (options.format or options.documents or options.joins_fields):
+        raise InputError(f"{file.path} is read as plain text, which has no field {options.field!r}. Set data.format")
+    unit = options.documents or default_unit
+    texts: Iterable[str]
     # A command that answers line by line must keep a Markdown file's own lines.
-    if is_converted(file.path, file.options) and (form == "document" or unit != "line"):
+    if is_converted(file.path, options) and (form == "document" or unit != "line"):
         text = converted_text(file, document_kind(file.path) or "")
-        return iter([text] if unit == "file" else re.split("\n+" if file.options.documents == "line" else "\n\n", text))
-    return (text for _, text in plain_documents(file, default_unit))
+        texts = [text] if unit == "file" else re.split("\n+" if options.documents == "line" else "\n\n", text)
+    else:
+        texts = (text for _, text in plain_documents(file, default_unit))
+    return (Text(text, file.printable_path if unit == "file" else None) for text in texts)
 
 
 def _format_by_content(file: File) -> str:
     with (file.copy or file.path).open("rb") as stored:
         if stored.read(5) == b"PAR1\x15":
             return "parquet"
-    first = next(iter(file.first_lines()), "")
+    first, second, *_ = [*file.first_lines(), "", ""]
+    if _FASTA.match(f"{first}\n{second}"):
+        file.unreadable("it is in the FASTA format, which is not read. Save one sequence on each line, with no headers")
     try:
         return "jsonl" if isinstance(json.loads(first), dict) else "text"
     except (ValueError, RecursionError):
         return "text"
 
 
-def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
+def _parquet_records(file: File, only: Sequence[str]) -> Iterator[tuple[int, Any]]:
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
@@ -133,8 +106,10 @@ def _parquet_records(file: File, only: str | None) -> Iterator[tuple[int, Any]]:
     with file.open() as (stream, stored):
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            # Other columns may be large (images, embeddings), so only the text column is read if it is known.
-            columns = [name for name in table.schema_arrow.names if name.casefold() == only] or None
+            # Other columns may be large (images, embeddings), so they are not read if the text's are known.
+            names = {name.casefold(): name for name in table.schema_arrow.names}
+            known = only and names.keys() >= set(only)
+            columns = [name for key, name in names.items() if key in (*only, *ID_NAMES, TITLE)] if known else None
             classes = {} if only else _class_names(table.schema_arrow.metadata or {})
             for batch in table.iter_batches(batch_size=256, columns=columns):
                 records = ({k: _plain(x, classes.get(k)) for k, x in row.items()} for row in batch.to_pylist())

@@ -1,6 +1,7 @@
 """Reads labels as people write them, and tells them from missing values, headers and totals."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -16,7 +17,7 @@ def label_text(value: Any) -> str:
     text = "" if value is None or value is MISSING or value != value else str(value).strip()
     if number := re.fullmatch(r"([-+]?\d*\.?\d+(?:e[-+]?\d\d?)?)(\s?%)?", text.replace("−", "-").lower()):
         return re.sub(r"(?<=\d)\.0+$", "", str(Decimal(number[1]) / 100) if number[2] else number[1])
-    return text.lower() if text.lower() in ("true", "false") else text
+    return text.lower() if text.lower() in ("true", "false") else unicodedata.normalize("NFC", text)
 
 
 class LabelReader:

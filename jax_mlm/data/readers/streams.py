@@ -19,11 +19,16 @@ from jax_mlm.utils import MAX_EXPANSION, MAX_RECORD, InputError, require
 from jax_mlm.utils.storage import Path
 
 CHUNK, PREVIEW = 1 << 16, 1 << 20
+MOST_WARNINGS = 20
 LEAST_CONFIDENCE = 0.4  # Below this, chardet takes some Western text with few accents for Baltic or Turkish.
 _LONG_ASCII = re.compile(rb"([\t-~]{24})[\t-~]+([\t-~]{24})")  # Shortened, as ASCII tells chardet nothing.
 _UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}|[\xe0\xf0][\x90-\xbf][\x80-\xbf]")
 _NOT_LATIN = re.compile(rb"[\x80-\xff]{4}|([\x80-\xff][\x40-\xff]){5}")  # In Big5, a second byte may be ASCII.
 _NOT_TEXT = re.compile(rb"PK\x03\x04|%PDF-|\xd0\xcf\x11\xe0|ARROW1|7z\xbc\xaf|.{257}ustar[\x00 ]", re.DOTALL)
+
+
+class UnreadableFileError(InputError):
+    """A whole file gives no text. Among other files, it is left out with a warning."""
 
 
 @dataclass
@@ -59,8 +64,18 @@ class File:
     copy: Path | None = None
     encoding: str | None = None  # `chunks` sets it.
 
+    @property
+    def printable_path(self) -> str:
+        """The path as valid Unicode, which the bytes of a file's name need not be."""
+        return str(self.path).encode("utf-8", "backslashreplace").decode()
+
     def note(self, message: str) -> None:
         self.stats.notes[message] += 1
+
+    def warn(self, message: str) -> None:
+        """Notes a loss of text in this file. After many files, they are only counted."""
+        named = sum(note.startswith("Warning") for note in self.stats.notes)
+        self.note(f"Warning: {message}" if named < MOST_WARNINGS else "Warning: {:,} more file(s) are not read whole")
 
     def broken(self, line: int, problem: str) -> None:
         """Reports a broken record: it raises an `InputError`, or with `skip_broken` it counts the record."""
@@ -77,13 +92,16 @@ class File:
     def refuse(self, problem: str) -> NoReturn:
         raise InputError(f"{self.path}: {problem}")
 
+    def unreadable(self, problem: str) -> NoReturn:
+        raise UnreadableFileError(f"{self.path}: {problem}")
+
     def check_expansion(self) -> None:
         """Refuses an archive that would take hours to read, before any of its lines is looked at."""
         with self.open() as (stream, stored), suppress(EOFError):
             size = 0
             while stored.tell() < 1 << 20 and (data := stored.read_from(stream)):
                 if (size := size + len(data)) > MAX_EXPANSION:
-                    self.refuse(f"its first MiB expands past the limit of {MAX_EXPANSION:,} bytes. Decompress it")
+                    self.unreadable(f"its first MiB expands past the limit of {MAX_EXPANSION:,} bytes. Decompress it")
 
     @contextmanager
     def open(self) -> Iterator[tuple[Any, "_Stored"]]:
@@ -136,11 +154,17 @@ class File:
 
     def text(self) -> str:
         """All the lines as one text."""
-        lines, size = [], 0
-        for number, line in self.lines():
-            self.check_size(number, size := size + len(line))
-            lines.append(line)
-        return "".join(lines)
+        chunks, size = [], 0
+        with suppress(EOFError, UnicodeError):
+            for chunk in self.chunks():
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > MAX_RECORD:
+                    self.unreadable(f"as one record, it is past the limit of {MAX_RECORD:,} characters")
+            text = "".join(chunks)
+            if text.isascii() or not SURROGATE.search(text):
+                return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+        return "".join(line for _, line in self.lines())  # It is slower, but names or skips the broken lines.
 
     def first_lines(self) -> list[str]:
         """The first lines that are not blank, stripped. The last one may be cut off."""

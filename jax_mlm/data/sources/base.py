@@ -14,9 +14,12 @@ from jax_mlm.data.config import BUILTIN, Source, UnconvertedSource
 from jax_mlm.data.readers.beir import ANY_SPLIT, Beir
 from jax_mlm.data.readers.columns import Records
 from jax_mlm.data.readers.documents import INSTALL, can_convert
-from jax_mlm.data.readers.fields import texts_of
-from jax_mlm.data.readers.files import document_kind, filter_data_files, find_files, is_converted, read_texts
-from jax_mlm.data.readers.streams import File, ReadStats
+from jax_mlm.data.readers.documents import RULES as CONVERSION_RULES
+from jax_mlm.data.readers.fields import Text, texts_of
+from jax_mlm.data.readers.files import document_kind, is_converted, read_texts_with_ids
+from jax_mlm.data.readers.ignored import IGNORED
+from jax_mlm.data.readers.listing import Listing, data_files, find_files
+from jax_mlm.data.readers.streams import File, ReadStats, UnreadableFileError
 from jax_mlm.data.sources.builtin import python_documents
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX, HubDataset
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
@@ -68,11 +71,21 @@ class OpenSource:
     before_reading: Callable[[Workers], None] = lambda workers: None  # All hosts call it before any reads a part.
 
 
-def open_source(source: Source, monitor: Monitor, default_unit: str | None = None) -> OpenSource:
-    """Lists a source without reading its text. `default_unit` replaces the guess for one plain text file."""
+def open_source(source: Source, monitor: Monitor) -> OpenSource:
+    """Lists a source of documents without reading its text."""
+    opened = open_texts_with_ids(source, monitor, None, lenient=True)
+    return replace(opened, parts=[Part(part.size, partial(_without_ids, part)) for part in opened.parts])
+
+
+def _without_ids(part: Part, stats: ReadStats) -> Iterator[str]:
+    return (own.text for own in part.read(stats))
+
+
+def open_texts_with_ids(source: Source, monitor: Monitor, default_unit: str | None, lenient: bool) -> OpenSource:
+    """A source of `Text`. `default_unit` replaces the guess for one plain text file. `lenient` is `open_files`'s."""
     if source.path == BUILTIN:
         version = f"the documentation of Python {platform.python_version()}"
-        return OpenSource(source.path, [Part(1, lambda stats: python_documents())], digest(version), version)
+        return OpenSource(source.path, [Part(1, lambda stats: map(Text, python_documents()))], digest(version), version)
     if names_tfds(source.path):
         return open_tfds(source, TfdsSplit(source.path, monitor), lambda file, records: texts_of(file, records(file)))
     is_folder = not source.path.startswith(HUB_PREFIX) and not (source.format or source.field)
@@ -81,16 +94,16 @@ def open_source(source: Source, monitor: Monitor, default_unit: str | None = Non
 
     def reader(sizes: list[int]) -> Reader:
         many_small = len(sizes) > 1 and median(sizes) <= SMALL_FILE
-        return partial(read_texts, default_unit="file" if many_small else default_unit)
+        return partial(read_texts_with_ids, default_unit="file" if many_small else default_unit)
 
-    return open_files(source, reader)
+    return open_files(source, reader, lenient=lenient)
 
 
 def _open_beir_documents(source: Source, beir: Beir) -> OpenSource:
     """A title becomes a paragraph of its own. The queries and the judgments are not read."""
 
-    def read(stats: ReadStats) -> Iterator[str]:
-        return (text for _, text in replace(beir, stats=stats).documents("\n\n"))
+    def read(stats: ReadStats) -> Iterator[Text]:
+        return (Text(text, key) for key, text in replace(beir, stats=stats).documents("\n\n"))
 
     size, version = stamp(corpus := beir.files[2])
     fingerprint = digest([str(corpus), size, version, _options(source), "beir"])
@@ -105,40 +118,47 @@ def _options(source: Source) -> dict[str, Any]:
     return {name: x for name, x in asdict(source).items() if name not in others and x is not None}
 
 
-def list_files(source: Source, any_extension: bool) -> tuple[list[Path], list[Path], HubDataset | None]:
-    """The files that a source names, those that are left out, and their data set if they are on the Hub."""
+def list_files(source: Source, any_extension: bool) -> tuple[Listing, HubDataset | None]:
+    """The files that a source names, and their data set if they are on the Hub."""
     if not (path := source.path).startswith(HUB_PREFIX):
-        return *find_files(path, source, any_extension), None
+        return find_files(path, source, any_extension), None
     hub = HubDataset(path)
     if hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.stamps):
         raise InputError(f"{path} is a BEIR folder, which cannot be read from the Hub. Download it, and name the copy")
     # A PDF or a web page in a data set's repository is about the data, and is not part of it.
     options = UnconvertedSource.of(source)
-    return *filter_data_files(list(hub.stamps), hub.root, options, any_extension or not hub.is_folder), hub
+    return data_files(Listing(list(hub.stamps), {}), hub.root, options, any_extension or not hub.is_folder), hub
 
 
-def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extension: bool = False) -> OpenSource:
-    """`reader` chooses how to read the files, given their sizes."""
-    files, left_out, hub = list_files(source, any_extension or source.format is not None)
-    notes = []
-    if left_out:
-        names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
-        notes.append(f"left out {len(left_out)} file(s) (hidden, README, licence or unknown format): {names}")
-    marked_up = any(document_kind(file) not in (None, "Markdown") for file in (*files, *left_out))
+def open_files(
+    source: Source, reader: Callable[[list[int]], Reader], any_extension: bool = False, lenient: bool = False
+) -> OpenSource:
+    """`reader` chooses how to read the files, given their sizes.
+
+    If `lenient`, one of several files that gives no text is left out with a warning. Otherwise it is an error.
+    """
+    listing, hub = list_files(source, any_extension or source.format is not None)
+    files, notes = listing.files, listing.notes
+    marked_up = any(document_kind(file) not in (None, "Markdown") for file in (*files, *listing.left_out))
     if marked_up and source.converts and not (hub or source.format or can_convert()):
         notes.append(f"Warning: {INSTALL}")
     if not files:
+        if IGNORED in listing.left_out.values():
+            notes.append("to read what git ignores, put a file named .ignore with the line !* into the folder")
         raise MissingSourceError("; ".join([f"{source.path}: no such file, or no file to read there", *notes]))
     with ThreadPoolExecutor(16) as pool:
         stamps = list(pool.map(hub.stamps.__getitem__ if hub else stamp, files))
     sizes = [size for size, _ in stamps]
-    read, parts, start, total = reader(sizes), [], 0, 0
+    read = partial(_read_files, source, reader(sizes), hub, lenient and len(files) > 1)
+    parts, start, total = [], 0, 0
     for stop, size in enumerate(sizes, 1):
-        if (total := total + size) >= PART_BYTES or stop == len(files):
-            parts.append(Part(total, partial(_read_files, source, files[start:stop], read, hub)))
+        total += size
+        if total >= PART_BYTES or stop == len(files):
+            parts.append(Part(total, partial(read, files[start:stop])))
             start, total = stop, 0
     converted = any(is_converted(file, source) for file in files)
-    fingerprint = digest([list(map(str, files)), stamps, _options(source), *["converted"] * converted])
+    identity = [list(map(str, files)), stamps, _options(source)]
+    fingerprint = digest([*identity, CONVERSION_RULES] if converted else identity)
     extent = f"{len(files):,} file(s) of {sum(sizes):,} bytes"
     return OpenSource(
         source.path, parts, fingerprint, extent, notes, files, hub.pinned if hub else None, converted=converted
@@ -146,12 +166,18 @@ def open_files(source: Source, reader: Callable[[list[int]], Reader], any_extens
 
 
 def _read_files(
-    source: Source, files: list[Path], read: Reader, hub: HubDataset | None, stats: ReadStats
+    source: Source, read: Reader, hub: HubDataset | None, lenient: bool, files: list[Path], stats: ReadStats
 ) -> Iterator[Any]:
     for path in files:
         with hub.downloaded(path) if hub else nullcontext() as copy:
-            (file := File(path, source, stats, copy=copy)).check_expansion()
-            yield from read(file)
+            file = File(path, source, stats, copy=copy)
+            try:
+                file.check_expansion()
+                yield from read(file)
+            except UnreadableFileError as error:
+                if not (lenient or source.skip_broken):
+                    raise
+                file.warn(f"left out {error}")
 
 
 def open_tfds(source: Source, split: TfdsSplit, read: RecordReader) -> OpenSource:
@@ -168,4 +194,5 @@ def open_tfds(source: Source, split: TfdsSplit, read: RecordReader) -> OpenSourc
     parts = [Part(shard.take, partial(read_shard, shard)) for shard in split.shards]
     folder = Path(split.builder.data_dir)
     identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, _options(source)]
-    return OpenSource(source.path, parts, digest(identity), f"{sum(part.size for part in parts):,} records")
+    extent = f"{sum(part.size for part in parts):,} records"
+    return OpenSource(source.path, parts, digest(identity), extent, files=[Path(x.filename) for x in split.shards])

@@ -2,6 +2,7 @@
 
 import random
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,11 +11,11 @@ from itertools import chain, islice, takewhile
 
 from jax_mlm.data.config import BUILTIN, Source, UnconvertedSource
 from jax_mlm.data.readers.beir import Beir, read_run
+from jax_mlm.data.readers.cloze import FEWEST_WORDS, cloze_pairs
 from jax_mlm.data.readers.columns import USUAL_NAMES, Fields, Records
 from jax_mlm.data.readers.conll import conll_sentences
 from jax_mlm.data.readers.fields import TEXT_NAMES, texts_of
 from jax_mlm.data.readers.files import format_of, is_converted, read_records, read_texts
-from jax_mlm.data.readers.passages import cloze_pairs
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
@@ -23,7 +24,7 @@ from jax_mlm.utils import MAX_LABEL, InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, stamp
 
 MINING_DEPTH = 30  # Negatives come from this many top-ranked documents, or from 2 x `Mining.count` if that is more.
-READING_RULES = 1  # Raise it when a file would give other examples than before, so that no old cache is reused.
+READING_RULES = 2  # Raise it when a file would give other examples than before, so that no old cache is reused.
 STRUCTURED = ("json", "jsonl", "parquet")
 _MATCHES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 Rankings = dict[str, list[str]]
@@ -66,13 +67,22 @@ def _from_records(file: File, records: Records, wanted: ExampleFormat) -> Iterat
     no_pairs = len(fields.given or fields.texts(wanted.texts, None)) < 2
     # For a teacher any text will do, so other fields of prose need not be told apart from a pair.
     if no_pairs and (wanted.for_teacher or (wanted.matching and len(texts) == 1)):
-        return _from_plain_text(file, texts_of(file, records(file)), wanted)
+        return _from_plain_text(file, (own.text for own in texts_of(file, records(file))), wanted)
     return fields.examples(wanted)
 
 
 def _from_plain_text(file: File, texts: Iterable[str], wanted: ExampleFormat) -> Iterator[Example]:
+    if label := file.options.label:
+        advice = "To learn classes, train the config classify. To learn from the texts alone, leave data.label out"
+        file.refuse(f"it holds single texts and no pairs, so the label {label!r} would not be used. {advice}")
     file.note("text without pairs: each query is a sentence, and its document the passage around it")
-    return (pair for text in texts for pair in cloze_pairs(text, cut=not wanted.for_teacher))
+    for text in texts:
+        if not text.strip():
+            file.stats.empty += 1
+        elif pairs := list(cloze_pairs(text, cut=not wanted.for_teacher)):
+            yield from pairs
+        else:
+            file.note(f"{{:,}} text(s) of under {FEWEST_WORDS} words skipped, which is too short to cut into a pair")
 
 
 def _has_tabs(file: File) -> bool:
@@ -92,14 +102,15 @@ def open_examples(
         size, identity = sum(size for size, _ in stamps), [str(beir.qrels), stamps, source.encoding, source.skip_broken]
         parts = [Part(size, partial(_judged_pairs, beir, mining))]
         notes = [f"BEIR, judged by {beir.qrels.name}", *_split_warnings(splits, beir.qrels.name)]
-        opened = OpenSource(source.path, parts, digest(identity), f"{size:,} bytes", notes)
+        opened = OpenSource(source.path, parts, digest(identity), f"{size:,} bytes", notes, beir.files)
     else:
         if tfds:
             notes = [f"TFDS's split {tfds.split}", *_split_warnings(splits, tfds.split)]
             opened = replace(open_tfds(source, tfds, partial(_tfds_examples, wanted=wanted, split=tfds)), notes=notes)
         else:
             _check_one_split(source)
-            opened = open_files(source, lambda _: partial(read_examples, wanted=wanted), any_extension=wanted.words)
+            read = partial(read_examples, wanted=wanted)
+            opened = open_files(source, lambda _: read, any_extension=wanted.words, lenient=source.converts)
         if mining:
             require(callable(mining.ranker), "a TREC run names documents by id, so it needs a BEIR folder")
             whole = Part(sum(part.size for part in opened.parts), partial(_mined_pairs, opened.parts, mining))
@@ -117,7 +128,7 @@ def _split_warnings(wanted: tuple[str, ...], chosen: str) -> list[str]:
 
 
 def _check_one_split(source: Source) -> None:
-    files = [file.parts for file in list_files(source, any_extension=True)[0] if not is_converted(file, source)]
+    files = [file.parts for file in list_files(source, any_extension=True)[0].files if not is_converted(file, source)]
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*files, strict=False))))
     names = ["/".join(parts[shared:]) for parts in files]
     training = [name for name in names if re.search(r"train(ing)?(?![a-z])", name.lower())]
@@ -131,7 +142,7 @@ def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) ->
     for texts, labels in part.read(stats):
         if any(len(label) > MAX_LABEL for label in labels):
             raise InputError(f"{name}: a label is past the limit of {MAX_LABEL:,} characters. Is data.label right?")
-        labels = () if wanted.for_teacher else labels
+        labels = () if wanted.for_teacher else tuple(unicodedata.normalize("NFC", label) for label in labels)
         if wanted.matching and labels:
             if (matches := _MATCHES.get(labels[0].casefold())) is None:
                 problem = f"{wanted.name} learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}"

@@ -2,7 +2,10 @@
 
 import importlib.util
 import itertools
+import json
+import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -12,7 +15,7 @@ import numpy as np
 
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.utils import InputError, Monitor, require
-from jax_mlm.utils.storage import as_path, is_remote
+from jax_mlm.utils.storage import Path, as_path, is_remote, read_json
 
 TFDS_PREFIX = "tfds:"
 READ_BATCH = 256
@@ -113,6 +116,7 @@ def _builder(name: str, monitor: Monitor) -> Any:
     import tensorflow_datasets as tfds
 
     if (as_path(name) / "dataset_info.json").exists():
+        _check_features(as_path(name) / "features.json")
         return tfds.builder_from_directory(as_path(name))
     require(not name.startswith(("/", ".", "~")) and not is_remote(name), f"{name} holds no dataset_info.json")
     builder = tfds.builder(name)
@@ -120,3 +124,12 @@ def _builder(name: str, monitor: Monitor) -> Any:
         monitor.note(f"TFDS is downloading and preparing {name} in {builder.data_dir}; that can take hours.")
         builder.download_and_prepare(file_format="parquet" if is_remote(builder.data_dir) else "array_record")
     return builder
+
+
+def _check_features(path: Path) -> None:
+    """TFDS imports the module of each feature's class. A folder may come from a stranger, so it may not choose one."""
+    stored = json.dumps(read_json(path)) if path.exists() else ""
+    for module in re.findall(r'"(?:pythonClassName|python_class_name|type)": "([^"]+)\.[^".]*"', stored):
+        is_known = module in sys.modules or module.startswith("tensorflow_datasets.")
+        advice = f"If you trust it, name it with --plugin {module}"
+        require(is_known, f"{path} needs the module {module}, and importing a module runs its code. {advice}")

@@ -28,7 +28,7 @@ SIZE_KEYS: Options = {
 HARMLESS = r"""
     _.* name_or_path .*_version transformers\.js_config finetuning_task task_specific_params label2id (torch_)?dtype
     use_bfloat16 torchscript tf_legacy_loss attn_implementation output_.* return_dict.* use_cache gradient_checkpointing
-    chunk_size_feed_forward initializer_.* classifier_dropout .*_token_ids? tie_encoder_decoder prefix
+    chunk_size_feed_forward initializer_.* .*dropout(_prob)? .*_token_ids? tie_encoder_decoder prefix
     (max|min)_length do_sample early_stopping num_beams num_beam_groups .*_penalty temperature top_[kp] typical_p
     .*no_repeat_ngram_size bad_words_ids num_return_sequences remove_invalid_values .*suppress_tokens
     name language xla_device total_flos

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax_mlm.hub.families.base import ENCODER, HARMLESS, SIZE_KEYS, Family, Options
 from jax_mlm.hub.settings import Settings
-from jax_mlm.models import ClassifierConfig, Heads, ModelConfig
+from jax_mlm.models import ClassifierConfig, Heads, ModelConfig, Params
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import require
 
@@ -30,12 +30,12 @@ class ModernBert(Family):
         "dropout": ("mlp_dropout", 0.0),
         "attention_dropout": ("attention_dropout", 0.0),
     }
-    assumed = {"decoder_bias": True, "tie_word_embeddings": True, "rope_scaling": None, "is_causal": False}
+    assumed = {"tie_word_embeddings": True, "rope_scaling": None, "is_causal": False}
     assumed |= {"causal_mask": False}
     assumed |= {"is_decoder": False, "is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
     # Choices of speed, and keys that the released configs have but transformers does not read.
     harmless = f"""{HARMLESS} embedding_dropout deterministic_flash_attn sparse_pred.* reference_compile
-        repad_logits_with_grad layer_norm_eps position_embedding_type"""
+        repad_logits_with_grad layer_norm_eps position_embedding_type hidden_act type_vocab_size"""
     body = {
         "embeddings.tokens": "embeddings.tok_embeddings.weight",
         "embeddings.norm": "embeddings.norm",
@@ -60,11 +60,9 @@ class ModernBert(Family):
 
     def import_options(self, theirs: Settings, ours: Options) -> Options:
         """transformers 5 writes the layer pattern and the rotary bases under new keys."""
-        require(len({theirs.get(key, False) for key in BIAS_KEYS}) == 1, f"{BIAS_KEYS} must be equal")
-        require(
-            theirs.get("classifier_activation", "gelu") == ours["activation"],
-            "classifier_activation must equal hidden_activation",
-        )
+        require(len({theirs.get(key, False) for key in BIAS_KEYS[:-1]}) == 1, f"{BIAS_KEYS[:-1]} must be equal")
+        problem = _head_problem(theirs)
+        require(not problem or theirs.get("architectures") == [f"{self.prefix}Model"], str(problem))
         options: Options = {}
         if theirs.get("local_rope_theta", True) is None:
             options["local_rotary_base"] = ours["rotary_base"]
@@ -81,10 +79,17 @@ class ModernBert(Family):
             require(full == list(range(0, len(kinds), period)), "layer_types must make every nth layer global")
         return options | ({"window": None} if (ours | options)["global_every"] == 1 else {})
 
+    def import_tensors(self, theirs: Settings, tensors: Params) -> Params:
+        """A model without a head may have kept the weights of one that we would compute differently."""
+        if not _head_problem(theirs):
+            return tensors
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(("head.", "decoder."))}
+
     def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
         options: Options = dict.fromkeys(BIAS_KEYS, config.bias)
         options |= {"classifier_activation": theirs["hidden_activation"], "embedding_dropout": config.dropout}
         options |= {"cls_token_id": theirs["bos_token_id"], "sep_token_id": theirs["eos_token_id"]}
+        options["initializer_cutoff_factor"] = 2.0
         if heads.classifier:
             options["classifier_pooling"] = "mean" if heads.classifier.pooling == "mean" else "cls"
         return options | ({"local_attention": 128, "global_attn_every_n_layers": 1} if config.window is None else {})
@@ -94,3 +99,14 @@ class ModernBert(Family):
 
     def stored_pooling(self, theirs: Settings) -> str:
         return "mean" if theirs.choice("classifier_pooling", "cls", "mean") == "mean" else "first"
+
+
+def _head_problem(theirs: Settings) -> str | None:
+    """Why our heads would compute something else than the config says, if they would."""
+    activation, bias = theirs.get("classifier_activation", "gelu"), theirs.get("classifier_bias", False)
+    has_decoder_bias = theirs.get("decoder_bias", True)
+    if activation != theirs.get("hidden_activation", "gelu"):
+        return "classifier_activation must equal hidden_activation"
+    if bias != theirs.get("attention_bias", False):
+        return "classifier_bias must equal attention_bias"
+    return None if has_decoder_bias else "decoder_bias=false is not supported, only true"

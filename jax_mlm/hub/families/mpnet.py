@@ -39,4 +39,5 @@ class MpNet(Roberta):
 
     def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
         require(vocabulary.pad == 1, f"{self.name} needs the padding id 1, and this tokenizer has {vocabulary.pad}")
-        return super().export_options(config, heads, vocabulary, theirs)
+        options = super().export_options(config, heads, vocabulary, theirs)
+        return options | {"relative_attention_num_buckets": config.relative_buckets}

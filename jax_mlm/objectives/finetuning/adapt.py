@@ -31,7 +31,7 @@ class AdaptConfig(VectorConfig):
     lists: int = 256
     start_weight: float = 0.6
     reranker: str | None = None
-    language: str = "english"
+    language: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

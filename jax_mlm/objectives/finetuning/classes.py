@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_mlm.metrics import as_number
 from jax_mlm.objectives.finetuning.task import TaskSpec
+from jax_mlm.text.words import folded
 from jax_mlm.utils import MAX_CLASSES, InputError, require
 
 FEW_CLASSES = 20  # More different labels than this may be scores that were not recognised.
@@ -40,9 +41,7 @@ def check_spellings(labels: Iterable[str]) -> None:
     for label in labels:
         numbers = as_numbers([label])
         key = (
-            re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", (label.strip("'\"") or label).casefold())
-            if numbers is None
-            else numbers[0]
+            re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded(label.strip("'\"") or label)) if numbers is None else numbers[0]
         )
         if (other := seen.setdefault(key, label)) != label:
             advice = "Spell them alike or, if they are two classes, set data.skip_labels=[]"

@@ -118,7 +118,7 @@ class Classify(Task):
         guesses = totals["predictions"].ravel()[slot_order(batch)]
         if self.head.labels == SCORE:
             return score_outcomes(self._targets(examples), guesses)
-        return class_outcomes(self._targets(examples), guesses, len(self.head.labels))
+        return class_outcomes(self._targets(examples), guesses, self.head.labels)
 
     @classmethod
     def can_evaluate(cls, model: Pretrained) -> bool:
@@ -137,7 +137,7 @@ class Classify(Task):
         check_known(truth, model.labels, path)
         numbers = {name: number for number, name in enumerate(model.labels)}
         guesses = [numbers[found.label] for found in model.predict(inputs)]
-        return class_outcomes([numbers[label] for label in truth], guesses, len(model.labels))
+        return class_outcomes([numbers[label] for label in truth], guesses, model.labels)
 
 
 class MultiLabel(Classify):

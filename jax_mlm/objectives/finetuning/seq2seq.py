@@ -15,6 +15,7 @@ from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.examples import EncodedSequence, Example, ExampleFormat, make_sequence
+from jax_mlm.text.words import normalised
 from jax_mlm.utils import require_at_least
 
 
@@ -77,4 +78,5 @@ class Seq2Seq(Task):
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         sources, targets = zip(*(example.texts for example in examples), strict=True)
         outputs = model.generate(sources, 1 + max(map(len, model.tokenizer.encode_batch_fast(targets))))
-        return means(["exact_match"], [a.split() == b.split() for a, b in zip(outputs, targets, strict=True)])
+        pairs = zip(outputs, targets, strict=True)
+        return means(["exact_match"], [normalised(a).split() == normalised(b).split() for a, b in pairs])

@@ -60,7 +60,7 @@ class SpanCorruptionObjective(Objective):
     def losses(self, model: EncoderDecoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         total, losses, right = model.score(inputs, inputs["labels"], keys if training else None)
         in_span = inputs["text_labels"] != IGNORE_INDEX
-        sums = {"accuracy": (right & in_span).sum(), "span_loss": (losses * in_span).sum(), "count": in_span.sum()}
+        sums = {"accuracy": (right * in_span).sum(), "span_loss": (losses * in_span).sum(), "count": in_span.sum()}
         return {"tokens": total}, sums
 
     def flops_per_row(self) -> float:

@@ -1,29 +1,28 @@
 """The inverse cloze task (Lee et al., 2019, arXiv:1906.00300): a sentence is the query for the passage around it."""
 
-import re
 import zlib
 from collections.abc import Iterator
 
 from jax_mlm.text.examples import Example
+from jax_mlm.text.words import sentences_of, word_spans
 
 PASSAGE_CHARACTERS, FEWEST_WORDS = 500, 8
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
-
-
-def sentences_of(text: str) -> list[str]:
-    return [" ".join(words) for part in _SENTENCE_END.split(text) if (words := part.split())]
 
 
 def cloze_pairs(text: str, cut: bool = True) -> Iterator[Example]:
-    """One pair for each passage. A lone sentence is `cut` in halves, and a very short one gives an empty example.
+    """One pair for each passage. A lone sentence is `cut` in halves, and a very short one gives no pair.
+
     Without `cut`, it is both texts of its pair."""
     sentences = sentences_of(text)
     if len(sentences) < 2 and not cut:
         yield Example(sentences * 2)
         return
-    if len(sentences) < 2:
-        words = text.split() if len(text.split()) >= FEWEST_WORDS else []
-        yield Example([" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])])
+    if len(sentences) == 1:
+        [sentence] = sentences
+        starts = [start for start, _ in word_spans(sentence) if sentence[start].isalnum()]
+        if len(starts) >= FEWEST_WORDS:
+            middle = starts[len(starts) // 2]
+            yield Example([sentence[:middle].rstrip(), sentence[middle:]])
         return
     passage = list[str]()
     for left, sentence in zip(range(len(sentences) - 1, -1, -1), sentences, strict=True):

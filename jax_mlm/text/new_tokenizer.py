@@ -1,0 +1,85 @@
+"""Trains a tokenizer. It is published with the model, so it must not spell out what only one document says."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
+
+from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.utils import require
+
+SENTINELS = 100
+FEWEST_DOCUMENTS = 3  # A learned token occurs in at least so many different documents.
+SPARE_TOKENS = 1.5  # So many times the wanted tokens are learned, to replace those of too few documents.
+TEXTS_AT_ONCE = 256
+
+
+class Piece(NamedTuple):
+    """Some text to learn tokens from. All pieces of a document and of its copies have the same `document`."""
+
+    text: str
+    document: int
+
+
+def by_document(sample: Sequence[Piece]) -> Sequence[Piece]:
+    """The sample, unless it is one or two long texts, such as a book. Then each of its lines is a document."""
+    if len({piece.document for piece in sample}) >= FEWEST_DOCUMENTS:
+        return sample
+    return [Piece(line, hash(line)) for piece in sample for line in piece.text.splitlines(keepends=True)]
+
+
+def train_tokenizer(sample: Sequence[Piece], size: int) -> Tokenizer:
+    """Byte-level BPE of at most `size` entries. It has every objective's tokens, so one cache serves all."""
+    # A mask or sentinel includes the space before it, as the word that it replaces does.
+    hidden = ["[MASK]", *(f"<extra_id_{i}>" for i in range(SENTINELS))]
+    special = ["[PAD]", "[CLS]", "[SEP]", *(AddedToken(name, lstrip=True, special=True) for name in hidden)]
+    least = 256 + len(special)
+    require(size >= least, f"model.vocab_size must be at least {least} to train a tokenizer, got {size}")
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=round(SPARE_TOKENS * size),
+        special_tokens=special,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator((piece.text for piece in sample), trainer)
+
+    stored = json.loads(backend.to_str())
+    model = stored["model"]
+    common = _common_tokens(backend, model["merges"], by_document(sample))
+    _keep_first(model, common, least, size)
+    return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(stored)))
+
+
+def _common_tokens(backend: tokenizers.Tokenizer, merges: list[list[str]], sample: Sequence[Piece]) -> set[str]:
+    """The tokens that enough documents have, alone or as a part of a longer token."""
+    by_id, common_ids = defaultdict[int, set[int]](set), set[int]()
+    for first in range(0, len(sample), TEXTS_AT_ONCE):
+        pieces = sample[first : first + TEXTS_AT_ONCE]
+        for piece, encoding in zip(pieces, backend.encode_batch_fast([own.text for own in pieces]), strict=True):
+            for number in set(encoding.ids) - common_ids:
+                by_id[number].add(piece.document)
+                if len(by_id[number]) == FEWEST_DOCUMENTS:
+                    common_ids.add(number)
+    documents = defaultdict(set, {str(backend.id_to_token(number)): own for number, own in by_id.items()})
+    for parts in reversed(merges):
+        some = sorted(documents["".join(parts)])[:FEWEST_DOCUMENTS]
+        for part in parts:
+            documents[part].update(some)
+    return {token for token, own in documents.items() if len(own) >= FEWEST_DOCUMENTS}
+
+
+def _keep_first(model: dict[str, Any], allowed: set[str], least: int, size: int) -> None:
+    """Cuts a BPE `model` down to its first `least` entries, and the first merges that give `allowed` tokens."""
+    vocabulary = {token: number for token, number in model["vocab"].items() if number < least}
+    merges = []
+    for left, right in model["merges"]:
+        if len(vocabulary) < size and left + right in allowed and left in vocabulary and right in vocabulary:
+            vocabulary.setdefault(left + right, len(vocabulary))
+            merges.append([left, right])
+    model.update(vocab=vocabulary, merges=merges)

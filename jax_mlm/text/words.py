@@ -1,0 +1,89 @@
+"""Words, sentences and languages, in any script. All code that splits or matches text uses these."""
+
+import unicodedata
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import regex
+
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts in which spaces do not separate words.
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+SOUTHEAST_ASIAN = r"\p{Line_Break=Complex_Context}"  # Thai, Lao, Myanmar and Khmer.
+LANGUAGE_SAMPLE = 4000  # Characters from which a language is identified.
+
+_INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
+_UNSPACED_LETTER = rf"[\w&&[{UNSPACED}]]"
+_SPACED_LETTER = rf"[\w--[{UNSPACED}]]"
+_WORD = regex.compile(rf"({_UNSPACED_LETTER}+)|{_SPACED_LETTER}+(?:['’.,]{_SPACED_LETTER}+)*|\S\p{{M}}*", regex.V1)
+_TAGGED_WORD = regex.compile(
+    rf"({SOUTHEAST_ASIAN}+)|[\p{{Han}}\u3040-\u30ff]\p{{M}}*"
+    rf"|[^\s\p{{P}}{SOUTHEAST_ASIAN}\p{{Han}}\u3040-\u30ff$+<=>^`|~\u2010-\u205e\u3001-\u303f]+|\S"
+)
+_SENTENCE_END = regex.compile(
+    r"(?<=\p{Sentence_Terminal})\s+|\n\s*\n"
+    r"|(?<=[。！？][」』”）]*)(?![。！？」』”）])"
+    r"|(?<=[\p{Thai}\p{Lao}])\s+(?=[\p{Thai}\p{Lao}])"  # These two end a sentence with a space alone.
+)
+_SHORT_PHRASE = regex.compile(r"[\p{Thai}\p{Lao}]{1,20}")
+
+
+def normalised(text: str) -> str:
+    """The text without ligatures, wide forms, and invisible characters such as soft hyphens."""
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text.replace("\u200b", " ")))
+
+
+def folded(text: str) -> str:
+    """One form for all texts that differ only in case, spacing, invisible characters or how letters are encoded."""
+    lowered = normalised(text).casefold().replace("i\u0307", "i")  # Turkish İ folds to an i with a second dot.
+    return " ".join(lowered.split())
+
+
+def dictionary_words(run: str) -> list[str]:
+    """The words of a text without spaces, by ICU's dictionaries."""
+    from icu4py.breakers import WordBreaker
+
+    return list(WordBreaker(run, ""))
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """The start and end of each word. A punctuation mark counts as a word, except within one, as in 3.5 and don't."""
+    return list(_spans(_WORD, text))
+
+
+def words_of(text: str) -> list[str]:
+    return [text[start:end] for start, end in _spans(_WORD, text)]
+
+
+def tagged_word_spans(text: str) -> list[tuple[int, int]]:
+    """Words as most taggers have them: each punctuation mark and each Chinese character stands alone."""
+    return list(_spans(_TAGGED_WORD, text))
+
+
+def _spans(pattern: regex.Pattern, text: str) -> Iterator[tuple[int, int]]:
+    """The pattern's matches. What its first group matches is split by a dictionary."""
+    for match in pattern.finditer(text):
+        if match.lastindex:
+            yield from pairwise(accumulate(map(len, dictionary_words(match[1])), initial=match.start()))
+        else:
+            yield match.span()
+
+
+def sentences_of(text: str) -> list[str]:
+    """The sentences, each with single spaces."""
+    sentences = list[str]()
+    for part in _SENTENCE_END.split(text):
+        sentence = " ".join(part.split())
+        if sentence and sentences and _SHORT_PHRASE.fullmatch(sentence):  # Thai also puts spaces around names.
+            sentences[-1] += f" {sentence}"
+        elif sentence:
+            sentences.append(sentence)
+    return sentences
+
+
+def language_of(text: str) -> str:
+    """The ISO 639 code of the language in which the text begins. It is "zxx" for text in no language."""
+    import py3langid  # Its model takes a second to load.
+
+    return py3langid.classify(text[:LANGUAGE_SAMPLE])[0]
