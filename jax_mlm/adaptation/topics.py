@@ -58,9 +58,7 @@ def _token_vectors(texts: Sequence[str], tokenizer: Tokenizer, size: int, langua
     """`[vocabulary, at most size]`. Tokens with the same stem share a vector, and that of a stop word is zero."""
     analyser, vocabulary, numbers = Analyser(language), tokenizer.vocabulary, dict[str, int]()
     ordinary = np.setdiff1d(np.arange(vocabulary.size), vocabulary.special)
-    pieces = [tokenizer.decode([number]).strip() for number in ordinary]
-    # A lone ASCII letter is nearly always a part of a longer word.
-    found = ([] if len(piece) == 1 and piece.isascii() else analyser.content_terms(piece) for piece in pieces)
+    found = (analyser.content_terms(tokenizer.decode([number])) for number in ordinary)
     spelt = [[numbers.setdefault(term, len(numbers)) for term in own] for own in found]
     require(numbers, "the tokenizer has no whole word. Raise model.vocab_size")
     terms = _counts(ordinary, spelt, (vocabulary.size, len(numbers)))

@@ -16,7 +16,7 @@ from jax_mlm.search.codes import Codes
 from jax_mlm.search.config import Mode
 from jax_mlm.search.keywords import half_saturation, idf
 from jax_mlm.search.parts import FIRST_FORMAT, Manifest, Part, Postings, hashes_of, model_digest
-from jax_mlm.search.reading import Literacy
+from jax_mlm.search.reading import Literacy, sample_of
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, max_similarities, similarities, unit
 from jax_mlm.search.terms import Analyser
 from jax_mlm.search.upgrade import current_keywords
@@ -80,9 +80,9 @@ class Index:
         require(mode in get_args(Mode), f"mode must be one of {', '.join(get_args(Mode))}, got {mode!r}")
         require(has_model or mode == "bm25", f"{self._folder} was made without a model, so its only mode is bm25")
         depth = max(top_k, FUSION_DEPTH)
-        if mode != "bm25" and (script := self._literacy.unread_script(query)):
+        if mode != "bm25" and (unread := self._literacy.unread(query, self._unread_language)):
             effect = "so only keywords are matched" if mode == "hybrid" else "so its ranking means little"
-            Monitor().note(f"{self._manifest.model} cannot read {script} text, {effect}. Use a multilingual model.")
+            Monitor().note(f"{self._manifest.model} cannot read {unread}, {effect}. Use a multilingual model.")
             mode = "bm25" if mode == "hybrid" else mode
         if mode == "hybrid":
             found = fused(self._by_model(query, depth), self._by_keywords(query, depth))
@@ -128,6 +128,13 @@ class Index:
     @cached_property
     def _literacy(self) -> Literacy:
         return Literacy(self._model._pretrained.tokenizer)
+
+    @cached_property
+    def _unread_language(self) -> str | None:
+        if self._manifest.format != FIRST_FORMAT:
+            return self._manifest.unread_language
+        part = self._parts[0]
+        return self._literacy.unread_language(sample_of(map(part.text, range(part.size))))
 
     def _by_model(self, query: str, depth: int) -> Found:
         embedded, kind = self._model.embed([query], role="query"), self._model.similarity

@@ -29,7 +29,7 @@ from jax_mlm.search.parts import (
     write_vectors,
 )
 from jax_mlm.search.passages import Documents, IndexedSource, Passage, passages_of
-from jax_mlm.search.reading import Literacy
+from jax_mlm.search.reading import SAMPLED_TEXTS, Literacy, sample_of
 from jax_mlm.search.scores import unit
 from jax_mlm.search.terms import check_language, detected_language
 from jax_mlm.utils import InputError, Monitor, require, require_extra
@@ -38,7 +38,6 @@ from jax_mlm.utils.storage import Path, as_path, digest, is_remote
 
 PART_PASSAGES = {"dense": 16_384, "sparse": 16_384, "tokens": 512}  # About so many, by the model's form.
 SAVE_EVERY = 256  # Passages that are embedded before their vectors are saved.
-SAMPLED_PASSAGES = 64  # The first so many tell the language and the script.
 LOCK = ".lock"
 
 
@@ -109,7 +108,7 @@ def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Inde
     with _locked(folder), ExitStack() as stack:
         protect(folder, documents.files)
         passages = passages_of(documents.read(monitor), pretrained)
-        first = list(islice(passages, SAMPLED_PASSAGES))
+        first = list(islice(passages, SAMPLED_TEXTS))
         require(first, f"{source.path} has no text")
         language = settings.language or (earlier and earlier.language) or _language_for(pretrained, first)
         located = _located(settings.model), settings.step, model_digest(pretrained), language, _located(source.path)
@@ -120,9 +119,11 @@ def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Inde
             manifest.write(folder)  # From here on, the folder refuses another model's vectors.
         if pretrained and model:
             stack.enter_context(reporting_truncation(model, monitor))
-            if script := Literacy(pretrained.tokenizer).unread_script(" ".join(passage.text for passage in first)):
-                advice = "Such queries will match only keywords. For more, use a multilingual model"
-                monitor.note(f"Warning: {settings.model} cannot read {script} text. {advice}.")
+            literacy, sample = Literacy(pretrained.tokenizer), sample_of(passage.text for passage in first)
+            manifest = replace(manifest, unread_language=literacy.unread_language(sample))
+            if unread := literacy.unread(sample, manifest.unread_language):
+                advice = "A search will match only keywords. For more, use a multilingual model"
+                monitor.note(f"Warning: {settings.model} cannot read {unread}. {advice}.")
 
         writer = PartWriter(folder / "parts", model, language, monitor)
         names = [writer.write(own) for own in _in_parts(chain(first, passages), writer.form)]

@@ -39,6 +39,7 @@ class Manifest:
     codes: str | None = None  # The file of compressed vectors, which only a large index has.
     options: dict[str, Any] = field(default_factory=dict)  # The read options that were given.
     prefixes: dict[str, str] = field(default_factory=dict)  # Those that were given in place of the model's own.
+    unread_language: str | None = None  # The passages' language, if the model cannot read it.
     format: int = FORMAT
 
     @classmethod

@@ -1,23 +1,39 @@
 """Tells whether a model can read a text. One that cannot gives vectors which would only disturb the keywords."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 
 import regex
 
 from jax_mlm.text.tokenizer import Tokenizer
-from jax_mlm.text.words import normalised
+from jax_mlm.text.words import language_of, normalised
 
 SCRIPTS = (
     *("Latin", "Han", "Hiragana", "Katakana", "Hangul", "Cyrillic", "Greek", "Arabic", "Hebrew", "Thai", "Lao"),
     *("Khmer", "Myanmar", "Tibetan", "Devanagari", "Bengali", "Gurmukhi", "Gujarati", "Oriya", "Tamil", "Telugu"),
     *("Kannada", "Malayalam", "Sinhala", "Armenian", "Georgian", "Ethiopic"),
 )
-# A model reads a script if its vocabulary has this many tokens in it, or this share. English models have some
-# hundreds of single letters at most, and multilingual ones have thousands of pieces of words.
-FEWEST_TOKENS, LEAST_SHARE = 1000, 0.05
+# A model reads a script if its vocabulary has this many tokens in it, or this share. English models have under 400,
+# and 500 Chinese characters. Multilingual ones have thousands.
+FEWEST_TOKENS, FEWEST_CHINESE, LEAST_SHARE = 500, 1000, 0.05
+SAMPLED_TEXTS, SAMPLED_CHARACTERS = 64, 200
+# A model reads another language in Latin letters if that takes at most so many times English's tokens for a character.
+# The English models take 1.6 times or more for German, French and Spanish, and the multilingual ones 1.3 or less.
+MOST_TOKENS = 1.5
+_ENGLISH = (
+    "The committee met on Tuesday to discuss the proposal, although several members had already left the city. After "
+    "a long debate about its costs and possible effects, they agreed to publish their report early next spring."
+)
 
+_KANA = ("Hiragana", "Katakana")
 _RUN = regex.compile("|".join(rf"(?P<{script}>\p{{{script}}}+)" for script in SCRIPTS))
+
+
+def sample_of(texts: Iterable[str]) -> str:
+    """The beginnings of a collection's first texts."""
+    return " ".join(" ".join(text[:SAMPLED_CHARACTERS].split()) for text in islice(texts, SAMPLED_TEXTS))
 
 
 def main_script(text: str) -> str | None:
@@ -39,13 +55,31 @@ class Literacy:
         script = main_script(text)
         if script in (None, "Latin"):  # Every model has seen Latin letters, and this saves going through its tokens.
             return None
-        known = self._tokens_by_script[script]
-        return None if known >= min(FEWEST_TOKENS, LEAST_SHARE * self._tokenizer.vocabulary.size) else script
+        return None if self._reads(script) else script
+
+    def _reads(self, script: str | None) -> bool:
+        known = sum(self._tokens_by_script[own] for own in (_KANA if script in _KANA else [script]))
+        fewest = FEWEST_CHINESE if script == "Han" else FEWEST_TOKENS
+        return known >= min(fewest, LEAST_SHARE * self._tokenizer.vocabulary.size)
+
+    def unread_language(self, text: str) -> str | None:
+        """The ISO 639 code of a long text's language, if that has Latin letters and the model was not made for it."""
+        if main_script(text) != "Latin":
+            return None
+        own, english = (len(self._tokenizer.encode([sample])[0]) / len(sample) for sample in (text, _ENGLISH))
+        if own <= MOST_TOKENS * english or all(map(self._reads, ("Cyrillic", "Arabic"))):  # Then it is multilingual.
+            return None
+        language = language_of(text)
+        return None if language in ("en", "zxx") else language
+
+    def unread(self, query: str, language: str | None) -> str | None:
+        """What the model cannot read of a `query`, in words. `language` is the collection's `unread_language`."""
+        if script := self.unread_script(query):
+            return f"{script} text"
+        return language and f"the language {language!r}"
 
     @cached_property
     def _tokens_by_script(self) -> Counter[str | None]:
         tokens = self._tokenizer.backend.decode_batch([[number] for number in range(self._tokenizer.vocabulary.size)])
         found = (_RUN.search(token) for token in tokens if not token.isascii())
-        counts = Counter(run.lastgroup for run in found if run)
-        kana = counts["Hiragana"] + counts["Katakana"]
-        return counts + Counter({"Hiragana": kana - counts["Hiragana"], "Katakana": kana - counts["Katakana"]})
+        return Counter(run.lastgroup for run in found if run)

@@ -1,6 +1,7 @@
 """Turns a text into the terms that BM25 matches. An index stores them, so a change here needs a new index format."""
 
 import logging
+import string
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain, pairwise
@@ -56,8 +57,10 @@ STEMMED = {
     "Hebrew": {"he": NO_LANGUAGE, "yi": "yiddish"},
 }
 SHORTEST_SAMPLE = 200  # Characters. From less, the language cannot be told.
+SHORT_QUERY = 8  # Words.
 GRAM = 4  # In a script without a stemmer, a word also matches by each run of so many letters.
 STOP = " "  # A stop word's term begins with this. It does not count towards the length of a text.
+EXACT = "="  # This begins the term of a word's exact form, which must not be taken for a stem.
 CACHED_WORDS = 1 << 17
 
 _SYLLABIC = rf"[\w&&[{UNSPACED}\p{{Hangul}}]]"  # Korean has spaces, but joins its particles to the words.
@@ -105,7 +108,9 @@ class Analyser:
         stemmers = {script: next(iter(names.values())) for script, names in STEMMED.items()}
         own_scripts = [script for script, names in STEMMED.items() if language in names.values()]
         stemmers |= dict.fromkeys(own_scripts or ["Latin"], language)
-        used = {script: name for script, name in stemmers.items() if NO_LANGUAGE not in (name, language)}
+        used = self._languages = {
+            script: name for script, name in stemmers.items() if NO_LANGUAGE not in (name, language)
+        }
         self._stemmers = {script: Stemmer.Stemmer(name) for script, name in used.items()}
         self._stop_words = {folded(word) for name in used.values() for word in _stop_words(name)}
         self._terms_of = lru_cache(CACHED_WORDS)(self._word_terms)
@@ -115,20 +120,31 @@ class Analyser:
         return self._all_terms(_words(text))
 
     def content_terms(self, text: str) -> list[str]:
-        """The terms without stop words, except for those that are names, as in "IT jobs" and "vitamin A"."""
-        words = _words(text)
-
-        def is_kept(place: int, word: str) -> bool:
-            if word.casefold() not in self._stop_words:
-                return True
-            if len(word) > 1:
-                return word.isupper()
-            return place > 0 and (word.isupper() or place == len(words) - 1)
-
-        return self._all_terms(word for place, word in enumerate(words) if is_kept(place, word))
+        """The terms without stop words."""
+        return [term for term in self.terms(text) if not term.startswith(STOP)]
 
     def query_terms(self, text: str) -> list[str]:
-        return self.content_terms(text) or self.terms(text)
+        """A query loses its English stop words, unless they are names or it has nothing else.
+
+        The other languages' lists are several times as long, and would leave too little of a phrase.
+        """
+        words = _words(text)
+        kept = [word for place, word in enumerate(words) if not self._is_filler(word, place, len(words))]
+        return self._all_terms(kept or words)
+
+    def _is_filler(self, word: str, place: int, count: int) -> bool:
+        """Whether a query's word is an English stop word, and not a name as in "IT jobs" or "vitamin a"."""
+        if self._languages.get("Latin") != ENGLISH or not (word.isascii() and self._is_stop_word(word.lower())):
+            return False
+        if len(word) > 1:
+            return not word.isupper()
+        if word == "A":  # It is an article only where a sentence begins.
+            return place == 0
+        is_name = word not in ("a", "i", "I") and (word.isupper() or count <= SHORT_QUERY)  # Not the b of "(b)".
+        return not is_name and place < count - 1
+
+    def _is_stop_word(self, word: str) -> bool:
+        return word in self._stop_words or (len(word) == 1 and word in string.ascii_lowercase)
 
     def _all_terms(self, words: Iterable[str]) -> list[str]:
         return list(chain.from_iterable(map(self._terms_of, words)))
@@ -137,14 +153,16 @@ class Analyser:
         if _IS_SYLLABIC.match(written):
             return _syllabic_terms(written)
         word = _OPTIONAL_MARKS.sub("", written.casefold())
-        if word in self._stop_words:  # "IT" prefers a text that has it in capitals.
+        if self._is_stop_word(word):  # "IT" prefers a text that has it in capitals.
             return [STOP + word, STOP + written] if written.isupper() else [STOP + word]
         script = _SCRIPT.search(word)
         name = str(script and script.lastgroup)
         # A word also matches its spelling without accents, but the exact spelling scores higher.
         forms = [word, anyascii(word).lower()] if name == "Latin" else [word]
         if name in self._stemmers:
-            forms = self._stemmers[name].stemWords(forms)
+            stems = self._stemmers[name].stemWords(forms)
+            # Other languages' stemmers join far more forms than English's, so the exact form is a term too.
+            forms = stems if self._languages[name] == ENGLISH else [*stems, EXACT + word]
         elif self._stemmers and not word[:1].isdigit():  # Runs of letters stand in for a stemmer.
             forms += [word[start : start + GRAM] for start in range(len(word) - GRAM + 1)]
         return list(dict.fromkeys(filter(None, forms)))

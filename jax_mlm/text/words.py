@@ -9,20 +9,19 @@ import regex
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts in which spaces do not separate words.
 UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 SOUTHEAST_ASIAN = r"\p{Line_Break=Complex_Context}"  # Thai, Lao, Myanmar and Khmer.
-LANGUAGE_SAMPLE = 4000  # Characters from which a language is identified.
+LANGUAGE_SAMPLE = 2000  # Characters from which a language is identified.
 
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
-_UNSPACED_LETTER = rf"[\w&&[{UNSPACED}]]"
-_SPACED_LETTER = rf"[\w--[{UNSPACED}]]"
-_WORD = regex.compile(rf"({_UNSPACED_LETTER}+)|{_SPACED_LETTER}+(?:['’.,]{_SPACED_LETTER}+)*|\S\p{{M}}*", regex.V1)
+_HAS_UNSPACED = regex.compile(f"[{UNSPACED}]")
+_SPACED_WORD = regex.compile(rf"[^\W{UNSPACED}]+(?:['’.,][^\W{UNSPACED}]+)*|\S\p{{M}}*")
+_WORD = regex.compile(rf"((?:(?=\w)[{UNSPACED}])+)|{_SPACED_WORD.pattern}")
 _TAGGED_WORD = regex.compile(
     rf"({SOUTHEAST_ASIAN}+)|[\p{{Han}}\u3040-\u30ff]\p{{M}}*"
     rf"|[^\s\p{{P}}{SOUTHEAST_ASIAN}\p{{Han}}\u3040-\u30ff$+<=>^`|~\u2010-\u205e\u3001-\u303f]+|\S"
 )
 _SENTENCE_END = regex.compile(
-    r"(?<=\p{Sentence_Terminal})\s+|\n\s*\n"
-    r"|(?<=[。！？][」』”）]*)(?![。！？」』”）])"
-    r"|(?<=[\p{Thai}\p{Lao}])\s+(?=[\p{Thai}\p{Lao}])"  # These two end a sentence with a space alone.
+    r"[。！？]+[」』”）]*|\p{Sentence_Terminal}\s+|\n\s*\n"
+    r"|[\p{Thai}\p{Lao}]\s+(?=[\p{Thai}\p{Lao}])"  # These two end a sentence with a space alone.
 )
 _SHORT_PHRASE = regex.compile(r"[\p{Thai}\p{Lao}]{1,20}")
 
@@ -53,7 +52,9 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 
 
 def words_of(text: str) -> list[str]:
-    return [text[start:end] for start, end in _spans(_WORD, text)]
+    if not _HAS_UNSPACED.search(text):  # The same words, several times as fast.
+        return _SPACED_WORD.findall(text)
+    return [text[start:end] for start, end in word_spans(text)]
 
 
 def tagged_word_spans(text: str) -> list[tuple[int, int]]:
@@ -70,16 +71,19 @@ def _spans(pattern: regex.Pattern, text: str) -> Iterator[tuple[int, int]]:
             yield match.span()
 
 
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    """The start and end of each sentence, with the spaces after it."""
+    starts = [0]
+    for start, end in pairwise([0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)]):
+        part = text[start:end].strip()
+        if start and part and not _SHORT_PHRASE.fullmatch(part):  # Thai also puts spaces around names.
+            starts.append(start)
+    return [(start, end) for start, end in pairwise([*starts, len(text)]) if text[start:end].strip()]
+
+
 def sentences_of(text: str) -> list[str]:
     """The sentences, each with single spaces."""
-    sentences = list[str]()
-    for part in _SENTENCE_END.split(text):
-        sentence = " ".join(part.split())
-        if sentence and sentences and _SHORT_PHRASE.fullmatch(sentence):  # Thai also puts spaces around names.
-            sentences[-1] += f" {sentence}"
-        elif sentence:
-            sentences.append(sentence)
-    return sentences
+    return [" ".join(text[start:end].split()) for start, end in sentence_spans(text)]
 
 
 def language_of(text: str) -> str:

@@ -32,7 +32,7 @@ def test_the_scores_are_those_of_bm25s_with_its_own_tokenizer():
     ("language", "text", "terms"),
     [
         ("english", "The ﬁnal CAFE\u0301S of a city's", ["final", "café", "cafe", "citi"]),
-        ("german", "Die Häuser daß Straßen", ["haus", "strass"]),
+        ("german", "Die Häuser daß Straßen", ["haus", "=häuser", "strass", "=strassen"]),
         ("none", "The cats", ["the", "cats"]),
         ("none", "हिन्दी भाषा", ["हिन्दी", "भाषा"]),
         ("english", "東京都cats", ["東", "京", "都", "東京", "京都", "cat"]),

@@ -14,6 +14,7 @@ from jax_mlm.data import Cache
 from jax_mlm.data.cleaning.job import CleaningJob
 from jax_mlm.data.sources import base
 from jax_mlm.text.tokenizer import read_tokenizer
+from jax_mlm.text.words import words_of
 
 pytest.importorskip("datatrove")
 STOP_WORDS = ["the", "of", "and", "to"]
@@ -107,7 +108,8 @@ def test_a_command_that_another_overtakes_does_not_undo_its_work(write, prepare,
 
 def test_a_thai_word_is_no_overlap_but_a_passage_is(write, prepare):
     rng = random.Random(0)
-    one, two, three = ("".join(chr(rng.randrange(0x0E01, 0x0E2F)) for _ in range(300)) for _ in range(3))
+    words = words_of(GOOD_TEXT["th"])
+    one, two, three = ("".join(rng.choices(words, k=90)) for _ in range(3))
     texts = [two[:100] + one[50:65] + two[100:], three[:101] + one[33:150] + three[101:]]
     found = prepare(write("a.jsonl", texts), data__exclude=write("test.jsonl", [one]), data__holdout=0)
     assert found["texts"] == [texts[:1]]
@@ -131,7 +133,10 @@ def test_exclude_reads_a_beir_folders_queries_and_says_what_it_guessed(write, pr
 
 @pytest.mark.parametrize("later", [["b"], ["a", "b"], ["b", "a"]])
 def test_no_stage_trains_on_a_near_copy_of_what_a_later_one_holds_out(later, write, run_json, tmp_path):
-    paths = {"a": write("a.jsonl", ARTICLES), "b": write("b.jsonl", map(edited, ARTICLES[:20]))}
+    paths = {
+        "a": write("a.jsonl", ARTICLES),
+        "b": write("b.jsonl", [*map(edited, ARTICLES[:20]), *map(article, range(40, 60))]),
+    }
     stages = [{"name": "first"}, {"name": "last", "data.train": [paths[name] for name in later]}]
     own = settings(paths["a"], tmp_path / "run", data__dedup="near", data__holdout=0.3, stages=stages)
     first, last = run_json("prepare", *arguments(own))["stages"]

@@ -3,7 +3,7 @@
 from datatrove.utils.logging import logger
 from datatrove.utils.word_tokenizers import WordTokenizer
 
-from jax_mlm.text.words import folded, sentences_of, words_of
+from jax_mlm.text.words import folded, sentence_spans, sentences_of, words_of
 
 logger.disable("datatrove.pipeline")  # Every stage imports this module, and would log each of its steps.
 
@@ -18,7 +18,7 @@ class Words(WordTokenizer):
         return sentences_of(text)
 
     def span_tokenize(self, text: str) -> list[tuple[int, int]]:
-        raise NotImplementedError("none of the stages that we run needs the places of sentences")
+        return sentence_spans(text)
 
 
 class MatchedWords(Words):

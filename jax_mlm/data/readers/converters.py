@@ -43,7 +43,10 @@ def _html_text(markup: str) -> str:
     from resiliparse.extract.html2text import extract_plain_text
     from resiliparse.parse.html import HTMLTree
 
-    tree: Any = HTMLTree.parse(_EMPTY_XML_ELEMENT.sub("", markup))
+    try:
+        tree: Any = HTMLTree.parse(_EMPTY_XML_ELEMENT.sub("", markup))
+    except Exception as error:  # Any text is HTML to this parser, so only memory can fail it.
+        raise MemoryError from error
     for block in tree.document.query_selector_all(_OTHER_BLOCKS):
         block.append_child(tree.create_element("br"))
     body = extract_plain_text(tree, list_bullets=False, alt_texts=False, skip_elements=_READINGS)
