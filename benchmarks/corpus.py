@@ -100,7 +100,7 @@ def clean(sources: Iterable[Path], out: Path, **settings: object) -> dict:
     """The CPU seconds and peak megabytes of cleaning, and for each source the number of documents that it keeps."""
     config = DataConfig(train=tuple(Source(str(source)) for source in sources), **settings)
     opened, excluded = ([open_source(x, Silent()) for x in own] for own in (config.train, config.exclude))
-    cleaned = [source for job in cleaning_jobs(config, opened, excluded, as_path(out)) for source in job.cleaned()]
+    cleaned = [source for job in cleaning_jobs(config, opened, excluded, (), as_path(out)) for source in job.cleaned()]
     began = time.process_time()
     for source in cleaned:
         source.before_reading(Workers(Hosts(), Silent()))

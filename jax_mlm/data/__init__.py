@@ -15,6 +15,6 @@ from jax_mlm.data.readers.conll import is_conll
 from jax_mlm.data.readers.fields import lookup
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource, open_files, open_source
-from jax_mlm.data.sources.examples import Mining, open_examples
+from jax_mlm.data.sources.examples import Mining, check_one_split, open_examples
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.data.sources.tfds import TFDS_PREFIX, names_tfds

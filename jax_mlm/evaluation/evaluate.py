@@ -14,7 +14,7 @@ from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, configured
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.evaluation.retrieval import KeywordEvaluation, Searches, retrieval_scores
 from jax_mlm.evaluation.training_data import trained_share
-from jax_mlm.inference.load import read_model, truncated, with_prefixes
+from jax_mlm.inference.load import implied_prefixes, read_model, truncated, with_prefixes
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Outcomes
@@ -71,7 +71,8 @@ class Evaluation:
         self.run = run = RunDir(stage_at(name, step)[0])
         self.own = own = run.is_run and "data.validation" not in changes
         self.config = config = configured(run, changes)
-        model = with_prefixes(read_model(name, step, monitor), config.search.prefixes)
+        model = read_model(name, step, monitor)
+        model = with_prefixes(with_prefixes(model, implied_prefixes(model)), config.search.prefixes)
         self.name, self.model = name, truncated(model, config.truncate_dim)
         self.sources = sources = [config.data.with_defaults(source) for source in config.data.validation]
         self.monitor = monitor

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_mlm.hub.repository import NotCachedError, Repository
 from jax_mlm.hub.settings import Settings
-from jax_mlm.models import SIMILARITIES, DenseConfig, Params, Pooling
+from jax_mlm.models import DOCUMENT_PROMPTS, SIMILARITIES, DenseConfig, Params, Pooling
 from jax_mlm.utils import InputError, require
 
 MODEL_FILE = "config_sentence_transformers.json"
@@ -191,10 +191,10 @@ def _text_settings(model: Settings, transformer: Settings, found: SentenceSettin
     """What happens to a text before it is encoded: its prompt, its case and its length."""
     prompts, default = _prompts(model)
     query, document = prompts.pop("query"), prompts.pop("document")
-    if unused := [name for name in ("passage", "corpus") if prompts.get(name) and not document]:
+    if unused := [name for name in DOCUMENT_PROMPTS if prompts.get(name) and not document]:
         found.notes.append(
-            f"Warning: as in sentence-transformers' encode_document, documents do not get the prompt {unused[0]!r}. "
-            "To use it, embed with that prompt's name, or train with objective.document_prefix"
+            f"index and evaluate give documents the prompt {unused[0]!r}. As in sentence-transformers, embed uses it "
+            "only by that name, and training only as objective.document_prefix"
         )
     return Pooling(
         lowercase=found.lowercase,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax_mlm.hub.importing import import_model
 from jax_mlm.inference.model import Model
 from jax_mlm.kernels.choice import choose_execution
-from jax_mlm.models import ClassifierConfig, Heads, ModelConfig, Params, without
+from jax_mlm.models import DOCUMENT_PROMPTS, ClassifierConfig, Heads, ModelConfig, Params, without
 from jax_mlm.models.pretrained import TEACHER, Pooling, Pretrained, model_def_of
 from jax_mlm.optim.lora import merge_adapters
 from jax_mlm.parallel.devices import ComputeConfig
@@ -65,6 +65,13 @@ def with_prefixes(model: Pretrained, prefixes: Mapping[str, Any]) -> Pretrained:
     """`model` with another "query_prefix" or "document_prefix". One that is None stays as it is."""
     given = {name: prefix for name, prefix in prefixes.items() if prefix is not None}
     return replace(model, pooling=replace(model.pooling or Pooling(), **given)) if given else model
+
+
+def implied_prefixes(model: Pretrained) -> dict[str, str]:
+    """The prefix that a search gives documents, if the model has it under another name than "document"."""
+    pooling = model.pooling or Pooling()
+    found = [pooling.other_prompts[name] for name in DOCUMENT_PROMPTS if pooling.other_prompts.get(name)]
+    return {"document_prefix": found[0]} if found and not pooling.document_prefix else {}
 
 
 def build_encoder(

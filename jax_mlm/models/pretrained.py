@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jax_mlm.text.tokenizer import Tokenizer
 
 TEACHER = "teacher"  # In distillation, the module of a run's model that holds the frozen teacher.
+DOCUMENT_PROMPTS = ("passage", "corpus")  # What some models call their prompt for documents.
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 
 

@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 
 from jax_mlm.data.readers.listing import INDEX_FILE
-from jax_mlm.inference.load import read_model, with_prefixes
+from jax_mlm.inference.load import implied_prefixes, read_model, with_prefixes
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.models import Pretrained
 from jax_mlm.search import codes
@@ -100,9 +100,8 @@ def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Inde
     folder = as_path(output)
     earlier = _earlier_manifest(folder)
     options = (earlier.options if earlier else {}) | _given(settings.options)
-    prefixes = (earlier.prefixes if earlier else {}) | _given(settings.prefixes)
     documents = Documents(source := IndexedSource(settings.source, **options))
-    pretrained = _read_model(settings, prefixes, monitor)
+    pretrained, prefixes = _read_model(settings, earlier, monitor)
     model = Model(pretrained, settings.dtype) if pretrained else None
 
     with _locked(folder), ExitStack() as stack:
@@ -146,13 +145,18 @@ def _earlier_manifest(folder: Path) -> Manifest | None:
     return manifest if manifest and (manifest.parts or any(folder.glob("parts/*"))) else None
 
 
-def _read_model(settings: IndexSettings, prefixes: dict[str, str], monitor: Monitor) -> Pretrained | None:
+def _read_model(
+    settings: IndexSettings, earlier: Manifest | None, monitor: Monitor
+) -> tuple[Pretrained | None, dict[str, str]]:
+    """The model, and the prefixes that it has in place of its own."""
+    given = _given(settings.prefixes)
     if names_bm25(settings.model):
-        require(not prefixes, f"{settings.model} matches keywords, so it takes no prefix")
-        return None
+        require(not given, f"{settings.model} matches keywords, so it takes no prefix")
+        return None, {}
     model = read_model(settings.model, settings.step, monitor)
     require(not model.heads.classifier, f"{settings.model} is a classifier, so it cannot search")
-    return with_prefixes(model, prefixes)
+    prefixes = (earlier.prefixes if earlier else implied_prefixes(model)) | given
+    return with_prefixes(model, prefixes), prefixes
 
 
 def _language_for(model: Pretrained | None, passages: Sequence[Passage]) -> str:

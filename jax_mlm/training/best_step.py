@@ -20,6 +20,12 @@ def _score(name: str, metrics: Line, optimistic: bool) -> list[float]:
     return [metrics.get(f"{name}_high", math.inf), math.inf] if optimistic else [metrics[name], -metrics.get("loss", 0)]
 
 
+def _may_choose(job: Job, metrics: Line) -> bool:
+    """A test split may not, because its score would then be too high."""
+    is_test = any(source.get("test_split") for source in job.record["sources"])
+    return metrics.get("examples", math.inf) >= FEW_EXAMPLES and not is_test
+
+
 def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
     """Makes the current step the best one if its held-out `metrics` beat those so far, and says whether they did."""
     if (name := metric_of(job)) is None:
@@ -30,7 +36,7 @@ def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
     score = _score(name, metrics, optimistic=False)
     if (best := progress.best_score) is None:
         wins = True
-    elif metrics.get("examples", math.inf) < FEW_EXAMPLES:  # A later step wins, unless it is clearly worse.
+    elif not _may_choose(job, metrics):  # A later step wins, unless it is clearly worse.
         wins = _score(name, metrics, optimistic=True) >= best
     elif progress.step and progress.best_step == 0 and job.record.get("partly_random"):
         # A random head can be lucky, so it stays the best only while training is clearly worse, in its loss too.

@@ -17,6 +17,7 @@ from jax_mlm.data import (
     Corpus,
     DataConfig,
     Source,
+    check_one_split,
     cleaning_jobs,
     excluded_sources,
     held_out_part,
@@ -59,8 +60,8 @@ class SourcePreparer:
         self.tokenizer_folder: str | None = None
         self._cleaned: list[OpenSource] = []
         self._later = [data for data in later if _split_of(data) != _split_of(self.data) and not config.teachers]
-        # A run that began before held-out text was kept out of training goes on with the text that it had.
-        self._keeps_copies = resumed is not None and "later_stages" not in resumed.record["sources"][0]
+        # A run that an earlier release began goes on with the text that it had, copies of held-out text included.
+        self._began_earlier = resumed is not None and "later_stages" not in resumed.record["sources"][0]
         if config.teachers:  # A search validates such a run.
             require(len(config.data.train) == 1, "adapting takes one source. Name a folder or a glob that holds all")
             require(config.data.train[0].path != BUILTIN, "adapting needs your documents: set data.train")
@@ -120,7 +121,7 @@ class SourcePreparer:
                     opened = self._open(number, tokenizer, trusting="rules" not in stored)
                     opened = replace(opened, rules=stored.get("rules", 0))
             opened = self._clean(number, opened)
-            if is_training and not self._keeps_copies:
+            if is_training and not self._began_earlier:
                 opened = without_copies(opened, self._held_out_elsewhere(number))
         except MissingSourceError as error:
             if kept is None:
@@ -129,19 +130,27 @@ class SourcePreparer:
             return kept, stored
         holdout = self.data.holdout_share if is_training else 0.0
         cache = self.builder.cache(opened, tokenizer, holdout)
-        if self.resumed:
+        if self.resumed and cache.content != stored["content"]:
             change = f"the text of {path} is not the text that it was trained on"
-            require(cache.content == stored["content"], self.resumed.mismatch(change))
+            require(self._is_read_differently(opened), self.resumed.mismatch(change))
+            self.monitor.note(f"The cache of {path} is gone, and this release reads it a little differently.")
         entry: dict[str, Any] = {
             "path": path,
             "extent": opened.extent,
             "content": cache.content,
             "cache": str(cache.folder),
         }
-        entry |= {} if self._keeps_copies else {"later_stages": later_stages}
+        entry |= {} if self._began_earlier else {"later_stages": later_stages}
+        entry |= {"test_split": True} if opened.is_test else {}
         entry |= {"converted": True} if opened.converted else {}
         entry |= {"rules": opened.rules} if opened.rules else {}
         return cache, entry | ({"pinned": opened.pinned} if opened.pinned else {})
+
+    def _is_read_differently(self, opened: OpenSource) -> bool:
+        """Whether the release that began the run converted, cleaned or cut the same files into other text."""
+        wanted = self.config.example_format
+        is_cut = wanted and (wanted.matching or wanted.for_teacher or wanted.teachers or self.data.negatives_from)
+        return self._began_earlier and bool(opened.converted or self.data.cleaning_stages or is_cut)
 
     def _held_out_elsewhere(self, number: int) -> set[int]:
         """The identities of the held-out records that a training source would not hold out by itself."""
@@ -174,7 +183,7 @@ class SourcePreparer:
         if not self._cleaned:
             sources = [self._open(other) for other in range(len(self.data.sources))]
             excluded = [self._agreed(source, self.builder.open) for source in excluded_sources(self.data)]
-            later = [own for data in self._later for own in self._held_out_by(data) if not self._keeps_copies]
+            later = [own for data in self._later for own in self._held_out_by(data) if not self._began_earlier]
             jobs = cleaning_jobs(self.data, sources, excluded, later, self.builder.root)
             self._cleaned = [source for job in jobs for source in job.cleaned()]
         return self._cleaned[number]
@@ -212,7 +221,10 @@ class SourcePreparer:
 
     def _open_here(self, tokenizer: Tokenizer | None, validation: bool, mined: bool, source: Source) -> OpenSource:
         if (wanted := self.config.example_format) is None:
-            return self.builder.open(source)
+            opened = self.builder.open(source)
+            if opened.pinned and not self.resumed:  # A repository on the Hub often holds its test set too.
+                check_one_split(source.path, opened.files)
+            return opened
         if wanted.teachers:
             text, start = self.builder.open(source), (self.config.init_from, self.config.init_step)
             return open_lists(text, wanted, tokenizer, self.data.length, start, self.monitor) if tokenizer else text

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
@@ -13,6 +14,8 @@ import pytest
 from helpers import sentences, write_beir, write_records
 from jax_mlm import InputError, build_index, load, open_index
 from jax_mlm.cli.main import main
+from jax_mlm.inference.export import export
+from jax_mlm.models import Pooling
 from jax_mlm.search import codes, indexing
 from jax_mlm.search.retrieval import keyword_search
 from jax_mlm.search.scores import fused
@@ -221,6 +224,14 @@ def test_an_index_keeps_the_prefixes_that_it_was_given(finished, tmp_path, run_j
     assert open_index(output).search("owl", mode="dense")[0].score == pytest.approx(cosine, abs=1e-5)
     with pytest.raises(InputError, match="other prefixes"):
         build_index(finished, source, output, document_prefix="")
+
+
+def test_an_index_gives_documents_the_prompt_that_is_named_passage(finished, tmp_path):
+    source = write_records(tmp_path / "a.jsonl", ["An owl hoots."])
+    model = replace(load(finished)._pretrained, pooling=Pooling(other_prompts={"passage": "dog "}))
+    export(model, str(tmp_path / "model"))
+    [hit] = build_index(tmp_path / "model", source, tmp_path / "index").search("dog An owl hoots.", mode="dense")
+    assert hit.score == pytest.approx(1, abs=1e-5)
 
 
 def test_evaluate_ranks_long_documents_as_their_index_does(finished, tmp_path, run_json):

@@ -110,6 +110,14 @@ def test_a_random_head_wins_only_if_training_is_clearly_worse(corpus, tmp_path):
         assert keep_if_best(job, replace(start), {"loss": loss, "accuracy": 0.6, "accuracy_high": high}) == expected
 
 
+def test_a_test_split_does_not_choose_among_steps_that_it_cannot_tell_apart(finished, tmp_path):
+    data = write_tasks(tmp_path)["embed"]
+    job = build_job(read_request("embed", tuning(finished, data, tmp_path / "run")), Hosts(), Silent())
+    progress, line = Progress(step=9, best_step=5, best_score=[0.8, -0.7]), {"examples": 99, "loss": 0.9, "mrr": 0.75}
+    assert not keep_if_best(job, progress, line | {"mrr_high": 0.79})
+    assert keep_if_best(job, progress, line | {"mrr_high": 0.85}) and progress.best_step == 9
+
+
 def test_a_run_says_when_it_cannot_tell():
     def lines(margin):
         scores = [{"f1": x, "f1_low": x - margin, "f1_high": x + margin} for x in (0.5, 0.7)]

@@ -68,6 +68,7 @@ class OpenSource:
     pinned: str | None = None  # A path that will always give this same text, if the source has one.
     rules: int = 0  # The version of the rules that read it. A new one gets a new cache, unless a run is resumed.
     converted: bool = False  # Whether any of its files is converted to text.
+    is_test: bool = False  # Whether it is a test split, which must not choose among checkpoints.
     before_reading: Callable[[Workers], None] = lambda workers: None  # All hosts call it before any reads a part.
 
 

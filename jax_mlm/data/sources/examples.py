@@ -4,7 +4,7 @@ import random
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, takewhile
@@ -101,14 +101,16 @@ def open_examples(
         stamps = [stamp(file) for file in beir.files]
         size, identity = sum(size for size, _ in stamps), [str(beir.qrels), stamps, source.encoding, source.skip_broken]
         parts = [Part(size, partial(_judged_pairs, beir, mining))]
-        notes = [f"BEIR, judged by {beir.qrels.name}", *_split_warnings(splits, beir.qrels.name)]
+        notes = [f"BEIR, judged by {beir.qrels.name}"]
         opened = OpenSource(source.path, parts, digest(identity), f"{size:,} bytes", notes, beir.files)
+        opened = replace(opened, is_test=_is_test(splits, beir.qrels.name))
     else:
         if tfds:
-            notes = [f"TFDS's split {tfds.split}", *_split_warnings(splits, tfds.split)]
+            notes = [f"TFDS's split {tfds.split}"]
             opened = replace(open_tfds(source, tfds, partial(_tfds_examples, wanted=wanted, split=tfds)), notes=notes)
+            opened = replace(opened, is_test=_is_test(splits, tfds.split))
         else:
-            _check_one_split(source)
+            check_one_split(source.path, _files_of_examples(source))
             read = partial(read_examples, wanted=wanted)
             opened = open_files(source, lambda _: read, any_extension=wanted.words, lenient=source.converts)
         if mining:
@@ -121,21 +123,25 @@ def open_examples(
     return replace(opened, parts=parts, fingerprint=fingerprint, rules=READING_RULES)
 
 
-def _split_warnings(wanted: tuple[str, ...], chosen: str) -> list[str]:
-    if wanted[:1] == ("dev",) and chosen.startswith("test"):
-        return ["Warning: the test split will pick the best checkpoint, so later scores on it will be too high"]
-    return []
+def _is_test(splits: tuple[str, ...], chosen: str) -> bool:
+    """Whether a run would validate on a test split."""
+    return splits[:1] == ("dev",) and chosen.startswith("test")
 
 
-def _check_one_split(source: Source) -> None:
-    files = [file.parts for file in list_files(source, any_extension=True)[0].files if not is_converted(file, source)]
-    shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*files, strict=False))))
-    names = ["/".join(parts[shared:]) for parts in files]
-    training = [name for name in names if re.search(r"train(ing)?(?![a-z])", name.lower())]
+def _files_of_examples(source: Source) -> list[Path]:
+    return [file for file in list_files(source, any_extension=True)[0].files if not is_converted(file, source)]
+
+
+def check_one_split(name: str, files: Sequence[Path]) -> None:
+    """Refuses the source `name` if the names of its `files` show a training split beside another."""
+    paths = [file.parts for file in files]
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))))
+    names = ["/".join(parts[shared:]) for parts in paths]
+    training = [own for own in names if re.search(r"train(ing)?(?![a-z])", own.lower())]
     other_split = re.compile(r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
-    others = [name for name in names if other_split.search(name.lower()) and name not in training]
+    others = [own for own in names if other_split.search(own.lower()) and own not in training]
     if training and others:
-        raise InputError(f"{source.path} holds both {training[:1]} and {others[:1]}: name the files of one split")
+        raise InputError(f"{name} holds both {training[:1]} and {others[:1]}: name the files of one split")
 
 
 def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) -> Iterator[Example]:
