@@ -1,6 +1,6 @@
 """What a release promises: its public surface stays, and what it stored still opens.
 
-Lines may be added to `released/surface.txt`, but never changed or removed. The files under `released/format_1` are
+Lines may be added to `released/surface.txt`, but never changed or removed. The files under `released/format_*` are
 never made again; a new format gets a folder of its own.
 """
 
@@ -92,3 +92,13 @@ def test_a_format_1_index_opens_with_its_model_and_its_vectors_are_the_models(tm
     assert jax_mlm.open_index("index").search("violins", mode="bm25")[0] == best
     same = index.search(best.text, mode="dense")[0]
     assert same.text == best.text and same.score == pytest.approx(1, abs=1e-4)
+
+
+def test_a_format_2_index_answers_in_each_of_its_scripts(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy") / "format_2")
+    index = jax_mlm.open_index("index")
+    answers = {"violins": "A violin has four strings.", "река": "Реки несут воду", "大海": "河流把水带到大海。"}
+    for query, answer in answers.items():
+        assert index.search(query, mode="bm25")[0].text == answer
+    same = index.search(answers["violins"], mode="dense")[0]
+    assert same.text == answers["violins"] and same.score == pytest.approx(1, abs=1e-4)
