@@ -121,3 +121,33 @@ def test_a_tfds_folder_imports_no_module(trap, tmp_path, capsys):
     features = {"pythonClassName": f"{trap}.Feature", "jsonFeature": {"json": "{}"}}
     write_files(tmp_path, {"set/dataset_info.json": '{"name": "set"}', "set/features.json": json.dumps(features)})
     assert main(["prepare", "data.train=set"]) == 2 and "--plugin trap" in capsys.readouterr().err
+
+
+def test_a_tokenizer_of_two_documents_does_not_learn_what_a_few_lines_say():
+    secret = "".join(f"connect to db{number} with password {PASSWORD}\n" for number in range(4))
+    tokenizer = tokenizer_of([secret, "\n".join(sentences(400))], 4096)
+    assert learned(tokenizer) <= 2 and len(tokenizer.encode([" kitchen"])[0]) == 1
+
+
+def test_an_index_holds_no_key_or_password_from_within_a_file(tmp_path):
+    block = f"-----BEGIN RSA PRIVATE KEY-----\n{KEY}\n-----END RSA PRIVATE KEY-----"
+    notes = f"Log in with this key:\n\n```\n{block}\n```\n\nThen restart the server."
+    files = {
+        "notes.md": notes,
+        "form.html": f"<h3><button>How do refunds work?</button></h3><input type=password value={PASSWORD}>",
+        "faq.csv": f"question,answer,secret\nIs it open today?,From nine to five.,{PASSWORD}\nWho am I?,A guest.,x\n",
+    }
+    write_files(tmp_path / "docs", files)
+    index = build_index("bm25", tmp_path / "docs", tmp_path / "index")
+    assert not index.search(KEY) and not index.search(PASSWORD)
+    assert index.search("restart")[0].end == len(notes)
+    assert "How do refunds work?" in index.search("refund")[0].text
+    assert index.search("nine")[0].text == "Is it open today?\n\nFrom nine to five."
+
+
+def test_an_index_leaves_out_what_the_user_ignores_in_every_repository(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    files = {"config/git/ignore": "local-*", "repo/.git/HEAD": "", "repo/local-a.md": "tax", "repo/b.md": "tax law"}
+    write_files(tmp_path, files)
+    assert [hit.text for hit in build_index("bm25", tmp_path / "repo", tmp_path / "index").search("tax")] == ["tax law"]

@@ -348,7 +348,7 @@ def compare(args: Namespace, monitor: Monitor) -> Result:
     shares = {letter: result.get(f"{letter.lower()}_trained_share", 0) for letter in "AB"}
     seen = [f"{letter} was trained on {share:.0%} of these examples." for letter, share in shares.items() if share]
     if max(shares.values()) > LARGE_SHARE:
-        verdict = "So they cannot show which model is better. Leave data.validation out, or name other data."
+        verdict = "So they cannot show which model is better. Set data.validation to data that neither has seen."
     return result, f"{_table(rows)}\n\n{' '.join([*seen, verdict])}"
 
 

@@ -6,16 +6,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from jax_mlm.data.config import Source
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import count_removal
 from jax_mlm.data.sources.base import OpenSource, Part
+from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.text.examples import Example
 from jax_mlm.text.words import folded
-from jax_mlm.utils.storage import digest
+from jax_mlm.utils.storage import as_path, digest, stamp
 
 SHARD_CHARACTERS = 4 << 20
 HELD_OUT = "held_out"  # The stage under which the removed copies are counted.
 FOLDING_RULES = 2  # From this version of a source's `rules` on, an example's case and spacing do not decide its split.
+WHOLE_FILE_BYTES = 8 << 20
+_PROSE = (".txt", ".md", ".rst", ".html", ".htm", ".pdf", ".docx")
 
 Record = str | Example
 
@@ -90,6 +94,18 @@ def _held_out_records(
         for record, held in zip(records, are_held_out(records, share, rules, first and number == 0), strict=True):
             if held and split_fraction(record, rules) >= least:
                 yield record
+
+
+def as_whole_files(sources: Sequence[Source]) -> list[Source]:
+    """Those sources that are one file of prose, read as one document. A training folder would read the file so."""
+    prose = [source for source in sources if source.path.lower().endswith(_PROSE) and not source.format]
+    prose = [source for source in prose if not source.path.startswith(HUB_PREFIX)]
+    return [replace(source, documents="file") for source in prose if _is_small_file(source.path)]
+
+
+def _is_small_file(name: str) -> bool:
+    path = as_path(name)
+    return path.exists() and not path.is_dir() and stamp(path)[0] <= WHOLE_FILE_BYTES
 
 
 def without_copies(source: OpenSource, identities: set[int]) -> OpenSource:

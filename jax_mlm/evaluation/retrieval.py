@@ -12,7 +12,7 @@ from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.metrics import CUTOFF, RECALL_CUTOFF, ranking_outcomes
 from jax_mlm.runs import RunDir
 from jax_mlm.search.keywords import BM25
-from jax_mlm.search.reading import Literacy, sample_of
+from jax_mlm.search.reading import Literacy
 from jax_mlm.search.retrieval import (
     Results,
     as_passages,
@@ -120,7 +120,7 @@ def _searched(model: Model | None, beir: Beir, config: EvaluateConfig, monitor: 
     if config.search.mode != "bm25":
         found["dense"] = search(model, beir.queries, texts(), deeper, monitor, beir.grades)
         literacy = Literacy(model._pretrained.tokenizer)
-        foreign = literacy.unread_language(sample_of(text for _, text in texts()))
+        foreign = literacy.unread_language(text for _, text in texts())
         unread = {key: found["bm25"][key] for key, query in beir.queries.items() if literacy.unread(query, foreign)}
         if unread:
             monitor.note(f"Warning: the model cannot read the language of {len(unread):,} of the queries.")

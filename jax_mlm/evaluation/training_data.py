@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_mlm.data import Beir, Cache, Corpus, ReadStats, Source, held_out_part, names_tfds, open_examples, open_source
+from jax_mlm.data.held_out import as_whole_files
 from jax_mlm.evaluation.config import SPLITS
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.stages import StagedRun
@@ -24,9 +25,21 @@ LARGE_SHARE = 0.1  # If a model was trained on more of the scored data than this
 
 
 def trained_share(name: str, sources: Sequence[Source]) -> float:
-    """The share of the records of `sources` that the run `name`, in any of its stages, was trained on."""
+    """The share of the records of `sources` that the run `name` was trained on, in any stage or as an earlier run."""
+    readings = [sources, as_whole_files(sources)]
+    return max((_trained_share(run, own) for run in _lineage(name) for own in readings if own), default=0.0)
+
+
+def _lineage(name: str) -> list[RunDir]:
+    """A run's stages, and the runs of the same objective that it descends from."""
     runs = [run for run in StagedRun(name).stages or [RunDir(name)] if run.is_run and not run.config.teachers]
-    return max((_trained_share(run, sources) for run in runs), default=0.0)
+    while runs and runs[0].config.init_from:
+        first, parent = runs[0], RunDir(runs[0].config.init_from)
+        is_new = parent.is_run and all(parent.path != run.path for run in runs)
+        if not is_new or parent.config.objective.kind != first.config.objective.kind:
+            break
+        runs.insert(0, parent)
+    return runs
 
 
 def _trained_share(run: RunDir, sources: Sequence[Source]) -> float:

@@ -15,8 +15,8 @@ from jax_mlm.inference.model import Model
 from jax_mlm.search.codes import Codes
 from jax_mlm.search.config import Mode
 from jax_mlm.search.keywords import half_saturation, idf
-from jax_mlm.search.parts import FIRST_FORMAT, Manifest, Part, Postings, hashes_of, model_digest
-from jax_mlm.search.reading import Literacy, sample_of
+from jax_mlm.search.parts import FIRST_FORMAT, Manifest, Part, Postings, hashes_of, model_digest, sampled_texts
+from jax_mlm.search.reading import Literacy
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, max_similarities, similarities, unit
 from jax_mlm.search.terms import Analyser
 from jax_mlm.search.upgrade import current_keywords
@@ -133,8 +133,7 @@ class Index:
     def _unread_language(self) -> str | None:
         if self._manifest.format != FIRST_FORMAT:
             return self._manifest.unread_language
-        part = self._parts[0]
-        return self._literacy.unread_language(sample_of(map(part.text, range(part.size))))
+        return self._literacy.unread_language(sampled_texts(self._parts))
 
     def _by_model(self, query: str, depth: int) -> Found:
         embedded, kind = self._model.embed([query], role="query"), self._model.similarity

@@ -17,6 +17,7 @@ from jax_mlm.models import Pretrained
 from jax_mlm.search import codes
 from jax_mlm.search.index import Index
 from jax_mlm.search.keywords import names_bm25
+from jax_mlm.search.languages import SAMPLED_TEXTS, excerpts_of
 from jax_mlm.search.parts import (
     FORMAT,
     MOST_PASSAGES,
@@ -25,11 +26,12 @@ from jax_mlm.search.parts import (
     Vector,
     hashes_of,
     model_digest,
+    sampled_texts,
     write_part,
     write_vectors,
 )
 from jax_mlm.search.passages import Documents, IndexedSource, Passage, passages_of
-from jax_mlm.search.reading import SAMPLED_TEXTS, Literacy, sample_of
+from jax_mlm.search.reading import Literacy
 from jax_mlm.search.scores import unit
 from jax_mlm.search.terms import check_language, detected_language
 from jax_mlm.utils import InputError, Monitor, require, require_extra
@@ -110,29 +112,44 @@ def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Inde
         first = list(islice(passages, SAMPLED_TEXTS))
         require(first, f"{source.path} has no text")
         language = settings.language or (earlier and earlier.language) or _language_for(pretrained, first)
-        located = _located(settings.model), settings.step, model_digest(pretrained), language, _located(source.path)
-        manifest = Manifest(*located, options=options, prefixes=prefixes)
+        manifest = Manifest(
+            model=_located(settings.model),
+            step=settings.step,
+            weights=model_digest(pretrained),
+            language=language,
+            source=_located(source.path),
+            options=options,
+            prefixes=prefixes,
+        )
         if earlier:
             _check_update(folder, earlier, manifest, source, documents)
         else:
             manifest.write(folder)  # From here on, the folder refuses another model's vectors.
         if pretrained and model:
             stack.enter_context(reporting_truncation(model, monitor))
-            literacy, sample = Literacy(pretrained.tokenizer), sample_of(passage.text for passage in first)
-            manifest = replace(manifest, unread_language=literacy.unread_language(sample))
-            if unread := literacy.unread(sample, manifest.unread_language):
-                advice = "A search will match only keywords. For more, use a multilingual model"
-                monitor.note(f"Warning: {settings.model} cannot read {unread}. {advice}.")
+            _warn_if_unread(pretrained, [passage.text for passage in first], monitor)
 
         writer = PartWriter(folder / "parts", model, language, monitor)
         names = [writer.write(own) for own in _in_parts(chain(first, passages), writer.form)]
         manifest = replace(manifest, parts=names, codes=writer.write_codes(names))
+        if pretrained:
+            sample = sampled_texts([Part(writer.folder / name) for name in names])
+            manifest = replace(manifest, unread_language=Literacy(pretrained.tokenizer).unread_language(sample))
         manifest.write(folder)
         for path in (folder / "parts").iterdir():
             if path.name not in (*names, manifest.codes):
                 path.unlink()
         protect(folder, documents.files)
     return Indexed(len(documents.files), writer.passages, writer.embedded)
+
+
+def _warn_if_unread(model: Pretrained, texts: Sequence[str], monitor: Monitor) -> None:
+    """It goes by the first passages, so that the user hears of it before the long wait."""
+    literacy = Literacy(model.tokenizer)
+    sample = "".join(excerpts_of(texts) or texts)
+    if unread := literacy.unread(sample, literacy.unread_language(texts)):
+        advice = "A search will match only keywords. For more, use a multilingual model"
+        monitor.note(f"Warning: {model.name} cannot read {unread}. {advice}.")
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:

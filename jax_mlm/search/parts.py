@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from jax_mlm.data.readers.listing import INDEX_FILE
 from jax_mlm.models import Pooling, Pretrained
+from jax_mlm.search.languages import spread
 from jax_mlm.search.passages import Passage
 from jax_mlm.search.terms import Analyser, length_of
 from jax_mlm.utils import InputError, one_line, require
@@ -23,6 +24,7 @@ from jax_mlm.utils.storage import Path, check_format, read_json, write_bytes, wr
 
 FORMAT = 2
 FIRST_FORMAT = 1  # It has other terms, which `upgrade.py` replaces, and no options or prefixes.
+SAMPLED_PASSAGES = 1024
 MOST_PASSAGES = 1 << 15  # In a part, so that a passage's number fits into 16 bits.
 
 
@@ -186,3 +188,9 @@ def keyword_arrays(texts: Iterable[str], language: str) -> dict[str, np.ndarray]
 
 def _named(kind: str, postings: Postings) -> Mapping[str, np.ndarray]:
     return {f"{kind}_{name}": array for name, array in postings._asdict().items()}
+
+
+def sampled_texts(parts: Sequence[Part]) -> list[str]:
+    """Some passages from all over an index."""
+    rows_per_part = max(SAMPLED_PASSAGES // len(parts), 1)
+    return [part.text(row) for part in parts for row in spread(part.size, rows_per_part)]

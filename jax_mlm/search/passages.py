@@ -15,7 +15,8 @@ from jax_mlm.utils import InputError, Monitor, require
 
 PASSAGE_TOKENS = 256  # One vector holds little of a longer passage, even if the model can read it.
 PASSAGE_CHARACTERS = 1000  # For an index without a model.
-_PRIVATE_KEY = re.compile(r"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File)")
+_KEY_FILE = re.compile(r"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File)")
+_KEY_BLOCK = re.compile(r"-----BEGIN ([A-Z ]*PRIVATE KEY[A-Z ]*)-----(?:(?!-----).)*-----END \1-----", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,24 @@ def _documents_in(among_others: bool, file: File) -> Iterator[Document]:
         form = format_of(file)
         if among_others and form not in ("text", "document"):
             file = replace(file, options=replace(file.options, skip_broken=True))
-        yield from _read(file, form)
+        for document in _read(file, form):
+            yield _without_keys(document, file)
     except InputError as error:
         raise UnreadableFileError(str(error)) from error
+
+
+def _without_keys(document: Document, file: File) -> Document:
+    """Spaces take the place of each private key, so that the offsets stay right."""
+    text, count = _KEY_BLOCK.subn(lambda key: " " * len(key[0]), document.text)
+    if count:
+        file.warn(f"left out a private key in {file.printable_path}")
+    return document._replace(text=text)
 
 
 def _read(file: File, form: str) -> Iterator[Document]:
     """Plain text and Markdown stay as they are, so that a passage's offsets are those in the file."""
     name, whole = file.printable_path, file.options.documents in (None, "file")
-    if form == "text" and _PRIVATE_KEY.match("".join(file.first_lines()[:1])):
+    if form == "text" and _KEY_FILE.match("".join(file.first_lines()[:1])):
         file.unreadable("it is a private key")
     if form == "text" and whole:
         yield Document(name, None, file.text(), document_kind(file.path) == "Markdown")

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import islice
 
 import regex
 
+from jax_mlm.search.languages import common_language, excerpts_of
+from jax_mlm.search.terms import STEMMED
 from jax_mlm.text.tokenizer import Tokenizer
-from jax_mlm.text.words import language_of, normalised
+from jax_mlm.text.words import normalised
 
 SCRIPTS = (
     *("Latin", "Han", "Hiragana", "Katakana", "Hangul", "Cyrillic", "Greek", "Arabic", "Hebrew", "Thai", "Lao"),
@@ -18,7 +19,7 @@ SCRIPTS = (
 # A model reads a script if its vocabulary has this many tokens in it, or this share. English models have under 400,
 # and 500 Chinese characters. Multilingual ones have thousands.
 FEWEST_TOKENS, FEWEST_CHINESE, LEAST_SHARE = 500, 1000, 0.05
-SAMPLED_TEXTS, SAMPLED_CHARACTERS = 64, 200
+NEARLY_ALL = 0.85  # With less of a collection in another language, the vectors still serve the rest.
 # A model reads another language in Latin letters if that takes at most so many times English's tokens for a character.
 # The English models take 1.6 times or more for German, French and Spanish, and the multilingual ones 1.3 or less.
 MOST_TOKENS = 1.5
@@ -27,13 +28,10 @@ _ENGLISH = (
     "a long debate about its costs and possible effects, they agreed to publish their report early next spring."
 )
 
+# Only widely written languages count, because lists and code in English are often taken for rare ones.
+_FOREIGN = {*STEMMED["Latin"], "af", "az", "cy", "gl", "is", "lv", "sk", "sl", "sq", "sw", "tl", "uz", "vi"} - {"en"}
 _KANA = ("Hiragana", "Katakana")
 _RUN = regex.compile("|".join(rf"(?P<{script}>\p{{{script}}}+)" for script in SCRIPTS))
-
-
-def sample_of(texts: Iterable[str]) -> str:
-    """The beginnings of a collection's first texts."""
-    return " ".join(" ".join(text[:SAMPLED_CHARACTERS].split()) for text in islice(texts, SAMPLED_TEXTS))
 
 
 def main_script(text: str) -> str | None:
@@ -62,15 +60,17 @@ class Literacy:
         fewest = FEWEST_CHINESE if script == "Han" else FEWEST_TOKENS
         return known >= min(fewest, LEAST_SHARE * self._tokenizer.vocabulary.size)
 
-    def unread_language(self, text: str) -> str | None:
-        """The ISO 639 code of a long text's language, if that has Latin letters and the model was not made for it."""
+    def unread_language(self, texts: Iterable[str]) -> str | None:
+        """The ISO 639 code of a collection's language, if that has Latin letters and the model was not made for it."""
+        excerpts = excerpts_of(texts)
+        text = "".join(excerpts)
         if main_script(text) != "Latin":
             return None
         own, english = (len(self._tokenizer.encode([sample])[0]) / len(sample) for sample in (text, _ENGLISH))
         if own <= MOST_TOKENS * english or all(map(self._reads, ("Cyrillic", "Arabic"))):  # Then it is multilingual.
             return None
-        language = language_of(text)
-        return None if language in ("en", "zxx") else language
+        language = common_language(excerpts, NEARLY_ALL)
+        return language if language in _FOREIGN else None
 
     def unread(self, query: str, language: str | None) -> str | None:
         """What the model cannot read of a `query`, in words. `language` is the collection's `unread_language`."""

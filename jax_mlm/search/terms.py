@@ -11,7 +11,8 @@ import regex
 import Stemmer
 from anyascii import anyascii
 
-from jax_mlm.text.words import LANGUAGE_SAMPLE, UNSPACED, dictionary_words, folded, language_of, normalised
+from jax_mlm.search.languages import common_language, excerpts_of
+from jax_mlm.text.words import UNSPACED, dictionary_words, folded, normalised
 from jax_mlm.utils import require
 
 ENGLISH, NO_LANGUAGE = "english", "none"
@@ -56,7 +57,7 @@ STEMMED = {
     "Tamil": {"ta": "tamil"},
     "Hebrew": {"he": NO_LANGUAGE, "yi": "yiddish"},
 }
-SHORTEST_SAMPLE = 200  # Characters. From less, the language cannot be told.
+MAJORITY = 0.6
 SHORT_QUERY = 8  # Words.
 GRAM = 4  # In a script without a stemmer, a word also matches by each run of so many letters.
 STOP = " "  # A stop word's term begins with this. It does not count towards the length of a text.
@@ -67,6 +68,7 @@ _SYLLABIC = rf"[\w&&[{UNSPACED}\p{{Hangul}}]]"  # Korean has spaces, but joins i
 _LETTER = rf"[\w--[{UNSPACED}\p{{Hangul}}]]"
 _CLITIC = r"(?<=\w['’])[a-zA-Z]\b|[a-zA-Z]['’](?=\w\w)"  # The s of cat's, and the l of l'eau.
 _WORD = regex.compile(rf"{_CLITIC}|({_LETTER}+(?:(?:\+\+|\#)(?![a-zA-Z]))?|{_SYLLABIC}+)", regex.V1)
+_DOTTED_NUMBER = regex.compile(r"\d+(?:\.\d+){2,}")  # In a version or an address, the order of the numbers matters.
 _IS_SYLLABIC = regex.compile(_SYLLABIC, regex.V1)
 _SCRIPT = regex.compile("|".join(rf"(?P<{script}>\p{{{script}}})" for script in STEMMED))
 # Marks that writers may leave out: the vowels of Arabic and Hebrew, Arabic's stretching, and Russian's stress.
@@ -79,15 +81,8 @@ def check_language(language: str | None) -> None:
 
 
 def detected_language(texts: Iterable[str]) -> str:
-    """The stemmer for a collection, from the beginnings of its first texts."""
-    sample = ""
-    for text in texts:
-        sample += f"{text[: 2 * SHORTEST_SAMPLE]} "
-        if len(sample) >= LANGUAGE_SAMPLE:
-            break
-    if len(sample) < SHORTEST_SAMPLE:
-        return ENGLISH
-    code = language_of(sample)
+    """The stemmer for the language that most of a collection is in. It is English's if there is none."""
+    code = common_language(excerpts_of(texts), MAJORITY)
     found = next((names[code] for names in STEMMED.values() if code in names), NO_LANGUAGE)
     return ENGLISH if found == NO_LANGUAGE else found
 
@@ -177,7 +172,11 @@ def _stop_words(language: str) -> Iterable[str]:
 
 
 def _words(text: str) -> list[str]:
-    return list(filter(None, _WORD.findall(normalised(text))))
+    """A name such as ERR_CONN_RESET or 10.0.2.1 counts both whole and by its parts."""
+    text = normalised(text)
+    words = list(filter(None, _WORD.findall(text)))
+    parts = [part for word in words if "_" in word for part in word.split("_") if part]
+    return words + parts + _DOTTED_NUMBER.findall(text)
 
 
 def _syllabic_terms(run: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Trains a tokenizer. It is published with the model, so it must not spell out what only one document says."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ SENTINELS = 100
 FEWEST_DOCUMENTS = 3  # A learned token occurs in at least so many different documents.
 SPARE_TOKENS = 1.5  # So many times the wanted tokens are learned, to replace those of too few documents.
 TEXTS_AT_ONCE = 256
+_PAGE = re.compile(r".{1,2000}\S*", re.DOTALL)
 
 
 class Piece(NamedTuple):
@@ -24,11 +26,12 @@ class Piece(NamedTuple):
     document: int
 
 
-def by_document(sample: Sequence[Piece]) -> Sequence[Piece]:
-    """The sample, unless it is one or two long texts, such as a book. Then each of its lines is a document."""
+def with_enough_documents(sample: Sequence[Piece]) -> Sequence[Piece]:
+    """The sample, unless it is one or two long texts, such as a book. Then each of its pages is a document."""
     if len({piece.document for piece in sample}) >= FEWEST_DOCUMENTS:
         return sample
-    return [Piece(line, hash(line)) for piece in sample for line in piece.text.splitlines(keepends=True)]
+    pages = (page for piece in sample for page in _PAGE.findall(piece.text))
+    return [Piece(page, hash(page)) for page in pages]
 
 
 def train_tokenizer(sample: Sequence[Piece], size: int) -> Tokenizer:
@@ -51,7 +54,7 @@ def train_tokenizer(sample: Sequence[Piece], size: int) -> Tokenizer:
 
     stored = json.loads(backend.to_str())
     model = stored["model"]
-    common = _common_tokens(backend, model["merges"], by_document(sample))
+    common = _common_tokens(backend, model["merges"], with_enough_documents(sample))
     _keep_first(model, common, least, size)
     return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(stored)))
 

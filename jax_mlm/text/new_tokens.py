@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS, TEXTS_AT_ONCE, Piece, by_document
+from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS, TEXTS_AT_ONCE, Piece, with_enough_documents
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import require
 
@@ -51,7 +51,7 @@ def _split_words(tokenizer: Tokenizer, sample: Sequence[Piece]) -> Counter[Word]
     Words with an unknown token or a raw byte are left out.
     """
     counts, documents = Counter[tuple[int, ...]](), defaultdict[tuple[int, ...], set[int]](set)
-    sample = by_document(sample)
+    sample = with_enough_documents(sample)
     for first in range(0, len(sample), TEXTS_AT_ONCE):
         pieces = sample[first : first + TEXTS_AT_ONCE]
         for piece, (ids, starts) in zip(pieces, tokenizer.encode_documents([x.text for x in pieces]), strict=True):

@@ -25,6 +25,7 @@ from jax_mlm.data import (
     without_copies,
 )
 from jax_mlm.data.config import UnconvertedSource
+from jax_mlm.data.held_out import as_whole_files
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
 from jax_mlm.runs import RunConfig, RunDir
 from jax_mlm.search.retrieval import mining_from
@@ -87,7 +88,7 @@ class SourcePreparer:
     def _learned(self, size: int, base: Tokenizer | None) -> Tokenizer:
         # The validation sources are opened too, so that a mistyped path is reported before the long wait.
         opened = [self._open(number) for number in range(len(self.data.sources))][: len(self.data.train)]
-        opened = [self._clean(number, source) for number, source in enumerate(opened)]
+        opened = [self._trainable(number, source) for number, source in enumerate(opened)]
         self.tokenizer_folder = str(folder := self.builder.tokenizer(opened, size, self.data, base))
         return read_tokenizer(folder)
 
@@ -120,9 +121,7 @@ class SourcePreparer:
                 if stored.get("rules", 0) < opened.rules:  # The first release took all labels for classes.
                     opened = self._open(number, tokenizer, trusting="rules" not in stored)
                     opened = replace(opened, rules=stored.get("rules", 0))
-            opened = self._clean(number, opened)
-            if is_training and not self._began_earlier:
-                opened = without_copies(opened, self._held_out_elsewhere(number))
+            opened = self._trainable(number, opened) if is_training else opened
         except MissingSourceError as error:
             if kept is None:
                 raise
@@ -152,22 +151,37 @@ class SourcePreparer:
         is_cut = wanted and (wanted.matching or wanted.for_teacher or wanted.teachers or self.data.negatives_from)
         return self._began_earlier and bool(opened.converted or self.data.cleaning_stages or is_cut)
 
+    def _trainable(self, number: int, opened: OpenSource) -> OpenSource:
+        """A training source after cleaning, and without the copies of held-out text."""
+        cleaned = self._clean(number, opened)
+        return cleaned if self._began_earlier else without_copies(cleaned, self._held_out_elsewhere(number))
+
     def _held_out_elsewhere(self, number: int) -> set[int]:
         """The identities of the held-out records that a training source would not hold out by itself."""
         if not (self.data.validation or self._later or len(self.data.train) > 1):
             return set()
-        validation, unusual = self._identities
-        return validation.union(*unusual) - unusual[number]
+        return self._validated_on.union(*self._held_out_by_force) - self._held_out_by_force[number]
 
     @cached_property
-    def _identities(self) -> tuple[set[int], list[set[int]]]:
-        """Those that the validation sources and the later stages hold out, and those of each training source."""
-        share, count = self.data.holdout_share, len(self.data.train)
-        own = [self._open(number, mined=False) for number in range(len(self.data.sources))]
-        later = [source for data in self._later for source in self._held_out_by(data, share)]
-        others = set[int]().union(*map(self.builder.identities, own[count:] + later))
-        parts = (_held_out_parts([source], share, share) for source in own[:count])
-        return others, [set[int]().union(*map(self.builder.identities, part)) for part in parts]
+    def _validated_on(self) -> set[int]:
+        """The identities of the records of the validation sources, and of those that later stages hold out."""
+        numbers = range(len(self.data.train), len(self.data.sources))
+        sources = [self._open(number, mined=False) for number in numbers]
+        sources += [source for data in self._later for source in self._held_out_by(data, self.data.holdout_share)]
+        if self.config.example_format is None:
+            named = [data.with_defaults(own) for data in (self.data, *self._later) for own in data.validation]
+            sources += [self._agreed(whole, self.builder.open) for whole in as_whole_files(named)]
+        return self._identities(sources)
+
+    @cached_property
+    def _held_out_by_force(self) -> list[set[int]]:
+        """For each training source, those that it holds out against their hashes, to have any held-out text at all."""
+        share = self.data.holdout_share
+        sources = [self._open(number, mined=False) for number in range(len(self.data.train))]
+        return [self._identities(_held_out_parts([source], share, share)) for source in sources]
+
+    def _identities(self, sources: Sequence[OpenSource]) -> set[int]:
+        return set[int]().union(*map(self.builder.identities, sources))
 
     def _held_out_by(self, data: DataConfig, least: float = 0.0) -> list[OpenSource]:
         """The held-out text of a later stage, without what the share `least` holds out in any case."""
@@ -178,7 +192,7 @@ class SourcePreparer:
 
     def _clean(self, number: int, opened: OpenSource) -> OpenSource:
         """The source without what cleaning removes. That can depend on the other sources, so all are opened."""
-        if self.config.example_format or not self.data.cleaning_stages or number >= len(self.data.train):
+        if self.config.example_format or not self.data.cleaning_stages:
             return opened
         if not self._cleaned:
             sources = [self._open(other) for other in range(len(self.data.sources))]

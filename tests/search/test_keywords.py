@@ -124,3 +124,18 @@ def test_bm25_mines_the_documents_that_share_a_querys_terms(judged):
     [part] = open_examples(Source(str(judged)), format_of("embed"), ("train",), mining_from("bm25", 2, Silent())).parts
     expected = [["cats", "A cat purrs.", "Cats, cats and dogs."], ["hooting", "An owl hoots."]]
     assert [list(example.texts) for example in part.read(ReadStats())] == expected
+
+
+def test_a_minority_language_that_comes_first_decides_nothing(finished, tmp_path, capsys):
+    german = "Die Häuser am Fluss wurden im vergangenen Jahr von der Stadt verkauft, weil niemand darin wohnen wollte."
+    english = "The houses by the river were sold by the city last year, because nobody wanted to live in them."
+    texts = [f"{text} {number}" for text, count in ((german, 40), (english, 120)) for number in range(count)]
+    index = build_index(finished, write_records(tmp_path / "a.jsonl", texts), tmp_path / "index")
+    assert index.search("zebra") and index.search("selling housing", mode="bm25")
+    assert "cannot read" not in capsys.readouterr().err
+
+
+def test_a_compound_name_matches_whole_and_by_its_parts(tmp_path):
+    texts = ["The server 10.0.1.2 is up.", "The server 10.0.2.1 is up.", "It failed with ERR_CONN_RESET."]
+    index = build_index("bm25", write_records(tmp_path / "a.jsonl", texts), tmp_path / "index")
+    assert [index.search(query)[0].text for query in ("10.0.1.2", "10.0.2.1", "CONN_RESET")] == texts

@@ -172,3 +172,28 @@ def test_the_card_of_a_staged_run_tells_of_all_stages(corpus, tmp_path):
     card = (tmp_path / "model/README.md").read_text()
     assert "from random weights" in card and "after step 5 of 5" in card and card.count("private data") == 2
     assert re.search(r"Setting of stage 2.*`objective.rate` \| 0.45", card, re.DOTALL)
+
+
+def test_a_validation_file_within_the_training_folder_is_not_trained_on(tmp_path, run_json):
+    (tmp_path / "texts").mkdir()
+    for number in range(4):
+        (tmp_path / f"texts/{number}.txt").write_text("\n\n".join(TEXTS[number::4]))
+    overrides = settings(tmp_path / "texts", tmp_path / "run", data__validation=str(tmp_path / "texts/0.txt"))
+    found = run_json("prepare", *arguments(overrides))
+    assert (found["documents"], found["removed"]) == (3, {"held_out": 1})
+
+
+def test_a_tokenizer_does_not_learn_from_the_copies_of_held_out_text(tmp_path, run_json):
+    held_out = [f"{text} zzqqzzqq" for text in TEXTS[:9]]
+    training = write_records(tmp_path / "a.jsonl", TEXTS + held_out)
+    validation = write_records(tmp_path / "v.jsonl", held_out)
+    overrides = settings(training, tmp_path / "run", data__validation=validation, model__vocab_size=4096)
+    tokenizer = read_tokenizer(Path(run_json("prepare", *arguments(overrides))["tokenizer"]))
+    assert not any("zq" in token for token in tokenizer.backend.get_vocab())
+
+
+def test_a_score_on_what_an_earlier_run_was_trained_on_is_marked(finished, tmp_path, run_json):
+    first, second = (write_records(tmp_path / f"{n}.jsonl", labelled(TEXTS[n::2])) for n in range(2))
+    train("classify", tuning(finished, first, tmp_path / "parent", data__validation=second))
+    train("classify", tuning(tmp_path / "parent", second, tmp_path / "child", data__validation=first))
+    assert run_json("evaluate", str(tmp_path / "child"), f"data.validation={first}")["trained_share"] == 1

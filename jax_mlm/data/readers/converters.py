@@ -18,8 +18,10 @@ from typing import Any
 Converted = tuple[str, list[str]]  # The text, and what the user should know about it.
 
 SCANNED_CHARACTERS = 20  # A scanned page may still have a stamp or a number as text.
-_READINGS = ["rt", "rp"]  # The phonetic guide above a Japanese or Chinese word.
-_OTHER_BLOCKS = "summary, caption, legend, dialog, menu, search, td, th"  # Resiliparse takes these for parts of a line.
+# The phonetic guide above a Japanese or Chinese word, and the value of a field, which may be a password.
+_SKIPPED = ["rt", "rp", "input"]
+# Resiliparse takes these for parts of a line.
+_OTHER_BLOCKS = "summary, caption, legend, dialog, menu, search, td, th, label, option, noscript"
 _EMPTY_XML_ELEMENT = re.compile(r"<(title|script|style|textarea|iframe)\b[^<>]*/>")  # HTML would leave it open.
 _LINE_END_HYPHEN = "\ufffe"  # PDFium's mark.
 _ARABIC = re.compile("[\u0621-\u064a]{2}")
@@ -49,7 +51,9 @@ def _html_text(markup: str) -> str:
         raise MemoryError from error
     for block in tree.document.query_selector_all(_OTHER_BLOCKS):
         block.append_child(tree.create_element("br"))
-    body = extract_plain_text(tree, list_bullets=False, alt_texts=False, skip_elements=_READINGS)
+    body = extract_plain_text(
+        tree, list_bullets=False, alt_texts=False, form_fields=True, noscript=True, skip_elements=_SKIPPED
+    )
     body = body.replace("\n\t\t", "\n")  # Each cell of a table has its own line, and needs no indent.
     title = " ".join((tree.title or "").split())
     return body if body.lstrip().startswith(title) else f"{title}\n\n{body}"

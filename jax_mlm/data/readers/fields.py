@@ -135,10 +135,24 @@ def _text_fields(file: File, columns: dict[str, Column], records: int) -> list[s
     others = {name: column for name, column in columns.items() if name not in titles}
     if titles and not any(_holds_words(column) and not METADATA.search(name) for name, column in others.items()):
         found = titles
+    elif file.options.joins_fields and records > 1 and (unnamed := _unnamed_texts(others)):
+        found = [*titles, *unnamed]
     else:
         found = [*titles, _text_field(file, others, records)]
     file.note(f"text taken from the field {' and '.join(map(repr, found))}")
     return found
+
+
+def _unnamed_texts(columns: dict[str, Column]) -> list[str]:
+    """A flat table's columns of phrases, if none has a usual name for a text. A lone word may be a password."""
+    named = any(name.strip().casefold() in TEXT_NAMES for name in columns)
+    if named or _are_nested(columns):
+        return []
+    return [name for name, column in columns.items() if column.wordy and not METADATA.search(name)]
+
+
+def _are_nested(columns: dict[str, Column]) -> bool:
+    return any(column.shapes["list"] or column.shapes["dict"] for column in columns.values())
 
 
 def _holds_words(column: Column) -> bool:
@@ -149,7 +163,7 @@ def _text_field(file: File, columns: dict[str, Column], records: int) -> str:
     usual = {key: name for name in columns if (key := name.strip().casefold()) in TEXT_NAMES}
     if "text" in usual or len(usual) == 1:
         return usual.get("text") or next(iter(usual.values()))
-    nested = any(column.shapes["list"] or column.shapes["dict"] for column in columns.values())
+    nested = _are_nested(columns)
     others = [name for name, column in columns.items() if _holds_words(column) and not METADATA.search(name)]
     # One object is more often a program's settings than a corpus, so a lone word in it is not taken for a text.
     if len(others) == 1 and not (usual or nested) and (records > 1 or columns[others[0]].wordy):

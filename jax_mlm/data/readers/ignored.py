@@ -1,11 +1,15 @@
 """Lists a folder as its owner sees it: without what git ignores, installed packages, or links that lead outside."""
 
 import os
+import shutil
+import subprocess
+from collections.abc import Iterable
 from typing import Any
 
-from jax_mlm.utils.storage import Path
+from jax_mlm.utils.storage import Path, as_path
 
 IGNORED = "ignored by git"
+_LINKS = "links that lead outside or nowhere, or to a folder"
 _RULE_FILES = (".git/info/exclude", ".gitignore", ".ignore")  # A later one wins, and so does a deeper one.
 _DEPENDENCIES = ("node_modules", "bower_components", "site-packages", "dist-packages", "__pycache__")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
@@ -29,7 +33,7 @@ def owners_files(root: Path, depth: int | None) -> tuple[list[Path], dict[Path, 
 
     visit(root, _inherited_rules(root), 1)
     listed = {os.path.realpath(file) for file in files if not os.path.islink(file)}
-    left_out |= {file: "links that lead outside or nowhere" for file in files if os.path.realpath(file) not in listed}
+    left_out |= {file: _LINKS for file in files if os.path.realpath(file) not in listed}
     return [file for file in files if file not in left_out], left_out
 
 
@@ -50,10 +54,23 @@ def _is_ignored(path: Path, rules: Rules) -> bool:
 
 
 def _rules_in(folder: Path) -> Rules:
+    own = [_users_rule_file()] if os.path.exists(folder / ".git") else []
+    return _read_rules(folder, own + [folder / name for name in _RULE_FILES])
+
+
+def _users_rule_file() -> Path:
+    """What the user ignores in every repository. The repository's own config is not read, as it may be a stranger's."""
+    default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git", "ignore")
+    if not shutil.which("git"):
+        return as_path(default)
+    asked = ["git", "config", "--global", "--includes", "--path", "core.excludesFile"]
+    return as_path(subprocess.run(asked, capture_output=True, text=True, cwd="/").stdout.strip() or default)
+
+
+def _read_rules(folder: Path, files: Iterable[Path]) -> Rules:
     from pathspec import GitIgnoreSpec
 
-    files = (folder / name for name in _RULE_FILES if os.path.isfile(folder / name))
-    texts = (file.read_bytes().decode("utf-8-sig", "surrogateescape") for file in files)
+    texts = (file.read_bytes().decode("utf-8-sig", "surrogateescape") for file in files if os.path.isfile(file))
     return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
 
 

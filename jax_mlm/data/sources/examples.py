@@ -113,6 +113,7 @@ def open_examples(
             check_one_split(source.path, _files_of_examples(source))
             read = partial(read_examples, wanted=wanted)
             opened = open_files(source, lambda _: read, any_extension=wanted.words, lenient=source.converts)
+            opened = replace(opened, is_test=all(_is_test(splits, file.name) for file in opened.files))
         if mining:
             require(callable(mining.ranker), "a TREC run names documents by id, so it needs a BEIR folder")
             whole = Part(sum(part.size for part in opened.parts), partial(_mined_pairs, opened.parts, mining))
@@ -125,7 +126,7 @@ def open_examples(
 
 def _is_test(splits: tuple[str, ...], chosen: str) -> bool:
     """Whether a run would validate on a test split."""
-    return splits[:1] == ("dev",) and chosen.startswith("test")
+    return splits[:1] == ("dev",) and bool(re.match("test(?![a-z])", chosen))
 
 
 def _files_of_examples(source: Source) -> list[Path]:
