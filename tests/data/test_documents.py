@@ -113,6 +113,11 @@ def test_a_page_is_read_in_the_encoding_that_it_declares(tmp_path, encoding):
     assert texts(tmp_path) == ["V Třebíči, šest"] and not warnings(tmp_path)
 
 
+def test_a_page_that_declares_latin_1_is_read_as_browsers_read_it(tmp_path):
+    (tmp_path / "a.html").write_bytes("<meta charset=iso-8859-1><p>Un café à 2 €".encode("cp1252"))
+    assert texts(tmp_path) == ["Un café à 2 €"]
+
+
 @pytest.mark.parametrize(
     ("pages", "filled_in", "text"),
     [

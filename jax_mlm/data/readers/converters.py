@@ -31,7 +31,7 @@ def from_html(data: bytes, encoding: str | None) -> Converted:
     import chardet
 
     if encoding is None:
-        era = chardet.EncodingEra.MODERN_WEB
+        era = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO  # Pages still declare ISO 8859.
         encoding = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True)["encoding"]
     encoding = encoding or "utf-8"
     markup = data.decode(encoding, "replace").removeprefix("\ufeff")
