@@ -45,9 +45,8 @@ def test_new_tokens_shorten_the_text_and_change_no_old_id(kind):
     spellings = old_spellings(old, new)
     assert all(spellings[number] == [number] for number in range(old.vocabulary.size))
     assert old.decode([piece for number in after for piece in spellings[number]]) == old.decode(before)
-    assert (
-        with_new_tokens(old, pieces(["hepatitis"]), 5).vocabulary.size <= old.vocabulary.size + 1
-    )  # Only "ti" repeats.
+    from_one_word = with_new_tokens(old, pieces(["hepatitis"]), 5)
+    assert from_one_word.vocabulary.size == old.vocabulary.size
 
 
 @pytest.mark.parametrize(("source", "target"), [("BPE", "WordPiece"), ("WordPiece", "BPE"), ("WordPiece", "Unigram")])
@@ -81,7 +80,7 @@ def test_a_run_adds_tokens_resumes_and_moves_to_another_tokenizer(finished, tmp_
     run_json("export", run.folder, tmp_path / "out")
     assert load(tmp_path / "out").tokenizer.get_vocab() == new.get_vocab()
 
-    tokenizer_of("WordPiece").save(as_path(tmp_path / "other"))
+    old_tokenizer("WordPiece").save(as_path(tmp_path / "other"))
     moved = train(
         "continue", settings(tmp_path / "new.txt", tmp_path / "moved", data__tokenizer=tmp_path / "other", **start)
     )
