@@ -36,7 +36,7 @@ CASES = {
     "elements": ("a.html.gz", lambda: gzip.compress(b"<p>a\n" * (12 << 20)), "a.html.gz: converting it"),
     "markdown": ("a.md.gz", lambda: gzip.compress(b"a\n\n" * (12 << 20)), "a.md.gz: converting it"),
     "word": ("a.docx", lambda: partial(write_word, paragraphs=[run("a")] * 1_000_000), "a.docx: converting it"),
-    "pdf": ("a.pdf", lambda: partial(write_pdf, pages=[page(*"a" * 12_000_000)]), "a.pdf: converting it"),
+    "pdf": ("a.pdf", lambda: partial(write_pdf, pages=[(page(*"a" * 1000) + " ") * 12_000]), "a.pdf: converting it"),
     "aliases": ("a.yaml", lambda: ALIASES, "limit of 100,000 values"),
     "values": ("a.yaml", lambda: "plugins: [" + "a," * 10**6 + "]", "limit of 100,000 values"),
     "depth": ("a.yaml", lambda: "a: " + "[" * 10**6, "limit of 32 levels"),
@@ -53,6 +53,7 @@ def prepare(path, tmp_path):
         process = subprocess.Popen(
             [sys.executable, "-m", "jax_mlm", "prepare", config, *settings], stderr=log, stdout=log
         )
+    # A child inherits this process's peak of memory, so making a case must not take much.
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     return process.returncode, (tmp_path / "log").read_text(), usage
