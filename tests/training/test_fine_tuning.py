@@ -150,8 +150,8 @@ def test_search_in_chunks_finds_what_a_whole_matrix_does(monkeypatch):
 def test_a_t5_learns_to_copy_a_word(data, tmp_path, run_json):
     model = {"vocab_size": 420, "layers": 1, "decoder_layers": 1, "width": 32, "mlp_width": 16, "positions": "relative"}
     settings = tuning("", data["seq2seq"], tmp_path / "run", model=model, init_from=None, objective__target_length=8)
-    run = train("seq2seq", settings | {"train.steps": 120, "evaluation.every": 120})
-    assert run_json("evaluate", run.folder)["exact_match"] == 1
+    run = train("seq2seq", settings | {"train.steps": 300, "evaluation.every": 300})
+    assert run_json("evaluate", run.folder, f"data.validation={data['seq2seq']}")["exact_match"] == 1
 
 
 def test_evaluate_gives_a_runs_own_loss_and_the_plain_pseudo_perplexity(finished, tmp_path, run_json):

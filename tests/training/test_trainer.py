@@ -43,12 +43,14 @@ def test_a_run_logs_each_step_and_keeps_its_newest_checkpoints(finished):
 
 @pytest.mark.long
 def test_11_held_out_rows_score_the_same_at_any_batch_size(finished, corpus, tmp_path, capsys):
-    results = []
+    results, validation = [], tmp_path / "validation.txt"
+    validation.write_text("\n".join(f"{line} Again." for line in corpus.read_text().splitlines()))
     for size in (8, 16):
         changes = {"init_from": finished.folder, "evaluation__rows": 11, "train__batch_size": size, "train__steps": 1}
         changes["optimizer__learning_rate"] = size / 500
         run = train(
-            "modern_tiny", settings(corpus, tmp_path / str(size), data__validation=str(corpus), seed=size, **changes)
+            "modern_tiny",
+            settings(corpus, tmp_path / str(size), data__validation=str(validation), seed=size, **changes),
         )
         results.append(
             [logged(run, "validation", name)[0] for name in ("loss", "accuracy", "unigram_loss", "scored_per_sequence")]
