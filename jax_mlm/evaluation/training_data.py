@@ -59,8 +59,7 @@ def _trained_share(run: RunDir, sources: Sequence[Source]) -> float:
             stored = cache.read_examples(block)
             unseen.difference_update(_key(stored[number].texts, wanted) for number in range(len(stored)))
         else:
-            tokens, lengths, _ = cache.read(block)
-            unseen.difference_update(_key([ids], None) for ids in np.split(tokens, np.cumsum(lengths)[:-1]))
+            unseen.difference_update(_key([ids], None) for ids in cache.read(block).documents())
     return sum(key not in unseen for key in scored) / max(len(scored), 1)
 
 
@@ -106,8 +105,7 @@ def _documents(run: RunDir) -> Iterator[dict[str, str]]:
     caches = [Cache.open(as_path(entry["cache"])) for entry in run.record["sources"]]
     require(all(caches), f"the cache of {run.path} is gone. Run `jax-mlm prepare` again, or name data.validation=PATH")
     for cache, block in Corpus(run.config.data, list(filter(None, caches))).validation_blocks[:16]:
-        tokens, lengths, _ = cache.read(block)
-        yield from ({"text": run.tokenizer.decode(ids)} for ids in np.split(tokens, np.cumsum(lengths)[:-1]))
+        yield from ({"text": run.tokenizer.decode(ids)} for ids in cache.read(block).documents())
 
 
 def _examples(run: RunDir, wanted: ExampleFormat) -> Iterator[Example]:

@@ -43,8 +43,8 @@ def held_out_examples(folder: RunDir) -> list[Shown]:
 
 def _filled(model: Model, folder: RunDir, cached: CachedBlock, random: np.random.Generator) -> Iterator[Shown]:
     """Short sentences, each with one word masked at random."""
-    tokens, lengths, _ = cached[0].read(cached[1])
-    texts = [folder.tokenizer.decode(ids[:2000]) for ids in np.split(tokens, np.cumsum(lengths)[:-1])[:DOCUMENTS]]
+    documents = cached[0].read(cached[1]).documents()
+    texts = [folder.tokenizer.decode(ids[:2000]) for ids in documents[:DOCUMENTS]]
     lines = [line for text in texts for line in text.splitlines()]
     sentences = [textwrap.wrap(own, LONGEST)[0] for line in lines for own in sentences_of(line)]
     plain = [own for own in dict.fromkeys(sentences) if own.isprintable() and not re.search(r"[\[<>\ufffd]", own)]

@@ -105,6 +105,7 @@ def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Inde
     documents = Documents(source := IndexedSource(settings.source, **options))
     pretrained, prefixes = _read_model(settings, earlier, monitor)
     model = Model(pretrained, settings.dtype) if pretrained else None
+    literacy = Literacy(pretrained.tokenizer) if pretrained else None
 
     with _locked(folder), ExitStack() as stack:
         protect(folder, documents.files)
@@ -125,16 +126,16 @@ def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Inde
             _check_update(folder, earlier, manifest, source, documents)
         else:
             manifest.write(folder)  # From here on, the folder refuses another model's vectors.
-        if pretrained and model:
+        if model and literacy:
             stack.enter_context(reporting_truncation(model, monitor))
-            _warn_if_unread(pretrained, [passage.text for passage in first], monitor)
+            _warn_if_unread(model._pretrained.name, literacy, [passage.text for passage in first], monitor)
 
         writer = PartWriter(folder / "parts", model, language, monitor)
         names = [writer.write(own) for own in _in_parts(chain(first, passages), writer.form)]
         manifest = replace(manifest, parts=names, codes=writer.write_codes(names))
-        if pretrained:
+        if literacy:
             sample = sampled_texts([Part(writer.folder / name) for name in names])
-            manifest = replace(manifest, unread_language=Literacy(pretrained.tokenizer).unread_language(sample))
+            manifest = replace(manifest, unread_language=literacy.unread_language(sample))
         manifest.write(folder)
         for path in (folder / "parts").iterdir():
             if path.name not in (*names, manifest.codes):
@@ -143,13 +144,12 @@ def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Inde
     return Indexed(len(documents.files), writer.passages, writer.embedded)
 
 
-def _warn_if_unread(model: Pretrained, texts: Sequence[str], monitor: Monitor) -> None:
+def _warn_if_unread(name: str, literacy: Literacy, texts: Sequence[str], monitor: Monitor) -> None:
     """It goes by the first passages, so that the user hears of it before the long wait."""
-    literacy = Literacy(model.tokenizer)
     sample = "".join(excerpts_of(texts) or texts)
     if unread := literacy.unread(sample, literacy.unread_language(texts)):
         advice = "A search will match only keywords. For more, use a multilingual model"
-        monitor.note(f"Warning: {model.name} cannot read {unread}. {advice}.")
+        monitor.note(f"Warning: {name} cannot read {unread}. {advice}.")
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:

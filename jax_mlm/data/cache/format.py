@@ -28,6 +28,10 @@ class Tokens(NamedTuple):
     lengths: np.ndarray
     word_starts: np.ndarray
 
+    def documents(self) -> list[np.ndarray]:
+        """Each document's tokens."""
+        return np.split(self.tokens, np.cumsum(self.lengths)[:-1])
+
 
 @dataclass(frozen=True)
 class Block:

@@ -133,7 +133,7 @@ def _text_fields(file: File, columns: dict[str, Column], records: int) -> list[s
     titles = [name for name, column in columns.items() if name.strip().casefold() == TITLE and _holds_words(column)]
     titles = titles[:1] if file.options.joins_fields else []
     others = {name: column for name, column in columns.items() if name not in titles}
-    if titles and not any(_holds_words(column) and not METADATA.search(name) for name, column in others.items()):
+    if titles and not _possible_texts(others):
         found = titles
     elif file.options.joins_fields and records > 1 and (unnamed := _unnamed_texts(others)):
         found = [*titles, *unnamed]
@@ -155,6 +155,10 @@ def _are_nested(columns: dict[str, Column]) -> bool:
     return any(column.shapes["list"] or column.shapes["dict"] for column in columns.values())
 
 
+def _possible_texts(columns: dict[str, Column]) -> list[str]:
+    return [name for name, column in columns.items() if _holds_words(column) and not METADATA.search(name)]
+
+
 def _holds_words(column: Column) -> bool:
     return column.count > column.shapes["number"]
 
@@ -164,7 +168,7 @@ def _text_field(file: File, columns: dict[str, Column], records: int) -> str:
     if "text" in usual or len(usual) == 1:
         return usual.get("text") or next(iter(usual.values()))
     nested = _are_nested(columns)
-    others = [name for name, column in columns.items() if _holds_words(column) and not METADATA.search(name)]
+    others = _possible_texts(columns)
     # One object is more often a program's settings than a corpus, so a lone word in it is not taken for a text.
     if len(others) == 1 and not (usual or nested) and (records > 1 or columns[others[0]].wordy):
         return others[0]
