@@ -152,11 +152,11 @@ def check_kernels() -> tuple[str, str, bool]:
     model = ModelConfig() if device.platform == "cpu" else ModelConfig(width=768, heads=12)
     fused = [k for k in KERNELS.get(device.platform, ()) if not unsupported_reason(k, model, 1024, device, dtype, True)]
     for kernel in fused or [XLA]:
-        for reach in (None, 64):
-            trial = kernel.attend, model, 1024, reach, dtype
+        for radius in (None, 64):
+            trial = kernel.attend, model, 1024, radius, dtype
             fault = kernel_error(*trial)
             result = fault or f"matches the reference, {1e3 * kernel_seconds(*trial):.2f} ms"
-            print(f"{layer_kind(reach)}, {kernel.name}: {result}", file=sys.stderr)
+            print(f"{layer_kind(radius)}, {kernel.name}: {result}", file=sys.stderr)
             failed |= fault is not None
     return device.platform, f"{jax.device_count()} x {device.device_kind}", failed
 

@@ -10,10 +10,10 @@ import argparse
 from pathlib import Path
 
 from jax_mlm import train
+from jax_mlm.config.request import read_request
 from jax_mlm.runs.checkpoints import read_progress
-from jax_mlm.runs.config_parser import read_request
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.training.stages import prepare
+from jax_mlm.training.train import prepare
 from jax_mlm.utils import Monitor
 
 from downstream import best_rate, described, gain, scifact, with_seeds

@@ -21,10 +21,10 @@ import numpy as np
 import psutil
 
 from jax_mlm.cluster import Workers
+from jax_mlm.config.request import read_request
 from jax_mlm.data import DataConfig, Source, cleaning_jobs, open_source
 from jax_mlm.data.config import FILTERS
 from jax_mlm.data.readers.streams import ReadStats
-from jax_mlm.runs.config_parser import read_request
 from jax_mlm.training.builder import build_job
 from jax_mlm.utils import Hosts, Silent
 from jax_mlm.utils.storage import as_path

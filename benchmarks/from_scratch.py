@@ -12,13 +12,13 @@ from pathlib import Path
 from scipy.stats import spearmanr
 
 from jax_mlm import train
+from jax_mlm.config.request import read_request
 from jax_mlm.data.config import Source
+from jax_mlm.evaluation.probes import read_probes
 from jax_mlm.inference.load import read_model
 from jax_mlm.inference.model import Model
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.runs.config_parser import read_request
-from jax_mlm.training.probes import read_probes
-from jax_mlm.training.stages import prepare
+from jax_mlm.training.train import prepare
 from jax_mlm.utils import Monitor
 from jax_mlm.utils.progress import Silent
 

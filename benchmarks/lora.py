@@ -15,8 +15,8 @@ STEPS = 5
 def measure(args: argparse.Namespace, rank: int | None) -> Figures:
     import jax
 
+    from jax_mlm.config.request import read_request
     from jax_mlm.parallel.sharding import make_mesh
-    from jax_mlm.runs.config_parser import read_request
     from jax_mlm.training.builder import build_job
     from jax_mlm.training.initialize import initialize, make_pipeline_and_step
     from jax_mlm.utils import Hosts, Silent

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from jax_mlm import train
-from jax_mlm.runs.config_parser import parse_overrides, read_request
+from jax_mlm.config.request import read_request
+from jax_mlm.config.settings import parse_overrides
 from jax_mlm.training.builder import build_job
 from jax_mlm.utils import Hosts, Silent
 

@@ -18,10 +18,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_mlm.config.checking import as_settings
+from jax_mlm.config.request import read_request
+from jax_mlm.config.settings import parse_overrides
 from jax_mlm.data.pipeline.rows import assemble, batches
 from jax_mlm.models.model_def import parameter_count
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs.config_parser import as_settings, parse_overrides, read_request
 from jax_mlm.text.batch import fold, row_keys
 from jax_mlm.training.builder import Job, build_job
 from jax_mlm.training.initialize import initialize, make_pipeline_and_step

@@ -158,10 +158,10 @@ def main() -> None:
     os.environ["XLA_FLAGS"] = f"{toolkit} --xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
     os.environ["JAX_PLATFORMS"] = "cpu"
 
+    from jax_mlm.config.request import read_request
     from jax_mlm.parallel.devices import usable_memory
-    from jax_mlm.runs.config_parser import read_request
+    from jax_mlm.preflight.plan import lower_step
     from jax_mlm.training.builder import build_config
-    from jax_mlm.training.plan import lower_step
     from jax_mlm.utils import Silent
 
     names, overrides = ([x for x in args.settings if ("=" in x) == is_key] for is_key in (False, True))

@@ -14,7 +14,7 @@ _NAMES_BY_MODULE = {
     "objectives": ["Objective", "ObjectiveConfig", "register_objective"],
     "search.index": ["open_index"],
     "search.indexing": ["build_index"],
-    "training.stages": ["train"],
+    "training.train": ["train"],
     "utils.errors": ["InputError", "TrainingError", "TruncationWarning"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # Editors and type checkers cannot follow `__getattr__`.
     from jax_mlm.objectives import Objective, ObjectiveConfig, register_objective
     from jax_mlm.search.index import open_index
     from jax_mlm.search.indexing import build_index
-    from jax_mlm.training.stages import train
+    from jax_mlm.training.train import train
     from jax_mlm.utils.errors import InputError, TrainingError, TruncationWarning
 
 

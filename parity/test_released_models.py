@@ -11,9 +11,9 @@ import transformers as hf
 
 from jax_mlm import load
 from jax_mlm.cli.main import main
+from jax_mlm.config.request import read_request
 from jax_mlm.data.pipeline.rows import assemble
 from jax_mlm.data.sources.builtin import python_documents
-from jax_mlm.runs.config_parser import read_request
 from jax_mlm.text.batch import fold, row_keys
 from jax_mlm.training.step import EVALUATION_SEED
 from jax_mlm.training.trainer import run_training

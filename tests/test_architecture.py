@@ -4,9 +4,9 @@ import ast
 import re
 
 from helpers import ROOT
+from jax_mlm.config.request import shipped_configs
 from jax_mlm.hub.families.base import FAMILIES
 from jax_mlm.objectives import OBJECTIVES
-from jax_mlm.runs.config_parser import shipped_configs
 
 PACKAGE = ROOT / "jax_mlm"
 KINDS = {kind: cls for kind, cls in OBJECTIVES.items() if cls.__module__.startswith("jax_mlm.")}

@@ -5,10 +5,12 @@ import yaml
 
 import jax_mlm
 from helpers import ROOT
+from jax_mlm.config.checking import as_settings, config_class, known_keys, validate
+from jax_mlm.config.request import read_request
+from jax_mlm.config.settings import flattened
 from jax_mlm.objectives.registry import OBJECTIVES
-from jax_mlm.runs.config_parser import as_settings, config_class, flattened, known_keys, read_request, validate
 from jax_mlm.training.builder import early_config
-from jax_mlm.training.stages import planned_stages
+from jax_mlm.training.train import planned_stages
 from jax_mlm.utils.hosts import Hosts
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

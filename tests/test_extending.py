@@ -30,13 +30,14 @@ from helpers import (
 )
 from jax_mlm import InputError, build_encoder, load, train
 from jax_mlm.cli.main import main
+from jax_mlm.config.checking import validate
+from jax_mlm.config.request import read_request
 from jax_mlm.models import ENCODERS, Execution, Heads
 from jax_mlm.models.encoder import Encoder
 from jax_mlm.models.layers import Builder
 from jax_mlm.objectives import OBJECTIVES
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
-from jax_mlm.runs.config_parser import read_request, validate
 from jax_mlm.training.step import TrainStep
 
 BOTH = {"plugins": ["examples.objective", "examples.model"], "objective.kind": "shuffled", "objective.rate": 0.3}

@@ -15,6 +15,8 @@ import pytest
 import jax_mlm
 from helpers import ROOT, logged
 from jax_mlm.cli.main import parsers
+from jax_mlm.config.checking import config_class, known_keys
+from jax_mlm.config.request import shipped_configs
 from jax_mlm.data.config import Source
 from jax_mlm.evaluation.config import EvaluateConfig
 from jax_mlm.inference import model
@@ -22,7 +24,6 @@ from jax_mlm.inference.generate import Candidate
 from jax_mlm.models.encoder import Encoder
 from jax_mlm.models.encoder_decoder import EncoderDecoder
 from jax_mlm.objectives.registry import OBJECTIVES
-from jax_mlm.runs.config_parser import config_class, known_keys, shipped_configs
 from jax_mlm.runs.run_dir import Run
 from jax_mlm.search.index import Hit, Index
 

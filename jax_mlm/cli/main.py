@@ -115,13 +115,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.owns_process = process.is_ours()
     if args.owns_process:
         process.set_up(trains=argv[0] in ("train", "check"))
-    from jax_mlm.cli import commands as actions
+    from jax_mlm.cli import commands as other_commands
+    from jax_mlm.cli import training
     from jax_mlm.cli.display import monitor_for_terminal
     from jax_mlm.utils.storage import explained_network_faults
 
     try:
         with monitor_for_terminal() as monitor, explained_network_faults():
             import_plugins(args.plugin)
+            actions = training if argv[0] in ("train", "prepare", "plan", "check") else other_commands
             result, text = getattr(actions, argv[0])(args, monitor)
         if result is not None:
             print(json.dumps(result) if args.json else "\n".join(map(printable, text.split("\n"))))

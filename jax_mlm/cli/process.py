@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from jax_mlm.utils.storage import user_cache
 
 if TYPE_CHECKING:
-    from jax_mlm.runs import RunConfig
+    from jax_mlm.config.schema import RunConfig
 
 COMPILED_BYTES = 1 << 30
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # Options of glibc's mallopt.

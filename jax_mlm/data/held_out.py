@@ -13,7 +13,7 @@ from jax_mlm.data.sources.base import OpenSource, Part
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.text.examples import Example
 from jax_mlm.text.words import folded
-from jax_mlm.utils.storage import as_path, digest, stamp
+from jax_mlm.utils.storage import as_path, digest, size_and_version
 
 SHARD_CHARACTERS = 4 << 20
 HELD_OUT = "held_out"  # The stage under which the removed copies are counted.
@@ -105,7 +105,7 @@ def as_whole_files(sources: Sequence[Source]) -> list[Source]:
 
 def _is_small_file(name: str) -> bool:
     path = as_path(name)
-    return path.exists() and not path.is_dir() and stamp(path)[0] <= WHOLE_FILE_BYTES
+    return path.exists() and not path.is_dir() and size_and_version(path)[0] <= WHOLE_FILE_BYTES
 
 
 def without_copies(source: OpenSource, identities: set[int]) -> OpenSource:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from jax_mlm.config.settings import Overrides, parse_overrides
 from jax_mlm.evaluation.evaluate import Evaluation, default_length, evaluation_of
 from jax_mlm.evaluation.retrieval import BASELINE, KeywordEvaluation
 from jax_mlm.evaluation.training_data import LARGE_SHARE, held_out_settings
 from jax_mlm.inference.load import load
 from jax_mlm.runs import RunDir
-from jax_mlm.runs.config_parser import Overrides, parse_overrides
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.utils import Monitor, require
 from jax_mlm.utils.storage import Path

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from jax_mlm.config.checking import as_settings, checked
+from jax_mlm.config.settings import with_changes
 from jax_mlm.data import DataConfig
 from jax_mlm.runs import RunDir
-from jax_mlm.runs.config_parser import as_settings, checked, with_changes
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.config import SearchConfig
 from jax_mlm.utils import require, require_at_least
@@ -82,4 +83,4 @@ def configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
 def language_of(name: str) -> dict[str, str | None]:
     """The setting that gives BM25 the language in which the run `name` was adapted, if it is such a run."""
     run = RunDir(stage_at(name, None)[0])
-    return {"search.language": run.config.teachers.language} if run.is_run and run.config.teachers else {}
+    return {"search.language": run.config.rankers.language} if run.is_run and run.config.rankers else {}

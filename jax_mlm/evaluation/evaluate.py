@@ -9,6 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_mlm.config.checking import as_settings
+from jax_mlm.config.request import RunRequest
+from jax_mlm.config.settings import Overrides, parse_overrides
 from jax_mlm.data import Beir, ReadStats, Source, open_examples
 from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, configured, language_of
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
@@ -25,7 +28,6 @@ from jax_mlm.objectives import OBJECTIVES, Task
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs import RunDir, never_found
-from jax_mlm.runs.config_parser import Overrides, RunRequest, as_settings, parse_overrides
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.keywords import names_bm25
 from jax_mlm.search.scores import similarities

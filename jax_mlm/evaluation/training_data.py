@@ -32,7 +32,7 @@ def trained_share(name: str, sources: Sequence[Source]) -> float:
 
 def _lineage(name: str) -> list[RunDir]:
     """A run's stages, and the runs of the same objective that it descends from."""
-    runs = [run for run in StagedRun(name).stages or [RunDir(name)] if run.is_run and not run.config.teachers]
+    runs = [run for run in StagedRun(name).stages or [RunDir(name)] if run.is_run and not run.config.rankers]
     while runs and runs[0].config.init_from:
         first, parent = runs[0], RunDir(runs[0].config.init_from)
         is_new = parent.is_run and all(parent.path != run.path for run in runs)
@@ -89,7 +89,7 @@ def held_out_settings(run: RunDir, scratch: Path) -> dict[str, Any]:
     data, wanted = run.config.data, run.config.example_format
     if data.validation:
         return {"data.validation": [vars(data.with_defaults(source)) for source in data.validation]}
-    require(data.holdout and not run.config.teachers, f"{run.path} holds nothing out. Name data.validation=PATH")
+    require(data.holdout and not run.config.rankers, f"{run.path} holds nothing out. Name data.validation=PATH")
     if wanted is None:
         return {"data.validation": _written(scratch / "held_out.jsonl", _documents(run))}
     examples = list(_examples(run, wanted))
@@ -113,7 +113,7 @@ def _examples(run: RunDir, wanted: ExampleFormat) -> Iterator[Example]:
     data = run.config.data
     for source, entry in zip(data.train, run.record["sources"], strict=False):
         opened = replace(open_examples(data.with_defaults(source), wanted, ("train",)), rules=entry.get("rules", 0))
-        require(opened.extent == entry["extent"], f"{source.path} has changed. Name data.validation=PATH")
+        require(opened.size_label == entry["extent"], f"{source.path} has changed. Name data.validation=PATH")
         for part in held_out_part(opened, data.holdout).parts:
             yield from part.read(ReadStats())
 

@@ -137,7 +137,7 @@ class EncoderGraph:
         scores = self._products(q, k)
         scores = g.Add(scores, self._disentangled(name, q, k, g.Shape(scores))) if disentangled else scores
         scores = g.Mul(scores, ((3 if disentangled else 1) * config.head_width) ** -0.5)
-        mixed = g.MatMul(g.Softmax(g.Add(scores, self._bias(config.reach(number))), axis=-1), v)
+        mixed = g.MatMul(g.Softmax(g.Add(scores, self._bias(config.radius(number))), axis=-1), v)
         return self._linear(f"{name}.output", g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1]))
 
     def _rotated(self, base: float, *values: Value) -> list[Value]:
@@ -152,22 +152,22 @@ class EncoderGraph:
 
     def _by_offset(self, table: Callable[[np.ndarray], Any]) -> Value:
         """`[length, length, ...]`, from a function of the offset that is constant past the largest distance."""
-        reach = 2 * self.config.relative_max_distance
-        index = self.g.Add(self.g.Clip(self.offsets, -reach, reach), reach)
-        return self.g.Gather(table(np.arange(-reach, reach + 1)), index)
+        radius = 2 * self.config.relative_max_distance
+        index = self.g.Add(self.g.Clip(self.offsets, -radius, radius), radius)
+        return self.g.Gather(table(np.arange(-radius, radius + 1)), index)
 
-    def _bias(self, reach: int | None) -> Value:
+    def _bias(self, radius: int | None) -> Value:
         """What is added to the scores: the padding mask, a window, and any relative bias."""
         g, config = self.g, self.config
-        if reach not in self._biases:
+        if radius not in self._biases:
             bias = g.Unsqueeze(g.Mul(g.Sub(1.0, self.real), HIDDEN), [1, 2])
-            bias = bias if reach is None else g.Add(bias, g.Where(g.Greater(g.Abs(self.offsets), reach), HIDDEN, 0.0))
+            bias = bias if radius is None else g.Add(bias, g.Where(g.Greater(g.Abs(self.offsets), radius), HIDDEN, 0.0))
             if config.positions == "relative":
                 weights, distance = self.model.params["encoder.relative_bias"], config.relative_max_distance
                 table = self._by_offset(lambda offsets: relative_bias(weights, offsets[None], distance, False)[:, 0].T)  # type: ignore[arg-type]
                 bias = g.Add(bias, g.Transpose(table, perm=[2, 0, 1]))
-            self._biases[reach] = bias
-        return self._biases[reach]
+            self._biases[radius] = bias
+        return self._biases[radius]
 
     def _disentangled(self, name: str, q: Value, k: Value, shape: Value) -> Value:
         g, config = self.g, self.config

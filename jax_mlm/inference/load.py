@@ -21,7 +21,7 @@ from jax_mlm.utils import Monitor, import_plugins, require
 from jax_mlm.utils.storage import as_path
 
 if TYPE_CHECKING:
-    from jax_mlm.runs import RunConfig
+    from jax_mlm.config.schema import RunConfig
 
 
 def load(
@@ -143,7 +143,7 @@ def run_as_model(
     name: str, config: "RunConfig", record: dict[str, Any], tokenizer: Tokenizer, params: Params
 ) -> Pretrained:
     """The model that a run's NumPy `params` make. `record` is what its `run.json` holds."""
-    from jax_mlm.runs.config_parser import as_settings
+    from jax_mlm.config.checking import as_settings
 
     objective, pooling = config.objective_class, Pooling.from_record(record["pooling"])
     custom, dense = partial(objective.make_head, config.objective), pooling.dense if pooling else ()

@@ -28,15 +28,15 @@ def block_mask(mask: AttentionMask, block: int) -> BlockMask:
     """The mask as ranges, padded to whole blocks. The added queries see nothing, and nothing sees the added keys."""
     keys = mask.key_segments.shape[1]
     places = jnp.broadcast_to(mask.positions(), mask.query_segments.shape)
-    reach = keys + places.shape[1] if mask.reach is None else mask.reach
-    last = jnp.minimum(places if mask.causal else places + reach, keys - 1)
+    radius = keys + places.shape[1] if mask.radius is None else mask.radius
+    last = jnp.minimum(places if mask.causal else places + radius, keys - 1)
 
     def padded(x: Array, **how: Any) -> Array:
         return jnp.pad(x.astype(jnp.int32), ((0, 0), (0, -x.shape[1] % block)), **how)
 
     return BlockMask(
         padded(mask.query_segments, mode="edge"),
-        padded(places - reach, constant_values=keys),
+        padded(places - radius, constant_values=keys),
         padded(last, constant_values=-1),
         padded(mask.key_segments, mode="edge"),
     )

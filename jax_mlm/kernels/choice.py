@@ -96,18 +96,18 @@ KERNELS = {
 class ChosenKernels:
     """The attention function that calls each layer's chosen kernel. If the shape does not fit, it calls XLA."""
 
-    by_reach: dict[int | None, Kernel]
+    by_radius: dict[int | None, Kernel]
 
     def __call__(self, q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
-        kernel = self.by_reach.get(mask.reach, XLA)
+        kernel = self.by_radius.get(mask.radius, XLA)
         return (kernel if kernel.fits(q.shape[1], k.shape[1], mask) else XLA).attend(q, k, v, mask)
 
     def names(self) -> dict[str, str]:
-        return {layer_kind(reach): kernel.name for reach, kernel in self.by_reach.items()}
+        return {layer_kind(radius): kernel.name for radius, kernel in self.by_radius.items()}
 
 
-def layer_kind(reach: int | None) -> str:
-    return "Global attention" if reach is None else f"Attention in a window of {2 * reach}"
+def layer_kind(radius: int | None) -> str:
+    return "Global attention" if radius is None else f"Attention in a window of {2 * radius}"
 
 
 def choose_execution(
@@ -130,16 +130,16 @@ def choose_execution(
     """
     dtype, chosen = compute_dtype(config.dtype, device), {}
     candidates, obstacles = _candidates(config, model, length, device, dtype, training)
-    for reach in dict.fromkeys(map(model.reach, range(0 if model.encoder else model.layers))):
-        before = (earlier or {}).get(layer_kind(reach))
+    for radius in dict.fromkeys(map(model.radius, range(0 if model.encoder else model.layers))):
+        before = (earlier or {}).get(layer_kind(radius))
         rivals = [kernel for kernel in candidates if kernel.name == before] or candidates
-        chosen[reach], findings = rivals[0], ["as when this run began"] * (rivals != candidates)
+        chosen[radius], findings = rivals[0], ["as when this run began"] * (rivals != candidates)
         if check and rivals != [XLA]:
-            chosen[reach], findings = _fastest(rivals, model, length, reach, dtype, training)
+            chosen[radius], findings = _fastest(rivals, model, length, radius, dtype, training)
         reasons = "; ".join(findings + obstacles)
-        as_asked = config.attention in ("auto", chosen[reach].name.lower())
+        as_asked = config.attention in ("auto", chosen[radius].name.lower())
         require(as_asked, f"compute.attention={config.attention} cannot run here: {'; '.join(findings)}")
-        note(f"{layer_kind(reach)}: {chosen[reach].name}{reasons and f' ({reasons})'}.")
+        note(f"{layer_kind(radius)}: {chosen[radius].name}{reasons and f' ({reasons})'}.")
     # Scanning over layers copies their activations. On a CPU or a GPU, that costs more than it saves in compilation.
     deep = model.layers >= SCAN_FROM_LAYERS and device.platform == "tpu"
     rotation = rotate_by_product if device.platform == "tpu" else rotate
@@ -194,7 +194,7 @@ def _candidates(
 
 
 def _fastest(
-    candidates: list[Kernel], model: ModelConfig, length: int, reach: int | None, dtype: Any, training: bool
+    candidates: list[Kernel], model: ModelConfig, length: int, radius: int | None, dtype: Any, training: bool
 ) -> tuple[Kernel, list[str]]:
     """The kernel to use, and what each trial found. XLA is the reference, and the fallback if the others fail."""
 
@@ -203,7 +203,7 @@ def _fastest(
 
     best, best_seconds, findings = XLA, np.inf, []
     for kernel in candidates:
-        trial = (kernel.attend, model, length, reach, dtype)
+        trial = (kernel.attend, model, length, radius, dtype)
         fault = None if kernel is XLA else kernel_error(*trial, gradients=training)
         if worst_of_hosts(fault is not None):
             findings.append(f"{kernel.name} failed its check: {fault or 'on another host'}")

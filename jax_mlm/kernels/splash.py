@@ -21,17 +21,17 @@ def splash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpre
         interpret: runs the kernels as ordinary JAX code, on any device.
     """
     _, length, heads, _ = q.shape
-    reach = mask.reach
+    radius = mask.radius
     visible: Any = splash.CausalMask((length, length)) if mask.causal else splash.FullMask((length, length))
-    if reach is not None:
-        visible = splash.LocalMask((length, length), (reach, 0 if mask.causal else reach), 0)
-    size = next(size for size in (GLOBAL_BLOCKS if reach is None else WINDOW_BLOCKS) if length % size == 0)
+    if radius is not None:
+        visible = splash.LocalMask((length, length), (radius, 0 if mask.causal else radius), 0)
+    size = next(size for size in (GLOBAL_BLOCKS if radius is None else WINDOW_BLOCKS) if length % size == 0)
     names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
     blocks = splash.BlockSizes(**dict.fromkeys(names, size))  # type: ignore[arg-type]
     masks = splash.MultiHeadMask([visible] * heads)
     kernel = splash.make_splash_mha_single_device(masks, block_sizes=blocks, interpret=interpret)
     inputs = *(x.swapaxes(1, 2) for x in (q, k, v)), splash.SegmentIds(mask.query_segments, mask.key_segments)
-    if reach is not None or length == size:  # There is little or nothing more to skip.
+    if radius is not None or length == size:  # There is little or nothing more to skip.
         return jax.vmap(kernel)(*inputs).swapaxes(1, 2)
 
     def attend_in_row(touching: Array, *row: Any) -> Array:

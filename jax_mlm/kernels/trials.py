@@ -19,19 +19,19 @@ REPEATS, CALLS = 3, 4
 
 
 def kernel_error(
-    kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any, *, gradients: bool = True
+    kernel: Attend, model: ModelConfig, length: int, radius: int | None, dtype: Any, *, gradients: bool = True
 ) -> str | None:
     """Runs `kernel` beside XLA's float32 attention on packed, padded rows, and says what is wrong, if anything."""
     segments = np.ones((2, length), np.int32)
     segments[1, length // 3 :], segments[1, -5:] = 2, 0
     inputs = _random_inputs(model, segments, dtype)
     try:
-        found = jax.device_get(_compiled(kernel, model, reach, gradients)(segments, *inputs))
+        found = jax.device_get(_compiled(kernel, model, radius, gradients)(segments, *inputs))
     except Exception as error:  # A kernel's compiler can raise anything. The caller then falls back to XLA.
         return one_line(error)
     wide = [x.astype(jnp.float32) for x in inputs]
     reference = dense_attention if kernel is xla_attention else xla_attention  # Blocked XLA is checked too.
-    expected = jax.device_get(_compiled(reference, model, reach, gradients)(segments, *wide))
+    expected = jax.device_get(_compiled(reference, model, radius, gradients)(segments, *wide))
     names = ("output", "gradient for the queries", "gradient for the keys", "gradient for the values")
     for name, ours, theirs in zip(names, found, expected, strict=False):
         distance = np.linalg.norm(ours.astype(np.float32) - theirs) / np.linalg.norm(theirs)
@@ -41,12 +41,12 @@ def kernel_error(
 
 
 def kernel_seconds(
-    kernel: Attend, model: ModelConfig, length: int, reach: int | None, dtype: Any, *, gradients: bool = True
+    kernel: Attend, model: ModelConfig, length: int, radius: int | None, dtype: Any, *, gradients: bool = True
 ) -> float:
     """The time of one call on a microbatch of packed rows. It is infinite if the call fails."""
     starts = np.random.default_rng(0).random((max(TIMED_TOKENS // length, 1), length)) < 1 / DOCUMENT_TOKENS
     segments = jnp.asarray(1 + starts.cumsum(1), jnp.int32)
-    inputs, run = _random_inputs(model, segments, dtype), _compiled(kernel, model, reach, gradients)
+    inputs, run = _random_inputs(model, segments, dtype), _compiled(kernel, model, radius, gradients)
     times = []
     try:
         for _ in range(1 + REPEATS):  # The first round compiles.
@@ -66,9 +66,9 @@ def _random_inputs(model: ModelConfig, segments: Any, dtype: Any) -> list[Array]
     return [jnp.asarray(x, dtype)[rows] for x in (q * model.head_width**-0.5, *others)]
 
 
-def _compiled(kernel: Attend, model: ModelConfig, reach: int | None, gradients: bool) -> Callable[..., tuple]:
+def _compiled(kernel: Attend, model: ModelConfig, radius: int | None, gradients: bool) -> Callable[..., tuple]:
     def run(segments: Array, q: Array, k: Array, v: Array, d_out: Array) -> tuple:
-        mask = AttentionMask(segments, segments, reach=reach, causal=model.causal)
+        mask = AttentionMask(segments, segments, radius=radius, causal=model.causal)
         if not gradients:
             return (kernel(q, k, v, mask),)
         out, backward = jax.vjp(lambda q, k, v: kernel(q, k, v, mask), q, k, v)

@@ -20,10 +20,10 @@ from jax_mlm.models.heads import (
     unit,
 )
 from jax_mlm.models.layers import LORA_SCALE, Builder, Layer, Linear, take
+from jax_mlm.models.matmul import matmul
 from jax_mlm.models.model_def import ModelDef, Params, parameter_count, renamed, without
 from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_frequencies, rotate, rotate_by_product
 from jax_mlm.models.pretrained import DOCUMENT_PROMPTS, SIMILARITIES, TEACHER, Pooling, Pretrained, model_def_of
-from jax_mlm.models.products import matmul
 from jax_mlm.models.projection import Projection, in_chunks
+from jax_mlm.models.sparse import term_weights
 from jax_mlm.models.stack import Embeddings
-from jax_mlm.models.terms import term_weights

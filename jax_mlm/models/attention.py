@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_mlm.models.matmul import matmul
 from jax_mlm.models.positions import disentangled_scores
-from jax_mlm.models.products import matmul
 from jax_mlm.text.batch import fold
 
 DENSE_LIMIT = 512  # Up to this many queries, the whole score matrix is cheaper than a loop.
@@ -27,7 +27,7 @@ class AttentionMask:
             documents apart (Krell et al., 2021, arXiv:2107.02027).
         key_segments: `[rows, keys]`.
         query_index: `[rows, queries]`, each query's position among the keys; None for 0, 1, 2, ...
-        reach: the radius of a sliding window. None means global attention.
+        radius: the radius of a sliding window. None means global attention.
         causal: hides later keys.
         bias: maps key index minus query index, `[..., queries, keys]`, to `[..., heads, queries, keys]`.
         dropout: the rate on the probabilities; it acts only with `dropout_keys [rows]`.
@@ -38,7 +38,7 @@ class AttentionMask:
     query_segments: Array
     key_segments: Array
     query_index: Array | None = None
-    reach: int | None = None
+    radius: int | None = None
     causal: bool = False
     bias: Callable[[Array], Array] | None = None
     dropout: float = 0.0
@@ -62,8 +62,8 @@ class AttentionMask:
     def visible(self) -> Array:
         """`[rows, queries, keys]` booleans."""
         visible = self.query_segments[:, :, None] == self.key_segments[:, None, :]
-        if self.reach is not None:
-            visible &= abs(self.offsets()) <= self.reach
+        if self.radius is not None:
+            visible &= abs(self.offsets()) <= self.radius
         return visible & (self.offsets() <= 0) if self.causal else visible
 
 
@@ -88,9 +88,9 @@ def _mixed(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def needs_all_queries(length: int, reach: int | None) -> bool:
+def needs_all_queries(length: int, radius: int | None) -> bool:
     """Whether it is cheaper to compute every query in its window than a few gathered queries over all keys."""
-    return reach is not None and length > DENSE_LIMIT
+    return radius is not None and length > DENSE_LIMIT
 
 
 def xla_attention(
@@ -108,10 +108,10 @@ def xla_attention(
         The shape and type of `q`.
     """
     dense = dense_attention if dense is None else dense
-    if mask.reach is not None and mask.query_index is None:
-        block = max(mask.reach, MIN_BAND_BLOCK)
-        if 2 * (block + 2 * mask.reach) <= k.shape[1]:
-            return _banded(dense, q, k, v, mask, block, mask.reach)
+    if mask.radius is not None and mask.query_index is None:
+        block = max(mask.radius, MIN_BAND_BLOCK)
+        if 2 * (block + 2 * mask.radius) <= k.shape[1]:
+            return _banded(dense, q, k, v, mask, block, mask.radius)
     return dense(q, k, v, mask) if q.shape[1] <= limit or mask.disentangled else _blocked(dense, q, k, v, mask)
 
 
@@ -150,7 +150,7 @@ def _blocked(dense: Attend, q: Array, k: Array, v: Array, mask: AttentionMask) -
     return out.swapaxes(0, 1).reshape(q.shape[0], -1, *q.shape[2:])[:, : q.shape[1]]
 
 
-def _banded(dense: Attend, q: Array, k: Array, v: Array, mask: AttentionMask, block: int, reach: int) -> Array:
+def _banded(dense: Attend, q: Array, k: Array, v: Array, mask: AttentionMask, block: int, radius: int) -> Array:
     """Each block of queries becomes a row of its own, with just the keys that it can reach."""
 
     def as_rows(x: Array) -> Array:
@@ -159,14 +159,14 @@ def _banded(dense: Attend, q: Array, k: Array, v: Array, mask: AttentionMask, bl
     def with_margins(x: Array, fill: int = 0) -> Array:
         x = _blocks(x, block, fill)
         around = jnp.pad(x, [(0, 0), (1, 1)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
-        return as_rows(jnp.concatenate([around[:, :-2, -reach:], x, around[:, 2:, :reach]], 2))
+        return as_rows(jnp.concatenate([around[:, :-2, -radius:], x, around[:, 2:, :radius]], 2))
 
     queries, keys = _blocks(q, block), mask.dropout_keys
     band = replace(
         mask,
         query_segments=as_rows(_blocks(mask.query_segments, block)),
         key_segments=with_margins(mask.key_segments, -1),
-        query_index=reach + jnp.arange(block)[None],
+        query_index=radius + jnp.arange(block)[None],
         dropout_keys=None if keys is None else jax.vmap(lambda x: jax.random.split(x, queries.shape[1]))(keys).ravel(),
     )
     out = dense(as_rows(queries), with_margins(k), with_margins(v), band)

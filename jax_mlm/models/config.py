@@ -106,13 +106,13 @@ class ModelConfig:
     def fan_in(self) -> bool:
         return self.init in ("fan_in", "local")
 
-    def reach(self, layer: int) -> int | None:
+    def radius(self, layer: int) -> int | None:
         """The radius of a layer's attention window, in tokens. It is None for a global layer."""
         return None if self.window is None or layer % self.global_every == 0 else self.window // 2
 
     def base_of(self, layer: int) -> float:
         """A layer's rotary base."""
-        return self.rotary_base if self.reach(layer) is None else self.local_rotary_base
+        return self.rotary_base if self.radius(layer) is None else self.local_rotary_base
 
 
 @dataclass(frozen=True)

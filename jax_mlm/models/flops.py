@@ -27,9 +27,9 @@ def stack_flops(config: ModelConfig, length: int, kept: int | None = None, sourc
     disentangled = config.positions == "disentangled"
     for layer in range(layers):
         outputs = kept if kept is not None and layer == layers - 1 else length
-        reach = config.reach(layer)
-        queries = length if needs_all_queries(length, reach) or disentangled else outputs
-        seen: float = length if reach is None else min(length, 2 * reach + 1)
+        radius = config.radius(layer)
+        queries = length if needs_all_queries(length, radius) or disentangled else outputs
+        seen: float = length if radius is None else min(length, 2 * radius + 1)
         seen = (seen + 1) / 2 if config.causal or source is not None else seen
         total += (2 * length + queries + outputs) * projection + 2 * queries * seen * inner + outputs * mlp
         total += disentangled * 2 * length * min(2 * config.relative_buckets, 2 * length) * inner
@@ -43,7 +43,7 @@ def global_attention_flops(config: ModelConfig, length: int, kept: int | None = 
     if config.encoder:
         return 0.0
     last = length if kept is None or config.positions == "disentangled" else kept
-    queries = [last if n == config.layers - 1 else length for n in range(config.layers) if config.reach(n) is None]
+    queries = [last if n == config.layers - 1 else length for n in range(config.layers) if config.radius(n) is None]
     return 4.0 * sum(queries) * ((length + 1) / 2 if config.causal else length) * config.heads * config.head_width
 
 

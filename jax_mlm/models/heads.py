@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_mlm.models.attention import MASK_VALUE, dropout
 from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm, take
-from jax_mlm.models.products import matmul
+from jax_mlm.models.matmul import matmul
 from jax_mlm.models.projection import Projection
 from jax_mlm.text.batch import Batch, segment_positions
 

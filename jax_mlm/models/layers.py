@@ -17,7 +17,7 @@ from jax import Array
 
 from jax_mlm.models.attention import AttentionMask, dropout, needs_all_queries
 from jax_mlm.models.config import Execution, ModelConfig
-from jax_mlm.models.products import matmul
+from jax_mlm.models.matmul import matmul
 from jax_mlm.text.batch import fold
 
 INIT_STD = 0.02
@@ -252,7 +252,7 @@ class Layer(nnx.Module):
     ) -> Array:
         """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`."""
         norm, mask = self.input_norm(self.attention_norm), replace(mask, dropout_keys=fold(keys, 0))
-        if keep is None or needs_all_queries(x.shape[1], mask.reach) or mask.offset_states is not None:
+        if keep is None or needs_all_queries(x.shape[1], mask.radius) or mask.offset_states is not None:
             mixed = self.attention.attend(*self.attention.queries_keys_values(x, norm, angles), mask)
             mixed = mixed if keep is None else take(mixed, keep)
         else:

@@ -13,7 +13,7 @@ from jax import Array
 from jax_mlm.models.config import Execution, ModelConfig
 from jax_mlm.models.custom import CustomStack
 from jax_mlm.models.layers import Builder, Layer, Linear
-from jax_mlm.models.locality import start_locally
+from jax_mlm.models.local_init import start_locally
 from jax_mlm.utils import InputError
 
 # Dotted attribute paths to arrays, such as "encoder.layers.0.mlp.up.kernel".

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_mlm.models.products import matmul
+from jax_mlm.models.matmul import matmul
 
 
 def rotary_frequencies(size: int, base: float) -> np.ndarray:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_mlm.losses import label_scores
 from jax_mlm.models.attention import MASK_VALUE
-from jax_mlm.models.products import matmul
+from jax_mlm.models.matmul import matmul
 
 CHUNK = 2048  # Positions per chunk. With this many, summing the table's gradient costs little next to the matmuls.
 ALIGNMENT = 8  # A GPU's matrix units need sizes that are multiples of this.

@@ -23,8 +23,8 @@ from jax_mlm.models.layers import (
     Norm,
     take,
 )
+from jax_mlm.models.matmul import matmul
 from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_angles
-from jax_mlm.models.products import matmul
 from jax_mlm.text.batch import fold, segment_positions
 from jax_mlm.utils import InputError, require
 
@@ -102,7 +102,10 @@ class Stack(nnx.Module):
             angles = {base: rotary_angles(positions, config.head_width, base) for base in sorted(bases)}
 
         def run(layer: Layer, x: Array, like: int, number: int | Array, keep: Array | None) -> Array:
-            mask, own_angles = self.mask(segments, segments, reach=config.reach(like)), angles.get(config.base_of(like))
+            mask, own_angles = (
+                self.mask(segments, segments, radius=config.radius(like)),
+                angles.get(config.base_of(like)),
+            )
             apply = partial(layer, mask=mask, angles=own_angles, keys=fold(keys, number), keep=keep, source=source)
             return jax.checkpoint(apply)(x) if self.execution.remat else apply(x)
 
@@ -118,13 +121,13 @@ class Stack(nnx.Module):
             x = take(x, keep)
         return x.astype(jnp.float32) if self.final_norm is None else self.final_norm(x)
 
-    def mask(self, queries: Array, keys: Array, reach: int | None = None) -> AttentionMask:
+    def mask(self, queries: Array, keys: Array, radius: int | None = None) -> AttentionMask:
         """This stack's self-attention mask, from the segments of the queries and of the keys."""
         config, bias = self.config, None
         if config.positions == "relative":
             table, distance = self.relative_bias[...], config.relative_max_distance
             bias = partial(relative_bias, table, max_distance=distance, causal=self.causal)
-        mask = AttentionMask(queries, keys, None, reach, self.causal, bias, config.attention_dropout)
+        mask = AttentionMask(queries, keys, None, radius, self.causal, bias, config.attention_dropout)
         if config.positions == "disentangled":
             offsets = np.arange(-keys.shape[1], keys.shape[1] + 1)
             rows = disentangled_rows(offsets, config.relative_buckets, config.relative_max_distance)

@@ -17,10 +17,11 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from jax_mlm.config.checking import as_settings
+from jax_mlm.config.settings import SOURCE_KEYS, flattened
 from jax_mlm.data.cache.format import MANIFEST
 from jax_mlm.reports.samples import held_out_examples
 from jax_mlm.runs import BY_SOURCE, Line, RunDir, diagnose, never_found, read_metrics, read_progress, verdict
-from jax_mlm.runs.config_parser import SOURCE_KEYS, as_settings, flattened
 from jax_mlm.runs.stages import StagedRun
 from jax_mlm.training.logger import format_metrics
 from jax_mlm.utils import InputError, Monitor, require

@@ -9,7 +9,6 @@ from jax_mlm.runs.checkpoints import (
     remove_unusable_steps,
     saved_steps,
 )
-from jax_mlm.runs.config import RunConfig, TrainConfig
 from jax_mlm.runs.diagnostics import BY_SOURCE, Line, diagnose, never_found, overall, verdict
 from jax_mlm.runs.lock import exclusive
 from jax_mlm.runs.metrics_log import MetricsLog, profiled, read_metrics

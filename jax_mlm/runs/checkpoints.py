@@ -17,10 +17,11 @@ import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import checkpoint_managers as policies
 
+from jax_mlm.config.schema import CheckpointConfig
 from jax_mlm.models import Params
 from jax_mlm.optim.optimizers import TrainState
 from jax_mlm.runs.orbax_s3 import is_on_s3, teach_orbax_s3
-from jax_mlm.utils import Hosts, InputError, TrainingError, one_line, require, require_at_least
+from jax_mlm.utils import Hosts, InputError, TrainingError, one_line, require
 from jax_mlm.utils.storage import Path, is_remote, read_json, walk
 
 COMMIT_FILE = "commit_success.txt"  # A bucket has no renames, so Orbax writes this last.
@@ -29,21 +30,6 @@ _BAD_BYTES = re.compile(r"DATA_LOSS:|OUT_OF_RANGE:|FAILED_PRECONDITION:.*(Trunca
 # Orbax writes a replicated array in slices, which compiles for each shape and device. Small arrays are not sliced.
 SMALLEST_SLICE = 8 << 20
 teach_orbax_s3()
-
-
-@dataclass(frozen=True)
-class CheckpointConfig:
-    every: int | None = None
-    minutes: float | None = 15.0
-    keep: int = 3
-    keep_every: int | None = None
-
-    def __post_init__(self) -> None:
-        require_at_least(self, 1, "every", "keep", "keep_every")
-        require_at_least(self, 0, "minutes")
-
-    def due(self, step: int) -> bool:
-        return any(period and step % period == 0 for period in (self.every, self.keep_every))
 
 
 @dataclass

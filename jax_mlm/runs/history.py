@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from jax_mlm.config.checking import as_settings
+from jax_mlm.config.settings import flattened
 from jax_mlm.data import BUILTIN, HUB_PREFIX, TFDS_PREFIX
 from jax_mlm.runs.checkpoints import Progress, read_progress
-from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.runs.diagnostics import overall
 from jax_mlm.runs.metrics_log import read_metrics
 from jax_mlm.runs.run_dir import RunDir

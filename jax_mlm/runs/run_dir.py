@@ -7,10 +7,12 @@ from typing import Any
 
 import yaml
 
+from jax_mlm.config.checking import as_settings, validate
+from jax_mlm.config.request import RunRequest, read_yaml, without_plugins
+from jax_mlm.config.schema import RunConfig
+from jax_mlm.config.settings import as_names
 from jax_mlm.models import ClassifierConfig
 from jax_mlm.runs.checkpoints import check_name, saved_steps
-from jax_mlm.runs.config import RunConfig
-from jax_mlm.runs.config_parser import RunRequest, as_names, as_settings, read_yaml, validate, without_plugins
 from jax_mlm.text.tokenizer import Tokenizer, read_tokenizer
 from jax_mlm.utils import require
 from jax_mlm.utils.storage import as_path, check_format, exists, read_json, walk, write_bytes, write_json

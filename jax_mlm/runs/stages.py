@@ -10,12 +10,13 @@ from typing import Any
 
 import yaml
 
+from jax_mlm.config.idle_keys import CONDITIONAL_KEYS
+from jax_mlm.config.request import RunRequest
+from jax_mlm.config.schema import LENGTH_KEYS, RunConfig, TrainConfig
+from jax_mlm.config.settings import Settings, section, with_changes
 from jax_mlm.objectives import DEFAULT_KIND, objective_class
 from jax_mlm.runs.checkpoints import Progress, read_progress
-from jax_mlm.runs.config import LENGTH_KEYS, RunConfig, TrainConfig
-from jax_mlm.runs.config_parser import RunRequest, Settings, section, with_changes
 from jax_mlm.runs.diagnostics import Line
-from jax_mlm.runs.idle_keys import CONDITIONAL_KEYS
 from jax_mlm.runs.metrics_log import read_metrics, write_metrics
 from jax_mlm.runs.run_dir import FORMAT, STAGES_FILE, RunDir
 from jax_mlm.utils import InputError, require

@@ -17,7 +17,7 @@ from jax_mlm.search.passages import Document, passages_of
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, similarities
 from jax_mlm.search.terms import detected_language
 from jax_mlm.utils import InputError, Monitor, require
-from jax_mlm.utils.storage import as_path, stamp, walk
+from jax_mlm.utils.storage import as_path, size_and_version, walk
 
 DOCUMENT_CHUNK, QUERY_CHUNK = 2048, 1024
 Results = dict[str, dict[str, float]]  # Each query's documents with their scores, best first.
@@ -166,7 +166,7 @@ def mining_from(name: str, count: int, monitor: Monitor) -> Mining:
     if names_bm25(name):
         return Mining(rank_by_keywords, BM25, count)
     if (path := as_path(name)).is_file():
-        return Mining(path, [str(path), stamp(path)], count)
+        return Mining(path, [str(path), size_and_version(path)], count)
     identity = identity_of(name, "data.negatives_from")
 
     def rank(queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int) -> Rankings:
@@ -185,7 +185,11 @@ def identity_of(name: str, key: str) -> object:
     except InputError as error:
         raise MissingSourceError(f"{key}: {error}", name) from error
     path = as_path(name)
-    return [(str(file), stamp(file)) for file in walk(path, 1) if file.name[0] != "."] if path.exists() else name
+    return (
+        [(str(file), size_and_version(file)) for file in walk(path, 1) if file.name[0] != "."]
+        if path.exists()
+        else name
+    )
 
 
 def deterministic_dtype() -> str:

@@ -29,7 +29,7 @@ class Example(NamedTuple):
     labels: Sequence[str] = ()
 
 
-class Teachers(NamedTuple):
+class Rankers(NamedTuple):
     """How many lists to make from plain text, and who ranks them."""
 
     lists: int
@@ -52,7 +52,7 @@ class ExampleFormat:
     matching: bool = False  # The texts must match: pairs labelled 0 are left out, and plain text is cut into pairs.
     for_teacher: bool = False  # A teacher gives the targets: labels are dropped, and plain text is cut into pairs.
     prefixes: tuple[str, ...] = ()  # Text to put before an example's first text, and before its other texts.
-    teachers: Teachers | None = None  # The examples are lists that these rank, and a search validates the model.
+    rankers: Rankers | None = None  # The examples are lists that these rank, and a search validates the model.
 
 
 @dataclass(frozen=True)

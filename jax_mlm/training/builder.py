@@ -5,6 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from jax_mlm.cluster import workers_for
+from jax_mlm.config.checking import as_settings, checked, validate
+from jax_mlm.config.idle_keys import refuse_idle_keys
+from jax_mlm.config.request import RunRequest
+from jax_mlm.config.schema import RunConfig
+from jax_mlm.config.settings import flattened, section, with_changes
 from jax_mlm.data import CacheBuilder, Corpus, label_counts, stats_of
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.repository import Repository
@@ -12,9 +17,7 @@ from jax_mlm.inference.load import run_as_model, tokenizer_for
 from jax_mlm.models import ENCODERS, ClassifierConfig, Heads, ModelConfig, Params, Pooling, Pretrained
 from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, Objective, Task, TaskSpec
 from jax_mlm.parallel.distributed import join
-from jax_mlm.runs import RunConfig, RunDir
-from jax_mlm.runs.config_parser import RunRequest, as_settings, checked, flattened, section, validate, with_changes
-from jax_mlm.runs.idle_keys import refuse_idle_keys
+from jax_mlm.runs import RunDir
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.new_vocabulary import with_tokenizer
 from jax_mlm.training.resume import same_run, stored_tokenizer
@@ -66,14 +69,14 @@ def build_job(
     resumed: RunDir | None = None,
     model: Pretrained | None = None,
     checked: set[Path] | None = None,
-    only_looks: bool = False,
+    dry_run: bool = False,
 ) -> Job:
     """`model` is what `init_from` names, if the caller has already read it. The last two are `CacheBuilder`'s."""
     request, teacher = with_teacher(request, monitor)
     init_model = None if resumed else read_init_model(early_config(request), monitor, model)
     config, tokenizer = build_config(request, resumed, init_model, teacher)
     root, wanted = cache_root(config, hosts), config.example_format
-    builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), checked, only_looks)
+    builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), checked, dry_run)
     sources = SourcePreparer(config, builder, resumed, request.later_data)
     if tokenizer is None:
         tokenizer = sources.train_tokenizer()

@@ -6,21 +6,22 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_mlm.adaptation.topics import topic_start
+from jax_mlm.config.checking import as_settings
+from jax_mlm.config.schema import RunConfig
+from jax_mlm.config.settings import flattened
 from jax_mlm.kernels.choice import ChosenKernels, choose_execution
 from jax_mlm.models import TEACHER, parameter_count, without
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState
 from jax_mlm.runs import Progress, RunDir, read_state, remove_unusable_steps
 from jax_mlm.runs.checkpoints import read_progress
-from jax_mlm.runs.config import RunConfig
-from jax_mlm.runs.config_parser import as_settings, flattened
 from jax_mlm.runs.stages import stage_at
+from jax_mlm.search.adapt.topics import topic_start
+from jax_mlm.search.adapt.validation import collection_of
 from jax_mlm.training.best_step import metric_of
 from jax_mlm.training.builder import Job
 from jax_mlm.training.input_pipeline import InputPipeline, make_pipeline
 from jax_mlm.training.resume import earlier_choices
-from jax_mlm.training.search_validation import collection_of
 from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.warm_start import initial_params
@@ -59,7 +60,7 @@ def make_pipeline_and_step(job: Job, mesh: Mesh) -> tuple[InputPipeline, TrainSt
     )
     for line in pipeline.describe():
         note(line)
-    if pipeline.held_out is None and not config.teachers:
+    if pipeline.held_out is None and not config.rankers:
         note("Nothing is held out, so there is no evaluation; set data.validation to have one.")
     return pipeline, train_step
 
@@ -71,7 +72,7 @@ def initialize(job: Job, pipeline: InputPipeline, train_step: TrainStep) -> tupl
     if config.init_optimizer:
         return _branch(job, train_step)
     given = initial_params(model, job.objective, shapes, job.monitor) if model else job.objective.teacher_params()
-    if from_topics := None if model else config.teachers:
+    if from_topics := None if model else config.rankers:
         note("With no init_from, the weights start from a latent semantic analysis of the text.")
         given = topic_start(collection_of(job).texts, job.tokenizer, config.model, shapes, from_topics.language)
     given = {name: given[name] for name in shapes if name in given}

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jax_mlm.config.schema import RunConfig, TrainConfig
 from jax_mlm.data import assemble, block_rows
 from jax_mlm.models import Execution
 from jax_mlm.objectives import Contrastive, Objective, Task
 from jax_mlm.parallel.sharding import BatchPlacement, microbatch_count
-from jax_mlm.runs import Progress, RunConfig, TrainConfig
+from jax_mlm.runs import Progress
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
 from jax_mlm.training.builder import Job

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from jax_mlm.config.checking import as_settings
+from jax_mlm.config.request import RunRequest
+from jax_mlm.config.schema import RunConfig, TrainConfig
+from jax_mlm.config.settings import flattened
 from jax_mlm.hub.repository import Repository
 from jax_mlm.optim.optimizers import TrainState, learning_rate
 from jax_mlm.parallel.devices import ComputeConfig
-from jax_mlm.runs import Progress, RunConfig, RunDir, TrainConfig, read_metrics, read_progress, read_state
-from jax_mlm.runs.config_parser import RunRequest, as_settings, flattened
+from jax_mlm.runs import Progress, RunDir, read_metrics, read_progress, read_state
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import Hosts, InputError, Monitor, require
@@ -40,8 +43,8 @@ def as_begun(request: RunRequest, config_of: Callable[[RunRequest], RunConfig], 
 
 def same_run(config: RunConfig, run: RunDir) -> RunConfig:
     """Refuses a config that differs from the run's."""
-    if config.teachers and run.config.teachers and config.teachers.language is None:  # The run keeps its own.
-        config = replace(config, objective=replace(config.objective, language=run.config.teachers.language))  # type: ignore[call-arg]
+    if config.rankers and run.config.rankers and config.rankers.language is None:  # The run keeps its own.
+        config = replace(config, objective=replace(config.objective, language=run.config.rankers.language))  # type: ignore[call-arg]
     stored, given = _identity(run.config), _identity(config)
     if config.example_format and "rules" not in run.record["sources"][0]:
         # Today's readers may ask for keys that the released ones guessed. The examples themselves must stay the same.

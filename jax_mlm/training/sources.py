@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from jax_mlm.adaptation.teachers import open_lists
+from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import (
     BUILTIN,
     HUB_PREFIX,
@@ -27,7 +27,8 @@ from jax_mlm.data import (
 from jax_mlm.data.config import UnconvertedSource
 from jax_mlm.data.held_out import as_whole_files
 from jax_mlm.data.sources.base import MissingSourceError, OpenSource
-from jax_mlm.runs import RunConfig, RunDir
+from jax_mlm.runs import RunDir
+from jax_mlm.search.adapt.lists import open_lists
 from jax_mlm.search.retrieval import mining_from
 from jax_mlm.search.terms import check_language
 from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS
@@ -60,13 +61,13 @@ class SourcePreparer:
         self.hosts, self.monitor = builder.hosts, builder.monitor
         self.tokenizer_folder: str | None = None
         self._cleaned: list[OpenSource] = []
-        self._later = [data for data in later if _split_of(data) != _split_of(self.data) and not config.teachers]
+        self._later = [data for data in later if _split_of(data) != _split_of(self.data) and not config.rankers]
         # A run that an earlier release began goes on with the text that it had, copies of held-out text included.
         self._began_earlier = resumed is not None and "later_stages" not in resumed.record["sources"][0]
-        if config.teachers:  # A search validates such a run.
+        if config.rankers:  # A search validates such a run.
             require(len(config.data.train) == 1, "adapting takes one source. Name a folder or a glob that holds all")
             require(config.data.train[0].path != BUILTIN, "adapting needs your documents: set data.train")
-            check_language(config.teachers.language)
+            check_language(config.rankers.language)
             self.data = replace(config.data, validation=(), holdout=0)
 
     def train_tokenizer(self) -> Tokenizer:
@@ -114,8 +115,10 @@ class SourcePreparer:
         try:
             opened = self._open(number, tokenizer)
             if self.resumed:
-                change = f"{path} has {opened.extent}, but it was trained on {stored['path']} with {stored['extent']}"
-                require(opened.extent == stored["extent"], self.resumed.mismatch(change))
+                change = (
+                    f"{path} has {opened.size_label}, but it was trained on {stored['path']} with {stored['extent']}"
+                )
+                require(opened.size_label == stored["extent"], self.resumed.mismatch(change))
                 if kept and stored.get("later_stages") != later_stages:  # Today, the same files might give other text.
                     return kept, stored
                 if stored.get("rules", 0) < opened.rules:  # The first release took all labels for classes.
@@ -135,7 +138,7 @@ class SourcePreparer:
             self.monitor.note(f"The cache of {path} is gone, and this release reads it a little differently.")
         entry: dict[str, Any] = {
             "path": path,
-            "extent": opened.extent,
+            "extent": opened.size_label,
             "content": cache.content,
             "cache": str(cache.folder),
         }
@@ -148,7 +151,7 @@ class SourcePreparer:
     def _is_read_differently(self, opened: OpenSource) -> bool:
         """Whether the release that began the run converted, cleaned or cut the same files into other text."""
         wanted = self.config.example_format
-        is_cut = wanted and (wanted.matching or wanted.for_teacher or wanted.teachers or self.data.negatives_from)
+        is_cut = wanted and (wanted.matching or wanted.for_teacher or wanted.rankers or self.data.negatives_from)
         return self._began_earlier and bool(opened.converted or self.data.cleaning_stages or is_cut)
 
     def _trainable(self, number: int, opened: OpenSource) -> OpenSource:
@@ -223,7 +226,7 @@ class SourcePreparer:
             if self.hosts.is_main == leaders_turn:
                 try:
                     opened = open_here(source)
-                    report: list[Any] = [opened.fingerprint, opened.extent]
+                    report: list[Any] = [opened.fingerprint, opened.size_label]
                 except MissingSourceError as error:
                     report = ["", [str(error), error.gone or source.path]]
             reports = self.hosts.barrier("source", json.dumps(report) if self.hosts.is_main or not leaders_turn else "")
@@ -239,7 +242,7 @@ class SourcePreparer:
             if opened.pinned and not self.resumed:  # A repository on the Hub often holds its test set too.
                 check_one_split(source.path, opened.files)
             return opened
-        if wanted.teachers:
+        if wanted.rankers:
             text, start = self.builder.open(source), (self.config.init_from, self.config.init_step)
             return open_lists(text, wanted, tokenizer, self.data.length, start, self.monitor) if tokenizer else text
         name, count = self.data.negatives_from if mined else None, self.data.negatives

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from jax_mlm.config.request import RunRequest
+from jax_mlm.config.schema import RunConfig
+from jax_mlm.config.settings import as_names, section
 from jax_mlm.inference.load import read_model
 from jax_mlm.models import Pretrained
 from jax_mlm.objectives import DEFAULT_KIND, objective_class, objective_taught_by
-from jax_mlm.runs import RunConfig
-from jax_mlm.runs.config_parser import RunRequest, as_names, section
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import InputError, Monitor, require
 

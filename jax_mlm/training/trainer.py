@@ -9,7 +9,11 @@ from contextlib import ExitStack, closing, contextmanager
 import jax
 import numpy as np
 
+from jax_mlm.config.checking import as_settings
+from jax_mlm.config.request import RunRequest
+from jax_mlm.config.settings import flattened
 from jax_mlm.data import batches
+from jax_mlm.evaluation.probes import Prober, read_probes
 from jax_mlm.objectives import Totals
 from jax_mlm.optim.optimizers import TrainState
 from jax_mlm.parallel.devices import MEMORY_ADVICE
@@ -28,9 +32,9 @@ from jax_mlm.runs import (
     read_metrics,
     verdict,
 )
-from jax_mlm.runs.config_parser import RunRequest, as_settings, flattened
 from jax_mlm.runs.diagnostics import beside_keywords
 from jax_mlm.runs.trackers import Trackers, require_trackers
+from jax_mlm.search.adapt.validation import SearchValidation, check_validation
 from jax_mlm.text.batch import Batch
 from jax_mlm.training.best_step import keep_if_best, metric_of
 from jax_mlm.training.builder import Job, build_job, early_config, join_hosts
@@ -38,9 +42,7 @@ from jax_mlm.training.initialize import initialize, make_pipeline_and_step, writ
 from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.logger import MetricLogger
 from jax_mlm.training.preemption import stop_requests
-from jax_mlm.training.probes import Prober, read_probes
 from jax_mlm.training.resume import restore
-from jax_mlm.training.search_validation import SearchValidation, check_validation
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import HeldOutSet, evaluate, source_losses
 from jax_mlm.utils import Monitor, TrainingError
@@ -93,7 +95,7 @@ class Trainer:
     ) -> None:
         self.job, self.pipeline, self.train_step, self.prober = job, pipeline, step, prober
         self.state, self.progress = start
-        self.search = SearchValidation(job, prober) if job.config.teachers else None
+        self.search = SearchValidation(job, prober) if job.config.rankers else None
         self.log: MetricsLog | None = None  # Only the first host has one.
         self._unread: Totals | None = None
         self._saved_at, self._stop_voted, self._save_voted = time.monotonic(), False, False

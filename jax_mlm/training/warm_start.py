@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from jax_mlm.config.checking import as_settings, validate
+from jax_mlm.config.schema import RunConfig
+from jax_mlm.config.settings import Settings, section
 from jax_mlm.inference.load import read_model
 from jax_mlm.models import ModelConfig, Params, Pretrained, without
 from jax_mlm.objectives import Objective, default_objective, objective_class
 from jax_mlm.optim.lora import ADAPTERS
-from jax_mlm.runs import RunConfig, RunDir
-from jax_mlm.runs.config_parser import Settings, as_settings, section, validate
+from jax_mlm.runs import RunDir
 from jax_mlm.utils import InputError, Monitor, require
 
 # These options change neither the shape nor the meaning of any weight.
@@ -36,7 +38,7 @@ def _with_layers(model: Pretrained, wanted: tuple[int, ...] | float, monitor: Mo
     layers = list(wanted) if isinstance(wanted, tuple) else _spaced_layers(config, max(round(wanted * count), 1))
     require(layers[-1] < count, f"init_layers: {model.name} has only the layers 0 to {count - 1}")
     monitor.note(f"The model starts from the layers {', '.join(map(str, layers))} of {model.name}, which has {count}.")
-    if moved := [layer for place, layer in enumerate(layers) if config.reach(layer) != config.reach(place)]:
+    if moved := [layer for place, layer in enumerate(layers) if config.radius(layer) != config.radius(place)]:
         monitor.note(f"A layer's window follows from its place, so that of the layers {moved} changes.")
     params = without(model.params, "encoder.layers")
     for place, layer in enumerate(layers):
@@ -51,7 +53,7 @@ def _spaced_layers(config: ModelConfig, count: int) -> list[int]:
     layers = list[int]()
     for place, ideal in enumerate(np.linspace(0, config.layers - 1, count)[:-1]):
         free = range(layers[-1] + 1 if layers else 0, config.layers - (count - 1 - place))
-        layers.append(min((config.reach(n) != config.reach(place), abs(n - ideal), n) for n in free)[2])
+        layers.append(min((config.radius(n) != config.radius(place), abs(n - ideal), n) for n in free)[2])
     return [*layers, config.layers - 1]
 
 

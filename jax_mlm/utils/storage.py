@@ -70,7 +70,7 @@ def explained_network_faults() -> Iterator[None]:
 def exists(path: Path) -> bool:
     """Whether the path exists. Unlike `Path.exists`, this raises a network error instead of returning False."""
     try:
-        stamp(path)
+        size_and_version(path)
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True
@@ -115,7 +115,7 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON: {error}") from error
 
 
-def stamp(path: Path) -> tuple[int, str]:
+def size_and_version(path: Path) -> tuple[int, str]:
     """A file's size, and a version that changes with each write. epath's stat is too coarse: it has whole seconds."""
     if not is_remote(path):
         status = os.stat(path)

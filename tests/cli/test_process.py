@@ -8,7 +8,7 @@ import pytest
 
 from helpers import ROOT, arguments, settings
 from jax_mlm.cli.process import cpu_devices
-from jax_mlm.runs.config_parser import read_request
+from jax_mlm.config.request import read_request
 from jax_mlm.training.builder import early_config
 
 

@@ -10,12 +10,12 @@ from helpers import arguments, assert_same_weights, format_of, sentences, settin
 from hub_stand_in import parquet, serve
 from jax_mlm import InputError, TrainingError, train
 from jax_mlm.cli.main import main
+from jax_mlm.config.request import read_request
 from jax_mlm.data.config import Source
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import open_source
 from jax_mlm.data.sources.examples import open_examples
-from jax_mlm.runs.config_parser import read_request
-from jax_mlm.training.stages import prepare
+from jax_mlm.training.train import prepare
 from jax_mlm.utils.progress import Silent
 
 FIRST, SECOND, TEXTS, NAME = "a" * 40, "b" * 40, sentences(150), "hf://datasets/farm/animals"

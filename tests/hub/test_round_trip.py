@@ -10,13 +10,14 @@ import safetensors.numpy as st
 
 from helpers import BERT, MODERN, ROBERTA, T5, random_params, sentences, tokenizer_of
 from jax_mlm import InputError, load
+from jax_mlm.config.checking import validate
+from jax_mlm.config.request import read_request, shipped_configs
 from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.hub.families.base import family_of
 from jax_mlm.hub.importing import import_model
 from jax_mlm.models.encoder import Heads
 from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
-from jax_mlm.runs.config_parser import read_request, shipped_configs, validate
 from jax_mlm.utils.storage import as_path
 
 TASK_CONFIGS = ("classify", "tag", "embed", "splade", "colbert", "adapt", "adapt_from_scratch", "rerank", "seq2seq")

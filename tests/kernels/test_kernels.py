@@ -30,11 +30,11 @@ def visited(touching):
 
 
 @given(st.integers(0, 1000), st.sampled_from([None, 1, 64, 100]), st.booleans())
-def test_exactly_the_blocks_in_which_something_is_seen_are_visited_and_the_open_ones_unmasked(seed, reach, causal):
+def test_exactly_the_blocks_in_which_something_is_seen_are_visited_and_the_open_ones_unmasked(seed, radius, causal):
     rng = np.random.default_rng(seed)
     segments = 1 + (rng.random((1, 512)) < 0.01).cumsum(1)
     segments[:, rng.integers(300, 513) :] = 0
-    mask = AttentionMask(jnp.asarray(segments), jnp.asarray(segments), reach=reach, causal=causal)
+    mask = AttentionMask(jnp.asarray(segments), jnp.asarray(segments), radius=radius, causal=causal)
     visible = np.asarray(mask.visible()).reshape(1, 8, flash.BLOCK, 8, flash.BLOCK)
     seen, is_open = visible.any((2, 4)), blocks.open_blocks(blocks.block_mask(mask, flash.BLOCK), flash.BLOCK)
     np.testing.assert_array_equal(is_open, visible.all((2, 4)))
@@ -53,12 +53,12 @@ def test_a_block_of_another_document_is_never_read(kernel):
     assert all(np.isfinite(x[:, :128]).all() for x in (out, *backward(v)))
 
 
-@pytest.mark.parametrize("reach", [None, 20])
-def test_pallas_serves_queries_at_chosen_places_and_segments_in_any_order(reach):
+@pytest.mark.parametrize("radius", [None, 20])
+def test_pallas_serves_queries_at_chosen_places_and_segments_in_any_order(radius):
     rng = np.random.default_rng(0)
     q, k, v = (rng.normal(size=(2, length, 2, 24)).astype("f") / 2 for length in (70, 200, 200))
     segments, places = np.repeat(rng.integers(0, 3, (2, 20)), 10, 1), rng.integers(0, 200, (2, 70))
-    mask = AttentionMask(*map(jnp.asarray, (np.take_along_axis(segments, places, 1), segments, places)), reach)
+    mask = AttentionMask(*map(jnp.asarray, (np.take_along_axis(segments, places, 1), segments, places)), radius)
 
     @partial(jax.jit, static_argnums=0)
     def with_gradients(attend):
@@ -75,14 +75,14 @@ def test_a_fused_kernel_passes_the_check_in_bfloat16(kernel):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="before jax 0.12, Mosaic GPU's interpreter cannot run it")
-@pytest.mark.parametrize(("reach", "causal", "chosen"), [(None, False, False), (20, False, True), (100, True, False)])
-def test_mosaic_matches_dense_attention_with_holes_odd_sizes_and_chosen_queries(reach, causal, chosen):
+@pytest.mark.parametrize(("radius", "causal", "chosen"), [(None, False, False), (20, False, True), (100, True, False)])
+def test_mosaic_matches_dense_attention_with_holes_odd_sizes_and_chosen_queries(radius, causal, chosen):
     rng = np.random.default_rng(0)
     segments = np.array([[1] * 140 + [0] * 5 + [1] * 80 + [2] * 70 + [0] * 5])
     places = rng.integers(0, 300, (1, 70)) if chosen else None
     own = np.take_along_axis(segments, places, 1) if chosen else segments
     q, k, v = (jnp.asarray(rng.normal(size=(1, n, 1, 24)) / 2, jnp.bfloat16) for n in (own.shape[1], 300, 300))
-    mask = AttentionMask(jnp.asarray(own), jnp.asarray(segments), places, reach, causal)
+    mask = AttentionMask(jnp.asarray(own), jnp.asarray(segments), places, radius, causal)
 
     def with_gradients(attend, dtype):
         out, backward = jax.vjp(partial(attend, mask=mask), *(x.astype(dtype) for x in (q, k, v)))
@@ -113,7 +113,7 @@ def right(q, k, v, mask):
 
 
 def ignores_windows(q, k, v, mask):
-    return xla_attention(q, k, v, replace(mask, reach=None))
+    return xla_attention(q, k, v, replace(mask, radius=None))
 
 
 def loses_the_keys_gradient(q, k, v, mask):

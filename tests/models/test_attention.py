@@ -37,19 +37,19 @@ def with_gradients(attend, q, k, v, mask):
 
 def test_dense_attention_matches_a_loop():
     q, k, v, segments = inputs(20)
-    found = dense_attention(q, k, v, AttentionMask(segments, segments, reach=3))
+    found = dense_attention(q, k, v, AttentionMask(segments, segments, radius=3))
     for row, i, head in np.ndindex(2, 20, 2):
         seen = (np.asarray(segments)[row] == int(segments[row, i])) & (abs(np.arange(20) - i) <= 3)
         weights = np.exp(k[row, seen, head] @ q[row, i, head])
         assert_close(np.asarray(found)[row, i, head], weights @ v[row, seen, head] / weights.sum())
 
 
-@pytest.mark.parametrize(("reach", "causal"), [(None, False), (64, False), (None, True), (5, True)])
+@pytest.mark.parametrize(("radius", "causal"), [(None, False), (64, False), (None, True), (5, True)])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_back_ends_match_dense_attention(backend, reach, causal, monkeypatch):
+def test_back_ends_match_dense_attention(backend, radius, causal, monkeypatch):
     monkeypatch.setattr("jax_mlm.kernels.choice.CUDNN_LIMIT", 512 if causal else 600)
     q, k, v, segments = inputs(384, 64) if backend == "splash" else inputs(600)
-    mask = AttentionMask(segments, segments, reach=reach, causal=causal)
+    mask = AttentionMask(segments, segments, radius=radius, causal=causal)
     assert_close(with_gradients(BACKENDS[backend], q, k, v, mask), with_gradients(dense_attention, q, k, v, mask), 5e-5)
 
 
@@ -65,28 +65,28 @@ def test_a_window_of_128_reaches_64_and_not_65(backend):
     q, k, v, _ = inputs(384, 64)
     ones, moved = jnp.ones((2, 384), jnp.int32), v.copy()
     moved[:, 200] += 1
-    attend = jax.jit(lambda v: BACKENDS.get(backend, dense_attention)(q, k, v, AttentionMask(ones, ones, reach=64)))
+    attend = jax.jit(lambda v: BACKENDS.get(backend, dense_attention)(q, k, v, AttentionMask(ones, ones, radius=64)))
     assert np.flatnonzero((attend(v) != attend(moved)).any((0, 2, 3))).tolist() == list(range(136, 265))
 
 
-@pytest.mark.parametrize("reach", [None, 4])
-def test_dropout_keeps_the_mean_in_blocks_and_bands(reach):
+@pytest.mark.parametrize("radius", [None, 4])
+def test_dropout_keeps_the_mean_in_blocks_and_bands(radius):
     q, k, _, segments = inputs(600)
-    mask = AttentionMask(segments, segments, reach=reach, dropout=0.5)
+    mask = AttentionMask(segments, segments, radius=radius, dropout=0.5)
     out = xla_attention(q, k, np.ones_like(k), replace(mask, dropout_keys=jax.random.split(jax.random.key(0), 2)))
     assert out.mean() == pytest.approx(1, abs=0.04) and out.std() > 0.02
 
 
-@pytest.mark.parametrize("reach", [None, 64])
-def test_memory_grows_linearly_and_a_windows_work_too(reach):
+@pytest.mark.parametrize("radius", [None, 64])
+def test_memory_grows_linearly_and_a_windows_work_too(radius):
     def cost(length):
         x, segments = jax.ShapeDtypeStruct((1, length, 2, 16), "f"), jax.ShapeDtypeStruct((1, length), "i")
-        step = jax.grad(lambda x, s: xla_attention(x, x, x, AttentionMask(s, s, reach=reach)).sum())
+        step = jax.grad(lambda x, s: xla_attention(x, x, x, AttentionMask(s, s, radius=radius)).sum())
         compiled = jax.jit(step).lower(x, segments).compile()
         return np.array([compiled.memory_analysis().temp_size_in_bytes, compiled.cost_analysis()["flops"]])
 
     memory, work = cost(8192) / cost(2048)
-    assert memory < 4.5 and (reach is None or work < 4.5)
+    assert memory < 4.5 and (radius is None or work < 4.5)
 
 
 def test_bfloat16_is_close_to_float32_forwards_and_backwards():

@@ -24,6 +24,8 @@ from helpers import (
     write_tasks,
 )
 from jax_mlm import InputError, load, train
+from jax_mlm.config.checking import validate
+from jax_mlm.config.request import read_request
 from jax_mlm.models import Execution
 from jax_mlm.objectives.pretraining.masked import MaskedConfig
 from jax_mlm.optim.freezing import trainable_names
@@ -31,7 +33,6 @@ from jax_mlm.optim.lora import merge_adapters
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs.checkpoints import named_state
-from jax_mlm.runs.config_parser import read_request, validate
 from jax_mlm.training.step import TrainStep
 
 NAMES = ["embeddings.tokens", "encoder.layers.1.up.kernel", "encoder.layers.1.up.bias", "encoder.layers.10.up.kernel"]

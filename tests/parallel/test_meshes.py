@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from helpers import MODERN, VOCABULARY, assert_close, logged, objective_of, random_params, rows_of, settings, split
 from jax_mlm import InputError, train
+from jax_mlm.config.request import read_request
 from jax_mlm.kernels.choice import choose_execution
 from jax_mlm.models import Execution, Heads, Pretrained, model_def_of, projection
 from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
@@ -22,7 +23,6 @@ from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel import sharding
 from jax_mlm.parallel.devices import GIB
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh, microbatch_count
-from jax_mlm.runs.config_parser import read_request
 from jax_mlm.training import microbatches, trainer
 from jax_mlm.training.builder import build_config
 from jax_mlm.training.step import TrainStep
@@ -64,7 +64,7 @@ def test_a_batch_of_6_gives_the_same_losses_on_1_and_4_devices(corpus, tmp_path,
 ON_A_POD = """
 import json, sys, jax
 jax.config.update("jax_num_cpu_devices", 256)
-from jax_mlm.runs.config_parser import RunRequest, read_request
+from jax_mlm.config.request import RunRequest, read_request
 from jax_mlm.training import builder, plan, stages
 from jax_mlm.utils import Hosts, Silent
 request = read_request("modernbert_base", ["model.layers=2", "mesh.fsdp=8"])

@@ -12,11 +12,11 @@ import jax
 import pytest
 
 from helpers import ROOT
+from jax_mlm.config.request import read_request
 from jax_mlm.kernels.choice import choose_execution
-from jax_mlm.runs.config_parser import read_request
+from jax_mlm.preflight.plan import lower_step
 from jax_mlm.training import plan
 from jax_mlm.training.builder import build_config
-from jax_mlm.training.plan import lower_step
 from jax_mlm.utils.progress import Silent
 
 SMALL = ["model.heads=2", "model.window=128", "data.length=256", "mesh.fsdp=4", "train.microbatches=2"]

@@ -7,7 +7,7 @@ import pytest
 from helpers import logged, sentences
 from hub_stand_in import parquet, serve
 from jax_mlm import train
-from jax_mlm.runs.config_parser import read_request
+from jax_mlm.config.request import read_request
 
 SMALL = {"model.vocab_size": 420, "model.layers": 1, "model.width": 16, "model.heads": 2, "model.mlp_width": 16}
 SHORT = {"data.length": 64, "train.batch_size": 8, "train.steps": 4, "evaluation.rows": 8}

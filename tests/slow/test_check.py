@@ -10,10 +10,11 @@ import pytest
 
 from helpers import ROOT, output_of
 from jax_mlm.cli.main import main
+from jax_mlm.config.checking import validate
+from jax_mlm.config.request import read_request
 from jax_mlm.kernels.choice import KERNELS, Kernel
 from jax_mlm.models.attention import xla_attention
 from jax_mlm.parallel.devices import GIB
-from jax_mlm.runs.config_parser import read_request, validate
 from jax_mlm.training import check
 from jax_mlm.utils.storage import as_path
 
@@ -38,7 +39,7 @@ def test_two_hosts_pass_together_and_leave_nothing_behind(tmp_path):
 
 def test_each_fault_is_reported_beside_the_versions_with_status_1(monkeypatch, capsys):
     def ignores_windows(q, k, v, pattern):
-        return xla_attention(q, k, v, replace(pattern, reach=None))
+        return xla_attention(q, k, v, replace(pattern, radius=None))
 
     def crashes(*args):
         raise RuntimeError("the driver is too old")

@@ -11,10 +11,10 @@ import pytest
 from helpers import logged, settings, tuning, weights, write_tasks
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
+from jax_mlm.config.request import read_request
 from jax_mlm.models import Execution
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs import Progress, RunDir, checkpoints, diagnose, read_progress, verdict
-from jax_mlm.runs.config_parser import read_request
 from jax_mlm.training import trainer
 from jax_mlm.training.best_step import keep_if_best
 from jax_mlm.training.builder import build_job

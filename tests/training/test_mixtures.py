@@ -7,8 +7,8 @@ import pytest
 from helpers import arguments, sentences, settings
 from jax_mlm import InputError, train
 from jax_mlm.cli.main import main
+from jax_mlm.config.request import read_request
 from jax_mlm.runs import read_metrics
-from jax_mlm.runs.config_parser import read_request
 from jax_mlm.runs.history import run_history
 from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.training.builder import build_job

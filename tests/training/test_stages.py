@@ -10,9 +10,10 @@ import yaml
 
 from helpers import ROOT, arguments, assert_same_weights, logged, settings, weights
 from jax_mlm import InputError, load, train
+from jax_mlm.config.checking import validate
+from jax_mlm.config.request import read_request
 from jax_mlm.runs import RunDir, read_progress
-from jax_mlm.runs.config_parser import read_request, validate
-from jax_mlm.training import stages
+from jax_mlm.training import train as stages
 from jax_mlm.training.builder import early_config
 from jax_mlm.training.resume import as_begun
 from jax_mlm.utils import Hosts, Silent

@@ -8,13 +8,14 @@ import pytest
 
 from helpers import MODERN, OBJECTIVES, VOCABULARY, assert_close, objective_of, random_params, rows_of, split
 from jax_mlm import masked_cross_entropy
+from jax_mlm.config.checking import validate
+from jax_mlm.config.request import read_request
 from jax_mlm.models.config import Execution
 from jax_mlm.objectives.base import terms_of
 from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
 from jax_mlm.optim.muon import orthogonalised
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
-from jax_mlm.runs.config_parser import read_request, validate
 from jax_mlm.text.batch import fold, row_keys
 from jax_mlm.training.step import ROW_STREAM, TrainStep
 from jax_mlm.training.validation import summarise

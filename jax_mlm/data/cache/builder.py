@@ -43,7 +43,7 @@ class CacheBuilder:
     root: Path
     workers: Workers
     checked: set[Path] | None = None  # If given, a cache of any size is checked for damage once, and then added to it.
-    only_looks: bool = False  # If set, nothing is made or changed, and what is missing raises `NotPreparedError`.
+    dry_run: bool = False  # If set, nothing is made or changed, and what is missing raises `NotPreparedError`.
 
     @property
     def hosts(self) -> Hosts:
@@ -68,8 +68,8 @@ class CacheBuilder:
             self.monitor.note(f"The Hub cannot be reached, so what was prepared from {kept['pinned']} is used.")
             parts = [Part(size, partial(_unreadable, error)) for size in kept["sizes"]]
             return OpenSource(source.path, parts, kept["fingerprint"], kept["extent"], pinned=kept["pinned"])
-        if opened.pinned and self.hosts.is_main and not self.only_looks:
-            known = {name: getattr(opened, name) for name in ("fingerprint", "extent", "pinned")}
+        if opened.pinned and self.hosts.is_main and not self.dry_run:
+            known = {"fingerprint": opened.fingerprint, "extent": opened.size_label, "pinned": opened.pinned}
             write_json(listing, known | {"sizes": [part.size for part in opened.parts]})
         return opened
 
@@ -118,7 +118,7 @@ class CacheBuilder:
         """Every host calls this, and gets the finished cache."""
         folder, workers = self.folder(self.key(source, tokenizer, holdout)), self.workers
         job = TokenizeJob(source, tokenizer, holdout, folder)
-        if self.hosts.is_main and not self.only_looks:
+        if self.hosts.is_main and not self.dry_run:
             protect(folder, source.files)
             first_time = self.checked is not None and folder not in self.checked
             job.drop_damaged(math.inf if first_time else CHECKED_TOKENS, self.monitor)
@@ -141,7 +141,7 @@ class CacheBuilder:
         """Whether the first host finds `file` missing. If so, its `sources` are made ready to be read."""
         if self.hosts.barrier("made", "yes" * (self.hosts.is_main and exists(file)))[0]:
             return False
-        if self.only_looks:
+        if self.dry_run:
             raise NotPreparedError(file)
         for source in sources:
             source.before_reading(self.workers)

@@ -24,7 +24,7 @@ from jax_mlm.data.sources.builtin import python_documents
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX, HubDataset
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
 from jax_mlm.utils import InputError, Monitor
-from jax_mlm.utils.storage import Path, as_path, digest, stamp
+from jax_mlm.utils.storage import Path, as_path, digest, size_and_version
 
 PART_BYTES = 64 << 20
 SMALL_FILE = 1 << 20  # Among several text files up to this size, each is one document. A larger file holds many.
@@ -62,7 +62,7 @@ class OpenSource:
     name: str
     parts: list[Part]
     fingerprint: str  # It changes whenever the text may have changed, for example when a file is touched or moved.
-    extent: str  # A description of its size. If this changes, the text has certainly changed.
+    size_label: str  # A description of its size. If this changes, the text has certainly changed.
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     pinned: str | None = None  # A path that will always give this same text, if the source has one.
@@ -106,7 +106,7 @@ def _open_beir_documents(source: Source, beir: Beir) -> OpenSource:
     def read(stats: ReadStats) -> Iterator[Text]:
         return (Text(text, key) for key, text in replace(beir, stats=stats).documents("\n\n"))
 
-    size, version = stamp(corpus := beir.files[2])
+    size, version = size_and_version(corpus := beir.files[2])
     fingerprint = digest([str(corpus), size, version, _options(source), "beir"])
     return OpenSource(
         source.path, [Part(size, read)], fingerprint, f"{size:,} bytes", ["BEIR, without its queries"], [corpus]
@@ -148,7 +148,7 @@ def open_files(
             notes.append("to read what git ignores, put a file named .ignore with the line !* into the folder")
         raise MissingSourceError("; ".join([f"{source.path}: no such file, or no file to read there", *notes]))
     with ThreadPoolExecutor(16) as pool:
-        stamps = list(pool.map(hub.stamps.__getitem__ if hub else stamp, files))
+        stamps = list(pool.map(hub.stamps.__getitem__ if hub else size_and_version, files))
     sizes = [size for size, _ in stamps]
     read = partial(_read_files, source, reader(sizes), hub, lenient and len(files) > 1)
     parts, start, total = [], 0, 0
@@ -194,6 +194,6 @@ def open_tfds(source: Source, split: TfdsSplit, read: RecordReader) -> OpenSourc
 
     parts = [Part(shard.take, partial(read_shard, shard)) for shard in split.shards]
     folder = Path(split.builder.data_dir)
-    identity = [str(folder), stamp(folder / "dataset_info.json"), split.split, _options(source)]
+    identity = [str(folder), size_and_version(folder / "dataset_info.json"), split.split, _options(source)]
     extent = f"{sum(part.size for part in parts):,} records"
     return OpenSource(source.path, parts, digest(identity), extent, files=[Path(x.filename) for x in split.shards])

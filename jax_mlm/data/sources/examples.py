@@ -21,7 +21,7 @@ from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, 
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.utils import MAX_LABEL, InputError, Monitor, require
-from jax_mlm.utils.storage import Path, digest, stamp
+from jax_mlm.utils.storage import Path, digest, size_and_version
 
 MINING_DEPTH = 30  # Negatives come from this many top-ranked documents, or from 2 x `Mining.count` if that is more.
 READING_RULES = 2  # Raise it when a file would give other examples than before, so that no old cache is reused.
@@ -98,7 +98,7 @@ def open_examples(
     tfds = TfdsSplit(source.path, Monitor(), splits) if names_tfds(source.path) else None
     if beir := None if tfds else Beir.find(source.path, source, splits):
         require(wanted.ranked, f"{source.path} is a BEIR folder, and {wanted.name} does not read queries and documents")
-        stamps = [stamp(file) for file in beir.files]
+        stamps = [size_and_version(file) for file in beir.files]
         size, identity = sum(size for size, _ in stamps), [str(beir.qrels), stamps, source.encoding, source.skip_broken]
         parts = [Part(size, partial(_judged_pairs, beir, mining))]
         notes = [f"BEIR, judged by {beir.qrels.name}"]

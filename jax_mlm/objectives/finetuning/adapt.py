@@ -20,7 +20,7 @@ from jax_mlm.objectives.finetuning.embed import Embedding, VectorConfig
 from jax_mlm.objectives.finetuning.task import Contrastive, Task, global_table, local_shard
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch
-from jax_mlm.text.examples import LOGIT_STEP, QUERIES_PER_PASSAGE, EncodedSequence, Example, ExampleFormat, Teachers
+from jax_mlm.text.examples import LOGIT_STEP, QUERIES_PER_PASSAGE, EncodedSequence, Example, ExampleFormat, Rankers
 from jax_mlm.utils import require, require_at_least
 
 OWN_WEIGHT = 0.1  # The coefficient of the loss for finding a query's own passage.
@@ -49,8 +49,8 @@ class Adapt(Embedding, Contrastive):
 
     @classmethod
     def example_format(cls, config: AdaptConfig) -> ExampleFormat:
-        teachers = Teachers(config.lists, config.start_weight, config.reranker, config.language)
-        return ExampleFormat("lists", prefixes=(config.query_prefix, config.document_prefix), teachers=teachers)
+        teachers = Rankers(config.lists, config.start_weight, config.reranker, config.language)
+        return ExampleFormat("lists", prefixes=(config.query_prefix, config.document_prefix), rankers=teachers)
 
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 from jax_mlm.models.layers import Attention
+from jax_mlm.models.matmul import matmul
 from jax_mlm.models.positions import rotary_frequencies
-from jax_mlm.models.products import matmul
 from jax_mlm.models.stack import Stack
 
 PEAK = 14.0  # The score at the preferred distance.

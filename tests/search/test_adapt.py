@@ -13,8 +13,6 @@ import pytest
 
 from helpers import BERT, CLS, SEP, VOCABULARY, assert_close, logged, random_params, split, tokenizer_of, write_beir
 from jax_mlm import InputError, load, train
-from jax_mlm.adaptation import teachers, topics
-from jax_mlm.adaptation.collection import Collection
 from jax_mlm.cli.main import main
 from jax_mlm.data import ReadStats, Source, open_source
 from jax_mlm.inference.load import read_model
@@ -22,6 +20,8 @@ from jax_mlm.models import ClassifierConfig, Execution, Heads, ModelConfig, mode
 from jax_mlm.objectives import OBJECTIVES, TaskSpec
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
+from jax_mlm.search.adapt import lists as teachers, topics
+from jax_mlm.search.adapt.collection import Collection
 from jax_mlm.search.keywords import TermWeights, bm25_scores
 from jax_mlm.text.examples import DatasetStats, Example
 from jax_mlm.training.step import TrainStep

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection
 
-from jax_mlm.runs.config import RunConfig
-from jax_mlm.runs.config_parser import as_settings, flattened
+from jax_mlm.config.checking import as_settings
+from jax_mlm.config.schema import RunConfig
+from jax_mlm.config.settings import flattened
 from jax_mlm.utils import InputError
 
 _BUCKETED = ("relative", "disentangled")

@@ -6,8 +6,8 @@ import pytest
 from helpers import assert_same_weights, logged, sentences, settings, write_tasks
 from jax_mlm import InputError, train
 from jax_mlm.data import Source
+from jax_mlm.evaluation.probes import PENALTIES, _ridge, cross_validated, read_probes
 from jax_mlm.runs import read_metrics
-from jax_mlm.training.probes import PENALTIES, _ridge, cross_validated, read_probes
 from jax_mlm.utils import Silent
 from jax_mlm.utils.storage import as_path
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from jax_mlm.adaptation.collection import Collection
-from jax_mlm.adaptation.topics import main_axes
 from jax_mlm.data import OpenSource, ReadStats
 from jax_mlm.data.sources.base import Part
 from jax_mlm.inference.load import load
 from jax_mlm.inference.model import Model, reporting_truncation
+from jax_mlm.search.adapt.collection import Collection
+from jax_mlm.search.adapt.topics import main_axes
 from jax_mlm.search.keywords import TermWeights
 from jax_mlm.search.retrieval import deterministic_dtype, identity_of
 from jax_mlm.search.scores import highest, similarities, unit
@@ -34,10 +34,10 @@ def read_collection(
     opened: OpenSource, wanted: ExampleFormat, tokenizer: Tokenizer, length: int, stats: ReadStats
 ) -> Collection:
     """It has no more passages than the lists have room for."""
-    assert wanted.teachers
+    assert wanted.rankers
     documents = (text for part in opened.parts for text in part.documents(stats))
     room = length - tokenizer.prompt_length(wanted.prefixes[1]) - 2
-    return Collection.of(documents, tokenizer, room, wanted.teachers.lists * LIST_PASSAGES)
+    return Collection.of(documents, tokenizer, room, wanted.rankers.lists * LIST_PASSAGES)
 
 
 def open_lists(
@@ -49,7 +49,7 @@ def open_lists(
     monitor: Monitor,
 ) -> OpenSource:
     """The lists for the text `opened`, as a source of examples. `start` is the starting model and its step."""
-    teachers = wanted.teachers
+    teachers = wanted.rankers
     assert teachers
     name = start[0] if teachers.start_weight else None
     models = [

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_mlm.models.heads import states
-from jax_mlm.models.products import matmul
+from jax_mlm.models.matmul import matmul
 from jax_mlm.text.batch import Batch
 
 

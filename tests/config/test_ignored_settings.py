@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, arguments, sentences, settings, tuning, write_records
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
-from jax_mlm.runs.config_parser import read_request
+from jax_mlm.config.request import read_request
 
 
 @pytest.mark.parametrize(

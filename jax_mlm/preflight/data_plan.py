@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax_mlm.config.request import RunRequest
+from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import (
     BUILTIN,
     HUB_PREFIX,
@@ -15,8 +17,6 @@ from jax_mlm.data import (
 )
 from jax_mlm.data.config import shares_by_size
 from jax_mlm.models import Pretrained
-from jax_mlm.runs import RunConfig
-from jax_mlm.runs.config_parser import RunRequest
 from jax_mlm.training.builder import Job, build_job
 from jax_mlm.training.sources import cache_root
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, TrainingError
@@ -80,7 +80,7 @@ def prepared_job(request: RunRequest, config: RunConfig, init_model: Pretrained 
     try:
         with explained_network_faults():
             if not any(names_tfds(source.path) for source in config.data.sources + config.data.exclude):
-                return build_job(request, Hosts(), Silent(), model=init_model, only_looks=True)
+                return build_job(request, Hosts(), Silent(), model=init_model, dry_run=True)
     except (NotPreparedError, InputError, TrainingError, OSError):  # A plan needs no access to the caches.
         pass
     return None

@@ -7,19 +7,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from jax_mlm.config.request import RunRequest, read_request
+from jax_mlm.config.schema import LENGTH_KEYS
+from jax_mlm.config.settings import Overrides, with_changes
+from jax_mlm.evaluation.probes import read_probes
 from jax_mlm.inference.load import run_as_model
 from jax_mlm.models.config import Execution
 from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.runs import Line, Run
-from jax_mlm.runs.config import LENGTH_KEYS
-from jax_mlm.runs.config_parser import Overrides, RunRequest, read_request, with_changes
 from jax_mlm.runs.stages import Stage, StagedRun, counted_on, spent, stages_of
 from jax_mlm.runs.trackers import require_trackers
+from jax_mlm.search.adapt.validation import check_validation
 from jax_mlm.training.builder import Job, build_config, build_job, early_config, join_hosts
 from jax_mlm.training.initialize import check_same_optimizer
-from jax_mlm.training.probes import read_probes
 from jax_mlm.training.resume import as_begun
-from jax_mlm.training.search_validation import check_validation
 from jax_mlm.training.sources import cache_root
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.teacher import with_teacher

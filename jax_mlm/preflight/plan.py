@@ -12,22 +12,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_mlm.config.request import RunRequest
+from jax_mlm.config.schema import RunConfig, TrainConfig
 from jax_mlm.data import empty_rows
 from jax_mlm.inference.load import run_as_model
 from jax_mlm.kernels.choice import choose_execution
 from jax_mlm.models import Pretrained, parameter_count
 from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs import RunConfig, TrainConfig
-from jax_mlm.runs.config_parser import RunRequest
+from jax_mlm.preflight.data_plan import all_sources, data_plan, prepared_job
 from jax_mlm.text.new_tokenizer import train_tokenizer
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.builder import build_config, early_config, first_record
-from jax_mlm.training.data_plan import all_sources, data_plan, prepared_job
 from jax_mlm.training.input_pipeline import place_rows
-from jax_mlm.training.stages import final_request, naming_stage, planned_stages
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.teacher import with_teacher
+from jax_mlm.training.train import final_request, naming_stage, planned_stages
 from jax_mlm.training.warm_start import read_init_model
 from jax_mlm.utils import Hosts, InputError, Monitor, require
 

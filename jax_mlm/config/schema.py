@@ -14,12 +14,11 @@ from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.devices import ComputeConfig
 from jax_mlm.parallel.distributed import DistributedConfig
 from jax_mlm.parallel.sharding import MeshConfig
-from jax_mlm.runs.checkpoints import CheckpointConfig
-from jax_mlm.runs.trackers import TRACKERS
-from jax_mlm.text.examples import ExampleFormat, Teachers
+from jax_mlm.text.examples import ExampleFormat, Rankers
 from jax_mlm.utils import InputError, require, require_at_least
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
+TRACKERS = ("wandb", "mlflow")
 RAMP_TOKENS = 8192  # The default size of a ramp's parts. Unlike the microbatch, it must not depend on the device.
 
 
@@ -48,7 +47,7 @@ class TrainConfig:
         require_at_least(self, 0, "ramp_steps")
         if self.ramp_steps and self.batch_size % self.microbatches:
             raise InputError("ramp_steps adds equal microbatches, so batch_size must be a multiple of microbatches")
-        require(set(self.trackers) <= TRACKERS.keys(), f"trackers must be among {list(TRACKERS)}, got {self.trackers}")
+        require(set(self.trackers) <= set(TRACKERS), f"trackers must be among {list(TRACKERS)}, got {self.trackers}")
         first, last = self.profile_steps or (1, 1)
         require(1 <= first <= last, "profile_steps must be [first, last], counted from 1")
 
@@ -93,6 +92,21 @@ class EvaluationConfig:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "every", "rows")
         require(not any(source.weight or source.filters for source in self.probes), "probes take no weight or filters")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int | None = None
+    minutes: float | None = 15.0
+    keep: int = 3
+    keep_every: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "every", "keep", "keep_every")
+        require_at_least(self, 0, "minutes")
+
+    def due(self, step: int) -> bool:
+        return any(period and step % period == 0 for period in (self.every, self.keep_every))
 
 
 @dataclass(frozen=True)
@@ -154,9 +168,9 @@ class RunConfig:
         return self.objective_class.example_format(self.objective)
 
     @property
-    def teachers(self) -> Teachers | None:
+    def rankers(self) -> Rankers | None:
         """Who ranks the lists, in a run that makes its examples from plain text."""
-        return wanted.teachers if (wanted := self.example_format) else None
+        return wanted.rankers if (wanted := self.example_format) else None
 
 
 @cache

@@ -18,13 +18,14 @@ from typing import Any
 
 import jax
 
+from jax_mlm.config.request import RunRequest, read_request
+from jax_mlm.config.settings import Overrides, Settings, parse_overrides
 from jax_mlm.kernels.choice import KERNELS, XLA, layer_kind, unsupported_reason
 from jax_mlm.kernels.trials import kernel_error
 from jax_mlm.models import ModelConfig
 from jax_mlm.parallel.devices import GIB, compute_dtype
 from jax_mlm.parallel.distributed import join, nvidia_gpus, tpu_chips
 from jax_mlm.runs import Line, RunDir, saved_steps
-from jax_mlm.runs.config_parser import Overrides, RunRequest, Settings, parse_overrides, read_request
 from jax_mlm.training.builder import early_config
 from jax_mlm.training.trainer import run_training
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, TrainingError, one_line, require
@@ -35,7 +36,7 @@ Report = dict[str, Any]
 STEPS, LOG_EVERY, STOP_AFTER = 60, 10, 30
 LEAST_GAIN = 0.2  # By how much the held-out loss must fall.
 RESUME_TOLERANCE = 0.01  # Relative. Some GPU operations add in no fixed order, so the two runs may drift apart.
-LENGTH, BASE_SHAPE, REACH = 1024, ModelConfig(width=768, heads=12), 64  # As in the base model.
+LENGTH, BASE_SHAPE, RADIUS = 1024, ModelConfig(width=768, heads=12), 64  # As in the base model.
 # The base model's memory on a device: its state, and one row's activations (multiply by the dtype's size in bytes).
 STATE_BYTES, ROW_BYTES, MOST_ROWS = 4 * GIB, 0.625 * GIB, 32
 _PACKAGES = re.compile(r"jax.*|libtpu|nvidia-cudnn.*|flax|optax|orbax-checkpoint|numpy|tokenizers")
@@ -122,12 +123,12 @@ def _try_kernels(report: Report, monitor: Monitor) -> None:
     for kernel in (*KERNELS.get(device.platform, ()), XLA):
         monitor.note(f"Comparing {kernel.name}'s attention with the reference.")
         unused = None if kernel is XLA else unsupported_reason(kernel, BASE_SHAPE, LENGTH, device, dtype, training=True)
-        for reach in (None, REACH):
-            fault = None if unused else kernel_error(kernel.attend, BASE_SHAPE, LENGTH, reach, dtype)
+        for radius in (None, RADIUS):
+            fault = None if unused else kernel_error(kernel.attend, BASE_SHAPE, LENGTH, radius, dtype)
             result = f"not tried, because {unused}" if unused else fault or "matches the reference"
-            report["kernels"].append({"kernel": kernel.name, "layer": layer_kind(reach), "result": result})
+            report["kernels"].append({"kernel": kernel.name, "layer": layer_kind(radius), "result": result})
             if fault:
-                report["problems"].append(f"{kernel.name} failed in {layer_kind(reach).lower()}: {fault}")
+                report["problems"].append(f"{kernel.name} failed in {layer_kind(radius).lower()}: {fault}")
 
 
 def _settings(run_dir: Path) -> tuple[str, Settings]:

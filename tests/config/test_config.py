@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from helpers import VOCABULARY, make_objective, settings
 from jax_mlm import InputError
+from jax_mlm.config.checking import as_settings, validate
+from jax_mlm.config.request import read_request, shipped_configs
+from jax_mlm.config.schema import TrainConfig
 from jax_mlm.evaluation.evaluate import evaluate_model
 from jax_mlm.models.config import Execution
 from jax_mlm.models.model_def import ModelDef
 from jax_mlm.optim.optimizers import OptimizerConfig
-from jax_mlm.runs.config import TrainConfig
-from jax_mlm.runs.config_parser import as_settings, read_request, shipped_configs, validate
 from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.training.builder import build_config
@@ -28,7 +29,7 @@ def test_shipped_configs_are_valid_and_survive_storing(name):
     config = parsed(config=name)
     assert validate(as_settings(config)) == config and config.data.tokenizer is None
     # One list that teachers have ranked has enough rows for eight devices.
-    assert config.teachers or config.train.batch_size % (8 * config.train.microbatches) == 0
+    assert config.rankers or config.train.batch_size % (8 * config.train.microbatches) == 0
     assert config.model.attention_dropout == 0
 
 

@@ -3,15 +3,15 @@
 import json
 from dataclasses import replace
 
-from jax_mlm.adaptation.collection import Collection
-from jax_mlm.adaptation.teachers import read_collection
+from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import Beir, DataConfig, ReadStats, open_source
+from jax_mlm.evaluation.probes import DISTRACTORS, Prober, RetrievalProbe
 from jax_mlm.intervals import Metrics
 from jax_mlm.metrics import CUTOFF
 from jax_mlm.models import Params
-from jax_mlm.runs import RunConfig
+from jax_mlm.search.adapt.collection import Collection
+from jax_mlm.search.adapt.lists import read_collection
 from jax_mlm.training.builder import Job
-from jax_mlm.training.probes import DISTRACTORS, Prober, RetrievalProbe
 from jax_mlm.utils import InputError, Silent, require
 
 
@@ -20,7 +20,7 @@ class SearchValidation:
 
     def __init__(self, job: Job, prober: Prober) -> None:
         self.hosts, self.prober, self.probe = job.hosts, prober, None
-        if job.hosts.is_main and (teachers := job.config.teachers):
+        if job.hosts.is_main and (teachers := job.config.rankers):
             data = job.config.data
             probe = RetrievalProbe.of(_judged_queries(data)) if data.validation else _held_out(collection_of(job))
             self.probe = replace(probe, language=teachers.language)
@@ -43,7 +43,7 @@ def collection_of(job: Job) -> Collection:
 
 def check_validation(config: RunConfig) -> None:
     """Reports a mistake in the judged queries before the long wait for the lists."""
-    if config.teachers and config.data.validation:
+    if config.rankers and config.data.validation:
         require(_judged_queries(config.data).queries, "data.validation has no query")
 
 
