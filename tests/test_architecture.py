@@ -4,7 +4,7 @@ import ast
 import re
 
 from helpers import ROOT
-from jax_mlm.config.request import shipped_configs
+from jax_mlm.config.shipped import shipped_configs
 from jax_mlm.hub.families.base import FAMILIES
 from jax_mlm.objectives import OBJECTIVES
 

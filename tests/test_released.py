@@ -16,7 +16,7 @@ import jax_mlm
 from helpers import ROOT, logged
 from jax_mlm.cli.main import parsers
 from jax_mlm.config.checking import config_class, known_keys
-from jax_mlm.config.request import shipped_configs
+from jax_mlm.config.shipped import shipped_configs
 from jax_mlm.data.config import Source
 from jax_mlm.evaluation.config import EvaluateConfig
 from jax_mlm.inference import model

@@ -20,6 +20,7 @@ from jax_mlm.config.settings import (
     section,
     with_changes,
 )
+from jax_mlm.config.shipped import shipped_configs
 from jax_mlm.config.yaml_files import parse_yaml
 from jax_mlm.data import DataConfig
 from jax_mlm.models import ENCODERS
@@ -39,12 +40,6 @@ class RunRequest:
     later_stage: bool = False  # Whether `init_from` is the stage before this one.
     later_data: tuple[DataConfig, ...] = ()  # That of each later stage which reads the same kind of records.
     notes: tuple[str, ...] = ()  # Which of the file's values an override has displaced, where that is not evident.
-
-
-def shipped_configs() -> dict[str, Path]:
-    package = Path(__file__).parent.parent
-    folder = package / "configs" if (package / "configs").exists() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunRequest:

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from helpers import VOCABULARY, make_objective, settings
 from jax_mlm import InputError
 from jax_mlm.config.checking import as_settings, validate
-from jax_mlm.config.request import read_request, shipped_configs
+from jax_mlm.config.request import read_request
 from jax_mlm.config.schema import TrainConfig
+from jax_mlm.config.shipped import shipped_configs
 from jax_mlm.evaluation.evaluate import evaluate_model
 from jax_mlm.models.config import Execution
 from jax_mlm.models.model_def import ModelDef

@@ -11,7 +11,8 @@ import safetensors.numpy as st
 from helpers import BERT, MODERN, ROBERTA, T5, random_params, sentences, tokenizer_of
 from jax_mlm import InputError, load
 from jax_mlm.config.checking import validate
-from jax_mlm.config.request import read_request, shipped_configs
+from jax_mlm.config.request import read_request
+from jax_mlm.config.shipped import shipped_configs
 from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.exporting import export_model
 from jax_mlm.hub.families.base import family_of

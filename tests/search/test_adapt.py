@@ -20,7 +20,8 @@ from jax_mlm.models import ClassifierConfig, Execution, Heads, ModelConfig, mode
 from jax_mlm.objectives import OBJECTIVES, TaskSpec
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
-from jax_mlm.search.adapt import lists as teachers, topics
+from jax_mlm.search.adapt import lists as teachers
+from jax_mlm.search.adapt import topics
 from jax_mlm.search.adapt.collection import Collection
 from jax_mlm.search.keywords import TermWeights, bm25_scores
 from jax_mlm.text.examples import DatasetStats, Example
