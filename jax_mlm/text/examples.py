@@ -22,6 +22,10 @@ MANY_TEXTS = range(2, 1000)  # A query, its positive document, and any number of
 QUERIES_PER_PASSAGE, LOGIT_STEP = 4, 0.1  # In a list that teachers have ranked. Its labels count their logits in steps.
 
 
+def is_valid_unicode(text: str) -> bool:
+    return text.isascii() or not SURROGATE.search(text)
+
+
 class Example(NamedTuple):
     """`texts` are strings, or token ids once they come from the cache. A tagger's texts are words."""
 

@@ -88,6 +88,6 @@ def sentences_of(text: str) -> list[str]:
 
 def language_of(text: str) -> str:
     """The ISO 639 code of the language in which the text begins. It is "zxx" for text in no language."""
-    import py3langid  # Its model takes a second to load.
+    import py3langid  # It comes with the extras `search` and `cluster`, and its model takes a second to load.
 
     return py3langid.classify(text[:LANGUAGE_SAMPLE])[0]

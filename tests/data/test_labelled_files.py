@@ -206,7 +206,9 @@ def test_scores_stay_scores(tmp_path, written, scores):
 )
 def test_east_asian_encodings(tmp_path, text, encoding):
     rows = [(text, "1"), (text[3:], "0")] * 2
-    assert read(tmp_path / "a.csv", content=("text,label\n" + lines(rows)).encode(encoding)) == rows
+    with pytest.raises(InputError, match=r"line 2: .* data\.encoding"):
+        read(tmp_path / "a.csv", content=("text,label\n" + lines(rows)).encode(encoding))
+    assert read(tmp_path / "a.csv", encoding=encoding) == rows
 
 
 def test_parquet_with_stale_metadata_or_binary_labels_and_a_saved_data_set(tmp_path):
@@ -306,10 +308,10 @@ def test_every_way_to_write_a_table_gives_its_examples_or_an_error(tmp_path_fact
     rows = (title := pick([], [], [], [["Film reviews"], []], [["Film reviews", " March 2024"]])) + rows
     delimiter, out = pick(",", ";", "\t", "|"), io.StringIO()
     csv.writer(out, delimiter=delimiter, quoting=pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL)).writerows(rows)
-    encoding = pick("utf-8", "utf-8-sig", "utf-16", *["cp1252"] * ("−" not in out.getvalue()))
+    encoding = pick("utf-8", "utf-8-sig", "utf-16", "utf-8" if "−" in out.getvalue() else "cp1252")
     path = tmp_path_factory.mktemp("table") / pick("a.csv", "a.tsv" if delimiter == "\t" else "a.csv")
     try:
-        found = read(path, content=out.getvalue().encode(encoding))
+        found = read(path, content=out.getvalue().encode(encoding), encoding="cp1252")
     except InputError:
         plain = not (respelled or gap is not None or last or ("," in number("0.5") and delimiter != ";"))
         assert not (plain and (header in HEADERS[1:3] or (header in HEADERS[:4] and not title and count > 10)))

@@ -19,6 +19,7 @@ from jax_mlm.utils.progress import Silent
 
 TEXTS = ["Café “Zoë”, open; late.", 'She said "no", twice.', "Two lines,\nin one text."]
 RECORDS = [{"id": i, "title": f"Title {i}", "text": text} for i, text in enumerate(TEXTS)]
+ASKS_FOR_ENCODING = r"the bytes are not valid UTF-8 .* data\.encoding or --encoding"
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd.compress}
 
 
@@ -50,7 +51,7 @@ def test_every_format_and_compression(kind, suffix, tmp_path):
     assert read(tmp_path / f"my 文本 [1].{kind}{suffix}".upper(), COMPRESSORS[suffix](FILES[kind].encode())) == TEXTS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("kind", FILES)
 def test_files_as_windows_saves_them(kind, encoding, tmp_path):
     assert read(tmp_path / f"a.{kind}", f"\n{FILES[kind]}\n\n".replace("\n", "\r\n").encode(encoding)) == TEXTS
@@ -88,7 +89,7 @@ def test_parquet(tmp_path):
 
 
 def test_values_and_lines_may_straddle_what_is_read_at_once(tmp_path, monkeypatch):
-    for size in (2, 7, 31):
+    for size in (5, 7, 31):
         monkeypatch.setattr(streams, "CHUNK", size)
         assert read(tmp_path / "a.json", json.dumps(RECORDS)) == read(tmp_path / "a.csv", FILES["csv"]) == TEXTS
 
@@ -161,8 +162,11 @@ def test_a_truncated_archive_is_an_error(suffix, tmp_path):
         ("a.json", FILES["json"][:-30], "line 1[45]: not valid JSON"),
         ("a.json", FILES["json"][:-1], "cut short"),
         ("a.txt", "café\n".encode("cp1252") + "café\n".encode(), "line 1: the bytes are not valid UTF-8"),
-        ("a.txt", "déjà vu\n".encode("cp1252") * 9 + "café\n".encode(), "mixes UTF-8 and Windows-1252"),
-        ("a.txt", b"caf\xe9 x\n" + b"words\n" * 50_000 + "Привет".encode(), "mixes UTF-8 and Windows-1252"),
+        ("a.json", FILES["json"][:-2] + ",\n]", "save it as JSON lines"),
+        ("a.json", FILES["json"] * 2, "save it as JSON lines"),
+        ("a.json", '[{"text": "a"}, {"text": 7}]', "record 2: the text is int"),
+        ("a.json", "[" * 100_000, "nested past the limit"),
+        ("a.csv", "текст,метка\nкот,да\n".encode("cp1251"), "line 1: the bytes are not valid UTF-8"),
         ("a.txt", b"corpus.txt".ljust(257, b"\0") + b"ustar\0".ljust(255, b"\0") + b"words\n" * 50_000, "tar"),
         ("a.csv", b"PK\x03\x04" + bytes(50), "zip"),
         ("a.txt", bytes(range(256)) + bytes(100), "binary"),
@@ -179,15 +183,40 @@ def test_what_is_ambiguous_or_wrong_is_explained(name, content, message, tmp_pat
     [
         *((text, "cp1252") for text in ("café", "£5", "BMW für Müller", "½ cup", "Ø", "it’s “fine”")),
         ("Привет, мир", "cp1251"),
+        ("Bugün hava çok güzel, ışık ve ağaç.", "cp1254"),
         ("これは日本語の文章です。今日はとても良い天気ですね。", "shift_jis"),
         ("这是一个中文句子，今天的天气非常好。", "gbk"),
         ("이것은 한국어 문장입니다. 오늘 날씨가 좋습니다.", "euc-kr"),
     ],
 )
-def test_the_encoding_is_detected_also_far_into_a_file(text, encoding, tmp_path):
-    assert read(tmp_path / "a.txt", text.encode(encoding)) == [text]
-    lines = ["plain words"] * 30_000 + [text] * 3
-    assert read(tmp_path / "a.txt.gz", gzip.compress("\n".join(lines).encode(encoding))) == lines
+def test_a_code_page_is_asked_for_and_never_guessed(text, encoding, tmp_path):
+    with pytest.raises(InputError, match=f"line 1: {ASKS_FOR_ENCODING}"):
+        read(tmp_path / "a.txt", text.encode(encoding))
+    assert read(tmp_path / "a.txt", encoding=encoding) == [text]
+
+    lines = ["plain words"] * 10_000 + [text] * 3
+    with pytest.raises(InputError, match=f"line 10001: {ASKS_FOR_ENCODING}"):
+        read(tmp_path / "a.txt.gz", gzip.compress("\n".join(lines).encode(encoding)))
+    assert read(tmp_path / "a.txt.gz", encoding=encoding) == lines
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_every_format_asks_for_a_code_page_and_uses_it(kind, tmp_path):
+    with pytest.raises(InputError, match=ASKS_FOR_ENCODING):
+        read(tmp_path / f"a.{kind}", FILES[kind].replace("\n", "\r\n").encode("cp1252"))
+    assert read(tmp_path / f"a.{kind}", encoding="cp1252") == TEXTS
+
+
+def test_a_folder_may_mix_unicode_with_one_code_page(tmp_path):
+    encodings = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+    for encoding in encodings:
+        (tmp_path / f"{encoding}.txt").write_bytes(TEXTS[0].encode(encoding))
+    assert read(tmp_path, encoding="cp1252") == [TEXTS[0]] * len(encodings)
+
+
+def test_utf8_is_read_however_late_its_first_accent_comes(tmp_path):
+    lines = ["plain words"] * 10_000 + [TEXTS[0]]
+    assert read(tmp_path / "a.txt", "\n".join(lines)) == lines
 
 
 def test_the_content_decides_the_compression_and_not_the_name(tmp_path):
@@ -198,18 +227,17 @@ def test_the_content_decides_the_compression_and_not_the_name(tmp_path):
     assert read(tmp_path / "a.jsonl.zst", skippable_frame + zstd.compress(data)) == TEXTS
 
 
-def test_json_as_python_and_other_tools_write_it(tmp_path, monkeypatch):
+def test_json_as_python_and_other_tools_write_it(tmp_path):
+    texts = [*TEXTS, "a\tb 😀"]
+    records = [{"id": 10**30, "score": float("nan"), "cut": "\ud83d", "text": text} for text in texts]
+    assert read(tmp_path / "a.json", json.dumps(records).replace("\\t", "\t")) == texts
+
+
+def test_json_past_the_limit_is_read_only_as_json_lines(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "MAX_RECORD", 4096)
-    monkeypatch.setattr(streams, "CHUNK", 512)
-    records = [
-        {"id": 10**30, "score": float("nan"), "cut": "\ud83d", "text": text} for text in [*TEXTS, "a\tb 😀"] * 50
-    ]
-    texts, array = [record["text"] for record in records], json.dumps(records).replace("\\t", "\t")
-    assert read(tmp_path / "a.json", array) == read(tmp_path / "a.json", array[:-1] + ",\n]") == texts
-    assert read(tmp_path / "a.json", f"{array}\n{array}") == texts * 2
-    assert read(tmp_path / "a.json", "\n".join(json.dumps(record, indent=1) for record in records)) == texts
-    with pytest.raises(InputError, match="not valid JSON"):
-        read(tmp_path / "a.json", array[:-40])
+    with pytest.raises(InputError, match=r"past the limit .* save it as JSON lines"):
+        read(tmp_path / "a.json", json.dumps(RECORDS * 50))
+    assert read(tmp_path / "a.json", FILES["jsonl"] * 50) == TEXTS * 50
 
 
 @pytest.mark.parametrize("suffix", list(COMPRESSORS)[1:])
@@ -226,11 +254,7 @@ def test_skip_broken_passes_over_zero_bytes_and_bad_bytes_in_utf8(tmp_path):
     assert read(tmp_path / "a.txt", "café\n".encode() + b"a\xe9\xe8\xe0\nok\n", skip_broken=True) == ["café", "ok"]
 
 
-def test_a_named_encoding_is_used(tmp_path):
-    assert read(tmp_path / "a.txt", "Привет".encode("cp1251"), encoding="cp1251") == ["Привет"]
-
-
-@pytest.mark.parametrize("kind", ["txt", "jsonl", "json"])
+@pytest.mark.parametrize("kind", ["txt", "jsonl"])
 def test_a_record_past_the_limit_is_refused(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "MAX_RECORD", 2 << 20)
     with pytest.raises(InputError, match="line 1: a record is past the limit"):

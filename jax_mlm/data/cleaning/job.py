@@ -25,7 +25,7 @@ from jax_mlm.utils.storage import Path, digest, exists, read_json, write_json
 
 RULES = 2  # Raise it when the same text would be cleaned differently, as it may be by another version of datatrove.
 LINE_FILTERS = ("c4_quality",)  # These drop lines from a document that they keep, so they run again when it is read.
-MODULES = ("datatrove", "xxhash")
+MODULES = ("datatrove", "xxhash", "py3langid")
 DONE, NOTES = "done.json", "excluded.json"
 
 

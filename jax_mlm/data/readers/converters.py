@@ -30,14 +30,15 @@ _ARABIC = re.compile("[\u0621-\u064a]{2}")
 def from_html(data: bytes, encoding: str | None) -> Converted:
     import chardet
 
-    if encoding is None:
+    if encoding is None:  # chardet finds the encoding that the page declares.
         era = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO  # Pages still declare ISO 8859.
-        encoding = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True)["encoding"]
-    encoding = encoding or "utf-8"
+        detected = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True)
+        encoding = detected["encoding"] or "utf-8"
     markup = data.decode(encoding, "replace").removeprefix("\ufeff")
     warnings = []
     if "\ufffd" in markup:
-        warnings.append(f"some of its characters are not valid {encoding}. Set encoding if it has another")
+        advice = "If it has another encoding, name it with data.encoding or --encoding"
+        warnings.append(f"some of its characters are not valid {encoding}. {advice}")
     return _html_text(markup), warnings
 
 
@@ -73,7 +74,7 @@ def from_word(data: bytes, encoding: str | None) -> Converted:
 
     result = mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda image: [])
     # An unknown style changes only how the text looks.
-    messages = [own.message for own in result.messages if not re.search("style", own.message)]
+    messages = [entry.message for entry in result.messages if "style" not in entry.message]
     warnings = [f"some of its text may be missing ({'; '.join(messages)})"] if messages else []
     return _html_text(result.value), warnings
 
@@ -81,7 +82,8 @@ def from_word(data: bytes, encoding: str | None) -> Converted:
 def from_pdf(data: bytes, encoding: str | None) -> Converted:
     import pypdfium2
 
-    texts, scanned = [], []
+    texts = []
+    scanned = []  # The numbers of the pages that are only pictures.
     with pypdfium2.PdfDocument(data) as pdf:
         pdf.init_forms()
         for number in range(len(pdf)):

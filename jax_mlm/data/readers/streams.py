@@ -7,23 +7,25 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import IO, Any, NoReturn, cast
+from typing import IO, Any, NoReturn
 
 import chardet
 import xopen
 
 from jax_mlm.data.config import ReadOptions
 from jax_mlm.data.removals import Removals
-from jax_mlm.text.examples import SURROGATE
+from jax_mlm.text.examples import is_valid_unicode
 from jax_mlm.utils import MAX_EXPANSION, MAX_RECORD, InputError, require
 from jax_mlm.utils.storage import Path
 
-CHUNK, PREVIEW = 1 << 16, 1 << 20
+CHUNK = 1 << 16  # Bytes that are read at once.
+PREVIEW = 1 << 20  # Characters that a reader may look at to choose how to read a file.
+PREVIEW_LINES = 20
 MOST_WARNINGS = 20
-LEAST_CONFIDENCE = 0.4  # Below this, chardet takes some Western text with few accents for Baltic or Turkish.
-_LONG_ASCII = re.compile(rb"([\t-~]{24})[\t-~]+([\t-~]{24})")  # Shortened, as ASCII tells chardet nothing.
-_UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}|[\xe0\xf0][\x90-\xbf][\x80-\xbf]")
-_NOT_LATIN = re.compile(rb"[\x80-\xff]{4}|([\x80-\xff][\x40-\xff]){5}")  # In Big5, a second byte may be ASCII.
+BYTE_ORDER_MARK = "\ufeff"
+# The bytes of a file tell these apart. They do not tell one code page from another, so the user names a code page.
+_RECOGNISED_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_NAME_THE_ENCODING = "name it with data.encoding or --encoding"
 _NOT_TEXT = re.compile(rb"PK\x03\x04|%PDF-|\xd0\xcf\x11\xe0|ARROW1|7z\xbc\xaf|.{257}ustar[\x00 ]", re.DOTALL)
 
 
@@ -42,10 +44,17 @@ class ReadStats:
     removed: Removals = field(default_factory=dict)
 
     def remarks(self) -> list[str]:
-        notes = self.notes + Counter(
-            {"{:,} empty record(s) skipped": self.empty, "{:,} broken record(s) skipped": self.broken}
-        )
-        return [x.replace("{:,}", f"{n:,}") if "{:,}" in x else x + f" ({n} files)" * (n > 1) for x, n in notes.items()]
+        """One sentence for each note, with its count."""
+        skipped = Counter({"{:,} empty record(s) skipped": self.empty, "{:,} broken record(s) skipped": self.broken})
+        remarks = []
+        for note, count in (self.notes + skipped).items():
+            if "{:,}" in note:
+                remarks.append(note.replace("{:,}", f"{count:,}"))
+            elif count > 1:
+                remarks.append(f"{note} ({count} files)")
+            else:
+                remarks.append(note)
+        return remarks
 
 
 @dataclass
@@ -62,7 +71,7 @@ class File:
     delimiter: str | None = None
     quoted: bool = True
     copy: Path | None = None
-    encoding: str | None = None  # `chunks` sets it.
+    encoding: str = "utf-8"  # Reading the text sets it.
 
     @property
     def printable_path(self) -> str:
@@ -74,8 +83,11 @@ class File:
 
     def warn(self, message: str) -> None:
         """Notes a loss of text in this file. After many files, they are only counted."""
-        named = sum(note.startswith("Warning") for note in self.stats.notes)
-        self.note(f"Warning: {message}" if named < MOST_WARNINGS else "Warning: {:,} more file(s) are not read whole")
+        warnings = sum(note.startswith("Warning") for note in self.stats.notes)
+        if warnings < MOST_WARNINGS:
+            self.note(f"Warning: {message}")
+        else:
+            self.note("Warning: {:,} more file(s) are not read whole")
 
     def broken(self, line: int, problem: str) -> None:
         """Reports a broken record: it raises an `InputError`, or with `skip_broken` it counts the record."""
@@ -100,53 +112,44 @@ class File:
         with self.open() as (stream, stored), suppress(EOFError):
             size = 0
             while stored.tell() < 1 << 20 and (data := stored.read_from(stream)):
-                if (size := size + len(data)) > MAX_EXPANSION:
+                size += len(data)
+                if size > MAX_EXPANSION:
                     self.unreadable(f"its first MiB expands past the limit of {MAX_EXPANSION:,} bytes. Decompress it")
 
+    def check_size(self, line: int, size: int) -> None:
+        if size > MAX_RECORD:
+            raise InputError(f"{self.path}, line {line}: a record is past the limit of {MAX_RECORD:,} characters")
+
     @contextmanager
-    def open(self) -> Iterator[tuple[Any, "_Stored"]]:
+    def open(self) -> Iterator[tuple[Any, "_StoredBytes"]]:
         """The decompressed stream, and the stored bytes. xopen recognises the compression by the first bytes."""
         with (self.copy or self.path).open("rb") as file:
-            head, raw = file.read(7), cast(Any, _Stored(file))
-            pzstd = head[1:4] == b"\x2a\x4d\x18"  # It begins with a skippable frame, which xopen does not know.
-            text = head.startswith(b"BZh") and head[4:] not in (b"1AY", b"\x17rE")  # xopen would take it for bzip2.
-            stream = raw if text else xopen.xopen(raw, "rb", threads=0, format="zst" if pzstd else None)
-            yield file if stream is raw else stream, raw
-
-    def chunks(self) -> Iterator[str]:
-        """The text in pieces, with every line end as "\\n". An `EOFError` means that the archive is damaged."""
-        start, self.encoding, decoder = self.stats.bytes_read, None, codecs.getincrementaldecoder("ascii")()
-        newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        with self.open() as (stream, stored):
-            head = data = stored.read_from(stream)
-            require(not _NOT_TEXT.match(head), f"{self.path} is a zip, tar, PDF, Office or Arrow file, and not text")
-            wide = head.count(0, 0, 4096) > max(len(head[:4096]) / 100, 1)  # UTF-16 and UTF-32 are full of zero bytes.
-            while data:
-                # ASCII reads the same in every encoding that we detect, so detection waits for a non-ASCII byte.
-                if self.encoding is None and (self.options.encoding or wide or not data.isascii()):
-                    with suppress(EOFError):  # The next read raises it again.
-                        data += stored.read_from(stream)
-                    self.encoding = self._encoding(data, wide)
-                    decoder = codecs.getincrementaldecoder(self.encoding)("surrogateescape")
-                mixed = self.encoding == "cp1252" and not self.options.encoding and _UTF8_CHARACTER.search(data)
-                require(not mixed, f"{self.path} mixes UTF-8 and Windows-1252. Correct it, or set encoding")
-                yield newlines.decode(decoder.decode(data))
-                data, self.stats.bytes_read = stored.read_from(stream), start + stored.tell()
-            yield newlines.decode(decoder.decode(b"", final=True), final=True)
+            head = file.read(7)
+            stored: Any = _StoredBytes(file)
+            if head.startswith(b"BZh") and head[4:] not in (b"1AY", b"\x17rE"):
+                stream = stored  # This is text, which xopen would take for bzip2.
+            elif head[1:4] == b"\x2a\x4d\x18":  # pzstd begins with a skippable frame, which xopen does not know.
+                stream = xopen.xopen(stored, "rb", threads=0, format="zst")
+            else:
+                stream = xopen.xopen(stored, "rb", threads=0)
+            is_compressed = stream is not stored
+            yield (stream if is_compressed else file), stored
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """(line number, the line with its "\\n"). A line that was skipped as broken comes out blank."""
-        number, rest = 1, ""
+        number = 1
+        unfinished = ""  # The start of a line that goes on in the next chunk.
         try:
-            for chunk in self.chunks():
-                *ends, start = chunk.split("\n")
+            for chunk in self._chunks():
+                *ends, rest = chunk.split("\n")
                 for end in ends:
-                    yield number, self._checked(number, f"{rest}{end}\n")
-                    number, rest = number + 1, ""
-                rest += start
-                self.check_size(number, len(rest))
-            if rest:
-                yield number, self._checked(number, rest)
+                    yield number, self._checked(number, f"{unfinished}{end}\n")
+                    number += 1
+                    unfinished = ""
+                unfinished += rest
+                self.check_size(number, len(unfinished))
+            if unfinished:
+                yield number, self._checked(number, unfinished)
         except UnicodeError as error:
             raise InputError(f"{self.path}, after line {number - 1}: {error}") from error
         except EOFError as error:
@@ -154,57 +157,80 @@ class File:
 
     def text(self) -> str:
         """All the lines as one text."""
-        chunks, size = [], 0
+        chunks = []
+        size = 0
         with suppress(EOFError, UnicodeError):
-            for chunk in self.chunks():
+            for chunk in self._chunks():
                 chunks.append(chunk)
                 size += len(chunk)
                 if size > MAX_RECORD:
                     self.unreadable(f"as one record, it is past the limit of {MAX_RECORD:,} characters")
             text = "".join(chunks)
-            if text.isascii() or not SURROGATE.search(text):
-                return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+            if is_valid_unicode(text):
+                return text.removeprefix(BYTE_ORDER_MARK).replace(f"\n{BYTE_ORDER_MARK}", "\n")
         return "".join(line for _, line in self.lines())  # It is slower, but names or skips the broken lines.
 
     def first_lines(self) -> list[str]:
         """The first lines that are not blank, stripped. The last one may be cut off."""
         text = ""
         with suppress(EOFError, UnicodeError):  # The reader itself reports these, with their line.
-            for chunk in self.preview().chunks():
-                if len(text := (text + chunk).lstrip("\ufeff \t\n")) > PREVIEW or text.count("\n") > 20:
+            for chunk in self.preview()._chunks():
+                text = (text + chunk).lstrip(f"{BYTE_ORDER_MARK} \t\n")
+                if len(text) > PREVIEW or text.count("\n") > PREVIEW_LINES:
                     break
         return [line.strip() for line in text.split("\n") if line.strip()]
 
-    def check_size(self, number: int, size: int) -> None:
-        if size > MAX_RECORD:
-            raise InputError(f"{self.path}, line {number}: a record is past the limit of {MAX_RECORD:,} characters")
+    def first_two_lines(self) -> tuple[str, str]:
+        """Like `first_lines`. A line that the file does not have is empty."""
+        lines = [*self.first_lines(), "", ""]
+        return lines[0], lines[1]
+
+    def _chunks(self) -> Iterator[str]:
+        """The text in pieces, with every line end as "\\n". An `EOFError` means that the archive is damaged.
+
+        A byte that cannot be decoded becomes a surrogate, so that the caller can name its line.
+        """
+        bytes_before = self.stats.bytes_read
+        with self.open() as (stream, stored):
+            data = stored.read_from(stream)
+            self.encoding = self._encoding_of(data)
+            self._check_is_text(data)
+            characters = codecs.getincrementaldecoder(self.encoding)("surrogateescape")
+            decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+            while data:
+                yield decoder.decode(data)
+                data = stored.read_from(stream)
+                self.stats.bytes_read = bytes_before + stored.tell()
+            yield decoder.decode(b"", final=True)
+
+    def _encoding_of(self, head: bytes) -> str:
+        """The form of Unicode that the first bytes show. The `encoding` option is for all other files."""
+        # Without padding, a short file that ends in a code page's "é" would pass for UTF-8 that was cut off.
+        sample = head + b"    "  # Four bytes, which is a whole number of characters in UTF-16 and UTF-32 too.
+        result = chardet.detect(
+            sample, max_bytes=CHUNK, include_encodings=_RECOGNISED_ENCODINGS, no_match_encoding=None
+        )
+        if result["encoding"] in (None, "ascii"):
+            return self.options.encoding or "utf-8"
+        return str(result["encoding"])
+
+    def _check_is_text(self, head: bytes) -> None:
+        require(not _NOT_TEXT.match(head), f"{self.path} is a zip, tar, PDF, Office or Arrow file, and not text")
+        start = head[:4096].decode(self.encoding, "replace")
+        if start.count("\0") > max(len(start) / 100, 1):
+            raise InputError(
+                f"{self.path} is binary, not text. If it is text in UTF-16 or UTF-32, {_NAME_THE_ENCODING}"
+            )
 
     def _checked(self, number: int, line: str) -> str:
-        if line.isascii() or not SURROGATE.search(line):
-            return line.removeprefix("\ufeff")  # Files that were joined have byte order marks in the middle.
-        self.broken(number, f"the bytes are not valid {self.encoding} (set encoding if the file has another)")
+        if is_valid_unicode(line):
+            return line.removeprefix(BYTE_ORDER_MARK)  # Files that were joined have byte order marks in the middle.
+        advice = f"if the file has another encoding, such as cp1252, {_NAME_THE_ENCODING}"
+        self.broken(number, f"the bytes are not valid {self.encoding.upper()} ({advice})")
         return "\n"
 
-    def _encoding(self, sample: bytes, wide: bool) -> str:
-        """A byte order mark decides first, then the `encoding` option, then the content."""
-        named, text = self.options.encoding, sample.decode("utf-8", "surrogateescape")
-        # chardet would take UTF-8 with one bad byte for another encoding. We report that byte's line instead.
-        first = next((line for line in text.split("\n") if not line.isascii()), "")
-        valid = not SURROGATE.search(first) or len(_UTF8_CHARACTER.findall(sample)) >= len(SURROGATE.findall(text))
-        if sample.startswith(codecs.BOM_UTF8) or (valid and not named and not wide):
-            return "UTF-8"
-        era, sample = chardet.EncodingEra.MODERN_WEB, _LONG_ASCII.sub(rb"\1\2", sample)
-        found = chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)
-        if named and found["encoding"] not in ("utf-16", "utf-32"):
-            return named
-        require(found["encoding"] or not wide, f"{self.path} is binary, not text. If it is text, set encoding")
-        few_accents = found["confidence"] < LEAST_CONFIDENCE and not _NOT_LATIN.search(sample)
-        encoding = "cp1252" if few_accents else found["encoding"] or "cp1252"
-        self.note(f"not UTF-8, so read as {encoding} (set encoding if that is wrong)")
-        return encoding
 
-
-class _Stored(io.RawIOBase):
+class _StoredBytes(io.RawIOBase):
     """A file's stored bytes, as a decompressor reads them.
 
     Python's bzip2 and xz readers stop without an error at a damaged stream. To detect that, the last byte is given in a
@@ -212,14 +238,32 @@ class _Stored(io.RawIOBase):
     """
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.size, self.failed, self.damage = file, file.seek(0, io.SEEK_END), False, ""
-        self.seek, self.tell, self.readable, self.seekable = file.seek, file.tell, file.readable, file.seekable  # type: ignore[method-assign]
+        self.file = file
+        self.size = file.seek(0, io.SEEK_END)
+        self._storage_failed = False  # It tells an error of the disk or the network from damage to the archive.
+        self._damage = ""
         file.seek(0)
 
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self.file.seekable()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self.file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self.file.tell()
+
     def readinto(self, buffer: Any) -> int:
-        self.failed = True
-        data = self.file.read(min(len(buffer), max(self.size - self.tell() - 1, 1)))
-        buffer[: len(data)], self.failed = data, False
+        before_last_byte = self.size - self.tell() - 1
+        try:
+            data = self.file.read(min(len(buffer), max(before_last_byte, 1)))
+        except Exception:
+            self._storage_failed = True
+            raise
+        buffer[: len(data)] = data
         return len(data)
 
     def read_from(self, stream: Any) -> bytes:
@@ -229,12 +273,12 @@ class _Stored(io.RawIOBase):
         data = b""
         try:
             # A read that fails loses what it had decompressed, so each read is small.
-            while not self.damage and len(data) < CHUNK and (more := stream.read1(1024)):
+            while not self._damage and len(data) < CHUNK and (more := stream.read1(1024)):
                 data += more
         except Exception as error:  # Each decompressor has its own kind of error.
-            if self.failed:
+            if self._storage_failed:
                 raise
-            self.damage = str(error) or type(error).__name__
-        if not data and (self.damage or self.tell() < self.size):
-            raise EOFError(self.damage or "what follows is not a compressed stream")
+            self._damage = str(error) or type(error).__name__
+        if not data and (self._damage or self.tell() < self.size):
+            raise EOFError(self._damage or "what follows is not a compressed stream")
         return data

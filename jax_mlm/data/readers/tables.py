@@ -24,7 +24,9 @@ def _folded(cells: list[str]) -> list[str]:
 
 def table_records(file: File, tabs: bool, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's cells by column name, or by "1", "2", ... A header is recognised by the lower-case `wanted` names."""
-    if not (sample := choose_dialect(file, tabs, wanted)):
+    sample = choose_dialect(file, tabs, wanted)
+    if not sample:
+        list(rows_of(file))  # The sample passes over broken lines. This reports them.
         return
     if max(len(cells) for _, cells in sample) > MAX_FIELDS:
         file.refuse(f"it is past the limit of {MAX_FIELDS:,} fields")
