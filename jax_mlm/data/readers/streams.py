@@ -205,10 +205,9 @@ class File:
 
     def _encoding_of(self, head: bytes) -> str:
         """The form of Unicode that the first bytes show. The `encoding` option is for all other files."""
-        # Without padding, a short file that ends in a code page's "é" would pass for UTF-8 that was cut off.
-        sample = head + b"    "  # Four bytes, which is a whole number of characters in UTF-16 and UTF-32 too.
+        # A short file that ends in a code page's "é" would pass for UTF-8 that was cut off, so it is given twice.
         result = chardet.detect(
-            sample, max_bytes=CHUNK, include_encodings=_RECOGNISED_ENCODINGS, no_match_encoding=None
+            head + head, max_bytes=CHUNK, include_encodings=_RECOGNISED_ENCODINGS, no_match_encoding=None
         )
         if result["encoding"] in (None, "ascii"):
             return self.options.encoding or "utf-8"
