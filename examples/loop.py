@@ -15,8 +15,11 @@ from flax import nnx
 
 from jax_mlm import ModelConfig, build_encoder, gather_masked, mask_tokens, masked_cross_entropy
 
-MASK_ID, VOCAB = 256, 257  # The ids from 0 to 255 are bytes.
-ROWS, LENGTH, MAX_MASKED = 32, 64, 10
+MASK_ID = 256  # The ids from 0 to 255 are bytes.
+VOCAB = 257
+BATCH_SIZE = 32
+LENGTH = 64
+MAX_MASKED = 10  # 15% of a row.
 
 
 @nnx.jit
@@ -33,10 +36,16 @@ def train_step(encoder, optimizer, key, tokens):
     return loss
 
 
-def main(steps):
-    text = np.frombuffer(" ".join(" ".join(topics.values()).split()).encode(), np.uint8)
-    rows = text[: len(text) // LENGTH * LENGTH].reshape(-1, LENGTH)
+def documentation_rows():
+    """Python's documentation as bytes, `[rows, LENGTH]`, with single spaces between the words."""
+    words = " ".join(topics.values()).split()
+    tokens = np.frombuffer(" ".join(words).encode(), np.uint8)
+    whole_rows = len(tokens) // LENGTH
+    return tokens[: whole_rows * LENGTH].reshape(whole_rows, LENGTH)
 
+
+def main(steps):
+    rows = documentation_rows()
     init_key, mask_key = jax.random.split(jax.random.key(0))
     # To start from a trained model, use build_encoder(jax_mlm.load(NAME)), with the ids of its tokenizer.
     config = ModelConfig(vocab_size=VOCAB, layers=2, width=64, heads=4, mlp_width=128, window=8, init="local")
@@ -45,10 +54,11 @@ def main(steps):
 
     random = np.random.default_rng(0)
     for step in range(1, steps + 1):
-        loss = train_step(encoder, optimizer, jax.random.fold_in(mask_key, step), random.choice(rows, ROWS))
+        batch = random.choice(rows, BATCH_SIZE)
+        loss = train_step(encoder, optimizer, jax.random.fold_in(mask_key, step), batch)
         if step in (1, steps) or step % 50 == 0:
             print(f"step {step}: loss {loss:.3f}")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 300)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 300)

@@ -3,7 +3,7 @@
 jax_mlm keeps the embeddings and the heads, so the encoder works with masking, ELECTRA and fine-tuning.
 
     python examples/model.py [key=value ...]
-    jax-mlm train plugins=[examples.model] model.encoder=convolution model.radius=3 run_dir=runs/convolution
+    jax-mlm train 'plugins=[examples.model]' model.encoder=convolution model.radius=3 run_dir=runs/convolution
 """
 
 import sys
@@ -18,19 +18,25 @@ import jax_mlm
 
 class Block(nnx.Module):
     def __init__(self, config, rngs):
-        self.offsets = range(-config.radius, 1 if config.causal else config.radius + 1)
+        last_offset = 0 if config.causal else config.radius
+        self.offsets = range(-config.radius, last_offset + 1)
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
         self.up = nnx.Linear(len(self.offsets) * config.width, 2 * config.mlp_width, rngs=rngs)
         self.down = nnx.Linear(config.mlp_width, config.width, rngs=rngs)
 
     def __call__(self, x, segments):
-        normed, positions, neighbours = self.norm(x), jnp.arange(x.shape[1]), []
+        length = x.shape[1]
+        normed = self.norm(x)
+        neighbours = []
         for offset in self.offsets:
             # A row holds several texts, and a token must see only its own.
-            inside = (positions + offset >= 0) & (positions + offset < x.shape[1])
-            visible = inside & (jnp.roll(segments, -offset, 1) == segments)
-            neighbours.append(jnp.roll(normed, -offset, 1) * visible[..., None])
-        return x + self.down(jax.nn.glu(self.up(jnp.concatenate(neighbours, -1))))
+            positions = jnp.arange(length) + offset
+            in_row = (positions >= 0) & (positions < length)
+            same_text = jnp.roll(segments, -offset, axis=1) == segments
+            visible = in_row & same_text
+            neighbours.append(jnp.roll(normed, -offset, axis=1) * visible[..., None])
+        window = jnp.concatenate(neighbours, axis=-1)
+        return x + self.down(jax.nn.glu(self.up(window)))
 
 
 @jax_mlm.register_encoder("convolution")

@@ -3,7 +3,7 @@
 Some tokens swap places with a neighbour, and the model must say which ones moved.
 
     python examples/objective.py [key=value ...]
-    jax-mlm train plugins=[examples.objective] objective.kind=shuffled objective.rate=0.2 run_dir=runs/shuffled
+    jax-mlm train 'plugins=[examples.objective]' objective.kind=shuffled objective.rate=0.2 run_dir=runs/shuffled
 """
 
 import sys
@@ -14,6 +14,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jax_mlm
+
+
+def left_neighbour(rows):
+    return jnp.roll(rows, 1, axis=-1)
+
+
+def right_neighbour(rows):
+    return jnp.roll(rows, -1, axis=-1)
 
 
 @jax_mlm.register_objective("shuffled")
@@ -30,23 +38,30 @@ class ShuffledTokens(jax_mlm.Objective):
 
     def prepare(self, keys, batch, progress):
         """Corrupts `[rows, length]` tokens. It returns the inputs of `losses`, and the weight of each position."""
-        tokens, segments = batch["tokens"], batch["segments"]
+        tokens = batch["tokens"]
+        segments = batch["segments"]
         ordinary = (segments > 0) & ~jnp.isin(tokens, jnp.array(self.vocabulary.special))
         # Each row has its own key, so the result is the same on any number of devices.
-        drawn = jax.vmap(lambda key: jax.random.bernoulli(key, self.config.rate / 2, tokens.shape[1:]))(keys)
-        same_text = jnp.diff(segments, append=0) == 0
-        first = drawn & ~jnp.roll(drawn, 1, -1) & same_text & ordinary & jnp.roll(ordinary, -1, -1)
-        shuffled = jnp.where(first, jnp.roll(tokens, -1, -1), tokens)
-        shuffled = jnp.where(jnp.roll(first, 1, -1), jnp.roll(tokens, 1, -1), shuffled)
+        swap_rate = self.config.rate / 2  # A swap moves two tokens.
+        drawn = jax.vmap(lambda key: jax.random.bernoulli(key, swap_rate, tokens.shape[1:]))(keys)
+
+        # A drawn token swaps with the next one, if both are ordinary tokens of one text. Pairs must not overlap.
+        next_in_same_text = jnp.diff(segments, append=0) == 0
+        can_swap = ordinary & right_neighbour(ordinary) & next_in_same_text
+        first_of_pair = drawn & can_swap & ~left_neighbour(drawn)
+        second_of_pair = left_neighbour(first_of_pair)
+        shuffled = jnp.where(first_of_pair, right_neighbour(tokens), tokens)
+        shuffled = jnp.where(second_of_pair, left_neighbour(tokens), shuffled)
         inputs = {"tokens": shuffled, "segments": segments, "moved": shuffled != tokens, "scored": ordinary}
         return inputs, {"detection": ordinary}
 
     def losses(self, model, inputs, keys, training):
         """Returns sums, not means. The trainer divides each by the total weight of the global batch."""
         hidden = model(inputs["tokens"], inputs["segments"], keys=keys if training else None)
-        logits, moved, scored = model.head(hidden)[..., 0], inputs["moved"], inputs["scored"]
-        loss = jax_mlm.replaced_token_loss(logits, moved, scored, reduction="sum")
-        return {"detection": loss}, {"accuracy": (((logits > 0) == moved) & scored).sum()}
+        logits = model.head(hidden)[..., 0]
+        loss = jax_mlm.replaced_token_loss(logits, inputs["moved"], inputs["scored"], reduction="sum")
+        correct = (logits > 0) == inputs["moved"]
+        return {"detection": loss}, {"accuracy": jnp.sum(correct & inputs["scored"])}
 
 
 if __name__ == "__main__":
