@@ -45,7 +45,7 @@ def commands_of(page):
     for block in blocks(page, "sh"):
         if NEEDS_A_CLUSTER.search(block):
             continue
-        for line in block.splitlines():
+        for line in block.replace("\\\n", "").splitlines():
             if CANNOT_RUN_HERE.search(line):
                 continue
             program, *words = shlex.split(line.replace(".venv/bin/python train.py", "jax-mlm train"), comments=True)
@@ -54,11 +54,12 @@ def commands_of(page):
     return commands
 
 
-def small_size(keys):
-    """The overrides that make a run small, given the keys that its example sets."""
-    if "init_from" in keys or "objective.teacher" in keys:
-        return SMALL_RUN
-    return SMALL_RUN | SMALL_MODEL
+def made_small(overrides):
+    """An example's overrides, for a run of a few seconds."""
+    small = {key: value for key, value in overrides.items() if key != "train.epochs"} | SMALL_RUN
+    if "init_from" in overrides or "objective.teacher" in overrides:
+        return small
+    return small | SMALL_MODEL
 
 
 def write_data(folder):
@@ -108,7 +109,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_the_shell_examples_run(page, in_a_new_folder, monkeypatch):
     for words in commands_of(page):
         if words[0] == "train":
-            words += arguments(small_size([word.partition("=")[0] for word in words]))
+            overrides = dict(word.split("=", 1) for word in words if "=" in word)
+            words = [word for word in words if "=" not in word] + arguments(made_small(overrides))
         if any(word.startswith("hf://") for word in words):
             with hub_stand_in.serve(monkeypatch) as hub:
                 hub.token = "a-token-for-tests"
@@ -122,7 +124,7 @@ def test_the_first_steps_run_from_python(in_a_new_folder, monkeypatch):
     train = jax_mlm.train
 
     def train_small(config, overrides):
-        return train(config, overrides | small_size(overrides))
+        return train(config, made_small(overrides))
 
     monkeypatch.setattr(jax_mlm, "train", train_small)
     [code] = blocks(ROOT / "docs/first-steps.md", "python")
