@@ -33,27 +33,32 @@ def masked_cross_entropy(
     >>> float(masked_cross_entropy(jnp.zeros((2, 1)), jnp.array([0, IGNORE_INDEX])))
     0.0
     """
-    logits, labels = jnp.asarray(logits), as_ids("labels", labels, min_rank=0)
+    logits = jnp.asarray(logits)
+    labels = as_ids("labels", labels, min_rank=0)
     chex.assert_shape(logits, (*labels.shape, None), custom_message="logits must be [*labels.shape, vocab]")
     scored = labels != IGNORE_INDEX
     # Zero the ignored positions before the softmax, so that an infinite logit there cannot make the gradient NaN.
     logits = jnp.where(scored[..., None], logits, 0).astype(jnp.float32)
-    losses = label_scores(logits, labels)[0]
-    losses = jnp.where((labels >= 0) & (labels < logits.shape[-1]), losses, jnp.nan)
+    losses, _, _ = label_scores(logits, labels)
+    in_vocabulary = (labels >= 0) & (labels < logits.shape[-1])
+    losses = jnp.where(in_vocabulary, losses, jnp.nan)
     return _reduce(losses, scored, reduction, axis_name)
 
 
 def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For `logits [..., vocabulary]`: the cross-entropy, whether the label has the top logit, and the log-sum-exp.
 
-    A label that shares the top with others counts as its chance to be drawn from them.
-    Each result is `[...]`, and a negative label is not scored. The trainer calls this chunk by chunk.
+    A label that ties with others for the top logit counts as 1 / their number.
+    Each result is `[...]`, and a negative label is not scored.
     """
-    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
+    scored = labels >= 0
+    label_logit = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
     top = jax.lax.stop_gradient(logits.max(-1))
     logsumexp = top + jnp.log(jnp.exp(logits - top[..., None]).sum(-1))
-    correct = ((labels >= 0) & (chosen >= top)) / jnp.maximum((logits >= top[..., None]).sum(-1), 1)
-    return jnp.where(labels >= 0, logsumexp - chosen, 0), correct, logsumexp
+    losses = jnp.where(scored, logsumexp - label_logit, 0)
+    ties = (logits >= top[..., None]).sum(-1)
+    correct = (scored & (label_logit >= top)) / jnp.maximum(ties, 1)
+    return losses, correct, logsumexp
 
 
 def replaced_token_loss(
@@ -70,10 +75,13 @@ def replaced_token_loss(
     >>> round(float(replaced_token_loss(jnp.zeros(2), jnp.array([True, False]), jnp.ones(2, bool))), 3)
     0.693
     """
-    logits, replaced, real = jnp.asarray(logits), jnp.asarray(replaced, bool), jnp.asarray(real, bool)
+    logits = jnp.asarray(logits)
+    replaced = jnp.asarray(replaced, bool)
+    real = jnp.asarray(real, bool)
     chex.assert_equal_shape([logits, replaced, real], custom_message="logits, replaced and real must match")
     logits = jnp.where(real, logits, 0).astype(jnp.float32)
-    return _reduce(jax.nn.softplus(jnp.where(replaced, -logits, logits)), real, reduction, axis_name)
+    losses = jax.nn.softplus(jnp.where(replaced, -logits, logits))
+    return _reduce(losses, real, reduction, axis_name)
 
 
 def _reduce(losses: jax.Array, scored: jax.Array, reduction: str, axis_name: Axis) -> jax.Array:
@@ -82,7 +90,8 @@ def _reduce(losses: jax.Array, scored: jax.Array, reduction: str, axis_name: Axi
     losses = jnp.where(scored, losses, 0)
     if reduction == "none":
         return losses
-    total, count = losses.sum(), scored.sum(dtype=jnp.float32)
+    total = losses.sum()
+    count = scored.sum(dtype=jnp.float32)
     if axis_name is not None:
         total, count = jax.lax.psum((total, count), axis_name)
     return total if reduction == "sum" else total / jnp.maximum(count, 1)

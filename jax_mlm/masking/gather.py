@@ -28,7 +28,8 @@ def gather_masked(hidden: ArrayLike, labels: ArrayLike, max_selected: int) -> tu
     >>> labels.tolist(), positions.tolist()
     ([7, -100], [1, -1])
     """
-    hidden, labels = jnp.asarray(hidden), as_ids("labels", labels)
+    hidden = jnp.asarray(hidden)
+    labels = as_ids("labels", labels)
     chex.assert_shape(hidden, (*labels.shape, None), custom_message="hidden must be [*labels.shape, width]")
     check_count("max_selected", max_selected)
     labels, positions = gather_labels(labels, max_selected)

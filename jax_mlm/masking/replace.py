@@ -37,7 +37,8 @@ def replace_tokens(
     >>> inputs.tolist(), replaced.tolist()
     ([1, 7, 9], [False, False, True])
     """
-    tokens, labels = as_ids("tokens", tokens), as_ids("labels", labels)
+    tokens = as_ids("tokens", tokens)
+    labels = as_ids("labels", labels)
     logits = jnp.asarray(generator_logits)
     if is_static(temperature) and not temperature >= 0:
         raise ValueError(f"temperature must not be negative, got {temperature}")
@@ -71,6 +72,7 @@ def _row_labels(labels: jax.Array, positions: jax.Array, tokens: jax.Array) -> j
 
 
 def _scatter(rows: jax.Array, positions: jax.Array, values: jax.Array) -> jax.Array:
+    """`rows [..., length]` with `values [..., K]` written at `positions [..., K]`. Unused slots are dropped."""
     index = jnp.where(positions >= 0, positions, rows.shape[-1])
     return jnp.put_along_axis(rows, index, values, -1, inplace=False, mode="drop")
 

@@ -16,6 +16,8 @@ def target_count(rate: ArrayLike, candidates: ArrayLike) -> jax.Array:
 def lowest(scores: jax.Array, candidates: jax.Array, budget: ArrayLike, *, split_ties: bool) -> jax.Array:
     """Marks up to `budget` candidates per row, those with the lowest scores.
 
+    A binary search, bit by bit, finds the highest cut that has at most `budget` candidates below it.
+
     Args:
         scores: `[..., length]` uint32.
         candidates: `[..., length]` booleans.
@@ -42,7 +44,9 @@ def lowest(scores: jax.Array, candidates: jax.Array, budget: ArrayLike, *, split
 def first_positions(marked: jax.Array, count: int) -> jax.Array:
     """The first `count` marked indices of each row, then -1: `[..., length]` to `[..., count]`."""
     length = marked.shape[-1]
-    nearness = jnp.where(marked, length - jnp.arange(length, dtype=jnp.int32), 0)
-    nearness = jnp.pad(nearness, [(0, 0)] * (marked.ndim - 1) + [(0, max(0, count - length))])
-    top = jax.lax.top_k(nearness, count)[0]
+    # Earlier positions get higher priorities, and unmarked ones get 0.
+    priorities = jnp.where(marked, length - jnp.arange(length, dtype=jnp.int32), 0)
+    missing = max(0, count - length)
+    priorities = jnp.pad(priorities, [(0, 0)] * (marked.ndim - 1) + [(0, missing)])
+    top, _ = jax.lax.top_k(priorities, count)
     return jnp.where(top > 0, length - top, -1)

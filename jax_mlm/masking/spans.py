@@ -18,11 +18,13 @@ def span_counts(length: int, rate: float, mean_span: float) -> tuple[int, int]:
     if rate == 0 or length < 2:
         return 0, 0
     noise = min(max(round(length * rate), 1), length - 1)
+    spans = max(round(noise / mean_span), 1)
     # Spans never touch, so there must be enough kept tokens to separate them.
-    return noise, min(max(round(noise / mean_span), 1), length - noise + 1)
+    return noise, min(spans, length - noise + 1)
 
 
 def _corrupted_lengths(length: int, rate: float, mean_span: float) -> tuple[int, int]:
+    """The lengths of the inputs and of the targets. Each has a sentinel for every span, and the end token."""
     noise, spans = span_counts(length, rate, mean_span)
     return length - noise + spans + 1, noise + spans + 1
 
@@ -82,12 +84,13 @@ def corrupt_spans(
     >>> inputs.shape, targets.shape
     ((19,), (5,))
     """
-    tokens, sentinels = as_ids("tokens", tokens), as_ids("sentinel_ids", sentinel_ids)
+    tokens = as_ids("tokens", tokens)
+    sentinels = as_ids("sentinel_ids", sentinel_ids)
     _check_settings(rate, mean_span)
     if is_static(eos_id, pad_id) and eos_id == pad_id:
         raise ValueError(f"eos_id and pad_id must differ, but both are {eos_id}")
     length = tokens.shape[-1]
-    spans = span_counts(length, rate, mean_span)[1]
+    _, spans = span_counts(length, rate, mean_span)
     if sentinels.ndim != 1 or spans > sentinels.size:
         raise ValueError(f"{length} tokens need a list of {spans} sentinel_ids, got shape {sentinels.shape}")
     return _corrupt(key, tokens, sentinels, eos_id, pad_id, float(rate), float(mean_span))
@@ -98,41 +101,57 @@ def _corrupt(
     key: jax.Array, tokens: jax.Array, sentinels: jax.Array, eos: int, pad: int, rate: float, mean_span: float
 ) -> tuple[jax.Array, jax.Array]:
     *leading, length = tokens.shape
-    counts = np.array([span_counts(n, rate, mean_span) for n in range(length + 1)], np.int32)
-    sizes = _corrupted_lengths(length, rate, mean_span)
+    counts_by_length = np.array([span_counts(n, rate, mean_span) for n in range(length + 1)], np.int32)
+    _, max_spans = span_counts(length, rate, mean_span)
+    input_length, target_length = _corrupted_lengths(length, rate, mean_span)
     index = jnp.arange(length + 1, dtype=jnp.int32)
 
     def compact(values: jax.Array, kept: jax.Array, size: int) -> jax.Array:
+        """The `kept` values, moved to the front and padded to `size`."""
         slots = jnp.where(kept, jnp.cumsum(kept) - 1, size)
         return jnp.full(size, pad, jnp.int32).at[slots].set(values, mode="drop")
 
     def corrupt_row(key: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        row = jnp.append(row, jnp.asarray(pad, jnp.int32))
-        real = jnp.where(row != pad, index + 1, 0).max()
-        end = (index == real) & (real > 0)
-        row = jnp.where(end, jnp.asarray(eos, jnp.int32), row)
-        noise, spans = jnp.asarray(counts)[real]
-        removed = _span_mask(key, index, real, noise, spans, int(counts[-1, 1]))
-        begins = removed & ~jnp.roll(removed, 1)
-        marks = jnp.append(0, sentinels).astype(jnp.int32)[jnp.cumsum(begins)]
-        inputs = compact(jnp.where(begins, marks, row), (index < real) & ~removed | begins | end, sizes[0])
-        pairs, kept = jnp.stack([marks, row], -1), jnp.stack([begins, removed | end], -1)
-        return inputs, compact(pairs.ravel(), kept.ravel(), sizes[1])
+        row = jnp.append(row, jnp.asarray(pad, jnp.int32))  # This makes room for the end token.
+        text_length = jnp.where(row != pad, index + 1, 0).max()
+        is_end = (index == text_length) & (text_length > 0)
+        row = jnp.where(is_end, jnp.asarray(eos, jnp.int32), row)
+
+        noise, spans = jnp.asarray(counts_by_length)[text_length]
+        removed = _span_mask(key, index, text_length, noise, spans, max_spans)
+        begins_span = removed & ~jnp.roll(removed, 1)
+        sentinel = jnp.append(0, sentinels).astype(jnp.int32)[jnp.cumsum(begins_span)]
+
+        # In the inputs, a span's first position holds its sentinel, and its other positions are dropped.
+        kept = (index < text_length) & ~removed
+        inputs = compact(jnp.where(begins_span, sentinel, row), kept | begins_span | is_end, input_length)
+
+        # In the targets, each position offers two entries: a sentinel, and then its token.
+        entries = jnp.stack([sentinel, row], -1)
+        used = jnp.stack([begins_span, removed | is_end], -1)
+        return inputs, compact(entries.ravel(), used.ravel(), target_length)
 
     rows = math.prod(leading)
     inputs, targets = jax.vmap(corrupt_row)(jax.random.split(key, rows), tokens.reshape(rows, length))
-    return inputs.reshape(*leading, sizes[0]), targets.reshape(*leading, sizes[1])
+    return inputs.reshape(*leading, input_length), targets.reshape(*leading, target_length)
 
 
 def _span_mask(
-    key: jax.Array, index: jax.Array, real: jax.Array, noise: jax.Array, spans: jax.Array, max_spans: int
+    key: jax.Array, index: jax.Array, text_length: jax.Array, noise: jax.Array, spans: jax.Array, max_spans: int
 ) -> jax.Array:
-    """Draws uniformly among all ways to lay `spans` spans, `noise` tokens in all, over `real` positions."""
+    """Draws uniformly among all ways to lay `spans` spans, `noise` tokens in all, over `text_length` positions."""
     cut_scores, gap_scores = jax.random.bits(key, (2, index.size), jnp.uint32)
+
+    # Cut the removed tokens into spans. This gives the number of removed tokens before each span.
     cuts = lowest(cut_scores, (index > 0) & (index < noise), jnp.maximum(spans - 1, 0), split_ties=True)
     removed_before = first_positions(cuts | (index == 0) | (index == noise), max_spans + 1)
+
+    # Put each span into its own gap between the kept tokens. This gives the number of kept tokens before each span.
     # A span may also come before the first kept token or after the last. The paper's sampler is less random.
-    gaps = lowest(gap_scores, index <= real - noise, spans, split_ties=True)
+    gaps = lowest(gap_scores, index <= text_length - noise, spans, split_ties=True)
     kept_before = first_positions(gaps, max_spans)
-    starts, ends = kept_before + removed_before[:-1], kept_before + removed_before[1:]
-    return ((kept_before >= 0) & (starts <= index[:, None]) & (index[:, None] < ends)).any(-1)
+
+    starts = kept_before + removed_before[:-1]
+    ends = kept_before + removed_before[1:]
+    in_span = (kept_before >= 0) & (starts <= index[:, None]) & (index[:, None] < ends)
+    return in_span.any(-1)

@@ -8,7 +8,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
 from jax_mlm.losses import IGNORE_INDEX
@@ -67,8 +66,9 @@ def mask_tokens(
         raise TypeError(f"special_ids must be a sequence of ids, such as (0, 1, 2), got {special_ids!r}")
     reserved = special_ids if isinstance(special_ids, jax.Array) else list(special_ids)
     _check_ids(mask_id, vocab, reserved)
-    for name, share in (("rate", rate), ("mask_prob", mask_prob), ("random_prob", random_prob)):
-        check_share(name, share)
+    check_share("rate", rate)
+    check_share("mask_prob", mask_prob)
+    check_share("random_prob", random_prob)
     if is_static(mask_prob, random_prob) and float(mask_prob) + float(random_prob) > 1 + 1e-6:
         raise ValueError(f"mask_prob + random_prob must be at most 1, got {mask_prob} + {random_prob}")
     if max_selected is not None:
@@ -80,8 +80,22 @@ def mask_tokens(
     if word_ids is not None:
         word_ids = as_ids("word_ids", word_ids)
         chex.assert_equal_shape([tokens, word_ids], custom_message="word_ids needs the shape of tokens")
-    ids = (mask_id, vocab, as_ids("special_ids", reserved))
-    return _mask(key, tokens, ids, (rate, mask_prob, random_prob), special, word_ids, exact, max_selected, trim)
+    reserved = as_ids("special_ids", reserved)
+    return _mask(
+        key,
+        tokens,
+        mask_id,
+        vocab,
+        reserved,
+        rate,
+        mask_prob,
+        random_prob,
+        special,
+        word_ids,
+        exact,
+        max_selected,
+        trim,
+    )
 
 
 def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
@@ -90,48 +104,81 @@ def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
             raise TypeError(f"{name} must be one integer, got {value!r}")
     if not is_static(mask_id, vocab, special_ids):
         return
-    mask_id, vocab, special_ids = int(mask_id), int(vocab), np.asarray(special_ids).tolist()
+    mask_id = int(mask_id)
+    vocab = int(vocab)
+    special_ids = np.asarray(special_ids).tolist()
     if not 0 <= mask_id < vocab:
         raise ValueError(f"mask_id {mask_id} is outside the vocabulary of {vocab}")
-    if outside := [i for i in special_ids if not 0 <= i < vocab]:
+    outside = [token for token in special_ids if not 0 <= token < vocab]
+    if outside:
         raise ValueError(f"special_ids {outside} are outside the vocabulary of {vocab}")
     if len({mask_id, *special_ids}) == vocab:
         raise ValueError(f"mask_id and special_ids leave no ordinary token in the vocabulary of {vocab}")
 
 
-@partial(jax.jit, static_argnames=("exact", "cap", "trim"))
+@partial(jax.jit, static_argnames=("exact", "max_selected", "trim"))
 def _mask(
-    key: Array, tokens: Array, ids: tuple, shares: tuple, special: Any, word_ids: Any, exact: bool, cap: Any, trim: bool
-) -> tuple[Array, Array]:
-    whole = word_ids is not None and not trim
-    mask_id, vocab, special_ids = (jnp.asarray(value, jnp.int32) for value in ids)
-    rate, mask_prob, random_prob = (jnp.asarray(share, jnp.float32) for share in shares)
+    key: jax.Array,
+    tokens: jax.Array,
+    mask_id: ArrayLike,
+    vocab: ArrayLike,
+    special_ids: jax.Array,
+    rate: ArrayLike,
+    mask_prob: ArrayLike,
+    random_prob: ArrayLike,
+    special: jax.Array | None,
+    word_ids: jax.Array | None,
+    exact: bool,
+    max_selected: int | None,
+    trim: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """`mask_tokens`, after its arguments have been checked."""
+    mask_id = jnp.asarray(mask_id, jnp.int32)
+    vocab = jnp.asarray(vocab, jnp.int32)
+    rate = jnp.asarray(rate, jnp.float32)
+    mask_prob = jnp.asarray(mask_prob, jnp.float32)
+    random_prob = jnp.asarray(random_prob, jnp.float32)
+
+    # A position's score decides whether it is selected, and its action decides what it becomes.
     scores, actions = jax.random.bits(key, (2, *tokens.shape), jnp.uint32)
     # This saves a third random draw. At replaced positions `scores` and `actions` are biased, but their XOR is uniform.
     random_ids = _ordinary_ids(scores ^ actions, jnp.append(special_ids, mask_id), vocab)
 
-    selected = (tokens != special_ids.reshape(-1, *[1] * tokens.ndim)).all(0)
+    candidates = (tokens != special_ids.reshape(-1, *[1] * tokens.ndim)).all(0)
     if special is not None:
-        selected &= ~special.astype(bool)
+        candidates &= ~special.astype(bool)
     if word_ids is not None:
-        selected &= word_ids >= 0
-        scores = jnp.take_along_axis(scores, _word_starts(word_ids), -1)
-    budget: ArrayLike | None = cap
+        candidates &= word_ids >= 0
+        scores = jnp.take_along_axis(scores, _word_starts(word_ids), -1)  # A word's pieces share one score.
+
+    whole_words = word_ids is not None and not trim
     if exact:
-        count = target_count(rate, selected.sum(-1, keepdims=True))
-        if whole:  # Select at least one word, even if it is longer than the count.
-            least = jnp.min(scores, -1, keepdims=True, where=selected, initial=jnp.uint32(0xFFFFFFFF))
-            count = jnp.maximum(count, (count > 0) * (selected & (scores == least)).sum(-1, keepdims=True))
-        budget = count if budget is None else jnp.minimum(count, budget)
+        count = _exact_count(scores, candidates, rate, whole_words)
+        if max_selected is not None:
+            count = jnp.minimum(count, max_selected)
+        selected = lowest(scores, candidates, count, split_ties=not whole_words)
     else:
-        selected &= _unit(scores) < rate
-    if budget is not None:
-        selected = lowest(scores, selected, budget, split_ties=not whole)
+        selected = candidates & (_unit(scores) < rate)
+        if max_selected is not None:
+            selected = lowest(scores, selected, max_selected, split_ties=not whole_words)
 
     action = _unit(actions)
-    hidden = jnp.where(action < mask_prob + random_prob, random_ids, tokens)
-    hidden = jnp.where(action < mask_prob, mask_id, hidden)
-    return jnp.where(selected, hidden, tokens), jnp.where(selected, tokens, IGNORE_INDEX)
+    corrupted = jnp.where(action < mask_prob + random_prob, random_ids, tokens)
+    corrupted = jnp.where(action < mask_prob, mask_id, corrupted)
+    inputs = jnp.where(selected, corrupted, tokens)
+    labels = jnp.where(selected, tokens, IGNORE_INDEX)
+    return inputs, labels
+
+
+def _exact_count(scores: jax.Array, candidates: jax.Array, rate: jax.Array, whole_words: bool) -> jax.Array:
+    """How many positions to select in each row, `[..., 1]`."""
+    count = target_count(rate, candidates.sum(-1, keepdims=True))
+    if not whole_words:
+        return count
+    # The word with the lowest score is selected even if it is longer than the count.
+    lowest_score = jnp.min(scores, -1, keepdims=True, where=candidates, initial=jnp.uint32(0xFFFFFFFF))
+    word_length = (candidates & (scores == lowest_score)).sum(-1, keepdims=True)
+    return jnp.maximum(count, (count > 0) * word_length)
 
 
 def _unit(bits: jax.Array) -> jax.Array:
@@ -148,9 +195,12 @@ def _word_starts(word_ids: jax.Array) -> jax.Array:
 
 def _ordinary_ids(bits: jax.Array, excluded: jax.Array, vocab: jax.Array) -> jax.Array:
     """Maps random 32-bit integers to ids below `vocab` that are not in `excluded`, uniformly."""
-    first = ~jnp.tril(excluded[:, None] == excluded, -1).any(-1)
-    ordinary_before = excluded - (first & (excluded < excluded[:, None])).sum(-1, dtype=jnp.int32)
-    rank = (bits % (vocab - first.sum()).astype(jnp.uint32)).astype(jnp.int32)
-    thresholds = jnp.sort(jnp.where(first, ordinary_before, vocab))
+    distinct = ~jnp.tril(excluded[:, None] == excluded, -1).any(-1)  # A repeated id counts once.
+    excluded_before = (distinct & (excluded < excluded[:, None])).sum(-1, dtype=jnp.int32)
+    ordinary_before = excluded - excluded_before
+    ordinary_count = vocab - distinct.sum()
+    # Draw a rank among the ordinary ids, and then step over each excluded id that comes before it.
+    rank = (bits % ordinary_count.astype(jnp.uint32)).astype(jnp.int32)
+    thresholds = jnp.sort(jnp.where(distinct, ordinary_before, vocab))
     # Comparing with every threshold at once takes XLA minutes to compile for a GPU.
     return rank + jnp.searchsorted(thresholds, rank, side="right", method="scan_unrolled")
