@@ -19,8 +19,8 @@ from jax_mlm.models.heads import (
     token_vectors,
     unit,
 )
-from jax_mlm.models.layers import LORA_SCALE, Builder, Layer, Linear, take
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.layers import Builder, Layer, Linear, take
+from jax_mlm.models.matmuls import matmul
 from jax_mlm.models.model_def import ModelDef, Params, parameter_count, renamed, without
 from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_frequencies, rotate, rotate_by_product
 from jax_mlm.models.pretrained import DOCUMENT_PROMPTS, SIMILARITIES, TEACHER, Pooling, Pretrained, model_def_of

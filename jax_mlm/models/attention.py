@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.arrays import pad_axis, pad_to_multiple
+from jax_mlm.models.matmuls import matmul
 from jax_mlm.models.positions import disentangled_scores
 from jax_mlm.text.batch import fold
 
@@ -47,7 +48,10 @@ class AttentionMask:
     disentangled: tuple[Array, Array] | None = None
 
     def positions(self) -> Array:
-        return jnp.arange(self.query_segments.shape[1])[None] if self.query_index is None else self.query_index
+        """Each query's position among the keys, `[rows or 1, queries]`."""
+        if self.query_index is not None:
+            return self.query_index
+        return jnp.arange(self.query_segments.shape[1])[None]
 
     def offsets(self) -> Array:
         """Key index minus query index, `[rows or 1, queries, keys]`."""
@@ -57,14 +61,18 @@ class AttentionMask:
         """`scores [rows, heads, queries, keys]` with the terms for positions. `q` and `k` are as in `xla_attention`."""
         if self.disentangled is not None:
             return scores + disentangled_scores(q, k, *self.disentangled)
-        return scores if self.bias is None else scores + self.bias(self.offsets())
+        if self.bias is not None:
+            return scores + self.bias(self.offsets())
+        return scores
 
     def visible(self) -> Array:
         """`[rows, queries, keys]` booleans."""
         visible = self.query_segments[:, :, None] == self.key_segments[:, None, :]
         if self.radius is not None:
             visible &= abs(self.offsets()) <= self.radius
-        return visible & (self.offsets() <= 0) if self.causal else visible
+        if self.causal:
+            visible &= self.offsets() <= 0
+        return visible
 
 
 Attend = Callable[[Array, Array, Array, AttentionMask], Array]
@@ -74,14 +82,15 @@ def dropout(x: Array, rate: float, keys: Array | None) -> Array:
     """Drops entries of `x [rows, ...]`, each row by its own key."""
     if keys is None or rate == 0:
         return x
-    words = jax.random.key_data(keys).reshape(len(x), -1, *[1] * (x.ndim - 1))
-    place = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+    key_words = jax.random.key_data(keys).reshape(len(x), -1, *[1] * (x.ndim - 1))
+    index = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
     # A hash replaces jax.random, which takes longer than the rest of a small model. XLA can fuse the hash.
-    bits = _mixed(_mixed(place + words[:, 0]) ^ words[:, 1])
-    return jnp.where(bits >= jnp.uint32(rate * (1 << 32)), x / (1 - rate), 0)
+    bits = _hash(_hash(index + key_words[:, 0]) ^ key_words[:, 1])
+    kept = bits >= jnp.uint32(rate * (1 << 32))
+    return jnp.where(kept, x / (1 - rate), 0)
 
 
-def _mixed(x: Array) -> Array:
+def _hash(x: Array) -> Array:
     """MurmurHash3's finaliser: flipping one input bit flips about half of the 32 output bits."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
@@ -110,9 +119,12 @@ def xla_attention(
     dense = dense_attention if dense is None else dense
     if mask.radius is not None and mask.query_index is None:
         block = max(mask.radius, MIN_BAND_BLOCK)
-        if 2 * (block + 2 * mask.radius) <= k.shape[1]:
+        band = block + 2 * mask.radius  # The keys that one block of queries sees.
+        if 2 * band <= k.shape[1]:
             return _banded(dense, q, k, v, mask, block, mask.radius)
-    return dense(q, k, v, mask) if q.shape[1] <= limit or mask.disentangled else _blocked(dense, q, k, v, mask)
+    if q.shape[1] <= limit or mask.disentangled:
+        return dense(q, k, v, mask)
+    return _blocked(dense, q, k, v, mask)
 
 
 def dense_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
@@ -122,7 +134,8 @@ def dense_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
     forwards and backwards.
     """
     scores = matmul("bhqd,bhkd->bhqk", q.swapaxes(1, 2), k.swapaxes(1, 2), jnp.float32)
-    scores = mask.biased(scores + jnp.where(mask.visible()[:, None], 0, MASK_VALUE), q, k)
+    scores += jnp.where(mask.visible()[:, None], 0, MASK_VALUE)
+    scores = mask.biased(scores, q, k)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     kept = dropout(weights, mask.dropout, mask.dropout_keys).astype(v.dtype)
     mixed = matmul("bhqk,bhkd->bhqd", kept, v.swapaxes(1, 2), jnp.float32) / weights.sum(-1, keepdims=True)
@@ -131,43 +144,56 @@ def dense_attention(q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
 
 def _blocks(x: Array, size: int, fill: int = 0) -> Array:
     """`[rows, length, ...]` to `[rows, blocks, size, ...]`, padded at the end."""
-    padding = [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2)
-    return jnp.pad(x, padding, constant_values=fill).reshape(x.shape[0], -1, size, *x.shape[2:])
+    return pad_to_multiple(x, size, axis=1, fill=fill).reshape(x.shape[0], -1, size, *x.shape[2:])
+
+
+def _unblocked(blocks: Array, q: Array) -> Array:
+    """Joins the results of all blocks into the shape of `q`, without the padding."""
+    rows, length, heads, size = q.shape
+    return blocks.reshape(rows, -1, heads, size)[:, :length]
 
 
 def _blocked(dense: Attend, q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
     """One block of queries at a time; the backward pass computes each block's scores again."""
-    parts = [_blocks(x, QUERY_BLOCK).swapaxes(0, 1) for x in (q, mask.query_segments, mask.positions())]
+
+    def blocks_first(x: Array) -> Array:
+        return _blocks(x, QUERY_BLOCK).swapaxes(0, 1)
 
     @jax.checkpoint
     def attend(block: tuple[Array, ...]) -> Array:
-        queries, segments, index, number = block
-        keys = fold(mask.dropout_keys, number)
-        part = replace(mask, query_segments=segments, query_index=index, dropout_keys=keys)
-        return dense(queries, k, v, part)
+        queries, segments, positions, number = block
+        dropout_keys = fold(mask.dropout_keys, number)
+        block_mask = replace(mask, query_segments=segments, query_index=positions, dropout_keys=dropout_keys)
+        return dense(queries, k, v, block_mask)
 
-    out = jax.lax.map(attend, (*parts, jnp.arange(len(parts[0]))))
-    return out.swapaxes(0, 1).reshape(q.shape[0], -1, *q.shape[2:])[:, : q.shape[1]]
+    queries = blocks_first(q)
+    blocks = (queries, blocks_first(mask.query_segments), blocks_first(mask.positions()), jnp.arange(len(queries)))
+    return _unblocked(jax.lax.map(attend, blocks).swapaxes(0, 1), q)
 
 
 def _banded(dense: Attend, q: Array, k: Array, v: Array, mask: AttentionMask, block: int, radius: int) -> Array:
-    """Each block of queries becomes a row of its own, with just the keys that it can reach."""
+    """Each block of queries becomes a row of its own, with just the keys inside its windows."""
 
-    def as_rows(x: Array) -> Array:
-        return x.reshape(-1, *x.shape[2:])
+    def as_rows(blocks: Array) -> Array:
+        return blocks.reshape(-1, *blocks.shape[2:])
 
     def with_margins(x: Array, fill: int = 0) -> Array:
-        x = _blocks(x, block, fill)
-        around = jnp.pad(x, [(0, 0), (1, 1)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
-        return as_rows(jnp.concatenate([around[:, :-2, -radius:], x, around[:, 2:, :radius]], 2))
+        """Each block, between the end of the block before it and the start of the block after it."""
+        blocks = _blocks(x, block, fill)
+        padded = pad_axis(blocks, 1, before=1, after=1, fill=fill)
+        left = padded[:, :-2, -radius:]
+        right = padded[:, 2:, :radius]
+        return as_rows(jnp.concatenate([left, blocks, right], 2))
 
-    queries, keys = _blocks(q, block), mask.dropout_keys
+    queries = _blocks(q, block)
+    dropout_keys = mask.dropout_keys
+    if dropout_keys is not None:
+        dropout_keys = jax.vmap(lambda key: jax.random.split(key, queries.shape[1]))(dropout_keys).ravel()
     band = replace(
         mask,
         query_segments=as_rows(_blocks(mask.query_segments, block)),
-        key_segments=with_margins(mask.key_segments, -1),
+        key_segments=with_margins(mask.key_segments, fill=-1),
         query_index=radius + jnp.arange(block)[None],
-        dropout_keys=None if keys is None else jax.vmap(lambda x: jax.random.split(x, queries.shape[1]))(keys).ravel(),
+        dropout_keys=dropout_keys,
     )
-    out = dense(as_rows(queries), with_margins(k), with_margins(v), band)
-    return out.reshape(q.shape[0], -1, *q.shape[2:])[:, : q.shape[1]]
+    return _unblocked(dense(as_rows(queries), with_margins(k), with_margins(v), band), q)

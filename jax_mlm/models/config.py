@@ -1,5 +1,6 @@
 """What a model is (`ModelConfig`), and how it is run (`Execution`)."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -69,11 +70,11 @@ class ModelConfig:
         if self.positions == "rotary" and self.head_width % 2:
             raise InputError(f"rotary positions need an even head size, got {self.head_width}")
         require(self.window is None or self.window % 2 == 0, "window spans both sides, so it must be even")
-        require(
-            self.convolution == 0 or (self.convolution > 0 and self.convolution % 2), "convolution must be 0 or odd"
-        )
-        require(not (self.convolution and (self.causal or self.decoder_layers)), "convolution would see later tokens")
-        require(not self.learned_positions or self.positions != "learned", "learned_positions adds to other positions")
+        if self.convolution:
+            require(self.convolution > 0 and self.convolution % 2 == 1, "convolution must be 0 or odd")
+            require(not self.causal and not self.decoder_layers, "convolution would see later tokens")
+        if self.learned_positions:
+            require(self.positions != "learned", "learned_positions adds to other positions")
         if self.positions == "disentangled":
             require(self.window is None, "disentangled positions cannot be used with window")
             require_at_least(self, self.relative_buckets // 2 + 2, "relative_max_distance")
@@ -96,19 +97,23 @@ class ModelConfig:
 
     @property
     def table_width(self) -> int:
+        """The width of the embedding tables."""
         return self.embedding_width or self.width
 
     @property
     def padded_vocab(self) -> int:
-        return -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        return math.ceil(self.vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
     @property
     def fan_in(self) -> bool:
+        """Whether a matrix starts with the standard deviation 1 / sqrt(inputs)."""
         return self.init in ("fan_in", "local")
 
     def radius(self, layer: int) -> int | None:
         """The radius of a layer's attention window, in tokens. It is None for a global layer."""
-        return None if self.window is None or layer % self.global_every == 0 else self.window // 2
+        if self.window is None or layer % self.global_every == 0:
+            return None
+        return self.window // 2
 
     def base_of(self, layer: int) -> float:
         """A layer's rotary base."""

@@ -42,18 +42,24 @@ class CustomStack(nnx.Module):
     """Gives a registered encoder the interface of `Stack`."""
 
     def __init__(self, build: Builder) -> None:
-        config, self.remat, self.dropout = build.config, build.execution.remat, build.config.dropout
+        config = build.config
+        self.remat = build.execution.remat
+        self.dropout = config.dropout
         require(config.encoder in ENCODERS, f"no encoder is registered as {config.encoder!r}")
         projected = config.table_width != config.width
         self.projection = Linear(build, config.table_width, config.width) if projected else None
         self.module = ENCODERS[str(config.encoder)](config, build.rngs)
 
     def __call__(self, x: Array, segments: Array, keys: Keys = None, *, keep: Array | None = None) -> Array:
-        x, keys = dropout(x, self.dropout, fold(keys, 0)), fold(keys, 1)
-        x = x if self.projection is None else self.projection(x).astype(jnp.float32)
-        hidden = (jax.checkpoint(self.module.__call__) if self.remat else self.module)(x, segments, keys)
+        x = dropout(x, self.dropout, fold(keys, 0))
+        if self.projection is not None:
+            x = self.projection(x).astype(jnp.float32)
+        run = jax.checkpoint(self.module.__call__) if self.remat else self.module
+        hidden = run(x, segments, fold(keys, 1))
         require(hidden.shape == x.shape, f"{type(self.module).__name__} must return {x.shape}, not {hidden.shape}")
-        return (hidden if keep is None else take(hidden, keep)).astype(jnp.float32)
+        if keep is not None:
+            hidden = take(hidden, keep)
+        return hidden.astype(jnp.float32)
 
 
 def make_stack(build: Builder) -> Stack | CustomStack:

@@ -31,7 +31,8 @@ class Heads:
 class Encoder(nnx.Module):
     def __init__(self, build: Builder, heads: Heads) -> None:
         self.config = build.config
-        self.embeddings, self.encoder = Embeddings(build), make_stack(build)
+        self.embeddings = Embeddings(build)
+        self.encoder = make_stack(build)
         if heads.tokens:
             self.token_head = TokenHead(build)
         if heads.detector:
@@ -40,7 +41,8 @@ class Encoder(nnx.Module):
             self.classifier = ClassifierHead(build, heads.classifier)
         if heads.dense:
             self.dense = nnx.List(DenseHead(build, config) for config in heads.dense)
-        if heads.custom and (head := heads.custom(build.config, build.rngs)) is not None:
+        head = heads.custom(build.config, build.rngs) if heads.custom else None
+        if head is not None:
             self.head = head
 
     def __call__(

@@ -9,13 +9,14 @@ from flax import nnx
 from jax import Array
 
 from jax_mlm.models.attention import MASK_VALUE, dropout
-from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm, take
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.layers import ACTIVATIONS, Builder, Linear, Norm, normed, take
+from jax_mlm.models.matmuls import matmul
 from jax_mlm.models.projection import Projection
 from jax_mlm.text.batch import Batch, segment_positions
 
 POOLINGS = ("mean", "first", "max", "last", "sqrt", "weighted")
-RAW_SCORES, MULTI_LABEL = "torch.nn.modules.linear.Identity", "multi_label_classification"
+RAW_SCORES = "torch.nn.modules.linear.Identity"  # The `served_activation` that leaves the logits as they are.
+MULTI_LABEL = "multi_label_classification"  # The `problem_type` of a head with a sigmoid for each label.
 
 
 class TokenHead(nnx.Module):
@@ -39,12 +40,14 @@ class DetectorHead(nnx.Module):
     """One logit per position: has this token been replaced?"""
 
     def __init__(self, build: Builder) -> None:
-        self.activation, width = build.config.activation, build.config.width
+        width = build.config.width
+        self.activation = build.config.activation
         self.dense = Linear(build, width, width)
         self.output = Linear(build, width, 1, bias=True)
 
     def __call__(self, hidden: Array) -> Array:
-        return self.output(ACTIVATIONS[self.activation](self.dense(hidden)))[..., 0].astype(jnp.float32)
+        x = ACTIVATIONS[self.activation](self.dense(hidden))
+        return self.output(x)[..., 0].astype(jnp.float32)
 
 
 @dataclass(frozen=True)
@@ -66,16 +69,22 @@ class ClassifierConfig:
         """The inverse of `asdict`."""
         return replace(cls(**record), labels=tuple(record["labels"])) if record else None
 
+    def has_outputs_for(self, labels: tuple[str, ...]) -> bool:
+        """Whether this head's outputs stand for `labels`. A single output is a score, so its name does not matter."""
+        return labels == self.labels or len(labels) == len(self.labels) == 1
+
     def with_labels(self, labels: tuple[str, ...]) -> "ClassifierConfig":
         """The head for `labels`. How its outputs are read carries over only if the outputs stay the same."""
-        if labels == self.labels or len(labels) == len(self.labels) == 1:
+        if self.has_outputs_for(labels):
             return replace(self, labels=labels)
         return ClassifierConfig(labels, self.pooling, self.activation, self.norm)
 
 
 class ClassifierHead(nnx.Module):
     def __init__(self, build: Builder, config: ClassifierConfig) -> None:
-        self.config, self.dropout, width = config, build.config.dropout, build.config.width
+        width = build.config.width
+        self.config = config
+        self.dropout = build.config.dropout
         self.dense = Linear(build, width, width) if config.activation else None
         self.norm = Norm(build, width) if config.norm else None
         self.output = Linear(build, width, len(config.labels), bias=True)
@@ -84,7 +93,7 @@ class ClassifierHead(nnx.Module):
         """Pooled or per-token states `[rows, ..., width]` to float32 `[rows, ..., labels]`; `keys` turn dropout on."""
         if self.dense is not None:
             x = ACTIVATIONS[str(self.config.activation)](self.dense(x))
-        x = dropout(x if self.norm is None else self.norm(x), self.dropout, keys)
+        x = dropout(normed(self.norm, x), self.dropout, keys)
         return self.output(x).astype(jnp.float32)
 
 
@@ -101,15 +110,19 @@ class DenseConfig:
 
 class DenseHead(nnx.Module):
     def __init__(self, build: Builder, config: DenseConfig) -> None:
-        plain = replace(build, config=replace(build.config, bias=False))
-        self.config, self.linear = config, Linear(plain, config.inputs, config.outputs, bias=config.bias)
+        self.config = config
+        build = replace(build, config=replace(build.config, bias=False))  # The encoder's setting does not apply here.
+        self.linear = Linear(build, config.inputs, config.outputs, bias=config.bias)
         resized = config.residual and config.inputs != config.outputs
-        self.residual = Linear(plain, config.inputs, config.outputs) if resized else None
+        self.residual = Linear(build, config.inputs, config.outputs) if resized else None
 
     def __call__(self, x: Array) -> Array:
         y = self.linear(x).astype(jnp.float32)
-        y = ACTIVATIONS[self.config.activation](y) if self.config.activation else y
-        return y + (x if self.residual is None else self.residual(x)) if self.config.residual else y
+        if self.config.activation:
+            y = ACTIVATIONS[self.config.activation](y)
+        if self.config.residual:
+            y += x if self.residual is None else self.residual(x)
+        return y
 
 
 def pooled(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Array:
@@ -133,28 +146,36 @@ def states(model: Any, batch: Batch, keys: Array | None = None, keep: Array | No
 def pooled_states(hidden: Array, batch: Batch, mode: str) -> Array:
     """`pooled`, from the states `[rows, length, width]`."""
     members, positions = _members(batch)
-    ends, sizes = _ends(batch), members.sum(-1, keepdims=True)
+    ends = _ends(batch)
+    sizes = members.sum(-1, keepdims=True)
 
     def pool(name: str) -> Array:
         if name in ends:
             return take(hidden, ends[name])
         if name == "max":
-            return jnp.where(sizes > 0, jnp.where(members[..., None], hidden[:, None], MASK_VALUE).max(2), 0)
+            highest = jnp.where(members[..., None], hidden[:, None], MASK_VALUE).max(2)
+            return jnp.where(sizes > 0, highest, 0)
         weights = members * (positions + 1) if name == "weighted" else members
-        total = jnp.maximum(weights.sum(-1, keepdims=True), 1)
-        return matmul("bsl,blw->bsw", weights.astype(hidden.dtype), hidden) / (total**0.5 if name == "sqrt" else total)
+        divisor = jnp.maximum(weights.sum(-1, keepdims=True), 1)
+        if name == "sqrt":
+            divisor = divisor**0.5
+        return matmul("bsl,blw->bsw", weights.astype(hidden.dtype), hidden) / divisor
 
-    return jnp.concatenate(list(map(pool, mode.split("+"))), -1)
+    return jnp.concatenate([pool(name) for name in mode.split("+")], -1)
 
 
 def _members(batch: Batch) -> tuple[Array, Array]:
     """Which tokens each text pools, `[rows, slots, length]`, and their positions in it, `[rows, 1, length]`."""
-    segments, positions = batch["segments"], segment_positions(batch["segments"])[:, None]
-    members = segments[:, None, :] == jnp.arange(1, batch["sequence"].shape[1] + 1)[:, None]
-    return members & (positions >= batch["skip"][..., None] if "skip" in batch else True), positions
+    segments = batch["segments"]
+    slots = batch["sequence"].shape[1]
+    positions = segment_positions(segments)[:, None]
+    members = segments[:, None, :] == jnp.arange(1, slots + 1)[:, None]
+    members &= positions >= batch["skip"][..., None] if "skip" in batch else True
+    return members, positions
 
 
 def _ends(batch: Batch) -> dict[str, Array]:
+    """The index in its row of each text's first and last pooled token, `[rows, slots]`."""
     members, positions = _members(batch)
     return {"first": members.argmax(-1), "last": jnp.where(members, positions, -1).argmax(-1)}
 
@@ -175,6 +196,7 @@ def unit(vectors: Array) -> Array:
 
 
 def through_dense(model: Any, vectors: Array) -> Array:
+    """Applies an embedding model's dense layers, if it has any."""
     for layer in getattr(model, "dense", ()):
         vectors = layer(vectors)
     return vectors

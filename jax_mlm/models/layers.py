@@ -15,14 +15,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jax_mlm.models.arrays import pad_axis
 from jax_mlm.models.attention import AttentionMask, dropout, needs_all_queries
 from jax_mlm.models.config import Execution, ModelConfig
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.matmuls import matmul
 from jax_mlm.text.batch import fold
 
 INIT_STD = 0.02
-LORA_SCALE = 2.0  # The paper's alpha / rank.
-KeysValues = tuple[Array, ...]
+KeysValues = tuple[Array, Array]
 Keys = Array | None  # `[rows]` PRNG keys, which turn dropout on.
 DecoderSource = tuple[Array, AttentionMask] | None  # The encoder's output, and the mask through which it is read.
 
@@ -58,24 +58,32 @@ class Builder:
 def _standardised(x: Array, centre: bool, eps: float) -> tuple[Array, Array]:
     """`x` at variance 1 in its own type, and the float32 factor `[..., 1]`. Our JVP stores only these two."""
     wide = x.astype(jnp.float32)
-    wide = wide - wide.mean(-1, keepdims=True) if centre else wide
+    if centre:
+        wide -= wide.mean(-1, keepdims=True)
     factor = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
     return (wide * factor).astype(x.dtype), factor
 
 
 @_standardised.defjvp
 def _standardised_jvp(centre: bool, eps: float, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    y, factor = _standardised(*primals, centre, eps)
-    wide, change = y.astype(jnp.float32), factor * tangents[0]
-    along = (wide * change).mean(-1, keepdims=True)
-    across = change - wide * along
-    across = across - change.mean(-1, keepdims=True) if centre else across
-    return (y, factor), (across.astype(y.dtype), -factor * along)
+    (x,), (dx,) = primals, tangents
+    y, factor = _standardised(x, centre, eps)
+    wide = y.astype(jnp.float32)
+    scaled = factor * dx
+    # A change of x along y only changes the factor. With `centre`, a change of the mean changes nothing.
+    along = (wide * scaled).mean(-1, keepdims=True)
+    dy = scaled - wide * along
+    if centre:
+        dy -= scaled.mean(-1, keepdims=True)
+    return (y, factor), (dy.astype(y.dtype), -factor * along)
 
 
 class Norm(nnx.Module):
+    """LayerNorm or RMSNorm, as the config says."""
+
     def __init__(self, build: Builder, width: int) -> None:
-        self.centre, self.eps = build.config.norm == "layer", build.config.norm_eps
+        self.centre = build.config.norm == "layer"
+        self.eps = build.config.norm_eps
         self.scale = nnx.Param(jnp.ones(width, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32)) if build.config.bias and self.centre else None
 
@@ -92,8 +100,7 @@ class Norm(nnx.Module):
 class Linear(nnx.Module):
     """`bias` adds a bias whatever the config says. A `residual` layer starts smaller under depth-scaled init."""
 
-    lora_a: nnx.Param  # Only `optim.lora` sets these two.
-    lora_b: nnx.Param
+    joinable = True  # Whether `product` uses only `kernel`, so that `joined_product` can take its place.
 
     def __init__(
         self, build: Builder, inputs: int, outputs: int, bias: bool = False, residual: bool = False, gain: float = 1.0
@@ -107,14 +114,14 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias or config.bias else None
 
     def __call__(self, x: Array) -> Array:
-        flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
-        y = matmul("ni,io->no", flat, self.kernel[...].astype(self.dtype))
-        if hasattr(self, "lora_a"):
-            narrow = matmul("ni,ir->nr", flat, (LORA_SCALE * self.lora_a[...]).astype(self.dtype))
-            y += matmul("nr,ro->no", narrow, self.lora_b[...].astype(self.dtype))
+        y = self.product(x.reshape(-1, x.shape[-1]).astype(self.dtype))
         if self.bias is not None:
             y += self.bias[...].astype(self.dtype)
         return y.reshape(*x.shape[:-1], -1)
+
+    def product(self, x: Array) -> Array:
+        """`[n, inputs]` to `[n, outputs]`, without the bias."""
+        return matmul("ni,io->no", x, self.kernel[...].astype(self.dtype))
 
 
 def normed(norm: Norm | None, x: Array) -> Array:
@@ -122,7 +129,7 @@ def normed(norm: Norm | None, x: Array) -> Array:
 
 
 def can_join(linears: Sequence[Linear], execution: Execution) -> bool:
-    return execution.join_products and not any(hasattr(linear, "lora_a") for linear in linears)
+    return execution.join_products and all(linear.joinable for linear in linears)
 
 
 def joined_product(linears: Sequence[Linear], norm: Norm | None, x: Array) -> Array:
@@ -130,13 +137,16 @@ def joined_product(linears: Sequence[Linear], norm: Norm | None, x: Array) -> Ar
 
     The norm's scale multiplies the weights and not the input, so its gradient needs no pass over the activations.
     """
-    dtype, kernel = linears[0].dtype, jnp.concatenate([linear.kernel[...] for linear in linears], 1)
+    dtype = linears[0].dtype
+    kernel = jnp.concatenate([linear.kernel[...] for linear in linears], 1)
     if norm is not None and norm.bias is None:
-        x, kernel = norm.standardised(x), norm.scale[...][:, None] * kernel
+        x = norm.standardised(x)
+        kernel = norm.scale[...][:, None] * kernel
     else:
         x = normed(norm, x)
     y = matmul("ni,io->no", x.reshape(-1, x.shape[-1]).astype(dtype), kernel.astype(dtype))
-    if biases := [linear.bias[...] for linear in linears if linear.bias is not None]:
+    biases = [linear.bias[...] for linear in linears if linear.bias is not None]
+    if biases:
         y += jnp.concatenate(biases).astype(dtype)
     return y.reshape(*x.shape[:-1], -1)
 
@@ -146,7 +156,8 @@ class MLP(nnx.Module):
 
     def __init__(self, build: Builder) -> None:
         config = build.config
-        self.activation, self.execution = config.activation, build.execution
+        self.activation = config.activation
+        self.execution = build.execution
         self.gate = Linear(build, config.width, config.mlp_width) if config.gated_mlp else None
         self.up = Linear(build, config.width, config.mlp_width)
         self.down = Linear(build, config.mlp_width, config.width, residual=True)
@@ -155,23 +166,31 @@ class MLP(nnx.Module):
         """The output for `normed(norm, x)`."""
         linears = [self.up] if self.gate is None else [self.up, self.gate]
 
-        def activated(up: Array, gate: Array | None = None) -> Array:
-            return ACTIVATIONS[self.activation](up) if gate is None else ACTIVATIONS[self.activation](gate) * up
+        activation = ACTIVATIONS[self.activation]
+
+        def activate(up: Array, gate: Array | None = None) -> Array:
+            return activation(up) if gate is None else activation(gate) * up
+
+        def split_and_activate(joined: Array) -> Array:
+            return activate(*jnp.split(joined, len(linears), -1))
 
         # Computing the activation again is cheaper than keeping its intermediate arrays.
         if can_join(linears, self.execution):
-            both = joined_product(linears, norm, x)
-            return self.down(jax.checkpoint(lambda both: activated(*jnp.split(both, len(linears), -1)))(both))
-        x = normed(norm, x)
-        return self.down(jax.checkpoint(activated)(*(linear(x) for linear in linears)))
+            inner = jax.checkpoint(split_and_activate)(joined_product(linears, norm, x))
+        else:
+            x = normed(norm, x)
+            inner = jax.checkpoint(activate)(*[linear(x) for linear in linears])
+        return self.down(inner)
 
 
 class Attention(nnx.Module):
     def __init__(self, build: Builder) -> None:
         config = build.config
         terms = 3 if config.positions == "disentangled" else 1  # The score is then a sum of three products.
-        inner, scale = config.heads * config.head_width, (terms * config.head_width) ** -0.5
-        self.heads, self.execution = config.heads, build.execution
+        scale = (terms * config.head_width) ** -0.5
+        inner = config.heads * config.head_width
+        self.heads = config.heads
+        self.execution = build.execution
         # Without `scale_attention`, the initial query weights are multiplied by the scale instead.
         self.scale: float = scale if config.scale_attention else 1.0
         self.query = Linear(build, config.width, inner, gain=scale / self.scale)
@@ -194,16 +213,21 @@ class Attention(nnx.Module):
             x = normed(norm, x)
             return self.queries(x, angles), self.keys_values(x, angles)
         q, k, v = jnp.split(joined_product(linears, norm, x), 3, -1)
-        return self._by_head(q, angles) * self.scale, (self._by_head(k, angles), self._by_head(v))
+        q = self._by_head(q, angles) * self.scale
+        return q, (self._by_head(k, angles), self._by_head(v))
 
     def attend(self, q: Array, memory: KeysValues, mask: AttentionMask) -> Array:
         """Attends from the queries `q` to the keys and values in `memory`, without the output projection."""
         if mask.offset_states is not None:
             states = mask.offset_states[None]
-            mask = replace(mask, disentangled=(self.queries(states)[0], self._by_head(self.key(states))[0]))
-        return self.execution.attention(q, memory[0], memory[1], mask).reshape(*q.shape[:2], -1)
+            offset_queries = self.queries(states)[0]
+            offset_keys = self._by_head(self.key(states))[0]
+            mask = replace(mask, disentangled=(offset_queries, offset_keys))
+        k, v = memory
+        return self.execution.attention(q, k, v, mask).reshape(*q.shape[:2], -1)
 
     def _by_head(self, x: Array, angles: Array | None = None) -> Array:
+        """Splits the last axis into `[heads, size]`, and rotates by the `angles` of rotary positions."""
         x = x.reshape(*x.shape[:2], self.heads, -1)
         return x if angles is None else self.execution.rotate(x, angles)
 
@@ -213,20 +237,25 @@ class Convolution(nnx.Module):
 
     def __init__(self, build: Builder) -> None:
         config = self.config = build.config
-        self.dtype, inputs = build.execution.dtype, config.convolution * config.width
-        self.filter = build.normal(
-            (config.width, config.width, config.convolution), inputs**-0.5 if config.fan_in else INIT_STD
-        )
-        self.bias, self.norm = nnx.Param(jnp.zeros(config.width, jnp.float32)), Norm(build, config.width)
+        self.dtype = build.execution.dtype
+        std = (config.convolution * config.width) ** -0.5 if config.fan_in else INIT_STD
+        self.filter = build.normal((config.width, config.width, config.convolution), std)
+        self.bias = nnx.Param(jnp.zeros(config.width, jnp.float32))
+        self.norm = Norm(build, config.width)
 
     def __call__(self, before: Array, after: Array, segments: Array, keys: Keys) -> Array:
         """Maps the layer's input and output, each `[rows, length, width]`, to its new output."""
-        size, length = self.config.convolution, before.shape[1]
-        x, own = (jnp.pad(y, [(0, 0), (size // 2,) * 2] + [(0, 0)] * (y.ndim - 2)) for y in (before, segments))
-        near = [
-            jnp.where((own[:, n : n + length] == segments)[..., None], x[:, n : n + length], 0) for n in range(size)
-        ]
-        mixed = matmul("blin,oin->blo", jnp.stack(near, -1).astype(self.dtype), self.filter[...].astype(self.dtype))
+        length = before.shape[1]
+        margin = self.config.convolution // 2
+        padded = pad_axis(before, 1, margin, margin)
+        padded_segments = pad_axis(segments, 1, margin, margin)
+        neighbours = []
+        for start in range(self.config.convolution):
+            window = slice(start, start + length)
+            same_text = padded_segments[:, window] == segments
+            neighbours.append(jnp.where(same_text[..., None], padded[:, window], 0))
+        stacked = jnp.stack(neighbours, -1).astype(self.dtype)
+        mixed = matmul("blin,oin->blo", stacked, self.filter[...].astype(self.dtype))
         mixed = dropout(mixed + self.bias[...], self.config.dropout, keys)
         return self.norm(after + ACTIVATIONS[self.config.activation](mixed)).astype(after.dtype)
 
@@ -240,38 +269,53 @@ class Layer(nnx.Module):
     """Self-attention, cross-attention (in a decoder) and an MLP, each a residual branch."""
 
     def __init__(self, build: Builder, *, normed_input: bool = False, cross: bool = False) -> None:
-        self.config, width = build.config, build.config.width
+        width = build.config.width
+        self.config = build.config
         self.attention_norm = None if normed_input else Norm(build, width)
         self.attention = Attention(build)
         if cross:
-            self.cross_norm, self.cross = Norm(build, width), Attention(build)
-        self.mlp_norm, self.mlp = Norm(build, width), MLP(build)
+            self.cross_norm = Norm(build, width)
+            self.cross = Attention(build)
+        self.mlp_norm = Norm(build, width)
+        self.mlp = MLP(build)
 
     def __call__(
         self, x: Array, mask: AttentionMask, angles: Array | None, keys: Keys, keep: Array | None, source: DecoderSource
     ) -> Array:
         """Maps `x [rows, length, width]` to the same shape, or to `[rows, K, width]` at `keep [rows, K]`."""
-        norm, mask = self.input_norm(self.attention_norm), replace(mask, dropout_keys=fold(keys, 0))
+        mixed = self._self_attention(x, replace(mask, dropout_keys=fold(keys, 0)), angles, keep)
+        if keep is not None:
+            x = take(x, keep)
+        if source is None:
+            return self.finish(x, mixed, None, keys)
+        encoded, source_mask = source
+        return self.finish(x, mixed, (self.cross.keys_values(encoded), source_mask), keys)
+
+    def _self_attention(self, x: Array, mask: AttentionMask, angles: Array | None, keep: Array | None) -> Array:
+        """The heads' results before the output projection, at all positions or at `keep`."""
+        norm = self.input_norm(self.attention_norm)
         if keep is None or needs_all_queries(x.shape[1], mask.radius) or mask.offset_states is not None:
-            mixed = self.attention.attend(*self.attention.queries_keys_values(x, norm, angles), mask)
-            mixed = mixed if keep is None else take(mixed, keep)
-        else:
-            inner = normed(norm, x)
-            mask = replace(mask, query_segments=take(mask.query_segments, keep), query_index=jnp.maximum(keep, 0))
-            q = self.attention.queries(take(inner, keep), None if angles is None else take(angles, keep))
-            mixed = self.attention.attend(q, self.attention.keys_values(inner, angles), mask)
-        x = x if keep is None else take(x, keep)
-        cross = None if source is None else (self.cross.keys_values(source[0]), source[1])
-        return self.finish(x, mixed, cross, keys)
+            q, memory = self.attention.queries_keys_values(x, norm, angles)
+            mixed = self.attention.attend(q, memory, mask)
+            return mixed if keep is None else take(mixed, keep)
+
+        # Only the kept positions need queries, but all positions are still keys.
+        x = normed(norm, x)
+        query_angles = None if angles is None else take(angles, keep)
+        q = self.attention.queries(take(x, keep), query_angles)
+        mask = replace(mask, query_segments=take(mask.query_segments, keep), query_index=jnp.maximum(keep, 0))
+        return self.attention.attend(q, self.attention.keys_values(x, angles), mask)
 
     def finish(self, x: Array, mixed: Array, cross: tuple[KeysValues, AttentionMask] | None, keys: Keys) -> Array:
         """The rest of the layer after `Attention.attend`: the output projection, any cross-attention, and the MLP."""
         x = self._add_residual(self.attention_norm, x, self.attention.output(mixed), fold(keys, 1))
         if cross is not None:
-            mask = replace(cross[1], dropout_keys=fold(keys, 2))
-            mixed = self.cross.attend(self.cross.queries(normed(self.input_norm(self.cross_norm), x)), cross[0], mask)
+            memory, mask = cross
+            q = self.cross.queries(normed(self.input_norm(self.cross_norm), x))
+            mixed = self.cross.attend(q, memory, replace(mask, dropout_keys=fold(keys, 2)))
             x = self._add_residual(self.cross_norm, x, self.cross.output(mixed), fold(keys, 3))
-        return self._add_residual(self.mlp_norm, x, self.mlp(x, self.input_norm(self.mlp_norm)), fold(keys, 4))
+        branch = self.mlp(x, self.input_norm(self.mlp_norm))
+        return self._add_residual(self.mlp_norm, x, branch, fold(keys, 4))
 
     def input_norm(self, norm: Norm | None) -> Norm | None:
         """The norm of a residual branch, if it applies to the branch's input."""
@@ -279,4 +323,6 @@ class Layer(nnx.Module):
 
     def _add_residual(self, norm: Norm | None, x: Array, branch: Array, keys: Keys) -> Array:
         x += dropout(branch, self.config.dropout, keys)
-        return norm(x).astype(x.dtype) if norm is not None and self.config.norm_placement == "post" else x
+        if norm is not None and self.config.norm_placement == "post":
+            return norm(x).astype(x.dtype)
+        return x

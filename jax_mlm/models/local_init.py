@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_mlm.models.layers import Attention
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.layers import Attention, Linear
+from jax_mlm.models.matmuls import matmul
 from jax_mlm.models.positions import rotary_frequencies
 from jax_mlm.models.stack import Stack
 
@@ -26,24 +26,34 @@ def start_locally(model: Any) -> None:
     embeddings = model.embeddings
     signs = np.resize(np.array([1, -1], np.float32), embeddings.config.table_width)  # Zero mean, so norms keep it.
     embeddings.tokens[...] += embeddings.std * signs
-    for stack in (part for part in vars(model).values() if isinstance(part, Stack)):
-        config, shared = stack.config, jnp.asarray(signs * 0.5**0.5)  # Half of a normed embedding's variance.
+    stacks = [part for part in vars(model).values() if isinstance(part, Stack)]
+    for stack in stacks:
+        config = stack.config
+        shared = jnp.asarray(signs * 0.5**0.5)  # The shared direction holds half of a normed embedding's variance.
         if stack.projection is not None:
             shared = matmul("i,io->o", shared, stack.projection.kernel[...])
+        # The heads take turns to look at the token before and the token after.
         offsets = np.resize([-1] if config.causal else [-1, 1], config.heads)
         for number, layer in enumerate(stack.layers):
             frequencies = rotary_frequencies(config.head_width, config.base_of(number))
-            _aim(layer.attention, shared / (shared**2).sum(), offsets, frequencies)
+            _prefer_offsets(layer.attention, shared / (shared**2).sum(), offsets, frequencies)
 
 
-def _aim(attention: Attention, reader: Array, offsets: np.ndarray, frequencies: np.ndarray) -> None:
+def _prefer_offsets(attention: Attention, reader: Array, offsets: np.ndarray, frequencies: np.ndarray) -> None:
     """Adds PEAK x the mean of cos(frequency x (distance - offset)) to each head's scores.
 
-    `reader [width]` gives about 1 for any embedding; `offsets` is `[heads]` and `frequencies` `[head size / 2]`.
+    Args:
+        reader: `[width]`. Its dot product with any embedding is about 1.
+        offsets: `[heads]`.
+        frequencies: `[head size / 2]`.
     """
     used = frequencies > SLOWEST
-    lengths = used * np.sqrt(PEAK / used.sum() / attention.scale)
-    for linear, turns in ((attention.query, offsets), (attention.key, 0 * offsets)):
-        angles = turns[:, None] * frequencies
-        constant = np.concatenate([lengths * np.cos(angles), lengths * np.sin(angles)], 1).astype(np.float32)
+    amplitudes = used * np.sqrt(PEAK / used.sum() / attention.scale)
+
+    def add_constant(linear: Linear, offsets: np.ndarray) -> None:
+        angles = offsets[:, None] * frequencies
+        constant = np.concatenate([amplitudes * np.cos(angles), amplitudes * np.sin(angles)], 1).astype(np.float32)
         linear.kernel[...] = NOISE * linear.kernel[...] + reader[:, None] * constant.ravel()
+
+    add_constant(attention.query, offsets)
+    add_constant(attention.key, np.zeros_like(offsets))

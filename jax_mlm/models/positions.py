@@ -1,12 +1,15 @@
-"""Rotary positions (Su et al., 2021, arXiv:2104.09864), bucketed relative ones (Raffel et al., 2020), and the
-disentangled ones of He et al., 2021 (arXiv:2006.03654)."""
+"""The ways to tell attention about positions.
+
+Rotary positions are from Su et al., 2021 (arXiv:2104.09864), bucketed relative ones from Raffel et al., 2020, and
+disentangled ones from He et al., 2021 (arXiv:2006.03654).
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.matmuls import matmul
 
 
 def rotary_frequencies(size: int, base: float) -> np.ndarray:
@@ -27,15 +30,18 @@ def rotate(x: Array, angles: Array) -> Array:
     # XLA fuses a reversal with its neighbours. Splitting and joining the halves would cost a pass over the array.
     halves = x.reshape(*x.shape[:-1], 2, -1).astype(jnp.float32)
     signs = np.array([[-1], [1]], np.float32)
-    return (halves * cos + halves[..., ::-1, :] * signs * sin).reshape(x.shape).astype(x.dtype)
+    rotated = halves * cos + halves[..., ::-1, :] * signs * sin
+    return rotated.reshape(x.shape).astype(x.dtype)
 
 
 def rotate_by_product(x: Array, angles: Array) -> Array:
     """`rotate` for a TPU, where splitting a head copies the whole array. A matrix product swaps the halves instead."""
-    size, both = x.shape[-1], jnp.tile(angles, 2)[:, :, None]
+    size = x.shape[-1]
+    angles = jnp.tile(angles, 2)[:, :, None]
+    cos, sin = angles[..., 0, :], angles[..., 1, :]
     swap = np.eye(size, k=size // 2) - np.eye(size, k=-(size // 2))
     swapped = matmul("blhd,de->blhe", x, jnp.asarray(swap, x.dtype))
-    return (x * both[..., 0, :] + swapped * both[..., 1, :]).astype(x.dtype)
+    return (x * cos + swapped * sin).astype(x.dtype)
 
 
 def disentangled_rows(offsets: np.ndarray, buckets: int, max_distance: int) -> np.ndarray:
@@ -43,7 +49,8 @@ def disentangled_rows(offsets: np.ndarray, buckets: int, max_distance: int) -> n
 
     Distances up to half of `buckets` get a row each, and farther ones share rows on a logarithmic scale.
     """
-    near, distance = buckets // 2, np.abs(offsets).astype(np.float32)
+    near = buckets // 2
+    distance = np.abs(offsets).astype(np.float32)
     # The released weights were trained with float32 here. In float64, a distance on a boundary could change its row.
     growth = np.log(np.maximum(distance, near) / near) / np.log(np.float32((max_distance - 1) / near))
     bucket = np.where(distance <= near, distance, np.ceil(growth * (near - 1)) + near).astype(np.int32)
@@ -63,7 +70,8 @@ def disentangled_scores(q: Array, k: Array, position_queries: Array, position_ke
 
     def by_offset(x: Array, table: Array) -> Array:
         """Entry (i, j) is x[i] times the table's entry for j - i. Reshaping shifts each row, so nothing is gathered."""
-        scores, length = matmul("bihd,nhd->bhin", x, table[:-1], jnp.float32), x.shape[1]
+        length = x.shape[1]
+        scores = matmul("bihd,nhd->bhin", x, table[:-1], jnp.float32)
         flat = scores.reshape(*scores.shape[:2], -1)[..., length:]
         return flat.reshape(*scores.shape[:2], length, 2 * length - 1)[..., :length]
 

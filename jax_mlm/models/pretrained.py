@@ -43,8 +43,10 @@ class Pooling:
     @classmethod
     def from_record(cls, record: dict[str, Any] | None) -> "Pooling | None":
         """The inverse of `asdict`."""
-        dense = tuple(DenseConfig(**layer) for layer in (record or {}).get("dense", ()))
-        return replace(cls(**record), dense=dense) if record else None
+        if not record:
+            return None
+        dense = tuple(DenseConfig(**layer) for layer in record.get("dense", ()))
+        return replace(cls(**record), dense=dense)
 
     def size(self, width: int) -> int:
         """The length of a vector, for an encoder of this `width`."""
@@ -80,13 +82,15 @@ class Pretrained:
     @property
     def input_names(self) -> list[str]:
         """The model's inputs, as transformers names them."""
-        typed = self.config.token_types > 1 and self.tokenizer.usage.token_types
-        return ["input_ids", *["token_type_ids"] * typed, "attention_mask"]
+        if self.config.token_types > 1 and self.tokenizer.usage.token_types:
+            return ["input_ids", "token_type_ids", "attention_mask"]
+        return ["input_ids", "attention_mask"]
 
     def model_def(self, execution: Execution) -> ModelDef:
         return model_def_of(self.config, self.heads, execution)
 
 
 def model_def_of(config: ModelConfig, heads: Heads, execution: Execution = Execution()) -> ModelDef:  # noqa: B008
-    make = EncoderDecoder if config.decoder_layers else lambda build: Encoder(build, heads)
-    return ModelDef(make, config, execution)
+    if config.decoder_layers:
+        return ModelDef(EncoderDecoder, config, execution)
+    return ModelDef(lambda build: Encoder(build, heads), config, execution)

@@ -1,5 +1,6 @@
 """The vocabulary projection, and a cross-entropy through it that never holds all the logits."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jax import Array
 
 from jax_mlm.losses import label_scores
 from jax_mlm.models.attention import MASK_VALUE
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.matmuls import matmul
 
 CHUNK = 2048  # Positions per chunk. With this many, summing the table's gradient costs little next to the matmuls.
 ALIGNMENT = 8  # A GPU's matrix units need sizes that are multiples of this.
@@ -28,8 +29,12 @@ class Projection:
     """Scores features against a float32 `[padded vocabulary, width]` table. It owns no parameter."""
 
     def __init__(self, table: Array, bias: Array | None, vocab_size: int, dtype: jnp.dtype) -> None:
-        self.table, self.vocab_size, self.dtype = table, vocab_size, dtype
-        self.bias = jnp.where(jnp.arange(len(table)) < vocab_size, jnp.float32(0) if bias is None else bias, MASK_VALUE)
+        self.table = table
+        self.vocab_size = vocab_size
+        self.dtype = dtype
+        # The bias also gives the table's padding rows a probability of 0.
+        is_token = jnp.arange(len(table)) < vocab_size
+        self.bias = jnp.where(is_token, jnp.float32(0) if bias is None else bias, MASK_VALUE)
 
     def padded_logits(self, features: Array) -> Array:
         """Float32 `[..., padded vocabulary]`, in which the padding has no probability."""
@@ -41,20 +46,26 @@ class Projection:
         return self.padded_logits(features)[..., : self.vocab_size]
 
     def log_probabilities(self, features: Array, rows: Array, labels: Array) -> Array:
-        """For several labels of each of `features [n, width]`: that of `labels [...]` under `features[rows [...]]`."""
+        """The log-probability of each of `labels [...]`, under the row of `features [n, width]` in `rows [...]`."""
         logits = _products_by_token(features.astype(self.dtype), self.table) + self.bias[:, None]
         return logits[labels, rows] - jax.nn.logsumexp(logits, 0)[rows]
 
     def score(self, features: Array, labels: Array) -> Scores:
         """The cross-entropy of `features [..., width]` at `labels [...]`; a negative label is not scored."""
         count = labels.size
-        chunks = -(-count // CHUNK)
-        size = -(-count // (ALIGNMENT * chunks)) * ALIGNMENT
-        spare = chunks * size - count
-        flat = jnp.pad(features.reshape(count, -1).astype(self.dtype), ((0, spare), (0, 0)))
-        padded = jnp.pad(labels.ravel(), (0, spare), constant_values=-1)
-        total, *each = _score(flat.reshape(chunks, size, -1), self.table, self.bias, padded.reshape(chunks, size))
-        return Scores(total, *(jax.lax.stop_gradient(x).ravel()[:count].reshape(labels.shape) for x in each))
+        chunks = math.ceil(count / CHUNK)
+        chunk_size = math.ceil(count / (ALIGNMENT * chunks)) * ALIGNMENT
+        padding = chunks * chunk_size - count
+
+        flat_features = features.reshape(count, -1).astype(self.dtype)
+        feature_chunks = jnp.pad(flat_features, ((0, padding), (0, 0))).reshape(chunks, chunk_size, -1)
+        label_chunks = jnp.pad(labels.ravel(), (0, padding), constant_values=-1).reshape(chunks, chunk_size)
+        total, losses, correct = _score(feature_chunks, self.table, self.bias, label_chunks)
+
+        def like_labels(x: Array) -> Array:
+            return jax.lax.stop_gradient(x).ravel()[:count].reshape(labels.shape)
+
+        return Scores(total, like_labels(losses), like_labels(correct))
 
 
 def in_chunks(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -63,11 +74,14 @@ def in_chunks(function: Callable[..., Any], *arrays: Array) -> Any:
     The first of `arrays` is `[rows, positions, ...]`. The others, and all results, are `[rows, ...]`.
     """
     rows, positions = arrays[0].shape[:2]
-    chunks = -(-rows // max(CHUNK // positions, 1))
+    most_rows = max(CHUNK // positions, 1)
+    chunks = math.ceil(rows / most_rows)
     if chunks == 1:
         return function(*arrays)
-    numbers = np.arange(chunks * -(-rows // chunks)).reshape(chunks, -1) % rows  # The last chunk may repeat rows.
-    results = jax.lax.map(jax.checkpoint(lambda parts: function(*parts)), [x[numbers] for x in arrays])
+    # The last chunk is filled up with the first rows again, whose second results are dropped.
+    row_numbers = np.arange(chunks * math.ceil(rows / chunks)).reshape(chunks, -1) % rows
+    run_chunk = jax.checkpoint(lambda parts: function(*parts))
+    results = jax.lax.map(run_chunk, [array[row_numbers] for array in arrays])
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], results)
 
 
@@ -82,8 +96,15 @@ def _products_by_token(features: Array, table: Array) -> Array:
 
 @jax.custom_vjp
 def _score(features: Array, table: Array, bias: Array, labels: Array) -> tuple[Array, ...]:
-    losses, right = jax.lax.map(lambda x: label_scores(_logits(x[0], table, bias), x[1])[:2], (features, labels))
-    return losses.sum(), losses, right
+    """The fields of `Scores`, for `features [chunks, n, width]` and `labels [chunks, n]`."""
+
+    def score_chunk(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, labels = chunk
+        losses, correct, _ = label_scores(_logits(x, table, bias), labels)
+        return losses, correct
+
+    losses, correct = jax.lax.map(score_chunk, (features, labels))
+    return losses.sum(), losses, correct
 
 
 def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple[tuple, tuple]:
@@ -94,37 +115,49 @@ def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple
     """
     weights = table.astype(features.dtype)
 
-    def add_chunk(sums: Array, chunk: tuple) -> tuple[Array, tuple]:
+    def add_chunk(d_table: Array, chunk: tuple[Array, Array]) -> tuple[Array, tuple]:
         x, labels = chunk
-        scored, ids = labels >= 0, jnp.maximum(labels, 0)
+        scored = labels >= 0
+        ids = jnp.maximum(labels, 0)
+
         products = _products_by_token(x, weights)
-        logits, chosen = products + bias[:, None], products[ids, jnp.arange(len(ids))] + bias[ids]
+        logits = products + bias[:, None]
+        label_logits = products[ids, jnp.arange(len(ids))] + bias[ids]
         top = logits.max(0)
         exponentials = jnp.exp(logits - top)
         total = exponentials.sum(0)
-        exponentials, share = exponentials.astype(x.dtype), (scored / total)[:, None]
+        losses = jnp.where(scored, top + jnp.log(total) - label_logits, 0)
+        correct = (scored & (label_logits >= top)) / jnp.maximum((logits >= top).sum(0), 1)
+
+        exponentials = exponentials.astype(x.dtype)
+        inverse_total = (scored / total)[:, None]  # It is 0 where nothing is scored.
 
         # The bias is the weight of a constant feature, so one product gives its gradient and the table's.
         extended = jnp.pad(x, ((0, 0), (0, ALIGNMENT)), constant_values=1)
-        rounded = jax.lax.reduce_precision(share * extended, 8, jnp.finfo(x.dtype).nmant)
-        sums += matmul("vn,nd->vd", exponentials, rounded.astype(x.dtype), jnp.float32)
+        divided = inverse_total * extended
+        rounded = jax.lax.reduce_precision(divided, 8, jnp.finfo(x.dtype).nmant)
+        d_table += matmul("vn,nd->vd", exponentials, rounded.astype(x.dtype), jnp.float32)
         # For a confident model the two parts nearly cancel at the label, so the rounding is made up for there.
-        lost = jnp.exp(chosen - top)[:, None] * (share * extended - rounded)
-        sums = sums.at[ids].add(lost - scored[:, None] * extended)
+        rounding_error = jnp.exp(label_logits - top)[:, None] * (divided - rounded)
+        d_table = d_table.at[ids].add(rounding_error - scored[:, None] * extended)
 
-        expected = share * matmul("vd,vn->nd", weights, exponentials, jnp.float32)
-        to_features = (expected - scored[:, None] * weights[ids]).astype(x.dtype)
-        correct = (scored & (chosen >= top)) / jnp.maximum((logits >= top).sum(0), 1)
-        return sums, (to_features, jnp.where(scored, top + jnp.log(total) - chosen, 0), correct)
+        expected_row = inverse_total * matmul("vd,vn->nd", weights, exponentials, jnp.float32)
+        d_x = (expected_row - scored[:, None] * weights[ids]).astype(x.dtype)
+        return d_table, (d_x, losses, correct)
 
     size, width = table.shape
     zeros = jnp.zeros((size, width + ALIGNMENT), jnp.float32)
-    sums, (to_features, losses, right) = jax.lax.scan(add_chunk, zeros, (features, labels), unroll=len(labels) == 1)
-    return (losses.sum(), losses, right), (to_features, sums[:, :width], sums[:, width])
+    one_chunk = len(labels) == 1
+    d_extended, (d_features, losses, correct) = jax.lax.scan(add_chunk, zeros, (features, labels), unroll=one_chunk)
+    d_table = d_extended[:, :width]
+    d_bias = d_extended[:, width]
+    return (losses.sum(), losses, correct), (d_features, d_table, d_bias)
 
 
 def _backward(gradients: tuple, cotangents: tuple) -> tuple:
-    return *((cotangents[0] * gradient).astype(gradient.dtype) for gradient in gradients), None
+    d_total = cotangents[0]
+    d_features, d_table, d_bias = [(d_total * gradient).astype(gradient.dtype) for gradient in gradients]
+    return d_features, d_table, d_bias, None  # The labels have no gradient.
 
 
 _score.defvjp(_forward, _backward)

@@ -11,27 +11,14 @@ from flax import nnx
 from jax import Array
 
 from jax_mlm.models.attention import AttentionMask, dropout
-from jax_mlm.models.layers import (
-    INIT_STD,
-    LORA_SCALE,
-    Builder,
-    Convolution,
-    DecoderSource,
-    Keys,
-    Layer,
-    Linear,
-    Norm,
-    take,
-)
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.layers import INIT_STD, Builder, Convolution, DecoderSource, Keys, Layer, Linear, Norm, take
 from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_angles
 from jax_mlm.text.batch import fold, segment_positions
 from jax_mlm.utils import InputError, require
 
 
 class Embeddings(nnx.Module):
-    lora_a: nnx.Param  # Only `optim.lora` sets these two.
-    lora_b: nnx.Param
+    """The sum of each token's embedding and, if the model has them, those of its position and its type."""
 
     def __init__(self, build: Builder) -> None:
         config = self.config = build.config
@@ -39,10 +26,9 @@ class Embeddings(nnx.Module):
         # With no norm after it, the table itself sets the scale of the residual stream.
         std = self.std = 1.0 if config.fan_in and not config.embedding_norm else INIT_STD
         self.tokens = build.normal((config.padded_vocab, width), std)
-        if config.has_position_table:
-            self.positions = build.normal((config.position_offset + config.max_positions, width), std)
-        if config.token_types:
-            self.types = build.normal((config.token_types, width), std)
+        positions = config.position_offset + config.max_positions
+        self.positions = build.normal((positions, width), std) if config.has_position_table else None
+        self.types = build.normal((config.token_types, width), std) if config.token_types else None
         self.norm = Norm(build, width) if config.embedding_norm else None
 
     def __call__(self, tokens: Array, segments: Array, types: Array | None = None) -> Array:
@@ -51,23 +37,25 @@ class Embeddings(nnx.Module):
         if not isinstance(tokens, jax.core.Tracer):
             wrong = np.setdiff1d(tokens, np.arange(config.vocab_size))
             require(not wrong.size, f"token ids {wrong[:3]} are outside the vocabulary of {config.vocab_size}")
-        known = (tokens >= 0) & (tokens < config.vocab_size)
-        x = jnp.take(self.tokens[...], jnp.where(known, tokens, config.padded_vocab), 0)
-        if hasattr(self, "lora_a"):
-            x += matmul("blr,rw->blw", LORA_SCALE * self.lora_a[...][tokens], self.lora_b[...])
-        if config.has_position_table:
+        x = self.token_embeddings(tokens)
+        if self.positions is not None:
             if tokens.shape[-1] > config.max_positions:
                 raise InputError(f"length {tokens.shape[-1]} is past the model's {config.max_positions} positions")
             x += self.positions[...][segment_positions(segments) + config.position_offset]
-        if config.token_types:
+        if self.types is not None:
             x += self.types[...][0] if types is None else jnp.take(self.types[...], types, 0)
         return x if self.norm is None else self.norm(x)
+
+    def token_embeddings(self, tokens: Array) -> Array:
+        known = (tokens >= 0) & (tokens < self.config.vocab_size)
+        return jnp.take(self.tokens[...], jnp.where(known, tokens, self.config.padded_vocab), 0)
 
 
 class Stack(nnx.Module):
     def __init__(self, build: Builder, *, decoder: bool = False) -> None:
         config = self.config = build.config
-        self.execution, self.causal = build.execution, config.causal or decoder
+        self.execution = build.execution
+        self.causal = config.causal or decoder
         projected = config.table_width != config.width
         pre_norm = config.norm_placement == "pre"
         self.projection = Linear(build, config.table_width, config.width) if projected else None
@@ -78,6 +66,7 @@ class Stack(nnx.Module):
             self.relative_norm = Norm(build, config.width)
         if config.convolution:
             self.convolution = Convolution(build)
+        # The first layer needs no norm of its own if the embeddings' norm comes just before it.
         normed = pre_norm and config.embedding_norm and not projected
         count = config.decoder_layers if decoder else config.layers
         self.layers = nnx.List(Layer(build, normed_input=normed and i == 0, cross=decoder) for i in range(count))
@@ -90,72 +79,99 @@ class Stack(nnx.Module):
 
         With `keep [rows, K]`, only those positions are returned, and the last layer skips the others.
         """
-        config, count = self.config, len(self.layers)
+        config = self.config
+        count = len(self.layers)
         x = dropout(x, config.dropout, fold(keys, count))
         if self.projection is not None:
             x = self.projection(x)
         x = x.astype(self.execution.stream)
-        angles = {}
-        if config.positions == "rotary":
-            positions = segment_positions(segments)
-            bases = {config.rotary_base, config.local_rotary_base}
-            angles = {base: rotary_angles(positions, config.head_width, base) for base in sorted(bases)}
+        angles_by_base = self._rotary_angles(segments)
 
-        def run(layer: Layer, x: Array, like: int, number: int | Array, keep: Array | None) -> Array:
-            mask, own_angles = (
-                self.mask(segments, segments, radius=config.radius(like)),
-                angles.get(config.base_of(like)),
-            )
-            apply = partial(layer, mask=mask, angles=own_angles, keys=fold(keys, number), keep=keep, source=source)
+        def run(layer: Layer, x: Array, number: int, key_number: int | Array, keep: Array | None = None) -> Array:
+            """`number` picks the layer's window and rotary base, and `key_number` its dropout keys."""
+            mask = self.mask(segments, segments, radius=config.radius(number))
+            angles = angles_by_base.get(config.base_of(number))
+            apply = partial(layer, mask=mask, angles=angles, keys=fold(keys, key_number), keep=keep, source=source)
             return jax.checkpoint(apply)(x) if self.execution.remat else apply(x)
 
-        scanned = self._scanned(spare_last=keep is not None)
-        for i, layer in enumerate(self.layers):
-            if i == 0 and config.convolution:
-                x = self.convolution(x, run(layer, x, 0, 0, None), segments, fold(keys, count + 1))
-            elif i not in scanned:
-                x = run(layer, x, i, i, keep if i == count - 1 else None)
-            elif i == scanned.start:
-                x = self._scan(run, x, scanned)
-        if keep is not None and (count - 1 in scanned or (config.convolution and count == 1)):
+        scanned = self._scanned_layers(has_keep=keep is not None)
+        for number, layer in enumerate(self.layers):
+            if number in scanned:
+                if number == scanned.start:
+                    x = self._scan(run, x, scanned)
+            elif number == 0 and config.convolution:
+                x = self.convolution(x, run(layer, x, number, number), segments, fold(keys, count + 1))
+            elif number == count - 1:
+                x = run(layer, x, number, number, keep)
+                keep = None  # The layer has picked the positions.
+            else:
+                x = run(layer, x, number, number)
+        if keep is not None:
             x = take(x, keep)
         return x.astype(jnp.float32) if self.final_norm is None else self.final_norm(x)
 
-    def mask(self, queries: Array, keys: Array, radius: int | None = None) -> AttentionMask:
-        """This stack's self-attention mask, from the segments of the queries and of the keys."""
-        config, bias = self.config, None
+    def _rotary_angles(self, segments: Array) -> dict[float, Array]:
+        """The angles for each rotary base. Without rotary positions, there are none."""
+        config = self.config
+        if config.positions != "rotary":
+            return {}
+        positions = segment_positions(segments)
+        bases = sorted({config.rotary_base, config.local_rotary_base})
+        return {base: rotary_angles(positions, config.head_width, base) for base in bases}
+
+    def mask(self, query_segments: Array, key_segments: Array, radius: int | None = None) -> AttentionMask:
+        """This stack's self-attention mask."""
+        config = self.config
+        mask = AttentionMask(
+            query_segments, key_segments, radius=radius, causal=self.causal, dropout=config.attention_dropout
+        )
         if config.positions == "relative":
-            table, distance = self.relative_bias[...], config.relative_max_distance
-            bias = partial(relative_bias, table, max_distance=distance, causal=self.causal)
-        mask = AttentionMask(queries, keys, None, radius, self.causal, bias, config.attention_dropout)
+            table = self.relative_bias[...]
+            bias = partial(relative_bias, table, max_distance=config.relative_max_distance, causal=self.causal)
+            return replace(mask, bias=bias)
         if config.positions == "disentangled":
-            offsets = np.arange(-keys.shape[1], keys.shape[1] + 1)
+            length = key_segments.shape[1]
+            offsets = np.arange(-length, length + 1)
             rows = disentangled_rows(offsets, config.relative_buckets, config.relative_max_distance)
             return replace(mask, offset_states=self.relative_norm(self.relative_states[...])[rows])
         return mask
 
     @property
     def _period(self) -> int:
+        """After how many layers the pattern of global and windowed layers repeats."""
         return 1 if self.config.window is None else self.config.global_every
 
-    def _scanned(self, spare_last: bool) -> range:
+    def _scanned_layers(self, has_keep: bool) -> range:
         """The layers that run under `lax.scan`. Each iteration runs one period of the global and windowed layers."""
-        start = int(self.layers[0].attention_norm is None or self.config.convolution > 0)
-        # Leaving the last layer out of the scan unrolls its whole group. For a group of several layers, that is
-        # done only with dropout, whose masks depend on the shape of what the layer computes.
-        spare_last &= self._period == 1 or self.config.dropout > 0 or self.config.attention_dropout > 0
-        groups = (len(self.layers) - start - spare_last) // self._period
-        return range(start, start + groups * self._period) if self.execution.scan and groups > 1 else range(0)
+        config = self.config
+        first_differs = self.layers[0].attention_norm is None or config.convolution > 0
+        start = 1 if first_differs else 0
+        stop = len(self.layers)
+        # The last layer can skip positions only outside the scan, but that unrolls its whole group. For a group of
+        # several layers, it is done only with dropout, whose masks depend on the shape of what the layer computes.
+        has_dropout = config.dropout > 0 or config.attention_dropout > 0
+        if has_keep and (self._period == 1 or has_dropout):
+            stop -= 1
+        groups = (stop - start) // self._period
+        if not self.execution.scan or groups < 2:
+            return range(0)
+        return range(start, start + groups * self._period)
 
     def _scan(self, run: Callable[..., Array], x: Array, scanned: range) -> Array:
         """Runs the `scanned` layers. Their weights are stacked only here, so the stored state stays per layer."""
-        graph, period = nnx.graphdef(self.layers[scanned.start]), self._period
-        states = [nnx.state(self.layers[i]) for i in scanned]
-        stacked = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *states[j::period]) for j in range(period)]
+        period = self._period
+        graph = nnx.graphdef(self.layers[scanned.start])
+        states = [nnx.state(self.layers[number]) for number in scanned]
+        # There is one state for each place in the period. Its arrays are `[groups, ...]`.
+        stacked = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *states[place::period]) for place in range(period)]
+        first_numbers = jnp.arange(scanned.start, scanned.stop, period)
 
         def run_group(x: Array, group: tuple[list[nnx.State], Array]) -> tuple[Array, None]:
-            for j, state in enumerate(group[0]):
-                x = run(nnx.merge(graph, state), x, scanned.start + j, group[1] + j, None)
+            group_states, first_number = group
+            for place, state in enumerate(group_states):
+                # `first_number` is traced, so the layer at the same place in the first group gives the window.
+                x = run(nnx.merge(graph, state), x, scanned.start + place, first_number + place)
             return x, None
 
-        return jax.lax.scan(run_group, x, (stacked, jnp.arange(scanned.start, scanned.stop, period)))[0]
+        x, _ = jax.lax.scan(run_group, x, (stacked, first_numbers))
+        return x

@@ -11,16 +11,8 @@ from flax import nnx
 from jax import Array
 
 from jax_mlm.metrics import ratio
-from jax_mlm.models import (
-    Builder,
-    Encoder,
-    EncoderDecoder,
-    Heads,
-    ModelConfig,
-    global_attention_flops,
-    stack_flops,
-    xla_attention,
-)
+from jax_mlm.models import Builder, Encoder, EncoderDecoder, Heads, ModelConfig, xla_attention
+from jax_mlm.models.flops import TRAINING_PASSES, global_attention_flops, stack_flops
 from jax_mlm.models.model_def import Params, without
 from jax_mlm.models.pretrained import TEACHER, Pretrained
 from jax_mlm.text.batch import Batch, RowLayout, Vocabulary
@@ -29,6 +21,7 @@ from jax_mlm.utils import require
 
 Arrays = dict[str, Array]
 Totals = dict[str, Any]  # Sums over rows: "loss/TERM", "weight/TERM", and "sum/NAME" for each statistic.
+# Two models that differ only in these keys can use the same attention kernels.
 _NOT_ATTENTION = ("layers", "vocab_size", "mlp_width", "dropout", "attention_dropout", "init")
 _TOKEN_NAMES = {"mask": "a mask token ([MASK] or <mask>)", "eos": "an end-of-sequence token (</s> or [SEP])"}
 
@@ -78,16 +71,28 @@ class Objective(ABC):
     def __init__(
         self, config: Any, model: ModelConfig, vocabulary: Vocabulary, length: int, teacher: Pretrained | None = None
     ) -> None:
-        self.config, self.model, self.vocabulary, self.length, self.teacher = config, model, vocabulary, length, teacher
-        name, decoder = f"objective.kind={self.kind}", "an encoder-decoder (model.decoder_layers above 0)"
-        require(model.decoder_layers or not self.needs_decoder, f"{name} needs {decoder}")
-        require(self.needs_decoder or not model.decoder_layers, f"{name} needs an encoder, and this is {decoder}")
-        require(self.causal in (None, model.causal), f"{name} needs model.causal={str(self.causal).lower()}")
-        if role := self.needs_token:
-            require(getattr(vocabulary, role) is not None, f"{name} needs {_TOKEN_NAMES[role]} in the tokenizer")
+        self.config = config
+        self.model = model
+        self.vocabulary = vocabulary
+        self.length = length
+        self.teacher = teacher
+        self._check_model_and_tokenizer()
         self.heads = Heads(tokens=self.token_head, custom=partial(self.make_head, config))
         self.layout = RowLayout(length, vocabulary.pad, vocabulary.prefix, vocabulary.suffix)
         self.setup()
+
+    def _check_model_and_tokenizer(self) -> None:
+        name = f"objective.kind={self.kind}"
+        encoder_decoder = "an encoder-decoder (model.decoder_layers above 0)"
+        if self.needs_decoder:
+            require(self.model.decoder_layers, f"{name} needs {encoder_decoder}")
+        else:
+            require(not self.model.decoder_layers, f"{name} needs an encoder, and this is {encoder_decoder}")
+        if self.causal is not None:
+            require(self.model.causal == self.causal, f"{name} needs model.causal={str(self.causal).lower()}")
+        if self.needs_token:
+            token = getattr(self.vocabulary, self.needs_token)
+            require(token is not None, f"{name} needs {_TOKEN_NAMES[self.needs_token]} in the tokenizer")
 
     def setup(self) -> None:  # noqa: B027
         """Runs at the end of `__init__`. A subclass checks its settings and sets its own attributes here."""
@@ -123,16 +128,19 @@ class Objective(ABC):
 
     def flops_per_row(self) -> float:
         """The FLOPs of training on one row. The default leaves the heads out."""
-        return 3 * stack_flops(self.model, self.length) + self.teacher_flops()
+        return TRAINING_PASSES * stack_flops(self.model, self.length) + self.teacher_flops()
 
     def attention_flops_per_row(self) -> float:
         """The part of `flops_per_row` that falls with the pairs of tokens that share a document."""
-        return 3 * global_attention_flops(self.model, self.length)
+        return TRAINING_PASSES * global_attention_flops(self.model, self.length)
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         """The metrics besides the loss. By default, each statistic is divided by the scored positions."""
-        sums = {name.removeprefix("sum/"): value for name, value in totals.items() if name.startswith("sum/")}
-        return {name: ratio(value, self.scored_count(totals)) for name, value in sums.items() if not np.ndim(value)}
+        metrics = {}
+        for name, total in totals.items():
+            if name.startswith("sum/") and np.ndim(total) == 0:
+                metrics[name.removeprefix("sum/")] = ratio(total, self.scored_count(totals))
+        return metrics
 
     @classmethod
     def text_loss_name(cls, config: Any) -> str:
@@ -140,7 +148,9 @@ class Objective(ABC):
         return cls.text_loss
 
     def scored_count(self, totals: Totals) -> Any:
-        return totals[f"weight/{self.scored_term or terms_of(totals)[0]}"]
+        """The number of scored positions."""
+        term = self.scored_term or terms_of(totals)[0]
+        return totals[f"weight/{term}"]
 
     # Distillation.
 
@@ -151,21 +161,27 @@ class Objective(ABC):
 
     def with_teacher(self, make: Callable[[Builder], nnx.Module]) -> Callable[[Builder], nnx.Module]:
         """Adds the teacher to the model that `make` builds. It is sharded and saved with the model, but not trained."""
-        if (teacher := self.teacher) is None:
+        teacher = self.teacher
+        if teacher is None:
             return make
 
         def make_both(build: Builder) -> nnx.Module:
-            # The kernels were tried on the student's attention, so a teacher whose attention differs does not use them.
-            alike = replace(teacher.config, **{key: getattr(self.model, key) for key in _NOT_ATTENTION}) == self.model
-            execution = build.execution if alike else replace(build.execution, attention=xla_attention)
             model = make(build)
-            setattr(model, TEACHER, Encoder(replace(build, config=teacher.config, execution=execution), teacher.heads))
+            # The kernels were tried on the student's attention, so a teacher whose attention differs does not use them.
+            execution = build.execution
+            if not _same_attention(teacher.config, self.model):
+                execution = replace(execution, attention=xla_attention)
+            teacher_build = replace(build, config=teacher.config, execution=execution)
+            setattr(model, TEACHER, Encoder(teacher_build, teacher.heads))
             return model
 
         return make_both
 
     def teacher_params(self) -> Params:
-        return {f"{TEACHER}.{name}": x for name, x in self.teacher.params.items()} if self.teacher else {}
+        """The teacher's parameters, under their names in the model of `with_teacher`."""
+        if self.teacher is None:
+            return {}
+        return {f"{TEACHER}.{name}": value for name, value in self.teacher.params.items()}
 
     def teacher_flops(self) -> float:
         """The FLOPs of the teacher's layers on one row."""
@@ -181,15 +197,19 @@ class Objective(ABC):
     @classmethod
     def run_keys(cls) -> set[str]:
         """Some keys of other sections apply to only some objectives. This returns those that apply to this one."""
-        corpus = {
+        keys = {
             "data.temperature",
             "data.dedup",
             "data.filters",
             "data.exclude",
             "prepare.executor",
             "prepare.workers",
+            "train.ramp_steps",
+            "init_optimizer",
         }
-        return {"train.ramp_steps", "init_optimizer", *corpus} | ({"train.unigram_start"} if cls.token_head else set())
+        if cls.token_head:
+            keys.add("train.unigram_start")
+        return keys
 
     # Starting from a trained model, and converting a finished run to one.
 
@@ -201,12 +221,16 @@ class Objective(ABC):
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
         """Defaults for the objective's keys in a run that starts from `model`. The user has set the `given` ones."""
-        own = dict(model.objective) if model.objective.get("kind") == cls.kind else {}
-        return own | {"teacher": None} if cls.takes_teacher else own
+        settings = dict(model.objective) if model.objective.get("kind") == cls.kind else {}
+        if cls.takes_teacher:
+            settings["teacher"] = None  # A new run must name its own teacher.
+        return settings
 
     def starting_params(self, model: Pretrained) -> Params:
         """The parameters to take from `model`, under this run's names. Another objective's own head is left out."""
-        return dict(model.params) if model.objective.get("kind") == self.kind else without(model.params, "head")
+        if model.objective.get("kind") == self.kind:
+            return dict(model.params)
+        return without(model.params, "head")
 
     def record(self) -> dict[str, Any]:
         """What `run.json` must keep so that the model is used as it was trained."""
@@ -218,5 +242,11 @@ class Objective(ABC):
         return model
 
 
+def _same_attention(teacher: ModelConfig, student: ModelConfig) -> bool:
+    other_keys = {key: getattr(student, key) for key in _NOT_ATTENTION}
+    return replace(teacher, **other_keys) == student
+
+
 def terms_of(totals: Totals) -> list[str]:
+    """The names of the loss's terms, in sorted order."""
     return sorted(name.removeprefix("weight/") for name in totals if name.startswith("weight/"))

@@ -21,7 +21,8 @@ def register_objective(kind: str) -> Callable[[Class], Class]:
         # A user's objective may be replaced, because a notebook registers it again each time that its cell runs.
         built_in = kind in OBJECTIVES and OBJECTIVES[kind].__module__.startswith("jax_mlm.")
         require(not built_in, f"{kind!r} is a built-in objective, so {cls.__name__} needs another name")
-        cls.kind, OBJECTIVES[kind] = kind, cls
+        cls.kind = kind
+        OBJECTIVES[kind] = cls
         return cls
 
     return register
@@ -35,10 +36,13 @@ def objective_class(kind: str) -> type[Objective]:
 
 def objective_taught_by(teacher: Pretrained, kind: str | None) -> type[Objective]:
     """The objective that learns from `teacher`. By default, a teacher's task comes before its token head."""
-    kinds = [kind for kind, cls in OBJECTIVES.items() if cls.takes_teacher and cls.can_learn_from(teacher)]
+    kinds = [name for name, cls in OBJECTIVES.items() if cls.takes_teacher and cls.can_learn_from(teacher)]
     require(kinds, f"{teacher.name} cannot teach: it must be a masked language model, an embedding model or a reranker")
-    require(kind in (None, *kinds), f"{teacher.name} can teach objective.kind={' or '.join(kinds)}, but not {kind}")
-    return OBJECTIVES[kind or min(kinds, key=lambda kind: kind == DEFAULT_KIND)]
+    if kind is not None:
+        require(kind in kinds, f"{teacher.name} can teach objective.kind={' or '.join(kinds)}, but not {kind}")
+        return OBJECTIVES[kind]
+    tasks = [name for name in kinds if name != DEFAULT_KIND]
+    return OBJECTIVES[tasks[0] if tasks else DEFAULT_KIND]
 
 
 def default_objective(model: Pretrained) -> type[Objective]:

@@ -18,10 +18,12 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from jax_mlm.models import Params, matmul
+from jax_mlm.models.arrays import pad_to_multiple
 
 MOMENTUM = 0.95
 UPDATE_RMS = 0.4  # Twice what Adam's updates usually have, so that one learning rate suits both.
-ITERATIONS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 def orthogonalised(matrices: Array, dtype: Any) -> Array:
@@ -35,22 +37,37 @@ def orthogonalised(matrices: Array, dtype: Any) -> Array:
 
     def improve(_: Any, x: Array) -> Array:
         gram = matmul("nik,njk->nij", x, x)
-        return a * x + matmul("nik,nkj->nij", b * gram + matmul("nik,nkj->nij", c * gram, gram), x)
+        polynomial = b * gram + matmul("nik,nkj->nij", c * gram, gram)
+        return a * x + matmul("nik,nkj->nij", polynomial, x)
 
     scaled = matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-8)
     return jax.lax.fori_loop(0, ITERATIONS, improve, scaled.astype(dtype)).astype(matrices.dtype)
 
 
-def _shared_out(matrices: Array, dtype: Any, mesh: Mesh | None) -> Array:
+def _orthogonalised_on_mesh(matrices: Array, dtype: Any, mesh: Mesh | None) -> Array:
     """`orthogonalised`, with each device taking its share of `[n, rows, columns]`."""
     if mesh is None or mesh.size == 1:
         return orthogonalised(matrices, dtype)
-    padded = jnp.pad(matrices, ((0, -len(matrices) % mesh.size), (0, 0), (0, 0)))
+    # Each device needs the same number of matrices, so matrices of zeros are added, and dropped from the result.
+    padded = pad_to_multiple(matrices, mesh.size)
     by_matrix = PartitionSpec(mesh.axis_names)
-    each = jax.shard_map(
+    on_each_device = jax.shard_map(
         partial(orthogonalised, dtype=dtype), mesh=mesh, in_specs=by_matrix, out_specs=by_matrix, check_vma=False
     )
-    return each(padded)[: len(matrices)]
+    return on_each_device(padded)[: len(matrices)]
+
+
+def _orthogonal_updates(momenta: Any, dtype: Any, mesh: Mesh | None) -> Params:
+    """The update for each matrix in `momenta`. Matrices of the same shape are stacked, and iterated together."""
+    names_by_shape = defaultdict(list)
+    for name, matrix in momenta.items():
+        names_by_shape[matrix.shape].append(name)
+    updates: Params = {}
+    for shape, names in names_by_shape.items():
+        directions = _orthogonalised_on_mesh(jnp.stack([momenta[name] for name in names]), dtype, mesh)
+        scale = UPDATE_RMS * max(shape) ** 0.5  # An orthogonal matrix has the RMS 1 / sqrt(max(shape)).
+        updates.update(zip(names, scale * directions, strict=True))
+    return updates
 
 
 def muon(
@@ -63,8 +80,9 @@ def muon(
     momentum = optax.trace(MOMENTUM, nesterov=True)
 
     def split(tree: Params) -> tuple[Params, Params]:
-        hidden = {name: x for name, x in tree.items() if name in matrices}
-        return hidden, {name: x for name, x in tree.items() if name not in hidden}
+        hidden = {name: value for name, value in tree.items() if name in matrices}
+        rest = {name: value for name, value in tree.items() if name not in matrices}
+        return hidden, rest
 
     def init(params: Any) -> Any:
         hidden, rest = split(params)
@@ -72,13 +90,11 @@ def muon(
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         hidden, rest = split(grads)
-        (smooth, first), (steps, second) = momentum.update(hidden, state[0]), other.update(rest, state[1])
-        by_shape, updates = defaultdict(list), dict(steps)  # type: ignore[arg-type]
-        for name, grad in hidden.items():
-            by_shape[grad.shape].append(name)
-        for shape, names in by_shape.items():
-            directions = _shared_out(jnp.stack([smooth[name] for name in names]), dtype, mesh)  # type: ignore[index,call-overload]
-            updates.update(zip(names, UPDATE_RMS * max(shape) ** 0.5 * directions, strict=True))
-        return updates, (first, second)
+        momentum_state, other_state = state
+        momenta, momentum_state = momentum.update(hidden, momentum_state)
+        other_updates: Any
+        other_updates, other_state = other.update(rest, other_state)
+        updates = other_updates | _orthogonal_updates(momenta, dtype, mesh)
+        return updates, (momentum_state, other_state)
 
     return optax.GradientTransformation(init, update)

@@ -6,7 +6,6 @@ AdamW is from Loshchilov and Hutter, 2019 (arXiv:1711.05101), Adafactor from Sha
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -19,7 +18,8 @@ from jax_mlm.models import Params
 from jax_mlm.optim.muon import muon
 from jax_mlm.utils import require, require_at_least, require_share
 
-BASE_WIDTH, TABLE = 768, "embeddings.tokens"
+BASE_WIDTH = 768  # The width at which `base_rate` is the learning rate.
+TABLE = "embeddings.tokens"
 LORA_FACTOR = 5  # A step on two small factors changes their product little, so LoRA needs a higher rate.
 
 
@@ -53,37 +53,54 @@ class OptimizerConfig:
 
     def for_width(self, width: int, lora: bool = False) -> "OptimizerConfig":
         """A copy in which `base_rate` has become a learning rate. Adam's best rate scales as 1 / width."""
-        base_width = BASE_WIDTH * (LORA_FACTOR if lora else 1)
-        rate = self.learning_rate if self.base_rate is None else self.base_rate * base_width / width
-        return replace(self, learning_rate=rate, base_rate=None)
+        if self.base_rate is None:
+            return self
+        base_width = BASE_WIDTH * LORA_FACTOR if lora else BASE_WIDTH
+        return replace(self, learning_rate=self.base_rate * base_width / width, base_rate=None)
 
 
 def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> Array:
     """The rate for `step` (from 0) of `steps`. It is above 0 at the first step and at the last."""
     warmup = round(config.warmup_share * steps) if config.warmup_steps is None else config.warmup_steps
     if config.schedule == "rsqrt":  # Its warm-up is flat, as in Raffel et al., 2020.
-        return config.learning_rate * jnp.sqrt(max(warmup, 1) / jnp.maximum(step + 1, max(warmup, 1)))
-    decay = round(config.decay_share * steps) if config.schedule in ("wsd", "wsd_sqrt") else steps - warmup
-    left = jnp.clip((steps - step) / max(decay, 1), 0, 1)
+        flat_steps = max(warmup, 1)
+        return config.learning_rate * jnp.sqrt(flat_steps / jnp.maximum(step + 1, flat_steps))
+
+    decay_steps = round(config.decay_share * steps) if config.schedule in ("wsd", "wsd_sqrt") else steps - warmup
+    falling = jnp.clip((steps - step) / max(decay_steps, 1), 0, 1)
     if config.schedule == "cosine":
-        left = (1 - jnp.cos(jnp.pi * left)) / 2
-    if config.schedule == "wsd_sqrt":  # The decay of Hägele et al., 2024 (arXiv:2405.18392).
-        left = 1 - jnp.sqrt(1 - left)
-    return config.learning_rate * jnp.minimum((step + 1) / max(warmup, 1), left)
+        falling = (1 - jnp.cos(jnp.pi * falling)) / 2
+    elif config.schedule == "wsd_sqrt":  # The decay of Hägele et al., 2024 (arXiv:2405.18392).
+        falling = 1 - jnp.sqrt(1 - falling)
+    rising = (step + 1) / max(warmup, 1)
+    return config.learning_rate * jnp.minimum(rising, falling)
 
 
 def make_optimizer(
     config: OptimizerConfig, hidden: Collection[str], dtype: Any, mesh: Mesh | None = None
 ) -> optax.GradientTransformation:
     """An optimizer without its learning rate, which the step applies. Muon updates the `hidden` matrices in `dtype`."""
+    chain = []
+    if config.clip_norm is not None:
+        chain.append(optax.clip_by_global_norm(config.clip_norm))
+
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-    scale = [muon(hidden, adam, dtype, mesh) if config.kind == "muon" else adam]
     if config.kind == "adafactor":
-        scale = [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
-    clip = [] if config.clip_norm is None else [optax.clip_by_global_norm(config.clip_norm)]
-    matrices = partial(jax.tree.map, lambda weight: weight.ndim > 1)
-    steps = [*clip, *scale, optax.add_decayed_weights(config.weight_decay, matrices)]
+        chain += [optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()]
+    elif config.kind == "muon":
+        chain.append(muon(hidden, adam, dtype, mesh))
+    else:
+        chain.append(adam)
+
+    chain.append(optax.add_decayed_weights(config.weight_decay, mask=_is_matrix))
     if config.embedding_factor != 1:
-        table = optax.masked(optax.scale(config.embedding_factor), lambda tree: {name: name == TABLE for name in tree})
-        steps.append(table)
-    return optax.chain(*steps)
+        chain.append(optax.masked(optax.scale(config.embedding_factor), mask=_is_token_table))
+    return optax.chain(*chain)
+
+
+def _is_matrix(params: Any) -> Any:
+    return jax.tree.map(lambda weight: weight.ndim > 1, params)
+
+
+def _is_token_table(params: Any) -> Any:
+    return {name: name == TABLE for name in params}

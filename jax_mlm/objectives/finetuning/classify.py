@@ -14,7 +14,8 @@ from scipy.special import logit
 
 from jax_mlm.intervals import Outcomes
 from jax_mlm.metrics import as_number, check_known, class_outcomes, multi_label_outcomes, score_outcomes
-from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Params, Pretrained, pooled, stack_flops
+from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Params, Pretrained, pooled
+from jax_mlm.models.flops import TRAINING_PASSES, stack_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig, Totals
 from jax_mlm.objectives.finetuning.classes import (
     as_numbers,
@@ -49,7 +50,7 @@ class Classify(Task):
     @classmethod
     def variant(cls, config: ClassifyConfig, stats: DatasetStats) -> type[Task]:
         """Unless the config says, the task is regression if all labels are numbers and some have a fraction."""
-        numbers, odd = as_numbers(stats.labels), [label for label in stats.labels if as_numbers([label]) is None]
+        numbers = as_numbers(stats.labels)
         if stats.multi_label:
             require(not config.regression, "objective.regression needs one score for each example")
             if config.regression is None and numbers is not None and ((numbers >= 0) & (numbers <= 1)).all():
@@ -58,30 +59,40 @@ class Classify(Task):
                     "example's labels instead. If these numbers are the names, set objective.regression=false"
                 )
             return MultiLabel
-        if config.regression is None and 0 < 2 * len(odd) <= len(stats.labels) > 2:
-            raise InputError(f"most labels are numbers, but not {odd[:3]}. For classes, set objective.regression=false")
-        regression = numbers is not None and (numbers % 1).any() if config.regression is None else config.regression
-        return Regress if regression else cls
+        if config.regression is not None:
+            return Regress if config.regression else cls
+        if numbers is not None:
+            has_fractions = (numbers % 1).any()
+            return Regress if has_fractions else cls
+        words = [label for label in stats.labels if as_numbers([label]) is None]
+        if len(stats.labels) > 2 and 2 * len(words) <= len(stats.labels):
+            advice = "For classes, set objective.regression=false"
+            raise InputError(f"most labels are numbers, but not {words[:3]}. {advice}")
+        return cls
 
     @classmethod
     def check_labels(cls, config: ClassifyConfig, counts: Counter[str]) -> None:
-        if not issubclass(cls, Regress) and len(counts) <= MAX_CLASSES:
-            check_spellings(counts)
-            if config.regression is None and cls is Classify:
-                check_not_joined(counts)
-                check_not_scores(counts)
+        if issubclass(cls, Regress) or len(counts) > MAX_CLASSES:
+            return
+        check_spellings(counts)
+        if config.regression is None and cls is Classify:
+            check_not_joined(counts)
+            check_not_scores(counts)
 
     def describe_labels(self, counts: Counter[str]) -> list[str]:
-        whole = len(self.head.labels) > 2 and as_numbers(self.head.labels) is not None
-        return super().describe_labels(counts) + ["If these are scores, set objective.regression=true."] * whole
+        lines = super().describe_labels(counts)
+        if len(self.head.labels) > 2 and as_numbers(self.head.labels) is not None:
+            lines.append("If these are scores, set objective.regression=true.")
+        return lines
 
     def setup(self) -> None:
         self.head = self._head()
         self.heads = replace(self.heads, classifier=self.head)
-        self._numbers = {name: number for number, name in enumerate(self.head.labels)}
+        self._numbers = _label_numbers(self.head.labels)
 
     def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
-        if not stats.fewest == stats.most == (usual := self.spec.stats.most):
+        usual = self.spec.stats.most
+        if stats.fewest != usual or stats.most != usual:
             raise InputError(f"{path} has {stats.fewest} text(s) in an example, but other examples have {usual}")
         several = stats.multi_label and not self.spec.stats.multi_label
         require(not several, f"{path} has examples with no label or several, but each training example has one")
@@ -95,10 +106,13 @@ class Classify(Task):
 
     def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         """The losses and the predictions, `[rows, slots]`. A head that is trained further keeps its kind of loss."""
-        own = {MULTI_LABEL: optax.sigmoid_binary_cross_entropy, "regression": optax.squared_error}
-        if loss := own.get(str(self.head.problem_type)):
-            return loss(logits, jax.nn.one_hot(targets, logits.shape[-1])).mean(-1), logits.argmax(-1)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, targets), logits.argmax(-1)
+        if self.head.problem_type == MULTI_LABEL:
+            losses = optax.sigmoid_binary_cross_entropy(logits, jax.nn.one_hot(targets, logits.shape[-1])).mean(-1)
+        elif self.head.problem_type == "regression":
+            losses = optax.squared_error(logits, jax.nn.one_hot(targets, logits.shape[-1])).mean(-1)
+        else:
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+        return losses, logits.argmax(-1)
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
         sequences = [make_sequence(self.vocabulary, self.length, *example.texts) for example in examples]
@@ -107,12 +121,15 @@ class Classify(Task):
     def losses(self, model: Encoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         dropout_keys = keys if training else None
         vectors = pooled(model, inputs, str(self.head.pooling), fold(dropout_keys, 0))
-        losses, predictions = self._loss(model.classifier(vectors, fold(dropout_keys, 1)), inputs["target"])
+        logits = model.classifier(vectors, fold(dropout_keys, 1))
+        losses, predictions = self._loss(logits, inputs["target"])
         total = jnp.where(inputs["scored"], losses, 0).sum()
-        return {"examples": total}, {} if training else {"predictions": predictions}
+        statistics = {} if training else {"predictions": predictions}
+        return {"examples": total}, statistics
 
     def flops_per_row(self) -> float:
-        return 3 * stack_flops(self.model, self.length, self.slots if self.head.pooling == "first" else None)
+        kept = self.slots if self.head.pooling == "first" else None
+        return TRAINING_PASSES * stack_flops(self.model, self.length, kept)
 
     def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
         guesses = totals["predictions"].ravel()[slot_order(batch)]
@@ -126,17 +143,18 @@ class Classify(Task):
 
     @classmethod
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
-        inputs = [example.texts for example in examples]
         if model.multi_label:
             return MultiLabel.evaluate(model, examples, path)
         several = any(len(example.labels) != 1 for example in examples)
         require(not several, f"{path} has examples with no label or several, and the model gives one")
         truth = [example.labels[0] for example in examples]
+        inputs = [example.texts for example in examples]
         if len(model.labels) == 1:
-            return score_outcomes(list(map(as_number, truth)), [found.score for found in model.predict(inputs)])
+            scores = [as_number(label) for label in truth]
+            return score_outcomes(scores, [prediction.score for prediction in model.predict(inputs)])
         check_known(truth, model.labels, path)
-        numbers = {name: number for number, name in enumerate(model.labels)}
-        guesses = [numbers[found.label] for found in model.predict(inputs)]
+        numbers = _label_numbers(model.labels)
+        guesses = [numbers[prediction.label] for prediction in model.predict(inputs)]
         return class_outcomes([numbers[label] for label in truth], guesses, model.labels)
 
 
@@ -149,8 +167,10 @@ class MultiLabel(Classify):
         return replace(super()._head(), problem_type=MULTI_LABEL)
 
     def starting_params(self, model: Pretrained) -> Params:
-        """A new head starts at each label's frequency, so the encoder need not be spent on learning that most are
-        absent (Lin et al., 2017, arXiv:1708.02002)."""
+        """A new head starts at each label's frequency (Lin et al., 2017, arXiv:1708.02002).
+
+        Otherwise the encoder's first steps would go into learning that most labels are absent.
+        """
         shares = np.clip([self.spec.label_shares.get(label, 0) for label in self.head.labels], 1e-4, 1 - 1e-4)
         return {"classifier.output.bias": logit(shares).astype(np.float32)} | super().starting_params(model)
 
@@ -168,15 +188,21 @@ class MultiLabel(Classify):
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         check_known((label for example in examples for label in example.labels), model.labels, path)
         predictions = model.predict([example.texts for example in examples])
-        truth, guesses = (_indicators([x.labels for x in side], model.labels) for side in (examples, predictions))
+        truth = _indicators([example.labels for example in examples], model.labels)
+        guesses = _indicators([prediction.labels for prediction in predictions], model.labels)
         return multi_label_outcomes(truth, guesses)
 
 
-def _indicators(chosen: Sequence[Sequence[str]], labels: Sequence[str]) -> np.ndarray:
-    """`[examples, labels]` booleans."""
-    table, numbers = np.zeros((len(chosen), len(labels)), bool), {label: n for n, label in enumerate(labels)}
-    for row, own in zip(table, chosen, strict=True):
-        row[[numbers[label] for label in own]] = True
+def _label_numbers(labels: Sequence[str]) -> dict[str, int]:
+    return {label: number for number, label in enumerate(labels)}
+
+
+def _indicators(label_lists: Sequence[Sequence[str]], labels: Sequence[str]) -> np.ndarray:
+    """`[examples, labels]` booleans that say which labels each example has."""
+    numbers = _label_numbers(labels)
+    table = np.zeros((len(label_lists), len(labels)), bool)
+    for row, example_labels in zip(table, label_lists, strict=True):
+        row[[numbers[label] for label in example_labels]] = True
     return table
 
 

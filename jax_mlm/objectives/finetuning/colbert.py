@@ -35,22 +35,27 @@ class ColbertConfig(RetrieverConfig):
 
 @register_objective("colbert")
 class Colbert(InBatchNegatives):
-    Config, needs_token, size_keys = ColbertConfig, "mask", ("vector_size",)
+    Config = ColbertConfig
+    needs_token = "mask"
+    size_keys = ("vector_size",)
 
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
-        kept, pooling = super().inherited_settings(model, given), model.pooling
-        if pooling is None or pooling.form != "tokens":
-            return kept
-        length = max(pooling.query_length or ColbertConfig.query_length, QUERY_PADDING)
-        return kept | {"vector_size": pooling.size(model.config.width), "query_length": length}
+        settings = super().inherited_settings(model, given)
+        pooling = model.pooling
+        if pooling is not None and pooling.form == "tokens":
+            settings["vector_size"] = pooling.size(model.config.width)
+            settings["query_length"] = max(pooling.query_length or ColbertConfig.query_length, QUERY_PADDING)
+        return settings
 
     def _pooling(self) -> Pooling:
-        projection = DenseConfig(self.model.width, self.config.vector_size, False, None)
-        new = Pooling(form="tokens", similarity="maxsim", normalize=True, query_padding=QUERY_PADDING)
-        pooling = self._earlier(replace(new, dense=(projection,)))
-        least = pooling.query_padding
-        require(least <= min(self.length, self.config.query_length), f"data.length must be at least {least}")
+        projection = DenseConfig(self.model.width, self.config.vector_size, bias=False, activation=None)
+        default = Pooling(
+            form="tokens", similarity="maxsim", normalize=True, query_padding=QUERY_PADDING, dense=(projection,)
+        )
+        pooling = self._inherited_pooling(default)
+        padding = pooling.query_padding
+        require(padding <= min(self.length, self.config.query_length), f"data.length must be at least {padding}")
         return replace(pooling, query_length=self.config.query_length)
 
     def starting_params(self, model: Pretrained) -> Params:
@@ -67,16 +72,24 @@ class Colbert(InBatchNegatives):
         return token_vectors(model, inputs, keys)
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
-        count, segments = self.batch_size, inputs["segments"].reshape(-1, self.length)
-        places = jnp.take_along_axis(inputs["place"].reshape(len(segments), -1), jnp.maximum(segments - 1, 0), 1)
-        at = jnp.where(segments > 0, places, count * self.texts), segment_positions(segments)
+        queries = self.batch_size  # The table of all texts holds this many queries, and then the documents.
+        table_size = self.batch_size * self.texts
+        segments = inputs["segments"].reshape(-1, self.length)
+        places = inputs["place"].reshape(len(segments), -1)
+        text_of_token = jnp.take_along_axis(places, jnp.maximum(segments - 1, 0), 1)
+        text_of_token = jnp.where(segments > 0, text_of_token, table_size)  # Padding falls outside the table.
+        positions = segment_positions(segments)
 
         def by_text(x: Array) -> Array:
             """From `[rows, length, ...]` on each device to `[all texts, length, ...]`, with zeros after a text."""
-            table = jnp.zeros((count * self.texts, max(self.lengths), *x.shape[2:]), x.dtype)
-            return jax.lax.psum(table.at[at].add(x, mode="drop"), AXES)
+            table = jnp.zeros((table_size, max(self.query_length, self.document_length), *x.shape[2:]), x.dtype)
+            return jax.lax.psum(table.at[text_of_token, positions].add(x, mode="drop"), AXES)
 
-        table, real = by_text(vectors.reshape(*segments.shape, -1)), by_text(jnp.ones_like(segments)) > 0
-        cosines = matmul("qid,njd->qinj", local_shard(table[:count, : self.lengths[0]]), table[count:])
-        nearest = jnp.where(real[count:], cosines, MASK_VALUE).argmax(-1, keepdims=True)
-        return self._choose_documents(jnp.take_along_axis(cosines, nearest, -1).sum((1, 3)), inputs)
+        table = by_text(vectors.reshape(*segments.shape, -1))
+        real = by_text(jnp.ones_like(segments)) > 0
+        local_queries = local_shard(table[:queries, : self.query_length])
+        # The axes are the query, its token, the document, and its token.
+        cosines = matmul("qid,njd->qinj", local_queries, table[queries:])
+        nearest = jnp.where(real[queries:], cosines, MASK_VALUE).argmax(-1, keepdims=True)
+        scores = jnp.take_along_axis(cosines, nearest, -1).sum((1, 3))
+        return self._choose_documents(scores, inputs)

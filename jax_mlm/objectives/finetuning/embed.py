@@ -50,29 +50,33 @@ class Embedding(Retriever):
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
         """An embedding model that is trained further keeps its pooling, its prefixes and its similarity."""
-        if (pooling := model.pooling) is None or pooling.form != "dense":
+        pooling = model.pooling
+        if pooling is None or pooling.form != "dense":
             return {}
         if pooling.refusal and "pooling" not in given:
             raise InputError(f"init_from cannot embed: {pooling.refusal}. Set objective.pooling to train it anyway")
-        kept = super().inherited_settings(model, given) | {"pooling": pooling.mode}
+        settings = super().inherited_settings(model, given) | {"pooling": pooling.mode}
         if pooling.normalize or pooling.similarity == "cosine" or given.get("similarity") == "cosine":
-            return kept
+            return settings
         if pooling.similarity != "dot" and "similarity" not in given:
             problem = f"init_from has similarity_fn_name={pooling.similarity}, which embed cannot train"
             raise InputError(f"{problem}. Set objective.similarity to cosine or dot")
-        return kept | {"similarity": "dot", "scale": 1.0}  # Dot products are not confined to [-1, 1].
+        return settings | {"similarity": "dot", "scale": 1.0}  # Dot products are not confined to [-1, 1].
 
     def setup(self) -> None:
         super().setup()
         pooling = self.pooling
-        fits = not pooling.dense or pooling.dense[0].inputs == Pooling(pooling.mode).size(self.model.width)
-        require(fits, f"objective.pooling={pooling.mode} does not fit the dense layer of init_from")
-        sees_text = not (self.model.causal and self.config.pooling == "first")
-        require(sees_text, "objective.pooling=first cannot work, because a causal model's first token sees no text")
+        if pooling.dense:
+            pooled_size = Pooling(pooling.mode).size(self.model.width)
+            fits = pooling.dense[0].inputs == pooled_size
+            require(fits, f"objective.pooling={pooling.mode} does not fit the dense layer of init_from")
+        if self.model.causal and self.config.pooling == "first":
+            raise InputError("objective.pooling=first cannot work, because a causal model's first token sees no text")
 
     def _pooling(self) -> Pooling:
         """The starting model's way of embedding, with what the config sets."""
-        config, pooling = self.config, self._earlier(Pooling(normalize=True))
+        config = self.config
+        pooling = self._inherited_pooling(Pooling(normalize=True))
         if config.similarity == "dot" or not pooling.normalize:
             pooling = replace(pooling, similarity=config.similarity, normalize=False)
         return replace(pooling, mode=config.pooling)
@@ -85,10 +89,14 @@ class Embedding(Retriever):
 
 @register_objective("embed")
 class Embed(Embedding, InBatchNegatives):
-    """With `matryoshka`, the vectors' first entries must do the task alone too (Kusupati et al., 2022,
-    arXiv:2205.13147). The loss is the mean over the sizes, and the other metrics are those of the whole vectors."""
+    """Trains an embedding model with in-batch negatives.
 
-    Config, takes_teacher = EmbedConfig, True
+    With `matryoshka`, the vectors' first entries must also do the task alone (Kusupati et al., 2022,
+    arXiv:2205.13147). The loss is the mean over the sizes, and the other metrics are those of the whole vectors.
+    """
+
+    Config = EmbedConfig
+    takes_teacher = True
 
     @classmethod
     def example_format(cls, config: EmbedConfig) -> ExampleFormat:
@@ -105,24 +113,30 @@ class Embed(Embedding, InBatchNegatives):
 
     def setup(self) -> None:
         super().setup()
-        size = self.pooling.size(self.model.width)
-        smaller = all(own <= size for own in self.config.matryoshka)
-        require(smaller, f"objective.matryoshka must not be above the vectors' size, which is {size}")
+        full_size = self.pooling.size(self.model.width)
+        fits = all(size <= full_size for size in self.config.matryoshka)
+        require(fits, f"objective.matryoshka must not be above the vectors' size, which is {full_size}")
 
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
         return self._vectors(model, inputs, keys)
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
         queries, documents = self._tables(vectors, inputs)
-        queries, whole = local_shard(queries), vectors.shape[-1]
+        queries = local_shard(queries)
+        full_size = vectors.shape[-1]
 
-        def at_size(size: int) -> tuple[Arrays, Arrays]:
-            scaled = size < whole and self.config.similarity == "cosine"
-            cut = [unit(x[:, :size]) if scaled else x[:, :size] for x in (queries, documents)]
-            return self._choose_documents(self.config.scale * matmul("qd,nd->qn", *cut), inputs)
+        def shortened(vectors: Array, size: int) -> Array:
+            if size < full_size and self.config.similarity == "cosine":
+                return unit(vectors[:, :size])
+            return vectors[:, :size]
 
-        results = [at_size(size) for size in sorted({*self.config.matryoshka, whole})]
-        return {"examples": jnp.mean(jnp.stack([losses["examples"] for losses, _ in results]))}, results[-1][1]
+        loss_by_size = []
+        for size in sorted({*self.config.matryoshka, full_size}):
+            similarities = matmul("qd,nd->qn", shortened(queries, size), shortened(documents, size))
+            losses, statistics = self._choose_documents(self.config.scale * similarities, inputs)
+            loss_by_size.append(losses["examples"])
+        # The full size comes last, so these are its statistics.
+        return {"examples": jnp.mean(jnp.stack(loss_by_size))}, statistics
 
 
 class MatchVectors(Embedding):
@@ -132,45 +146,62 @@ class MatchVectors(Embedding):
     Both losses are squared distances, relative to the teacher's squared length.
     """
 
-    kind, Config, takes_teacher = Embed.kind, EmbedConfig, True
+    kind = Embed.kind
+    Config = EmbedConfig
+    takes_teacher = True
+
+    def setup(self) -> None:
+        assert self.teacher and self.teacher.pooling
+        self.teacher_pooling = self.teacher.pooling
+        self.teacher_width = self.teacher.config.width
+        require(not self.teacher_pooling.refusal, f"the teacher cannot embed here: {self.teacher_pooling.refusal}")
+        self.same_width = self.teacher_width == self.model.width
+        if self.same_width:
+            self.coefficients = {"states": STATES_WEIGHT}
+        super().setup()
 
     def _pooling(self) -> Pooling:
         """A student whose vectors have another size gets a linear layer."""
-        assert self.teacher and self.teacher.pooling
-        ours, theirs, width = super()._pooling(), self.teacher.pooling, self.teacher.config.width
-        require(not theirs.refusal, f"the teacher cannot embed here: {theirs.refusal}")
-        self.theirs, self.same_width = theirs, width == self.model.width
-        self.coefficients = {"states": STATES_WEIGHT} if self.same_width else {}
-        ours = replace(ours, include_prompt=theirs.include_prompt)
-        if ours.size(self.model.width) == theirs.size(width):
-            return ours
-        ours = replace(ours, truncate_dim=None)
-        return replace(
-            ours, dense=(*ours.dense, DenseConfig(ours.size(self.model.width), theirs.size(width), False, None))
-        )
+        pooling = replace(super()._pooling(), include_prompt=self.teacher_pooling.include_prompt)
+        teacher_size = self.teacher_pooling.size(self.teacher_width)
+        if pooling.size(self.model.width) == teacher_size:
+            return pooling
+        pooling = replace(pooling, truncate_dim=None)
+        linear = DenseConfig(pooling.size(self.model.width), teacher_size, bias=False, activation=None)
+        return replace(pooling, dense=(*pooling.dense, linear))
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
-        sequences = (self._sequence(ids, min(n, 1)) for example in examples for n, ids in enumerate(example.texts))
-        distinct = list({sequence.ids.tobytes(): sequence for sequence in sequences}.values())
-        return distinct, {"scored": np.ones(len(distinct), bool)}
+        distinct = {}
+        for example in examples:
+            for number, ids in enumerate(example.texts):
+                sequence = self._sequence(ids, is_document=number > 0)
+                distinct[sequence.ids.tobytes()] = sequence
+        return list(distinct.values()), {"scored": np.ones(len(distinct), bool)}
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
-        return batch, {"examples": batch["scored"]} | ({"states": batch["segments"] > 0} if self.same_width else {})
+        weights = {"examples": batch["scored"]}
+        if self.same_width:
+            weights["states"] = batch["segments"] > 0
+        return batch, weights
 
     def losses(self, model: Any, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
-        def vectors(encoder: Encoder, hidden: Array, pooling: Pooling) -> Array:
-            found = through_dense(encoder, pooled_states(hidden, inputs, pooling.mode))[..., : pooling.truncate_dim]
-            return unit(found) if pooling.normalize or pooling.similarity == "cosine" else found
+        def embed(encoder: Encoder, hidden: Array, pooling: Pooling) -> Array:
+            vectors = through_dense(encoder, pooled_states(hidden, inputs, pooling.mode))[..., : pooling.truncate_dim]
+            return unit(vectors) if pooling.normalize or pooling.similarity == "cosine" else vectors
 
-        our_states, their_states = states(model, inputs, keys if training else None), states(model.teacher, inputs)
-        ours, theirs = vectors(model, our_states, self.pooling), vectors(model.teacher, their_states, self.theirs)
-        losses = {"examples": _relative_error(ours, theirs, inputs["scored"])}
+        student_states = states(model, inputs, keys if training else None)
+        teacher_states = states(model.teacher, inputs)
+        student_vectors = embed(model, student_states, self.pooling)
+        teacher_vectors = embed(model.teacher, teacher_states, self.teacher_pooling)
+
+        losses = {"examples": _relative_error(student_vectors, teacher_vectors, inputs["scored"])}
         if self.same_width:
-            losses["states"] = _relative_error(our_states, their_states, inputs["segments"] > 0)
-        return losses, {"cosine": jnp.where(inputs["scored"], (unit(ours) * unit(theirs)).sum(-1), 0).sum()}
+            losses["states"] = _relative_error(student_states, teacher_states, inputs["segments"] > 0)
+        cosines = (unit(student_vectors) * unit(teacher_vectors)).sum(-1)
+        return losses, {"cosine": jnp.where(inputs["scored"], cosines, 0).sum()}
 
 
-def _relative_error(ours: Array, theirs: Array, real: Array) -> Array:
-    """The sum over `real [...]` for vectors `[..., size]`."""
-    scale = jnp.where(real, jnp.square(theirs).sum(-1) + 1e-12, jnp.inf)
-    return (jnp.square(ours - theirs).sum(-1) / scale).sum()
+def _relative_error(student: Array, teacher: Array, real: Array) -> Array:
+    """|student - teacher|^2 / |teacher|^2 for vectors `[..., size]`, summed where `real [...]` is true."""
+    scale = jnp.where(real, jnp.square(teacher).sum(-1) + 1e-12, jnp.inf)
+    return (jnp.square(student - teacher).sum(-1) / scale).sum()

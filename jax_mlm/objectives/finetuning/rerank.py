@@ -30,7 +30,8 @@ class RerankConfig(ObjectiveConfig):
 class Listwise(Contrastive):
     """Each query must pick its positive document from among its own negatives."""
 
-    Config, takes_teacher = RerankConfig, True
+    Config = RerankConfig
+    takes_teacher = True
 
     @classmethod
     def example_format(cls, config: RerankConfig) -> ExampleFormat:
@@ -40,7 +41,8 @@ class Listwise(Contrastive):
 
     @classmethod
     def can_learn_from(cls, teacher: Pretrained) -> bool:
-        return bool((head := teacher.heads.classifier) and head.pooling and len(head.labels) == 1)
+        head = teacher.heads.classifier
+        return bool(head and head.pooling and len(head.labels) == 1)
 
     @classmethod
     def variant(cls, config: RerankConfig, stats: DatasetStats) -> type[Task]:
@@ -54,7 +56,8 @@ class Listwise(Contrastive):
         return cls
 
     def setup(self) -> None:
-        self.batch_size, self.documents = self.spec.batch_size, self.spec.stats.most - 1
+        self.batch_size = self.spec.batch_size
+        self.documents = self.spec.stats.most - 1  # The most documents for one query.
         self.head = self.spec.head.with_labels(SCORE)
         self.heads = replace(self.heads, classifier=self.head)
 
@@ -63,7 +66,8 @@ class Listwise(Contrastive):
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
         sequences, places = [], []
-        for number, ((query, *documents), _) in enumerate(examples):
+        for number, example in enumerate(examples):
+            query, *documents = example.texts
             for rank, document in enumerate(documents[: self.documents]):
                 sequences.append(make_sequence(self.vocabulary, self.length, query, document))
                 places.append(number * self.documents + rank)
@@ -75,9 +79,17 @@ class Listwise(Contrastive):
         return _logits(model, inputs, self.head, keys)
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
-        tables = (global_table(x, inputs, self.batch_size * self.documents) for x in (vectors, jnp.ones_like(vectors)))
-        scores, present = (local_shard(table.reshape(self.batch_size, -1)) for table in tables)
-        return self._choose(jnp.where(present > 0, scores, MASK_VALUE), jnp.zeros(len(scores), int), present[:, 1] > 0)
+        def by_query(values: Array) -> Array:
+            """`[this device's queries, documents]`."""
+            table = global_table(values, inputs, self.batch_size * self.documents)
+            return local_shard(table.reshape(self.batch_size, -1))
+
+        scores = by_query(vectors)
+        present = by_query(jnp.ones_like(vectors))
+        logits = jnp.where(present > 0, scores, MASK_VALUE)
+        positive = jnp.zeros(len(scores), int)  # It is each query's first document.
+        has_negative = present[:, 1] > 0
+        return self._choose(logits, positive, has_negative)
 
 
 class MatchScores(Task):
@@ -87,28 +99,33 @@ class MatchScores(Task):
 
     def setup(self) -> None:
         assert self.teacher and self.teacher.heads.classifier
-        self.theirs = self.teacher.heads.classifier
-        self.head = replace(self.spec.head.with_labels(SCORE), served_activation=self.theirs.served_activation)
+        self.teacher_head = self.teacher.heads.classifier
+        self.head = replace(self.spec.head.with_labels(SCORE), served_activation=self.teacher_head.served_activation)
         self.heads = replace(self.heads, classifier=self.head)
 
     def describe_labels(self, counts: Counter[str]) -> list[str]:
-        advice = "The student must see wrong documents too. If all of these pairs match, set data.negatives_from."
-        return [advice] * (self.spec.stats.most == 2)
+        if self.spec.stats.most != 2:
+            return []
+        return ["The student must see wrong documents too. If all of these pairs match, set data.negatives_from."]
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
-        pairs = [(query, document) for (query, *documents), _ in examples for document in documents]
-        sequences = [make_sequence(self.vocabulary, self.length, *pair) for pair in pairs]
+        sequences = []
+        for example in examples:
+            query, *documents = example.texts
+            sequences += [make_sequence(self.vocabulary, self.length, query, document) for document in documents]
         return sequences, {"scored": np.ones(len(sequences), bool)}
 
     def losses(self, model: Any, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
-        ours = _logits(model, inputs, self.head, keys if training else None)
-        errors = jnp.square(ours - _logits(model.teacher, inputs, self.theirs, None))[..., 0]
+        student = _logits(model, inputs, self.head, keys if training else None)
+        teacher = _logits(model.teacher, inputs, self.teacher_head, None)
+        errors = jnp.square(student - teacher)[..., 0]
         return {"examples": jnp.where(inputs["scored"], errors, 0).sum()}, {}
 
 
 def _logits(model: Encoder, inputs: Arrays, head: ClassifierConfig, keys: Array | None) -> Array:
-    """`[rows, slots, 1]`."""
-    return model.classifier(pooled(model, inputs, str(head.pooling), fold(keys, 0)), fold(keys, 1))
+    """The score of each pair, `[rows, slots, 1]`."""
+    vectors = pooled(model, inputs, str(head.pooling), fold(keys, 0))
+    return model.classifier(vectors, fold(keys, 1))
 
 
 class Pointwise(Regress):
@@ -120,6 +137,7 @@ class Pointwise(Regress):
         return self.spec.head.with_labels(SCORE)
 
     def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
-        top = max(map(as_number, self.spec.stats.labels))
+        top = max(as_number(label) for label in self.spec.stats.labels)
         require(top > 0, "no training label is above 0, so no document is relevant")
-        return optax.sigmoid_binary_cross_entropy(logits[..., 0], jnp.clip(targets / top, 0, 1)), logits[..., 0]
+        relevance = jnp.clip(targets / top, 0, 1)
+        return optax.sigmoid_binary_cross_entropy(logits[..., 0], relevance), logits[..., 0]

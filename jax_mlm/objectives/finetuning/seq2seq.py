@@ -10,7 +10,8 @@ from jax import Array
 
 from jax_mlm.intervals import Outcomes, means
 from jax_mlm.losses import IGNORE_INDEX
-from jax_mlm.models import EncoderDecoder, Pretrained, encoder_decoder_flops
+from jax_mlm.models import EncoderDecoder, Pretrained
+from jax_mlm.models.flops import TRAINING_PASSES, encoder_decoder_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
@@ -32,7 +33,9 @@ class Seq2Seq(Task):
     """Each row holds one example, because the decoder cannot tell packed sources apart."""
 
     Config = Seq2SeqConfig
-    needs_decoder, needs_token, scored_term = True, "eos", "tokens"
+    needs_decoder = True
+    needs_token = "eos"
+    scored_term = "tokens"
 
     @classmethod
     def example_format(cls, config: Any) -> ExampleFormat:
@@ -44,10 +47,12 @@ class Seq2Seq(Task):
 
     def setup(self) -> None:
         self.vocabulary = replace(self.vocabulary, prefix=(), suffix=(self.vocabulary.eos or 0,))
-        self.slots, self.target_length = 1, self.config.target_length
+        self.slots = 1
+        self.target_length = self.config.target_length
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
-        sequences, target = [], np.full((len(examples), self.target_length), IGNORE_INDEX, np.int32)
+        sequences = []
+        target = np.full((len(examples), self.target_length), IGNORE_INDEX, np.int32)
         for row, example in zip(target, examples, strict=True):
             # A truncated target loses its end token. Keeping it would teach the model to stop in mid-sentence.
             ids = np.append(example.texts[1], self.vocabulary.suffix)
@@ -57,14 +62,18 @@ class Seq2Seq(Task):
         return sequences, {"target": target, "scored": target != IGNORE_INDEX}
 
     def losses(self, model: EncoderDecoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
-        target, scored, pad = inputs["target"][:, 0], inputs["scored"][:, 0], self.vocabulary.pad
-        previous = jnp.pad(jnp.where(scored, target, pad)[:, :-1], ((0, 0), (1, 0)), constant_values=pad)
+        target = inputs["target"][:, 0]
+        scored = inputs["scored"][:, 0]
+        pad = self.vocabulary.pad
+        # The decoder reads the target, shifted right by one position.
+        previous = jnp.where(scored, target, pad)[:, :-1]
+        previous = jnp.pad(previous, ((0, 0), (1, 0)), constant_values=pad)
         labels = jnp.where(scored, target, IGNORE_INDEX)
         scores = model.score(inputs | {"previous": previous}, labels, keys if training else None)
         return {"tokens": scores.total}, {"accuracy": scores.correct.sum()}
 
     def flops_per_row(self) -> float:
-        return 3 * encoder_decoder_flops(self.model, self.length, self.target_length)
+        return TRAINING_PASSES * encoder_decoder_flops(self.model, self.length, self.target_length)
 
     @classmethod
     def to_pretrained(cls, config: Seq2SeqConfig, model: Pretrained) -> Pretrained:
@@ -77,6 +86,10 @@ class Seq2Seq(Task):
     @classmethod
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         sources, targets = zip(*(example.texts for example in examples), strict=True)
-        outputs = model.generate(sources, 1 + max(map(len, model.tokenizer.encode_batch_fast(targets))))
-        pairs = zip(outputs, targets, strict=True)
-        return means(["exact_match"], [normalised(a).split() == normalised(b).split() for a, b in pairs])
+        longest = max(len(encoding) for encoding in model.tokenizer.encode_batch_fast(targets))
+        outputs = model.generate(sources, longest + 1)
+        matches = [
+            normalised(output).split() == normalised(target).split()
+            for output, target in zip(outputs, targets, strict=True)
+        ]
+        return means(["exact_match"], matches)

@@ -34,14 +34,16 @@ class SpladeConfig(RetrieverConfig):
 
 @register_objective("splade")
 class Splade(InBatchNegatives):
-    Config, token_head = SpladeConfig, True
+    Config = SpladeConfig
+    token_head = True
 
     def _pooling(self) -> Pooling:
-        return self._earlier(Pooling(form="sparse", similarity="dot"))
+        return self._inherited_pooling(Pooling(form="sparse", similarity="dot"))
 
     def setup(self) -> None:
         super().setup()
-        self.slots, self.coefficients = max(self.length // TOKENS_PER_SLOT, 1), {"flops": self.config.sparsity}
+        self.slots = max(self.length // TOKENS_PER_SLOT, 1)
+        self.coefficients = {"flops": self.config.sparsity}
 
     def starting_params(self, model: Pretrained) -> Params:
         """A softmax ignores the level of the logits, so a masked model may give thousands of terms a weight.
@@ -51,27 +53,44 @@ class Splade(InBatchNegatives):
         params = super().starting_params(model)
         if not model.heads.tokens or (model.pooling and model.pooling.form == "sparse"):
             return params
-        vocabulary, bind = model.tokenizer.vocabulary, model.model_def(Execution()).bind
+        vocabulary = model.tokenizer.vocabulary
         ordinary = np.setdiff1d(np.arange(vocabulary.size), vocabulary.special)
         tokens = np.random.default_rng(0).choice(ordinary, (4, min(self.length, 128)))
-        highest = jax.jit(lambda params: (encoder := bind(params)).logits(encoder(tokens)).max(1))(model.params)
-        level = np.sort(highest)[:, -STARTING_TERMS].mean()
+        model_def = model.model_def(Execution())
+
+        @jax.jit
+        def highest_logits(params: Params) -> Array:
+            encoder = model_def.bind(params)
+            return encoder.logits(encoder(tokens)).max(1)
+
+        level = np.sort(highest_logits(model.params))[:, -STARTING_TERMS].mean()
         return params | {"token_head.bias": params["token_head.bias"] - level}
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         ramp = 1.0 if progress is None else jnp.minimum(progress / RAMP_SHARE, 1) ** 2
-        return batch | {"ramp": jnp.full(len(keys), ramp)}, {"examples": batch["scored"], "flops": batch["scored"]}
+        inputs = batch | {"ramp": jnp.full(len(keys), ramp)}
+        return inputs, {"examples": batch["scored"], "flops": batch["scored"]}
 
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
         return term_weights(model, inputs, keys)
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
-        queries, documents = sides = self._tables(vectors, inputs)
+        queries, documents = self._tables(vectors, inputs)
         losses, statistics = self._choose_documents(matmul("qv,nv->qn", local_shard(queries), documents), inputs)
-        counts = [jnp.maximum((ids > 0).sum(), 1) for ids in self._tables(inputs["query_id"], inputs)]
-        penalty = sum(jnp.square(side.sum(0) / count).sum() for side, count in zip(sides, counts, strict=True))
+
+        query_ids, document_marks = self._tables(inputs["query_id"], inputs)
+        query_count = jnp.maximum((query_ids > 0).sum(), 1)
+        document_count = jnp.maximum((document_marks > 0).sum(), 1)
+        penalty = _flops_penalty(queries, query_count) + _flops_penalty(documents, document_count)
+
         # These figures are the global batch's, so each device counts them once for each of its own queries.
-        own = inputs["scored"].sum()
-        terms = {"query_terms": (queries > 0).sum() / counts[0], "document_terms": (documents > 0).sum() / counts[1]}
-        statistics |= {name: own * mean for name, mean in terms.items()}
-        return losses | {"flops": own * inputs["ramp"].max() * penalty}, statistics
+        local_queries = inputs["scored"].sum()
+        losses["flops"] = local_queries * inputs["ramp"].max() * penalty
+        statistics["query_terms"] = local_queries * ((queries > 0).sum() / query_count)
+        statistics["document_terms"] = local_queries * ((documents > 0).sum() / document_count)
+        return losses, statistics
+
+
+def _flops_penalty(weights: Array, count: Array) -> Array:
+    """The sum of each term's squared mean weight. Of `weights [texts, vocabulary]`, only `count` rows hold a text."""
+    return jnp.square(weights.sum(0) / count).sum()

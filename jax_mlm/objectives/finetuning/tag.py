@@ -42,9 +42,10 @@ class Tag(Task):
         self.tags = label_names(self.spec)
         self.heads = replace(self.heads, classifier=self.spec.head.with_labels(self.tags))
         self.metric = "entity_f1" if names_entities(self.tags) else "accuracy"
-        self._numbers = {name: i for i, name in enumerate(self.tags)}
+        self._tag_numbers = {tag: number for number, tag in enumerate(self.tags)}
 
     def _windows(self, examples: Sequence[Example]) -> list[tuple[EncodedSequence, np.ndarray]]:
+        """The sequences, each with the positions at which its words start."""
         return [window for example in examples for window in word_windows(self.vocabulary, self.length, example.texts)]
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
@@ -54,8 +55,9 @@ class Tag(Task):
         sequences, starts = zip(*self._windows(examples), strict=True)
         batch = SequencePacker(sequences).pack(self.length, self.slots, self.vocabulary.pad)
         places = token_positions(batch, starts)
-        target, scored = np.zeros_like(batch["tokens"]), np.zeros(batch["tokens"].shape, bool)
-        target.flat[places] = [self._numbers[tag] for example in examples for tag in example.labels]
+        target = np.zeros_like(batch["tokens"])
+        target.flat[places] = [self._tag_numbers[tag] for example in examples for tag in example.labels]
+        scored = np.zeros(batch["tokens"].shape, bool)
         scored.flat[places] = True
         return batch | {"target": target, "scored": scored}
 
@@ -65,13 +67,14 @@ class Tag(Task):
         logits = model.classifier(hidden, fold(dropout_keys, 1))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, inputs["target"])
         total = jnp.where(inputs["scored"], losses, 0).sum()
-        return {"words": total}, {} if training else {"predictions": logits.argmax(-1)}
+        statistics = {} if training else {"predictions": logits.argmax(-1)}
+        return {"words": total}, statistics
 
     def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
-        guesses = totals["predictions"].ravel()[
-            token_positions(batch, [starts for _, starts in self._windows(examples)])
-        ]
-        return tag_outcomes([example.labels for example in examples], (self.tags[i] for i in guesses), self.tags)
+        word_starts = [starts for _, starts in self._windows(examples)]
+        numbers = totals["predictions"].ravel()[token_positions(batch, word_starts)]
+        guesses = [self.tags[number] for number in numbers]
+        return tag_outcomes([example.labels for example in examples], guesses, self.tags)
 
     @classmethod
     def can_evaluate(cls, model: Pretrained) -> bool:

@@ -14,6 +14,7 @@ from jax import Array
 from jax_mlm.intervals import Outcomes, means
 from jax_mlm.metrics import as_number, check_known
 from jax_mlm.models import ClassifierConfig, Encoder, ModelConfig, Params, Pooling, Pretrained, renamed, without
+from jax_mlm.models.arrays import pad_to_multiple
 from jax_mlm.objectives.base import Arrays, Objective, Totals
 from jax_mlm.text.batch import AXES, Batch, Vocabulary
 from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, SequencePacker
@@ -50,7 +51,8 @@ class Task(Objective):
         spec: TaskSpec,
         teacher: Pretrained | None = None,
     ) -> None:
-        self.spec, self.slots = spec, length // TOKENS_PER_SLOT
+        self.spec = spec
+        self.slots = length // TOKENS_PER_SLOT
         super().__init__(config, model, vocabulary, length, teacher)
 
     @classmethod
@@ -76,22 +78,28 @@ class Task(Objective):
 
     def describe_labels(self, counts: Counter[str]) -> list[str]:
         """Lines that say what the labels were understood to be."""
-        if not counts or (head := self.heads.classifier) is None:
+        head = self.heads.classifier
+        if not counts or head is None:
             return []
         if len(head.labels) == 1:
-            scores = sorted(map(as_number, counts))
-            return [
-                f"The labels are scores from {scores[0]:g} to {scores[-1]:g}, with {len(scores):,} different values."
-            ]
-        listed = [f"{label} ({counts[label]:,})" for label in head.labels]
-        return [f"{len(listed):,} labels: {', '.join(listed[:LISTED_LABELS])}{', ...' * (len(listed) > LISTED_LABELS)}"]
+            scores = sorted(as_number(label) for label in counts)
+            span = f"from {scores[0]:g} to {scores[-1]:g}"
+            return [f"The labels are scores {span}, with {len(scores):,} different values."]
+        listed = [f"{label} ({counts[label]:,})" for label in head.labels[:LISTED_LABELS]]
+        if len(head.labels) > LISTED_LABELS:
+            listed.append("...")
+        return [f"{len(head.labels):,} labels: {', '.join(listed)}"]
 
     def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
         """Raises an `InputError` if the examples of a source do not suit this run."""
-        if (head := self.heads.classifier) and len(head.labels) > 1:
+        head = self.heads.classifier
+        if head is None:
+            return
+        if len(head.labels) > 1:
             check_known(stats.labels, head.labels, path)
-        elif head:
-            list(map(as_number, stats.labels))
+        else:
+            for label in stats.labels:
+                as_number(label)  # It refuses a label that is not a number.
 
     @abstractmethod
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
@@ -99,10 +107,13 @@ class Task(Objective):
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         """Packs the examples into as many rows as they need. Each array of `encode` becomes `[rows, slots, ...]`."""
-        sequences, values = self.encode(examples)
+        sequences, arrays = self.encode(examples)
         batch = SequencePacker(sequences).pack(self.length, self.slots, self.vocabulary.pad)
-        padded = {name: np.concatenate([x, np.zeros_like(x[:1])]) for name, x in values.items()}  # Index -1 gives 0.
-        return batch | {name: x[batch["sequence"]] for name, x in padded.items()}
+        for name, array in arrays.items():
+            # An empty slot has the sequence number -1, so it reads the zeros that are added here.
+            padded = np.concatenate([array, np.zeros_like(array[:1])])
+            batch[name] = padded[batch["sequence"]]
+        return batch
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         return batch, {self.scored_term: batch["scored"]}
@@ -116,26 +127,32 @@ class Task(Objective):
 
     def starting_params(self, model: Pretrained) -> Params:
         """As in transformers, a new classifier's hidden layer starts from the pooler or from the token head."""
-        params, head, earlier = super().starting_params(model), self.heads.classifier, model.heads.classifier
+        params = super().starting_params(model)
+        head = self.heads.classifier
         if head is None:
             return params
-        if not head.norm:
-            params |= model.pooler if head.activation else {}
-        elif model.config.table_width == model.config.width:
-            params |= renamed(model.params, token_head="classifier")
-            params.pop("classifier.bias", None)
-        same_labels = earlier and (earlier.labels == head.labels or len(earlier.labels) == len(head.labels) == 1)
-        same_outputs = earlier and same_labels and earlier.pooling == head.pooling
-        return params if same_outputs else without(params, "classifier.output")
+        if head.norm:
+            if model.config.table_width == model.config.width:
+                params |= renamed(model.params, token_head="classifier")
+                params.pop("classifier.bias", None)
+        elif head.activation:
+            params |= model.pooler
+        earlier = model.heads.classifier
+        if earlier and earlier.has_outputs_for(head.labels) and earlier.pooling == head.pooling:
+            return params
+        return without(params, "classifier.output")
 
     def record(self) -> dict[str, Any]:
         head = self.heads.classifier
-        texts = {"texts": min(self.spec.stats.most, 2)} if head and head.pooling else {}
-        return {"classifier": head and asdict(head), "pooling": None} | texts
+        record: dict[str, Any] = {"classifier": asdict(head) if head else None, "pooling": None}
+        if head and head.pooling:
+            record["texts"] = min(self.spec.stats.most, 2)
+        return record
 
     def already_does(self, model: Pretrained) -> bool:
         """Whether `model` was made for this kind of task, so that its length limit should be kept."""
-        head, earlier = self.heads.classifier, model.heads.classifier
+        head = self.heads.classifier
+        earlier = model.heads.classifier
         return bool(head and earlier and head.pooling == earlier.pooling)
 
     # The next two methods serve `jax-mlm evaluate`, which scores a trained model.
@@ -172,15 +189,20 @@ class Contrastive(Task):
         return self.contrast(self.represent(model, inputs, keys if training else None), inputs)
 
     def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes | None:
-        ranks = np.repeat(np.arange(len(totals["sum/ranks"])) + 1, totals["sum/ranks"])
+        histogram = totals["sum/ranks"]
+        ranks = np.repeat(np.arange(len(histogram)) + 1, histogram)
         return means(("accuracy", "mrr"), np.stack([ranks == 1, 1 / ranks], 1))
 
     def _choose(self, logits: Array, target: Array, real: Array) -> tuple[Arrays, Arrays]:
         """The cross-entropy of `target [n]` under `logits [n, candidates]`, summed where `real [n]` is true."""
-        chosen = jnp.take_along_axis(logits, target[:, None], 1)
-        losses, rank = jax.nn.logsumexp(logits, 1) - chosen[:, 0], (logits >= chosen).sum(1)
-        statistics = {"accuracy": (real & (rank == 1)).sum(), "mrr": (real / jnp.maximum(rank, 1)).sum()}
-        statistics["ranks"] = jnp.bincount(rank - 1, real.astype(jnp.int32), length=logits.shape[1])  # A histogram.
+        target_logit = jnp.take_along_axis(logits, target[:, None], 1)
+        losses = jax.nn.logsumexp(logits, 1) - target_logit[:, 0]
+        rank = (logits >= target_logit).sum(1)
+        statistics = {
+            "accuracy": (real & (rank == 1)).sum(),
+            "mrr": (real / jnp.maximum(rank, 1)).sum(),
+            "ranks": jnp.bincount(rank - 1, real.astype(jnp.int32), length=logits.shape[1]),  # A histogram.
+        }
         return {"examples": jnp.where(real, losses, 0).sum()}, statistics
 
 
@@ -194,5 +216,5 @@ def global_table(values: Array, inputs: Arrays, size: int) -> Array:
 def local_shard(table: Array) -> Array:
     """This device's part of `table [n, ...]`, padded with zeros if n is not a multiple of the device count."""
     devices = jax.lax.axis_size(AXES)
-    padded = jnp.pad(table, [(0, -len(table) % devices)] + [(0, 0)] * (table.ndim - 1))
+    padded = pad_to_multiple(table, devices)
     return padded.reshape(devices, -1, *table.shape[1:])[jax.lax.axis_index(AXES)]

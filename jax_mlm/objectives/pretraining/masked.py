@@ -21,7 +21,7 @@ from jax_mlm.masking.gather import gather_labels
 from jax_mlm.masking.tokens import mask_tokens
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Encoder, Pretrained, Projection, in_chunks, pooled_states, take, unit
-from jax_mlm.models.flops import global_attention_flops, stack_flops, token_head_flops
+from jax_mlm.models.flops import TRAINING_PASSES, global_attention_flops, stack_flops, token_head_flops
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig, Totals, terms_of
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch
@@ -31,6 +31,7 @@ from jax_mlm.utils import require, require_at_least, require_share
 EVALUATION_RATE = 0.15
 BAG_SCALE = 20.0  # It multiplies the cosines, as is usual for embedding models.
 TOKENS_PER_BAG = 32  # The first `length / TOKENS_PER_BAG` texts of a row predict their bags of words.
+_LOSS_NAMES = {"tokens": "token_loss", "bag": "bag_of_words_loss", "teacher": "teacher_loss"}
 
 
 @dataclass(frozen=True)
@@ -62,38 +63,53 @@ class MaskedConfig(MaskingConfig):
 class Masking(Objective):
     """The corruption that masked language modelling and ELECTRA share."""
 
-    causal, needs_token = False, "mask"
+    causal = False
+    needs_token = "mask"
     evaluation = MaskingConfig(EVALUATION_RATE)
 
     def max_selected(self, config: MaskingConfig) -> int:
         """The most positions that can be selected in one row."""
         selectable = self.length - len(self.layout.prefix) - len(self.layout.suffix)
-        return max(1, int(max(config.rate, config.final_rate or 0) * selectable + 0.51))
+        highest_rate = max(config.rate, config.final_rate or 0)
+        return max(1, int(highest_rate * selectable + 0.51))  # A half is rounded up, whatever the float error.
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
-        config, vocabulary = self.evaluation if progress is None else self.config, self.vocabulary
+        config = self.evaluation if progress is None else self.config
         rate: float | Array = config.rate
         if progress is not None and config.final_rate is not None:
             rate += progress * (config.final_rate - config.rate)
-        assert vocabulary.mask is not None
-        cap, shares = self.max_selected(config), {"mask_prob": config.mask_prob, "random_prob": config.random_prob}
-        mask = partial(mask_tokens, mask_id=vocabulary.mask, vocab=vocabulary.size, special_ids=vocabulary.special)
-        mask = partial(mask, exact=True, max_selected=cap, **shares)
+        max_selected = self.max_selected(config)
 
         def mask_row(key: Array, row: Batch) -> tuple[Array, Array]:
-            key, span_key = jax.random.split(key)
-            padding, groups = row["segments"] == 0, _groups(config, span_key, row)
-            return mask(key, row["tokens"], rate=rate, special=padding, word_ids=groups, trim=not config.whole_words)
+            assert self.vocabulary.mask is not None
+            mask_key, span_key = jax.random.split(key)
+            return mask_tokens(
+                mask_key,
+                row["tokens"],
+                mask_id=self.vocabulary.mask,
+                vocab=self.vocabulary.size,
+                rate=rate,
+                special=row["segments"] == 0,
+                special_ids=self.vocabulary.special,
+                mask_prob=config.mask_prob,
+                random_prob=config.random_prob,
+                word_ids=_groups(config, span_key, row),
+                exact=True,
+                max_selected=max_selected,
+                trim=not config.whole_words,
+            )
 
         tokens, labels = jax.vmap(mask_row)(keys, batch)
-        labels, positions = gather_labels(labels, cap)
+        labels, positions = gather_labels(labels, max_selected)
         inputs = {"tokens": tokens, "segments": batch["segments"], "text_labels": labels, "keep": positions}
         return inputs, {"tokens": labels != IGNORE_INDEX}
 
 
 @register_objective("masked")
 class MaskedObjective(Masking):
-    Config, takes_teacher, scored_term = MaskedConfig, True, "tokens"
+    Config = MaskedConfig
+    takes_teacher = True
+    scored_term = "tokens"
 
     @classmethod
     def can_learn_from(cls, teacher: Pretrained) -> bool:
@@ -104,11 +120,13 @@ class MaskedObjective(Masking):
         return "token_loss" if config.bag_of_words or config.teacher else "loss"
 
     def setup(self) -> None:
-        self.bags = max(self.length // TOKENS_PER_BAG, 1) if self.config.bag_of_words else 0
-        self.coefficients = {"bag": self.config.bag_of_words} if self.bags else {}
         self.text_loss = self.text_loss_name(self.config)
-        direct = not self.bags or self.model.table_width == self.model.width
-        require(direct, "objective.bag_of_words needs embeddings as wide as the model")
+        self.bags = 0  # How many texts in a row predict their bags of words.
+        if self.config.bag_of_words:
+            same_width = self.model.table_width == self.model.width
+            require(same_width, "objective.bag_of_words needs embeddings as wide as the model")
+            self.bags = max(self.length // TOKENS_PER_BAG, 1)
+            self.coefficients = {"bag": self.config.bag_of_words}
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         inputs, weights = super().prepare(keys, batch, progress)
@@ -122,24 +140,43 @@ class MaskedObjective(Masking):
         return inputs, weights
 
     def losses(self, model: Any, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
-        text, keep, labels = (inputs["tokens"], inputs["segments"]), inputs["keep"], inputs["text_labels"]
-        hidden, losses = model(*text, keys=keys if training else None, keep=None if self.bags else keep), {}
-        if self.bags:
-            losses["bag"], hidden = self._bag_loss(model, hidden, inputs), take(hidden, keep)
-        if not self.config.teacher:
-            scores = model.score(hidden, labels)
-            return losses | {"tokens": scores.total}, {"accuracy": scores.correct.sum()}
-        taught = model.teacher(*text, keep=keep)
-        each, correct, divergences = in_chunks(partial(self._beside_teacher, model), hidden, taught, labels)
-        return losses | {"tokens": each.sum(), "teacher": divergences.sum()}, {"accuracy": correct.sum()}
+        tokens, segments = inputs["tokens"], inputs["segments"]
+        keep = inputs["keep"]  # The selected positions, `[rows, K]`.
+        labels = inputs["text_labels"]
+        dropout_keys = keys if training else None
 
-    def _beside_teacher(self, model: Any, hidden: Array, taught: Array, labels: Array) -> tuple[Array, Array, Array]:
+        losses = {}
+        if self.bags:  # The bags need the states of all positions.
+            all_hidden = model(tokens, segments, keys=dropout_keys)
+            losses["bag"] = self._bag_loss(model, all_hidden, inputs)
+            hidden = take(all_hidden, keep)
+        else:
+            hidden = model(tokens, segments, keys=dropout_keys, keep=keep)
+
+        if self.config.teacher:
+            teacher_hidden = model.teacher(tokens, segments, keep=keep)
+            score = partial(self._score_with_teacher, model)
+            token_losses, correct, divergences = in_chunks(score, hidden, teacher_hidden, labels)
+            losses["tokens"] = token_losses.sum()
+            losses["teacher"] = divergences.sum()
+        else:
+            scores = model.score(hidden, labels)
+            losses["tokens"] = scores.total
+            correct = scores.correct
+        return losses, {"accuracy": correct.sum()}
+
+    def _score_with_teacher(
+        self, model: Any, hidden: Array, teacher_hidden: Array, labels: Array
+    ) -> tuple[Array, Array, Array]:
         """At each of `labels [rows, K]`: the loss, whether the label has the top logit, and the KL divergence."""
-        logits, size = model.logits(hidden), self.vocabulary.size
-        ours = jax.nn.log_softmax(logits[..., :size])
-        theirs = jax.nn.log_softmax(model.teacher.logits(taught)[..., :size])
-        divergences = jnp.where(labels >= 0, (jnp.exp(theirs) * (theirs - ours)).sum(-1), 0)
-        return *label_scores(logits, labels)[:2], divergences
+        size = self.vocabulary.size
+        logits = model.logits(hidden)
+        log_student = jax.nn.log_softmax(logits[..., :size])
+        log_teacher = jax.nn.log_softmax(model.teacher.logits(teacher_hidden)[..., :size])
+        divergences = (jnp.exp(log_teacher) * (log_teacher - log_student)).sum(-1)
+        divergences = jnp.where(labels >= 0, divergences, 0)
+        losses, correct, _ = label_scores(logits, labels)
+        return losses, correct, divergences
 
     def _bag_loss(self, model: Encoder, hidden: Array, inputs: Arrays) -> Array:
         """The cross-entropy of each text's tokens under one distribution, which comes from its mean state.
@@ -147,29 +184,42 @@ class MaskedObjective(Masking):
         The logits are cosines with the embedding table. They are bounded, so the states and the table must use all of
         their directions to tell the tokens apart. With plain dot products, both stay in a few directions.
         """
-        segments, labels, projection = inputs["segments"], inputs["bag_labels"], model.projection()
-        means = pooled_states(hidden, {"segments": segments, "sequence": np.zeros((len(segments), self.bags))}, "mean")
+        segments, labels = inputs["segments"], inputs["bag_labels"]
+        rows = len(segments)
+        projection = model.projection()
+        slots = np.zeros((rows, self.bags))  # Pooling reads only its shape.
+        means = pooled_states(hidden, {"segments": segments, "sequence": slots}, "mean")
+
         bias = jax.lax.stop_gradient(projection.bias)  # It holds the tokens' frequencies, so rare tokens count most.
         cosines = Projection(unit(projection.table), bias, projection.vocab_size, projection.dtype)
-        texts = self.bags * jnp.arange(len(labels))[:, None] + jnp.clip(segments - 1, 0, self.bags - 1)
-        own = cosines.log_probabilities(BAG_SCALE * unit(means).reshape(-1, means.shape[-1]), texts, labels.clip(0))
-        return -jnp.where(labels >= 0, own, 0).sum()
+        features = BAG_SCALE * unit(means).reshape(rows * self.bags, self.model.width)
+        text_of_token = self.bags * jnp.arange(rows)[:, None] + jnp.clip(segments - 1, 0, self.bags - 1)
+        log_probabilities = cosines.log_probabilities(features, text_of_token, labels.clip(0))
+        return -jnp.where(labels >= 0, log_probabilities, 0).sum()
 
     def metrics(self, totals: Totals) -> dict[str, float]:
-        names = {"tokens": "token_loss", "bag": "bag_of_words_loss", "teacher": "teacher_loss"}
-        terms = {names[term]: ratio(totals[f"loss/{term}"], totals[f"weight/{term}"]) for term in terms_of(totals)}
-        return super().metrics(totals) | (terms if len(terms) > 1 else {})
+        metrics = super().metrics(totals)
+        terms = terms_of(totals)
+        if len(terms) > 1:
+            for term in terms:
+                metrics[_LOSS_NAMES[term]] = ratio(totals[f"loss/{term}"], totals[f"weight/{term}"])
+        return metrics
+
+    def _kept_positions(self) -> int | None:
+        """How many positions the last layer computes. None means all."""
+        return None if self.bags else self.max_selected(self.config)
 
     def flops_per_row(self) -> float:
         selected = self.max_selected(self.config)
-        stack = stack_flops(self.model, self.length, None if self.bags else selected)
+        stack = stack_flops(self.model, self.length, self._kept_positions())
         bags = 2 * self.bags * self.model.width * self.model.vocab_size
-        teacher = self.teacher_flops() + token_head_flops(self.teacher.config, selected) if self.teacher else 0
-        return 3 * (stack + token_head_flops(self.model, selected) + bags) + teacher
+        flops = TRAINING_PASSES * (stack + token_head_flops(self.model, selected) + bags)
+        if self.teacher:
+            flops += self.teacher_flops() + token_head_flops(self.teacher.config, selected)
+        return flops
 
     def attention_flops_per_row(self) -> float:
-        kept = None if self.bags else self.max_selected(self.config)
-        return 3 * global_attention_flops(self.model, self.length, kept)
+        return TRAINING_PASSES * global_attention_flops(self.model, self.length, self._kept_positions())
 
 
 def _groups(config: MaskingConfig, key: Array, row: Batch) -> Array | None:
@@ -179,4 +229,5 @@ def _groups(config: MaskingConfig, key: Array, row: Batch) -> Array | None:
     begins = jax.random.bernoulli(key, 1 / config.mean_span, row["tokens"].shape)
     if config.whole_words:
         begins &= row["word_starts"]
-    return jnp.cumsum(begins | (row["segments"] != jnp.roll(row["segments"], 1)))
+    begins_text = row["segments"] != jnp.roll(row["segments"], 1)
+    return jnp.cumsum(begins | begins_text)

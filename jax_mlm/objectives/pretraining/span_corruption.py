@@ -10,7 +10,8 @@ from jax import Array
 from jax_mlm.losses import IGNORE_INDEX
 from jax_mlm.masking.spans import corrupt_spans, span_counts, span_lengths
 from jax_mlm.metrics import ratio
-from jax_mlm.models import EncoderDecoder, encoder_decoder_flops
+from jax_mlm.models import EncoderDecoder
+from jax_mlm.models.flops import TRAINING_PASSES, encoder_decoder_flops
 from jax_mlm.objectives.base import Arrays, Objective, ObjectiveConfig, Totals
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, RowLayout
@@ -30,23 +31,34 @@ class SpanCorruptionConfig(ObjectiveConfig):
 @register_objective("span_corruption")
 class SpanCorruptionObjective(Objective):
     Config = SpanCorruptionConfig
-    token_head, needs_decoder, needs_token = False, True, "eos"
+    token_head = False
+    needs_decoder = True
+    needs_token = "eos"
     text_loss = "span_loss"  # The loss without the sentinels and the end token, which are easy to predict.
 
     def setup(self) -> None:
         config, vocabulary = self.config, self.vocabulary
         raw_length, self.target_length = span_lengths(self.length, rate=config.rate, mean_span=config.mean_span)
-        spans = span_counts(raw_length, config.rate, config.mean_span)[1]
-        if spans > (sentinels := len(vocabulary.sentinels)):
+        _, spans = span_counts(raw_length, config.rate, config.mean_span)
+        sentinels = len(vocabulary.sentinels)
+        if spans > sentinels:
             advice = "lower data.length or objective.rate, or raise objective.mean_span"
             raise InputError(f"a row has {spans} spans, but the tokenizer has {sentinels} sentinels: {advice}")
         self.layout = RowLayout(raw_length, vocabulary.pad, separator=vocabulary.eos)
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
-        pad, eos, sentinels = self.vocabulary.pad, self.vocabulary.eos, self.vocabulary.sentinels
+        pad = self.vocabulary.pad
+        eos = self.vocabulary.eos
+        sentinels = self.vocabulary.sentinels
         assert eos is not None
-        rate, mean_span = self.config.rate, self.config.mean_span
-        corrupt = partial(corrupt_spans, sentinel_ids=sentinels, eos_id=eos, pad_id=pad, rate=rate, mean_span=mean_span)
+        corrupt = partial(
+            corrupt_spans,
+            sentinel_ids=sentinels,
+            eos_id=eos,
+            pad_id=pad,
+            rate=self.config.rate,
+            mean_span=self.config.mean_span,
+        )
         tokens, targets = jax.vmap(corrupt)(keys, batch["tokens"])
         inputs = {
             "tokens": tokens,
@@ -58,13 +70,17 @@ class SpanCorruptionObjective(Objective):
         return inputs, {"tokens": targets != pad}
 
     def losses(self, model: EncoderDecoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
-        total, losses, right = model.score(inputs, inputs["labels"], keys if training else None)
+        scores = model.score(inputs, inputs["labels"], keys if training else None)
         in_span = inputs["text_labels"] != IGNORE_INDEX
-        sums = {"accuracy": (right * in_span).sum(), "span_loss": (losses * in_span).sum(), "count": in_span.sum()}
-        return {"tokens": total}, sums
+        statistics = {
+            "accuracy": (scores.correct * in_span).sum(),
+            "span_loss": (scores.losses * in_span).sum(),
+            "count": in_span.sum(),
+        }
+        return {"tokens": scores.total}, statistics
 
     def flops_per_row(self) -> float:
-        return 3 * encoder_decoder_flops(self.model, self.length, self.target_length)
+        return TRAINING_PASSES * encoder_decoder_flops(self.model, self.length, self.target_length)
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         return {name: ratio(totals[f"sum/{name}"], totals["sum/count"]) for name in ("accuracy", "span_loss")}

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_mlm.models.matmul import matmul
+from jax_mlm.models.matmuls import matmul
 
 SIZES = dict(zip("bqkhdnio", (2, 5, 6, 3, 8, 256, 128, 64), strict=True))
 
