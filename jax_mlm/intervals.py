@@ -27,7 +27,7 @@ class Outcomes:
 
     def joined(self, others: "Sequence[Outcomes]") -> "Outcomes":
         """The outcomes of our examples and those of `others` together."""
-        rows = np.concatenate([own.rows for own in (self, *others)])
+        rows = np.concatenate([outcomes.rows for outcomes in (self, *others)])
         return self.remake(rows) if self.remake else replace(self, rows=rows)
 
     @property
@@ -37,16 +37,18 @@ class Outcomes:
     @cached_property
     def resampled(self) -> list[Metrics]:
         """The metrics of bootstrap samples. The samples depend only on the number of examples."""
-        count, random = len(self.rows), np.random.RandomState(0)
+        count = len(self.rows)
+        random = np.random.RandomState(0)
         resamples = int(np.clip(4_000_000 // count, 200, 1000))
         return [self.summarise(self.rows[random.randint(count, size=count)]) for _ in range(resamples)]
 
     def with_intervals(self) -> Metrics:
         """The number of examples, and each metric with the percentiles of a bootstrap (Efron, 1979)."""
-        result, drawn = Metrics(examples=len(self.rows)), self.resampled
+        result: Metrics = {"examples": len(self.rows)}
         for name, value in self.metrics.items():
-            limits = (-1 if name in _CORRELATIONS else 0, 1)
-            low, high = self._bounds(name, value, [metrics[name] for metrics in drawn], limits)
+            lowest = -1 if name in _CORRELATIONS else 0
+            samples = [metrics[name] for metrics in self.resampled]
+            low, high = self._bounds(name, value, samples, lowest, 1)
             result |= {name: value, f"{name}_low": low, f"{name}_high": high}
         return result | dict(self.details)
 
@@ -54,18 +56,27 @@ class Outcomes:
         """The bounds of our metric less that of `other`, on the same examples: a paired bootstrap (Koehn, 2004)."""
         gains = [ours[name] - theirs[name] for ours, theirs in zip(self.resampled, other.resampled, strict=True)]
         span = 2 if name in _CORRELATIONS else 1
-        fewer = min(self, other, key=lambda outcomes: outcomes._size(name))
-        return fewer._bounds(name, self.metrics[name] - other.metrics[name], gains, (-span, span))
+        gain = self.metrics[name] - other.metrics[name]
+        less_certain = other if other._size(name) < self._size(name) else self
+        return less_certain._bounds(name, gain, gains, -span, span)
 
     def _size(self, name: str) -> float:
+        """The number of examples on which a metric rests."""
         return self.sizes(self.rows).get(name, len(self.rows))
 
-    def _bounds(self, name: str, value: float, drawn: Sequence[float], limits: tuple[int, int]) -> tuple[float, float]:
-        """A bootstrap takes nine right answers out of nine for certainty. So a metric with `limits` is given at
-        least the room that Wilson's interval leaves after that many equal answers."""
-        low, high = np.percentile(drawn, [2.5, 97.5]).tolist()
-        doubt = _Z_SQUARED / (self._size(name) + _Z_SQUARED) if self.bounded else 0
-        return min(low, value - doubt * (value - limits[0])), max(high, value + doubt * (limits[1] - value))
+    def _bounds(
+        self, name: str, value: float, samples: Sequence[float], lowest: int, highest: int
+    ) -> tuple[float, float]:
+        """The percentiles of the bootstrap's `samples`, for a metric that lies from `lowest` to `highest`.
+
+        A bootstrap takes nine right answers out of nine for certainty. So the bounds get at least the room that
+        Wilson's interval leaves after that many equal answers.
+        """
+        low, high = np.percentile(samples, [2.5, 97.5]).tolist()
+        room = _Z_SQUARED / (self._size(name) + _Z_SQUARED) if self.bounded else 0
+        low = min(low, value - room * (value - lowest))
+        high = max(high, value + room * (highest - value))
+        return low, high
 
 
 @dataclass(frozen=True)
@@ -82,9 +93,10 @@ class GroupOutcomes:
             result[name] = value
             if len(self.without_each) > 1:
                 values = np.array([other[name] for other in self.without_each])
-                half, share = _half_width(values), "loss" not in name and ((values >= 0) & (values <= 1)).all()
+                half = _half_width(values)
+                is_share = "loss" not in name and ((values >= 0) & (values <= 1)).all()
                 result[f"{name}_low"] = max(value - half, 0.0) if value >= 0 else value - half
-                result[f"{name}_high"] = min(value + half, 1.0) if share else value + half
+                result[f"{name}_high"] = min(value + half, 1.0) if is_share else value + half
         return result
 
     def gain_over(self, other: "GroupOutcomes", name: str) -> tuple[float, float]:
@@ -96,6 +108,7 @@ class GroupOutcomes:
 
 
 def _half_width(without_each: np.ndarray) -> float:
+    """Half of the interval: Student's t times the jackknife's standard error."""
     from scipy.special import stdtrit
 
     freedom = len(without_each) - 1
@@ -118,5 +131,11 @@ def with_bounds(metrics: Mapping[str, Any]) -> dict[str, str]:
     """Each value as text. A score is followed by its interval, whose bounds get no entries of their own."""
     bounds = {f"{name}_{side}" for name in metrics for side in ("low", "high")}
     texts = {name: _as_text(value) for name, value in metrics.items() if value is not None}
-    spans = {name: f" ({texts[f'{name}_low']} to {texts[f'{name}_high']})" for name in texts if f"{name}_low" in texts}
-    return {name: text + spans.get(name, "") for name, text in texts.items() if name not in bounds}
+    result = {}
+    for name, text in texts.items():
+        if name in bounds:
+            continue
+        result[name] = text
+        if f"{name}_low" in texts:
+            result[name] += f" ({texts[f'{name}_low']} to {texts[f'{name}_high']})"
+    return result

@@ -27,16 +27,16 @@ class BlockMask(NamedTuple):
 def block_mask(mask: AttentionMask, block: int) -> BlockMask:
     """The mask as ranges, padded to whole blocks. The added queries see nothing, and nothing sees the added keys."""
     keys = mask.key_segments.shape[1]
-    places = jnp.broadcast_to(mask.positions(), mask.query_segments.shape)
-    radius = keys + places.shape[1] if mask.radius is None else mask.radius
-    last = jnp.minimum(places if mask.causal else places + radius, keys - 1)
+    positions = jnp.broadcast_to(mask.positions(), mask.query_segments.shape)
+    radius = keys + positions.shape[1] if mask.radius is None else mask.radius
+    last = jnp.minimum(positions if mask.causal else positions + radius, keys - 1)
 
-    def padded(x: Array, **how: Any) -> Array:
-        return jnp.pad(x.astype(jnp.int32), ((0, 0), (0, -x.shape[1] % block)), **how)
+    def padded(x: Array, **options: Any) -> Array:
+        return jnp.pad(x.astype(jnp.int32), ((0, 0), (0, -x.shape[1] % block)), **options)
 
     return BlockMask(
         padded(mask.query_segments, mode="edge"),
-        padded(places - radius, constant_values=keys),
+        padded(positions - radius, constant_values=keys),
         padded(last, constant_values=-1),
         padded(mask.key_segments, mode="edge"),
     )
@@ -49,11 +49,11 @@ def pad_to_blocks(x: Array, block: int, size: int) -> Array:
 
 def touching_blocks(mask: BlockMask, block: int) -> Array:
     """`[rows, query blocks, key blocks]`: false where no query of the one block can see a key of the other."""
-    own_low, own_high, key_low, key_high = _segment_bounds(mask, block)
+    query_low, query_high, key_low, key_high = _segment_bounds(mask, block)
     key_starts = jnp.arange(0, mask.key_segments.shape[1], block)
     return (
-        (own_low <= key_high)
-        & (own_high >= key_low)
+        (query_low <= key_high)
+        & (query_high >= key_low)
         & (_by_block(mask.first, block).min(-1, keepdims=True) < key_starts + block)
         & (_by_block(mask.last, block).max(-1, keepdims=True) >= key_starts)
     )
@@ -61,11 +61,11 @@ def touching_blocks(mask: BlockMask, block: int) -> Array:
 
 def open_blocks(mask: BlockMask, block: int) -> Array:
     """`[rows, query blocks, key blocks]`: true where every query sees every key, so that no score must be hidden."""
-    own_low, own_high, key_low, key_high = _segment_bounds(mask, block)
+    query_low, query_high, key_low, key_high = _segment_bounds(mask, block)
     key_starts = jnp.arange(0, mask.key_segments.shape[1], block)
     return (
-        (own_low == key_high)
-        & (own_high == key_low)
+        (query_low == key_high)
+        & (query_high == key_low)
         & (_by_block(mask.first, block).max(-1, keepdims=True) <= key_starts)
         & (_by_block(mask.last, block).min(-1, keepdims=True) >= key_starts + block - 1)
     )
@@ -74,7 +74,9 @@ def open_blocks(mask: BlockMask, block: int) -> Array:
 def spans(touching: Array) -> tuple[Array, Array]:
     """From `touching [rows, blocks, others]`, the range that each block visits: start and stop, `[rows, blocks]`."""
     others = jnp.arange(touching.shape[-1], dtype=jnp.int32)
-    return jnp.where(touching, others, len(others)).min(-1), jnp.where(touching, others + 1, 0).max(-1)
+    start = jnp.where(touching, others, len(others)).min(-1)
+    stop = jnp.where(touching, others + 1, 0).max(-1)
+    return start, stop
 
 
 def _by_block(x: Array, block: int) -> Array:
@@ -88,6 +90,6 @@ def _segment_bounds(mask: BlockMask, block: int) -> tuple[Array, Array, Array, A
         # Documents are numbered upwards and padding (segment 0) follows them. Sorting it last keeps the ranges narrow.
         return jnp.where(segments == 0, jnp.iinfo(jnp.int32).max, segments)
 
-    own = _by_block(padding_last(mask.query_segments), block)
-    other = _by_block(padding_last(mask.key_segments), block)
-    return own.min(-1)[:, :, None], own.max(-1)[:, :, None], other.min(-1)[:, None], other.max(-1)[:, None]
+    queries = _by_block(padding_last(mask.query_segments), block)
+    keys = _by_block(padding_last(mask.key_segments), block)
+    return queries.min(-1)[:, :, None], queries.max(-1)[:, :, None], keys.min(-1)[:, None], keys.max(-1)[:, None]

@@ -77,17 +77,19 @@ class Kernel:
     hopper_only: bool = False
 
     def fits(self, queries: int, keys: int, mask: AttentionMask) -> bool:
-        return not self.multiple or (mask.query_index is None and queries == keys and keys % self.multiple == 0)
+        if self.multiple is None:
+            return True
+        return mask.query_index is None and queries == keys and keys % self.multiple == 0
 
 
 XLA = Kernel("XLA", xla_attention)
 # Each platform's fused kernels, in the order of preference.
 KERNELS = {
-    "tpu": [Kernel("Splash", splash_attention, 128, float32=False)],
+    "tpu": [Kernel("Splash", splash_attention, multiple=128, float32=False)],
     "gpu": [
         Kernel("Mosaic", mosaic_attention, float32=False, hopper_only=True),
         Kernel("Pallas", pallas_attention),
-        Kernel("cuDNN", cudnn_attention, 2, float32=False),
+        Kernel("cuDNN", cudnn_attention, multiple=2, float32=False),
     ],
 }
 
@@ -100,7 +102,9 @@ class ChosenKernels:
 
     def __call__(self, q: Array, k: Array, v: Array, mask: AttentionMask) -> Array:
         kernel = self.by_radius.get(mask.radius, XLA)
-        return (kernel if kernel.fits(q.shape[1], k.shape[1], mask) else XLA).attend(q, k, v, mask)
+        if not kernel.fits(q.shape[1], k.shape[1], mask):
+            kernel = XLA
+        return kernel.attend(q, k, v, mask)
 
     def names(self) -> dict[str, str]:
         return {layer_kind(radius): kernel.name for radius, kernel in self.by_radius.items()}
@@ -128,26 +132,45 @@ def choose_execution(
         training: whether gradients and dropout matter. In training, all hosts make one choice together.
         earlier: the `ChosenKernels.names` of a run that resumes on the same devices. They are kept if still correct.
     """
-    dtype, chosen = compute_dtype(config.dtype, device), {}
-    candidates, obstacles = _candidates(config, model, length, device, dtype, training)
-    for radius in dict.fromkeys(map(model.radius, range(0 if model.encoder else model.layers))):
-        before = (earlier or {}).get(layer_kind(radius))
-        rivals = [kernel for kernel in candidates if kernel.name == before] or candidates
-        chosen[radius], findings = rivals[0], ["as when this run began"] * (rivals != candidates)
-        if check and rivals != [XLA]:
-            chosen[radius], findings = _fastest(rivals, model, length, radius, dtype, training)
-        reasons = "; ".join(findings + obstacles)
-        as_asked = config.attention in ("auto", chosen[radius].name.lower())
+    dtype = compute_dtype(config.dtype, device)
+    usable, obstacles = _usable_kernels(config, model, length, device, dtype, training)
+    earlier = earlier or {}
+    chosen = {}
+    for radius in _radii(model):
+        kind = layer_kind(radius)
+        candidates = [kernel for kernel in usable if kernel.name == earlier.get(kind)] or usable
+        if check and candidates != [XLA]:
+            kernel, findings = _fastest(candidates, model, length, radius, dtype, training)
+        else:
+            kernel = candidates[0]
+            findings = [] if candidates == usable else ["as when this run began"]
+        as_asked = config.attention in ("auto", kernel.name.lower())
         require(as_asked, f"compute.attention={config.attention} cannot run here: {'; '.join(findings)}")
-        note(f"{layer_kind(radius)}: {chosen[radius].name}{reasons and f' ({reasons})'}.")
-    # Scanning over layers copies their activations. On a CPU or a GPU, that costs more than it saves in compilation.
-    deep = model.layers >= SCAN_FROM_LAYERS and device.platform == "tpu"
-    rotation = rotate_by_product if device.platform == "tpu" else rotate
-    scan = deep if config.scan is None else config.scan
-    # An accelerator's step is limited by memory traffic.
-    stream = dtype if training and device.platform != "cpu" else jnp.float32
-    joined = training and device.platform == "gpu"
-    return Execution(dtype, ChosenKernels(chosen), config.remat, scan, rotation, stream, joined)
+        reasons = "; ".join(findings + obstacles)
+        note(f"{kind}: {kernel.name} ({reasons})." if reasons else f"{kind}: {kernel.name}.")
+        chosen[radius] = kernel
+
+    scan = config.scan
+    if scan is None:
+        # Scanning over layers copies their activations. On a CPU or a GPU, that costs more than it saves in compiling.
+        scan = device.platform == "tpu" and model.layers >= SCAN_FROM_LAYERS
+    return Execution(
+        dtype=dtype,
+        attention=ChosenKernels(chosen),
+        remat=config.remat,
+        scan=scan,
+        rotate=rotate_by_product if device.platform == "tpu" else rotate,
+        # An accelerator's step is limited by memory traffic.
+        stream=dtype if training and device.platform != "cpu" else jnp.float32,
+        join_products=training and device.platform == "gpu",
+    )
+
+
+def _radii(model: ModelConfig) -> list[int | None]:
+    """The window's radius for each kind of layer. A custom encoder has none of our layers."""
+    if model.encoder:
+        return []
+    return list(dict.fromkeys(model.radius(layer) for layer in range(model.layers)))
 
 
 def inference_execution(model: ModelConfig, dtype: str, note: Callable[[str], None], fused: bool = True) -> Execution:
@@ -167,29 +190,42 @@ def unsupported_reason(
     kernel: Kernel, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool
 ) -> str | None:
     """Why a fused kernel cannot serve this model on this device, if it cannot."""
-    obstacles = {
-        "needs a GPU from Ampere on": before_ampere(device),
-        "needs a Hopper GPU, such as the H100": kernel.hopper_only and gpu_generation(device) != HOPPER,
-        "has no attention dropout": training and model.attention_dropout > 0,
-        "has no learned bias": model.positions in ("relative", "disentangled"),
-        "needs bfloat16": dtype != jnp.bfloat16 and not kernel.float32,
-        f"needs a length that is a multiple of {kernel.multiple}": length % (kernel.multiple or 1),
-    }
-    return next((f"{kernel.name} {reason}" for reason, holds in obstacles.items() if holds), None)
+    if before_ampere(device):
+        return f"{kernel.name} needs a GPU from Ampere on"
+    if kernel.hopper_only and gpu_generation(device) != HOPPER:
+        return f"{kernel.name} needs a Hopper GPU, such as the H100"
+    if training and model.attention_dropout > 0:
+        return f"{kernel.name} has no attention dropout"
+    if model.positions in ("relative", "disentangled"):
+        return f"{kernel.name} has no learned bias"
+    if dtype != jnp.bfloat16 and not kernel.float32:
+        return f"{kernel.name} needs bfloat16"
+    if kernel.multiple and length % kernel.multiple:
+        return f"{kernel.name} needs a length that is a multiple of {kernel.multiple}"
+    return None
 
 
-def _candidates(
+def _usable_kernels(
     config: ComputeConfig, model: ModelConfig, length: int, device: Any, dtype: Any, training: bool
 ) -> tuple[list[Kernel], list[str]]:
     """The kernels to choose among, in the order of preference, and why the platform's others are not among them."""
-    fused, platform = KERNELS.get(device.platform, []), device.platform.upper()
-    obstacles = {kernel: unsupported_reason(kernel, model, length, device, dtype, training) for kernel in fused}
-    usable = [kernel for kernel in fused if obstacles[kernel] is None] + [XLA]
-    reasons = list(filter(None, obstacles.values())) if fused else [f"there is no fused kernel for a {platform}"]
+    platform = device.platform.upper()
+    fused = KERNELS.get(device.platform, [])
+    usable = []
+    reasons = [] if fused else [f"there is no fused kernel for a {platform}"]
+    for kernel in fused:
+        if reason := unsupported_reason(kernel, model, length, device, dtype, training):
+            reasons.append(reason)
+        else:
+            usable.append(kernel)
+    usable.append(XLA)
     if config.attention == "auto":
         return usable, reasons
-    named, setting = [k for k in usable if k.name.lower() == config.attention], f"compute.attention={config.attention}"
-    require(named, f"{setting} cannot run here: {'; '.join(reasons) or f'it is not a kernel for a {platform}'}")
+
+    setting = f"compute.attention={config.attention}"
+    named = [kernel for kernel in usable if kernel.name.lower() == config.attention]
+    why_not = "; ".join(reasons) or f"it is not a kernel for a {platform}"
+    require(named, f"{setting} cannot run here: {why_not}")
     return named, [setting]
 
 
@@ -201,7 +237,9 @@ def _fastest(
     def worst_of_hosts(value: float) -> float:
         return float(multihost_utils.process_allgather(np.float32(value)).max()) if training else value
 
-    best, best_seconds, findings = XLA, np.inf, []
+    best = XLA
+    best_seconds = np.inf
+    findings = []
     for kernel in candidates:
         trial = (kernel.attend, model, length, radius, dtype)
         fault = None if kernel is XLA else kernel_error(*trial, gradients=training)
@@ -209,7 +247,11 @@ def _fastest(
             findings.append(f"{kernel.name} failed its check: {fault or 'on another host'}")
             continue
         seconds = worst_of_hosts(kernel_seconds(*trial, gradients=training))
-        findings.append(f"{kernel.name} {f'took {1e3 * seconds:.2f} ms' if seconds < np.inf else 'could not run'}")
+        if seconds < np.inf:
+            findings.append(f"{kernel.name} took {1e3 * seconds:.2f} ms")
+        else:
+            findings.append(f"{kernel.name} could not run")
         if seconds < MARGIN * best_seconds:
-            best, best_seconds = kernel, seconds
+            best = kernel
+            best_seconds = seconds
     return best, findings

@@ -44,8 +44,10 @@ def mosaic_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpre
         interpret: simulates the kernels, on any device.
     """
     size = q.shape[-1]
-    padded = [pad_to_blocks(x, BLOCK, size + -size % HEAD_MULTIPLE) for x in (q, k, v)]
-    return _attend(interpret, *padded, block_mask(mask, BLOCK))[:, : q.shape[1], :, :size]
+    padded_size = math.ceil(size / HEAD_MULTIPLE) * HEAD_MULTIPLE
+    padded = [pad_to_blocks(x, BLOCK, padded_size) for x in (q, k, v)]
+    out = _attend(interpret, *padded, block_mask(mask, BLOCK))
+    return out[:, : q.shape[1], :, :size]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -57,7 +59,7 @@ def _attend(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> A
 def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> tuple[Array, tuple]:
     rows, queries, heads, _ = q.shape
     per_query = jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)
-    out, logsumexps = _launch(_forward_kernel, interpret, mask, (q,), (k, v), (q, per_query))
+    out, logsumexps = _launch(_forward_kernel, interpret, mask, owned=(q,), visited=(k, v), outputs=(q, per_query))
     return out, (q, k, v, mask, out, logsumexps)
 
 
@@ -65,10 +67,23 @@ def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> 
 def _backward(interpret: bool, saved: tuple, d_out: Array) -> tuple:
     """Two kernels, so that each gradient has one writer: no atomic additions, and the same bits in every run."""
     q, k, v, mask, out, logsumexps = saved
-    own = q, d_out, out, logsumexps
-    d_q, baselines = _launch(_query_gradient_kernel, interpret, mask, own, (k, v), (q, logsumexps))
-    other = q, d_out, logsumexps, baselines
-    d_k, d_v = _launch(_key_gradient_kernel, interpret, mask, (k, v), other, (k, v), owns_keys=True)
+    d_q, baselines = _launch(
+        _query_gradient_kernel,
+        interpret,
+        mask,
+        owned=(q, d_out, out, logsumexps),
+        visited=(k, v),
+        outputs=(q, logsumexps),
+    )
+    d_k, d_v = _launch(
+        _key_gradient_kernel,
+        interpret,
+        mask,
+        owned=(k, v),
+        visited=(q, d_out, logsumexps, baselines),
+        outputs=(k, v),
+        owns_keys=True,
+    )
     return d_q, d_k, d_v, None
 
 
@@ -81,15 +96,19 @@ def _forward_kernel(visit: Visit, q: Ref) -> tuple[Array, Array]:
     def step(sums: tuple, masked: Callable, k: Ref, v: Ref) -> tuple:
         values, total, highest = sums
         scores = masked(_scores(q, k))
-        higher = jnp.maximum(highest, LOG2_E * scores.max(1))
-        weights = jnp.exp2(LOG2_E * scores - _along(0, higher, scores))
-        shrink = jnp.exp2(highest - higher)
-        return _add_product(values * _along(0, shrink, values), weights, v), total * shrink + weights.sum(1), higher
+        new_highest = jnp.maximum(highest, LOG2_E * scores.max(1))
+        weights = jnp.exp2(LOG2_E * scores - _along(0, new_highest, scores))
+        shrink = jnp.exp2(highest - new_highest)
+        values = _add_product(values * _along(0, shrink, values), weights, v)
+        total = total * shrink + weights.sum(1)
+        return values, total, new_highest
 
     zeros = plgpu.layout_cast(jnp.zeros(q.shape[0], jnp.float32), plgpu.Layout.WGMMA.reduce(1))
     values, total, highest = visit(step, (_zeros(q.shape), zeros, zeros + FIRST_MAXIMUM))
     total = jnp.where(total == 0, 1.0, total)
-    return values * _along(0, 1 / total, values), highest + LOG2_E * jnp.log(total)
+    out = values * _along(0, 1 / total, values)
+    logsumexps = highest + LOG2_E * jnp.log(total)
+    return out, logsumexps
 
 
 def _query_gradient_kernel(visit: Visit, q: Ref, d_out: Ref, out: Ref, logsumexps: Ref) -> tuple[Array, Array]:
@@ -110,11 +129,12 @@ def _key_gradient_kernel(visit: Visit, k: Ref, v: Ref) -> tuple[Array, Array]:
     """The gradients for keys and values. The scores are `[keys, queries]`, so no result has to be transposed."""
 
     def step(sums: tuple, masked: Callable, q: Ref, d_out: Ref, logsumexps: Ref, baselines: Ref) -> tuple:
+        d_k, d_v = sums
         scores = masked(_scores(k, q))
         weights = jnp.exp2(LOG2_E * scores - _along(1, logsumexps[...], scores))
-        d_v = _add_product(sums[1], weights, d_out)
+        d_v = _add_product(d_v, weights, d_out)
         d_scores = weights * (_scores(v, d_out) - _along(1, baselines[...], scores))
-        return _add_product(sums[0], d_scores, q), d_v
+        return _add_product(d_k, d_scores, q), d_v
 
     return visit(step, (_zeros(k.shape), _zeros(v.shape)))
 
@@ -157,66 +177,77 @@ def _launch(
     kernel: Callable[..., tuple],
     interpret: bool,
     mask: BlockMask,
-    own: tuple,
-    other: tuple,
-    like: tuple,
+    owned: tuple,
+    visited: tuple,
+    outputs: tuple,
     owns_keys: bool = False,
 ) -> tuple:
-    """Runs `kernel(visit, *blocks)` on each block of the `own` arrays, and stores the blocks that it returns.
+    """Runs `kernel(visit, *blocks)` on each block of the `owned` arrays, and stores the blocks that it returns.
 
     Args:
-        other: the arrays whose blocks `visit` goes through.
-        like: arrays with the shapes and types of the results.
-        owns_keys: whether `own` are on the keys' side of the mask, and not on the queries'.
+        visited: the arrays whose blocks `visit` goes through.
+        outputs: arrays with the shapes and types of the results.
+        owns_keys: whether `owned` are on the keys' side of the mask, and not on the queries'.
     """
-    own_mask, other_mask = (mask[3:], mask[:3]) if owns_keys else (mask[:3], mask[3:])
-    own_arrays, other_arrays = (*own, *own_mask), (*other, *other_mask)
+    # Each side's part of the mask is fetched with that side's arrays, and follows them in every list of blocks.
+    query_mask = (mask.query_segments, mask.first, mask.last)
+    key_mask = (mask.key_segments,)
+    owned_arrays = (*owned, *(key_mask if owns_keys else query_mask))
+    visited_arrays = (*visited, *(query_mask if owns_keys else key_mask))
 
-    def body(ranges: Ref, *refs: Ref, own_blocks: list, own_ready: Ref, buffers: list, ready: Ref) -> None:
-        inputs, result_refs = refs[: -len(like)], refs[-len(like) :]
-        own_refs, other_refs = inputs[: len(own_arrays)], inputs[len(own_arrays) :]
-        row, own_number = jax.lax.axis_index("row"), jax.lax.axis_index("block")
-        for ref, block in zip(own_refs, own_blocks, strict=True):
-            plgpu.copy_gmem_to_smem(_block_of(ref, own_number), block, own_ready)
-        start, stop, open_start, open_stop = (ranges[row, own_number, n] for n in range(4))
-        pipeline = _Pipeline(other_refs, buffers, ready, start, stop)
-        plgpu.barrier_wait(own_ready)
+    def body(ranges: Ref, *refs: Ref, owned_blocks: list, owned_ready: Ref, buffers: list, ready: Ref) -> None:
+        owned_refs = refs[: len(owned_arrays)]
+        visited_refs = refs[len(owned_arrays) : -len(outputs)]
+        output_refs = refs[-len(outputs) :]
+        row = jax.lax.axis_index("row")
+        owned_number = jax.lax.axis_index("block")
+        for ref, block in zip(owned_refs, owned_blocks, strict=True):
+            plgpu.copy_gmem_to_smem(_block_of(ref, owned_number), block, owned_ready)
+        start, stop, open_start, open_stop = (ranges[row, owned_number, n] for n in range(4))
+        pipeline = _Pipeline(visited_refs, buffers, ready, start, stop)
+        plgpu.barrier_wait(owned_ready)
 
         def run_step(step: Callable[..., Any], carry: Any, number: Array, blocks: list) -> Any:
-            own_part, other_part = own_blocks[len(own) :], blocks[len(other) :]
+            owned_mask = owned_blocks[len(owned) :]
+            visited_mask = blocks[len(visited) :]
             if owns_keys:
-                hide = partial(_hide, BlockMask(*other_part, *own_part), own_number, 1)
+                hide = partial(_hide, BlockMask(*visited_mask, *owned_mask), owned_number, 1)
             else:
-                hide = partial(_hide, BlockMask(*own_part, *other_part), number, 0)
+                hide = partial(_hide, BlockMask(*owned_mask, *visited_mask), number, 0)
             is_open = (open_start <= number) & (number < open_stop)
-            return step(carry, partial(jax.lax.cond, is_open, lambda scores: scores, hide), *blocks[: len(other)])
+            masked = partial(jax.lax.cond, is_open, lambda scores: scores, hide)
+            return step(carry, masked, *blocks[: len(visited)])
 
-        results = kernel(lambda step, carry: pipeline.fold(partial(run_step, step), carry), *own_blocks[: len(own)])
-        for result, ref, spare_block in zip(results, result_refs, own_blocks, strict=False):
-            _store(result, _block_of(ref, own_number), spare_block)
+        def visit(step: Callable[..., Any], carry: Any) -> Any:
+            return pipeline.fold(partial(run_step, step), carry)
+
+        results = kernel(visit, *owned_blocks[: len(owned)])
+        for result, ref, spare_block in zip(results, output_refs, owned_blocks, strict=False):
+            _store(result, _block_of(ref, owned_number), spare_block)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    rows, length, heads, _ = own[0].shape
+    rows, length, heads, _ = owned[0].shape
     return plgpu.kernel(
         body,
-        out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like),
+        out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs),
         scratch_types={
-            "own_blocks": [_shared_block(x) for x in own_arrays],
-            "own_ready": plgpu.Barrier(num_arrivals=len(own_arrays)),
-            "buffers": [_shared_block(x, STAGES) for x in other_arrays],
-            "ready": plgpu.Barrier(num_arrivals=len(other_arrays), num_barriers=STAGES),
+            "owned_blocks": [_shared_block(x) for x in owned_arrays],
+            "owned_ready": plgpu.Barrier(num_arrivals=len(owned_arrays)),
+            "buffers": [_shared_block(x, STAGES) for x in visited_arrays],
+            "ready": plgpu.Barrier(num_arrivals=len(visited_arrays), num_barriers=STAGES),
         },
         grid=(rows, heads, length // BLOCK),
         grid_names=("row", "head", "block"),
         compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,  # type: ignore[attr-defined]
         kernel_name=f"mosaic{kernel.__name__.removesuffix('_kernel')}",
-    )(_ranges(mask, owns_keys), *own_arrays, *other_arrays)
+    )(_ranges(mask, owns_keys), *owned_arrays, *visited_arrays)
 
 
 def _ranges(mask: BlockMask, owns_keys: bool) -> Array:
-    """`[rows, own blocks, 4]`: the start and stop of the blocks to visit, and of those among them that need no mask."""
-    touching, is_open = touching_blocks(mask, BLOCK), open_blocks(mask, BLOCK)
+    """`[rows, owned blocks, 4]`: the start and stop of the blocks to visit, and of those that need no mask."""
+    touching = touching_blocks(mask, BLOCK)
+    is_open = open_blocks(mask, BLOCK)
     if owns_keys:
         touching, is_open = touching.mT, is_open.mT
     open_start, open_stop = spans(is_open)
@@ -231,7 +262,11 @@ class _Pipeline:
     """
 
     def __init__(self, refs: tuple, buffers: list, ready: Ref, start: Array, stop: Array) -> None:
-        self.refs, self.buffers, self.ready, self.start, self.stop = refs, buffers, ready, start, stop
+        self.refs = refs
+        self.buffers = buffers
+        self.ready = ready
+        self.start = start
+        self.stop = stop
         for ahead in range(STAGES):
             self._fetch(start + ahead)
 
@@ -266,8 +301,11 @@ def _shared_block(x: Any, *stages: int) -> Any:
 
 def _block_of(ref: Ref, number: Array) -> Ref:
     """A block of this warpgroup's row and head, in `[rows, length, heads, size]` or `[rows, (heads,) length]`."""
-    row, head, places = jax.lax.axis_index("row"), jax.lax.axis_index("head"), pl.ds(number * BLOCK, BLOCK)
-    return ref.at[{4: (row, places, head), 3: (row, head, places), 2: (row, places)}[len(ref.shape)]]
+    row = jax.lax.axis_index("row")
+    head = jax.lax.axis_index("head")
+    positions = pl.ds(number * BLOCK, BLOCK)
+    index_by_rank = {4: (row, positions, head), 3: (row, head, positions), 2: (row, positions)}
+    return ref.at[index_by_rank[len(ref.shape)]]
 
 
 def _store(result: Array, target: Ref, spare_block: Ref) -> None:

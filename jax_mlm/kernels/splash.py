@@ -10,7 +10,9 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax_mlm.kernels.blocks import block_mask, spans, touching_blocks
 from jax_mlm.models import AttentionMask
 
-GLOBAL_BLOCKS, WINDOW_BLOCKS = (512, 256, 128), (256, 128)  # The first size that divides the length is used.
+# The first block size that divides the length is used.
+GLOBAL_BLOCKS = (512, 256, 128)
+WINDOW_BLOCKS = (256, 128)
 
 
 def splash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret: bool = False) -> Array:
@@ -21,17 +23,14 @@ def splash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpre
         interpret: runs the kernels as ordinary JAX code, on any device.
     """
     _, length, heads, _ = q.shape
-    radius = mask.radius
-    visible: Any = splash.CausalMask((length, length)) if mask.causal else splash.FullMask((length, length))
-    if radius is not None:
-        visible = splash.LocalMask((length, length), (radius, 0 if mask.causal else radius), 0)
-    size = next(size for size in (GLOBAL_BLOCKS if radius is None else WINDOW_BLOCKS) if length % size == 0)
+    size = _block_size(length, mask)
     names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
     blocks = splash.BlockSizes(**dict.fromkeys(names, size))  # type: ignore[arg-type]
-    masks = splash.MultiHeadMask([visible] * heads)
+    masks = splash.MultiHeadMask([_static_mask(length, mask)] * heads)
     kernel = splash.make_splash_mha_single_device(masks, block_sizes=blocks, interpret=interpret)
-    inputs = *(x.swapaxes(1, 2) for x in (q, k, v)), splash.SegmentIds(mask.query_segments, mask.key_segments)
-    if radius is not None or length == size:  # There is little or nothing more to skip.
+    segments = splash.SegmentIds(mask.query_segments, mask.key_segments)
+    inputs = (q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), segments)
+    if mask.radius is not None or length == size:  # There is little or nothing more to skip.
         return jax.vmap(kernel)(*inputs).swapaxes(1, 2)
 
     def attend_in_row(touching: Array, *row: Any) -> Array:
@@ -42,7 +41,22 @@ def splash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpre
         )
         return type(kernel)(*tables, **kernel.kwargs)(*row)  # type: ignore[return-value]
 
-    return jax.vmap(attend_in_row)(touching_blocks(block_mask(mask, size), size), *inputs).swapaxes(1, 2)
+    touching = touching_blocks(block_mask(mask, size), size)
+    return jax.vmap(attend_in_row)(touching, *inputs).swapaxes(1, 2)
+
+
+def _block_size(length: int, mask: AttentionMask) -> int:
+    sizes = GLOBAL_BLOCKS if mask.radius is None else WINDOW_BLOCKS
+    return next(size for size in sizes if length % size == 0)
+
+
+def _static_mask(length: int, mask: AttentionMask) -> Any:
+    """The part of `mask` that is the same in all rows, in Splash's form."""
+    shape = (length, length)
+    if mask.radius is not None:
+        ahead = 0 if mask.causal else mask.radius
+        return splash.LocalMask(shape, (mask.radius, ahead), 0)
+    return splash.CausalMask(shape) if mask.causal else splash.FullMask(shape)
 
 
 def _skipping(tables: Any, touching: Array, axis: int) -> Any:
@@ -50,7 +64,9 @@ def _skipping(tables: Any, touching: Array, axis: int) -> Any:
 
     The kernel steps along `axis`. At a skipped block it names a block that it needs anyway, so nothing is fetched.
     """
-    start, stop = (jnp.expand_dims(x, axis) for x in spans(touching if axis == 1 else touching.T))
+    start, stop = spans(touching if axis == 1 else touching.T)
+    start = jnp.expand_dims(start, axis)
+    stop = jnp.expand_dims(stop, axis)
     steps = jnp.indices(touching.shape)[axis]
     return tables._replace(
         block_mask=jnp.where((start <= steps) & (steps < stop), tables.block_mask, 0),

@@ -15,7 +15,8 @@ from jax_mlm.utils import one_line
 TOLERANCES = {"bfloat16": 0.03, "float32": 1e-4}  # Relative. Rounding to bfloat16 itself costs about 0.005.
 TIMED_TOKENS = 16_384  # About one microbatch of a base model.
 DOCUMENT_TOKENS = 512  # The mean length of the documents in the timed rows.
-REPEATS, CALLS = 3, 4
+REPEATS = 3  # Timed rounds, of which the fastest counts.
+CALLS = 4  # The calls in a round.
 
 
 def kernel_error(
@@ -23,18 +24,19 @@ def kernel_error(
 ) -> str | None:
     """Runs `kernel` beside XLA's float32 attention on packed, padded rows, and says what is wrong, if anything."""
     segments = np.ones((2, length), np.int32)
-    segments[1, length // 3 :], segments[1, -5:] = 2, 0
+    segments[1, length // 3 :] = 2
+    segments[1, -5:] = 0
     inputs = _random_inputs(model, segments, dtype)
     try:
-        found = jax.device_get(_compiled(kernel, model, radius, gradients)(segments, *inputs))
+        results = jax.device_get(_compiled(kernel, model, radius, gradients)(segments, *inputs))
     except Exception as error:  # A kernel's compiler can raise anything. The caller then falls back to XLA.
         return one_line(error)
-    wide = [x.astype(jnp.float32) for x in inputs]
+    float32_inputs = [x.astype(jnp.float32) for x in inputs]
     reference = dense_attention if kernel is xla_attention else xla_attention  # Blocked XLA is checked too.
-    expected = jax.device_get(_compiled(reference, model, radius, gradients)(segments, *wide))
+    expected = jax.device_get(_compiled(reference, model, radius, gradients)(segments, *float32_inputs))
     names = ("output", "gradient for the queries", "gradient for the keys", "gradient for the values")
-    for name, ours, theirs in zip(names, found, expected, strict=False):
-        distance = np.linalg.norm(ours.astype(np.float32) - theirs) / np.linalg.norm(theirs)
+    for name, result, correct in zip(names, results, expected, strict=False):
+        distance = np.linalg.norm(result.astype(np.float32) - correct) / np.linalg.norm(correct)
         if not distance <= TOLERANCES[jnp.dtype(dtype).name]:  # Written this way round, NaN fails too.
             return f"its {name} is {distance:.2%} off the reference"
     return None
@@ -44,9 +46,11 @@ def kernel_seconds(
     kernel: Attend, model: ModelConfig, length: int, radius: int | None, dtype: Any, *, gradients: bool = True
 ) -> float:
     """The time of one call on a microbatch of packed rows. It is infinite if the call fails."""
-    starts = np.random.default_rng(0).random((max(TIMED_TOKENS // length, 1), length)) < 1 / DOCUMENT_TOKENS
-    segments = jnp.asarray(1 + starts.cumsum(1), jnp.int32)
-    inputs, run = _random_inputs(model, segments, dtype), _compiled(kernel, model, radius, gradients)
+    rows = max(TIMED_TOKENS // length, 1)
+    starts_document = np.random.default_rng(0).random((rows, length)) < 1 / DOCUMENT_TOKENS
+    segments = jnp.asarray(1 + starts_document.cumsum(1), jnp.int32)
+    inputs = _random_inputs(model, segments, dtype)
+    run = _compiled(kernel, model, radius, gradients)
     times = []
     try:
         for _ in range(1 + REPEATS):  # The first round compiles.
@@ -61,9 +65,10 @@ def kernel_seconds(
 def _random_inputs(model: ModelConfig, segments: Any, dtype: Any) -> list[Array]:
     """Scaled queries, keys, values and a gradient for the output, each `[rows, length, heads, size]`."""
     shape = (4, 2, segments.shape[1], model.heads, model.head_width)
-    q, *others = np.random.default_rng(0).standard_normal(shape, np.float32)
-    rows = np.arange(len(segments)) % 2  # Drawing every row anew would take longer than the trial.
-    return [jnp.asarray(x, dtype)[rows] for x in (q * model.head_width**-0.5, *others)]
+    q, k, v, d_out = np.random.default_rng(0).standard_normal(shape, np.float32)
+    q = q * model.head_width**-0.5
+    rows = np.arange(len(segments)) % 2  # Two rows are repeated. Drawing every row would take longer than the trial.
+    return [jnp.asarray(x, dtype)[rows] for x in (q, k, v, d_out)]
 
 
 def _compiled(kernel: Attend, model: ModelConfig, radius: int | None, gradients: bool) -> Callable[..., tuple]:

@@ -30,8 +30,10 @@ def flash_attention(q: Array, k: Array, v: Array, mask: AttentionMask, interpret
         interpret: runs the kernels as ordinary JAX code, on any device.
     """
     size = q.shape[-1]
-    padded = [pad_to_blocks(x, BLOCK, max(pl.next_power_of_2(size), SMALLEST_HEAD)) for x in (q, k, v)]
-    return _attend(interpret, *padded, block_mask(mask, BLOCK))[:, : q.shape[1], :, :size]
+    padded_size = max(pl.next_power_of_2(size), SMALLEST_HEAD)
+    padded = [pad_to_blocks(x, BLOCK, padded_size) for x in (q, k, v)]
+    out = _attend(interpret, *padded, block_mask(mask, BLOCK))
+    return out[:, : q.shape[1], :, :size]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -50,8 +52,10 @@ def _forward(interpret: bool, q: Array, k: Array, v: Array, mask: BlockMask) -> 
 def _backward(interpret: bool, saved: tuple, d_out: Array) -> tuple:
     """Two kernels, so that each gradient has one writer: no atomic additions, and the same bits in every run."""
     q, k, v, mask, out, logsumexps = saved
+    # A query's baseline is the product of its output and that output's gradient.
     baselines = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
-    inputs, touching = (mask, q, k, v, d_out, logsumexps, baselines), touching_blocks(mask, BLOCK)
+    inputs = (mask, q, k, v, d_out, logsumexps, baselines)
+    touching = touching_blocks(mask, BLOCK)
     [d_q] = _launch(_query_gradient_kernel, touching, inputs, (q,), interpret)
     d_k, d_v = _launch(_key_gradient_kernel, touching.swapaxes(1, 2), inputs, (k, v), interpret)
     return d_q, d_k, d_v, None
@@ -60,17 +64,18 @@ def _backward(interpret: bool, saved: tuple, d_out: Array) -> tuple:
 _attend.defvjp(_forward, _backward)
 
 
-def _launch(kernel: Callable[..., None], touching: Array, inputs: tuple, like: tuple, interpret: bool) -> tuple:
+def _launch(kernel: Callable[..., None], touching: Array, inputs: tuple, outputs: tuple, interpret: bool) -> tuple:
     """Runs `kernel` once for each block, head and row. It may read its whole row and head, and writes one block.
 
     Args:
         touching: `[rows, blocks, others]`, which says what each of the kernel's blocks must visit.
         inputs: arrays that are `[rows, length, heads, size]`, `[rows, heads, length]` or `[rows, length]`.
-        like: arrays with the shapes and types of the results.
+        outputs: arrays with the shapes and types of the results.
     """
     from jax.experimental.pallas import triton
 
     def view(x: Any, one_block: bool) -> pl.BlockSpec:
+        """What a kernel sees of `x`: one row and head. Of that, it sees block `i`, or else all from the offset 0."""
         length = BLOCK if one_block else x.shape[1 if x.ndim == 4 else -1]
         if x.ndim == 4:
             return pl.BlockSpec((None, length, None, x.shape[3]), lambda i, head, row: (row, i * one_block, head, 0))
@@ -78,14 +83,14 @@ def _launch(kernel: Callable[..., None], touching: Array, inputs: tuple, like: t
             return pl.BlockSpec((None, None, length), lambda i, head, row: (row, head, i * one_block))
         return pl.BlockSpec((None, length), lambda i, head, row: (row, i * one_block))
 
-    rows, _, heads, _ = like[0].shape
+    rows, _, heads, _ = outputs[0].shape
     inputs = (spans(touching), *inputs)
     return pl.pallas_call(
         kernel,
-        out_shape=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like),
+        out_shape=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs),
         grid=(touching.shape[1], heads, rows),
         in_specs=jax.tree.map(partial(view, one_block=False), inputs),
-        out_specs=tuple(view(x, one_block=True) for x in like),
+        out_specs=tuple(view(x, one_block=True) for x in outputs),
         compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name=f"flash{kernel.__name__.removesuffix('_kernel')}",
@@ -107,24 +112,29 @@ def _masked(scores: Array, mask: BlockMask, queries: Array, keys: Array, query_a
     segments, first, last = (jnp.expand_dims(_block(ref, queries), 1 - query_axis) for ref in mask[:3])
     key_segments = jnp.expand_dims(_block(mask.key_segments, keys), query_axis)
     index = jnp.expand_dims(keys * BLOCK + jnp.arange(BLOCK), query_axis)
-    return jnp.where((segments == key_segments) & (first <= index) & (index <= last), scores, MASK_VALUE)
+    visible = (segments == key_segments) & (first <= index) & (index <= last)
+    return jnp.where(visible, scores, MASK_VALUE)
 
 
 def _forward_kernel(span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, out: Ref, logsumexps: Ref) -> None:
     """The online softmax: whenever a query's highest score rises, what it has summed so far is scaled down."""
-    own = pl.program_id(0)
-    queries = _block(q, own)
+    starts, stops = span
+    query_block = pl.program_id(0)
+    queries = _block(q, query_block)
 
-    def visit(other: Array, sums: tuple) -> tuple:
+    def visit(key_block: Array, sums: tuple) -> tuple:
         values, total, highest = sums
-        scores = _masked(_dot(queries, _block(k, other).T), mask, own, other)
-        higher = jnp.maximum(highest, scores.max(1))
-        weights, shrink = jnp.exp(scores - higher[:, None]), jnp.exp(highest - higher)
-        return values * shrink[:, None] + _dot(weights, _block(v, other)), total * shrink + weights.sum(1), higher
+        scores = _masked(_dot(queries, _block(k, key_block).T), mask, query_block, key_block)
+        new_highest = jnp.maximum(highest, scores.max(1))
+        weights = jnp.exp(scores - new_highest[:, None])
+        shrink = jnp.exp(highest - new_highest)
+        values = values * shrink[:, None] + _dot(weights, _block(v, key_block))
+        total = total * shrink + weights.sum(1)
+        return values, total, new_highest
 
     zeros = jnp.zeros(BLOCK, jnp.float32)
-    start = jnp.zeros(queries.shape, jnp.float32), zeros, zeros + FIRST_MAXIMUM
-    values, total, highest = jax.lax.fori_loop(span[0][own], span[1][own], visit, start)
+    initial = (jnp.zeros(queries.shape, jnp.float32), zeros, zeros + FIRST_MAXIMUM)
+    values, total, highest = jax.lax.fori_loop(starts[query_block], stops[query_block], visit, initial)
     total = jnp.where(total == 0, 1.0, total)
     out[...] = (values / total[:, None]).astype(out.dtype)
     logsumexps[...] = highest + jnp.log(total)
@@ -133,32 +143,46 @@ def _forward_kernel(span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, out: Ref
 def _query_gradient_kernel(
     span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, d_out: Ref, logsumexps: Ref, baselines: Ref, d_q: Ref
 ) -> None:
-    own = pl.program_id(0)
-    queries, d_values, logsumexp, baseline = (_block(ref, own) for ref in (q, d_out, logsumexps, baselines))
+    starts, stops = span
+    query_block = pl.program_id(0)
+    queries = _block(q, query_block)
+    d_outputs = _block(d_out, query_block)
+    logsumexp = _block(logsumexps, query_block)
+    baseline = _block(baselines, query_block)
 
-    def visit(other: Array, d_queries: Array) -> Array:
-        keys = _block(k, other)
-        weights = jnp.exp(_masked(_dot(queries, keys.T), mask, own, other) - logsumexp[:, None])
-        d_scores = weights * (_dot(d_values, _block(v, other).T) - baseline[:, None])
+    def visit(key_block: Array, d_queries: Array) -> Array:
+        keys = _block(k, key_block)
+        scores = _masked(_dot(queries, keys.T), mask, query_block, key_block)
+        weights = jnp.exp(scores - logsumexp[:, None])
+        d_scores = weights * (_dot(d_outputs, _block(v, key_block).T) - baseline[:, None])
         return d_queries + _dot(d_scores, keys)
 
-    start = jnp.zeros(queries.shape, jnp.float32)
-    d_q[...] = jax.lax.fori_loop(span[0][own], span[1][own], visit, start).astype(d_q.dtype)
+    zeros = jnp.zeros(queries.shape, jnp.float32)
+    d_queries = jax.lax.fori_loop(starts[query_block], stops[query_block], visit, zeros)
+    d_q[...] = d_queries.astype(d_q.dtype)
 
 
 def _key_gradient_kernel(
     span: Ref, mask: BlockMask, q: Ref, k: Ref, v: Ref, d_out: Ref, logsumexps: Ref, baselines: Ref, d_k: Ref, d_v: Ref
 ) -> None:
     """The gradients for keys and values. The scores are `[keys, queries]`, so no result has to be transposed."""
-    own = pl.program_id(0)
-    keys, values = _block(k, own), _block(v, own)
+    starts, stops = span
+    key_block = pl.program_id(0)
+    keys = _block(k, key_block)
+    values = _block(v, key_block)
 
-    def visit(other: Array, sums: tuple) -> tuple:
-        queries, d_values, logsumexp, baseline = (_block(ref, other) for ref in (q, d_out, logsumexps, baselines))
-        weights = jnp.exp(_masked(_dot(keys, queries.T), mask, other, own, query_axis=1) - logsumexp[None])
-        d_scores = weights * (_dot(values, d_values.T) - baseline[None])
-        return sums[0] + _dot(d_scores, queries), sums[1] + _dot(weights, d_values)
+    def visit(query_block: Array, sums: tuple) -> tuple:
+        d_keys, d_values = sums
+        queries = _block(q, query_block)
+        d_outputs = _block(d_out, query_block)
+        logsumexp = _block(logsumexps, query_block)
+        baseline = _block(baselines, query_block)
+        scores = _masked(_dot(keys, queries.T), mask, query_block, key_block, query_axis=1)
+        weights = jnp.exp(scores - logsumexp[None])
+        d_scores = weights * (_dot(values, d_outputs.T) - baseline[None])
+        return d_keys + _dot(d_scores, queries), d_values + _dot(weights, d_outputs)
 
-    start = jnp.zeros(keys.shape, jnp.float32)
-    sums = jax.lax.fori_loop(span[0][own], span[1][own], visit, (start, start))
-    d_k[...], d_v[...] = (x.astype(d_k.dtype) for x in sums)
+    zeros = jnp.zeros(keys.shape, jnp.float32)
+    d_keys, d_values = jax.lax.fori_loop(starts[key_block], stops[key_block], visit, (zeros, zeros))
+    d_k[...] = d_keys.astype(d_k.dtype)
+    d_v[...] = d_values.astype(d_k.dtype)

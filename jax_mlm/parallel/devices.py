@@ -18,7 +18,9 @@ from jax_mlm.models import matmul
 from jax_mlm.utils import require
 
 SCAN_FROM_LAYERS = 8
-AMPERE, HOPPER = 8, 9  # Generations of GPUs, by the first part of their compute capability.
+# Generations of GPUs, by the first part of their compute capability.
+AMPERE = 8
+HOPPER = 9
 POOL_SHARE = 0.75  # The share of a GPU's memory that JAX takes by default.
 CPU_INFO = Path("/proc/cpuinfo")
 MEMORY_ADVICE = (
@@ -75,7 +77,10 @@ class ComputeConfig:
 
 
 def chip_of(device: Any) -> Chip | None:
-    return next((chip for name, chip in CHIPS.items() if re.search(rf"\b{name}\b", device.device_kind)), None)
+    for name, chip in CHIPS.items():
+        if re.search(rf"\b{name}\b", device.device_kind):
+            return chip
+    return None
 
 
 def usable_memory(mesh: Mesh) -> float | None:
@@ -85,9 +90,12 @@ def usable_memory(mesh: Mesh) -> float | None:
         return None
     if device not in jax.devices():  # The step is only being compiled for it.
         chip = chip_of(device)
-        return chip and chip.memory * (POOL_SHARE if device.platform == "gpu" else 1)
-    own = min((device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices)
-    return GIB * float(multihost_utils.process_allgather(np.float32(own / GIB)).min())
+        if chip is None:
+            return None
+        return chip.memory * POOL_SHARE if device.platform == "gpu" else chip.memory
+    limits = [(local.memory_stats() or {}).get("bytes_limit", 0) for local in mesh.local_devices]
+    gib_by_host = multihost_utils.process_allgather(np.float32(min(limits) / GIB))
+    return GIB * float(gib_by_host.min())
 
 
 def gpu_generation(device: Any) -> int | None:
@@ -97,7 +105,8 @@ def gpu_generation(device: Any) -> int | None:
 
 def before_ampere(device: Any) -> bool:
     """Whether this is a GPU such as the T4 or V100, which has neither bfloat16 nor Triton."""
-    return (gpu_generation(device) or AMPERE) < AMPERE
+    generation = gpu_generation(device)
+    return generation is not None and generation < AMPERE
 
 
 @cache
@@ -107,7 +116,7 @@ def cpu_has_bfloat16() -> bool:
 
 
 def compute_dtype(name: str, device: Any) -> Any:
-    """ "auto" gives bfloat16 if the hardware has it, and otherwise float32, because emulated bfloat16 is slow."""
+    """The type for "auto" is bfloat16 if the hardware has it, and else float32, because emulated bfloat16 is slow."""
     if name != "auto":
         return jnp.dtype(name)
     native = cpu_has_bfloat16() if device.platform == "cpu" else not before_ampere(device)
@@ -117,7 +126,8 @@ def compute_dtype(name: str, device: Any) -> Any:
 def compiler_options(device: Any) -> dict[str, Any]:
     """Our options for XLA on this kind of device, without those that the user has set in XLA_FLAGS."""
     options = COMPILER_OPTIONS.get(device.platform, {})
-    return {name: value for name, value in options.items() if f"--{name}" not in os.environ.get("XLA_FLAGS", "")}
+    user_flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in options.items() if f"--{name}" not in user_flags}
 
 
 def peak_flops(device: Any, dtype: Any) -> float:

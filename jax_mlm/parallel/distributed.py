@@ -20,24 +20,30 @@ _barrier_numbers = itertools.count()
 
 
 class Cluster(Hosts):
-    """Barriers on JAX's key-value store. They have no time limit, since one host may wait hours for another's
-    share of a corpus; a host that dies is noticed by JAX's heartbeat."""
+    """Barriers on JAX's key-value store.
+
+    They have no time limit, since one host may wait hours for another's share of a corpus. JAX's heartbeat notices a
+    host that dies.
+    """
 
     def __init__(self) -> None:
         from jax._src.distributed import global_state  # JAX has no public handle on the store.
 
-        self.index, self.count = jax.process_index(), jax.process_count()
+        self.index = jax.process_index()
+        self.count = jax.process_count()
         self._store: Any = global_state.client
         self._errors = f"jax_mlm/errors/{next(_barrier_numbers)}"
 
     def barrier(self, name: str, value: str = "") -> list[str]:
-        folder, pause = f"jax_mlm/{name}/{next(_barrier_numbers)}", 0.005
+        folder = f"jax_mlm/{name}/{next(_barrier_numbers)}"
         self._store.key_value_set(f"{folder}/{self.index:06d}", value)
-        while len(values := self._store.key_value_dir_get(folder)) < self.count:
+        pause = 0.01
+        while len(entries := self._store.key_value_dir_get(folder)) < self.count:
             if error := self._shared_error():
                 raise error
-            time.sleep(pause := min(2 * pause, 1.0))
-        return [value for _, value in sorted(values)]
+            time.sleep(pause)
+            pause = min(2 * pause, 1.0)
+        return [value for _, value in sorted(entries)]
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -46,8 +52,10 @@ class Cluster(Hosts):
         try:
             yield
         except Exception as error:
-            if isinstance(error, jax.errors.JaxRuntimeError) and (earlier := self._shared_error()):
-                raise earlier from error  # This host's step broke only because the other host has left.
+            if isinstance(error, jax.errors.JaxRuntimeError):
+                earlier = self._shared_error()
+                if earlier:
+                    raise earlier from error  # This host's step broke only because the other host has left.
             kind = "input" if isinstance(error, InputError) else "other"
             message = error if isinstance(error, InputError | TrainingError | OSError) else one_line(error)
             self._store.key_value_set(f"{self._errors}/{self.index}", f"{kind} on host {self.index}: {message}")
@@ -57,6 +65,7 @@ class Cluster(Hosts):
             left.set()
 
     def _shared_error(self) -> Exception | None:
+        """An error that a host has stored, if there is one."""
         for _, stored in self._store.key_value_dir_get(self._errors):
             kind, _, message = stored.partition(" ")
             return InputError(message) if kind == "input" else TrainingError(message)
@@ -65,7 +74,8 @@ class Cluster(Hosts):
     def _watch(self, left: threading.Event) -> None:
         """Ends this process if another host has failed while this one waits for it in a step, which has no way out."""
         while not left.wait(1):
-            if (error := self._shared_error()) and not left.wait(GRACE_SECONDS):
+            error = self._shared_error()
+            if error and not left.wait(GRACE_SECONDS):
                 print(f"error: {printable(error)}", file=sys.stderr, flush=True)
                 self._store.key_value_set(f"{self._errors}-ended/{self.index}", "")
                 self._exit(error)
@@ -78,7 +88,8 @@ class Cluster(Hosts):
                 self._exit(error)
 
     def _exit(self, error: Exception) -> NoReturn:
-        time.sleep(GRACE_SECONDS * self.is_main)  # The first host goes last, because JAX aborts the others without it.
+        if self.is_main:  # The first host goes last, because JAX aborts the others without it.
+            time.sleep(GRACE_SECONDS)
         os._exit(2 if isinstance(error, InputError) else 1)
 
 
@@ -91,8 +102,8 @@ class DistributedConfig:
     def __post_init__(self) -> None:
         given = [value is not None for value in (self.coordinator, self.processes, self.process)]
         require(all(given) or not any(given), "give coordinator (HOST:PORT), processes and process together")
-        if any(given) and not 0 <= (self.process or 0) < (self.processes or 0):
-            raise InputError("process must be from 0 to processes - 1")
+        if self.process is not None and self.processes is not None:
+            require(0 <= self.process < self.processes, "process must be from 0 to processes - 1")
 
 
 def cluster_detected() -> bool:
@@ -139,12 +150,13 @@ def _join_detected() -> None:
     """JAX gives each Slurm or MPI task one GPU; a task should have all that are its own."""
     one_task_a_node = os.environ.get("SLURM_STEP_NUM_NODES", "") == os.environ.get("SLURM_STEP_NUM_TASKS")
     alone = one_task_a_node or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
-    has_its_own = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    has_own_gpus = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = len(visible.split(",")) if visible else nvidia_gpus()
-    own = list(range(gpus)) if gpus and (alone or has_its_own or gpus == 1) else None
+    takes_all = alone or has_own_gpus or gpus == 1
+    device_ids = list(range(gpus)) if gpus and takes_all else None
     try:
-        jax.distributed.initialize(local_device_ids=own)
+        jax.distributed.initialize(local_device_ids=device_ids)
     except (ValueError, RuntimeError):
         # The error is ignored on a notebook's single TPU host, which has no cluster or has already used its devices.
         if "SLURM_STEP_NUM_TASKS" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ or jax.process_count() > 1:

@@ -29,11 +29,13 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
     count = len(devices)
     require(count % config.fsdp == 0, f"mesh.fsdp={config.fsdp} must divide the number of devices, {count}")
+    slices = 1
     # The GPUs of each host also count as a slice, but their order already keeps a host's GPUs together.
-    slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
-    each = count // slices
-    require(each % config.fsdp == 0, f"mesh.fsdp={config.fsdp} must divide the devices of one slice, {each}")
-    shape = each // config.fsdp, config.fsdp
+    if devices[0].platform == "tpu":
+        slices = len({getattr(device, "slice_index", 0) for device in devices})
+    per_slice = count // slices
+    require(per_slice % config.fsdp == 0, f"mesh.fsdp={config.fsdp} must divide the devices of one slice, {per_slice}")
+    shape = (per_slice // config.fsdp, config.fsdp)
     if slices > 1:  # The network between slices is slow, so only the gradients' sum crosses it.
         grid = mesh_utils.create_hybrid_device_mesh(shape, (slices, 1), devices, allow_split_physical_axes=True)
     else:
@@ -44,8 +46,10 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
 def sharded_axis(shape: tuple[int, ...], mesh: Mesh) -> int | None:
     """The axis to shard: the longest whose size is a multiple of `fsdp`. Vectors are small, so they are replicated."""
     parts = mesh.shape["fsdp"]
+    if parts == 1 or len(shape) < 2:
+        return None
     axes = [axis for axis, size in enumerate(shape) if size % parts == 0]
-    return max(axes, key=shape.__getitem__) if parts > 1 and len(shape) > 1 and axes else None
+    return max(axes, key=lambda axis: shape[axis], default=None)
 
 
 def state_specs(state: Any, mesh: Mesh) -> Any:
@@ -61,9 +65,16 @@ def microbatch_count(rows: int, devices: int, most: int) -> int:
 
     Of the sizes above half of that limit, it takes the one that needs the fewest rows of padding.
     """
-    share, most = math.ceil(rows / devices), max(most, 1)
-    at_once = min(range(most, most // 2, -1), key=lambda size: -share % size) if share > most else share
-    return math.ceil(share / at_once)
+    device_rows = math.ceil(rows / devices)
+    most = max(most, 1)
+    if device_rows <= most:
+        return 1
+
+    def padding(size: int) -> int:
+        return -device_rows % size
+
+    size = min(range(most, most // 2, -1), key=padding)
+    return math.ceil(device_rows / size)
 
 
 class BatchPlacement:
@@ -74,8 +85,10 @@ class BatchPlacement:
     """
 
     def __init__(self, mesh: Mesh, batch_size: int, microbatches: int) -> None:
-        self.mesh, self.sharding = mesh, NamedSharding(mesh, BATCH_SPEC)
-        self.shape = (microbatches, math.ceil(batch_size / (microbatches * mesh.size)) * mesh.size)
+        self.mesh = mesh
+        self.sharding = NamedSharding(mesh, BATCH_SPEC)
+        device_rows = math.ceil(batch_size / (microbatches * mesh.size))
+        self.shape = (microbatches, device_rows * mesh.size)
 
     @cached_property
     def local_rows(self) -> np.ndarray:
