@@ -19,7 +19,7 @@ from jax_mlm import InputError, load, train
 from jax_mlm.hub.configs import import_classifier, import_config
 from jax_mlm.hub.families.base import FAMILIES
 from jax_mlm.hub.settings import Settings
-from jax_mlm.hub.tokenizer_files import read_tokenizer_files
+from jax_mlm.hub.tokenizer_files import OwningModel, read_tokenizer_files
 from jax_mlm.search.scores import similarities
 from jax_mlm.utils.storage import as_path
 
@@ -283,7 +283,9 @@ def test_a_folder_with_only_a_sentencepiece_model_gives_the_same_ids(family, tmp
         )
     config = hf.AutoConfig.for_model(family, vocab_size=200)
     config.save_pretrained(tmp_path)
-    ours, _ = read_tokenizer_files(as_path(tmp_path), (FAMILIES[family], Settings("config.json", config.to_dict())))
+    ours, _ = read_tokenizer_files(
+        as_path(tmp_path), OwningModel(FAMILIES[family], Settings("config.json", config.to_dict()))
+    )
     texts = [*TEXTS, "The ﬁeld\tof <extra_id_0> Ａ"]
     assert [ours.backend.encode(text).ids for text in texts] == hf.AutoTokenizer.from_pretrained(tmp_path)(
         texts

@@ -19,8 +19,9 @@ _FILE_SUFFIXES = (".onnx", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5"
 
 
 def check_destination(folder: Path) -> None:
-    if (suffix := folder.suffix.lower()) in _FILE_SUFFIXES:
-        advice = "Name a folder" + ", and add --onnx" * (suffix == ".onnx")
+    suffix = folder.suffix.lower()
+    if suffix in _FILE_SUFFIXES:
+        advice = "Name a folder, and add --onnx" if suffix == ".onnx" else "Name a folder"
         raise InputError(f"export writes a folder in Hugging Face's format, not a {suffix} file. {advice}")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty; export to a new folder")
@@ -32,11 +33,13 @@ def export_model(model: Pretrained, folder: Path, name: str | None = None, about
     For the model card, `name` is the model's name on the Hub, and `about` holds sentences on other files.
     """
     check_destination(folder)
-    family, notes = family_of(model.config, model.heads, model.family), []
+    family = family_of(model.config, model.heads, model.family)
+    notes = []
     if model.heads.detector and not family.detector:
         model = replace(model, heads=replace(model.heads, detector=False), params=without(model.params, "detector"))
         notes.append(f"The replaced-token head is left out, because {family.name} has none.")
-    if len(params := without(model.params, "head")) < len(model.params):
+    params = without(model.params, "head")
+    if len(params) < len(model.params):
         model = replace(model, params=params)
         notes.append(f"The objective's own head is left out, because {family.name} has no place for it.")
     if model.pooling and model.pooling.refusal:
@@ -45,8 +48,9 @@ def export_model(model: Pretrained, folder: Path, name: str | None = None, about
         notes.append("transformers will warn that the model has no pooler. Embeddings do not use it.")
     _write(model, family, folder, name, about)
     if model.generator is not None:
+        generator = replace(model.generator, history=dict, base_model=None)  # The run's history is not its own.
         try:
-            _write(replace(model.generator, history=dict, base_model=None), family, folder / GENERATOR_FOLDER, None, ())
+            _write(generator, family, folder / GENERATOR_FOLDER, name=None, about=())
         except InputError as error:
             notes.append(f"The generator is left out: {error}.")
     return notes

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from jax_mlm.intervals import with_bounds
-from jax_mlm.models import Pretrained
+from jax_mlm.models import ClassifierConfig, Pooling, Pretrained
 
 LISTED_LABELS = 50
 _EMBED = """from sentence_transformers import SentenceTransformer
@@ -37,23 +37,32 @@ print(model(**tokenizer("The cat purrs.", return_tensors="pt")).last_hidden_stat
 class Usage(NamedTuple):
     library: str
     task: str | None  # The Hub's name for it.
-    what: str  # A sentence on what the model does.
+    summary: str  # A sentence on what the model does.
     code: str
 
 
 def model_card(model: Pretrained, architecture: str, parameters: int, name: str | None, notes: list[str]) -> str:
     """`name` is the model's name on the Hub, if it is published. `notes` are sentences about the exported files."""
-    (library, task, what, code), history, config = _usage(model), model.history(), model.config
-    about = {"library_name": library, "pipeline_tag": task, "tags": ["jax-mlm"], "base_model": model.base_model}
-    about = {key: value for key, value in (about | {"datasets": history.get("datasets")}).items() if value}
-    place = f'MODEL = "{name}"' if name else 'MODEL = "."  # The folder that holds this file.'
-    imports, _, rest = code.partition("\n\n")
+    usage = _usage(model)
+    history = model.history()
+    config = model.config
+    metadata = {
+        "library_name": usage.library,
+        "pipeline_tag": usage.task,
+        "tags": ["jax-mlm"],
+        "base_model": model.base_model,
+        "datasets": history.get("datasets"),
+    }
+    metadata = {key: value for key, value in metadata.items() if value}
+    title = _escaped(name.rpartition("/")[2]) if name else architecture
+    location = f'MODEL = "{name}"' if name else 'MODEL = "."  # The folder that holds this file.'
+    imports, _, rest = usage.code.partition("\n\n")
     sizes = f"{parameters:,} parameters in {config.layers} layers of width {config.width}"
     parts = [
-        f"---\n{yaml.safe_dump(about, sort_keys=False)}---",
-        f"# {_escaped(name.rpartition('/')[2]) if name else architecture}",
-        f"{what} It is a {architecture} with {sizes}, and reads up to {model.max_length:,} tokens.",
-        f"```python\n{imports}\n\n{place}\n{rest}\n```",
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {title}",
+        f"{usage.summary} It is a {architecture} with {sizes}, and reads up to {model.max_length:,} tokens.",
+        f"```python\n{imports}\n\n{location}\n{rest}\n```",
         *notes,
         *_training(model, history),
         "## Licence",
@@ -63,33 +72,13 @@ def model_card(model: Pretrained, architecture: str, parameters: int, name: str 
 
 
 def _usage(model: Pretrained) -> Usage:
-    head, text = model.heads.classifier, '"The cat purrs in Rome."'
-    if model.pooling and model.pooling.form == "sparse":
-        what, code = (
-            "This model turns a text into weighted terms.",
-            _EMBED.replace("SentenceTransformer", "SparseEncoder"),
-        )
-        return Usage("sentence-transformers", "feature-extraction", what, code)
-    if model.pooling and model.pooling.form == "tokens":
-        what = (
-            f"This model turns each token of a text into a vector of {model.pooling.size(model.config.width)} numbers."
-        )
-        code = _EMBED.replace("SentenceTransformer", "MultiVectorEncoder")
-        return Usage("sentence-transformers", "feature-extraction", what, code)
-    if model.pooling and not head:
-        what = f"This model turns a text into a vector of {model.pooling.size(model.config.width)} numbers."
-        return Usage("sentence-transformers", "sentence-similarity", what, _EMBED)
+    head = model.heads.classifier
+    if model.pooling and (model.pooling.form != "dense" or not head):
+        return _embedding_usage(model.pooling, model.config.width)
     if head and head.pooling and len(head.labels) == 1 and model.texts != 1:
         return Usage("sentence-transformers", "text-ranking", "This model gives a pair of texts a score.", _RERANK)
     if head:
-        listed = ", ".join(map(_escaped, head.labels[:LISTED_LABELS]))
-        if len(head.labels) > LISTED_LABELS:
-            listed += ", ..."
-        task, unit = ("text-classification", "texts") if head.pooling else ("token-classification", "words")
-        what = f"This model labels {unit}: {listed}." if len(head.labels) > 1 else "This model gives a text a score."
-        options = ', function_to_apply="none"' if len(head.labels) == 1 else ", top_k=None" if head.pooling else ""
-        text = f'{{"text": {text}, "text_pair": "It is content."}}' if model.texts == 2 else text
-        return Usage("transformers", task, what, _PIPELINE.format(task=task, options=options, text=text))
+        return _classifier_usage(head, model.texts)
     if model.config.decoder_layers:
         return Usage("transformers", None, "This model turns a text into another text.", _GENERATE)
     if model.heads.tokens and "mask" in model.tokenizer.roles:
@@ -98,18 +87,53 @@ def _usage(model: Pretrained) -> Usage:
     return Usage("transformers", "feature-extraction", "This encoder is meant to be fine-tuned.", _STATES)
 
 
+def _embedding_usage(pooling: Pooling, width: int) -> Usage:
+    if pooling.form == "sparse":
+        summary = "This model turns a text into weighted terms."
+        code = _EMBED.replace("SentenceTransformer", "SparseEncoder")
+        return Usage("sentence-transformers", "feature-extraction", summary, code)
+    if pooling.form == "tokens":
+        summary = f"This model turns each token of a text into a vector of {pooling.size(width)} numbers."
+        code = _EMBED.replace("SentenceTransformer", "MultiVectorEncoder")
+        return Usage("sentence-transformers", "feature-extraction", summary, code)
+    summary = f"This model turns a text into a vector of {pooling.size(width)} numbers."
+    return Usage("sentence-transformers", "sentence-similarity", summary, _EMBED)
+
+
+def _classifier_usage(head: ClassifierConfig, texts: int | None) -> Usage:
+    task = "text-classification" if head.pooling else "token-classification"
+    if len(head.labels) == 1:
+        summary = "This model gives a text a score."
+        options = ', function_to_apply="none"'
+    else:
+        listed = ", ".join(_escaped(label) for label in head.labels[:LISTED_LABELS])
+        if len(head.labels) > LISTED_LABELS:
+            listed += ", ..."
+        summary = f"This model labels {'texts' if head.pooling else 'words'}: {listed}."
+        options = ", top_k=None" if head.pooling else ""
+    text = '"The cat purrs in Rome."'
+    if texts == 2:
+        text = f'{{"text": {text}, "text_pair": "It is content."}}'
+    return Usage("transformers", task, summary, _PIPELINE.format(task=task, options=options, text=text))
+
+
 def _training(model: Pretrained, history: dict[str, Any]) -> list[str]:
     if not history:
         source = f" from {_escaped(model.base_model)}" if model.base_model else ""
         return ["## Training", f"jax-mlm converted this model{source}, and has no record of its training."]
-    start = "an earlier model that is not public" if history["warm_start"] else "random weights"
-    start = f"weights that come from {_escaped(model.base_model)}" if model.base_model else start
+    if model.base_model:
+        start = f"weights that come from {_escaped(model.base_model)}"
+    elif history["warm_start"]:
+        start = "an earlier model that is not public"
+    else:
+        start = "random weights"
     steps = f"These are the weights after step {history['step']:,} of {history['steps']:,}."
     if history["step"] == 0:
         steps = "These are the starting weights, because no step of the training beat them."
     data = "; ".join(map(_escaped, history["train"]))
     parts = ["## Training", f"jax-mlm trained it from {start}, on {data}. {steps}"]
-    for number, recipe in enumerate(stages := history["stages"], 1):
+    stages = history["stages"]
+    for number, recipe in enumerate(stages, 1):
         parts.append(_table(f"Setting of stage {number}" if len(stages) > 1 else "Setting", recipe))
     if scores := with_bounds(history["scores"]):
         bias = ""
@@ -123,9 +147,9 @@ def _training(model: Pretrained, history: dict[str, Any]) -> list[str]:
 
 
 def _table(title: str, rows: dict[str, Any]) -> str:
-    return "\n".join(
-        [f"| {title} | Value |", "|---|---|", *(f"| `{key}` | {_escaped(x)} |" for key, x in rows.items())]
-    )
+    lines = [f"| {title} | Value |", "|---|---|"]
+    lines += [f"| `{key}` | {_escaped(value)} |" for key, value in rows.items()]
+    return "\n".join(lines)
 
 
 def _escaped(text: object) -> str:

@@ -13,10 +13,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from jax_mlm.models import Pretrained, disentangled_rows, relative_bias, rotary_frequencies
+from jax_mlm.models import ClassifierConfig, Pretrained, disentangled_rows, relative_bias, rotary_frequencies
 
-OPSET, IR_VERSION = 17, 8  # The first with LayerNormalization.
-HIDDEN = np.float32(-1e30)  # The score of a key that a query may not see.
+OPSET = 17  # The first with LayerNormalization.
+IR_VERSION = 8
+MASKED_SCORE = np.float32(-1e30)  # The score of a key that a query may not see.
 Value = str  # The name of a value in the graph.
 
 
@@ -37,7 +38,8 @@ class Graph:
         return output or name
 
     def constant(self, value: Any, name: str | None = None) -> Value:
-        if (name := name or f"constant_{len(self.constants)}") not in self.constants:
+        name = name or f"constant_{len(self.constants)}"
+        if name not in self.constants:
             array = np.asarray(value)
             array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
             self.constants[name] = numpy_helper.from_array(array, name)
@@ -48,37 +50,46 @@ class EncoderGraph:
     """Inputs are `[batch, length]` integers, padded on the right. The output is hidden states, or a head's logits."""
 
     def __init__(self, model: Pretrained) -> None:
-        self.model, self.config, self.g = model, model.config, Graph()
-        g = self.g
+        self.model = model
+        self.config = model.config
+        g = self.g = Graph()
         self.real = g.Cast("attention_mask", to=TensorProto.FLOAT)
         self.positions = g.Range(0, g.Gather(g.Shape("input_ids"), 1), 1)
         self.offsets = g.Sub(self.positions, g.Unsqueeze(self.positions, [1]))  # Key minus query, `[length, length]`.
         self._biases: dict[int | None, Value] = {}
 
     def build(self) -> onnx.ModelProto:
-        g, config, head = self.g, self.config, self.model.heads.classifier
-        x = self._embeddings()
-        x = self._linear("encoder.projection", x) if config.table_width != config.width else x
-        for number in range(config.layers):
-            before, layer = x, f"encoder.layers.{number}"
-            x = self._branch(f"{layer}.attention", partial(self._attention, number), x)
-            x = self._branch(f"{layer}.mlp", self._mlp, x)
-            x = self._convolution(before, x) if config.convolution and not number else x
-        x = self._norm("encoder.final_norm", x)
-        name = g.Identity(self._classifier(x) if head else x, output="logits" if head else "last_hidden_state")
+        head = self.model.heads.classifier
+        hidden = self._encoder()
         axes = ["batch_size", "sequence_length"]
-        shape: list[str | int] = [
-            *axes[: 1 if head and head.pooling else 2],
-            len(head.labels) if head else config.width,
-        ]
-        inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, axes) for name in self.model.input_names]
-        inputs.sort(
-            key=lambda info: info.name == "token_type_ids"
-        )  # The order in which transformers' models take them.
-        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
-        graph = helper.make_graph(g.nodes, "encoder", inputs, outputs, list(g.constants.values()))
+        shape: list[str | int]
+        if head is None:
+            output = self.g.Identity(hidden, output="last_hidden_state")
+            shape = [*axes, self.config.width]
+        else:
+            output = self.g.Identity(self._classifier(head, hidden), output="logits")
+            shape = ["batch_size", len(head.labels)] if head.pooling else [*axes, len(head.labels)]
+
+        # This is the order in which transformers' models take their inputs.
+        names = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in self.model.input_names]
+        inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, axes) for name in names]
+        outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, shape)]
+        graph = helper.make_graph(self.g.nodes, "encoder", inputs, outputs, list(self.g.constants.values()))
         opsets = [helper.make_opsetid("", OPSET)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="jax-mlm")
+
+    def _encoder(self) -> Value:
+        config = self.config
+        x = self._embeddings()
+        if config.table_width != config.width:
+            x = self._linear("encoder.projection", x)
+        for number in range(config.layers):
+            layer_input = x
+            x = self._branch(f"encoder.layers.{number}.attention", partial(self._attention, number), x)
+            x = self._branch(f"encoder.layers.{number}.mlp", self._mlp, x)
+            if number == 0 and config.convolution:
+                x = self._convolution(layer_input, x)
+        return self._norm("encoder.final_norm", x)
 
     def _weight(self, name: str) -> Value:
         return self.g.constant(self.model.params[name], name)
@@ -99,7 +110,9 @@ class EncoderGraph:
         if name == "gelu_tanh":
             inner = g.Mul(g.Add(x, g.Mul(g.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
             return g.Mul(g.Mul(x, g.Add(g.Tanh(inner), 1.0)), 0.5)
-        return g.Mul(x, g.Sigmoid(x)) if name == "silu" else getattr(g, name.title())(x)
+        if name == "silu":
+            return g.Mul(x, g.Sigmoid(x))
+        return {"relu": g.Relu, "tanh": g.Tanh}[name](x)
 
     def _embeddings(self) -> Value:
         g, config = self.g, self.config
@@ -117,8 +130,12 @@ class EncoderGraph:
         return self._norm(f"{name}_norm", self.g.Add(x, function(name, x)))
 
     def _mlp(self, name: str, x: Value) -> Value:
-        activated, up = partial(self._activated, self.config.activation), self._linear(f"{name}.up", x)
-        inner = self.g.Mul(activated(self._linear(f"{name}.gate", x)), up) if self.config.gated_mlp else activated(up)
+        up = self._linear(f"{name}.up", x)
+        if self.config.gated_mlp:
+            gate = self._activated(self.config.activation, self._linear(f"{name}.gate", x))
+            inner = self.g.Mul(gate, up)
+        else:
+            inner = self._activated(self.config.activation, up)
         return self._linear(f"{name}.down", inner)
 
     def _by_head(self, name: str, x: Value) -> Value:
@@ -130,44 +147,56 @@ class EncoderGraph:
         return self.g.MatMul(a, self.g.Transpose(b, perm=[0, 1, 3, 2]))
 
     def _attention(self, number: int, name: str, x: Value) -> Value:
-        g, config, disentangled = self.g, self.config, self.config.positions == "disentangled"
+        g, config = self.g, self.config
         q, k, v = (self._by_head(f"{name}.{part}", x) for part in ("query", "key", "value"))
         if config.positions == "rotary":
             q, k = self._rotated(config.base_of(number), q, k)
         scores = self._products(q, k)
-        scores = g.Add(scores, self._disentangled(name, q, k, g.Shape(scores))) if disentangled else scores
-        scores = g.Mul(scores, ((3 if disentangled else 1) * config.head_width) ** -0.5)
-        mixed = g.MatMul(g.Softmax(g.Add(scores, self._bias(config.radius(number))), axis=-1), v)
-        return self._linear(f"{name}.output", g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1]))
+        terms = 1
+        if config.positions == "disentangled":
+            scores = g.Add(scores, self._disentangled(name, q, k, g.Shape(scores)))
+            terms = 3
+        scores = g.Mul(scores, (terms * config.head_width) ** -0.5)
+        scores = g.Add(scores, self._bias(config.radius(number)))
+        mixed = g.MatMul(g.Softmax(scores, axis=-1), v)
+        joined_heads = g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+        return self._linear(f"{name}.output", joined_heads)
 
     def _rotated(self, base: float, *values: Value) -> list[Value]:
-        g, size = self.g, self.config.head_width
+        g = self.g
+        size = self.config.head_width
+        half = size // 2
         positions = g.Unsqueeze(g.Cast(self.positions, to=TensorProto.FLOAT), [1])
         angles = g.Mul(positions, np.tile(rotary_frequencies(size, base), 2))
-        cos, sin = g.Cos(angles), g.Mul(g.Sin(angles), np.repeat([-1.0, 1.0], size // 2))
-        swapped = [
-            g.Concat(g.Slice(x, [size // 2], [size], [3]), g.Slice(x, [0], [size // 2], [3]), axis=3) for x in values
-        ]
-        return [g.Add(g.Mul(x, cos), g.Mul(other, sin)) for x, other in zip(values, swapped, strict=True)]
+        cos = g.Cos(angles)
+        signed_sin = g.Mul(g.Sin(angles), np.repeat([-1.0, 1.0], half))
+        swapped = [g.Concat(g.Slice(x, [half], [size], [3]), g.Slice(x, [0], [half], [3]), axis=3) for x in values]
+        return [g.Add(g.Mul(x, cos), g.Mul(other, signed_sin)) for x, other in zip(values, swapped, strict=True)]
 
     def _by_offset(self, table: Callable[[np.ndarray], Any]) -> Value:
         """`[length, length, ...]`, from a function of the offset that is constant past the largest distance."""
-        radius = 2 * self.config.relative_max_distance
-        index = self.g.Add(self.g.Clip(self.offsets, -radius, radius), radius)
-        return self.g.Gather(table(np.arange(-radius, radius + 1)), index)
+        farthest = 2 * self.config.relative_max_distance
+        index = self.g.Add(self.g.Clip(self.offsets, -farthest, farthest), farthest)
+        return self.g.Gather(table(np.arange(-farthest, farthest + 1)), index)
 
     def _bias(self, radius: int | None) -> Value:
         """What is added to the scores: the padding mask, a window, and any relative bias."""
         g, config = self.g, self.config
         if radius not in self._biases:
-            bias = g.Unsqueeze(g.Mul(g.Sub(1.0, self.real), HIDDEN), [1, 2])
-            bias = bias if radius is None else g.Add(bias, g.Where(g.Greater(g.Abs(self.offsets), radius), HIDDEN, 0.0))
+            bias = g.Unsqueeze(g.Mul(g.Sub(1.0, self.real), MASKED_SCORE), [1, 2])
+            if radius is not None:
+                outside_window = g.Greater(g.Abs(self.offsets), radius)
+                bias = g.Add(bias, g.Where(outside_window, MASKED_SCORE, 0.0))
             if config.positions == "relative":
-                weights, distance = self.model.params["encoder.relative_bias"], config.relative_max_distance
-                table = self._by_offset(lambda offsets: relative_bias(weights, offsets[None], distance, False)[:, 0].T)  # type: ignore[arg-type]
+                table = self._by_offset(self._relative_bias)
                 bias = g.Add(bias, g.Transpose(table, perm=[2, 0, 1]))
             self._biases[radius] = bias
         return self._biases[radius]
+
+    def _relative_bias(self, offsets: Any) -> Any:
+        """`[offsets, heads]`."""
+        table = self.model.params["encoder.relative_bias"]
+        return relative_bias(table, offsets[None], self.config.relative_max_distance, causal=False)[:, 0].T
 
     def _disentangled(self, name: str, q: Value, k: Value, shape: Value) -> Value:
         g, config = self.g, self.config
@@ -175,23 +204,25 @@ class EncoderGraph:
         rows = self._by_offset(lambda x: disentangled_rows(x, config.relative_buckets, config.relative_max_distance))
         queries, keys = (self._by_head(f"{name}.{part}", states) for part in ("query", "key"))
         by_query = g.GatherElements(self._products(q, keys), g.Expand(rows, shape), axis=3)
-        return g.Add(by_query, g.GatherElements(self._products(queries, k), g.Expand(rows, shape), axis=2))
+        by_key = g.GatherElements(self._products(queries, k), g.Expand(rows, shape), axis=2)
+        return g.Add(by_query, by_key)
 
     def _convolution(self, before: Value, after: Value) -> Value:
-        g, name = self.g, "encoder.convolution"
+        g = self.g
+        name = "encoder.convolution"
+        margin = self.config.convolution // 2
         x = g.Transpose(g.Mul(before, g.Unsqueeze(self.real, [2])), perm=[0, 2, 1])
-        x = g.Conv(
-            x, self._weight(f"{name}.filter"), self._weight(f"{name}.bias"), pads=[self.config.convolution // 2] * 2
-        )
+        x = g.Conv(x, self._weight(f"{name}.filter"), self._weight(f"{name}.bias"), pads=[margin, margin])
         mixed = self._activated(self.config.activation, g.Transpose(x, perm=[0, 2, 1]))
         return self._norm(f"{name}.norm", g.Add(after, mixed))
 
-    def _classifier(self, x: Value) -> Value:
-        g, head = self.g, self.model.heads.classifier
-        assert head is not None
+    def _classifier(self, head: ClassifierConfig, x: Value) -> Value:
+        g = self.g
         if head.pooling == "first":
             x = g.Gather(x, 0, axis=1)
         elif head.pooling == "mean":
-            x = g.Div(g.ReduceSum(g.Mul(x, g.Unsqueeze(self.real, [2])), [1], keepdims=0), g.ReduceSum(self.real, [1]))
-        x = self._activated(head.activation, self._linear("classifier.dense", x)) if head.activation else x
+            total = g.ReduceSum(g.Mul(x, g.Unsqueeze(self.real, [2])), [1], keepdims=0)
+            x = g.Div(total, g.ReduceSum(self.real, [1]))
+        if head.activation:
+            x = self._activated(head.activation, self._linear("classifier.dense", x))
         return self._linear("classifier.output", self._norm("classifier.norm", x))

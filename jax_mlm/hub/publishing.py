@@ -9,13 +9,31 @@ from jax_mlm.utils.storage import Path
 
 # What an earlier model may have left. Beside the new weights, these would make a library give the old results.
 _EARLIER_FILES = [
-    *("model.safetensors.index.json", "model-?????-of-?????.safetensors", "tf_model.h5", "flax_model.msgpack"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-?????-of-?????.bin"),
-    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
-    *("onnx/model*.onnx", "onnx/model*.onnx_data", "openvino/openvino_model*", "generator/model.safetensors"),
-    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    *("[0-9]_Pooling/config.json", "[0-9]_Dense/config.json", "[0-9]_Dense/model.safetensors"),
-    *("added_tokens.json", "special_tokens_map.json"),
+    # Weights in other forms.
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+    "tf_model.h5",
+    "flax_model.msgpack",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "pytorch_model-?????-of-?????.bin",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "onnx/model*.onnx",
+    "onnx/model*.onnx_data",
+    "openvino/openvino_model*",
+    "generator/model.safetensors",
+    # The files of sentence-transformers.
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_Pooling/config.json",
+    "[0-9]_Dense/config.json",
+    "[0-9]_Dense/model.safetensors",
+    # The older files of a tokenizer.
+    "added_tokens.json",
+    "special_tokens_map.json",
 ]
 
 
@@ -24,14 +42,16 @@ def hub_name(address: str) -> str | None:
     if not address.startswith("hf:"):
         return None
     match = re.fullmatch(r"hf://(?!datasets/)(\w[\w.-]*/\w[\w.-]*)/?", address)
-    require(match, f"{address}: a model on the Hub is named hf://OWNER/NAME")
-    return match[1] if match else None
+    if match is None:
+        raise InputError(f"{address}: a model on the Hub is named hf://OWNER/NAME")
+    return match[1]
 
 
 def without_private_names(model: Pretrained) -> Pretrained:
     """The model, with only those names of data sets and models in its history that anyone can look up."""
     history = model.history()
-    if hidden := [name for name in history.get("datasets", ()) if not _is_public(name, "dataset")]:
+    hidden = [name for name in history.get("datasets", ()) if not _is_public(name, "dataset")]
+    if hidden:
         addresses = tuple(f"hf://datasets/{name}" for name in hidden)
         history["datasets"] = [name for name in history["datasets"] if name not in hidden]
         for part in ("train", "validation"):
@@ -66,7 +86,8 @@ def publish(folder: Path, name: str, public: bool) -> None:
     except errors.HFValidationError as error:
         raise InputError(f"{name} is not a valid name on the Hub: {error}") from error
     except Exception as error:  # Its HTTP client, and so its errors, differ between versions.
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        response = getattr(error, "response", None)
+        if response is not None and response.status_code in (401, 403):
             advice = "Set HF_TOKEN to a token that may write there, or run `hf auth login`"
             raise InputError(f"The Hub did not allow writing to {name}. {advice}") from error
         raise TrainingError(f"{name} could not be published ({one_line(error)}). Run the same command again") from error

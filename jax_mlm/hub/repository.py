@@ -18,7 +18,8 @@ from jax_mlm.utils.storage import Path, as_path, read_json, write_bytes
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _FIRST_FILES = ("config.json", "tokenizer_config.json", *MAIN_FILES)  # Any of them shows that a repository exists.
-_CONVERTER, _CONVERSION_TITLE = "SFconvertbot", "Adding `safetensors` variant of this model"
+_CONVERTER = "SFconvertbot"
+_CONVERSION_TITLE = "Adding `safetensors` variant of this model"
 _PICKLES = ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 _FLOATS = {
     "F64": np.float64,
@@ -36,25 +37,33 @@ class NotCachedError(InputError):
 
 class Repository:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision, path = name, revision, as_path(name)
+        self.name = name
+        self.revision = revision
+        path = as_path(name)
         self.folder = path if path.exists() else None
         self._commit = revision if _COMMIT.fullmatch(revision or "") else None
-        # "runs/typo" is a mistyped folder, not a request to the Hub.
-        local = ("/" in name and os.path.isdir(name.partition("/")[0])) or name.endswith((".json", ".txt"))
-        require(self.folder or (_HUB_NAME.fullmatch(name) and not local), f"{name}: no such file or folder")
-        require(not (self.folder and revision), f"{name} is a folder, and only a model on the Hub has revisions")
+        if self.folder:
+            require(not revision, f"{name} is a folder, and only a model on the Hub has revisions")
+        else:
+            # "runs/typo" is a mistyped folder, not a request to the Hub.
+            looks_local = ("/" in name and os.path.isdir(name.partition("/")[0])) or name.endswith((".json", ".txt"))
+            require(_HUB_NAME.fullmatch(name) and not looks_local, f"{name}: no such file or folder")
 
     def file(self, name: str) -> Path | None:
+        """The path of one of the model's files, or None if the model has no such file."""
         if self.folder is not None:
             return self.folder / name if (self.folder / name).exists() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         # Once the first file has shown which commit is current, the cache can answer for the others without the Hub.
-        if self._commit and (cached := try_to_load_from_cache(self.name, name, revision=self._commit)):
-            return Path(cached) if isinstance(cached, str) else None
+        if self._commit:
+            # The answer is a path, a mark for a file that is known to be absent, or None if the cache does not know.
+            cached = try_to_load_from_cache(self.name, name, revision=self._commit)
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
         try:
             path = Path(hf_hub_download(self.name, name, revision=self.revision))
-            self._commit = path.parts[-1 - len(Path(name).parts)]
+            self._commit = path.parts[-1 - len(Path(name).parts)]  # The path ends in snapshots/COMMIT/name.
             return path
         except errors.RemoteEntryNotFoundError:
             return None
@@ -63,8 +72,7 @@ class Repository:
         except errors.HFValidationError:
             raise InputError(f"{self.name}: no such file or folder") from None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-            responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-            status = next((response.status_code for response in responses if response is not None), None)
+            status = _http_status(error)
             if self._is_absent(name, status):
                 return None
             raise NotCachedError(self._failure(name, status, error)) from error
@@ -73,9 +81,10 @@ class Repository:
         """Whether the model is known to lack this file. A file that could only not be fetched may hold settings."""
         from huggingface_hub import try_to_load_from_cache
 
-        names = (".gitattributes", name, *_FIRST_FILES)
-        attributes, cached, *first = (try_to_load_from_cache(self.name, file, revision=self.revision) for file in names)
-        fetched = [path for path in first if isinstance(path, str)]
+        def in_cache(file: str) -> Any:
+            return try_to_load_from_cache(self.name, file, revision=self.revision)
+
+        fetched = [path for path in map(in_cache, _FIRST_FILES) if isinstance(path, str)]
         if status == 404 and fetched:
             # A mirror's 404 lacks the Hub's error header, so the client does not note the absence in its cache.
             snapshot = Path(fetched[0]).parent
@@ -83,8 +92,10 @@ class Repository:
                 write_bytes(snapshot.parent.parent / ".no_exist" / snapshot.name / name, b"")
             return True
         # Only a download of the whole repository brings its .gitattributes.
-        whole = isinstance(attributes, str) and not name.endswith("safetensors")
-        return whole or not isinstance(cached, str | None)
+        if isinstance(in_cache(".gitattributes"), str) and not name.endswith("safetensors"):
+            return True
+        cached = in_cache(name)
+        return cached is not None and not isinstance(cached, str)  # It is the cache's mark for an absent file.
 
     def _failure(self, name: str, status: int | None, error: Exception) -> str:
         if status in (401, 403, 404):
@@ -100,15 +111,24 @@ class Repository:
 
     def settings(self, name: str, optional: bool = False) -> Settings:
         """An `optional` file seldom exists and seldom matters, so it may be missing from the cache when offline."""
-        with suppress(*[NotCachedError] * optional):
+        try:
             return Settings(name, self.json(name))
-        return Settings(name, {})
+        except NotCachedError:
+            if not optional:
+                raise
+            return Settings(name, {})
 
     def tokenizer_path(self) -> Path:
         """The tokenizer's folder or main file, with its other files beside it."""
         if self.folder is not None:
             return self.folder
-        main, *_ = [next(filter(None, map(self.file, MAIN_FILES)), None), *map(self.file, SETTINGS_FILES)]
+        main = None
+        for name in MAIN_FILES:
+            main = self.file(name)
+            if main is not None:
+                break
+        for name in SETTINGS_FILES:
+            self.file(name)  # This fetches it.
         if main is None:
             raise InputError(f"{self.name} has none of {', '.join(MAIN_FILES)}")
         return main
@@ -126,11 +146,12 @@ class Repository:
         """Every float tensor, as float32. Integer tensors are left out; a quantised weight is reported as missing."""
         if single := self.file(f"{folder}model.safetensors"):
             return _read_tensors(single)
-        shards = sorted(
-            set(map(str, self.settings("model.safetensors.index.json").typed("weight_map", dict, {}).values()))
-        )
-        if not (folder or shards or self.folder) and (conversion := self._conversion()):
-            return conversion.weights()
+        weight_map = self.settings("model.safetensors.index.json").typed("weight_map", dict, {})
+        shards = sorted({str(shard) for shard in weight_map.values()})
+        if self.folder is None and not folder and not shards:
+            conversion = self._conversion()
+            if conversion:
+                return conversion.weights()
         if folder or not shards:
             advice = "load it in transformers and call save_pretrained. Use AutoModel if its head is reported as new"
             raise InputError(f"{self.name} has no {folder}model.safetensors. Pickled weights can run code, so {advice}")
@@ -143,24 +164,28 @@ class Repository:
         return weights
 
     def _conversion(self) -> "Repository | None":
-        """The pull request in which the Hub's own converter offers our pickled weights as safetensors."""
+        """The pull request in which the Hub's own converter offers this model's pickled weights as safetensors."""
         from huggingface_hub import HfApi, try_to_load_from_cache
 
         config = try_to_load_from_cache(self.name, "config.json", revision=self._commit)
         if not isinstance(config, str) or (self.revision or "").startswith("refs/pr/"):
             return None
-        snapshot, api = Path(config).parent, HfApi()
+        snapshot = Path(config).parent
+        api = HfApi()
         noted = snapshot.parent.parent / "refs" / f"safetensors-of-{snapshot.name}"  # So that it opens offline too.
         if noted.exists():
             return Repository(self.name, noted.read_text())
 
-        def pickles(revision: str | None) -> set[str]:
+        def pickle_ids(revision: str | None) -> set[str]:
             return {getattr(file, "blob_id", "") for file in api.get_paths_info(self.name, _PICKLES, revision=revision)}
 
         with suppress(Exception):  # A mirror may have no pull requests. Its HTTP client's errors differ by version.
             for offer in api.get_repo_discussions(self.name, author=_CONVERTER, discussion_status="open"):
-                is_conversion = (offer.author, offer.title) == (_CONVERTER, _CONVERSION_TITLE) and offer.is_pull_request
-                if is_conversion and pickles(offer.git_reference) == pickles(snapshot.name) != set():
+                if offer.author != _CONVERTER or offer.title != _CONVERSION_TITLE or not offer.is_pull_request:
+                    continue
+                # The conversion counts only if it was made from the same pickled files.
+                converted = pickle_ids(offer.git_reference)
+                if converted and converted == pickle_ids(snapshot.name):
                     conversion = Repository(self.name, offer.git_reference)
                     conversion.file("config.json")
                     write_bytes(noted, str(conversion._commit).encode())
@@ -178,11 +203,22 @@ def cached_commit(name: str) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else None
 
 
+def _http_status(error: Exception) -> int | None:
+    for cause in (error, error.__cause__):
+        response = getattr(cause, "response", None)
+        if response is not None:
+            return response.status_code
+    return None
+
+
 def _read_tensors(path: Path) -> dict[str, np.ndarray]:
     try:
         tensors = safetensors.deserialize(path.read_bytes())
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged, or is a Git LFS pointer: {error}") from error
-    floats = [(name, tensor) for name, tensor in tensors if tensor["dtype"] in _FLOATS]
-    arrays = {name: np.frombuffer(t["data"], _FLOATS[t["dtype"]]).reshape(t["shape"]) for name, t in floats}
-    return {name: array.astype(np.float32, copy=False) for name, array in arrays.items()}
+    arrays = {}
+    for name, tensor in tensors:
+        if tensor["dtype"] in _FLOATS:
+            array = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).reshape(tensor["shape"])
+            arrays[name] = array.astype(np.float32, copy=False)
+    return arrays

@@ -28,63 +28,99 @@ class Layout(NamedTuple):
 
 def write_sentence_files(model: Pretrained, pooling: Pooling, folder: Path) -> None:
     """A dense model gets the layout that old versions of sentence-transformers read too."""
-    layout = {"dense": _dense_layout, "sparse": _sparse_layout, "tokens": _token_layout}[pooling.form]
-    (classes, transformer, about), modules, dense = layout(model, pooling), [], iter(range(len(pooling.dense)))
-    for i, (name, options) in enumerate(classes):
-        path = f"{i}_{name.rpartition('.')[2]}" if i else ""
-        modules.append({"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.{name}"})
-        if name.endswith(".Dense"):
-            _write_dense(pooling.dense[number := next(dense)], model.params, number, folder / path, options)
+    make_layout = {"dense": _dense_layout, "sparse": _sparse_layout, "tokens": _token_layout}[pooling.form]
+    layout = make_layout(model, pooling)
+    _write_modules(layout, pooling, model.params, folder)
+    write_json(folder / TRANSFORMER_FILES[0], _transformer_settings(pooling, model.max_length) | layout.transformer)
+    write_json(folder / MODEL_FILE, _model_settings(pooling) | layout.model)
+
+
+def _write_modules(layout: Layout, pooling: Pooling, params: Params, folder: Path) -> None:
+    """Writes each module's own folder, and the list of the modules."""
+    entries = []
+    dense_number = 0
+    for index, (name, options) in enumerate(layout.modules):
+        class_name = name.rpartition(".")[2]
+        path = f"{index}_{class_name}" if index > 0 else ""
+        entries.append({"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.{name}"})
+        if class_name == "Dense":
+            _write_dense(pooling.dense[dense_number], params, dense_number, folder / path, options)
+            dense_number += 1
         elif options:
             write_json(folder / path / "config.json", options)
-    write_json(folder / "modules.json", modules)
-    lengths = {name: length for name in ("query_length", "document_length") if (length := getattr(pooling, name))}
-    settings = {"max_seq_length": model.max_length, "do_lower_case": pooling.lowercase} | lengths | transformer
-    write_json(folder / TRANSFORMER_FILES[0], settings)
+    write_json(folder / "modules.json", entries)
+
+
+def _transformer_settings(pooling: Pooling, max_length: int) -> dict[str, Any]:
+    settings = {"max_seq_length": max_length, "do_lower_case": pooling.lowercase}
+    if pooling.query_length:
+        settings["query_length"] = pooling.query_length
+    if pooling.document_length:
+        settings["document_length"] = pooling.document_length
+    return settings
+
+
+def _model_settings(pooling: Pooling) -> dict[str, Any]:
     prompts = {"query": pooling.query_prefix, "document": pooling.document_prefix} | pooling.other_prompts
-    default = next((name for name, text in prompts.items() if text == pooling.prompt), "default")
-    prompts[default] = pooling.prompt
-    names = {"prompts": prompts, "default_prompt_name": default if pooling.prompt else None}
-    truncation = {"truncate_dim": pooling.truncate_dim} if pooling.truncate_dim else {}
-    write_json(folder / MODEL_FILE, names | {"similarity_fn_name": pooling.similarity} | truncation | about)
+    default_name = next((name for name, text in prompts.items() if text == pooling.prompt), "default")
+    prompts[default_name] = pooling.prompt
+    settings: dict[str, Any] = {
+        "prompts": prompts,
+        "default_prompt_name": default_name if pooling.prompt else None,
+        "similarity_fn_name": pooling.similarity,
+    }
+    if pooling.truncate_dim:
+        settings["truncate_dim"] = pooling.truncate_dim
+    return settings
 
 
 def _dense_layout(model: Pretrained, pooling: Pooling) -> Layout:
-    options: dict[str, Any]
-    modes = [next(theirs for theirs in MODES if MODES[theirs] == ours) for ours in pooling.mode.split("+")]
-    in_order = modes == [mode for mode in MODES if mode in modes]
-    options = {flag: mode in modes for flag, mode in FLAGS.items()} if in_order else {"pooling_mode": modes}
-    options |= {} if pooling.include_prompt else {"include_prompt": False}
-    first = [
-        ("models.Transformer", {}),
-        ("models.Pooling", {"word_embedding_dimension": model.config.width, **options}),
-    ]
-    later = ["models.Dense"] * len(pooling.dense) + ["models.Normalize"] * pooling.normalize
-    return Layout(first + [(name, {}) for name in later], {}, {})
+    their_modes = {ours: theirs for theirs, ours in MODES.items()}
+    modes = [their_modes[mode] for mode in pooling.mode.split("+")]
+    options: dict[str, Any] = {"word_embedding_dimension": model.config.width}
+    if modes == [mode for mode in MODES if mode in modes]:  # The flags can express only this order.
+        options |= {flag: mode in modes for flag, mode in FLAGS.items()}
+    else:
+        options["pooling_mode"] = modes
+    if not pooling.include_prompt:
+        options["include_prompt"] = False
+
+    modules = [("models.Transformer", {}), ("models.Pooling", options)]
+    modules += [("models.Dense", {}) for _ in pooling.dense]
+    if pooling.normalize:
+        modules.append(("models.Normalize", {}))
+    return Layout(modules, transformer={}, model={})
 
 
 def _sparse_layout(model: Pretrained, pooling: Pooling) -> Layout:
     options = {"pooling_strategy": "max", "activation_function": "relu"}
-    classes = [("sparse_encoder.models.MLMTransformer", {}), ("sparse_encoder.models.SpladePooling", options)]
-    return Layout(classes, {}, {"model_type": "SparseEncoder"})
+    modules = [("sparse_encoder.models.MLMTransformer", {}), ("sparse_encoder.models.SpladePooling", options)]
+    return Layout(modules, transformer={}, model={"model_type": "SparseEncoder"})
 
 
 def _token_layout(model: Pretrained, pooling: Pooling) -> Layout:
     on_tokens = dict.fromkeys(("module_input_name", "module_output_name"), TOKEN_FEATURE)
-    classes: list[tuple[str, dict[str, Any]]] = [
+    modules: list[tuple[str, dict[str, Any]]] = [
         ("base.modules.transformer.Transformer", {}),
         *[("base.modules.dense.Dense", on_tokens)] * len(pooling.dense),
         ("multi_vector_encoder.modules.multi_vector_mask.MultiVectorMask", {"skiplist_words": []}),
         ("base.modules.normalize.Normalize", on_tokens),
     ]
-    expansion = {"query_expansion": {"strategy": "min", "attend": True, "length": pooling.query_padding}}
-    return Layout(classes, expansion if pooling.query_padding else {}, {"model_type": "MultiVectorEncoder"})
+    transformer = {}
+    if pooling.query_padding:
+        transformer["query_expansion"] = {"strategy": "min", "attend": True, "length": pooling.query_padding}
+    return Layout(modules, transformer, model={"model_type": "MultiVectorEncoder"})
 
 
 def _write_dense(dense: DenseConfig, params: Params, number: int, folder: Path, options: dict[str, Any]) -> None:
     settings = {"in_features": dense.inputs, "out_features": dense.outputs, "bias": dense.bias} | options
-    activation = {"activation_function": f"torch.nn.modules.{ACTIVATIONS[dense.activation]}"}
-    write_json(folder / "config.json", settings | activation | ({"use_residual": True} if dense.residual else {}))
-    own = {their: params.get(f"dense.{number}.{our}") for our, their in DENSE_WEIGHTS.items()}
-    tensors = {name: np.ascontiguousarray(np.asarray(x).T) for name, x in own.items() if x is not None}
+    settings["activation_function"] = f"torch.nn.modules.{ACTIVATIONS[dense.activation]}"
+    if dense.residual:
+        settings["use_residual"] = True
+    write_json(folder / "config.json", settings)
+    tensors = {}
+    for ours, theirs in DENSE_WEIGHTS.items():
+        name = f"dense.{number}.{ours}"
+        if name in params:
+            tensors[theirs] = np.ascontiguousarray(np.asarray(params[name]).T)
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))

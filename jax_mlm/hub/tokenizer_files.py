@@ -5,7 +5,7 @@ Most of its tokenizer classes take only the vocabulary from `tokenizer.json`. Th
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import AddedToken, models, normalizers, processors
@@ -16,7 +16,9 @@ from jax_mlm.text.tokenizer import Tokenizer, Usage
 from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, read_json
 
-_SENTENCEPIECE_FILES = dict.fromkeys(filter(None, (family.sentencepiece_file for family in FAMILIES.values())))
+_SENTENCEPIECE_FILES = dict.fromkeys(
+    family.sentencepiece_file for family in FAMILIES.values() if family.sentencepiece_file
+)
 MAIN_FILES = ("tokenizer.json", "vocab.txt", *_SENTENCEPIECE_FILES)  # The first of these that exists is read.
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # These use `tokenizer.json` as it is.
@@ -31,36 +33,38 @@ _HARMLESS = """
 """
 
 
-def read_tokenizer_files(path: Path, model: tuple[Family, Settings] | None = None) -> tuple[Tokenizer, int | None]:
+class OwningModel(NamedTuple):
+    """The model to which a tokenizer belongs."""
+
+    family: Family
+    config: Settings
+
+
+def read_tokenizer_files(path: Path, model: OwningModel | None = None) -> tuple[Tokenizer, int | None]:
     """The tokenizer in a folder or a file, and its length limit.
 
-    With a `model`'s family and config, a setting that is not implemented is refused, because the weights depend on it.
+    With a `model`, a setting that is not implemented is refused, because the model's weights depend on it.
     """
-    folder = path if path.is_dir() else path.parent
     if path.is_dir():
-        found = [path / name for name in MAIN_FILES if (path / name).exists()]
-        advice = "transformers writes one with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-        require(found, f"{path} has no tokenizer.json, vocab.txt or SentencePiece model; {advice}")
-        path = found[0]
-    settings, by_role, added = (
-        Settings(n, read_json(folder / n) if (folder / n).exists() else {}) for n in SETTINGS_FILES
-    )
+        path = _main_file(path)
+    settings, tokens_by_role, added_tokens = [_settings(path.parent, name) for name in SETTINGS_FILES]
     if settings.get("added_tokens_decoder") is None:  # Otherwise transformers does not open the two older files.
-        settings.values |= by_role.values
+        settings.values |= tokens_by_role.values
     try:
         backend = _stored_backend(path)
-        usage, recipe = _usage(settings, backend), _recipe(backend, settings, path, model)
-        if recipe and path.suffix == ".model":
-            backend = _from_sentencepiece(path, recipe, settings)
-        backend, roles = _rebuilt(backend, settings, added.values, path, recipe, model)
+        usage = _usage(settings, backend)
+        family = _tokenizer_family(backend, settings, path, model)
+        if family and path.suffix == ".model":
+            backend = _from_sentencepiece(path, family, settings)
+        backend, roles = _rebuilt(backend, settings, added_tokens.values, path, family, model)
     except (InputError, OSError):
         raise
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise InputError(f"{path} is not a tokenizer that can be read: {error}") from error
     limit = settings.typed("model_max_length", int | float, settings.typed("max_len", int))
     if model:
-        typed = "token_type_ids" in settings.typed("model_input_names", list, recipe.inputs if recipe else ())
-        usage = usage._replace(token_types=typed)
+        inputs = settings.typed("model_input_names", list, family.inputs if family else ())
+        usage = usage._replace(token_types="token_type_ids" in inputs)
         settings.choice("split_special_tokens", False)
         settings.choice("sanitize_control_tokens", False)
         settings.choice("init_inputs", [])
@@ -68,6 +72,19 @@ def read_tokenizer_files(path: Path, model: tuple[Family, Settings] | None = Non
         settings.refuse_others(_HARMLESS)
         backend.post_processor = backend.post_processor or processors.TemplateProcessing("$A", "$A $B:1")
     return Tokenizer(backend, roles, usage), limit
+
+
+def _main_file(folder: Path) -> Path:
+    for name in MAIN_FILES:
+        if (folder / name).exists():
+            return folder / name
+    advice = "transformers writes one with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+    raise InputError(f"{folder} has no tokenizer.json, vocab.txt or SentencePiece model; {advice}")
+
+
+def _settings(folder: Path, name: str) -> Settings:
+    path = folder / name
+    return Settings(name, read_json(path) if path.exists() else {})
 
 
 def _stored_backend(path: Path) -> tokenizers.Tokenizer:
@@ -80,15 +97,16 @@ def _stored_backend(path: Path) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer(models.WordPiece({entry: i for i, entry in enumerate(entries)}))
 
 
-def _from_sentencepiece(path: Path, recipe: Family, settings: Settings) -> tokenizers.Tokenizer:
+def _from_sentencepiece(path: Path, family: Family, settings: Settings) -> tokenizers.Tokenizer:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     stored = ModelProto.FromString(path.read_bytes())
     require(stored.trainer_spec.model_type == stored.trainer_spec.UNIGRAM, f"{path} is not a Unigram model")
-    pieces = recipe.sentencepiece_vocabulary([(piece.piece, piece.score) for piece in stored.pieces], settings)
+    pieces = family.sentencepiece_vocabulary([(piece.piece, piece.score) for piece in stored.pieces], settings)
     controls = [piece.piece for piece in stored.pieces if piece.type == piece.CONTROL]
     settings.values["additional_special_tokens"] = settings.typed("additional_special_tokens", list, []) + controls
-    unknown = [name for name, _ in pieces].index(stored.pieces[stored.trainer_spec.unk_id].piece)
+    unknown_piece = stored.pieces[stored.trainer_spec.unk_id].piece
+    unknown = [name for name, _ in pieces].index(unknown_piece)
     backend = tokenizers.Tokenizer(models.Unigram(pieces, unknown))
     if table := stored.normalizer_spec.precompiled_charsmap:
         backend.normalizer = normalizers.Precompiled(table)
@@ -103,78 +121,117 @@ def _usage(settings: Settings, backend: tokenizers.Tokenizer) -> Usage:
 def _rebuilt(
     backend: tokenizers.Tokenizer,
     settings: Settings,
-    added: dict[str, int],
+    added_tokens: dict[str, int],
     path: Path,
-    recipe: Family | None,
-    model: tuple[Family, Settings] | None,
+    family: Family | None,
+    model: OwningModel | None,
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """The tokenizer as the class of the family `recipe` builds it, and its special tokens by role."""
+    """The tokenizer as the tokenizer class of `family` builds it, and the text of its special tokens by role."""
     # A class adds a default token that the vocabulary lacks. That is of use only if the model has a row for it.
-    has_room = model[1].typed("vocab_size", int, 0) > backend.get_vocab_size() if model else path.suffix == ".model"
-    named = {key: settings.get(key) for key in settings.values if key.endswith("_token")}
-    special = {key.removesuffix("_token"): token for key, token in named.items() if isinstance(token, str | dict)}
-    for role, name in (recipe.special_tokens if recipe else {}).items():
-        special |= {role: name} if role not in special and (has_room or backend.token_to_id(name) is not None) else {}
-    roles = {role: _token(token).content for role, token in special.items()}
+    has_room = path.suffix == ".model"
+    if model:
+        has_room = model.config.typed("vocab_size", int, 0) > backend.get_vocab_size()
+    by_role = _tokens_by_role(backend, settings, family, has_room)
+    roles = {role: token.content for role, token in by_role.items()}
 
-    stored, listed = backend.get_added_tokens_decoder(), settings.get("added_tokens_decoder")
-    if recipe:
-        if (
-            path.suffix == ".txt" and not model
-        ):  # With no model to agree with, a cased vocabulary is best used as cased.
+    stored = backend.get_added_tokens_decoder()
+    if family:
+        if path.suffix == ".txt" and not model:
+            # With no model to agree with, a cased vocabulary is best used as cased.
             cased = any(word.isalpha() and not word.islower() and word.isascii() for word in backend.get_vocab())
             settings.values.setdefault("do_lower_case", not cased)
-        recipe.rebuild_tokenizer(backend, settings, roles)
-        backend = tokenizers.Tokenizer.from_str(json.dumps(json.loads(backend.to_str()) | {"added_tokens": []}))
-    older, extra = (
-        settings.typed("additional_special_tokens", list, []),
-        settings.typed("extra_special_tokens", list | dict),
-    )
-    extra = [*extra.values(), *older] if isinstance(extra, dict) else extra or older
-    wanted = list(map(_token, [*special.values(), *extra]))
-    names = {token.content for token in wanted}
-    numbered = {i: AddedToken(name, special=name in names) for name, i in added.items()} | stored
-    if listed is not None:
-        numbered = {int(i): AddedToken(**token) for i, token in listed.items()}
-    for i, token in sorted(numbered.items()):
+        family.rebuild_tokenizer(backend, settings, roles)
+        without_added = json.loads(backend.to_str()) | {"added_tokens": []}
+        backend = tokenizers.Tokenizer.from_str(json.dumps(without_added))
+
+    # First come the added tokens whose ids are stored, and then the special tokens that are still missing.
+    special = [*by_role.values(), *_extra_special_tokens(settings)]
+    listed = settings.get("added_tokens_decoder")
+    if listed is None:
+        special_texts = {token.content for token in special}
+        by_id = {
+            token_id: AddedToken(text, special=text in special_texts) for text, token_id in added_tokens.items()
+        } | stored
+    else:
+        by_id = {int(token_id): AddedToken(**options) for token_id, options in listed.items()}
+    for token_id, token in sorted(by_id.items()):
         token.special = token.special or token.content in roles.values()
         backend.add_tokens([token])
-        require(backend.token_to_id(token.content) == i, f"the added token {token.content!r} cannot have the id {i}")
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_tokens([token for token in wanted if token.content not in known])
+        has_its_id = backend.token_to_id(token.content) == token_id
+        require(has_its_id, f"the added token {token.content!r} cannot have the id {token_id}")
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([token for token in special if token.content not in present])
     return backend, roles
 
 
-def _recipe(
-    backend: tokenizers.Tokenizer, settings: Settings, path: Path, model: tuple[Family, Settings] | None
+def _tokens_by_role(
+    backend: tokenizers.Tokenizer, settings: Settings, family: Family | None, has_room: bool
+) -> dict[str, AddedToken]:
+    """The tokens that keys such as `mask_token` name, and then the family's defaults for the other roles."""
+    tokens = {}
+    for key in settings.values:
+        if key.endswith("_token"):
+            value = settings.get(key)
+            if isinstance(value, str | dict):
+                tokens[key.removesuffix("_token")] = _token(value)
+    defaults = family.special_tokens if family else {}
+    for role, text in defaults.items():
+        if role not in tokens and (has_room or backend.token_to_id(text) is not None):
+            tokens[role] = _token(text)
+    return tokens
+
+
+def _extra_special_tokens(settings: Settings) -> list[AddedToken]:
+    """The special tokens that have no role. A list under the newer key replaces the list under the older one."""
+    older = settings.typed("additional_special_tokens", list, [])
+    newer = settings.typed("extra_special_tokens", list | dict)
+    tokens = [*newer.values(), *older] if isinstance(newer, dict) else newer or older
+    return [_token(token) for token in tokens]
+
+
+def _tokenizer_family(
+    backend: tokenizers.Tokenizer, settings: Settings, path: Path, model: OwningModel | None
 ) -> Family | None:
     """The family whose tokenizer class builds this tokenizer. With None, `tokenizer.json` is used as it is."""
-    in_config = model[1].typed("tokenizer_class", str, "") if model else ""
-    name = settings.typed("tokenizer_class", str, in_config).removesuffix("Fast")
-    fitting = [family for family in FAMILIES.values() if isinstance(backend.model, family.tokenizer_model)]
+    in_config = model.config.typed("tokenizer_class", str, "") if model else ""
+    class_name = settings.typed("tokenizer_class", str, in_config).removesuffix("Fast")
     only_vocabulary = path.suffix in (".txt", ".model")
-    if name in PLAIN_CLASSES or (model and not model[0].tokenizer_classes):
+    if class_name in PLAIN_CLASSES or (model and not model.family.tokenizer_classes):
         require(not only_vocabulary, "tokenizer.json is missing, and this kind of tokenizer needs it")
         return None
-    if not name:
-        if model and model[0] in fitting:
-            return model[0]
-        by_file = [family for family in fitting if family.sentencepiece_file == path.name or path.suffix == ".txt"]
-        sure = not only_vocabulary or path.suffix == ".txt" or len(by_file) == 1
-        require(sure, f"{path} needs a tokenizer_config.json with its tokenizer_class, which sets the special tokens")
-        return by_file[0] if only_vocabulary else None
-    recipe = next((family for family in fitting if name in family.tokenizer_classes), None)
-    if recipe is None and (model or only_vocabulary):
-        advice = ". If tokenizer.json describes it fully, set the class to PreTrainedTokenizerFast" * (
-            not only_vocabulary
-        )
-        raise InputError(
-            f"tokenizer_class={name} is not implemented for a {type(backend.model).__name__} model{advice}"
-        )
-    return recipe
+
+    fitting = [family for family in FAMILIES.values() if isinstance(backend.model, family.tokenizer_model)]
+    if not class_name:
+        return _default_family(fitting, path, model)
+    for family in fitting:
+        if class_name in family.tokenizer_classes:
+            return family
+    if not model and not only_vocabulary:
+        return None
+    message = f"tokenizer_class={class_name} is not implemented for a {type(backend.model).__name__} model"
+    if not only_vocabulary:
+        message += ". If tokenizer.json describes it fully, set the class to PreTrainedTokenizerFast"
+    raise InputError(message)
+
+
+def _default_family(fitting: list[Family], path: Path, model: OwningModel | None) -> Family | None:
+    """The family for a tokenizer that names no class. The `fitting` families use the same algorithm as it does."""
+    if model and model.family in fitting:
+        return model.family
+    if path.suffix == ".txt":
+        return fitting[0]
+    if path.suffix == ".model":
+        by_file = [family for family in fitting if family.sentencepiece_file == path.name]
+        advice = "needs a tokenizer_config.json with its tokenizer_class, which sets the special tokens"
+        require(len(by_file) == 1, f"{path} {advice}")
+        return by_file[0]
+    return None
 
 
 def _token(token: Any) -> AddedToken:
     """A special token, which the files give as its text or as the arguments of `AddedToken`."""
-    options: dict[str, Any] = ({"content": token} if isinstance(token, str) else token) | {"special": True}
-    return AddedToken(**{key: value for key, value in options.items() if key != "__type"})
+    if isinstance(token, str):
+        return AddedToken(token, special=True)
+    options = {key: value for key, value in token.items() if key != "__type"}
+    options["special"] = True
+    return AddedToken(**options)

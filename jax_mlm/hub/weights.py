@@ -24,64 +24,88 @@ class Place(NamedTuple):
     transposed: bool
 
 
-def _places(family: Family, config: ModelConfig, heads: Heads, ours: Params) -> dict[str, Place]:
-    trunk = f"{family.trunk}." if family.trunk and heads != Heads() else ""
-    table = {our: trunk + their for our, their in family.body.items()} | family.tokens | family.detector
+def _places(family: Family, config: ModelConfig, heads: Heads, params: Params) -> dict[str, Place]:
+    has_head = heads != Heads()
+    trunk = f"{family.trunk}." if family.trunk and has_head else ""
+    table = {ours: trunk + theirs for ours, theirs in family.body.items()} | family.tokens | family.detector
     if heads.classifier:
         table |= family.sequence if heads.classifier.pooling else family.tagger
-    places = {}
-    for name in ours:
-        layer = re.findall(r"\.(\d+)\.", name)
-        pattern = re.sub(r"\.\d+\.", ".{}.", name)
-        module, _, leaf = (pattern, "", "") if pattern in table else pattern.rpartition(".")
-        theirs, _, block = family.weight_name(config, table[module].format(*layer)).partition("#")
-        part, parts = map(int, (block or "0/1").split("/"))
-        places[name] = Place(f"{theirs}.{_LEAVES[leaf]}" if leaf else theirs, part, parts, leaf == "kernel")
-    return places
+    return {name: _place(family, config, table, name) for name in params}
+
+
+def _place(family: Family, config: ModelConfig, table: dict[str, str], name: str) -> Place:
+    """Looks up one of our names. The table lists either the parameter itself, or the module that holds it."""
+    layer_numbers = re.findall(r"\.(\d+)\.", name)
+    key = re.sub(r"\.\d+\.", ".{}.", name)
+    leaf = None
+    if key not in table:
+        key, _, leaf = key.rpartition(".")
+    theirs, _, block = family.weight_name(config, table[key].format(*layer_numbers)).partition("#")
+    if leaf:
+        theirs += f".{_LEAVES[leaf]}"
+    part, parts = (block or "0/1").split("/")
+    return Place(theirs, int(part), int(parts), transposed=leaf == "kernel")
 
 
 def plain_names(family: Family, tensors: Tensors) -> Tensors:
     """Removes the trunk's prefix, which only models with a head have, and updates the old names of norms."""
-    names = [re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", _plain(family, name))) for name in tensors]
-    return dict(zip(names, tensors.values(), strict=True))
+    renamed = {}
+    for name, tensor in tensors.items():
+        name = _without_trunk(family, name)
+        name = re.sub(r"\.gamma$", ".weight", name)
+        name = re.sub(r"\.beta$", ".bias", name)
+        renamed[name] = tensor
+    return renamed
 
 
-def _plain(family: Family, name: str) -> str:
+def _without_trunk(family: Family, name: str) -> str:
     return name.removeprefix(f"{family.trunk}.")
 
 
 def import_weights(family: Family, config: ModelConfig, heads: Heads, shapes: Params, tensors: Tensors) -> Params:
     """Converts their tensors to our parameters. The tensors must have gone through `plain_names`."""
-    places = {our: p._replace(name=_plain(family, p.name)) for our, p in _places(family, config, heads, shapes).items()}
-    wanted, tensors = {place.name for place in places.values()}, dict(tensors)
+    places = _places(family, config, heads, shapes)
+    places = {name: place._replace(name=_without_trunk(family, place.name)) for name, place in places.items()}
+    needed = {place.name for place in places.values()}
+    tensors = _resolve_tied(family, tensors, needed)
+    missing = sorted(needed - tensors.keys())
+    require(not missing, f"{len(missing)} weight(s) are missing, or are not floats: {', '.join(missing[:5])}")
+    unknown = sorted(name for name in tensors.keys() - needed if not re.fullmatch(family.unused, name))
+    require(not unknown, f"{len(unknown)} weight(s) are unknown: {', '.join(unknown[:5])}")
+
+    params = {}
+    for name, place in places.items():
+        shape = shapes[name].shape[::-1] if place.transposed else shapes[name].shape
+        rows = config.vocab_size if name in _BY_TOKEN else shape[0]
+        expected = (rows * place.parts, *shape[1:])
+        tensor = tensors[place.name]
+        require(tensor.shape == expected, f"{place.name} has shape {tensor.shape}, but the config needs {expected}")
+        tensor = tensor[place.part * rows : (place.part + 1) * rows]
+        tensor = np.pad(tensor, [(0, shape[0] - rows)] + [(0, 0)] * (tensor.ndim - 1))
+        params[name] = np.ascontiguousarray(tensor.T if place.transposed else tensor)
+    return params
+
+
+def _resolve_tied(family: Family, tensors: Tensors, needed: set[str]) -> Tensors:
+    """A file may store a tied weight under either of its names, or under both. This keeps the `needed` names."""
+    tensors = dict(tensors)
     for alias, name in family.tied.items():
-        if alias in wanted:  # transformers 5 may leave T5's own output matrix tied.
-            tensors |= {alias: tensors[name]} if alias not in tensors and name in tensors else {}
+        if alias in needed:  # transformers 5 may leave T5's own output matrix tied.
+            if name in tensors:
+                tensors.setdefault(alias, tensors[name])
         elif alias in tensors:
             copy = tensors.pop(alias)
             original = tensors.setdefault(name, copy)
             require(np.array_equal(original, copy), f"{alias} must be tied to {name}, but differs")
-    missing = sorted(wanted - tensors.keys())
-    require(not missing, f"{len(missing)} weight(s) are missing, or are not floats: {', '.join(missing[:5])}")
-    unknown = sorted(name for name in tensors.keys() - wanted if not re.fullmatch(family.unused, name))
-    require(not unknown, f"{len(unknown)} weight(s) are unknown: {', '.join(unknown[:5])}")
-
-    params = {}
-    for our, place in places.items():
-        shape = shapes[our].shape[::-1] if place.transposed else shapes[our].shape
-        rows = config.vocab_size if our in _BY_TOKEN else shape[0]
-        expected, tensor = (rows * place.parts, *shape[1:]), tensors[place.name]
-        require(tensor.shape == expected, f"{place.name} has shape {tensor.shape}, but the config needs {expected}")
-        tensor = tensor[place.part * rows : (place.part + 1) * rows]
-        tensor = np.pad(tensor, [(0, shape[0] - rows)] + [(0, 0)] * (tensor.ndim - 1))
-        params[our] = np.ascontiguousarray(tensor.T if place.transposed else tensor)
-    return params
+    return tensors
 
 
 def export_weights(family: Family, config: ModelConfig, heads: Heads, params: Params) -> Tensors:
     blocks: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
-    for our, place in _places(family, config, heads, params).items():
-        tensor = np.asarray(params[our])[: config.vocab_size if our in _BY_TOKEN else None]
+    for name, place in _places(family, config, heads, params).items():
+        tensor = np.asarray(params[name])
+        if name in _BY_TOKEN:
+            tensor = tensor[: config.vocab_size]
         blocks[place.name][place.part] = tensor.T if place.transposed else tensor
     joined = {name: np.concatenate([parts[n] for n in sorted(parts)]) for name, parts in blocks.items()}
     return {name: np.ascontiguousarray(tensor) for name, tensor in joined.items()}

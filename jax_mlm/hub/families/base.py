@@ -14,9 +14,18 @@ Pieces = list[tuple[str, float]]  # Tokens with their scores.
 FAMILIES: dict[str, "Family"] = {}
 THEIR_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
 # What the encoder-only families have in common.
-ENCODER: Options = {"decoder_layers": 0, "causal": False, "head_size": None, "norm": "layer", "embedding_norm": True}
-ENCODER |= {"scale_attention": True, "tied_output": True, "embedding_width": None, "convolution": 0}
-ENCODER |= {"learned_positions": False}
+ENCODER: Options = {
+    "decoder_layers": 0,
+    "causal": False,
+    "head_size": None,
+    "norm": "layer",
+    "embedding_norm": True,
+    "scale_attention": True,
+    "tied_output": True,
+    "embedding_width": None,
+    "convolution": 0,
+    "learned_positions": False,
+}
 SIZE_KEYS: Options = {
     "layers": ("num_hidden_layers", 12),
     "width": ("hidden_size", 768),
@@ -107,7 +116,8 @@ class Family:
 
     def classifier(self, config: ModelConfig, labels: tuple[str, ...], pooling: Any) -> ClassifierConfig:
         """The head that transformers puts on this family. With no `pooling`, it is the head that labels tokens."""
-        return ClassifierConfig(labels, pooling, pooling and self.classifier_activation, norm=False)
+        activation = self.classifier_activation if pooling else None
+        return ClassifierConfig(labels, pooling, activation, norm=False)
 
     def stored_pooling(self, theirs: Settings) -> str:
         """How the sequence classifier of a config.json pools."""
@@ -116,7 +126,9 @@ class Family:
     def class_suffix(self, heads: Heads) -> str:
         if heads.classifier:
             return "ForSequenceClassification" if heads.classifier.pooling else "ForTokenClassification"
-        return "ForMaskedLM" if heads.tokens else "ForPreTraining" if heads.detector else "Model"
+        if heads.tokens:
+            return "ForMaskedLM"
+        return "ForPreTraining" if heads.detector else "Model"
 
     def weight_name(self, config: ModelConfig, name: str) -> str:
         """Corrects a name from the tables, where it depends on the config."""
@@ -129,4 +141,8 @@ class Family:
 def family_of(config: ModelConfig, heads: Heads, known: str | None = None) -> Family:
     """The `known` family that a model came from, or the nearest one. `export_config` checks that it really fits."""
     nearest = next(family for family in FAMILIES.values() if family.is_nearest(config, heads))
-    return nearest if known is None or (heads.detector and nearest.detector and config.token_types) else FAMILIES[known]
+    if known is None:
+        return nearest
+    if heads.detector and nearest.detector and config.token_types:  # Only that family can keep the detector.
+        return nearest
+    return FAMILIES[known]

@@ -10,10 +10,18 @@ from jax_mlm.text.tokenizer import pair_template
 
 
 class Bert(Family):
-    name, prefix, trunk = "bert", "Bert", "bert"
+    name = "bert"
+    prefix = "Bert"
+    trunk = "bert"
     pooler = True
-    fixed = ENCODER | {"positions": "learned", "position_offset": 0, "window": None}
-    fixed |= {"norm_placement": "post", "bias": True, "gated_mlp": False}
+    fixed = ENCODER | {
+        "positions": "learned",
+        "position_offset": 0,
+        "window": None,
+        "norm_placement": "post",
+        "bias": True,
+        "gated_mlp": False,
+    }
     keys = SIZE_KEYS | {
         "vocab_size": ("vocab_size", 30522),
         "activation": ("hidden_act", "gelu"),
@@ -23,13 +31,20 @@ class Bert(Family):
         "dropout": ("hidden_dropout_prob", 0.1),
         "attention_dropout": ("attention_probs_dropout_prob", 0.1),
     }
-    assumed = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
-    assumed |= {"add_cross_attention": False, "is_encoder_decoder": False, "is_causal": False, "pruned_heads": {}}
+    assumed = {
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "tie_word_embeddings": True,
+        "add_cross_attention": False,
+        "is_encoder_decoder": False,
+        "is_causal": False,
+        "pruned_heads": {},
+    }
     # These keys are left over from the original TensorFlow code, and transformers does not read them.
     harmless = HARMLESS + " directionality pooler_.* summary_.* embedding_size"
     tokenizer_classes: tuple[str, ...] = ("BertTokenizer", "ElectraTokenizer")
     tokenizer_model: type = models.WordPiece
-    special_tokens = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+    special_tokens = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
     inputs: tuple[str, ...] = ("token_type_ids",)
     body = {
         "embeddings.tokens": "embeddings.word_embeddings.weight",
@@ -63,22 +78,24 @@ class Bert(Family):
 
     @staticmethod
     def is_plain(config: ModelConfig, heads: Heads) -> bool:
+        """Whether the model has learned positions, and neither narrow embeddings nor a detector."""
         return config.positions == "learned" and config.table_width == config.width and not heads.detector
 
     def import_pooler(self, tensors: Params) -> Params:
-        weight, bias = tensors.get("pooler.dense.weight"), tensors.get("pooler.dense.bias")
+        weight = tensors.get("pooler.dense.weight")
+        bias = tensors.get("pooler.dense.bias")
         if "pooler" not in self.sequence["classifier.dense"] or weight is None or bias is None:
             return {}
         return {"classifier.dense.kernel": weight.T, "classifier.dense.bias": bias}
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
-        backend.model = models.WordPiece(
-            backend.get_vocab(with_added_tokens=False), unk_token=roles.get("unk", "[UNK]")
-        )
+        vocabulary = backend.get_vocab(with_added_tokens=False)
+        backend.model = models.WordPiece(vocabulary, unk_token=roles.get("unk", "[UNK]"))
         backend.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=settings.typed("tokenize_chinese_chars", bool, True),
             strip_accents=settings.typed("strip_accents", bool),
             lowercase=settings.typed("do_lower_case", bool, True),
         )
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        backend.decoder = decoders.WordPiece()
         backend.post_processor = pair_template(backend, f"{roles['cls']} $A {roles['sep']}", f"$B:1 {roles['sep']}:1")

@@ -6,7 +6,8 @@ from jax_mlm.hub.settings import Settings
 
 
 class Camembert(XlmRoberta):
-    name, prefix = "camembert", "Camembert"
+    name = "camembert"
+    prefix = "Camembert"
     tokenizer_classes = ("CamembertTokenizer",)
 
     def sentencepiece_vocabulary(self, pieces: Pieces, settings: Settings) -> Pieces:

@@ -3,7 +3,7 @@
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-from jax_mlm.hub.families.base import SIZE_KEYS, THEIR_ACTIVATIONS, Options
+from jax_mlm.hub.families.base import THEIR_ACTIVATIONS, Options
 from jax_mlm.hub.families.bert import Bert
 from jax_mlm.hub.families.sentencepiece import stored_table
 from jax_mlm.hub.settings import Settings
@@ -14,6 +14,7 @@ from jax_mlm.utils import require
 
 # All released models have these settings, but they are not transformers' defaults.
 _DISENTANGLED = {"relative_attention": True, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
+# With legacy=false, the token head's weights have other names. This maps their beginnings to the usual ones.
 _NEW_HEAD = {
     "lm_predictions.lm_head.bias": "cls.predictions.bias",
     "lm_predictions.lm_head.": "cls.predictions.transform.",
@@ -21,15 +22,18 @@ _NEW_HEAD = {
 
 
 class Deberta(Bert):
-    name, prefix, trunk = "deberta-v2", "DebertaV2", "deberta"
-    classifier_activation, pooler = "gelu", False
+    name = "deberta-v2"
+    prefix = "DebertaV2"
+    trunk = "deberta"
+    classifier_activation = "gelu"
+    pooler = False
     fixed = {name: value for name, value in Bert.fixed.items() if name not in ("convolution", "learned_positions")}
     fixed |= {"positions": "disentangled"}
     keys = Bert.keys | {
-        "layers": (SIZE_KEYS["layers"][0], 24),
-        "width": (SIZE_KEYS["width"][0], 1536),
-        "heads": (SIZE_KEYS["heads"][0], 24),
-        "mlp_width": (SIZE_KEYS["mlp_width"][0], 6144),
+        "layers": ("num_hidden_layers", 24),
+        "width": ("hidden_size", 1536),
+        "heads": ("num_attention_heads", 24),
+        "mlp_width": ("intermediate_size", 6144),
         "vocab_size": ("vocab_size", 128100),
         "token_types": ("type_vocab_size", 0),
         "norm_eps": ("layer_norm_eps", 1e-7),
@@ -40,7 +44,9 @@ class Deberta(Bert):
     }
     assumed = Bert.assumed | {"pooler_hidden_act": "gelu", "conv_groups": 1, "z_steps": 0}
     harmless = Bert.harmless + " cls_dropout attention_head_size"  # The weights' shapes show a wrong size.
-    tokenizer_classes, tokenizer_model, sentencepiece_file = ("DebertaV2Tokenizer",), models.Unigram, "spm.model"
+    tokenizer_classes = ("DebertaV2Tokenizer",)
+    tokenizer_model = models.Unigram
+    sentencepiece_file = "spm.model"
     special_tokens = {"bos": "[CLS]", "eos": "[SEP]"} | Bert.special_tokens
     body = Bert.body | {
         "encoder.relative_states": "encoder.rel_embeddings.weight",
@@ -63,11 +69,14 @@ class Deberta(Bert):
         for key, value in _DISENTANGLED.items():
             require(theirs.get(key) == value, f"{theirs.file}: only {key}={value} is supported")
         terms = theirs.typed("pos_att_type", str | list, [])
-        terms = sorted(map(str.strip, terms.lower().split("|") if isinstance(terms, str) else map(str, terms)))
+        if isinstance(terms, str):
+            terms = terms.lower().split("|")
+        terms = sorted(str(term).strip() for term in terms)
         require(terms == ["c2p", "p2c"], f"{theirs.file}: only pos_att_type=p2c|c2p is supported")
         require(ours["relative_buckets"] > 0, f"{theirs.file}: position_buckets must be above 0")
-        same = theirs.get("conv_act", "tanh") == ours["activation"]
-        require(same or not ours["convolution"], f"{theirs.file}: conv_act must equal hidden_act")
+        convolution_activation = theirs.get("conv_act", "tanh")
+        if ours["convolution"]:
+            require(convolution_activation == ours["activation"], f"{theirs.file}: conv_act must equal hidden_act")
         theirs.typed("legacy", bool)  # `import_tensors` honours it.
         return {"relative_max_distance": ours["max_positions"]} if ours["relative_max_distance"] < 1 else {}
 
@@ -76,7 +85,10 @@ class Deberta(Bert):
             return tensors
 
         def renamed(name: str) -> str:
-            return next((name.replace(new, old) for new, old in _NEW_HEAD.items() if name.startswith(new)), name)
+            for new, old in _NEW_HEAD.items():
+                if name.startswith(new):
+                    return name.replace(new, old)
+            return name
 
         return {renamed(name): tensor for name, tensor in tensors.items()}
 
@@ -84,14 +96,21 @@ class Deberta(Bert):
         return _DISENTANGLED | {"pos_att_type": ["p2c", "c2p"], "conv_act": THEIR_ACTIVATIONS[config.activation]}
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
-        strip, table = normalizers.Strip(left=False), stored_table(backend)
-        steps = [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
-        steps = [table, strip, normalizers.Replace(Regex(" {2,}"), " ")] if table else steps
-        backend.normalizer = normalizers.Sequence(
-            [normalizers.Lowercase()] * settings.typed("do_lower_case", bool, False) + steps
-        )
+        steps: list = []
+        if settings.typed("do_lower_case", bool, False):
+            steps.append(normalizers.Lowercase())
+        strip = normalizers.Strip(left=False)
+        if table := stored_table(backend):
+            steps += [table, strip, normalizers.Replace(Regex(" {2,}"), " ")]
+        else:
+            steps += [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
+        backend.normalizer = normalizers.Sequence(steps)
+
         scheme = "always" if settings.typed("add_prefix_space", bool, True) else "first"
-        splits: list = [pre_tokenizers.Punctuation("isolated")] * settings.typed("split_by_punct", bool, False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.Metaspace(prepend_scheme=scheme)])
+        splits: list = []
+        if settings.typed("split_by_punct", bool, False):
+            splits.append(pre_tokenizers.Punctuation("isolated"))
+        splits.append(pre_tokenizers.Metaspace(prepend_scheme=scheme))
+        backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
         backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
         backend.post_processor = pair_template(backend, f"{roles['cls']} $A {roles['sep']}", f"$B:1 {roles['sep']}:1")

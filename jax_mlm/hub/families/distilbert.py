@@ -16,8 +16,11 @@ _LAYER = {
 
 
 class DistilBert(Bert):
-    name, prefix, trunk = "distilbert", "DistilBert", "distilbert"
-    classifier_activation, pooler = "relu", False
+    name = "distilbert"
+    prefix = "DistilBert"
+    trunk = "distilbert"
+    classifier_activation = "relu"
+    pooler = False
     fixed = Bert.fixed | {"token_types": 0, "norm_eps": 1e-12}
     keys = {name: Bert.keys[name] for name in ("vocab_size", "max_positions")} | {
         "layers": ("n_layers", 6),
@@ -30,7 +33,8 @@ class DistilBert(Bert):
     }
     # Sinusoidal positions are stored like learned ones, and transformers does not read the last two keys.
     harmless = HARMLESS + " qa_dropout seq_classif_dropout sinusoidal_pos_embds tie_weights_ hidden_act"
-    tokenizer_classes, inputs = ("DistilBertTokenizer",), ()
+    tokenizer_classes = ("DistilBertTokenizer",)
+    inputs = ()
     body = {ours: theirs for ours, theirs in Bert.body.items() if ours.startswith("embeddings.")}
     body |= {f"encoder.layers.{{}}.{ours}": f"transformer.layer.{{}}.{theirs}" for ours, theirs in _LAYER.items()}
     tokens = {

@@ -6,10 +6,16 @@ from jax_mlm.models import Heads, ModelConfig
 
 
 class Electra(Bert):
-    name, prefix, trunk = "electra", "Electra", "electra"
+    name = "electra"
+    prefix = "Electra"
+    trunk = "electra"
     fixed = {name: value for name, value in Bert.fixed.items() if name != "embedding_width"}
-    keys = Bert.keys | {"embedding_width": ("embedding_size", 128), "width": ("hidden_size", 256)}
-    keys |= {"heads": ("num_attention_heads", 4), "mlp_width": ("intermediate_size", 1024)}
+    keys = Bert.keys | {
+        "embedding_width": ("embedding_size", 128),
+        "width": ("hidden_size", 256),
+        "heads": ("num_attention_heads", 4),
+        "mlp_width": ("intermediate_size", 1024),
+    }
     body = Bert.body | {"encoder.projection": "embeddings_project"}
     tokens = {
         "token_head.dense": "generator_predictions.dense",
@@ -23,7 +29,9 @@ class Electra(Bert):
     tied = {"generator_lm_head.weight": "embeddings.word_embeddings.weight"}
     unused = r"embeddings_project\..*"  # transformers uses this projection only if the two widths differ.
     sequence = Roberta.sequence
-    classifier_activation, token_activation, pooler = "gelu", "gelu", False
+    classifier_activation = "gelu"
+    token_activation = "gelu"
+    pooler = False
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
         return config.positions == "learned" and (heads.detector or config.table_width != config.width)

@@ -6,14 +6,18 @@ from jax_mlm.hub.families.base import ENCODER, HARMLESS, SIZE_KEYS, Family, Opti
 from jax_mlm.hub.settings import Settings
 from jax_mlm.models import ClassifierConfig, Heads, ModelConfig, Params
 from jax_mlm.text.batch import Vocabulary
-from jax_mlm.utils import require
+from jax_mlm.utils import InputError, require
 
-BIAS_KEYS = ("attention_bias", "mlp_bias", "norm_bias", "classifier_bias")
+BODY_BIAS_KEYS = ("attention_bias", "mlp_bias", "norm_bias")
+BIAS_KEYS = (*BODY_BIAS_KEYS, "classifier_bias")
 
 
 class ModernBert(Family):
-    name, prefix, trunk = "modernbert", "ModernBert", "model"
-    init, poolings = "depth_scaled", ("mean", "first")
+    name = "modernbert"
+    prefix = "ModernBert"
+    trunk = "model"
+    init = "depth_scaled"
+    poolings = ("mean", "first")
     fixed = ENCODER | {"positions": "rotary", "norm_placement": "pre", "gated_mlp": True, "token_types": 0}
     keys = SIZE_KEYS | {
         "layers": ("num_hidden_layers", 22),
@@ -30,9 +34,16 @@ class ModernBert(Family):
         "dropout": ("mlp_dropout", 0.0),
         "attention_dropout": ("attention_dropout", 0.0),
     }
-    assumed = {"tie_word_embeddings": True, "rope_scaling": None, "is_causal": False}
-    assumed |= {"causal_mask": False}
-    assumed |= {"is_decoder": False, "is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
+    assumed = {
+        "tie_word_embeddings": True,
+        "rope_scaling": None,
+        "is_causal": False,
+        "causal_mask": False,
+        "is_decoder": False,
+        "is_encoder_decoder": False,
+        "add_cross_attention": False,
+        "pruned_heads": {},
+    }
     # Choices of speed, and keys that the released configs have but transformers does not read.
     harmless = f"""{HARMLESS} embedding_dropout deterministic_flash_attn sparse_pred.* reference_compile
         repad_logits_with_grad layer_norm_eps position_embedding_type hidden_act type_vocab_size"""
@@ -60,24 +71,16 @@ class ModernBert(Family):
 
     def import_options(self, theirs: Settings, ours: Options) -> Options:
         """transformers 5 writes the layer pattern and the rotary bases under new keys."""
-        require(len({theirs.get(key, False) for key in BIAS_KEYS[:-1]}) == 1, f"{BIAS_KEYS[:-1]} must be equal")
+        biases = {theirs.get(key, False) for key in BODY_BIAS_KEYS}
+        require(len(biases) == 1, f"{BODY_BIAS_KEYS} must be equal")
         problem = _head_problem(theirs)
-        require(not problem or theirs.get("architectures") == [f"{self.prefix}Model"], str(problem))
-        options: Options = {}
-        if theirs.get("local_rope_theta", True) is None:
-            options["local_rotary_base"] = ours["rotary_base"]
-        ropes = theirs.section("rope_parameters")
-        for name, kind in (("rotary_base", "full_attention"), ("local_rotary_base", "sliding_attention")):
-            rope = ropes.section(kind)
-            rope.choice("rope_type", "default")
-            options[name] = rope.typed("rope_theta", int | float, (ours | options)[name])
-            rope.refuse_others()
-        ropes.refuse_others()
-        if kinds := theirs.typed("layer_types", list):
-            full = [i for i, kind in enumerate(kinds) if kind == "full_attention"]
-            options["global_every"] = period = full[1] if len(full) > 1 else max(len(kinds), ours["global_every"])
-            require(full == list(range(0, len(kinds), period)), "layer_types must make every nth layer global")
-        return options | ({"window": None} if (ours | options)["global_every"] == 1 else {})
+        if problem and theirs.get("architectures") != [f"{self.prefix}Model"]:
+            raise InputError(problem)
+        options = _rotary_bases(theirs, ours)
+        options["global_every"] = _global_every(theirs, ours["global_every"])
+        if options["global_every"] == 1:
+            options["window"] = None
+        return options
 
     def import_tensors(self, theirs: Settings, tensors: Params) -> Params:
         """A model without a head may have kept the weights of one that we would compute differently."""
@@ -87,12 +90,18 @@ class ModernBert(Family):
 
     def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
         options: Options = dict.fromkeys(BIAS_KEYS, config.bias)
-        options |= {"classifier_activation": theirs["hidden_activation"], "embedding_dropout": config.dropout}
-        options |= {"cls_token_id": theirs["bos_token_id"], "sep_token_id": theirs["eos_token_id"]}
-        options["initializer_cutoff_factor"] = 2.0
+        options |= {
+            "classifier_activation": theirs["hidden_activation"],
+            "embedding_dropout": config.dropout,
+            "cls_token_id": theirs["bos_token_id"],
+            "sep_token_id": theirs["eos_token_id"],
+            "initializer_cutoff_factor": 2.0,
+        }
         if heads.classifier:
             options["classifier_pooling"] = "mean" if heads.classifier.pooling == "mean" else "cls"
-        return options | ({"local_attention": 128, "global_attn_every_n_layers": 1} if config.window is None else {})
+        if config.window is None:
+            options |= {"local_attention": 128, "global_attn_every_n_layers": 1}
+        return options
 
     def classifier(self, config: ModelConfig, labels: tuple[str, ...], pooling: Any) -> ClassifierConfig:
         return ClassifierConfig(labels, pooling, config.activation, norm=True)
@@ -101,9 +110,34 @@ class ModernBert(Family):
         return "mean" if theirs.choice("classifier_pooling", "cls", "mean") == "mean" else "first"
 
 
+def _rotary_bases(theirs: Settings, ours: Options) -> Options:
+    bases = {"rotary_base": ours["rotary_base"], "local_rotary_base": ours["local_rotary_base"]}
+    if theirs.get("local_rope_theta", True) is None:  # Unlike a missing key, a null means the global base.
+        bases["local_rotary_base"] = ours["rotary_base"]
+    ropes = theirs.section("rope_parameters")
+    for name, layer_type in (("rotary_base", "full_attention"), ("local_rotary_base", "sliding_attention")):
+        rope = ropes.section(layer_type)
+        rope.choice("rope_type", "default")
+        bases[name] = rope.typed("rope_theta", int | float, bases[name])
+        rope.refuse_others()
+    ropes.refuse_others()
+    return bases
+
+
+def _global_every(theirs: Settings, default: int) -> int:
+    layer_types = theirs.typed("layer_types", list)
+    if not layer_types:
+        return default
+    global_layers = [number for number, layer_type in enumerate(layer_types) if layer_type == "full_attention"]
+    period = global_layers[1] if len(global_layers) > 1 else max(len(layer_types), default)
+    require(global_layers == list(range(0, len(layer_types), period)), "layer_types must make every nth layer global")
+    return period
+
+
 def _head_problem(theirs: Settings) -> str | None:
     """Why our heads would compute something else than the config says, if they would."""
-    activation, bias = theirs.get("classifier_activation", "gelu"), theirs.get("classifier_bias", False)
+    activation = theirs.get("classifier_activation", "gelu")
+    bias = theirs.get("classifier_bias", False)
     has_decoder_bias = theirs.get("decoder_bias", True)
     if activation != theirs.get("hidden_activation", "gelu"):
         return "classifier_activation must equal hidden_activation"

@@ -1,11 +1,11 @@
 """MPNet (Song et al., 2020, arXiv:2004.09297). It has RoBERTa's positions and also T5's relative bias."""
 
 import tokenizers
-from tokenizers import models, processors
+from tokenizers import models
 
 from jax_mlm.hub.families.base import Options
 from jax_mlm.hub.families.bert import Bert
-from jax_mlm.hub.families.roberta import Roberta
+from jax_mlm.hub.families.roberta import Roberta, roberta_template
 from jax_mlm.hub.settings import Settings
 from jax_mlm.models import Heads, ModelConfig
 from jax_mlm.text.batch import Vocabulary
@@ -13,12 +13,20 @@ from jax_mlm.utils import require
 
 
 class MpNet(Roberta):
-    name, prefix, trunk = "mpnet", "MPNet", "mpnet"
-    fixed = Roberta.fixed | {"positions": "relative", "learned_positions": True, "token_types": 0}
-    fixed |= {"relative_buckets": 32, "relative_max_distance": 128}
+    name = "mpnet"
+    prefix = "MPNet"
+    trunk = "mpnet"
+    fixed = Roberta.fixed | {
+        "positions": "relative",
+        "learned_positions": True,
+        "token_types": 0,
+        "relative_buckets": 32,
+        "relative_max_distance": 128,
+    }
     keys = {name: key for name, key in Bert.keys.items() if name != "token_types"}
     assumed = Bert.assumed | {"relative_attention_num_buckets": 32, "pad_token_id": 1}
-    tokenizer_classes, tokenizer_model = ("MPNetTokenizer",), models.WordPiece
+    tokenizer_classes = ("MPNetTokenizer",)
+    tokenizer_model = models.WordPiece
     special_tokens = Roberta.special_tokens | {"unk": "[UNK]"}
     body = Bert.body | {
         "encoder.relative_bias": "encoder.relative_attention_bias.weight",
@@ -34,8 +42,7 @@ class MpNet(Roberta):
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
         Bert.rebuild_tokenizer(self, backend, settings, roles)
-        sep, cls = ((roles[role], backend.get_vocab()[roles[role]]) for role in ("sep", "cls"))
-        backend.post_processor = processors.RobertaProcessing(sep, cls, True, False)
+        backend.post_processor = roberta_template(backend, roles, trim_offsets=True, add_prefix_space=False)
 
     def export_options(self, config: ModelConfig, heads: Heads, vocabulary: Vocabulary, theirs: Options) -> Options:
         require(vocabulary.pad == 1, f"{self.name} needs the padding id 1, and this tokenizer has {vocabulary.pad}")

@@ -14,10 +14,21 @@ from jax_mlm.text.tokenizer import pair_template
 from jax_mlm.utils import require
 
 
+def roberta_template(
+    backend: tokenizers.Tokenizer, roles: dict[str, str], trim_offsets: bool, add_prefix_space: bool
+) -> processors.PostProcessor:
+    """The step that puts the special tokens around a text or a pair."""
+    ids = backend.get_vocab()
+    sep, cls = roles["sep"], roles["cls"]
+    return processors.RobertaProcessing((sep, ids[sep]), (cls, ids[cls]), trim_offsets, add_prefix_space)
+
+
 class Roberta(Bert):
     """RoBERTa's position table begins with unused rows: the first position is the padding id plus 1."""
 
-    name, prefix, trunk = "roberta", "Roberta", "roberta"
+    name = "roberta"
+    prefix = "Roberta"
+    trunk = "roberta"
     token_activation = "gelu"
     fixed = {name: value for name, value in Bert.fixed.items() if name != "position_offset"}
     tokens = {
@@ -27,17 +38,27 @@ class Roberta(Bert):
     }
     sequence = {"classifier.dense": "classifier.dense", "classifier.output": "classifier.out_proj"}
     tied = {"lm_head.decoder.weight": "embeddings.word_embeddings.weight", "lm_head.decoder.bias": "lm_head.bias"}
-    tokenizer_classes, inputs = ("RobertaTokenizer",), ()
+    tokenizer_classes = ("RobertaTokenizer",)
+    inputs = ()
     tokenizer_model: type = models.BPE
-    special_tokens = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "<pad>", "cls": "<s>"}
-    special_tokens |= {"mask": "<mask>"}
+    special_tokens = {
+        "bos": "<s>",
+        "eos": "</s>",
+        "unk": "<unk>",
+        "sep": "</s>",
+        "pad": "<pad>",
+        "cls": "<s>",
+        "mask": "<mask>",
+    }
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
-        space, trim = settings.typed("add_prefix_space", bool, False), settings.typed("trim_offsets", bool, True)
-        backend.normalizer, backend.model.dropout = None, None
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=space), decoders.ByteLevel()
-        sep, cls = ((roles[role], backend.get_vocab()[roles[role]]) for role in ("sep", "cls"))
-        backend.post_processor = processors.RobertaProcessing(sep, cls, trim, space)
+        add_prefix_space = settings.typed("add_prefix_space", bool, False)
+        trim_offsets = settings.typed("trim_offsets", bool, True)
+        backend.normalizer = None
+        backend.model.dropout = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+        backend.decoder = decoders.ByteLevel()
+        backend.post_processor = roberta_template(backend, roles, trim_offsets, add_prefix_space)
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
         return type(self) is Roberta and self.is_plain(config, heads) and config.position_offset > 0
@@ -55,18 +76,23 @@ class Roberta(Bert):
         return {"max_position_embeddings": config.max_positions + vocabulary.pad + 1}
 
     def export_params(self, model: Pretrained) -> Params:
+        """Moves the position table, so that its first used row is the padding id plus 1."""
         shift = model.tokenizer.vocabulary.pad + 1 - model.config.position_offset
-        table = np.pad(model.params["embeddings.positions"], ((max(shift, 0), 0), (0, 0)))
-        return model.params | {"embeddings.positions": table[max(-shift, 0) :]}
+        table = model.params["embeddings.positions"]
+        table = np.pad(table, ((shift, 0), (0, 0))) if shift > 0 else table[-shift:]
+        return model.params | {"embeddings.positions": table}
 
 
 class XlmRoberta(Roberta):
-    name, prefix = "xlm-roberta", "XLMRoberta"
-    tokenizer_classes, tokenizer_model = ("XLMRobertaTokenizer",), models.Unigram
+    name = "xlm-roberta"
+    prefix = "XLMRoberta"
+    tokenizer_classes = ("XLMRobertaTokenizer",)
+    tokenizer_model = models.Unigram
     sentencepiece_file = "sentencepiece.bpe.model"
 
     def sentencepiece_vocabulary(self, pieces: Pieces, settings: Settings) -> Pieces:
-        return [*((name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")), *pieces[3:], ("<mask>", 0.0)]
+        first = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")]
+        return [*first, *pieces[3:], ("<mask>", 0.0)]
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
         rebuild_sentencepiece(backend, settings.typed("add_prefix_space", bool, True))

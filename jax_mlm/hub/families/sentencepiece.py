@@ -10,8 +10,10 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 def stored_table(backend: tokenizers.Tokenizer) -> normalizers.Normalizer | None:
     """The step of the normalizer that holds SentencePiece's own table of replacements."""
     stored = json.loads(backend.to_str())["normalizer"] or {}
-    tables = (step.get("precompiled_charsmap") for step in stored.get("normalizers", [stored]))
-    return next((normalizers.Precompiled(base64.b64decode(table)) for table in tables if table), None)
+    for step in stored.get("normalizers", [stored]):
+        if table := step.get("precompiled_charsmap"):
+            return normalizers.Precompiled(base64.b64decode(table))
+    return None
 
 
 def rebuild_sentencepiece(backend: tokenizers.Tokenizer, prefix_space: bool) -> None:
@@ -19,4 +21,5 @@ def rebuild_sentencepiece(backend: tokenizers.Tokenizer, prefix_space: bool) -> 
     backend.normalizer = stored_table(backend)
     scheme = "always" if prefix_space else "never"
     steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.Metaspace(prepend_scheme=scheme)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)

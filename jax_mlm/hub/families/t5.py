@@ -10,23 +10,41 @@ from jax_mlm.text.batch import Vocabulary
 from jax_mlm.text.tokenizer import pair_template
 from jax_mlm.utils import require
 
+_ATTENTION = {"query": "q", "key": "k", "value": "v", "output": "o"}
+_MLP = {"gate": "wi_0", "up": "wi_1", "down": "wo"}
+
 
 def _stack(stack: str, branches: dict[str, str]) -> dict[str, str]:
-    names: dict[str, str] = {}
-    for n, (ours, theirs) in enumerate(branches.items()):
-        parts = {"query": "q", "key": "k", "value": "v", "output": "o"}
-        parts = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if ours == "mlp" else parts
-        names |= {f"{ours}.{our}": f"layer.{n}.{theirs}.{their}" for our, their in parts.items()}
-        names[f"{ours}_norm"] = f"layer.{n}.layer_norm"
-    names = {f"{stack}.layers.{{}}.{ours}": f"{stack}.block.{{}}.{theirs}" for ours, theirs in names.items()}
+    """The table of weights for the "encoder" or the "decoder". `branches` maps our parts of a layer to theirs."""
+    names = {}
+    for number, (branch, their_branch) in enumerate(branches.items()):
+        ours = f"{stack}.layers.{{}}.{branch}"
+        theirs = f"{stack}.block.{{}}.layer.{number}"
+        linears = _MLP if branch == "mlp" else _ATTENTION
+        for linear, their_linear in linears.items():
+            names[f"{ours}.{linear}"] = f"{theirs}.{their_branch}.{their_linear}"
+        names[f"{ours}_norm"] = f"{theirs}.layer_norm"
     names[f"{stack}.relative_bias"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    return names | {f"{stack}.final_norm": f"{stack}.final_layer_norm"}
+    names[f"{stack}.final_norm"] = f"{stack}.final_layer_norm"
+    return names
 
 
 class T5(Family):
-    name, prefix, trunk, init = "t5", "T5", "", "fan_in"
-    fixed = {"positions": "relative", "norm": "rms", "norm_placement": "pre", "bias": False, "token_types": 0}
-    fixed |= {"embedding_norm": False, "scale_attention": False, "window": None, "causal": False}
+    name = "t5"
+    prefix = "T5"
+    trunk = ""
+    init = "fan_in"
+    fixed = {
+        "positions": "relative",
+        "norm": "rms",
+        "norm_placement": "pre",
+        "bias": False,
+        "token_types": 0,
+        "embedding_norm": False,
+        "scale_attention": False,
+        "window": None,
+        "causal": False,
+    }
     keys = {
         "vocab_size": ("vocab_size", 32128),
         "layers": ("num_layers", 6),
@@ -43,7 +61,8 @@ class T5(Family):
     }
     assumed = {"is_encoder_decoder": True, "is_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
     harmless = HARMLESS + " n_positions"
-    tokenizer_classes, tokenizer_model = ("T5Tokenizer",), tokenizers.models.Unigram
+    tokenizer_classes = ("T5Tokenizer",)
+    tokenizer_model = tokenizers.models.Unigram
     sentencepiece_file = "spiece.model"
     special_tokens = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
     body = {"embeddings.tokens": "shared.weight", "output": "lm_head.weight"}
@@ -83,8 +102,13 @@ class T5(Family):
         activation = THEIR_ACTIVATIONS[config.activation]
         require(not config.gated_mlp or activation != "gelu", "model.activation=gelu has no equivalent in a gated T5")
         mlp = "gated-" + activation.removesuffix("_new") if config.gated_mlp else activation
-        ids = {"decoder_start_token_id": vocabulary.pad, "bos_token_id": None, "eos_token_id": vocabulary.eos}
-        return {"feed_forward_proj": mlp, "is_encoder_decoder": True} | ids
+        return {
+            "feed_forward_proj": mlp,
+            "is_encoder_decoder": True,
+            "decoder_start_token_id": vocabulary.pad,
+            "bos_token_id": None,
+            "eos_token_id": vocabulary.eos,
+        }
 
     def class_suffix(self, heads: Heads) -> str:
         return "ForConditionalGeneration"
