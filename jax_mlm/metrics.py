@@ -19,7 +19,9 @@ Grades = Mapping[str, float]
 # The letters of IOB, BIOES, BILOU, BMES and BMEWO: begin, inside or middle, end or last, and single, unit or whole.
 _LETTERS = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}
 _BOOLEANS = {"true": 1, "yes": 1, "false": 0, "no": 0}
-_HIT, _ERROR = 2, 1  # A true label plus a guessed one. An error is a miss or a false alarm.
+# With several labels, an outcome is the true indicator plus the guessed one. An error is a miss or a false alarm.
+_ERROR = 1
+_HIT = 2
 
 
 def ratio(total: Any, count: Any) -> float:

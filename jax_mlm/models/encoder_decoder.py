@@ -58,8 +58,9 @@ class EncoderDecoder(nnx.Module):
     def score(self, inputs: Batch, labels: Array, keys: Keys) -> Scores:
         """The cross-entropy of `labels [rows, targets]`, given "tokens", "segments" and the "previous" targets."""
         encoded = self(inputs["tokens"], inputs["segments"], keys=keys)
+        projection = self.projection()
         decoded = self.decode(encoded, inputs["segments"], inputs["previous"], keys=keys)
-        return self.projection().score(decoded, labels)
+        return projection.score(decoded, labels)
 
     def projection(self) -> Projection:
         config = self.config

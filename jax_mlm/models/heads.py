@@ -170,7 +170,8 @@ def _members(batch: Batch) -> tuple[Array, Array]:
     slots = batch["sequence"].shape[1]
     positions = segment_positions(segments)[:, None]
     members = segments[:, None, :] == jnp.arange(1, slots + 1)[:, None]
-    members &= positions >= batch["skip"][..., None] if "skip" in batch else True
+    if "skip" in batch:
+        members &= positions >= batch["skip"][..., None]
     return members, positions
 
 

@@ -68,10 +68,10 @@ def with_adapters(make: Callable[[Builder], nnx.Module], rank: int, build: Build
 
 def _adapt_linears(module: nnx.Module, rank: int, build: Builder) -> None:
     """Replaces each linear layer inside `module`, in place."""
-    for name, child in list(nnx.iter_children(module)):
+    for name, child in list(vars(module).items()):
         if isinstance(child, Linear):
-            setattr(module, str(name), LoRALinear(child, rank, build))
-        else:
+            setattr(module, name, LoRALinear(child, rank, build))
+        elif isinstance(child, nnx.Module):
             _adapt_linears(child, rank, build)
 
 
