@@ -115,7 +115,8 @@ class EncoderGraph:
         return {"relu": g.Relu, "tanh": g.Tanh}[name](x)
 
     def _embeddings(self) -> Value:
-        g, config = self.g, self.config
+        g = self.g
+        config = self.config
         x = g.Gather(self._weight("embeddings.tokens"), "input_ids")
         if config.has_position_table:
             x = g.Add(x, g.Gather(self._weight("embeddings.positions"), g.Add(self.positions, config.position_offset)))
@@ -147,7 +148,8 @@ class EncoderGraph:
         return self.g.MatMul(a, self.g.Transpose(b, perm=[0, 1, 3, 2]))
 
     def _attention(self, number: int, name: str, x: Value) -> Value:
-        g, config = self.g, self.config
+        g = self.g
+        config = self.config
         q, k, v = (self._by_head(f"{name}.{part}", x) for part in ("query", "key", "value"))
         if config.positions == "rotary":
             q, k = self._rotated(config.base_of(number), q, k)
@@ -181,7 +183,8 @@ class EncoderGraph:
 
     def _bias(self, radius: int | None) -> Value:
         """What is added to the scores: the padding mask, a window, and any relative bias."""
-        g, config = self.g, self.config
+        g = self.g
+        config = self.config
         if radius not in self._biases:
             bias = g.Unsqueeze(g.Mul(g.Sub(1.0, self.real), MASKED_SCORE), [1, 2])
             if radius is not None:
@@ -199,7 +202,8 @@ class EncoderGraph:
         return relative_bias(table, offsets[None], self.config.relative_max_distance, causal=False)[:, 0].T
 
     def _disentangled(self, name: str, q: Value, k: Value, shape: Value) -> Value:
-        g, config = self.g, self.config
+        g = self.g
+        config = self.config
         states = g.Unsqueeze(self._norm("encoder.relative_norm", self._weight("encoder.relative_states")), [0])
         rows = self._by_offset(lambda x: disentangled_rows(x, config.relative_buckets, config.relative_max_distance))
         queries, keys = (self._by_head(f"{name}.{part}", states) for part in ("query", "key"))

@@ -167,7 +167,9 @@ def _add_product(total: Array, a: Array, b: Ref) -> Array:
 def _hide(mask: BlockMask, key_block: Array, query_axis: int, scores: Array) -> Array:
     """Masks one block of scores. `mask` holds that block's part of each array, in shared memory."""
     key_axis = 1 - query_axis
-    segments, first, last = (_along(query_axis, ref[...], scores) for ref in mask[:3])
+    segments = _along(query_axis, mask.query_segments[...], scores)
+    first = _along(query_axis, mask.first[...], scores)
+    last = _along(query_axis, mask.last[...], scores)
     keys = key_block * BLOCK + plgpu.broadcasted_iota(jnp.int32, scores.shape, key_axis, layout=plgpu.Layout.WGMMA)
     visible = (segments == _along(key_axis, mask.key_segments[...], scores)) & (first <= keys) & (keys <= last)
     return jnp.where(visible, scores, MASK_VALUE)
@@ -249,7 +251,8 @@ def _ranges(mask: BlockMask, owns_keys: bool) -> Array:
     touching = touching_blocks(mask, BLOCK)
     is_open = open_blocks(mask, BLOCK)
     if owns_keys:
-        touching, is_open = touching.mT, is_open.mT
+        touching = touching.mT
+        is_open = is_open.mT
     open_start, open_stop = spans(is_open)
     are_adjacent = is_open.sum(-1) == open_stop - open_start
     return jnp.stack([*spans(touching), open_start, jnp.where(are_adjacent, open_stop, 0)], -1)

@@ -109,7 +109,10 @@ def _dot(a: Array, b: Array) -> Array:
 
 def _masked(scores: Array, mask: BlockMask, queries: Array, keys: Array, query_axis: int = 0) -> Array:
     """Hides some of the `[BLOCK, BLOCK]` scores between the blocks numbered `queries` and `keys`."""
-    segments, first, last = (jnp.expand_dims(_block(ref, queries), 1 - query_axis) for ref in mask[:3])
+    key_axis = 1 - query_axis
+    segments = jnp.expand_dims(_block(mask.query_segments, queries), key_axis)
+    first = jnp.expand_dims(_block(mask.first, queries), key_axis)
+    last = jnp.expand_dims(_block(mask.last, queries), key_axis)
     key_segments = jnp.expand_dims(_block(mask.key_segments, keys), query_axis)
     index = jnp.expand_dims(keys * BLOCK + jnp.arange(BLOCK), query_axis)
     visible = (segments == key_segments) & (first <= index) & (index <= last)
@@ -184,5 +187,7 @@ def _key_gradient_kernel(
 
     zeros = jnp.zeros(keys.shape, jnp.float32)
     d_keys, d_values = jax.lax.fori_loop(starts[key_block], stops[key_block], visit, (zeros, zeros))
-    d_k[...] = d_keys.astype(d_k.dtype)
-    d_v[...] = d_values.astype(d_k.dtype)
+    d_keys = d_keys.astype(d_k.dtype)
+    d_values = d_values.astype(d_v.dtype)
+    d_k[...] = d_keys
+    d_v[...] = d_values

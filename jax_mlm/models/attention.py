@@ -28,7 +28,7 @@ class AttentionMask:
             documents apart (Krell et al., 2021, arXiv:2107.02027).
         key_segments: `[rows, keys]`.
         query_index: `[rows, queries]`, each query's position among the keys; None for 0, 1, 2, ...
-        radius: the radius of a sliding window. None means global attention.
+        radius: a query sees only keys at most this many positions away. None means global attention.
         causal: hides later keys.
         bias: maps key index minus query index, `[..., queries, keys]`, to `[..., heads, queries, keys]`.
         dropout: the rate on the probabilities; it acts only with `dropout_keys [rows]`.

@@ -66,7 +66,8 @@ def _standardised(x: Array, centre: bool, eps: float) -> tuple[Array, Array]:
 
 @_standardised.defjvp
 def _standardised_jvp(centre: bool, eps: float, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    (x,), (dx,) = primals, tangents
+    (x,) = primals
+    (dx,) = tangents
     y, factor = _standardised(x, centre, eps)
     wide = y.astype(jnp.float32)
     scaled = factor * dx

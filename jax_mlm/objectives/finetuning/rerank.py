@@ -65,7 +65,8 @@ class Listwise(Contrastive):
         require(stats.most > 2 or not validation, f"{path} has no negatives to rank its documents against")
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
-        sequences, places = [], []
+        sequences = []
+        places = []
         for number, example in enumerate(examples):
             query, *documents = example.texts
             for rank, document in enumerate(documents[: self.documents]):

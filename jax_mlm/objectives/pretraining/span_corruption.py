@@ -37,7 +37,8 @@ class SpanCorruptionObjective(Objective):
     text_loss = "span_loss"  # The loss without the sentinels and the end token, which are easy to predict.
 
     def setup(self) -> None:
-        config, vocabulary = self.config, self.vocabulary
+        config = self.config
+        vocabulary = self.vocabulary
         raw_length, self.target_length = span_lengths(self.length, rate=config.rate, mean_span=config.mean_span)
         _, spans = span_counts(raw_length, config.rate, config.mean_span)
         sentinels = len(vocabulary.sentinels)
