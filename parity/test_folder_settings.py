@@ -49,7 +49,8 @@ DEBERTA = {
     "position_buckets": 8,
 }
 TASKS = {"embed": "Model", "classify": "ForSequenceClassification", "rerank": "ForSequenceClassification"}
-SIGMOID, IDENTITY = "torch.nn.modules.activation.Sigmoid", "torch.nn.modules.linear.Identity"
+SIGMOID = "torch.nn.modules.activation.Sigmoid"
+IDENTITY = "torch.nn.modules.linear.Identity"
 
 # The values that each file's keys may get. Those under "refused" may be refused, and no others.
 TOKENIZER = {
@@ -137,14 +138,16 @@ def edit(path, changes):
 
 def draw_folder(folder, seed):
     """Returns the task, and the key that may be refused."""
-    rng, task = random.Random(seed), list(TASKS)[seed % 3]
+    rng = random.Random(seed)
+    task = list(TASKS)[seed % 3]
     family = rng.choice(["bert", *KINDS])
 
     def some(options, share=0.35):
         return {key: rng.choice(values) for key, values in options.items() if rng.random() < share}
 
     tokenizer = new_tokenizer(family, rng)
-    tokenizer.add_tokens(["covid19"] * (rng.random() < 0.3))
+    if rng.random() < 0.3:
+        tokenizer.add_tokens(["covid19"])
     tokenizer.model_max_length = 40
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
     sizes |= {"vocab_size": 320, "max_position_embeddings": 48, "pad_token_id": tokenizer.pad_token_id}
@@ -202,15 +205,15 @@ def their_results(folder, task):
         vectors = [encode(TEXTS) for encode in (model.encode, model.encode_query, model.encode_document)]
         return {"ids": model.tokenizer(TEXTS).input_ids, "outputs": vectors, "served": model.similarity(*vectors[1:])}
     if task == "rerank":
-        model, pairs = st.CrossEncoder(str(folder)), [(TEXTS[1], text) for text in TEXTS]
+        model = st.CrossEncoder(str(folder))
+        pairs = [(TEXTS[1], text) for text in TEXTS]
         logits = model.predict(pairs, activation_fn=torch.nn.Identity())
         return {"ids": model.tokenizer(TEXTS).input_ids, "outputs": logits, "served": model.predict(pairs)}
-    tokenizer, model = (
-        hf.AutoTokenizer.from_pretrained(folder),
-        hf.AutoModelForSequenceClassification.from_pretrained(folder),
-    )
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    model = hf.AutoModelForSequenceClassification.from_pretrained(folder)
     inputs = tokenizer(TEXTS, TEXTS[::-1], padding=True, truncation=True, return_tensors="pt")
-    logits, problem = model(**inputs).logits.detach().numpy(), model.config.problem_type
+    logits = model(**inputs).logits.detach().numpy()
+    problem = model.config.problem_type
     outputs = logits if problem == "regression" else expit(logits) if "multi" in str(problem) else softmax(logits, -1)
     return {"ids": tokenizer(TEXTS).input_ids, "outputs": outputs, "labels": list(model.config.id2label.values())}
 
@@ -245,12 +248,14 @@ def tuned_at_rate_zero(folder, task, labels, scratch):
 
 
 def test_a_folder_agrees_directly_and_after_fine_tuning_and_export(seed, tmp_path):
-    task, refusable = draw_folder(folder := tmp_path / "model", seed)
+    folder = tmp_path / "model"
+    task, refusable = draw_folder(folder, seed)
     if refusable:
         with pytest.raises(InputError, match=refusable):
             our_results(load(folder), task)
         return
-    ours, expected = load(folder), their_results(folder, task)
+    ours = load(folder)
+    expected = their_results(folder, task)
     assert_agree(our_results(ours, task), expected)
     if seed % 4 == 0:  # Training takes most of the time, so the other draws are exported as they are.
         try:
@@ -298,6 +303,7 @@ def test_every_key_of_a_default_config_is_known(name):
 
     config = hf.AutoConfig.for_model(name, **DEBERTA if name == "deberta-v2" else {})
     assert {field.name for field in dataclasses.fields(config)} <= config.to_dict().keys()
-    family, ours = import_config(theirs := Settings("config.json", json.loads(config.to_json_string(use_diff=False))))
+    theirs = Settings("config.json", json.loads(config.to_json_string(use_diff=False)))
+    family, ours = import_config(theirs)
     import_classifier(family, ours, theirs, "", None)
     theirs.refuse_others(family.harmless)

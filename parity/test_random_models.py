@@ -142,18 +142,16 @@ def our_loss(pretrained, params):
 @pytest.mark.parametrize("case", CASES)
 def test_the_loss_and_every_gradient_match(case, tmp_path):
     theirs = saved(*CASES[case], tmp_path / "theirs")
-    ours, expected = import_model(str(tmp_path / "theirs")), their_outputs(theirs).loss
+    ours = import_model(str(tmp_path / "theirs"))
+    expected = their_outputs(theirs).loss
     expected.backward()
     loss, grads = jax.jit(jax.value_and_grad(lambda params: our_loss(ours, params)))(ours.params)
     assert loss == pytest.approx(expected.item(), abs=1e-4)
-    found, parameters = (
-        export_weights(FAMILIES[ours.family], ours.config, ours.heads, grads),
-        dict(theirs.named_parameters(remove_duplicate=False)),
-    )
-    parameters |= {
-        name.replace("lm_predictions.lm_head", "cls.predictions" + ".transform" * ("head.bias" not in name)): x
-        for name, x in parameters.items()
-    }
+    found = export_weights(FAMILIES[ours.family], ours.config, ours.heads, grads)
+    parameters = dict(theirs.named_parameters(remove_duplicate=False))
+    for name, parameter in list(parameters.items()):  # DeBERTa's newer head has other names for the same weights.
+        older = "cls.predictions" if "head.bias" in name else "cls.predictions.transform"
+        parameters[name.replace("lm_predictions.lm_head", older)] = parameter
     assert {id(parameters[name]) for name in found} == set(map(id, theirs.parameters()))
     for name, gradient in found.items():
         np.testing.assert_allclose(gradient, parameters[name].grad.numpy(), atol=1e-5, rtol=1e-4, err_msg=name)
@@ -166,7 +164,8 @@ def test_the_loss_and_every_gradient_match(case, tmp_path):
 @pytest.mark.parametrize("case", ["camembert", "mpnet", "deberta v3", "deberta v2"])
 @pytest.mark.long
 def test_packed_texts_match_separate_ones(case, tmp_path):
-    theirs, segments = saved(*CASES[case], tmp_path), np.repeat([[1, 2, 3, 0]], [70, 1, 20, 9], 1)
+    theirs = saved(*CASES[case], tmp_path)
+    segments = np.repeat([[1, 2, 3, 0]], [70, 1, 20, 9], 1)
     module = load(tmp_path).module
     found = np.asarray(module.logits(module(TOKENS[:1], segments)))
     for own in (segments == number for number in (1, 2, 3)):
@@ -190,7 +189,8 @@ def test_packed_texts_match_separate_ones(case, tmp_path):
 def test_each_familys_reranker_matches_and_exports(cls, options, tmp_path):
     saved(cls, options | {"num_labels": 1}, tmp_path / "theirs")
     assert main(["export", str(tmp_path / "theirs"), str(tmp_path / "back")]) == 0
-    documents, tokenizer = sentences(5), hf.AutoTokenizer.from_pretrained(tmp_path / "back")
+    documents = sentences(5)
+    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "back")
     inputs = tokenizer(["The cat"] * 5, documents, padding=True, return_tensors="pt")
     expected = reloaded(cls, tmp_path / "back")(**inputs).logits[:, 0].detach().numpy()
     ranked = load(tmp_path / "theirs").rerank("The cat", documents)
@@ -215,7 +215,8 @@ def assert_same_outputs(ours, folder):
     theirs = reloaded(getattr(hf, json.loads((folder / "config.json").read_text())["architectures"][0]), folder)
     text = "The [MASK] barks in the garden, and the cat purrs."
     inputs = hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
-    ids, model = (inputs.input_ids.numpy(), model_def_of(ours.config, ours.heads).bind(jax.device_put(ours.params)))
+    ids = inputs.input_ids.numpy()
+    model = model_def_of(ours.config, ours.heads).bind(jax.device_put(ours.params))
     assert ids[0].tolist() == ours.tokenizer.backend.encode(text).ids
     if ours.config.decoder_layers:
         inputs["decoder_input_ids"] = inputs.input_ids

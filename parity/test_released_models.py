@@ -52,7 +52,8 @@ def assert_near_or_as_exact(name, found, theirs, compute):
     )
     if differences.max() >= 1e-3:
         exact = compute(copy.deepcopy(theirs).double()).numpy()
-        ours, own = np.abs(np.asarray(found) - exact).max(), np.abs(expected - exact).max()
+        ours = np.abs(np.asarray(found) - exact).max()
+        own = np.abs(expected - exact).max()
         print(f"{name}, from float64: {ours:.1e} here, {own:.1e} there")
         assert (differences >= 1e-3).sum() <= 3 and ours < max(1e-3, 3 * own)
 
@@ -74,11 +75,9 @@ def assert_near_or_as_exact(name, found, theirs, compute):
 )
 @torch.no_grad()
 def test_masked_models(name, long_text):
-    ours, theirs, tokenizer = (
-        load(name),
-        hf.AutoModelForMaskedLM.from_pretrained(name),
-        hf.AutoTokenizer.from_pretrained(name),
-    )
+    ours = load(name)
+    theirs = hf.AutoModelForMaskedLM.from_pretrained(name)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
     texts = [tokenizer(text).input_ids for text in SENTENCES]
     assert texts == [ours.tokenizer.encode(text).ids for text in SENTENCES]
     logits = jax.jit(lambda module, *inputs: module.logits(module(*inputs))[0])
@@ -109,11 +108,9 @@ def test_masked_models(name, long_text):
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 @torch.no_grad()
 def test_t5(name, long_text):
-    ours, theirs, tokenizer = (
-        load(name),
-        hf.T5ForConditionalGeneration.from_pretrained(name),
-        hf.AutoTokenizer.from_pretrained(name),
-    )
+    ours = load(name)
+    theirs = hf.T5ForConditionalGeneration.from_pretrained(name)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
     prompts = [
         *(f"translate English to German: {text.strip()}" for text in SENTENCES[:3]),
         f"summarize: {long_text[:900].strip()}",
@@ -145,10 +142,8 @@ def test_a_released_classifier():
 @base
 @pytest.mark.long
 def test_a_released_tagger_gives_the_pipelines_entities():
-    name, texts = (
-        "dslim/bert-base-NER",
-        [*SENTENCES, "Dr. Wolfgang O'Neill («Siemens») flew to New York, then to São Paulo."],
-    )
+    name = "dslim/bert-base-NER"
+    texts = [*SENTENCES, "Dr. Wolfgang O'Neill («Siemens») flew to New York, then to São Paulo."]
     expected = hf.pipeline("ner", name, aggregation_strategy="first")(texts)
     found = [[(x.start, x.end, x.label) for x in own] for own in load(name).entities(texts)]
     assert found == [[(x["start"], x["end"], x["entity_group"]) for x in own] for own in expected]
@@ -156,7 +151,8 @@ def test_a_released_tagger_gives_the_pipelines_entities():
 
 @pytest.mark.parametrize("model", ["all-MiniLM-L6-v2", pytest.param("all-mpnet-base-v2", marks=base)])
 def test_embeddings_and_their_export(model, long_text, tmp_path):
-    name, texts = f"sentence-transformers/{model}", [*SENTENCES, "", long_text]
+    name = f"sentence-transformers/{model}"
+    texts = [*SENTENCES, "", long_text]
     with pytest.warns(UserWarning, match="cut off at"):
         found = load(name).embed(texts)
     assert_near(name, found, st.SentenceTransformer(name).encode(texts))
@@ -166,11 +162,9 @@ def test_embeddings_and_their_export(model, long_text, tmp_path):
 
 @pytest.mark.long
 def test_reranking(long_text, capsys):
-    name, query, texts = (
-        "cross-encoder/ms-marco-MiniLM-L6-v2",
-        "why does water boil sooner up high",
-        [*SENTENCES, long_text],
-    )
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    query = "why does water boil sooner up high"
+    texts = [*SENTENCES, long_text]
     expected = st.CrossEncoder(name).predict([(query, text) for text in texts], activation_fn=torch.nn.Identity())
     with pytest.warns(UserWarning, match="cut off at 512"):
         ranked = load(name).rerank(query, texts)
@@ -193,7 +187,8 @@ def test_continuing_starts_from_transformers_loss_and_lowers_it(tmp_path, reques
     inputs = jax.device_get(job.objective.prepare(keys, batch, None)[0])
     labels = np.full((len(keys), 129), -100)
     np.put_along_axis(labels, inputs["keep"], inputs["text_labels"], 1)  # Unused slots land in the spare column.
-    theirs, total = hf.AutoModelForMaskedLM.from_pretrained(TINY), 0.0
+    theirs = hf.AutoModelForMaskedLM.from_pretrained(TINY)
+    total = 0.0
     for tokens, segments, wanted in zip(inputs["tokens"], inputs["segments"], labels[:, :128], strict=True):
         for piece in (segments == n for n in set(segments) - {0}):
             logits = theirs(torch.tensor(tokens[piece]).long()[None]).logits[0]

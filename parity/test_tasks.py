@@ -30,7 +30,9 @@ def modern(tmp_path_factory):
 
 def run_card(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    [code], printed = re.findall("```python\n(.*?)```", card := (folder / "README.md").read_text(), re.DOTALL), []
+    card = (folder / "README.md").read_text()
+    [code] = re.findall("```python\n(.*?)```", card, re.DOTALL)
+    printed = []
     exec(code, {"print": printed.append})
     assert len(printed) == 1 and (len(printed[0]) or "token-classification" in card)  # A text may have no entity.
     return card
@@ -102,11 +104,13 @@ def test_transformers_classifies_alike(tuned):
 
 
 def test_transformers_tags_alike(tuned):
-    (ours, folder), words = tuned("tag"), ["The", "catfish", "purrs", ",", "in", "Rome"]
+    (ours, folder) = tuned("tag")
+    words = ["The", "catfish", "purrs", ",", "in", "Rome"]
     names, encoded, expected = their_chances(
         hf.AutoModelForTokenClassification, folder, words, is_split_into_words=True
     )
-    expected, [found] = expected[0, [encoded.word_ids().index(n) for n in range(len(words))]], ours.predict([words])
+    expected = expected[0, [encoded.word_ids().index(n) for n in range(len(words))]]
+    [found] = ours.predict([words])
     assert [word.label for word in found] == [names[n] for n in expected.argmax(-1)]
     np.testing.assert_allclose([word.score for word in found], expected.max(-1), atol=1e-5)
 
@@ -208,7 +212,8 @@ def test_a_classifier_on_our_own_electra_exports_as_an_electra(tmp_path):
 @pytest.mark.parametrize(("task", "cls"), [("splade", st.SparseEncoder), ("colbert", st.MultiVectorEncoder)])
 def test_sentence_transformers_scores_alike_with_sparse_and_token_vectors(tuned, task, cls, tmp_path):
     ours, folder = tuned(task, data__length=48, objective__query_prefix="query: ")
-    queries, theirs = ["A cat?", *TEXTS], cls(folder)
+    queries = ["A cat?", *TEXTS]
+    theirs = cls(folder)
     expected = theirs.similarity(theirs.encode_query(queries), theirs.encode_document(TEXTS)).numpy()
     theirs.save(str(tmp_path / "theirs"))
     for model in (ours, load(tmp_path / "theirs")):

@@ -18,7 +18,8 @@ PAGE = 2
 
 
 def parquet(**columns):
-    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer)
     return buffer.getvalue()
 
 
@@ -27,7 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def answer(self):
-        hub, request = self.server, (self.command, self.path)
+        hub = self.server
+        request = (self.command, self.path)
         hub.requests[request] += 1
         fault = hub.fault(self.command, self.path, hub.requests[request])
         if fault == "stalled":
@@ -54,28 +56,21 @@ class Handler(BaseHTTPRequestHandler):
             return 401, b"", {}
         if path == "/api/repos/create":
             asked = json.loads(body)
-            name, private = (
-                f"{asked['organization']}/{asked['name']}",
-                asked.get("private") or asked.get("visibility") == "private",
-            )
+            name = f"{asked['organization']}/{asked['name']}"
+            private = asked.get("private") or asked.get("visibility") == "private"
             status = 409 if name in hub.models else 200
             hub.models.setdefault(name, (private, {}))
             return status, {"url": f"http://{self.headers['Host']}/{name}"}, {}
         name, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/?(\w*).*", path).groups()
         private, files = hub.models[name]
         if action == "tree":
-            return (
-                200,
-                [{"type": "file", "path": key, "size": len(data), "oid": "0"} for key, data in files.items()],
-                {},
-            )
+            listing = [{"type": "file", "path": key, "size": len(data), "oid": "0"} for key, data in files.items()]
+            return 200, listing, {}
         if action == "preupload":
-            return (
-                200,
-                {"files": [x | {"uploadMode": "regular", "shouldIgnore": False} for x in json.loads(body)["files"]]},
-                {},
-            )
-        for line in map(json.loads, body.splitlines() if action == "commit" else ()):
+            uploads = [file | {"uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
+            return 200, {"files": uploads}, {}
+        lines = body.splitlines() if action == "commit" else []
+        for line in map(json.loads, lines):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
@@ -90,8 +85,8 @@ class Handler(BaseHTTPRequestHandler):
             return None
         name, action, revision, file = match.groups()
         revisions = self.server.served.get(name, {})
-        commits = {own: hashlib.sha1(own.encode()).hexdigest() for own in revisions}
-        revision = {commit: own for own, commit in commits.items()}.get(revision, revision)
+        commits = {ref: hashlib.sha1(ref.encode()).hexdigest() for ref in revisions}
+        revision = {commit: ref for ref, commit in commits.items()}.get(revision, revision)
         if action == "discussions":
             offer = {"title": "Adding `safetensors` variant of this model", "status": "open", "isPullRequest": True}
             offer |= {"createdAt": "2024-01-01T00:00:00.000Z", "repo": {"name": name, "type": "model"}}
@@ -102,23 +97,27 @@ class Handler(BaseHTTPRequestHandler):
             self.rfile.read(int(self.headers["Content-Length"]))
             oid = hashlib.sha1(revisions[revision]["pytorch_model.bin"]).hexdigest()
             return 200, [{"type": "file", "path": "pytorch_model.bin", "size": 1, "oid": oid}], {}
-        if (content := revisions.get(revision, {}).get(file)) is None:
+        content = revisions.get(revision, {}).get(file)
+        if content is None:
             return 404, b"", {}
         return 200, content, {"X-Repo-Commit": commits[revision], "ETag": hashlib.sha256(content).hexdigest()}
 
     def route(self, url):
         hub = self.server
-        if self.command != "PUT" and (served := self.route_served(unquote(url.path))):
+        served = None if self.command == "PUT" else self.route_served(unquote(url.path))
+        if served:
             return served
         if "/datasets/" not in url.path:
             return self.route_model(url.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
-        if not (match := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", url.path)):
+        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", url.path)
+        if match is None:
             return 404, b"", {}
         name, action, revision, path = map(unquote, match.groups())
         if name not in hub.commits or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return 401, b"", {"X-Error-Code": "RepoNotFound"}
         commit = list(hub.commits[name])[-1] if revision == "main" else revision
-        if (files := hub.commits[name].get(commit)) is None:
+        files = hub.commits[name].get(commit)
+        if files is None:
             return 404, b"", {"X-Error-Code": "RevisionNotFound"}
         if action == "revision":
             return 200, {"id": name, "sha": commit}, {}
@@ -131,7 +130,9 @@ class Handler(BaseHTTPRequestHandler):
         return 206 if start else 200, files[path][start:], headers
 
     def listing(self, files, folder, url):
-        query, entries, prefix = dict(parse_qsl(url.query)), {}, folder and f"{folder}/"
+        query = dict(parse_qsl(url.query))
+        entries = {}
+        prefix = f"{folder}/" if folder else ""
         for path in sorted(path for path in files if path.startswith(prefix)):
             head, deeper, _ = path.removeprefix(prefix).partition("/")
             if deeper:
@@ -161,8 +162,13 @@ def serve(monkeypatch):
     from huggingface_hub import constants
 
     hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    hub.commits, hub.requests, hub.token, hub.fault = {}, Counter(), None, fails_at_first
-    hub.models, hub.served, hub.authors = {}, {}, {}
+    hub.commits = {}
+    hub.requests = Counter()
+    hub.token = None
+    hub.fault = fails_at_first
+    hub.models = {}
+    hub.served = {}
+    hub.authors = {}
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{hub.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)

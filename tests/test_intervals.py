@@ -31,7 +31,8 @@ def test_large_samples_give_scipys_intervals():
         (2000, *expected), abs=2e-3
     )
     x, noise = random.normal(size=(2, 1000))
-    found, expected = score_outcomes(x, x + noise).with_intervals(), stats.pearsonr(x, x + noise).confidence_interval()
+    found = score_outcomes(x, x + noise).with_intervals()
+    expected = stats.pearsonr(x, x + noise).confidence_interval()
     assert (found["pearson_low"], found["pearson_high"]) == pytest.approx(expected, abs=6e-3)
     assert found["spearman"] == pytest.approx(stats.spearmanr(x, x + noise)[0])
 
@@ -53,9 +54,11 @@ def test_a_paired_interval_is_that_of_the_paired_t_test():
 @pytest.mark.parametrize("count", [3, 9, 20])
 def test_two_equally_good_models_are_rarely_told_apart(count):
     wins, losses, _ = np.random.default_rng(0).multinomial(count, [0.15, 0.15, 0.7], 300).T
-    places, differs = np.arange(count), {}
+    places = np.arange(count)
+    differs = {}
     for won, lost in set(zip(wins, losses, strict=True)):
-        a, b = means(["accuracy"], places >= won), means(["accuracy"], places < count - lost)
+        a = means(["accuracy"], places >= won)
+        b = means(["accuracy"], places < count - lost)
         low, high = b.gain_over(a, "accuracy")
         differs[won, lost] = not low <= 0 <= high
     assert np.mean([differs[pair] for pair in zip(wins, losses, strict=True)]) <= 0.07

@@ -45,7 +45,8 @@ def test_a_label_outside_the_vocabulary_is_not_clamped(label):
 
 
 def test_an_axis_gives_the_global_mean_and_its_gradient():
-    loss, expected = partial(masked_cross_entropy, axis_name="i"), EACH.sum() / 30
+    loss = partial(masked_cross_entropy, axis_name="i")
+    expected = EACH.sum() / 30
     assert_close(jax.pmap(loss, "i")(LOGITS, LABELS), np.full(8, expected))
     sharded = jax.shard_map(loss, mesh=Mesh(jax.devices(), "i"), in_specs=P("i"), out_specs=P())
     assert_close(
@@ -54,7 +55,9 @@ def test_an_axis_gives_the_global_mean_and_its_gradient():
 
 
 def test_replaced_token_loss_matches_scipy():
-    logits, replaced, real = 30 * LOGITS[..., 0], LOGITS[..., 1] > 1, LABELS >= 0
+    logits = 30 * LOGITS[..., 0]
+    replaced = LOGITS[..., 1] > 1
+    real = LABELS >= 0
     expected = -special.log_expit(np.where(replaced, logits, -logits))[real].mean()
     assert_close(replaced_token_loss(logits, replaced, real), expected)
     assert replaced_token_loss(logits, replaced, real & False) == 0

@@ -17,12 +17,11 @@ from jax_mlm.utils.storage import as_path
 
 
 def folder_with(path, files, labels=(), pooling=None):
-    config, heads = (
-        replace(BERT, vocab_size=384),
-        Heads(classifier=(labels and ClassifierConfig(labels, "first", "tanh", False)) or None),
-    )
+    config = replace(BERT, vocab_size=384)
+    heads = Heads(classifier=(labels and ClassifierConfig(labels, "first", "tanh", False)) or None)
     heads = replace(heads, dense=pooling.dense if pooling else ())
-    params, tokenizer = random_params(model_def_of(config, heads)), tokenizer_of(sentences(20), 384)
+    params = random_params(model_def_of(config, heads))
+    tokenizer = tokenizer_of(sentences(20), 384)
     export_model(
         Pretrained("", config, heads, params, tokenizer, 64, None if labels else pooling or Pooling()), as_path(path)
     )
@@ -37,7 +36,8 @@ def test_an_embedding_models_settings_survive_fine_tuning_and_export(tmp_path):
         "sentence_bert_config.json": {"do_lower_case": True, "query_length": 8, "max_seq_length": 20},
         "config_sentence_transformers.json": prompts,
     }
-    start, texts = load(folder_with(tmp_path / "model", files)), ["Red Cat", "red cat", "The cat " * 30]
+    start = load(folder_with(tmp_path / "model", files))
+    texts = ["Red Cat", "red cat", "The cat " * 30]
     (tmp_path / "pairs.csv").write_text("query,positive\nThe cat,purrs\nThe dog,barks\n")
     still = {"train.steps": 1, "optimizer.learning_rate": 0, "data.holdout": 0, "data.train": tmp_path / "pairs.csv"}
     tuned = load(train("embed", still | {"init_from": tmp_path / "model", "run_dir": tmp_path / "run"}))
@@ -56,7 +56,8 @@ def test_dense_layers_prompts_and_truncation_survive_fine_tuning_and_export(tmp_
     pooling = Pooling(
         "last+weighted", True, other_prompts={"sts": "The dog "}, include_prompt=False, dense=dense, truncate_dim=5
     )
-    start, texts = load(folder_with(tmp_path / "model", {}, pooling=pooling)), sentences(3)
+    start = load(folder_with(tmp_path / "model", {}, pooling=pooling))
+    texts = sentences(3)
     (tmp_path / "pairs.csv").write_text("query,positive\nThe cat,purrs\nThe dog,barks\n")
     still = {"train.steps": 1, "optimizer.learning_rate": 0, "data.holdout": 0, "data.train": tmp_path / "pairs.csv"}
     load(train("embed", still | {"init_from": tmp_path / "model", "run_dir": tmp_path / "run"})).export(
@@ -107,7 +108,8 @@ def test_export_does_not_write_a_folder_under_the_name_of_a_file(tmp_path):
 
 def test_offline_a_file_that_is_not_cached_is_not_taken_for_absent(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    root, commit = tmp_path / "models--team--model", "a" * 40
+    root = tmp_path / "models--team--model"
+    commit = "a" * 40
     snapshot = folder_with(root / "snapshots" / commit, {})
     (root / "refs").mkdir()
     (root / "refs/main").write_text(commit)
@@ -124,7 +126,8 @@ def test_offline_a_file_that_is_not_cached_is_not_taken_for_absent(tmp_path, mon
 
 def test_a_revision_is_loaded_from_its_own_snapshot(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    (refs := tmp_path / "models--team--model/refs").mkdir(parents=True)
+    refs = tmp_path / "models--team--model/refs"
+    refs.mkdir(parents=True)
     for name, commit, length in (("main", "a" * 40, 30), ("v1", "b" * 40, 20)):
         files = {"sentence_bert_config.json": {"max_seq_length": length}}
         (folder_with(refs.parent / "snapshots" / commit, files) / ".gitattributes").touch()

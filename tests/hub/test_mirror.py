@@ -40,10 +40,12 @@ def test_pickled_weights_are_read_from_the_hubs_own_conversion(hub, exported, mo
     pickled = files_of(exported, "model.safetensors") | {"pytorch_model.bin": b"today"}
     wrong = pickled | {"model.safetensors": b"other weights"}
     revisions = {"main": pickled, "refs/pr/1": wrong, "refs/pr/2": wrong | {"pytorch_model.bin": b"earlier"}}
-    hub.served["served/model"], hub.authors = revisions, {1: "a-stranger", 2: "SFconvertbot"}
+    hub.served["served/model"] = revisions
+    hub.authors = {1: "a-stranger", 2: "SFconvertbot"}
     with pytest.raises(InputError, match="Pickled weights can run code"):
         load("served/model")
-    revisions["refs/pr/3"], hub.authors[3] = pickled | files_of(exported), "SFconvertbot"
+    revisions["refs/pr/3"] = pickled | files_of(exported)
+    hub.authors[3] = "SFconvertbot"
     expected = load(exported).embed("A cat")
     np.testing.assert_array_equal(load("served/model").embed("A cat"), expected)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -51,7 +53,8 @@ def test_pickled_weights_are_read_from_the_hubs_own_conversion(hub, exported, mo
 
 
 def test_keys_that_only_a_missing_head_would_read_are_passed_over(exported):
-    expected, config = load(exported).embed("A cat"), json.loads((exported / "config.json").read_text())
+    expected = load(exported).embed("A cat")
+    config = json.loads((exported / "config.json").read_text())
     config |= {"classifier_activation": "silu", "hidden_act": "gelu", "hidden_dropout_prob": 0.1}
     config |= {"attention_probs_dropout_prob": 0.1}
     (exported / "config.json").write_text(json.dumps(config))

@@ -17,7 +17,8 @@ from jax_mlm.utils import Silent
 def test_a_model_is_published_privately_with_a_true_card(finished, tmp_path, monkeypatch):
     run = train("classify", tuning(finished, write_tasks(tmp_path)["classify"], tmp_path / "run", train__steps=2))
     with serve(monkeypatch) as hub:
-        hub.token, hub.fault = "hf_secret", lambda *request: None
+        hub.token = "hf_secret"
+        hub.fault = lambda *request: None
         with pytest.raises(InputError, match="HF_TOKEN"):
             load(run).export("hf://team/topics")
         monkeypatch.setenv("HF_TOKEN", hub.token)
@@ -55,11 +56,13 @@ def test_a_model_is_published_privately_with_a_true_card(finished, tmp_path, mon
 
 
 def test_a_published_card_names_only_what_anyone_can_look_up(finished, monkeypatch):
-    source, model = "hf://datasets/farm/animals@main/a.parquet (1 file)", read_model(finished.folder, None, Silent())
+    source = "hf://datasets/farm/animals@main/a.parquet (1 file)"
+    model = read_model(finished.folder, None, Silent())
     facts = model.history() | {"datasets": ["farm/animals"], "train": [source]}
     model = replace(model, base_model="farm/secret", history=facts.copy)
     with serve(monkeypatch) as hub:
-        hub.commits["farm/animals"], hub.fault = {"0" * 40: {}}, lambda *request: None
+        hub.commits["farm/animals"] = {"0" * 40: {}}
+        hub.fault = lambda *request: None
         assert without_private_names(model).history() == facts
         hub.token = "a-token-for-tests"  # The user has it, and a visitor does not.
         shown = without_private_names(model)

@@ -22,7 +22,8 @@ from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
 from jax_mlm.utils.storage import as_path
 
 TASK_CONFIGS = ("classify", "tag", "embed", "splade", "colbert", "adapt", "adapt_from_scratch", "rerank", "seq2seq")
-TOKENIZER, TOKENS = tokenizer_of(sentences(20), 384), Heads(tokens=True)
+TOKENIZER = tokenizer_of(sentences(20), 384)
+TOKENS = Heads(tokens=True)
 
 
 def exported(folder, config=BERT, heads=TOKENS, **extras):
@@ -53,7 +54,8 @@ def edit_json(path, **changes):
     ],
 )
 def test_importing_an_export_is_exact(config, heads, tmp_path):
-    model, again = exported(tmp_path, config, heads), import_model(str(tmp_path))
+    model = exported(tmp_path, config, heads)
+    again = import_model(str(tmp_path))
     assert_same(again.params, model.params)
     assert (replace(again.config, init=config.init), again.heads, again.max_length) == (model.config, heads, 64)
 
@@ -132,7 +134,8 @@ def test_an_export_overwrites_nothing(tmp_path):
 
 @pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "distill", "causal_tiny", *TASK_CONFIGS}))
 def test_every_shipped_config_has_an_equivalent(name):
-    model, heads = validate(read_request(name, []).settings).model, Heads(detector="electra" in name)
+    model = validate(read_request(name, []).settings).model
+    heads = Heads(detector="electra" in name)
     theirs = export_config(family_of(model, heads), model, heads, TOKENIZER.vocabulary)
     assert theirs["model_type"].startswith(
         "modern" if name in ("electra_tiny", "pretrain_small") else name.partition("_")[0]

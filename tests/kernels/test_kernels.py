@@ -36,7 +36,8 @@ def test_exactly_the_blocks_in_which_something_is_seen_are_visited_and_the_open_
     segments[:, rng.integers(300, 513) :] = 0
     mask = AttentionMask(jnp.asarray(segments), jnp.asarray(segments), radius=radius, causal=causal)
     visible = np.asarray(mask.visible()).reshape(1, 8, flash.BLOCK, 8, flash.BLOCK)
-    seen, is_open = visible.any((2, 4)), blocks.open_blocks(blocks.block_mask(mask, flash.BLOCK), flash.BLOCK)
+    seen = visible.any((2, 4))
+    is_open = blocks.open_blocks(blocks.block_mask(mask, flash.BLOCK), flash.BLOCK)
     np.testing.assert_array_equal(is_open, visible.all((2, 4)))
     touching = blocks.touching_blocks(blocks.block_mask(mask, flash.BLOCK), flash.BLOCK)
     np.testing.assert_array_equal(visited(touching), seen)
@@ -57,7 +58,8 @@ def test_a_block_of_another_document_is_never_read(kernel):
 def test_pallas_serves_queries_at_chosen_places_and_segments_in_any_order(radius):
     rng = np.random.default_rng(0)
     q, k, v = (rng.normal(size=(2, length, 2, 24)).astype("f") / 2 for length in (70, 200, 200))
-    segments, places = np.repeat(rng.integers(0, 3, (2, 20)), 10, 1), rng.integers(0, 200, (2, 70))
+    segments = np.repeat(rng.integers(0, 3, (2, 20)), 10, 1)
+    places = rng.integers(0, 200, (2, 70))
     mask = AttentionMask(*map(jnp.asarray, (np.take_along_axis(segments, places, 1), segments, places)), radius)
 
     @partial(jax.jit, static_argnums=0)
@@ -125,7 +127,8 @@ def choose(monkeypatch):
     """Gives the notes of a choice among two GPU kernels and XLA, which take the stated seconds."""
 
     def run(pallas, cudnn, seconds, training=True, earlier=None, **options):
-        notes, times = [], dict(zip((pallas, cudnn, xla_attention), seconds, strict=True))
+        notes = []
+        times = dict(zip((pallas, cudnn, xla_attention), seconds, strict=True))
         monkeypatch.setitem(kernels.KERNELS, "gpu", [Kernel("Pallas", pallas), Kernel("cuDNN", cudnn)])
         monkeypatch.setattr(kernels, "kernel_seconds", lambda attend, *args, **kwargs: times[attend])
         kernels.choose_execution(

@@ -31,7 +31,8 @@ def test_gathered_logits_fill_the_same_places(slots):
 
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
 def test_samples_follow_the_softmax(temperature):
-    logits, zeros = np.array([-np.inf, 0, 2, -np.inf, 1, -1e30], "f"), np.zeros(50_000, int)
+    logits = np.array([-np.inf, 0, 2, -np.inf, 1, -1e30], "f")
+    zeros = np.zeros(50_000, int)
     samples = replace_tokens(KEY, zeros, zeros, np.tile(logits, (50_000, 1)), temperature=temperature)[0]
     ids, counts = np.unique(samples, return_counts=True)
     assert ids.tolist() == [1, 2, 4]

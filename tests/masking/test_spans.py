@@ -7,7 +7,9 @@ from scipy import stats
 
 from jax_mlm import corrupt_spans, span_lengths
 
-KEY, EOS, FIRST = jax.random.key(0), 1, 1000
+KEY = jax.random.key(0)
+EOS = 1
+FIRST = 1000
 corrupt = partial(corrupt_spans, sentinel_ids=np.arange(FIRST, FIRST + 100), eos_id=EOS, pad_id=0)
 
 
@@ -72,7 +74,8 @@ def test_only_the_ends_of_a_long_row_are_masked_less():
 
 
 def test_transforms_agree():
-    tokens, keys = np.tile(np.arange(10, 50), (8, 1)), jax.random.split(KEY, 8)
+    tokens = np.tile(np.arange(10, 50), (8, 1))
+    keys = jax.random.split(KEY, 8)
     expected = np.stack([corrupt(key, row)[1] for key, row in zip(keys, tokens, strict=True)])
     for transformed in (jax.jit(jax.vmap(corrupt)), jax.pmap(corrupt)):
         np.testing.assert_array_equal(transformed(keys, tokens)[1], expected)

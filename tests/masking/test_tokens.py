@@ -76,7 +76,8 @@ def test_properties(data, rate, exact, cap, words):
     inputs, labels = map(
         np.asarray, mask(key, tokens, rate=rate, exact=exact, max_selected=cap, word_ids=word_ids if words else None)
     )
-    selected, open_ = labels != -100, (tokens != PAD) & ((word_ids >= 0) | (not words))
+    selected = labels != -100
+    open_ = (tokens != PAD) & ((word_ids >= 0) | (not words))
     np.testing.assert_array_equal(np.where(selected, labels, inputs), tokens)
     assert not (selected & ~open_).any() and (inputs[selected] >= MASK).all() and selected.sum() <= (cap or 24)
     runs = np.cumsum(np.diff(word_ids, prepend=-2) != 0) if words else np.arange(24)
@@ -95,7 +96,8 @@ def test_long_and_short_words_are_selected_alike():
 
 
 def test_tied_scores_still_give_the_exact_count():
-    scores, candidates = jnp.array([5, 2**32 - 1, 5, 1, 5], jnp.uint32), jnp.ones(5, bool)
+    scores = jnp.array([5, 2**32 - 1, 5, 1, 5], jnp.uint32)
+    candidates = jnp.ones(5, bool)
     assert lowest(scores, candidates, 2, split_ties=True).tolist() == [True, False, False, True, False]
     assert lowest(scores, candidates, 2, split_ties=False).tolist() == [False, False, False, True, False]
     assert lowest(scores, candidates, 5, split_ties=True).all()
@@ -103,13 +105,16 @@ def test_tied_scores_still_give_the_exact_count():
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_one_key_gives_one_mask_under_every_transform(exact):
-    row, keys, mesh = partial(mask, exact=exact), jax.random.split(KEY, 8), Mesh(jax.devices(), "rows")
+    row = partial(mask, exact=exact)
+    keys = jax.random.split(KEY, 8)
+    mesh = Mesh(jax.devices(), "rows")
     expected = jax.tree.map(lambda *rows: np.stack(rows), *map(row, keys, TOKENS))
     sharded = jax.shard_map(jax.vmap(row), mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
     for transformed in (jax.vmap(row), jax.jit(jax.vmap(row)), jax.pmap(row), jax.jit(sharded)):
         chex.assert_trees_all_equal(jax.device_get(transformed(keys, TOKENS)), expected)
     assert len({mask.tobytes() for mask in expected[1] != -100}) == 8
-    whole, spread = jax.device_get(row(KEY, TOKENS)), jax.device_put(TOKENS, NamedSharding(mesh, P("rows")))
+    whole = jax.device_get(row(KEY, TOKENS))
+    spread = jax.device_put(TOKENS, NamedSharding(mesh, P("rows")))
     chex.assert_trees_all_equal(jax.device_get(jax.jit(row)(KEY, spread)), whole)
     with jax.disable_jit():
         chex.assert_trees_all_equal(jax.device_get(row(KEY, TOKENS)), whole)
@@ -143,7 +148,8 @@ def test_wrong_arguments_are_named(changes, message):
 
 @pytest.mark.parametrize("slots", [2, 12, 40])
 def test_gathering_matches_indexing(slots):
-    labels, hidden = (np.asarray(mask(KEY, TOKENS)[1]), np.random.default_rng(0).normal(size=(8, 32, 3)).astype("f"))
+    labels = np.asarray(mask(KEY, TOKENS)[1])
+    hidden = np.random.default_rng(0).normal(size=(8, 32, 3)).astype("f")
     for row, (found, found_labels, positions) in enumerate(
         zip(*jax.device_get(gather_masked(hidden, labels, slots)), strict=True)
     ):

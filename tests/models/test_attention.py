@@ -22,7 +22,9 @@ BACKENDS = {
 def inputs(length, size=8):
     q, k, v = np.random.default_rng(0).normal(size=(3, 2, length, 2, size)).astype("f")
     segments = np.zeros((2, length), np.int32)
-    segments[0, : length // 3], segments[0, length // 3 : -7], segments[1, :3] = 1, 2, 1
+    segments[0, : length // 3] = 1
+    segments[0, length // 3 : -7] = 2
+    segments[1, :3] = 1
     return q / size**0.5, k, v, jnp.asarray(segments)
 
 
@@ -63,7 +65,8 @@ def test_blocks_keep_the_relative_bias():
 @pytest.mark.parametrize("backend", [*BACKENDS, "dense"])
 def test_a_window_of_128_reaches_64_and_not_65(backend):
     q, k, v, _ = inputs(384, 64)
-    ones, moved = jnp.ones((2, 384), jnp.int32), v.copy()
+    ones = jnp.ones((2, 384), jnp.int32)
+    moved = v.copy()
     moved[:, 200] += 1
     attend = jax.jit(lambda v: BACKENDS.get(backend, dense_attention)(q, k, v, AttentionMask(ones, ones, radius=64)))
     assert np.flatnonzero((attend(v) != attend(moved)).any((0, 2, 3))).tolist() == list(range(136, 265))
@@ -80,7 +83,8 @@ def test_dropout_keeps_the_mean_in_blocks_and_bands(radius):
 @pytest.mark.parametrize("radius", [None, 64])
 def test_memory_grows_linearly_and_a_windows_work_too(radius):
     def cost(length):
-        x, segments = jax.ShapeDtypeStruct((1, length, 2, 16), "f"), jax.ShapeDtypeStruct((1, length), "i")
+        x = jax.ShapeDtypeStruct((1, length, 2, 16), "f")
+        segments = jax.ShapeDtypeStruct((1, length), "i")
         step = jax.grad(lambda x, s: xla_attention(x, x, x, AttentionMask(s, s, radius=radius)).sum())
         compiled = jax.jit(step).lower(x, segments).compile()
         return np.array([compiled.memory_analysis().temp_size_in_bytes, compiled.cost_analysis()["flops"]])
@@ -109,7 +113,8 @@ def test_dropout_has_its_rate_and_no_pattern_across_places_or_rows():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.02)])
 @pytest.mark.parametrize("rotation", [rotate, rotate_by_product])
 def test_a_rotation_is_a_complex_product_and_its_gradient_undoes_it(rotation, dtype, tolerance):
-    x, places = inputs(20)[1], np.arange(20)[None]
+    x = inputs(20)[1]
+    places = np.arange(20)[None]
     turned = (x[..., :4] + 1j * x[..., 4:]) * np.exp(1j * places[..., None, None] * 100 ** -(np.arange(4) / 4))
 
     @jax.jit

@@ -32,7 +32,9 @@ def forward(config):
 
 @FAMILIES
 def test_packed_equals_separate_and_neighbours_do_not_matter(config):
-    model, tokens, segments = forward(config), TOKENS[:, :16], np.array([[1] * 7 + [2] * 7 + [0] * 2])
+    model = forward(config)
+    tokens = TOKENS[:, :16]
+    segments = np.array([[1] * 7 + [2] * 7 + [0] * 2])
     packed = model(tokens, segments)
     assert_close(packed[:, :14], np.concatenate([model(tokens[:, :7]), model(tokens[:, 7:14])], 1))
     np.testing.assert_array_equal(model(np.where(segments == 2, tokens, 5), segments)[:, 7:14], packed[:, 7:14])
@@ -59,12 +61,14 @@ def test_lengths_and_ids_past_the_tables_are_errors():
     ("config", "length"), [(MODERN, 16), (BERT, 16), (MODERN, 600), (replace(MODERN, window=None), 600)]
 )
 def test_the_last_layers_shortcut_is_exact(config, length):
-    model, keep = forward(config), np.array([[1, 7, 15]])
+    model = forward(config)
+    keep = np.array([[1, 7, 15]])
     assert_close(model(TOKENS[:, :length], keep=keep), model(TOKENS[:, :length])[:, keep[0]])
 
 
 def test_a_later_token_never_changes_an_earlier_causal_output():
-    model, tokens = forward(replace(MODERN, causal=True)), TOKENS[:, :96]
+    model = forward(replace(MODERN, causal=True))
+    tokens = TOKENS[:, :96]
     for place in (1, 40, 95):
         changed = (model(tokens) != model(np.where(np.arange(96) == place, 3, tokens))).any((0, 2))
         assert changed[place] and not changed[:place].any()
@@ -115,7 +119,8 @@ def test_joined_products_and_a_narrow_stream_give_the_plain_gradient(config, str
 
 def test_a_confident_models_gradient_keeps_its_digits_in_bfloat16():
     rng = np.random.default_rng(0)
-    table, labels = jnp.asarray(rng.normal(size=(128, 64)), jnp.bfloat16).astype("f"), rng.integers(0, 128, 256)
+    table = jnp.asarray(rng.normal(size=(128, 64)), jnp.bfloat16).astype("f")
+    labels = rng.integers(0, 128, 256)
     features = (0.2 * table[labels]).astype(jnp.bfloat16).astype("f")
 
     def gradients(dtype):
@@ -124,7 +129,8 @@ def test_a_confident_models_gradient_keeps_its_digits_in_bfloat16():
 
         return jax.jit(jax.value_and_grad(loss, (0, 1)))(table, jnp.zeros(128))
 
-    (total, exact), (_, narrow) = gradients(jnp.float32), gradients(jnp.bfloat16)
+    (total, exact) = gradients(jnp.float32)
+    (_, narrow) = gradients(jnp.bfloat16)
     assert total / 256 < 0.05
     assert all(np.linalg.norm(a - b) < 0.005 * np.linalg.norm(b) for a, b in zip(narrow, exact, strict=True))
 
@@ -168,7 +174,8 @@ def test_a_local_start_aims_each_head_at_a_neighbour_and_spares_given_weights(ki
     objective = objective_of(kind, init="local", width=64, layers=1)
     if kind == "electra":  # Its generator, with one head, reads the embeddings through a projection.
         objective = type(objective)(replace(objective.config, generator_width=32), objective.model, VOCABULARY, 16)
-    seen, given = [], {"encoder.layers.0.attention.query.kernel": jnp.ones((64, 64))}
+    seen = []
+    given = {"encoder.layers.0.attention.query.kernel": jnp.ones((64, 64))}
 
     def spy(q, k, v, mask):
         places = jnp.broadcast_to(jnp.eye(32)[None, :, None], v.shape)

@@ -16,8 +16,10 @@ def shifted(targets):
 
 def test_cached_decoding_equals_uncached():
     model_def = model_def_of(replace(T5, decoder_layers=2, tied_output=False), Heads())
-    model, batch = (model_def.bind(jax.tree.map(jnp.asarray, random_params(model_def))), rows_of([16, 9, 4, 12], 16))
-    tokens, segments = batch["tokens"], batch["segments"]
+    model = model_def.bind(jax.tree.map(jnp.asarray, random_params(model_def)))
+    batch = rows_of([16, 9, 4, 12], 16)
+    tokens = batch["tokens"]
+    segments = batch["segments"]
     choose = jax.jit(lambda out: model.logits(model.decode(model(tokens, segments), segments, shifted(out))).argmax(-1))
     expected = np.zeros((4, 20), np.int32)
     for step in range(20):
@@ -31,12 +33,11 @@ def test_cached_decoding_equals_uncached():
 
 def test_it_learns_a_task_that_only_the_input_can_solve():
     """Write the input's largest token and then its smallest."""
-    model_def, optimizer = (
-        model_def_of(replace(T5, layers=1, width=32, mlp_width=64), Heads()),
-        optax.adam(optax.linear_schedule(1e-2, 0, 800)),
-    )
+    model_def = model_def_of(replace(T5, layers=1, width=32, mlp_width=64), Heads())
+    optimizer = optax.adam(optax.linear_schedule(1e-2, 0, 800))
     tokens = np.random.default_rng(0).integers(4, 20, (801, 64, 3), np.int32)
-    targets, ones = (np.stack([tokens.max(-1), tokens.min(-1), np.full((801, 64), SEP)], -1), jnp.ones((64, 3), int))
+    targets = np.stack([tokens.max(-1), tokens.min(-1), np.full((801, 64), SEP)], -1)
+    ones = jnp.ones((64, 3), int)
 
     def loss(params, tokens, targets):
         model = model_def.bind(params)

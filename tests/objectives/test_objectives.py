@@ -70,7 +70,8 @@ def test_next_token_targets_stay_inside_a_document():
 @pytest.mark.parametrize("disentangled", [False, True])
 def test_the_discriminators_loss_does_not_train_the_generator(disentangled):
     objective = make_objective(ElectraConfig(generator_width=8, disentangled=disentangled), MODERN, VOCABULARY, 16)
-    model_def, (inputs, _) = (ModelDef(objective.build, MODERN, Execution()), prepared(objective, rows_of([16, 9], 16)))
+    model_def = ModelDef(objective.build, MODERN, Execution())
+    (inputs, _) = prepared(objective, rows_of([16, 9], 16))
     params = jax.tree.map(jnp.asarray, random_params(model_def))
     gradient = jax.jit(jax.grad(lambda p: objective.losses(model_def.bind(p), inputs, KEYS[:2], True)[0]["replaced"]))
     reached = {name.partition(".")[0] for name, value in jax.device_get(gradient(params)).items() if value.any()}
@@ -106,8 +107,10 @@ class Fixed:
 
 @pytest.mark.parametrize("informed", [False, True])
 def test_electras_metrics_match_their_definitions(informed):
-    objective, batch = objective_of("electra", 64), rows_of([64, 40] * 16, 64)
-    (inputs, weights), real = prepared(objective, batch), batch["segments"] > 0
+    objective = objective_of("electra", 64)
+    batch = rows_of([64, 40] * 16, 64)
+    (inputs, weights) = prepared(objective, batch)
+    real = batch["segments"] > 0
     replaced = (inputs["keep"][:, None, :] == np.arange(64)[:, None]).any(-1) & (batch["tokens"] != 4)
     logits = (
         np.random.default_rng(0).normal(size=real.shape) + 1.5 * replaced - 1 if informed else np.full(real.shape, -3.0)
@@ -115,7 +118,8 @@ def test_electras_metrics_match_their_definitions(informed):
     losses, totals = jax.jit(lambda: objective.losses(Fixed(jnp.asarray(logits)), inputs, KEYS[:32], False))()
     totals = {f"sum/{name}": value for name, value in totals.items()}
     totals |= {f"loss/{t}": losses[t] for t in losses} | {f"weight/{t}": weights[t].sum() for t in losses}
-    found, said = objective.metrics(jax.device_get(totals)), (logits > 0) & real
+    found = objective.metrics(jax.device_get(totals))
+    said = (logits > 0) & real
     u = stats.mannwhitneyu(logits[replaced], logits[real & ~replaced]).statistic
     assert totals["sum/histogram"].shape == (2, AUC_BINS)
     assert found["auc"] == pytest.approx(u / replaced.sum() / (real & ~replaced).sum(), abs=1e-3)
@@ -127,10 +131,8 @@ def test_electras_metrics_match_their_definitions(informed):
 @pytest.mark.parametrize("kind", OBJECTIVES)
 def test_counted_flops_are_close_to_the_compilers(kind):
     objective = objective_of(kind, 16, width=256, mlp_width=512, vocab_size=128, window=None)
-    model_def, (inputs, _) = (
-        ModelDef(objective.build, objective.model, Execution()),
-        prepared(objective, rows_of([objective.layout.length], objective.layout.length)),
-    )
+    model_def = ModelDef(objective.build, objective.model, Execution())
+    (inputs, _) = prepared(objective, rows_of([objective.layout.length], objective.layout.length))
     gradient = jax.grad(lambda p: sum(objective.losses(model_def.bind(p), inputs, KEYS[:1], True)[0].values()))
     assert objective.flops_per_row() == pytest.approx(
         jax.jit(gradient).lower(model_def.shapes).cost_analysis()["flops"], rel=0.05

@@ -10,6 +10,7 @@ import pytest
 
 from helpers import BERT, CLS, MASK, SEP, VOCABULARY, assert_close, random_params, split
 from jax_mlm.models import ClassifierConfig, Execution
+from jax_mlm.models.arrays import pad_axis
 from jax_mlm.objectives.finetuning.task import TaskSpec
 from jax_mlm.objectives.registry import OBJECTIVES
 from jax_mlm.optim.optimizers import OptimizerConfig
@@ -18,7 +19,8 @@ from jax_mlm.text.examples import DatasetStats, Example
 from jax_mlm.training.step import TrainStep
 
 A, B, C, D, E, F = (np.arange(4 + n, 6 + n + n % 3) for n in range(6))
-EXAMPLES, LENGTH = [Example([A, C, E]), Example([A, D, C]), Example([B, C, F])], 48
+EXAMPLES = [Example([A, C, E]), Example([A, D, C]), Example([B, C, F])]
+LENGTH = 48
 HEAD = ClassifierConfig((), "first", "tanh", False)  # A retriever does not use it.
 
 
@@ -26,7 +28,8 @@ def encoded(model, texts, padding=0):
     tokens, mask = np.zeros((2, len(texts), LENGTH), int)
     for row, text in enumerate(texts):
         ids = [CLS, *text, SEP, *[MASK] * (padding - len(text) - 2)]
-        tokens[row, : len(ids)], mask[row, : len(ids)] = ids, 1
+        tokens[row, : len(ids)] = ids
+        mask[row, : len(ids)] = 1
     return model(tokens, mask), mask[..., None]
 
 
@@ -48,7 +51,8 @@ def splade(model):
 
 
 def colbert(model):
-    (queries, _), (documents, mask) = encoded(model, [A, A, B], 32), encoded(model, [C, D, E, F])
+    (queries, _) = encoded(model, [A, A, B], 32)
+    (documents, mask) = encoded(model, [C, D, E, F])
     queries, documents = (unit(model.dense[0](x)) for x in (queries[:, :32], documents))
     cosines = jnp.einsum("qid,njd->qinj", queries, documents) - 9 * (1 - mask[..., 0])
     return choice(cosines.max(-1).sum(1))
@@ -70,16 +74,17 @@ def matryoshka(model):
     ids=["splade", "colbert", "matryoshka"],
 )
 def test_microbatches_on_four_devices_give_the_plain_gradient(kind, keys, plain):
-    cls, mesh = OBJECTIVES[kind], make_mesh(MeshConfig(2), jax.devices()[:4])
-    task = cls(
-        cls.Config(**keys), replace(BERT, layers=1), VOCABULARY, LENGTH, TaskSpec(DatasetStats((), 1, 3), 4, HEAD)
-    )
-    train_step, batch = TrainStep(task, Execution(), OptimizerConfig(), mesh, 1), task.collate(EXAMPLES)
-    spare = (0, 8 - len(batch["tokens"]))
-    batch = {
-        k: np.pad(x, [spare] + [(0, 0)] * (x.ndim - 1), constant_values=-(k == "sequence")) for k, x in batch.items()
-    }
-    batch["index"], params = np.arange(16, dtype=np.uint32).reshape(8, 2), random_params(train_step.model_def)
+    cls = OBJECTIVES[kind]
+    mesh = make_mesh(MeshConfig(2), jax.devices()[:4])
+    spec = TaskSpec(DatasetStats(most=3), batch_size=4, head=HEAD)
+    task = cls(cls.Config(**keys), replace(BERT, layers=1), VOCABULARY, LENGTH, spec)
+    train_step = TrainStep(task, Execution(), OptimizerConfig(), mesh, 1)
+    batch = task.collate(EXAMPLES)
+    missing = 8 - len(batch["tokens"])
+    for name, array in batch.items():
+        batch[name] = pad_axis(array, 0, 0, missing, fill=-1 if name == "sequence" else 0)
+    batch["index"] = np.arange(16, dtype=np.uint32).reshape(8, 2)
+    params = random_params(train_step.model_def)
     grads, _ = jax.jit(train_step.gradients)(params, split(batch, 2), 0, 1 / 6, 2)
     assert_close(grads, jax.jit(jax.grad(lambda p: plain(train_step.model_def.bind(p))))(params), 1e-4)
     assert np.abs(grads["encoder.layers.0.mlp.up.kernel"]).max() > 1e-3

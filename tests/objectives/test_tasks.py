@@ -9,6 +9,7 @@ import optax
 import pytest
 
 from helpers import BERT, CLS, SEP, T5, VOCABULARY, assert_close, random_params, split
+from jax_mlm.models.arrays import pad_axis
 from jax_mlm.models.config import Execution
 from jax_mlm.models.heads import ClassifierConfig
 from jax_mlm.objectives.finetuning.task import TaskSpec
@@ -25,27 +26,28 @@ entropy = optax.softmax_cross_entropy_with_integer_labels
 
 def train_step_for(kind, examples, devices, model=None):
     labels = tuple(sorted({label for example in examples for label in example.labels}))
-    head = ClassifierConfig((), None if kind == "tag" else "first", None if kind == "tag" else "tanh", False)
-    spec = TaskSpec(DatasetStats(labels, 1, max(len(example.texts) for example in examples)), len(examples) + 1, head)
+    if kind == "tag":
+        head = ClassifierConfig((), pooling=None, activation=None, norm=False)
+    else:
+        head = ClassifierConfig((), pooling="first", activation="tanh", norm=False)
+    stats = DatasetStats(labels, fewest=1, most=max(len(example.texts) for example in examples))
     model = model or replace(T5 if kind == "seq2seq" else BERT, layers=1)
     config = OBJECTIVES[kind].Config()
-    task = OBJECTIVES[kind].variant(config, spec.stats)(
-        config, model, replace(VOCABULARY, middle=(SEP,), pair_type=1), LENGTH, spec
-    )
-    return TrainStep(
-        task, Execution(), OptimizerConfig(), make_mesh(MeshConfig(min(devices, 2)), jax.devices()[:devices]), 1
-    )
+    task_class = OBJECTIVES[kind].variant(config, stats)
+    vocabulary = replace(VOCABULARY, middle=(SEP,), pair_type=1)
+    task = task_class(config, model, vocabulary, LENGTH, TaskSpec(stats, len(examples) + 1, head))
+    mesh = make_mesh(MeshConfig(min(devices, 2)), jax.devices()[:devices])
+    return TrainStep(task, Execution(), OptimizerConfig(), mesh, 1)
 
 
 def step(train_step, examples, microbatches):
     batch = train_step.objective.collate(examples)
-    spare = 8 - len(batch["tokens"])
-    batch = {
-        name: np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), constant_values=-(name == "sequence"))
-        for name, x in batch.items()
-    }
+    missing = 8 - len(batch["tokens"])
+    for name, array in batch.items():
+        batch[name] = pad_axis(array, 0, 0, missing, fill=-1 if name == "sequence" else 0)
     batch["index"] = np.arange(16, dtype=np.uint32).reshape(8, 2)
-    params, term = random_params(train_step.model_def), train_step.objective.scored_term
+    params = random_params(train_step.model_def)
+    term = train_step.objective.scored_term
     grads, totals = jax.jit(train_step.gradients)(params, split(batch, microbatches), 0, 0.0, microbatches)
     return jax.device_get((totals[f"loss/{term}"] / totals[f"weight/{term}"], grads))
 
@@ -55,7 +57,9 @@ def states(model, inputs):
     tokens, types, mask = np.zeros((3, len(inputs), LENGTH), int)
     for row, texts in enumerate(inputs):
         ids = [CLS, *(token for text in texts for token in (*text, SEP))]
-        tokens[row, : len(ids)], types[row, len(texts[0]) + 2 :], mask[row, : len(ids)] = ids, 1, 1
+        tokens[row, : len(ids)] = ids
+        types[row, len(texts[0]) + 2 :] = 1
+        mask[row, : len(ids)] = 1
     return model(tokens, mask, types=types), mask
 
 
@@ -78,14 +82,14 @@ def listwise_loss(model):
 
 
 def tagging_loss(model):
-    hidden = states(model, [[np.concatenate([A, B, C])], [D]])[0]
-    return entropy(
-        model.classifier(hidden[np.array([0, 0, 0, 1]), np.array([1, 3, 6, 1])]), np.array([0, 1, 1, 0])
-    ).mean()
+    hidden, _ = states(model, [[np.concatenate([A, B, C])], [D]])
+    word_states = hidden[np.array([0, 0, 0, 1]), np.array([1, 3, 6, 1])]
+    return entropy(model.classifier(word_states), np.array([0, 1, 1, 0])).mean()
 
 
 def seq2seq_loss(model):
-    tokens, targets = np.array([[*A, SEP, 0], [*B, SEP]]), np.array([[*E, SEP], [*D, SEP, 0]])
+    tokens = np.array([[*A, SEP, 0], [*B, SEP]])
+    targets = np.array([[*E, SEP], [*D, SEP, 0]])
     hidden = model.decode(model(tokens, tokens > 0), (tokens > 0) * 1, np.pad(targets[:, :-1], ((0, 0), (1, 0))))
     return entropy(model.logits(hidden), targets).mean(where=targets > 0)
 
@@ -125,14 +129,14 @@ CASES = {
 def test_microbatches_on_four_devices_give_the_plain_loss_and_gradient(case):
     kind, examples, plain = CASES[case]
     train_step = train_step_for(kind, examples, 4)
-    expected = jax.jit(jax.value_and_grad(lambda p: plain(train_step.model_def.bind(p))))(
-        random_params(train_step.model_def)
-    )
+    loss_and_gradient = jax.jit(jax.value_and_grad(lambda params: plain(train_step.model_def.bind(params))))
+    expected = loss_and_gradient(random_params(train_step.model_def))
     assert_close(step(train_step, examples, 2), expected, 1e-4)
 
 
 def test_cached_and_uncached_contrastive_gradients_agree_under_dropout():
     model = replace(BERT, layers=1, dropout=0.2, attention_dropout=0.2)
-    uncached, cached = (step(train_step_for("embed", TRIPLES, n, model), TRIPLES, m) for n, m in ((1, 1), (2, 4)))
+    uncached = step(train_step_for("embed", TRIPLES, devices=1, model=model), TRIPLES, microbatches=1)
+    cached = step(train_step_for("embed", TRIPLES, devices=2, model=model), TRIPLES, microbatches=4)
     assert_close(cached, uncached)
     assert np.abs(uncached[1]["encoder.layers.0.mlp.up.kernel"]).max() > 1e-3

@@ -64,11 +64,10 @@ def test_a_pattern_that_matches_nothing_or_everything_is_refused(pattern, messag
 
 
 def test_lora_has_the_gradient_of_the_merged_model_and_nothing_for_frozen_weights():
-    objective, batch = (
-        make_objective(MaskedConfig(0.3), replace(BERT, layers=1), VOCABULARY, 16),
-        rows_of([16, 9] * 2, 16),
-    )
-    adapted, plain = step_of(objective, 2, lora_rank=2, freeze=["token_head.norm"]), step_of(objective)
+    objective = make_objective(MaskedConfig(0.3), replace(BERT, layers=1), VOCABULARY, 16)
+    batch = rows_of([16, 9] * 2, 16)
+    adapted = step_of(objective, 2, lora_rank=2, freeze=["token_head.norm"])
+    plain = step_of(objective)
     params = random_params(adapted.model_def)
     grads, totals = jax.jit(adapted.gradients)(params, split(batch, 2), 0, 0.0, 2)
 
@@ -89,8 +88,8 @@ def test_lora_has_the_gradient_of_the_merged_model_and_nothing_for_frozen_weight
 
 def test_frozen_weights_stay_bit_for_bit_despite_weight_decay():
     train_step = step_of(objective_of("masked", layers=1), freeze=["embeddings", "*.attention"])
-    before = jax.device_get(state := train_step.init(0, {})).params
-    before = jax.tree.map(np.array, before)
+    state = train_step.init(0, {})
+    before = jax.tree.map(np.array, state.params)  # A copy, because the step reuses the state's memory.
     after = jax.device_get(train_step.train(state, split(rows_of([16, 9], 16), 1), 0, 0, 1)[0].params)
     changed = {name for name in before if (before[name] != after[name]).any()}
     assert changed == {name for name in before if not name.startswith("embeddings.") and ".attention." not in name}
@@ -100,7 +99,8 @@ def test_a_lora_run_resumes_and_its_export_gives_the_runs_own_outputs(finished, 
     data = write_tasks(tmp_path)["classify"]
     overrides = tuning(finished, data, tmp_path / "run", train__lora_rank=2, checkpoint__every=20, checkpoint__keep=2)
     run = train("classify", overrides | {"evaluation.metric": "loss"})
-    base, trained = weights(finished), weights(run)
+    base = weights(finished)
+    trained = weights(run)
     assert all((trained[name] == base[name]).all() for name in base if name.startswith(("embeddings.", "encoder.")))
     assert all(trained[name].any() for name in trained if "lora_" in name) and "embeddings.lora_a" in trained
 

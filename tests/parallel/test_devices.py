@@ -57,7 +57,8 @@ def test_a_users_xla_flag_wins_over_our_option(monkeypatch):
     ],
 )
 def test_a_slurm_task_takes_the_gpus_that_are_its_own(variables, own, monkeypatch):
-    calls, job = [], {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1", "SLURM_LOCALID": "3"}
+    calls = []
+    job = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1", "SLURM_LOCALID": "3"}
     monkeypatch.setattr("jax.distributed.initialize", lambda **options: calls.append(options))
     for name, value in (job | {"CUDA_VISIBLE_DEVICES": "6,7"} | variables).items():
         monkeypatch.setenv(name, value)

@@ -44,7 +44,8 @@ def test_microbatches_follow_from_the_rows_that_a_device_holds(rows, devices, mo
 
 @given(st.integers(1, 5000), st.integers(1, 300), st.integers(1, 64))
 def test_any_batch_fits_within_the_limit_and_with_little_padding(rows, devices, most):
-    count, share = microbatch_count(rows, devices, most), math.ceil(rows / devices)
+    count = microbatch_count(rows, devices, most)
+    share = math.ceil(rows / devices)
     at_once = math.ceil(share / count)
     assert at_once <= most and count * at_once - share < count
 
@@ -89,7 +90,10 @@ class Chip:
     id: int
     slice_index: int
     coords: tuple
-    platform, device_kind, core_on_chip, process_index = "tpu", "TPU v5 lite", 0, 0
+    platform = "tpu"
+    device_kind = "TPU v5 lite"
+    core_on_chip = 0
+    process_index = 0
 
 
 def test_two_slices_get_a_mesh_with_fsdp_inside_each(monkeypatch):
@@ -144,7 +148,8 @@ def taught():
 
 @pytest.mark.parametrize("make", [lambda: objective_of("electra"), taught], ids=["electra", "teacher"])
 def test_logits_in_chunks_give_the_same_gradient_and_are_never_whole(make, monkeypatch):
-    results, batch = [], split(rows_of([16, 9, 0, 16, 12, 16, 5], 16), 1)
+    results = []
+    batch = split(rows_of([16, 9, 0, 16, 12, 16, 5], 16), 1)
     for chunk in (2048, 12):
         monkeypatch.setattr(projection, "CHUNK", chunk)
         step = step_of(make())
@@ -156,7 +161,8 @@ def test_logits_in_chunks_give_the_same_gradient_and_are_never_whole(make, monke
 
 
 def test_fsdp_gathers_the_layers_weights_in_bfloat16_with_the_same_gradient():
-    batch, results = split(rows_of([16] * 4, 16), 1), []
+    batch = split(rows_of([16] * 4, 16), 1)
+    results = []
     for fsdp in (1, 4):
         step = step_of(objective_of("masked"), 4, fsdp, Execution(jax.numpy.bfloat16))
         arguments = random_params(step.model_def), BatchPlacement(step.mesh, 4, 1).place(batch), 0, 0.0, 1
@@ -168,7 +174,8 @@ def test_fsdp_gathers_the_layers_weights_in_bfloat16_with_the_same_gradient():
 
 
 def test_utilisation_counts_only_the_pairs_within_documents():
-    objective, batch = objective_of("masked", 16, layers=4), rows_of([16, 10], 16)
+    objective = objective_of("masked", 16, layers=4)
+    batch = rows_of([16, 10], 16)
     batch["segments"][0, 4:] = 2
     step = step_of(objective)
     assert step.evaluate(random_params(step.model_def), split(batch, 1), None)["pairs"] == 4**2 + 12**2 + 10**2
