@@ -46,7 +46,7 @@ def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunR
     """The settings of a YAML file or a shipped config, with the overrides applied."""
     changes = parse_overrides(overrides)
     name = os.fspath(config or ("continue" if changes.get("init_from") else "modern_tiny"))
-    shipped = shipped_configs()
+    shipped = {name: as_path(path) for name, path in shipped_configs().items()}
     path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
     if path is None:
         raise InputError(f"{name} is not a file or one of the configs {', '.join(shipped)}{suggestion(name, shipped)}")
