@@ -12,8 +12,13 @@ from jax_mlm.utils import InputError, require
 MODEL_FILE = "config_sentence_transformers.json"
 # The first of these that exists holds the settings of the Transformer module.
 TRANSFORMER_FILES = [
-    f"sentence_{name}_config.json"
-    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+    "sentence_bert_config.json",
+    "sentence_roberta_config.json",
+    "sentence_distilbert_config.json",
+    "sentence_camembert_config.json",
+    "sentence_albert_config.json",
+    "sentence_xlm-roberta_config.json",
+    "sentence_xlnet_config.json",
 ]
 # Our names for their poolings. The older files have a flag for each, and concatenate in the order of the flags.
 MODES = {
