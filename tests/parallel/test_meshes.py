@@ -66,10 +66,12 @@ ON_A_POD = """
 import json, sys, jax
 jax.config.update("jax_num_cpu_devices", 256)
 from jax_mlm.config.request import RunRequest, read_request
-from jax_mlm.training import builder, plan, stages
+from jax_mlm.preflight import plan
+from jax_mlm.training import builder
+from jax_mlm.training.train import planned_stages
 from jax_mlm.utils import Hosts, Silent
 request = read_request("modernbert_base", ["model.layers=2", "mesh.fsdp=8"])
-for stage in stages.planned_stages(request, Hosts()):
+for stage in planned_stages(request, Hosts()):
     from_scratch = stage.request.settings | {"init_from": None, "init_optimizer": False}
     config = builder.build_config(RunRequest(from_scratch))[0]
     for count in (8, 128, 256):
