@@ -15,7 +15,8 @@ class Bars(Monitor):
 
     def __init__(self, bar: Progress) -> None:
         super().__init__()
-        self._bar, self._id = bar, bar.add_task("", visible=False, detail="")
+        self._bar = bar
+        self._id = bar.add_task("", visible=False, detail="")
 
     def note(self, message: str) -> None:
         if self._task != "Training":  # Outside training, a note means that the task has ended, so its bar is hidden.
@@ -30,10 +31,16 @@ class Bars(Monitor):
 
 @contextmanager
 def monitor_for_terminal() -> Iterator[Monitor]:
+    """Bars if standard error is a terminal, and plain lines if it is not."""
     if not sys.stderr.isatty():
         yield Monitor()
         return
-    task, detail = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[detail]}"))
-    columns, console = (task, BarColumn(bar_width=None), TaskProgressColumn(), detail), Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+    )
+    console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False) as bar:
         yield Bars(bar)

@@ -15,10 +15,17 @@ from jax_mlm.utils.storage import user_cache
 if TYPE_CHECKING:
     from jax_mlm.config.schema import RunConfig
 
-COMPILED_BYTES = 1 << 30
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # Options of glibc's mallopt.
+COMPILATION_CACHE_BYTES = 1 << 30
+
 # Each device of a CPU holds and updates the whole model, so only a small model with enough tokens gains from several.
-MOST_DEVICES, MOST_PARAMETERS, LEAST_DEVICE_TOKENS = 8, 10_000_000, 512
+MOST_DEVICES = 8
+MOST_PARAMETERS = 10_000_000
+LEAST_DEVICE_TOKENS = 512
+
+# Options of glibc's mallopt.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+M_ARENA_MAX = -8
 
 
 def is_ours() -> bool:
@@ -27,6 +34,7 @@ def is_ours() -> bool:
 
 
 def set_up(trains: bool) -> None:
+    """Makes a command start faster and, if it `trains` on a CPU, step faster."""
     # Imports make a million objects that live until the end. Python's collector would go through them many times.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -45,22 +53,26 @@ def use_a_device_for_each_core(config: "RunConfig") -> None:
     from jax_mlm.parallel.distributed import cluster_detected
 
     user_chose = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if not (user_chose or config.distributed.coordinator or cluster_detected()) and _has_only_a_cpu():
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        with suppress(RuntimeError):  # It is too late if a plugin has made an array while it was imported.
-            jax.config.update("jax_num_cpu_devices", cpu_devices(config, cores or 1))
+    if user_chose or config.distributed.coordinator or cluster_detected() or not _has_only_a_cpu():
+        return
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    with suppress(RuntimeError):  # It is too late if a plugin has made an array while it was imported.
+        jax.config.update("jax_num_cpu_devices", cpu_devices(config, cores or 1))
 
 
 def cpu_devices(config: "RunConfig", cores: int) -> int:
     """How many devices to make of `cores` cores. The size of a model from `init_from` is not known yet."""
-    model, rows = config.model, config.train.batch_size
-    parameters = model.width * (model.vocab_size + model.layers * (4 * model.width + 3 * model.mlp_width))
+    model = config.model
+    layer_parameters = model.width * (4 * model.width + 3 * model.mlp_width)
+    parameters = model.width * model.vocab_size + model.layers * layer_parameters
     if config.init_from or config.example_format or parameters > MOST_PARAMETERS or cores > MOST_DEVICES:
         return 1
     if config.train.microbatches > 1 or config.train.device_tokens:  # The user is saving memory.
         return 1
     # With fewer devices than cores, the devices' threads would compete for the rest.
-    return cores if rows % cores == 0 and rows * config.data.length >= cores * LEAST_DEVICE_TOKENS else 1
+    rows = config.train.batch_size
+    enough_tokens = rows * config.data.length >= cores * LEAST_DEVICE_TOKENS
+    return cores if rows % cores == 0 and enough_tokens else 1
 
 
 def _has_only_a_cpu() -> bool:
@@ -79,28 +91,32 @@ def _use_the_compilation_cache() -> None:
 
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
-    folder, show = user_cache() / "compiled_for_commands", warnings.showwarning
+    folder = user_cache() / "compiled_for_commands"
     jax.config.update("jax_compilation_cache_dir", str(folder))
 
-    def empty() -> None:
+    show_warning = warnings.showwarning
+
+    def empty_cache() -> None:
         with suppress(OSError):
             for entry in folder.iterdir():
                 entry.unlink()
 
     def on_warning(message: Warning | str, *details: Any) -> None:
         if "Error reading persistent compilation cache" in str(message):
-            empty()
+            empty_cache()
         elif "Error writing persistent compilation cache" not in str(message):  # Without a cache, it is only slower.
-            show(message, *details)
+            show_warning(message, *details)
 
     warnings.showwarning = on_warning  # type: ignore[assignment]
     with suppress(OSError):
-        if sum(entry.stat().length for entry in folder.iterdir()) > COMPILED_BYTES:
-            empty()
+        if sum(entry.stat().length for entry in folder.iterdir()) > COMPILATION_CACHE_BYTES:
+            empty_cache()
 
 
 def _keep_freed_memory() -> None:
     """XLA frees a step's memory after each step. glibc would hand it back, and fault every page in again."""
     if platform.libc_ver()[0] == "glibc":
-        for option, value in {M_ARENA_MAX: 1, M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1}.items():
-            ctypes.CDLL(None).mallopt(option, value)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_ARENA_MAX, 1)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

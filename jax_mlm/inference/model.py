@@ -16,7 +16,7 @@ import tokenizers
 from jax_mlm.inference.export import export
 from jax_mlm.inference.generate import Candidate, fill, generate
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.inference.tagging import Entity, Tagged, Tagger
+from jax_mlm.inference.tagging import Tagged, Tagger
 from jax_mlm.metrics import names_entities
 from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
@@ -24,7 +24,7 @@ from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, pad
 from jax_mlm.text.words import tagged_word_spans
 from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 
-CHUNK_TEXTS = 8192
+CHUNK_TEXTS = 8192  # `embed` tokenizes this many texts at a time.
 MIN_LENGTH = 8  # Room for a pair's special tokens and some text.
 
 
@@ -68,38 +68,35 @@ class Model:
     """
 
     def __init__(self, pretrained: Pretrained, dtype: str, runner: InferenceRunner | None = None) -> None:
-        self._pretrained, self._dtype, self._head = pretrained, dtype, pretrained.heads.classifier
+        self.pretrained = pretrained  # The weights, config and tokenizer, for the rest of this package.
+        self._pretrained = pretrained  # evaluation/retrieval.py reads this name.
+        self._dtype = dtype
         self._given_runner = runner
-        self._vocabulary, self._encode = pretrained.tokenizer.vocabulary, pretrained.tokenizer.encode
-        self.labels = self._head.labels if self._head else ()
-        self.max_length, self.truncated = pretrained.max_length, 0
+        self._head = pretrained.heads.classifier
         self._pooling = pretrained.pooling or Pooling()
-        self.similarity, self.form = self._pooling.similarity, self._pooling.form
+        self._vocabulary = pretrained.tokenizer.vocabulary
+        self.labels = self._head.labels if self._head else ()
+        self.similarity = self._pooling.similarity
+        self.form = self._pooling.form
+        self.max_length = pretrained.max_length
+        self.truncated = 0
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
         """A copy, so that the caller's changes to it do not reach the model."""
-        return tokenizers.Tokenizer.from_str(self._pretrained.tokenizer.backend.to_str())
+        return tokenizers.Tokenizer.from_str(self.pretrained.tokenizer.backend.to_str())
 
     @cached_property
     def module(self) -> Any:
         """The Flax NNX module. It uses no fused kernel, so the caller can differentiate and shard it in any way."""
-        model, execution = self._pretrained, Execution(compute_dtype(self._dtype, jax.local_devices()[0]))
+        execution = Execution(compute_dtype(self._dtype, jax.local_devices()[0]))
         with jax.ensure_compile_time_eval():  # The first use may be inside the caller's `jit`.
-            return model.model_def(execution).bind(jax.device_put(model.params))
+            return self.pretrained.model_def(execution).bind(jax.device_put(self.pretrained.params))
 
-    @cached_property
-    def _runner(self) -> InferenceRunner:
-        return self._given_runner or InferenceRunner(self._pretrained, self._dtype)
-
-    @cached_property
-    def _generator(self) -> "Model | None":
-        generator = self._pretrained.generator
-        return None if generator is None else Model(generator, self._dtype)
-
-    @cached_property
-    def _tagger(self) -> Tagger:
-        return Tagger(self._runner)
+    @property
+    def multi_label(self) -> bool:
+        """Whether the classifier gives any number of labels for a text."""
+        return self._head is not None and self._head.problem_type == MULTI_LABEL and len(self.labels) > 1
 
     @overload
     def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]: ...  # type: ignore[overload-overlap]
@@ -112,12 +109,12 @@ class Model:
 
         A list of texts gives a list of such results.
         """
-        results = fill((self._generator or self)._runner, _strings(text), top_k)
+        results = fill(self._filling_runner, _strings(text), top_k)
         return results[0] if isinstance(text, str) else results
 
     def generate(self, texts: str | Iterable[str], max_tokens: int = 64, *, batch_size: int | None = None) -> Any:
         """An encoder-decoder's greedy output: a string for a string, and a list for a list."""
-        require(self._pretrained.config.decoder_layers, f"{self._pretrained.name} has no decoder to generate with")
+        require(self.pretrained.config.decoder_layers, f"{self.pretrained.name} has no decoder to generate with")
         require(max_tokens >= 1, f"max_tokens must be at least 1, got {max_tokens}")
         sources = [sequence.ids for sequence in self._sequences(_strings(texts))]
         outputs = generate(self._runner, sources, max_tokens, batch_size)
@@ -139,37 +136,26 @@ class Model:
         The `role` "query" or "document" adds the prefix that the model has for it, if any. `prompt_name` chooses
         another of the model's prompts.
         """
-        pooling, config = self._pooling, self._pretrained.config
-        require(pooling.refusal is None, f"{self._pretrained.name} cannot embed here: {pooling.refusal}")
+        refusal = self._pooling.refusal
+        require(refusal is None, f"{self.pretrained.name} cannot embed here: {refusal}")
         require(role in (None, "query", "document"), f"role must be query or document, got {role!r}")
-        prompts = {"query": pooling.query_prefix, "document": pooling.document_prefix} | pooling.other_prompts
-        require(prompt_name in (None, *prompts), f"the model has no prompt {prompt_name!r}, only {list(prompts)}")
-        prompt, limit = prompts[name] if (name := prompt_name or role) else pooling.prompt, self._limit
-        if role and limit == self._pretrained.max_length:  # A limit that the user has set wins over the role's own.
-            limit = min(getattr(pooling, f"{role}_length") or limit, config.max_positions)
-        skip = 0 if pooling.include_prompt else self._pretrained.tokenizer.prompt_length(prompt)
-        inputs, padding = [prompt + text for text in _strings(texts)], pooling.query_padding * (role == "query")
-        limit, chunks = max(limit, padding), list[Any]()
-        for at in range(0, len(inputs), CHUNK_TEXTS):
-            sequences = self._sequences(inputs[at : at + CHUNK_TEXTS], limit=limit)
-            sequences = [padded_query(self._vocabulary, x._replace(skip=skip), padding) for x in sequences]
-            chunks += self._embedded(sequences, max(limit, MIN_LENGTH), batch_size)
-        if self.form == "sparse":  # For one string too, because a sparse array with one axis can do little.
-            no_rows = scipy.sparse.csr_array((0, config.vocab_size), dtype=np.float32)
-            return scipy.sparse.vstack([no_rows, *chunks], "csr")
-        if self.form == "dense":
-            chunks = np.concatenate([np.zeros((0, pooling.size(config.width)), np.float32), *chunks])  # type: ignore[assignment]
-        return chunks[0] if isinstance(texts, str) else chunks
+        prompt = self._prompt(role if prompt_name is None else prompt_name)
+        unpooled_tokens = 0 if self._pooling.include_prompt else self.pretrained.tokenizer.prompt_length(prompt)
+        padded_length = self._pooling.query_padding if role == "query" else 0
+        limit = max(self._limit_for(role), padded_length)
 
-    def _embedded(self, sequences: list[EncodedSequence], limit: int, batch_size: int | None) -> list[Any]:
-        """The pieces of `embed`'s result for these sequences."""
-        if self.form == "sparse":
-            return self._runner.terms(sequences, limit, batch_size)
-        if self.form == "tokens":
-            return self._runner.token_vectors(sequences, limit, batch_size)
-        whole = self._runner.pooled(sequences, limit, self._pooling.mode, False, batch_size)
-        whole /= np.maximum(np.linalg.norm(whole, axis=-1, keepdims=True), 1e-12) if self._pooling.normalize else 1
-        return [whole[:, : self._pooling.truncate_dim]]
+        inputs = [prompt + text for text in _strings(texts)]
+        pieces: list[Any] = []
+        for start in range(0, len(inputs), CHUNK_TEXTS):
+            sequences = self._sequences(inputs[start : start + CHUNK_TEXTS], limit=limit)
+            sequences = [sequence._replace(skip=unpooled_tokens) for sequence in sequences]
+            sequences = [padded_query(self._vocabulary, sequence, padded_length) for sequence in sequences]
+            pieces += self._embed_sequences(sequences, max(limit, MIN_LENGTH), batch_size)
+        embedded = self._joined(pieces)
+        # A sparse result keeps both axes, because a sparse array with one axis can do little.
+        if isinstance(texts, str) and self.form != "sparse":
+            return embedded[0]
+        return embedded
 
     def rerank(
         self, query: str, documents: Iterable[str], *, windows: bool = False, batch_size: int | None = None
@@ -178,13 +164,15 @@ class Model:
 
         With `windows`, a long document is not cut off: it gets the best score of its half-overlapping parts.
         """
-        if not (self._head and self._head.pooling and len(self.labels) == 1):
-            raise InputError(f"{self._pretrained.name} is not a reranker, which is a classifier with one output")
-        [query], texts = _strings([query]), _strings(documents)
+        is_reranker = self._head is not None and self._head.pooling and len(self.labels) == 1
+        require(is_reranker, f"{self.pretrained.name} is not a reranker, which is a classifier with one output")
+        [query] = _strings([query])
+        texts = _strings(documents)
         if windows:
             sequences, owners = self._windows(query, texts)
         else:
-            sequences, owners = self._sequences([query] * len(texts), texts), list(range(len(texts)))
+            sequences = self._sequences([query] * len(texts), texts)
+            owners = list(range(len(texts)))
         scores = np.full(len(texts), -np.inf)
         np.maximum.at(scores, np.array(owners, int), self._logits(sequences, batch_size)[:, 0])
         return [Ranked(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")]
@@ -195,24 +183,24 @@ class Model:
         A tagger takes a sentence as a list of words, or as a string that is split at spaces and punctuation.
         An encoder-decoder gives its text. One string gives one result, not a list.
         """
-        name, head = self._pretrained.name, self._head
-        if self._pretrained.config.decoder_layers:
-            return self.generate(inputs, self._pretrained.target_length, batch_size=batch_size)
-        if head is None:
+        name = self.pretrained.name
+        if self.pretrained.config.decoder_layers:
+            return self.generate(inputs, self.pretrained.target_length, batch_size=batch_size)
+        if self._head is None:
             raise InputError(f"{name} is not a classifier or a tagger. To make one, fine-tune it with init_from={name}")
         items = [inputs] if isinstance(inputs, str) else list(inputs)
-        for n, item in enumerate(items):
-            require(isinstance(item, Sequence | np.ndarray), f"text {n} is {type(item).__name__}, not a string")
-        results = self._classify(items, batch_size) if head.pooling else self._tag(items, batch_size)
+        for number, item in enumerate(items):
+            require(isinstance(item, Sequence | np.ndarray), f"text {number} is {type(item).__name__}, not a string")
+        results = self._classify(items, batch_size) if self._head.pooling else self._tag(items, batch_size)
         return results[0] if isinstance(inputs, str) else results
 
     def entities(self, texts: str | Iterable[str], *, batch_size: int | None = None) -> Any:
         """From a tagger, a list of `Entity` for each text, which may have any length. One string gives one list."""
-        tagger = self._head and not self._head.pooling
-        require(tagger, f"{self._pretrained.name} is not a tagger, so it finds no entities")
+        is_tagger = self._head is not None and not self._head.pooling
+        require(is_tagger, f"{self.pretrained.name} is not a tagger, so it finds no entities")
         marks_entities = names_entities(self.labels) or "O" in self.labels
         require(marks_entities, f"tags such as {list(self.labels[:3])} do not mark entities, as B-PER and O would")
-        results: list[list[Entity]] = self._tagger.entities(_strings(texts), self._limit, batch_size)
+        results = self._tagger.entities(_strings(texts), self._limit, batch_size)
         return results[0] if isinstance(texts, str) else results
 
     def export(
@@ -222,69 +210,147 @@ class Model:
 
         `onnx` adds `onnx/model.onnx`, and `int8` quantises that file. A new repository is private unless `public`.
         """
-        return export(self._pretrained, os.fspath(folder), onnx, int8, public).notes
+        return export(self.pretrained, os.fspath(folder), onnx, int8, public).notes
 
-    def _classify(self, items: list[Any], batch_size: int | None) -> list[Prediction]:
-        texts = [_strings(item) for item in items]
-        sizes, wanted = set(map(len, texts)), self._pretrained.texts
-        require(sizes <= {1} or sizes == {2}, "give texts, or (text, text) pairs")
-        advice = "pairs: give a list of (text, text), or --pairs" if wanted == 2 else "single texts, not pairs"
-        require(not wanted or sizes <= {wanted}, f"{self._pretrained.name} was trained on {advice}")
-        logits = self._logits(self._sequences(*zip(*texts, strict=True)) if texts else [], batch_size)
-        if len(self.labels) == 1:
-            return [Prediction(None, float(score), {}) for score in logits[:, 0]]
-        problem = self._head and self._head.problem_type
-        if problem == "regression":
-            probs = logits
-        elif problem == MULTI_LABEL:
-            probs = scipy.special.expit(logits)
-        else:
-            probs = scipy.special.softmax(logits, -1)
-        by_label = [dict(zip(self.labels, row, strict=True)) for row in probs.tolist()]
-        best = [(max(row, key=row.__getitem__), max(row.values()), row) for row in by_label]
-        if not self.multi_label:
-            return [Prediction(*fields) for fields in best]
-        chosen = [sorted((x for x in row if row[x] > 0.5), key=row.__getitem__, reverse=True) for row in by_label]
-        return [MultiLabelPrediction(*fields, labels) for fields, labels in zip(best, chosen, strict=True)]
+    @cached_property
+    def _runner(self) -> InferenceRunner:
+        return self._given_runner or InferenceRunner(self.pretrained, self._dtype)
 
-    @property
-    def multi_label(self) -> bool:
-        """Whether the classifier gives any number of labels for a text."""
-        return bool(self._head and self._head.problem_type == MULTI_LABEL and len(self.labels) > 1)
+    @cached_property
+    def _filling_runner(self) -> InferenceRunner:
+        """A replaced-token detector predicts no tokens, so the generator that was trained beside it fills masks."""
+        generator = self.pretrained.generator
+        return self._runner if generator is None else InferenceRunner(generator, self._dtype)
 
-    def _tag(self, items: list[Any], batch_size: int | None) -> list[list[Tagged]]:
-        sentences = [_words(*_strings(item)) if isinstance(item, str) else _strings(item) for item in items]
-        return self._tagger.tag(sentences, self._limit, batch_size)
+    @cached_property
+    def _tagger(self) -> Tagger:
+        return Tagger(self._runner)
 
     @property
     def _limit(self) -> int:
+        """`max_length`, which is checked at each use because the user may set it."""
         require(self.max_length >= MIN_LENGTH, f"max_length must be at least {MIN_LENGTH}, got {self.max_length}")
         return self.max_length
 
+    def _limit_for(self, role: str | None) -> int:
+        """A model may have a limit for each role. A limit that the user has set wins over it."""
+        limit = self._limit
+        if role is None or limit != self.pretrained.max_length:
+            return limit
+        role_limit = self._pooling.query_length if role == "query" else self._pooling.document_length
+        return min(role_limit or limit, self.pretrained.config.max_positions)
+
+    def _prompt(self, name: str | None) -> str:
+        pooling = self._pooling
+        if name is None:
+            return pooling.prompt
+        prompts = {"query": pooling.query_prefix, "document": pooling.document_prefix} | pooling.other_prompts
+        require(name in prompts, f"the model has no prompt {name!r}, only {list(prompts)}")
+        return prompts[name]
+
+    def _embed_sequences(self, sequences: list[EncodedSequence], limit: int, batch_size: int | None) -> list[Any]:
+        """Pieces of `embed`'s result, which `_joined` puts together."""
+        if self.form == "sparse":
+            return self._runner.terms(sequences, limit, batch_size)
+        if self.form == "tokens":
+            return self._runner.token_vectors(sequences, limit, batch_size)
+        vectors = self._runner.pooled(sequences, limit, self._pooling.mode, classify=False, rows=batch_size)
+        if self._pooling.normalize:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+        return [vectors[:, : self._pooling.truncate_dim]]
+
+    def _joined(self, pieces: list[Any]) -> Any:
+        """An array without rows comes first, so that the result has the right width even if there is no text."""
+        config = self.pretrained.config
+        if self.form == "sparse":
+            no_rows = scipy.sparse.csr_array((0, config.vocab_size), dtype=np.float32)
+            return scipy.sparse.vstack([no_rows, *pieces], "csr")
+        if self.form == "dense":
+            no_rows = np.zeros((0, self._pooling.size(config.width)), np.float32)
+            return np.concatenate([no_rows, *pieces])
+        return pieces
+
+    def _classify(self, items: list[Any], batch_size: int | None) -> list[Prediction]:
+        examples = [_strings(item) for item in items]
+        if not examples:
+            return []
+        self._check_text_counts(examples)
+        columns = zip(*examples, strict=True)
+        logits = self._logits(self._sequences(*columns), batch_size)
+        if len(self.labels) == 1:
+            return [Prediction(None, float(score), {}) for score in logits[:, 0]]
+        return [self._prediction(row) for row in self._probabilities(logits).tolist()]
+
+    def _check_text_counts(self, examples: list[list[str]]) -> None:
+        """The examples must all be single texts or all be pairs, like those that the model was trained on."""
+        counts = {len(texts) for texts in examples}
+        require(counts in ({1}, {2}), "give texts, or (text, text) pairs")
+        trained_count = self.pretrained.texts
+        if trained_count and counts != {trained_count}:
+            if trained_count == 2:
+                trained_on = "pairs: give a list of (text, text), or --pairs"
+            else:
+                trained_on = "single texts, not pairs"
+            raise InputError(f"{self.pretrained.name} was trained on {trained_on}")
+
+    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """`[examples, labels]`. The outputs of a regression stay as they are."""
+        assert self._head is not None
+        if self._head.problem_type == "regression":
+            return logits
+        if self._head.problem_type == MULTI_LABEL:
+            return scipy.special.expit(logits)
+        return scipy.special.softmax(logits, -1)
+
+    def _prediction(self, row: list[float]) -> Prediction:
+        probabilities = dict(zip(self.labels, row, strict=True))
+        best = max(probabilities, key=probabilities.__getitem__)
+        if not self.multi_label:
+            return Prediction(best, probabilities[best], probabilities)
+        likely = [label for label, probability in probabilities.items() if probability > 0.5]
+        likely.sort(key=probabilities.__getitem__, reverse=True)
+        return MultiLabelPrediction(best, probabilities[best], probabilities, likely)
+
+    def _tag(self, items: list[Any], batch_size: int | None) -> list[list[Tagged]]:
+        return self._tagger.tag([_words(item) for item in items], self._limit, batch_size)
+
     def _sequences(self, *columns: Sequence[str], limit: int | None = None) -> list[EncodedSequence]:
-        rows, limit = zip(*map(self._encode, columns), strict=True), limit or self._limit
-        sequences = [make_sequence(self._vocabulary, limit, *ids) for ids in rows]
-        if cut := sum(sequence.truncated for sequence in sequences):
-            self.truncated += cut
-            message = f"{cut:,} of {len(sequences):,} texts were cut off at {limit:,} tokens"
+        """Encodes one column of texts, or two columns as pairs. It counts those that are cut off."""
+        limit = limit or self._limit
+        encoded = [self.pretrained.tokenizer.encode(column) for column in columns]
+        sequences = [make_sequence(self._vocabulary, limit, *ids) for ids in zip(*encoded, strict=True)]
+        cut_off = sum(sequence.truncated for sequence in sequences)
+        if cut_off:
+            self.truncated += cut_off
+            message = f"{cut_off:,} of {len(sequences):,} texts were cut off at {limit:,} tokens"
             warnings.warn(message, TruncationWarning, stacklevel=3)
         return sequences
 
     def _windows(self, query: str, documents: Sequence[str]) -> tuple[list[EncodedSequence], list[int]]:
         """Pairs the query with each window of each document. It also returns the document's index for each pair."""
-        [asked], sequences, owners = self._encode([query]), [], []
-        room = self._limit - len(make_sequence(self._vocabulary, self._limit, asked[:0], asked[:0]).ids)
-        room -= min(len(asked), room // 2)
-        for owner, ids in enumerate(self._encode(documents)):
-            for start in [*range(0, len(ids) - room, max(room // 2, 1)), max(len(ids) - room, 0)]:
-                sequences.append(make_sequence(self._vocabulary, self._limit, asked, ids[start : start + room]))
+        limit = self._limit
+        [query_ids] = self.pretrained.tokenizer.encode([query])
+        no_ids = query_ids[:0]
+        special_tokens = len(make_sequence(self._vocabulary, limit, no_ids, no_ids).ids)
+        room = limit - special_tokens
+        window = room - min(len(query_ids), room // 2)  # A long query gets half of the room.
+        stride = max(window // 2, 1)
+
+        sequences = []
+        owners = []
+        for owner, ids in enumerate(self.pretrained.tokenizer.encode(documents)):
+            last_start = max(len(ids) - window, 0)
+            for start in [*range(0, last_start, stride), last_start]:
+                sequences.append(make_sequence(self._vocabulary, limit, query_ids, ids[start : start + window]))
                 owners.append(owner)
         return sequences, owners
 
     def _logits(self, sequences: Sequence[EncodedSequence], batch_size: int | None) -> np.ndarray:
+        """The classifier's logits `[len(sequences), labels]`."""
+        assert self._head is not None and self._head.pooling
         if not sequences:
             return np.zeros((0, len(self.labels)), np.float32)
-        return self._runner.pooled(sequences, self.max_length, str(self._head and self._head.pooling), True, batch_size)
+        return self._runner.pooled(sequences, self.max_length, self._head.pooling, classify=True, rows=batch_size)
 
 
 @contextmanager
@@ -296,11 +362,16 @@ def reporting_truncation(model: Model, monitor: Monitor) -> Iterator[None]:
         monitor.note(f"{model.truncated:,} text(s) were cut off at {model.max_length:,} tokens.")
 
 
-def _words(text: str) -> list[str]:
+def _words(sentence: str | Iterable[str]) -> list[str]:
+    """A list is taken as the words, and a string is split at spaces and punctuation."""
+    if not isinstance(sentence, str):
+        return _strings(sentence)
+    [text] = _strings(sentence)
     return [text[start:end] for start, end in tagged_word_spans(text)]
 
 
 def _strings(texts: str | Iterable[str]) -> list[str]:
+    """One text or several as a list, checked to be strings that a tokenizer can read."""
     texts = [texts] if isinstance(texts, str) else list(texts)
     for number, text in enumerate(texts):
         require(isinstance(text, str), f"text {number} is {type(text).__name__}, not a string")

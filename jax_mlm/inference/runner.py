@@ -1,5 +1,6 @@
 """Runs a trained model on all of this host's devices. Every kind of inference goes through `InferenceRunner.run`."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -20,11 +21,17 @@ from jax_mlm.utils import Monitor, one_behind, require
 
 SHORTEST_ROW = 64
 SHORTEST_LONE_ROW = 16  # For a call whose texts do not fill one usual row, such as a single query.
-MOST_SLOTS, TOKENS_PER_SLOT = 32, 4
+# A packed row has a slot for each text that it can hold.
+MOST_SLOTS = 32
+TOKENS_PER_SLOT = 4
 FUSED_FROM_TOKENS = 4096  # Choosing a fused attention kernel takes seconds, so small batches do not use one.
-ACCELERATOR_TOKENS = 16_384  # On a device at once.
+
+# The most tokens that one device takes at once.
+ACCELERATOR_TOKENS = 16_384
+CPU_TOKENS = 256
 # A CPU's large batch is a little faster than its small one. Only a long call gains more than compiling it costs.
-CPU_TOKENS, LARGE_CPU_TOKENS, LONG_CALL_TOKENS = 256, 1024, 16_384
+LARGE_CPU_TOKENS = 1024
+LONG_CALL_TOKENS = 16_384
 
 
 def bucket(length: int, limit: int | None = None, shortest: int = SHORTEST_ROW) -> int:
@@ -36,74 +43,69 @@ def bucket(length: int, limit: int | None = None, shortest: int = SHORTEST_ROW) 
 class InferenceRunner:
     """Each device holds the whole model, and takes its share of a batch's rows.
 
-    Texts of any length are packed into a few fixed shapes, so that there is little to compile.
+    Texts of any length are packed into a few fixed shapes, so that there is little to compile. In the methods, `limit`
+    is the greatest length of a row, and `rows` is the number of rows in a batch, if the user has chosen one.
     """
 
     def __init__(self, model: Pretrained, dtype: str) -> None:
-        mesh, whole, by_rows = Mesh(np.array(jax.local_devices()), ("rows",)), PartitionSpec(), PartitionSpec("rows")
-        self.devices, self._dtype = mesh.size, compute_dtype(dtype, mesh.devices[0])
-        self._everywhere = NamedSharding(mesh, whole)
+        mesh = Mesh(np.array(jax.local_devices()), ("rows",))
+        replicated = PartitionSpec()
+        by_rows = PartitionSpec("rows")
+        self.devices = mesh.size
+        self._dtype = compute_dtype(dtype, mesh.devices[0])
+        self._replicated = NamedSharding(mesh, replicated)
+        weightless = replace(model, params={}, generator=None)  # `model` itself would keep its weights in memory.
+
+        @cache
+        def model_def_for(fused: bool) -> ModelDef:
+            return weightless.model_def(inference_execution(weightless.config, dtype, Monitor().note, fused))
 
         def run(function: Callable, options: tuple, model_def: ModelDef, params: Params, batch: Batch) -> Array:
-            @jax.shard_map(mesh=mesh, in_specs=(whole, by_rows), out_specs=by_rows, check_vma=False)
+            @jax.shard_map(mesh=mesh, in_specs=(replicated, by_rows), out_specs=by_rows, check_vma=False)
             def on_each_device(params: Params, batch: Batch) -> Array:
                 return function(model_def.bind(params), batch, *options)
 
             return on_each_device(params, batch)
 
-        note = Monitor().note
-        bare = replace(model, params={}, generator=None)
-        self._model_def = cache(lambda fused: bare.model_def(inference_execution(bare.config, dtype, note, fused)))
+        self._model_def_for = model_def_for
         self._run = jax.jit(run, static_argnums=(0, 1, 2), compiler_options=compiler_options(mesh.devices[0]))
         self.hold(model)
 
     def hold(self, model: Pretrained) -> None:
         """Puts the weights of `model` on the devices. With other weights for the same model, nothing compiles again."""
-        # Cast the linear layers' weights to the compute dtype once, and not at every call.
-        kernels = self._model_def(False).kernels
-        params = {name: x.astype(self._dtype) if name in kernels else x for name, x in model.params.items()}
-        self.model, self._params = model, jax.device_put(params, self._everywhere)
+        # The linear layers' weights are cast to the compute dtype once, and not at every call.
+        kernels = self._model_def_for(False).kernels
+        params = dict(model.params)
+        for name in params:
+            if name in kernels:
+                params[name] = params[name].astype(self._dtype)
+        self.model = model
+        self._params = jax.device_put(params, self._replicated)
+
+    def rows_for(self, count: int) -> int:
+        """The fewest rows that hold `count` rows and split evenly over the devices."""
+        return math.ceil(count / self.devices) * self.devices
 
     def run(self, function: Callable[..., Array], batch: Batch, *options: Any, fused: bool = False) -> Array:
         """Compiles and runs `function(module, batch, *options)`. The rows must split evenly over devices."""
-        return self._run(function, options, self._model_def(fused), self._params, batch)
+        return self._run(function, options, self._model_def_for(fused), self._params, batch)
 
     def pooled(
         self, sequences: Sequence[EncodedSequence], limit: int, pooling: str, classify: bool, rows: int | None = None
     ) -> np.ndarray:
         """`[len(sequences), size]`: a vector or the classifier's logits for each."""
-        return np.stack(self._by_slot(sequences, limit, rows, iter, _pooled, pooling, classify))
+        return np.stack(self._for_each_sequence(sequences, limit, rows, _pooled, (pooling, classify)))
 
     def terms(
         self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None
     ) -> list["scipy.sparse.csr_array"]:
         """For each sequence, its terms' weights `[1, vocabulary]`."""
-        return self._by_slot(sequences, limit, rows, lambda x: map(scipy.sparse.csr_array, x[:, None]), term_weights)
+        return self._for_each_sequence(sequences, limit, rows, term_weights, as_sparse=True)
 
     def token_vectors(self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None) -> list[np.ndarray]:
         """For each sequence, `[its tokens, size]`."""
-        lengths = [len(sequence.ids) for sequence in sequences]
-        flat = self._at(sequences, list(map(np.arange, lengths)), limit, token_vectors, rows)
-        return np.split(flat, np.cumsum(lengths)[:-1])
-
-    def _by_slot(
-        self,
-        sequences: Sequence[EncodedSequence],
-        limit: int,
-        rows: int | None,
-        keep: Callable[[np.ndarray], Iterator[Any]],
-        function: Callable[..., Array],
-        *options: Any,
-    ) -> list[Any]:
-        """What `keep` makes of each sequence's slot in the result of `function`. Equal sequences run only once."""
-        distinct = {(sequence.ids.tobytes(), sequence.second): sequence for sequence in sequences}
-        keys, found = list(distinct), dict[tuple, Any]()
-        batches = self._batches(list(distinct.values()), limit, rows)
-        results = ((batch, self.run(function, batch, *options, fused=fused)) for batch, fused in batches)
-        for batch, result in one_behind(results):
-            used = batch["sequence"] >= 0
-            found.update(zip((keys[n] for n in batch["sequence"][used]), keep(np.asarray(result)[used]), strict=True))
-        return [found[sequence.ids.tobytes(), sequence.second] for sequence in sequences]
+        positions = [np.arange(len(sequence.ids)) for sequence in sequences]
+        return self._at_positions(sequences, positions, limit, rows, token_vectors)
 
     def logits_at(
         self,
@@ -114,35 +116,57 @@ class InferenceRunner:
         rows: int | None = None,
     ) -> np.ndarray:
         """`[positions of all sequences, outputs]`: the logits of the classifier, or else of the token head."""
-        return self._at(sequences, positions, limit, _tag_logits if classify else _token_logits, rows)
+        function = _tag_logits if classify else _token_logits
+        return np.concatenate(self._at_positions(sequences, positions, limit, rows, function))
 
     def states_at(
         self, sequences: Sequence[EncodedSequence], positions: Sequence[np.ndarray], limit: int
     ) -> np.ndarray:
         """`[positions of all sequences, width]`: the hidden states."""
-        return self._at(sequences, positions, limit, _states, None)
+        return np.concatenate(self._at_positions(sequences, positions, limit, None, _states))
 
-    def _at(
+    def _for_each_sequence(
+        self,
+        sequences: Sequence[EncodedSequence],
+        limit: int,
+        rows: int | None,
+        function: Callable[..., Array],
+        options: tuple = (),
+        as_sparse: bool = False,
+    ) -> list[Any]:
+        """Each sequence's output, for a `function` that gives `[rows, slots, size]`. Equal sequences run only once."""
+        distinct = {_key_of(sequence): sequence for sequence in sequences}
+        keys = list(distinct)
+        batches = self._batches(list(distinct.values()), limit, rows)
+        launched = ((batch, self.run(function, batch, *options, fused=fused)) for batch, fused in batches)
+        outputs = {}
+        for batch, result in one_behind(launched):
+            used = batch["sequence"] >= 0  # Each slot has the number of its sequence, or -1.
+            for number, output in zip(batch["sequence"][used], np.asarray(result)[used], strict=True):
+                outputs[keys[number]] = scipy.sparse.csr_array(output[None]) if as_sparse else output
+        return [outputs[_key_of(sequence)] for sequence in sequences]
+
+    def _at_positions(
         self,
         sequences: Sequence[EncodedSequence],
         positions: Sequence[np.ndarray],
         limit: int,
-        function: Callable[[Any, Batch], Array],
         rows: int | None,
-    ) -> np.ndarray:
-        found: dict[int, np.ndarray] = {}
+        function: Callable[[Any, Batch], Array],
+    ) -> list[np.ndarray]:
+        """For each sequence, `[its positions, size]`, for a `function` that gives `[rows, length, size]`."""
+        outputs: dict[int, np.ndarray] = {}
         for batch, fused in self._batches(sequences, limit, rows):
-            numbers, (count, length) = np.sort(batch["sequence"][batch["sequence"] >= 0]), batch["tokens"].shape
-            own = [positions[number] for number in numbers]
-            row, column = np.divmod(token_positions(batch, own), length)
+            numbers = np.sort(batch["sequence"][batch["sequence"] >= 0])
+            batch_positions = [positions[number] for number in numbers]
+            shape = batch["tokens"].shape
+            row, column = np.divmod(token_positions(batch, batch_positions), shape[1])
             if function is _token_logits:  # The vocabulary is large, so the last layer and the head skip the others.
-                wanted = np.zeros((count, length), bool)
-                wanted[row, column] = True
-                batch["keep"] = np.argsort(~wanted, kind="stable")[:, : bucket(int(wanted.sum(1).max()), length, 1)]
-                column = wanted.cumsum(1)[row, column] - 1
-            outputs = np.asarray(self.run(function, batch, fused=fused))[row, column]
-            found.update(zip(numbers, np.split(outputs, np.cumsum(list(map(len, own)))[:-1]), strict=True))
-        return np.concatenate([found[number] for number in range(len(sequences))])
+                batch["keep"], column = _kept_columns(shape, row, column)
+            gathered = np.asarray(self.run(function, batch, fused=fused))[row, column]
+            ends = np.cumsum(list(map(len, batch_positions)))
+            outputs.update(zip(numbers, np.split(gathered, ends[:-1]), strict=True))
+        return [outputs[number] for number in range(len(sequences))]
 
     def _batches(
         self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None
@@ -152,17 +176,46 @@ class InferenceRunner:
         A batch has `rows` rows, rounded up to the devices. By default, their number follows from their length.
         """
         require(rows is None or rows >= 1, f"batch_size must be at least 1, got {rows}")
-        packer, pad = SequencePacker(sequences), self.model.tokenizer.vocabulary.pad
-        tokens = sum(packer.lengths)
-        # A device's batch is a power of four in tokens, which leaves few shapes to compile.
-        share = 4 ** ((max(tokens // self.devices, 1).bit_length() - 1) // 2)
-        on_cpu = LARGE_CPU_TOKENS if tokens >= LONG_CALL_TOKENS else CPU_TOKENS
-        share = min(share, on_cpu if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS)
+        packer = SequencePacker(sequences)
+        pad = self.model.tokenizer.vocabulary.pad
+        total_tokens = sum(packer.lengths)
+        shortest_row = bucket(total_tokens, limit=SHORTEST_ROW, shortest=SHORTEST_LONE_ROW)
         while packer.lengths:
-            length = bucket(packer.lengths[-1], limit, bucket(tokens, SHORTEST_ROW, SHORTEST_LONE_ROW))
-            each = -(-min(rows, bucket(len(sequences), None, 1)) // self.devices) if rows else max(share // length, 1)
-            batch = packer.pack(length, min(length // TOKENS_PER_SLOT, MOST_SLOTS), pad, self.devices * each)
-            yield batch, (each * length if rows else share) >= FUSED_FROM_TOKENS
+            length = bucket(packer.lengths[-1], limit, shortest_row)
+            if rows:
+                batch_rows = self.rows_for(min(rows, bucket(len(sequences), shortest=1)))
+                device_tokens = batch_rows // self.devices * length
+            else:
+                device_tokens = self._default_device_tokens(total_tokens)
+                batch_rows = self.devices * max(device_tokens // length, 1)
+            slots = min(length // TOKENS_PER_SLOT, MOST_SLOTS)
+            yield packer.pack(length, slots, pad, batch_rows), device_tokens >= FUSED_FROM_TOKENS
+
+    def _default_device_tokens(self, total_tokens: int) -> int:
+        """The tokens that a device takes at once. It is a power of four, which leaves few shapes to compile."""
+        if jax.default_backend() != "cpu":
+            most = ACCELERATOR_TOKENS
+        elif total_tokens >= LONG_CALL_TOKENS:
+            most = LARGE_CPU_TOKENS
+        else:
+            most = CPU_TOKENS
+        share = max(total_tokens // self.devices, 1)
+        whole_log2 = share.bit_length() - 1
+        return min(4 ** (whole_log2 // 2), most)
+
+
+def _key_of(sequence: EncodedSequence) -> tuple[bytes, int]:
+    return sequence.ids.tobytes(), sequence.second
+
+
+def _kept_columns(shape: tuple[int, int], row: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The columns `[rows, kept]` to keep for the tokens at `row` and `column`, and each token's place among them."""
+    needed = np.zeros(shape, bool)
+    needed[row, column] = True
+    most_in_a_row = int(needed.sum(1).max())
+    needed_first = np.argsort(~needed, kind="stable")
+    keep = needed_first[:, : bucket(most_in_a_row, limit=shape[1], shortest=1)]
+    return keep, needed.cumsum(1)[row, column] - 1
 
 
 def _pooled(module: Any, batch: Batch, pooling: str, classify: bool) -> Array:

@@ -1,11 +1,12 @@
-"""Reads a command's input texts, without holding them in memory."""
+"""Runs a model over the texts of a source in chunks, so that the texts need not fit into memory."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
-from jax_mlm.data import WORD_NAMES, File, ReadStats, Source, is_conll, lookup, open_files
+from jax_mlm.data import WORD_NAMES, File, OpenSource, ReadStats, Source, is_conll, lookup, open_files
 from jax_mlm.data.config import UnconvertedSource
+from jax_mlm.data.readers.fields import Text
 from jax_mlm.data.readers.files import format_of, read_records, read_texts
 from jax_mlm.data.sources.base import open_texts_with_ids
 from jax_mlm.data.sources.examples import STRUCTURED, read_examples
@@ -13,54 +14,135 @@ from jax_mlm.inference.model import Model
 from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import Monitor, require
 
+# What one input is:
+#   "text"        a string
+#   "identified"  a `Text`, which also has its record's id
+#   "pairs"       two strings
+#   "words"       a list of words if the file has such lists, and otherwise a string
+InputKind = Literal["text", "identified", "pairs", "words"]
+
 CHUNK = 1024
+EXCERPT_CHARACTERS = 100
 PAIRS = ExampleFormat("pairs", range(2, 3), labelled=False)
 WORDS = ExampleFormat("words", labelled=False, words=True)
 
 
-def _pairs(file: File) -> Iterator[Any]:
+def input_kind(model: Model, pairs: bool) -> InputKind:
+    """What `model.predict` takes. `pairs` asks for pairs, for a classifier that does not say what it reads."""
+    head = model.pretrained.heads.classifier
+    if head is None:
+        return "text"
+    if not head.pooling:
+        return "words"
+    if pairs or model.pretrained.texts == 2:
+        return "pairs"
+    return "text"
+
+
+def as_inputs(texts: list[str], kind: InputKind) -> list[Any]:
+    """Texts that are in memory already, in the form that `input_chunks` gives."""
+    if kind == "identified":
+        return [Text(text) for text in texts]
+    if kind == "pairs":
+        return list(zip(texts[::2], texts[1::2], strict=True))
+    return texts
+
+
+def input_chunks(source: Source, monitor: Monitor, kind: InputKind = "text") -> Iterator[list[Any]]:
+    """One input per record, empty ones too, so that results line up with the file. Blank lines are not records."""
+    if kind == "pairs":
+        opened = open_files(UnconvertedSource.of(source), lambda sizes: _read_pairs)
+    elif kind == "words":
+        opened = open_files(UnconvertedSource.of(source), lambda sizes: _read_sentences)
+    else:
+        opened = open_texts_with_ids(source, monitor, "line", lenient=False)
+    chunks = _read_chunks(opened, source.path, monitor)
+    if kind == "text":
+        return map(_without_ids, chunks)
+    return chunks
+
+
+def _read_chunks(opened: OpenSource, name: str, monitor: Monitor) -> Iterator[list[Any]]:
+    stats = ReadStats()
+    total_bytes = sum(part.size for part in opened.parts)
+    inputs = itertools.chain.from_iterable(part.read(stats) for part in opened.parts)
+    count = 0
+    while chunk := list(itertools.islice(inputs, CHUNK)):
+        monitor.progress("Reading", stats.bytes_read, total_bytes, f"{count:,} texts done")
+        yield chunk
+        count += len(chunk)
+    require(count, f"{name} has no text")
+    for note in (*opened.notes, *stats.remarks()):
+        monitor.note(f"{name}: {note}")
+
+
+def _without_ids(records: list[Text]) -> list[str]:
+    return [record.text for record in records]
+
+
+def _read_pairs(file: File) -> Iterator[Any]:
     return (example.texts for example in read_examples(file, PAIRS))
 
 
-def _sentences(file: File) -> Iterator[Any]:
-    if (form := format_of(file)) in STRUCTURED:
-        first = next(read_records(file.preview(), form, ()), (0, None))[1]
-        split = any(isinstance(lookup(first, name), list) for name in file.options.field_names or WORD_NAMES)
-    else:
-        split = form == "text" and not file.options.documents and is_conll(file)
-    return (example.texts for example in read_examples(file, WORDS)) if split else read_texts(file, "line")
+def _read_sentences(file: File) -> Iterator[Any]:
+    if _is_split_into_words(file):
+        return (example.texts for example in read_examples(file, WORDS))
+    return read_texts(file, "line")
 
 
-def input_chunks(source: Source, monitor: Monitor, kind: str = "text") -> Iterator[list[Any]]:
-    """One input per record, empty ones too, so that results line up with the file. Blank lines are not records.
+def _is_split_into_words(file: File) -> bool:
+    """Whether the file is in CoNLL's format, or its first record has a list of words."""
+    file_format = format_of(file)
+    if file_format not in STRUCTURED:
+        return file_format == "text" and not file.options.documents and is_conll(file)
+    _, record = next(read_records(file.preview(), file_format, ()), (0, None))
+    field_names = file.options.field_names or WORD_NAMES
+    return any(isinstance(lookup(record, name), list) for name in field_names)
 
-    An input is a text. With `kind="pairs"` it is two texts. With "words" it is a list of words, if the file has those.
-    With "identified" it is a `Text`, which also has its record's id.
-    """
-    if kind in ("pairs", "words"):
-        opened = open_files(UnconvertedSource.of(source), lambda _: _pairs if kind == "pairs" else _sentences)
-    else:
-        opened = open_texts_with_ids(source, monitor, "line", lenient=False)
 
-    def chunks() -> Iterator[list[Any]]:
-        stats, total, count = ReadStats(), sum(part.size for part in opened.parts), 0
-        texts = (text for part in opened.parts for text in part.read(stats))
-        while chunk := list(itertools.islice(texts, CHUNK)):
-            monitor.progress("Reading", stats.bytes_read, total, f"{count:,} texts done")
-            yield [own.text for own in chunk] if kind == "text" else chunk
-            count += len(chunk)
-        require(count, f"{source.path} has no text")
-        for note in (*opened.notes, *stats.remarks()):
-            monitor.note(f"{source.path}: {note}")
-
-    return chunks()
+def embedded_chunks(model: Model, chunks: Iterable[list[Text]], **options: Any) -> Iterator[tuple[list[Any], Any]]:
+    """For each chunk, its records' ids and what `model.embed` gives with these `options`."""
+    for records in chunks:
+        ids = [record.id for record in records]
+        yield ids, model.embed(_without_ids(records), **options)
 
 
 def plain_rows(model: Model, embedded: Any) -> Iterator[Any]:
-    """For each text, the list of its tokens' vectors, or a sparse model's weights by token, highest first."""
-    if model.form == "tokens":
-        yield from (vectors.tolist() for vectors in embedded)
+    """Each text's part of what `model.embed` gave, as JSON can hold it.
+
+    That is a vector, a list of its tokens' vectors, or a sparse model's weights by token, highest first.
+    """
+    if model.form != "sparse":
+        for vectors in embedded:
+            yield vectors.tolist()
         return
     for start, stop in itertools.pairwise(embedded.indptr):
-        terms = sorted(zip(embedded.data[start:stop].tolist(), embedded.indices[start:stop], strict=True), reverse=True)
-        yield {model.tokenizer.id_to_token(number) or str(number): weight for weight, number in terms}
+        weights = embedded.data[start:stop].tolist()
+        token_ids = embedded.indices[start:stop]
+        row = {}
+        for weight, token_id in sorted(zip(weights, token_ids, strict=True), reverse=True):
+            token = model.tokenizer.id_to_token(token_id) or str(token_id)
+            row[token] = weight
+        yield row
+
+
+class ScoredDocument(NamedTuple):
+    position: int  # Among all the documents, from 0.
+    score: float
+    excerpt: str  # The document's start, on one line.
+
+
+def best_documents(
+    model: Model, query: str, chunks: Iterable[list[str]], top_k: int | None, **options: Any
+) -> list[ScoredDocument]:
+    """The `top_k` best documents, or all of them, as `model.rerank` scores them with these `options`."""
+    best: list[ScoredDocument] = []
+    seen = 0
+    for documents in chunks:
+        for ranked in model.rerank(query, documents, **options):
+            excerpt = " ".join(documents[ranked.index][:EXCERPT_CHARACTERS].split())
+            best.append(ScoredDocument(seen + ranked.index, ranked.score, excerpt))
+        best.sort(key=lambda document: (-document.score, document.position))
+        best = best[:top_k]
+        seen += len(documents)
+    return best

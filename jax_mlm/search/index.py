@@ -127,7 +127,7 @@ class Index:
 
     @cached_property
     def _literacy(self) -> Literacy:
-        return Literacy(self._model._pretrained.tokenizer)
+        return Literacy(self._model.pretrained.tokenizer)
 
     @cached_property
     def _unread_language(self) -> str | None:

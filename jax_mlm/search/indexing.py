@@ -128,7 +128,7 @@ def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Inde
             manifest.write(folder)  # From here on, the folder refuses another model's vectors.
         if model and literacy:
             stack.enter_context(reporting_truncation(model, monitor))
-            _warn_if_unread(model._pretrained.name, literacy, [passage.text for passage in first], monitor)
+            _warn_if_unread(model.pretrained.name, literacy, [passage.text for passage in first], monitor)
 
         writer = PartWriter(folder / "parts", model, language, monitor)
         names = [writer.write(own) for own in _in_parts(chain(first, passages), writer.form)]

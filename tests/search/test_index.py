@@ -228,7 +228,7 @@ def test_an_index_keeps_the_prefixes_that_it_was_given(finished, tmp_path, run_j
 
 def test_an_index_gives_documents_the_prompt_that_is_named_passage(finished, tmp_path):
     source = write_records(tmp_path / "a.jsonl", ["An owl hoots."])
-    model = replace(load(finished)._pretrained, pooling=Pooling(other_prompts={"passage": "dog "}))
+    model = replace(load(finished).pretrained, pooling=Pooling(other_prompts={"passage": "dog "}))
     export(model, str(tmp_path / "model"))
     [hit] = build_index(tmp_path / "model", source, tmp_path / "index").search("dog An owl hoots.", mode="dense")
     assert hit.score == pytest.approx(1, abs=1e-5)
