@@ -131,7 +131,7 @@ def _add_read_options(parser: ArgumentParser, default_document: str) -> None:
     parser.add_argument(
         "--documents", choices=["line", "block", "file"], help=f"what one plain text is (default: {default_document})"
     )
-    parser.add_argument("--encoding", help="the input's encoding (default: detect it)")
+    parser.add_argument("--encoding", help="the encoding of input that is not UTF-8 or UTF-16, such as cp1252")
     parser.add_argument("--skip-broken", action="store_true", help="skip broken records, which get no result")
 
 

@@ -1,32 +1,33 @@
 """`jax-mlm search`: answering a query from an index."""
 
 import os
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
 from jax_mlm.hub.repository import cached_commit
 from jax_mlm.inference.load import load, read_model, with_prefixes
 from jax_mlm.inference.model import Model
+from jax_mlm.search import upgrade
 from jax_mlm.search.codes import Codes
 from jax_mlm.search.config import Mode
-from jax_mlm.search.keywords import half_saturation, idf
-from jax_mlm.search.parts import FIRST_FORMAT, Manifest, Part, Postings, hashes_of, model_digest, sampled_texts
+from jax_mlm.search.keywords import half_saturation, score_postings
+from jax_mlm.search.parts import Manifest, Part, Postings, Vector, hashes_of, model_digest
+from jax_mlm.search.passages import Passage
 from jax_mlm.search.reading import Literacy
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, max_similarities, similarities, unit
 from jax_mlm.search.terms import Analyser
-from jax_mlm.search.upgrade import current_keywords
 from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils import InputError, Monitor, require, require_extra
 from jax_mlm.utils.storage import as_path
 
 RERANK_DEPTH = 50
-CANDIDATES = 4  # For each wanted passage, this many are picked by their codes and then scored exactly.
-Found = dict[int, float]  # Scores by the passages' numbers.
+CANDIDATES = 4  # For each passage that a search needs, this many are picked by their codes and then scored exactly.
+Scores = dict[int, float]  # By the passages' numbers, which are counted through all the parts.
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,16 @@ class Index:
     """What `open_index` returns. Its `len` is its number of passages."""
 
     def __init__(self, folder: str | os.PathLike, *, dtype: str = "float32") -> None:
-        self._folder, self._dtype = as_path(folder), dtype
-        self._manifest = manifest = Manifest.read(self._folder)
-        require(manifest.parts, f"{folder} is not finished. Run the same `jax-mlm index` again")
-        self._parts = [Part(self._folder / "parts" / name) for name in manifest.parts]
-        self._starts = np.cumsum([0, *(part.size for part in self._parts)])
-        if manifest.codes:  # It is read now, because an update of the index removes the file.
+        self._folder = as_path(folder)
+        self._dtype = dtype
+        self._manifest = Manifest.read(self._folder)
+        require(self._manifest.parts, f"{folder} is not finished. Run the same `jax-mlm index` again")
+        self._parts = [Part(self._folder / "parts" / name) for name in self._manifest.parts]
+        self._starts = np.cumsum([0, *(part.size for part in self._parts)])  # The number of each part's first passage.
+        self._codes = None
+        if self._manifest.codes:  # They are read at once, because an update of the index removes the file.
             require_extra("search", "a large index", "faiss")
-        self._codes = Codes(self._folder / "parts" / manifest.codes) if manifest.codes else None
+            self._codes = Codes(self._folder / "parts" / self._manifest.codes)
         self._rerankers: dict[str, Model] = {}
 
     def __len__(self) -> int:
@@ -72,57 +75,118 @@ class Index:
             mode: "dense" for the model alone, "bm25" for keywords alone, or "hybrid", which is the default.
             rerank: a cross-encoder, as for `load`. It reorders the first 50 passages, and gives the scores.
         """
-        has_model = self._manifest.weights != model_digest(None)
-        mode = mode or ("hybrid" if has_model else "bm25")
         require(isinstance(query, str) and query.strip(), "the query must be a text that is not empty")
         require(not SURROGATE.search(query), "the query is not valid Unicode")
         require(top_k >= 1, f"top_k must be at least 1, got {top_k}")
+        scores = self._scores(query, self._mode_for(query, mode), depth=max(top_k, FUSION_DEPTH))
+        ranking = sorted(scores, key=lambda number: (-scores[number], number))
+        if rerank is None:
+            return [Hit(*self._passage(number), score=scores[number]) for number in ranking[:top_k]]
+
+        passages = [self._passage(number) for number in ranking[: max(top_k, RERANK_DEPTH)]]
+        reranked = self._reranker(os.fspath(rerank)).rerank(query, [passage.text for passage in passages])
+        return [Hit(*passages[ranked.index], score=ranked.score) for ranked in reranked[:top_k]]
+
+    def _mode_for(self, query: str, mode: str | None) -> str:
+        """The mode that was asked for, except that a hybrid search drops a model which cannot read the query."""
+        has_model = self._manifest.weights != model_digest(None)
+        if not mode:
+            mode = "hybrid" if has_model else "bm25"
         require(mode in get_args(Mode), f"mode must be one of {', '.join(get_args(Mode))}, got {mode!r}")
         require(has_model or mode == "bm25", f"{self._folder} was made without a model, so its only mode is bm25")
-        depth = max(top_k, FUSION_DEPTH)
-        if mode != "bm25" and (unread := self._literacy.unread(query, self._unread_language)):
-            effect = "so only keywords are matched" if mode == "hybrid" else "so its ranking means little"
-            Monitor().note(f"{self._manifest.model} cannot read {unread}, {effect}. Use a multilingual model.")
-            mode = "bm25" if mode == "hybrid" else mode
-        if mode == "hybrid":
-            found = fused(self._by_model(query, depth), self._by_keywords(query, depth))
-        else:
-            found = (self._by_keywords if mode == "bm25" else self._by_model)(query, depth)
-        best = sorted(found, key=lambda number: (-found[number], number))
-        best = best[: top_k if rerank is None else max(top_k, RERANK_DEPTH)]
-        passages = [
-            self._parts[part].passage(row) for part, row in zip(*self._places(np.array(best, int)), strict=True)
-        ]
-        if rerank is None:
-            return [
-                Hit(**passage._asdict(), score=found[number]) for number, passage in zip(best, passages, strict=True)
-            ]
-        if (name := os.fspath(rerank)) not in self._rerankers:
-            self._rerankers[name] = load(name, dtype=self._dtype)
-        ranked = self._rerankers[name].rerank(query, [passage.text for passage in passages])
-        return [Hit(**passages[item.index]._asdict(), score=item.score) for item in ranked[:top_k]]
+        if mode == "bm25":
+            return mode
+        unread = self._literacy.unread(query, self._unread_language)
+        if not unread:
+            return mode
+        effect = "so only keywords are matched" if mode == "hybrid" else "so its ranking means little"
+        Monitor().note(f"{self._manifest.model} cannot read {unread}, {effect}. Use a multilingual model.")
+        return "bm25" if mode == "hybrid" else mode
 
-    def _places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The part and the row of each of these passages."""
-        parts = self._starts.searchsorted(numbers, "right") - 1
-        return parts, numbers - self._starts[parts]
+    def _scores(self, query: str, mode: str, depth: int) -> Scores:
+        """The model and the keywords each put forward their best `depth` passages."""
+        if mode == "bm25":
+            return self._by_keywords(query, depth)
+        if mode == "dense":
+            return self._by_model(query, depth)
+        return fused(self._by_model(query, depth), self._by_keywords(query, depth))
+
+    def _by_model(self, query: str, depth: int) -> Scores:
+        embedded = self._model.embed([query], role="query")
+        if self._model.form == "sparse":
+            return self._by_sparse_vector(Vector(embedded.data, embedded.indices.astype(np.uint32)), depth)
+        if self._model.form == "tokens":
+            return self._by_token_vectors(embedded[0], depth)
+        return self._by_dense_vector(embedded, depth)
+
+    def _by_sparse_vector(self, query: Vector, depth: int) -> Scores:
+        scores = [postings.dot(query, part.size) for postings, part in zip(self._sparse, self._parts, strict=True)]
+        return _best_matches(np.concatenate(scores), depth)
+
+    def _by_token_vectors(self, query: np.ndarray, depth: int) -> Scores:
+        """`query` is `[its tokens, size]`."""
+        scores = [max_similarities(query, *part.token_vectors(query.shape[1])) for part in self._parts]
+        return _best(np.concatenate(scores), depth)
+
+    def _by_dense_vector(self, query: np.ndarray, depth: int) -> Scores:
+        """`query` is `[1, size]`."""
+        similarity = self._model.similarity
+        if similarity == "cosine":  # The stored vectors have length 1.
+            query = unit(query)
+            similarity = "dot"
+        if self._codes is None:
+            scores = [similarities(query, part.vectors, similarity)[0] for part in self._parts]
+            return _best(np.concatenate(scores), depth)
+
+        candidates = self._codes.nearest(query, min(CANDIDATES * depth, len(self))).tolist()
+        vectors = np.stack([part.vectors[row] for part, row in map(self._locate, candidates)])
+        best = _best(similarities(query, vectors, similarity)[0], depth)
+        return {candidates[place]: score for place, score in best.items()}
+
+    def _by_keywords(self, query: str, depth: int) -> Scores:
+        """Lucene's BM25, as in bm25s. That library's index holds finished scores, so it could not be updated."""
+        terms = hashes_of(self._analyser.query_terms(query))
+        by_part = [postings.lookup(terms) for postings in self._keywords]
+        by_term = zip(*by_part, strict=True)
+        scores = score_postings(map(self._through_all_parts, by_term), self._half_saturations)
+        return _best_matches(scores, depth)
+
+    def _through_all_parts(self, by_part: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        """From one term's rows and counts in each part: the numbers of its passages, and its counts in them."""
+        rows, counts = zip(*by_part, strict=True)
+        numbers = np.repeat(self._starts[:-1], list(map(len, rows))) + np.concatenate(rows)
+        return numbers, np.concatenate(counts, dtype=np.float32)
+
+    def _locate(self, number: int) -> tuple[Part, int]:
+        """The part that holds a passage, and the passage's row in it."""
+        place = self._starts.searchsorted(number, "right") - 1
+        return self._parts[place], number - self._starts[place]
+
+    def _passage(self, number: int) -> Passage:
+        part, row = self._locate(number)
+        return part.passage(row)
+
+    def _reranker(self, name: str) -> Model:
+        if name not in self._rerankers:
+            self._rerankers[name] = load(name, dtype=self._dtype)
+        return self._rerankers[name]
 
     @cached_property
     def _model(self) -> Model:
-        manifest = self._manifest
-        if commit := cached_commit(manifest.model):  # If the cache has the right weights, the Hub need not be asked.
+        if commit := cached_commit(self._manifest.model):  # If the cache has the right weights, the Hub is not asked.
             with suppress(InputError):
                 return self._read_model(commit)
         return self._read_model(None)
 
     def _read_model(self, commit: str | None) -> Model:
-        manifest, made = self._manifest, f"{self._folder} was made with {self._manifest.model}"
+        manifest = self._manifest
+        origin = f"{self._folder} was made with {manifest.model}"
         try:
             model = read_model(manifest.model, manifest.step, Monitor(), commit)
         except InputError as error:
-            raise InputError(f"{made}: {error}. If it has moved, index again with its new place") from error
+            raise InputError(f"{origin}: {error}. If it has moved, index again with its new place") from error
         model = with_prefixes(model, manifest.prefixes)
-        require(model_digest(model) == manifest.weights, f"{made}, which has changed. Index into a new folder")
+        require(model_digest(model) == manifest.weights, f"{origin}, which has changed. Index into a new folder")
         return Model(model, self._dtype)
 
     @cached_property
@@ -131,73 +195,36 @@ class Index:
 
     @cached_property
     def _unread_language(self) -> str | None:
-        if self._manifest.format != FIRST_FORMAT:
-            return self._manifest.unread_language
-        return self._literacy.unread_language(sampled_texts(self._parts))
-
-    def _by_model(self, query: str, depth: int) -> Found:
-        embedded, kind = self._model.embed([query], role="query"), self._model.similarity
-        if self._model.form == "sparse":
-            spans = [own.spans(embedded.indices.astype(np.uint32)) for own in self._sparse_postings]
-            return self._summed(self._sparse_postings, spans, embedded.data, depth, saturate=False)
-        if self._model.form == "tokens":
-            size = embedded[0].shape[1]
-            stored = ((part["values"].reshape(-1, size), part["value_starts"][:-1] // size) for part in self._parts)
-            return _best(np.concatenate([max_similarities(embedded[0], *own) for own in stored]), depth)
-        if kind == "cosine":  # The stored vectors have length 1.
-            embedded, kind = unit(embedded), "dot"
-        if self._codes is None:
-            return _best(np.concatenate([similarities(embedded, part.vectors, kind)[0] for part in self._parts]), depth)
-        numbers = self._codes.nearest(embedded, min(CANDIDATES * depth, len(self)))
-        vectors = np.stack([self._parts[part].vectors[row] for part, row in zip(*self._places(numbers), strict=True)])
-        return {int(numbers[n]): score for n, score in _best(similarities(embedded, vectors, kind)[0], depth).items()}
-
-    def _by_keywords(self, query: str, depth: int) -> Found:
-        """Lucene's BM25, as in bm25s. That library's index holds finished scores, so it could not be updated."""
-        counts = Counter(self._analyser.query_terms(query))
-        terms = hashes_of(counts)
-        spans = [own.spans(terms) for own in self._keyword_postings]
-        frequencies = sum(stops - starts for starts, stops in spans)
-        weights = idf(np.asarray(frequencies), len(self)) * list(counts.values())
-        return self._summed(self._keyword_postings, spans, weights, depth, saturate=True)
-
-    def _summed(self, postings: list[Postings], spans: list[Any], weights: Any, depth: int, saturate: bool) -> Found:
-        """The passages with the highest sums of stored weights times the query's `weights [terms]`."""
-        scores, weights = np.zeros(len(self), np.float32), weights.astype(np.float32)
-        for own, (starts, stops), first in zip(postings, spans, self._starts, strict=False):
-            if slices := [slice(*span) for span in zip(starts.tolist(), stops.tolist(), strict=True)]:
-                rows, stored = (np.concatenate([array[span] for span in slices]) for array in (own.rows, own.weights))
-                rows = rows.astype(np.intp)
-                if saturate:
-                    stored = stored / (stored + self._half_saturation[first:][rows])
-                np.add.at(scores[first:], rows, stored * np.repeat(weights, stops - starts))
-        matching = np.flatnonzero(scores > 0)
-        return {int(matching[n]): score for n, score in _best(scores[matching], depth).items()}
-
-    @cached_property
-    def _half_saturation(self) -> np.ndarray:
-        return half_saturation(np.concatenate([part["length"] for part in self._keyword_parts]))
-
-    @cached_property
-    def _keyword_parts(self) -> list[Part]:
-        manifest = self._manifest
-        if manifest.format != FIRST_FORMAT:
-            return self._parts
-        return [current_keywords(self._folder / "parts" / name, manifest.language) for name in manifest.parts]
+        return upgrade.unread_language(self._manifest, self._parts, self._literacy)
 
     @cached_property
     def _analyser(self) -> Analyser:
         return Analyser(self._manifest.language)
 
     @cached_property
-    def _keyword_postings(self) -> list[Postings]:
+    def _keyword_parts(self) -> Sequence[Part]:
+        return upgrade.keyword_parts(self._folder, self._manifest, self._parts)
+
+    @cached_property
+    def _half_saturations(self) -> np.ndarray:
+        return half_saturation(np.concatenate([part["length"] for part in self._keyword_parts]))
+
+    @cached_property
+    def _keywords(self) -> list[Postings]:
         return [part.postings("keyword") for part in self._keyword_parts]
 
     @cached_property
-    def _sparse_postings(self) -> list[Postings]:
+    def _sparse(self) -> list[Postings]:
         return [part.postings("sparse") for part in self._parts]
 
 
-def _best(scores: np.ndarray, depth: int) -> Found:
-    numbers = highest(scores, depth)
-    return dict(zip(numbers.tolist(), scores[numbers].tolist(), strict=True))
+def _best(scores: np.ndarray, depth: int) -> Scores:
+    """The `depth` highest of `scores [n]`, by their places."""
+    places = highest(scores, depth)
+    return dict(zip(places.tolist(), scores[places].tolist(), strict=True))
+
+
+def _best_matches(scores: np.ndarray, depth: int) -> Scores:
+    """Like `_best`, without the passages that score 0 because they share no term with the query."""
+    matching = np.flatnonzero(scores > 0)
+    return {int(matching[place]): score for place, score in _best(scores[matching], depth).items()}

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import filelock
@@ -33,7 +33,7 @@ from jax_mlm.search.parts import (
 from jax_mlm.search.passages import Documents, IndexedSource, Passage, passages_of
 from jax_mlm.search.reading import Literacy
 from jax_mlm.search.scores import unit
-from jax_mlm.search.terms import check_language, detected_language
+from jax_mlm.search.terms import KEYWORD_MODULES, check_language, detected_language
 from jax_mlm.utils import InputError, Monitor, require, require_extra
 from jax_mlm.utils.privacy import protect
 from jax_mlm.utils.storage import Path, as_path, digest, is_remote
@@ -96,52 +96,99 @@ def build_index(
 
 
 def update_index(settings: IndexSettings, output: str, monitor: Monitor) -> Indexed:
-    require_extra("search", "an index", "faiss", "pathspec")
+    """Builds the index in the folder `output`, or brings it up to date."""
+    require_extra("search", "an index", "faiss", "pathspec", "semantic_text_splitter", *KEYWORD_MODULES)
     require(not is_remote(output), f"{output}: an index is mapped into memory, so it must be on a disk")
     check_language(settings.language)
     folder = as_path(output)
+    if not folder.exists():  # The lock makes the folder, and a mistyped source must not leave that behind.
+        Documents(IndexedSource(settings.source, **_given(settings.options)))
+    model = _read_model(settings, monitor)
+    with _locked(folder):
+        return _update_locked(settings, folder, model, monitor)
+
+
+def _update_locked(settings: IndexSettings, folder: Path, model: Pretrained | None, monitor: Monitor) -> Indexed:
+    """All that reads or writes the folder happens here, so no other process changes it in between."""
     earlier = _earlier_manifest(folder)
-    options = (earlier.options if earlier else {}) | _given(settings.options)
-    documents = Documents(source := IndexedSource(settings.source, **options))
-    pretrained, prefixes = _read_model(settings, earlier, monitor)
-    model = Model(pretrained, settings.dtype) if pretrained else None
-    literacy = Literacy(pretrained.tokenizer) if pretrained else None
+    options = _given(settings.options)
+    if earlier:
+        options = earlier.options | options
+    source = IndexedSource(settings.source, **options)
+    documents = Documents(source)
+    prefixes = {}
+    if model:
+        prefixes = earlier.prefixes if earlier else implied_prefixes(model)
+        prefixes = prefixes | _given(settings.prefixes)
+        model = with_prefixes(model, prefixes)
 
-    with _locked(folder), ExitStack() as stack:
-        protect(folder, documents.files)
-        passages = passages_of(documents.read(monitor), pretrained)
-        first = list(islice(passages, SAMPLED_TEXTS))
-        require(first, f"{source.path} has no text")
-        language = settings.language or (earlier and earlier.language) or _language_for(pretrained, first)
-        manifest = Manifest(
-            model=_located(settings.model),
-            step=settings.step,
-            weights=model_digest(pretrained),
-            language=language,
-            source=_located(source.path),
-            options=options,
-            prefixes=prefixes,
-        )
-        if earlier:
-            _check_update(folder, earlier, manifest, source, documents)
-        else:
-            manifest.write(folder)  # From here on, the folder refuses another model's vectors.
-        if model and literacy:
-            stack.enter_context(reporting_truncation(model, monitor))
-            _warn_if_unread(model.pretrained.name, literacy, [passage.text for passage in first], monitor)
+    protect(folder, documents.files)
+    passages = passages_of(documents.read(monitor), model)
+    first_passages = list(islice(passages, SAMPLED_TEXTS))
+    first_texts = [passage.text for passage in first_passages]
+    require(first_passages, f"{source.path} has no text")
+    manifest = Manifest(
+        model=_located(settings.model),
+        step=settings.step,
+        weights=model_digest(model),
+        language=settings.language or _default_language(earlier, model, first_texts),
+        source=_located(source.path),
+        options=options,
+        prefixes=prefixes,
+    )
+    if earlier:
+        _check_same_model(folder, earlier, manifest)
+        _check_nothing_is_dropped(folder, earlier, source, documents)
+    else:
+        manifest.write(folder)  # From here on, the folder refuses another model's vectors.
+    literacy = Literacy(model.tokenizer) if model else None
+    if model and literacy:
+        _warn_if_unread(model.name, literacy, first_texts, monitor)
 
-        writer = PartWriter(folder / "parts", model, language, monitor)
-        names = [writer.write(own) for own in _in_parts(chain(first, passages), writer.form)]
-        manifest = replace(manifest, parts=names, codes=writer.write_codes(names))
-        if literacy:
-            sample = sampled_texts([Part(writer.folder / name) for name in names])
-            manifest = replace(manifest, unread_language=literacy.unread_language(sample))
-        manifest.write(folder)
-        for path in (folder / "parts").iterdir():
-            if path.name not in (*names, manifest.codes):
-                path.unlink()
-        protect(folder, documents.files)
+    embedder = Model(model, settings.dtype) if model else None
+    writer = PartWriter(folder / "parts", embedder, manifest.language, monitor)
+    with reporting_truncation(embedder, monitor) if embedder else nullcontext():
+        names = [writer.write(part) for part in _in_parts(chain(first_passages, passages), writer.form)]
+    manifest = replace(manifest, parts=names, codes=writer.write_codes(names))
+    if literacy:
+        sample = sampled_texts([Part(writer.folder / name) for name in names])
+        manifest = replace(manifest, unread_language=literacy.unread_language(sample))
+    manifest.write(folder)
+    _remove_unused_files(folder, manifest)
+    protect(folder, documents.files)
     return Indexed(len(documents.files), writer.passages, writer.embedded)
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _read_model(settings: IndexSettings, monitor: Monitor) -> Pretrained | None:
+    """It is None for an index of keywords alone."""
+    if names_bm25(settings.model):
+        require(not _given(settings.prefixes), f"{settings.model} matches keywords, so it takes no prefix")
+        return None
+    model = read_model(settings.model, settings.step, monitor)
+    require(not model.heads.classifier, f"{settings.model} is a classifier, so it cannot search")
+    return model
+
+
+def _earlier_manifest(folder: Path) -> Manifest | None:
+    """That of the index in `folder`, unless it has stored nothing yet."""
+    if not (folder / INDEX_FILE).exists():
+        return None
+    manifest = Manifest.read(folder)
+    has_stored = manifest.parts or any(folder.glob("parts/*"))
+    return manifest if has_stored else None
+
+
+def _default_language(earlier: Manifest | None, model: Pretrained | None, texts: Sequence[str]) -> str:
+    """The index's own language, or else the one that the model was adapted in, or else that of the `texts`."""
+    if earlier:
+        return earlier.language
+    if model and model.objective.get("language"):
+        return model.objective["language"]
+    return detected_language(texts)
 
 
 def _warn_if_unread(name: str, literacy: Literacy, texts: Sequence[str], monitor: Monitor) -> None:
@@ -152,43 +199,24 @@ def _warn_if_unread(name: str, literacy: Literacy, texts: Sequence[str], monitor
         monitor.note(f"Warning: {name} cannot read {unread}. {advice}.")
 
 
-def _given(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _earlier_manifest(folder: Path) -> Manifest | None:
-    """That of the index in `folder`, unless it has stored nothing yet."""
-    manifest = Manifest.read(folder) if (folder / INDEX_FILE).exists() else None
-    return manifest if manifest and (manifest.parts or any(folder.glob("parts/*"))) else None
-
-
-def _read_model(
-    settings: IndexSettings, earlier: Manifest | None, monitor: Monitor
-) -> tuple[Pretrained | None, dict[str, str]]:
-    """The model, and the prefixes that it has in place of its own."""
-    given = _given(settings.prefixes)
-    if names_bm25(settings.model):
-        require(not given, f"{settings.model} matches keywords, so it takes no prefix")
-        return None, {}
-    model = read_model(settings.model, settings.step, monitor)
-    require(not model.heads.classifier, f"{settings.model} is a classifier, so it cannot search")
-    prefixes = (earlier.prefixes if earlier else implied_prefixes(model)) | given
-    return with_prefixes(model, prefixes), prefixes
-
-
-def _language_for(model: Pretrained | None, passages: Sequence[Passage]) -> str:
-    adapted_in = model.objective.get("language") if model else None
-    return adapted_in or detected_language(passage.text for passage in passages)
+def _remove_unused_files(folder: Path, manifest: Manifest) -> None:
+    used = {*manifest.parts, manifest.codes}
+    for path in (folder / "parts").iterdir():
+        if path.name not in used:
+            path.unlink()
 
 
 def _located(name: str) -> str:
     """A name that means the same from any folder."""
-    local = "://" not in name and (as_path(name).exists() or any(mark in name for mark in "*?["))
-    return str(as_path(name)) if local else name
+    if "://" in name:
+        return name
+    is_glob = any(mark in name for mark in "*?[")
+    return str(as_path(name)) if is_glob or as_path(name).exists() else name
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    """Makes the folder if it is new, and keeps other writers out of it."""
     if folder.exists() and not (folder / INDEX_FILE).exists():
         empty = folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())
         require(empty, f"{folder} is neither empty nor an index. Name a new folder")
@@ -201,51 +229,71 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _check_update(folder: Path, earlier: Manifest, new: Manifest, source: IndexedSource, documents: Documents) -> None:
-    other = f"{folder} was made with {earlier.model}, and {new.model} gives other vectors. Index into a new folder"
+def _check_same_model(folder: Path, earlier: Manifest, new: Manifest) -> None:
+    if earlier.weights == new.weights:
+        return
     if earlier.prefixes != new.prefixes:
-        other = f"{folder} was made with other prefixes, so its vectors do not fit these. Index into a new folder"
-    require(earlier.weights == new.weights, other)
-    dropped = set()
-    if earlier.parts and earlier.source != new.source:
-        with suppress(InputError):  # The documents have moved.
-            dropped = set(Documents(replace(source, path=earlier.source)).files) - set(documents.files)
+        problem = "other prefixes, so its vectors do not fit these"
+    else:
+        problem = f"{earlier.model}, and {new.model} gives other vectors"
+    raise InputError(f"{folder} was made with {problem}. Index into a new folder")
+
+
+def _check_nothing_is_dropped(folder: Path, earlier: Manifest, source: IndexedSource, documents: Documents) -> None:
+    """An index holds one source. Another may replace it only if that loses no file which still exists."""
+    new_path = _located(source.path)
+    if not earlier.parts or earlier.source == new_path:
+        return
+    try:
+        earlier_files = Documents(replace(source, path=earlier.source)).files
+    except InputError:  # The documents have moved.
+        return
+    dropped = set(earlier_files) - set(documents.files)
     advice = "Name a folder or a glob that holds both, or index into a new folder"
-    require(not dropped, f"{folder} holds {earlier.source}, which indexing {new.source} would drop. {advice}")
+    require(not dropped, f"{folder} holds {earlier.source}, which indexing {new_path} would drop. {advice}")
 
 
 def _in_parts(passages: Iterator[Passage], form: str) -> Iterator[list[Passage]]:
     """The text decides where a part ends, so a changed document leaves the other parts as they are."""
-    size, held = PART_PASSAGES[form], list[Passage]()
+    shortest = PART_PASSAGES[form] // 2
+    longest = min(2 * PART_PASSAGES[form], MOST_PASSAGES)
+    part = []
     for passage in passages:
-        held.append(passage)
-        ends = len(held) >= size // 2 and hashes_of([passage.text])[0] % (size // 2) == 0
-        if ends or len(held) == min(2 * size, MOST_PASSAGES):
-            yield held
-            held = []
-    if held:
-        yield held
+        part.append(passage)
+        # One passage in `shortest` has such a hash, so an average part is about twice as long as the shortest.
+        ends_here = len(part) >= shortest and hashes_of([passage.text])[0] % shortest == 0
+        if ends_here or len(part) == longest:
+            yield part
+            part = []
+    if part:
+        yield part
 
 
 class PartWriter:
     """Writes parts. A passage whose text is in any file of the folder takes its vector from there."""
 
     def __init__(self, folder: Path, model: Model | None, language: str, monitor: Monitor) -> None:
-        self.folder, self.model, self.language, self.monitor = folder, model, language, monitor
-        self.form, self.passages, self.embedded = model.form if model else "dense", 0, 0
+        self.folder = folder
+        self.model = model
+        self.language = language
+        self.monitor = monitor
+        self.form = model.form if model else "dense"
+        self.passages = 0  # In all the parts so far.
+        self.embedded = 0  # Those of them whose vectors were not stored yet.
         self.stored: dict[Path, np.ndarray] = {}  # The hashes of each earlier file's texts.
         for path in sorted(folder.glob("*.arrow")):
             with suppress(InputError):  # A damaged part is written again.
                 self.stored[path] = Part(path)["hash"].copy()
 
     def write(self, passages: Sequence[Passage]) -> str:
-        """Gives the part's name."""
+        """Gives the part's name. That follows from its content, so a part that is there already is kept."""
         texts = [passage.text for passage in passages]
-        identity = [FORMAT, self.language, [passage[:-1] for passage in passages], hashes_of(texts).tolist()]
+        places = [(passage.source, passage.record, passage.start, passage.end) for passage in passages]
+        identity = [FORMAT, self.language, places, hashes_of(texts).tolist()]
         path = self.folder / f"{digest(identity)}.arrow"
         if path not in self.stored:
             vectors, drafts = self._vectors(texts)
-            write_part(path, passages, vectors, self.language, self.form == "sparse")
+            write_part(path, passages, vectors, self.language, sparse=self.form == "sparse")
             for draft in drafts:
                 draft.unlink()
         self.passages += len(passages)
@@ -258,7 +306,7 @@ class PartWriter:
             return None
         path = self.folder / f"{digest(parts)}.faiss"
         try:
-            codes.Codes(path)
+            codes.Codes(path)  # A file that opens is kept.
         except InputError:
             self.monitor.note("Compressing the vectors.")
             codes.write_codes(path, [self.folder / name for name in parts], self.model.similarity)
@@ -268,32 +316,40 @@ class PartWriter:
         """Each text's vector, and the files that keep the new ones safe until their part is written."""
         if self.model is None:
             return [Vector(np.zeros(0, np.float32))] * len(texts), []
-        known, drafts = self._known(texts), []
+        known = self._stored_vectors(texts)
         missing = [text for text in dict.fromkeys(texts) if text not in known]
-        for at in range(0, len(missing), SAVE_EVERY):
+        drafts = []
+        for start in range(0, len(missing), SAVE_EVERY):
             self._report(self.passages + len(known))
-            vectors = _embedded(self.model, chunk := missing[at : at + SAVE_EVERY])
-            drafts.append(self.folder / f"draft-{digest(chunk)}.arrow")
-            write_vectors(drafts[-1], chunk, vectors)
+            chunk = missing[start : start + SAVE_EVERY]
+            vectors = _embedded(self.model, chunk)
+            draft = self.folder / f"draft-{digest(chunk)}.arrow"
+            write_vectors(draft, chunk, vectors)
+            drafts.append(draft)
             known.update(zip(chunk, vectors, strict=True))
             self.embedded += len(chunk)
         return [known[text] for text in texts], drafts
 
-    def _known(self, texts: list[str]) -> dict[str, Vector]:
-        wanted, known = hashes_of(texts), dict[str, Vector]()
-        for path, hashes in self.stored.items():
-            if rows := np.flatnonzero(np.isin(hashes, wanted)).tolist():
+    def _stored_vectors(self, texts: list[str]) -> dict[str, Vector]:
+        """The vectors of those texts that an earlier file holds."""
+        hashes = hashes_of(texts)
+        vectors: dict[str, Vector] = {}
+        for path, stored_hashes in self.stored.items():
+            if rows := np.flatnonzero(np.isin(stored_hashes, hashes)).tolist():
                 part = Part(path)
-                known.update((part.text(row), part.vector(row)) for row in rows)
-        return known
+                vectors.update((part.text(row), part.vector(row)) for row in rows)
+        return vectors
 
     def _report(self, done: int) -> None:
         self.monitor.progress("Indexing", done, 0, f"{done:,} passages")
 
 
 def _embedded(model: Model, texts: list[str]) -> list[Vector]:
-    found = model.embed(texts, role="document")
+    """The texts' vectors, as a part stores them."""
+    embedded = model.embed(texts, role="document")
     if model.form == "sparse":
-        rows = map(slice, found.indptr[:-1], found.indptr[1:])
-        return [Vector(found.data[own], found.indices[own].astype(np.uint32)) for own in rows]
-    return [Vector(own.ravel()) for own in (unit(found) if model.similarity == "cosine" else found)]
+        terms = embedded.indices.astype(np.uint32)
+        return [Vector(embedded.data[start:stop], terms[start:stop]) for start, stop in pairwise(embedded.indptr)]
+    if model.similarity == "cosine":  # With vectors of length 1, a search needs only dot products.
+        embedded = unit(embedded)
+    return [Vector(values.ravel()) for values in embedded]

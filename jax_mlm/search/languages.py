@@ -11,14 +11,15 @@ EXCERPTS = 32
 EXCERPT_CHARACTERS = 200  # From less, the language cannot be told.
 
 
-def spread(count: int, wanted: int) -> range:
-    """At least `wanted` evenly spaced numbers below `count`, or all of them."""
-    return range(0, count, max(count // wanted, 1))
+def spread(count: int, samples: int) -> range:
+    """At least `samples` evenly spaced numbers below `count`, or all of them."""
+    return range(0, count, max(count // samples, 1))
 
 
 def excerpts_of(texts: Iterable[str]) -> list[str]:
     """Short texts are joined, so that each excerpt is long enough to judge."""
-    excerpts, joined = list[str](), ""
+    excerpts = []
+    joined = ""
     for text in islice(texts, SAMPLED_TEXTS):
         joined += " ".join(text[: 2 * EXCERPT_CHARACTERS].split()) + " "
         if len(joined) >= EXCERPT_CHARACTERS:
@@ -30,4 +31,7 @@ def excerpts_of(texts: Iterable[str]) -> list[str]:
 def common_language(excerpts: Sequence[str], share: float) -> str | None:
     """The ISO 639 code of the language that at least this `share` of the excerpts is in, if there is one."""
     votes = Counter(map(language_of, excerpts))
-    return next((code for code, count in votes.items() if count >= share * len(excerpts)), None)
+    for code, count in votes.items():
+        if count >= share * len(excerpts):
+            return code
+    return None

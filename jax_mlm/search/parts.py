@@ -23,7 +23,7 @@ from jax_mlm.utils import InputError, one_line, require
 from jax_mlm.utils.storage import Path, check_format, read_json, write_bytes, write_json
 
 FORMAT = 2
-FIRST_FORMAT = 1  # It has other terms, which `upgrade.py` replaces, and no options or prefixes.
+OLDEST_FORMAT = 1  # `upgrade.py` makes up for what an older format lacks.
 SAMPLED_PASSAGES = 1024
 MOST_PASSAGES = 1 << 15  # In a part, so that a passage's number fits into 16 bits.
 
@@ -49,7 +49,7 @@ class Manifest:
         require((folder / INDEX_FILE).exists(), f"{folder} is not an index: it has no {INDEX_FILE}")
         stored = read_json(folder / INDEX_FILE)
         require(isinstance(stored, dict), f"{folder / INDEX_FILE} is damaged")
-        if stored.get("format") != FIRST_FORMAT:
+        if stored.get("format") != OLDEST_FORMAT:
             check_format(folder, stored.get("format"), FORMAT)
         try:
             return cls(**stored)
@@ -65,18 +65,20 @@ def model_digest(model: Pretrained | None) -> str:
     if model is None:
         return "none"
     pooling = model.pooling or Pooling()
-    how = pooling.form, pooling.mode, pooling.normalize, pooling.similarity, pooling.truncate_dim
+    settings = (pooling.form, pooling.mode, pooling.normalize, pooling.similarity, pooling.truncate_dim)
     vocabulary = sorted(model.tokenizer.backend.get_vocab().items())
-    total = hashlib.sha256(repr((how, pooling.query_prefix, pooling.document_prefix, vocabulary)).encode())
+    hasher = hashlib.sha256(repr((settings, pooling.query_prefix, pooling.document_prefix, vocabulary)).encode())
     for name, values in sorted(model.params.items()):
-        padded = name in ("embeddings.tokens", "token_head.bias")  # An export loses the rows past the vocabulary.
-        total.update(np.ascontiguousarray(values[: model.config.vocab_size] if padded else values, np.float32).data)
-    return total.hexdigest()[:20]
+        if name in ("embeddings.tokens", "token_head.bias"):  # An export loses the rows past the vocabulary.
+            values = values[: model.config.vocab_size]
+        hasher.update(np.ascontiguousarray(values, np.float32).data)
+    return hasher.hexdigest()[:20]
 
 
 def hashes_of(texts: Iterable[str]) -> np.ndarray:
     """64 bits for each text."""
-    return np.frombuffer(b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<u8")
+    digests = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts]
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 class Vector(NamedTuple):
@@ -97,14 +99,26 @@ class Postings(NamedTuple):
     @classmethod
     def of(cls, terms: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> "Postings":
         """From each passage's distinct terms and their weights."""
-        flat, rows = np.concatenate(terms), np.repeat(np.arange(len(terms), dtype=np.uint16), list(map(len, terms)))
-        order = np.argsort(flat, kind="stable")
-        distinct, starts = np.unique(flat[order], return_index=True)
-        return cls(distinct, np.append(starts, len(flat)), rows[order], np.concatenate(weights)[order])
+        all_terms = np.concatenate(terms)
+        rows = np.repeat(np.arange(len(terms), dtype=np.uint16), list(map(len, terms)))
+        order = np.argsort(all_terms, kind="stable")
+        distinct, starts = np.unique(all_terms[order], return_index=True)
+        return cls(distinct, np.append(starts, len(all_terms)), rows[order], np.concatenate(weights)[order])
 
-    def spans(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the postings of each wanted term start and stop. A term that is absent has none."""
-        return self.starts[self.terms.searchsorted(wanted)], self.starts[self.terms.searchsorted(wanted, "right")]
+    def lookup(self, terms: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each of these terms, its rows and its weights. A term that is absent has none."""
+        starts = self.starts[self.terms.searchsorted(terms)].tolist()
+        stops = self.starts[self.terms.searchsorted(terms, "right")].tolist()
+        return [(self.rows[start:stop], self.weights[start:stop]) for start, stop in zip(starts, stops, strict=True)]
+
+    def dot(self, query: Vector, passages: int) -> np.ndarray:
+        """The dot products `[passages]` of a sparse query with the passages' sparse vectors."""
+        scores = np.zeros(passages, np.float32)
+        if len(query.terms):
+            rows, weights = zip(*self.lookup(query.terms), strict=True)
+            products = np.concatenate(weights) * np.repeat(query.values, list(map(len, rows)))
+            np.add.at(scores, np.concatenate(rows, dtype=np.intp), products)
+        return scores
 
 
 class Part:
@@ -134,13 +148,18 @@ class Part:
         return Passage(*(self._arrays[name][row].as_py() for name in Passage._fields))
 
     def vector(self, row: int) -> Vector:
-        own = slice(*self["value_starts"][row : row + 2])
-        return Vector(self["values"][own].copy(), self["value_terms"][own].copy())
+        """A copy, which outlives the part's file."""
+        start, stop = self["value_starts"][row : row + 2]
+        return Vector(self["values"][start:stop].copy(), self["value_terms"][start:stop].copy())
 
     @cached_property
     def vectors(self) -> np.ndarray:
         """`[passages, size]`, for a model that gives dense vectors."""
         return self["values"].reshape(self.size, -1)
+
+    def token_vectors(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """For a late-interaction model: `[all tokens, size]`, and where each passage's tokens begin in that."""
+        return self["values"].reshape(-1, size), self["value_starts"][:-1] // size
 
     def postings(self, kind: str) -> Postings:
         """`kind` is "keyword", or "sparse" for the terms that a sparse model gave."""
@@ -148,6 +167,7 @@ class Part:
 
 
 def write_vectors(path: Path, texts: Sequence[str], vectors: Sequence[Vector], **others: Any) -> None:
+    """Writes the texts with their vectors, and any `others` arrays beside them."""
     arrays = {
         "text": pa.array(texts, pa.large_string()),
         "hash": hashes_of(texts),
@@ -160,33 +180,45 @@ def write_vectors(path: Path, texts: Sequence[str], vectors: Sequence[Vector], *
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """Each array is stored as a list in a table of one row, because the arrays differ in length."""
-    table = pa.table({name: pa.LargeListArray.from_arrays([0, len(x)], x) for name, x in arrays.items()})
-    with pa.ipc.new_file(stored := pa.BufferOutputStream(), table.schema) as writer:
+    table = pa.table({name: pa.LargeListArray.from_arrays([0, len(values)], values) for name, values in arrays.items()})
+    buffer = pa.BufferOutputStream()
+    with pa.ipc.new_file(buffer, table.schema) as writer:
         writer.write_table(table)
-    write_bytes(path, stored.getvalue())
+    write_bytes(path, buffer.getvalue())
 
 
 def write_part(path: Path, passages: Sequence[Passage], vectors: Sequence[Vector], language: str, sparse: bool) -> None:
     sources, records, starts, ends, texts = zip(*passages, strict=True)
-    arrays = {"source": pa.array(sources).dictionary_encode(), "record": pa.array(records, pa.string())}
-    arrays |= {"start": starts, "end": ends} | keyword_arrays(texts, language)
+    arrays = {
+        "source": pa.array(sources).dictionary_encode(),
+        "record": pa.array(records, pa.string()),
+        "start": starts,
+        "end": ends,
+        **keyword_arrays(texts, language),
+    }
     if sparse:
-        arrays |= _named("sparse", Postings.of([x.terms for x in vectors], [x.values for x in vectors]))
+        postings = Postings.of([vector.terms for vector in vectors], [vector.values for vector in vectors])
+        arrays |= _named("sparse", postings)
     write_vectors(path, texts, vectors, **arrays)
 
 
 def keyword_arrays(texts: Iterable[str], language: str) -> dict[str, np.ndarray]:
     """The postings of the texts' terms, and each text's `length` in terms."""
-    analyser, terms, counts, lengths = Analyser(language), [], [], []
-    for own in map(analyser.terms, texts):
-        counted = Counter(own)
-        terms.append(hashes_of(counted))
-        counts.append(np.array(list(counted.values()), np.uint16))
-        lengths.append(length_of(own))
-    return {"length": np.array(lengths, np.float32), **_named("keyword", Postings.of(terms, counts))}
+    analyser = Analyser(language)
+    hashes = []
+    counts = []
+    lengths = []
+    for text in texts:
+        terms = analyser.terms(text)
+        count_by_term = Counter(terms)
+        hashes.append(hashes_of(count_by_term))
+        counts.append(np.array(list(count_by_term.values()), np.uint16))
+        lengths.append(length_of(terms))
+    return {"length": np.array(lengths, np.float32), **_named("keyword", Postings.of(hashes, counts))}
 
 
 def _named(kind: str, postings: Postings) -> Mapping[str, np.ndarray]:
+    """The arrays of `postings`, under the names that `Part.postings` reads."""
     return {f"{kind}_{name}": array for name, array in postings._asdict().items()}
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from jax_mlm.data import Beir, File, ReadStats, Source, open_files
+from jax_mlm.data import Beir, File, OpenSource, ReadStats, Source, open_files
 from jax_mlm.data.readers.beir import ANY_SPLIT
 from jax_mlm.data.readers.files import document_kind, format_of, read_texts
 from jax_mlm.data.readers.streams import UnreadableFileError
 from jax_mlm.models import Pooling, Pretrained
-from jax_mlm.utils import InputError, Monitor, require
+from jax_mlm.utils import InputError, Monitor, require, require_extra
 
 PASSAGE_TOKENS = 256  # One vector holds little of a longer passage, even if the model can read it.
 PASSAGE_CHARACTERS = 1000  # For an index without a model.
@@ -21,7 +21,11 @@ _KEY_BLOCK = re.compile(r"-----BEGIN ([A-Z ]*PRIVATE KEY[A-Z ]*)-----(?:(?!-----
 
 @dataclass(frozen=True)
 class IndexedSource(Source):
-    skips_readmes, skips_ignored, joins_fields = False, True, True
+    """A source that is read for an index, and not for training."""
+
+    skips_readmes = False
+    skips_ignored = True
+    joins_fields = True
 
 
 class Passage(NamedTuple):
@@ -45,29 +49,39 @@ class Documents:
     """A source that has been listed. A file is one document, unless it is a table or `documents` says otherwise."""
 
     def __init__(self, source: IndexedSource) -> None:
-        self.name, self.beir = source.path, Beir.find(source.path, source, ANY_SPLIT)
-        self.opened = None
-        if not self.beir:
-            self.opened = open_files(source, lambda sizes: partial(_documents_in, len(sizes) > 1), lenient=True)
-        self.files = self.opened.files if self.opened else self.beir.files[2:] if self.beir else []
+        self._name = source.path
+        self._reader = Beir.find(source.path, source, ANY_SPLIT) or _open_documents(source)
+        if isinstance(self._reader, Beir):
+            self.files = self._reader.files[2:]  # The first two hold the judgements and the queries.
+        else:
+            self.files = self._reader.files
 
     def read(self, monitor: Monitor) -> Iterator[Document]:
-        stats = self.beir.stats if self.beir else ReadStats()
-        if self.beir:
-            yield from (Document(str(self.files[0]), key, text) for key, text in self.beir.documents())
-        for part in self.opened.parts if self.opened else ():
-            yield from part.read(stats)
-        for note in (*(self.opened.notes if self.opened else ()), *stats.remarks()):
-            monitor.note(f"{self.name}: {note}")
+        """Gives the documents, and then notes what was left out."""
+        if isinstance(self._reader, Beir):
+            for key, text in self._reader.documents():
+                yield Document(str(self.files[0]), key, text)
+            notes = list(self._reader.stats.remarks())
+        else:
+            stats = ReadStats()
+            for part in self._reader.parts:
+                yield from part.read(stats)
+            notes = [*self._reader.notes, *stats.remarks()]
+        for note in notes:
+            monitor.note(f"{self._name}: {note}")
 
 
-def _documents_in(among_others: bool, file: File) -> Iterator[Document]:
+def _open_documents(source: IndexedSource) -> OpenSource:
+    return open_files(source, lambda sizes: partial(_documents_in, among_others=len(sizes) > 1), lenient=True)
+
+
+def _documents_in(file: File, among_others: bool) -> Iterator[Document]:
     """A folder of documents often holds a stray file. No fault of one file stops the others."""
     try:
-        form = format_of(file)
-        if among_others and form not in ("text", "document"):
+        file_format = format_of(file)
+        if among_others and file_format not in ("text", "document"):
             file = replace(file, options=replace(file.options, skip_broken=True))
-        for document in _read(file, form):
+        for document in _read(file, file_format):
             yield _without_keys(document, file)
     except InputError as error:
         raise UnreadableFileError(str(error)) from error
@@ -81,33 +95,43 @@ def _without_keys(document: Document, file: File) -> Document:
     return document._replace(text=text)
 
 
-def _read(file: File, form: str) -> Iterator[Document]:
+def _read(file: File, file_format: str) -> Iterator[Document]:
     """Plain text and Markdown stay as they are, so that a passage's offsets are those in the file."""
-    name, whole = file.printable_path, file.options.documents in (None, "file")
-    if form == "text" and _KEY_FILE.match("".join(file.first_lines()[:1])):
-        file.unreadable("it is a private key")
-    if form == "text" and whole:
-        yield Document(name, None, file.text(), document_kind(file.path) == "Markdown")
-        return
+    name = file.printable_path
+    is_one_document = file_format in ("text", "document") and file.options.documents in (None, "file")
+    if file_format == "text":
+        first_line = "".join(file.first_lines()[:1])
+        if _KEY_FILE.match(first_line):
+            file.unreadable("it is a private key")
+        if is_one_document:
+            yield Document(name, None, file.text(), markdown=document_kind(file.path) == "Markdown")
+            return
     for number, text in enumerate(read_texts(file, "file"), 1):
-        yield Document(name, None if form == "document" and whole else str(number), text)
+        record = None if is_one_document else str(number)
+        yield Document(name, record, text)
 
 
 def passages_of(documents: Iterable[Document], model: Pretrained | None) -> Iterator[Passage]:
     """Each passage is as long as fits, and ends at a section, a paragraph or a sentence if it can."""
+    require_extra("search", "splitting documents into passages", "semantic_text_splitter")
     from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
-    plain, markdown = (_splitter(cls, model) for cls in (TextSplitter, MarkdownSplitter))
+    text_splitter = _splitter(TextSplitter, model)
+    markdown_splitter = _splitter(MarkdownSplitter, model)
     for document in documents:
-        for start, text in (markdown if document.markdown else plain).chunk_indices(document.text):
+        splitter = markdown_splitter if document.markdown else text_splitter
+        for start, text in splitter.chunk_indices(document.text):
             yield Passage(document.source, document.record, start, start + len(text), text)
 
 
-def _splitter(cls: Any, model: Pretrained | None) -> Any:
+def _splitter(splitter_class: Any, model: Pretrained | None) -> Any:
+    """It counts the model's tokens, and leaves room for the special tokens and the prefix that the model adds."""
     if model is None:
-        return cls(PASSAGE_CHARACTERS)
-    pooling, vocabulary = model.pooling or Pooling(), model.tokenizer.vocabulary
-    added = len(vocabulary.prefix) + len(vocabulary.suffix) + len(model.tokenizer.encode([pooling.document_prefix])[0])
-    room = min(pooling.document_length or model.max_length, PASSAGE_TOKENS) - added
+        return splitter_class(PASSAGE_CHARACTERS)
+    pooling = model.pooling or Pooling()
+    vocabulary = model.tokenizer.vocabulary
+    [prefix_ids] = model.tokenizer.encode([pooling.document_prefix])
+    added_tokens = len(vocabulary.prefix) + len(prefix_ids) + len(vocabulary.suffix)
+    room = min(pooling.document_length or model.max_length, PASSAGE_TOKENS) - added_tokens
     require(room > 0, f"the prefix of {model.name} leaves no room for a document")
-    return cls.from_huggingface_tokenizer_str(model.tokenizer.backend.to_str(), room)
+    return splitter_class.from_huggingface_tokenizer_str(model.tokenizer.backend.to_str(), room)

@@ -12,18 +12,22 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    """The vectors `[..., size]`, scaled to length 1."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 def similarities(queries: Any, documents: Any, kind: str) -> np.ndarray:
     """`[queries, documents]` from what `Model.embed` gives, by `Model.similarity`. A distance is negated."""
     if kind == "maxsim":
-        tokens, starts = np.concatenate(documents), np.cumsum([0, *map(len, documents)])[:-1]
+        tokens = np.concatenate(documents)
+        starts = np.cumsum([0, *map(len, documents)])[:-1]
         return np.stack([max_similarities(query, tokens, starts) for query in queries])
     if not isinstance(queries, np.ndarray):  # Sparse weights are always compared by their dot product.
         return (queries @ documents.T).toarray()
-    if kind in ("cosine", "dot"):
-        return queries @ documents.T if kind == "dot" else unit(queries) @ unit(documents).T
+    if kind == "dot":
+        return queries @ documents.T
+    if kind == "cosine":
+        return unit(queries) @ unit(documents).T
     metric = "euclidean" if kind == "euclidean" else "cityblock"
     return -scipy.spatial.distance.cdist(queries, documents, metric).astype(np.float32)
 
@@ -38,7 +42,9 @@ def max_similarities(query: np.ndarray, tokens: np.ndarray, starts: np.ndarray) 
 
 def highest(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` highest of `scores [n]`, in no order."""
-    return np.argpartition(-scores, count)[:count] if count < len(scores) else np.arange(len(scores))
+    if count >= len(scores):
+        return np.arange(len(scores))
+    return np.argpartition(-scores, count)[:count]
 
 
 def fused(by_model: Mapping[Key, float], by_keywords: Mapping[Key, float]) -> dict[Key, float]:
@@ -46,12 +52,20 @@ def fused(by_model: Mapping[Key, float], by_keywords: Mapping[Key, float]) -> di
 
     A side that did not find a document gives it 0.
     """
-    total = dict.fromkeys([*by_model, *by_keywords], 0.0)
+    model_floor = min(by_model.values(), default=0)
     # If the keywords found fewer documents than the model did, the others are known to score 0.
     keyword_floor = min(by_keywords.values(), default=0) if len(by_keywords) >= len(by_model) else 0
-    floors = min(by_model.values(), default=0), keyword_floor
-    for share, floor, found in zip((MODEL_SHARE, 1 - MODEL_SHARE), floors, (by_model, by_keywords), strict=True):
-        span = max(found.values(), default=0) - floor
-        for key, score in found.items():
-            total[key] += share * ((score - floor) / span if span else float(score > 0))
+    total = dict.fromkeys([*by_model, *by_keywords], 0.0)
+    for key, score in _scaled(by_model, model_floor).items():
+        total[key] += MODEL_SHARE * score
+    for key, score in _scaled(by_keywords, keyword_floor).items():
+        total[key] += (1 - MODEL_SHARE) * score
     return total
+
+
+def _scaled(scores: Mapping[Key, float], floor: float) -> dict[Key, float]:
+    """`floor` becomes 0 and the highest score 1. If these are equal, a score above 0 becomes 1."""
+    span = max(scores.values(), default=0) - floor
+    if not span:
+        return {key: float(score > 0) for key, score in scores.items()}
+    return {key: (score - floor) / span for key, score in scores.items()}
