@@ -18,75 +18,137 @@ from jax_mlm.text.words import sentences_of, word_spans
 from jax_mlm.utils import Monitor, Silent
 from jax_mlm.utils.storage import as_path
 
-DOCUMENTS, COUNT, CANDIDATES = 200, 5, 20
-SHORTEST, LONGEST = 30, 100  # A sentence's fewest bytes, and the characters after which it is cut.
-SPECIAL_TOKENS, BYTES_OF_A_CHARACTER = 4, 4
-Shown = dict[str, Any]
+SAMPLES = 5
+GUESSES = 3  # For a masked word.
+CANDIDATES = 20  # A query picks from the documents of this many examples.
+# Sentences are taken from the starts of a block's first documents.
+DOCUMENTS = 200
+DOCUMENT_TOKENS = 2000
+SHORTEST_SENTENCE_BYTES = 30
+LONGEST_SENTENCE_CHARACTERS = 100
+SPECIAL_TOKENS = 4  # A row keeps room for so many.
+BYTES_OF_A_CHARACTER = 4
+_CONFUSING = re.compile(r"[\[<>\ufffd]")  # What looks like a mask or a special token, and a character that was cut.
+
+Sample = dict[str, Any]
+Span = tuple[int, int]  # The start and the end of some characters in a text.
 
 
-def held_out_examples(folder: RunDir) -> list[Shown]:
+def held_out_examples(folder: RunDir) -> list[Sample]:
     """Samples, each with a `text`, its `answer` and the model's `guesses`. There are none if the cache is gone."""
-    config, caches = folder.config, [Cache.open(as_path(source["cache"])) for source in folder.record["sources"]]
-    kept = [cache for cache in caches if cache]
-    blocks = Corpus(config.data, kept).validation_blocks if len(kept) == len(caches) else []
-    if not blocks or not folder.started:
+    config = folder.config
+    block = _first_held_out_block(folder)
+    if block is None or not folder.started:
         return []
-    pretrained = read_model(str(folder.path), None, Monitor())
-    model, random = Model(pretrained, "float32"), np.random.default_rng(0)
+    model = Model(read_model(str(folder.path), None, Monitor()), "float32")
+    random = np.random.default_rng(0)
     with reporting_truncation(model, Silent()):
         if config.example_format:
-            return list(_answers(model, folder, blocks[0], random))
+            return _task_samples(model, folder, block, random)
         has_mask = config.model.decoder_layers or folder.tokenizer.vocabulary.mask is not None
-        fills = pretrained.predicts_tokens and has_mask and not config.model.causal
-        return list(islice(_filled(model, folder, blocks[0], random), COUNT)) if fills else []
+        if not (model.pretrained.predicts_tokens and has_mask) or config.model.causal:
+            return []
+        return list(islice(_masked_samples(model, folder, block, random), SAMPLES))
 
 
-def _filled(model: Model, folder: RunDir, cached: CachedBlock, random: np.random.Generator) -> Iterator[Shown]:
+def _first_held_out_block(folder: RunDir) -> CachedBlock | None:
+    caches = []
+    for source in folder.record["sources"]:
+        cache = Cache.open(as_path(source["cache"]))
+        if cache is None:
+            return None
+        caches.append(cache)
+    blocks = Corpus(folder.config.data, caches).validation_blocks
+    return blocks[0] if blocks else None
+
+
+def _masked_samples(model: Model, folder: RunDir, block: CachedBlock, random: np.random.Generator) -> Iterator[Sample]:
     """Short sentences, each with one word masked at random."""
-    documents = cached[0].read(cached[1]).documents()
-    texts = [folder.tokenizer.decode(ids[:2000]) for ids in documents[:DOCUMENTS]]
-    lines = [line for text in texts for line in text.splitlines()]
-    sentences = [textwrap.wrap(own, LONGEST)[0] for line in lines for own in sentences_of(line)]
-    plain = [own for own in dict.fromkeys(sentences) if own.isprintable() and not re.search(r"[\[<>\ufffd]", own)]
-    plain = [own for own in plain if len(own.encode()) >= SHORTEST]
-    for text in (plain[i] for i in random.permutation(len(plain))[: 4 * COUNT]):
-        offsets = model.tokenizer.encode(text, add_special_tokens=False).offsets
-        if len(offsets) > (room := folder.config.data.length - SPECIAL_TOKENS):
-            text, offsets = text[: offsets[room][0]], offsets[: max(room - BYTES_OF_A_CHARACTER, 0)]
-        if places := _maskable(text, offsets):
-            start, end = places[random.integers(len(places))]
-            masked = f"{text[:start]}[MASK]{text[end:]}"
-            guesses = [visible(candidate.text) for candidate in model.fill(masked, 3)[0]]
-            yield {"text": masked, "answer": text[start:end], "guesses": guesses}
+    sentences = _plain_sentences(folder, block)
+    room = folder.config.data.length - SPECIAL_TOKENS
+    for number in random.permutation(len(sentences))[: 4 * SAMPLES]:  # Some of them have no word to mask.
+        text = sentences[number]
+        token_spans = model.tokenizer.encode(text, add_special_tokens=False).offsets
+        if len(token_spans) > room:
+            text = text[: token_spans[room][0]]
+            # The last few tokens may be bytes of the character at which the text was cut.
+            token_spans = token_spans[: max(room - BYTES_OF_A_CHARACTER, 0)]
+        spans = _maskable_spans(text, token_spans)
+        if not spans:
+            continue
+        start, end = spans[random.integers(len(spans))]
+        masked = f"{text[:start]}[MASK]{text[end:]}"
+        [candidates] = model.fill(masked, GUESSES)
+        guesses = [visible(candidate.text) for candidate in candidates]
+        yield {"text": masked, "answer": text[start:end], "guesses": guesses}
 
 
-def _maskable(text: str, offsets: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The places of the tokens that are whole words. If there are none, those of any that hold whole letters."""
-    alone = [
-        (start + text[start:end].startswith(" "), end)
-        for number, (start, end) in enumerate(offsets)
-        if all(other[1] <= start or other[0] >= end for other in offsets[:number] + offsets[number + 1 :])
-    ]
-    letters = [(start, end) for start, end in alone if regex.fullmatch(r"\p{L}[\p{L}\p{M}]*", text[start:end])]
+def _plain_sentences(folder: RunDir, block: CachedBlock) -> list[str]:
+    """Distinct sentences of the block that are easy to read in a terminal. A long one is cut after a word."""
+    cache, name = block
+    sentences = []
+    for ids in cache.read(name).documents()[:DOCUMENTS]:
+        for line in folder.tokenizer.decode(ids[:DOCUMENT_TOKENS]).splitlines():
+            sentences += [textwrap.wrap(sentence, LONGEST_SENTENCE_CHARACTERS)[0] for sentence in sentences_of(line)]
+    return [sentence for sentence in dict.fromkeys(sentences) if _is_plain(sentence)]
+
+
+def _is_plain(sentence: str) -> bool:
+    if not sentence.isprintable() or _CONFUSING.search(sentence):
+        return False
+    return len(sentence.encode()) >= SHORTEST_SENTENCE_BYTES
+
+
+def _maskable_spans(text: str, token_spans: list[Span]) -> list[Span]:
+    """The spans of the tokens that are whole words. If there are none, those of any that hold whole letters."""
+    of_letters = []
+    for number, (start, end) in enumerate(token_spans):
+        others = token_spans[:number] + token_spans[number + 1 :]
+        if any(other_start < end and other_end > start for other_start, other_end in others):
+            continue  # It shares a character's bytes with another token.
+        if text[start:end].startswith(" "):
+            start += 1
+        if regex.fullmatch(r"\p{L}[\p{L}\p{M}]*", text[start:end]):
+            of_letters.append((start, end))
     words = set(word_spans(text))
-    return [span for span in letters if span in words] or letters
+    whole_words = [span for span in of_letters if span in words]
+    return whole_words or of_letters
 
 
-def _answers(model: Model, folder: RunDir, cached: CachedBlock, random: np.random.Generator) -> Iterator[Shown]:
-    """A task's examples with the model's answers. A query picks from the documents of `CANDIDATES` examples."""
-    stored, wanted = cached[0].read_examples(cached[1]), folder.config.example_format
-    chosen = [stored[number] for number in random.permutation(len(stored))[:CANDIDATES]]
-    inputs = [[folder.tokenizer.decode(ids).strip() for ids in example.texts] for example in chosen]
-    documents = [document for texts in inputs for document in texts[1:2]]
-    for texts, (_, labels) in zip(inputs[:COUNT], chosen, strict=False):
-        if labels and isinstance(found := model.predict([texts])[0], list):
-            text, guess = " ".join(texts), " ".join(word.label for word in found)
-        elif labels:
-            text, guess = " | ".join(texts), f"{found.score:.2f}" if found.label is None else found.label
-        elif not (wanted and wanted.ranked):
-            text, guess = texts[0], model.generate(texts[0])
-        elif model.labels:
-            text, guess = texts[0], documents[model.rerank(texts[0], documents)[0].index]
+def _task_samples(model: Model, folder: RunDir, block: CachedBlock, random: np.random.Generator) -> list[Sample]:
+    """A fine-tuning task's examples, with the model's answers."""
+    cache, name = block
+    stored = cache.read_examples(name)
+    examples = [stored[number] for number in random.permutation(len(stored))[:CANDIDATES]]
+    inputs = [[folder.tokenizer.decode(ids).strip() for ids in example.texts] for example in examples]
+    documents = [texts[1] for texts in inputs if len(texts) > 1]
+    example_format = folder.config.example_format
+
+    samples = []
+    for texts, example in zip(inputs[:SAMPLES], examples, strict=False):
+        if example.labels:
+            text, guess = _predicted_labels(model, texts)
+        elif example_format and example_format.ranked:
+            text = texts[0]
+            guess = _best_document(model, text, documents)
         else:
-            text, guess = texts[0], documents[np.argmax(model.embed(documents) @ model.embed(texts[0]))]
-        yield {"text": text, "answer": " ".join(labels) or texts[1], "guesses": [guess]}
+            text = texts[0]
+            guess = model.generate(text)
+        answer = " ".join(example.labels) or texts[1]
+        samples.append({"text": text, "answer": answer, "guesses": [guess]})
+    return samples
+
+
+def _predicted_labels(model: Model, texts: list[str]) -> tuple[str, str]:
+    """An example as one text, and what a tagger or a classifier says of it."""
+    [prediction] = model.predict([texts])
+    if isinstance(prediction, list):  # The texts are the words of a sentence.
+        return " ".join(texts), " ".join(word.label for word in prediction)
+    guess = f"{prediction.score:.2f}" if prediction.label is None else prediction.label
+    return " | ".join(texts), guess
+
+
+def _best_document(model: Model, query: str, documents: list[str]) -> str:
+    if model.labels:  # It is a reranker.
+        return documents[model.rerank(query, documents)[0].index]
+    return documents[np.argmax(model.embed(documents) @ model.embed(query))]

@@ -157,7 +157,7 @@ class Analyser:
             return False
         if word in ("a", "i", "I"):
             return True
-        return word.islower() and count > SHORT_QUERY  # Such as the b of "(b)" in a long query.
+        return not word.isupper() and count > SHORT_QUERY  # Such as the b of "(b)" in a long query.
 
     def _is_stop_word(self, word: str) -> bool:
         return word in self._stop_words or (len(word) == 1 and word in string.ascii_lowercase)
