@@ -1,3 +1,4 @@
+import importlib.metadata
 import io
 import subprocess
 import sys
@@ -11,12 +12,15 @@ from helpers import ROOT, arguments, assert_close, settings
 from jax_mlm import load
 from jax_mlm.cli.display import Bars
 from jax_mlm.cli.main import main
+from jax_mlm.config.shipped import shipped_configs
 
 
 def test_train_and_prepare_print_their_results(run_json, finished, corpus):
     overrides = arguments(settings(corpus, finished.folder))
-    trained, prepared = run_json("train", *overrides), run_json("prepare", "modern_tiny", *overrides)
-    assert trained["validation"] == finished.metrics and "[MASK]" in trained["examples"][0]["text"]
+    trained = run_json("train", *overrides)
+    prepared = run_json("prepare", "modern_tiny", *overrides)
+    assert trained["validation"] == finished.metrics
+    assert "[MASK]" in trained["examples"][0]["text"]
     encodings = load(finished).tokenizer.encode_batch(corpus.read_text().split("\n"), add_special_tokens=False)
     assert prepared["tokens"] + prepared["validation"]["tokens"] == sum(map(len, encodings))
     assert prepared["documents"] + prepared["validation"]["documents"] == 150
@@ -24,10 +28,8 @@ def test_train_and_prepare_print_their_results(run_json, finished, corpus):
 
 def test_fill_and_embed(run_json, finished, tmp_path):
     model = load(finished)
-    assert (
-        run_json("fill", finished.folder, "--top-k", 1, "The [MASK].")[0][0]["token"]
-        == model.fill("The [MASK].")[0][0].token
-    )
+    [[printed]] = run_json("fill", finished.folder, "--top-k", 1, "The [MASK].")
+    assert printed["token"] == model.fill("The [MASK].")[0][0].token
     (tmp_path / "a.csv").write_text("id;text\n1;The cat\n2;\n3;The dog\n")
     expected = model.embed(["The cat", "", "The dog"])
     assert_close(np.array(run_json("embed", finished.folder, "--input", tmp_path / "a.csv")), expected)
@@ -50,12 +52,34 @@ def test_bad_input_exits_with_2_and_a_message(words, message, capsys, tmp_path, 
     monkeypatch.chdir(tmp_path)
     assert main(words) == 2
     out, err = capsys.readouterr()
-    assert not out and message in err
+    assert not out
+    assert message in err
 
 
-def test_help_imports_nothing_heavy():
-    code = "import sys; from jax_mlm.cli.main import parsers; parsers(); assert 'jax' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+def test_the_help_of_train_lists_the_configs_and_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "train.py", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"jax", "numpy", "pydantic"}
+    unwrapped = "".join(done.stdout.split())
+    for name, path in shipped_configs().items():
+        comment = path.read_text().splitlines()[0]
+        assert comment.startswith("# "), f"{name} needs a comment in its first line"
+        assert name + "".join(comment[2:].split()) in unwrapped
+
+
+@pytest.mark.parametrize(("installed", "expected"), [(True, "jax-mlm 1.2.3"), (False, "not installed")])
+def test_version(installed, expected, monkeypatch, capsys):
+    def version(name):
+        if not installed:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return {"jax-mlm": "1.2.3"}[name]
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert expected in capsys.readouterr().out
 
 
 def test_notes_are_not_read_as_markup():

@@ -41,13 +41,17 @@ def test_a_repeated_command_compiles_nothing_and_replaces_damaged_programs(finis
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("jax_mlm/*/*-cache")}
 
     command = "-m", "jax_mlm", "embed", finished.folder, "The cat purrs."
-    first, stored = python(tmp_path, *command), programs()
+    first = python(tmp_path, *command)
+    stored = programs()
     second = python(tmp_path, *command)
-    assert stored and programs() == stored and (second.stdout, second.stderr) == (first.stdout, "")
+    assert stored
+    assert programs() == stored
+    assert (second.stdout, second.stderr) == (first.stdout, "")
     for path in stored:
         path.write_bytes(path.read_bytes()[:100])
     mended = python(tmp_path, *command)
-    assert (mended.stdout, mended.stderr) == (first.stdout, "") and all(x.stat().st_size > 100 for x in programs())
+    assert (mended.stdout, mended.stderr) == (first.stdout, "")
+    assert all(path.stat().st_size > 100 for path in programs())
 
 
 def test_a_program_that_trains_keeps_its_own_settings(corpus, tmp_path):

@@ -45,8 +45,8 @@ def test_fill_takes_a_list_and_names_the_text_at_fault(model, monkeypatch):
     texts = ["The [MASK] purrs in the [MASK].", "The dog [MASK].", "[MASK] owl hoots in the barn. The cat purrs."]
     for together, text in zip(model.fill(texts, 3), texts, strict=True):
         for found, alone in zip(together, model.fill(text, 3), strict=True):
-            assert [x.token_id for x in found] == [x.token_id for x in alone]
-            assert [x.score for x in found] == pytest.approx([x.score for x in alone], abs=1e-5)
+            assert [c.token_id for c in found] == [c.token_id for c in alone]
+            assert [c.score for c in found] == pytest.approx([c.score for c in alone], abs=1e-5)
     assert model.fill([]) == []
     with pytest.raises(InputError, match="text 1 has nothing to fill"):
         model.fill([texts[0], "No gap."])
@@ -58,7 +58,8 @@ def test_packed_embeddings_equal_separate_ones_in_few_compilations(finished):
     vectors = model.embed(texts)
     assert_close(vectors[[0, 1, 2, 401]], np.stack([alone(model, texts[i]).mean(0) for i in (0, 1, 2, 401)]))
     assert_close(model.embed([*texts[::-3], "cat", texts[-1], "cat"]), vectors[[*range(401, -1, -3), 1, -1, 1]])
-    assert model._runner._run._cache_size() <= 2 and model.embed([]).shape == (0, 16)
+    assert model._runner._run._cache_size() <= 2
+    assert model.embed([]).shape == (0, 16)
 
 
 def test_cut_off_texts_are_counted(model):
@@ -95,7 +96,8 @@ def test_continuing_starts_from_the_weights_and_then_needs_no_source(finished, c
     run = train(None, overrides)
     assert logged(run, "validation")[0] == pytest.approx(finished.metrics["loss"], abs=1e-5)
     shutil.rmtree(tmp_path / "source")
-    assert train(None, overrides).step == 2 and load(run).embed(["cat"]).shape == (1, 16)
+    assert train(None, overrides).step == 2
+    assert load(run).embed(["cat"]).shape == (1, 16)
 
 
 def test_continuing_keeps_the_length_limit_and_the_pooling(finished, corpus, tmp_path):
@@ -110,7 +112,8 @@ def test_continuing_keeps_the_length_limit_and_the_pooling(finished, corpus, tmp
 @pytest.fixture
 def batches(monkeypatch):
     """Each inference call's shape of tokens, and the devices that hold its result."""
-    seen, run = [], InferenceRunner.run
+    seen = []
+    run = InferenceRunner.run
 
     def watched(runner, function, batch, *args, **options):
         result = run(runner, function, batch, *args, **options)
@@ -123,7 +126,8 @@ def batches(monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
 def test_every_device_takes_a_share_and_the_vectors_are_the_plain_modules(finished, batches, dtype, tolerance):
-    texts, plain = sentences(60), load(finished)
+    texts = sentences(60)
+    plain = load(finished)
     vectors = load(finished, dtype=dtype).embed(texts)
     assert {devices for _, devices in batches} == {8}
     ids = np.array(plain.tokenizer.encode(texts[-1]).ids)
@@ -136,7 +140,8 @@ def test_one_short_query_runs_in_one_short_row_a_device(finished, batches):
 
 
 def test_inference_uses_a_fused_kernel_that_passes_its_trial(finished, monkeypatch):
-    expected, shapes = load(finished).embed(sentences(3)), []
+    expected = load(finished).embed(sentences(3))
+    shapes = []
 
     def fused(q, k, v, mask):
         shapes.append(q.shape)

@@ -4,7 +4,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from jax_mlm import InputError
 from jax_mlm.cli.main import main
+from jax_mlm.reports.report import report
 from jax_mlm.runs.diagnostics import diagnose
 
 
@@ -14,7 +16,7 @@ def history(train, held_out, waited=0.0):
         for n, loss in enumerate(train, 1)
     ]
     return lines + [
-        {"split": "validation", "step": 200 * n, "loss": x, "unigram_loss": 7} for n, x in enumerate(held_out)
+        {"split": "validation", "step": 200 * n, "loss": loss, "unigram_loss": 7} for n, loss in enumerate(held_out)
     ]
 
 
@@ -42,7 +44,8 @@ def test_each_fault_is_told_from_the_others(lines, expected):
 
 
 def test_a_report_compares_runs_and_keeps_their_names_as_text(finished, tmp_path, capsys):
-    other, output = shutil.copytree(finished, tmp_path / "<img src=x> $a$"), tmp_path / "report.html"
+    other = shutil.copytree(finished, tmp_path / "<img src=x> $a$")
+    output = tmp_path / "report.html"
     shutil.rmtree(other / "checkpoints")
     (other / "config.yaml").write_text((other / "config.yaml").read_text().replace("seed: 0", "seed: 7"))
     last = json.loads((other / "metrics.jsonl").read_text().splitlines()[1])
@@ -50,13 +53,28 @@ def test_a_report_compares_runs_and_keeps_their_names_as_text(finished, tmp_path
         file.write(json.dumps(last | {"step": 11, "loss": None}) + '\n{"cut sho')
     assert main(["report", finished.folder, str(other), "--output", str(output), "--json"]) == 0
     assert [len(found) for found in json.loads(capsys.readouterr().out)["warnings"].values()] == [0, 1]
-    tags, texts, parser = [], [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    tags = []
+    texts = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, _: tags.append(tag)
+    parser.handle_data = texts.append
     parser.feed(output.read_text())
-    assert tags.count("svg") == 4 and not {"img", "script", "link"} & set(tags)
+    assert tags.count("svg") == 4
+    assert not {"img", "script", "link"} & set(tags)
     assert {other.name, "seed", "FLOPs"} <= set(texts)
-    assert any("[MASK]" in text for text in texts) and any("is diverging" in text for text in texts)
+    assert any("[MASK]" in text for text in texts)
+    assert any("is diverging" in text for text in texts)
 
     output.write_text("mine")
     assert main(["report", finished.folder, "--output", str(output)]) == 2
     assert output.read_text() == "mine"
+
+
+def test_python_writes_the_report_of_a_run_that_train_returned(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert report(finished) == {"run": []}
+    assert "[MASK]" in (tmp_path / "report.html").read_text()
+    with pytest.raises(InputError, match="absent is not a run"):
+        report([finished, tmp_path / "absent"], tmp_path / "other.html")
+    with pytest.raises(InputError, match="at least one run"):
+        report([])

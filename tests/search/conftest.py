@@ -11,7 +11,18 @@ def beir(tmp_path_factory):
 
 @pytest.fixture(scope="session", params=["splade", "colbert"])
 def retriever(request, finished, beir, tmp_path_factory):
-    own = {"data__negatives_from": "bm25", "data__length": 48, "train__batch_size": 6}
-    own |= {"train__steps": 120, "evaluation__every": 120, "model__dropout": 0}
-    own |= {"data__train": f"{beir}@test", "data__validation": None, "data__holdout": 0}
-    return train(request.param, tuning(finished, beir, tmp_path_factory.mktemp("retriever") / "run", **own)).folder
+    overrides = tuning(
+        finished,
+        beir,
+        tmp_path_factory.mktemp("retriever") / "run",
+        data__train=f"{beir}@test",
+        data__validation=None,
+        data__holdout=0,
+        data__negatives_from="bm25",
+        data__length=48,
+        model__dropout=0,
+        train__batch_size=6,
+        train__steps=120,
+        evaluation__every=120,
+    )
+    return train(request.param, overrides).folder

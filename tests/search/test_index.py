@@ -45,17 +45,22 @@ def places(hits):
 
 
 def test_passages_fit_the_model_and_cover_their_files(finished, folder, tmp_path):
-    index, model = build_index(finished, folder, tmp_path / "index"), load(finished)
+    index = build_index(finished, folder, tmp_path / "index")
+    model = load(finished)
     hits = everything(index)
-    assert len(hits) == len(index) > 20 and max(len(model.tokenizer.encode(x.text)) for x in hits) <= model.max_length
+    assert len(hits) == len(index) > 20
+    assert max(len(model.tokenizer.encode(hit.text)) for hit in hits) <= model.max_length
     for path in (path for path in folder.rglob("*") if path.is_file()):
-        own, text = [x for x in places(hits) if x[0] == str(path)], path.read_text("utf-8-sig")
-        assert all(text[start:end] == found for _, start, end, found in own)
-        assert "".join("".join(x[3] for x in own).split()) == "".join(text.split())
+        text = path.read_text("utf-8-sig")
+        passages = sorted((hit for hit in hits if hit.source == str(path)), key=lambda hit: hit.start)
+        assert all(text[hit.start : hit.end] == hit.text for hit in passages)
+        covered = "".join(hit.text for hit in passages)
+        assert "".join(covered.split()) == "".join(text.split())
 
 
 def test_each_mode_gives_the_scores_of_a_plain_search(finished, folder, tmp_path):
-    index, model = build_index(finished, folder, tmp_path / "index"), load(finished)
+    index = build_index(finished, folder, tmp_path / "index")
+    model = load(finished)
     texts = {(hit.source, hit.start): hit.text for hit in everything(index)}
     vectors = model.embed([QUERY, *texts.values()])
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -72,14 +77,13 @@ def test_sparse_and_late_interaction_models_learn_index_and_export(
     retriever, finished, beir, folder, tmp_path, run_json
 ):
     where = f"data.validation={beir}"
-    assert (
-        run_json("evaluate", retriever, where)["ndcg@10"]
-        > 0.9
-        > run_json("evaluate", finished.folder, where)["ndcg@10"]
-    )
+    assert run_json("evaluate", retriever, where)["ndcg@10"] > 0.9
+    assert run_json("evaluate", finished.folder, where)["ndcg@10"] < 0.9
     load(retriever).export(tmp_path / "export")
-    model, hits = load(tmp_path / "export"), everything(build_index(retriever, folder, tmp_path / "index"))
-    query, documents = model.embed([QUERY], role="query"), model.embed([hit.text for hit in hits], role="document")
+    model = load(tmp_path / "export")
+    hits = everything(build_index(retriever, folder, tmp_path / "index"))
+    query = model.embed([QUERY], role="query")
+    documents = model.embed([hit.text for hit in hits], role="document")
     [printed] = run_json("embed", retriever, QUERY, "--role=query")
     if model.form == "sparse":
         expected = documents.toarray() @ query.toarray()[0]
@@ -87,7 +91,8 @@ def test_sparse_and_late_interaction_models_learn_index_and_export(
     else:
         expected = [(query[0] @ tokens.T).max(1).sum() for tokens in documents]
         assert np.shape(printed) == (32, 128)
-    assert len(hits) > 10 and [hit.score for hit in hits] == pytest.approx(expected, rel=1e-4)
+    assert len(hits) > 10
+    assert [hit.score for hit in hits] == pytest.approx(expected, rel=1e-4)
     assert run_json("index", tmp_path / "export", folder, "--output", tmp_path / "index")["embedded"] == 0
     assert main(["embed", retriever, QUERY, "--output", str(tmp_path / "a.npy")]) == 2
 
@@ -97,23 +102,25 @@ def test_only_new_text_is_embedded_and_the_result_is_a_fresh_index(finished, fol
         return run_json("index", finished.folder, source, "--output", folder / "index")
 
     first = update()
-    assert first["files"] == 7 and first["embedded"] > 20 and update() == first | {"embedded": 0}
+    assert first["files"] == 7
+    assert first["embedded"] > 20
+    assert update() == first | {"embedded": 0}
     before = set(os.listdir(folder / "index/parts"))
     (folder / "0.txt").unlink()
     (folder / "1.txt").rename(folder / "1 moved.txt")
     (folder / "2.txt").write_text("A new heron wades.")
-    assert update()["embedded"] == 1 and before & set(os.listdir(folder / "index/parts"))
-    updated, fresh = (
-        everything(open_index(folder / "index")),
-        everything(build_index(finished, folder, tmp_path / "new")),
-    )
+    assert update()["embedded"] == 1
+    assert before & set(os.listdir(folder / "index/parts"))
+    updated = everything(open_index(folder / "index"))
+    fresh = everything(build_index(finished, folder, tmp_path / "new"))
     assert places(updated) == places(fresh)
     assert [hit.score for hit in updated] == pytest.approx([hit.score for hit in fresh], abs=1e-5)
     assert len(os.listdir(folder / "index/parts")) == len(os.listdir(tmp_path / "new/parts"))
 
 
 def test_an_interrupted_index_keeps_its_vectors_and_its_last_finished_state(finished, folder, tmp_path, monkeypatch):
-    embedded, real = [], indexing._embedded
+    embedded = []
+    real = indexing._embedded
 
     def every_third_fails(model, texts):
         embedded.append(texts if len(embedded) % 3 < 2 else None)
@@ -128,10 +135,13 @@ def test_an_interrupted_index_keeps_its_vectors_and_its_last_finished_state(fini
     while attempt():
         with pytest.raises(InputError, match="is not finished"):
             open_index(tmp_path / "index")
-    hits, texts = everything(open_index(tmp_path / "index")), [text for own in embedded for text in own or ()]
-    assert embedded.count(None) > 2 and sorted(texts) == sorted({hit.text for hit in hits})
+    hits = everything(open_index(tmp_path / "index"))
+    texts = [text for chunk in embedded for text in chunk or ()]
+    assert embedded.count(None) > 2
+    assert sorted(texts) == sorted({hit.text for hit in hits})
     (folder / "more.txt").write_text("\n\n".join(sentences(40, 99)))
-    assert attempt() == 130 and everything(open_index(tmp_path / "index")) == hits
+    assert attempt() == 130
+    assert everything(open_index(tmp_path / "index")) == hits
 
 
 def test_a_damaged_part_is_named_and_indexing_again_repairs_it(finished, folder, tmp_path):
@@ -165,7 +175,8 @@ def test_codes_find_what_exact_search_finds(finished, folder, tmp_path, monkeypa
     exact = build_index(finished, folder, tmp_path / "index")
     monkeypatch.setattr(codes, "EXACT_UP_TO", 100)
     compressed = build_index(finished, folder, tmp_path / "index")
-    assert len(exact) > 600 and len(list((tmp_path / "index/parts").glob("*.faiss"))) == 1
+    assert len(exact) > 600
+    assert len(list((tmp_path / "index/parts").glob("*.faiss"))) == 1
     for query in sentences(5, 8):
         ours, theirs = ([hit.score for hit in index.search(query, mode="dense")] for index in (compressed, exact))
         assert ours == pytest.approx(theirs, abs=1e-5)
@@ -177,13 +188,15 @@ def test_records_are_named_and_a_hit_stays_text(beir, tmp_path, run_json, capsys
     run_json("index", "bm25", tmp_path / "a.jsonl", "--output", tmp_path / "rows")
     [hit] = run_json("search", tmp_path / "rows", "31mowl")
     assert (Path(hit["source"]).name, hit["record"], hit["start"], hit["end"]) == ("a.jsonl", "3", 1, 13)
-    assert main(["search", str(tmp_path / "rows"), "31mowl"]) == 0 and "\x1b" not in capsys.readouterr().out
+    assert main(["search", str(tmp_path / "rows"), "31mowl"]) == 0
+    assert "\x1b" not in capsys.readouterr().out
     assert run_json("search", tmp_path / "rows", "a zebra") == []
     assert [hit.record for hit in build_index("bm25", beir, tmp_path / "beir").search("hooting")] == ["hoots"]
 
 
 def test_stray_files_are_left_out_and_named(tmp_path, capsys):
-    (folder := tmp_path / "docs").mkdir()
+    folder = tmp_path / "docs"
+    folder.mkdir()
     (folder / "package.json").write_text('{"name": "demo", "version": "1.0.0", "scripts": {"test": "zebra"}}')
     (folder / "token.json").write_text('{"key": "zebra"}')
     (folder / "broken.json").write_text("{ // A comment.\n}")
@@ -195,16 +208,19 @@ def test_stray_files_are_left_out_and_named(tmp_path, capsys):
     (folder / "other/run.json").write_text('{"seed": 1}')
     (folder / "other/config.yaml").write_text("seed: 1")
     (folder / "other/notes.txt").write_text("Zebra notes.")
-    hits, notes = build_index("bm25", folder, tmp_path / "index").search("zebra"), capsys.readouterr().err
+    hits = build_index("bm25", folder, tmp_path / "index").search("zebra")
+    notes = capsys.readouterr().err
     assert sorted(hit.text for hit in hits) == ["A zebra.", "Zebra notes."]
     assert all(
         f"left out {folder / name}" in notes for name in ("package.json", "broken.json", "numbers.csv", "program")
     )
-    assert "1 links that lead outside or nowhere" in notes and "1 broken record(s)" in notes
+    assert "1 links that lead outside or nowhere" in notes
+    assert "1 broken record(s)" in notes
 
 
 def test_a_title_is_indexed_and_an_index_keeps_its_read_options(tmp_path, run_json):
-    (folder := tmp_path / "docs").mkdir()
+    folder = tmp_path / "docs"
+    folder.mkdir()
     (folder / os.fsdecode(b"caf\xe9.csv")).write_text("title,text,keeper\nZebra care,Feed it hay daily.,Ask for Ada\n")
     (folder / "notes.txt").write_text("Plain text has no fields.")
     [hit] = build_index("bm25", folder, tmp_path / "default").search("zebra")
@@ -216,7 +232,8 @@ def test_a_title_is_indexed_and_an_index_keeps_its_read_options(tmp_path, run_js
 
 
 def test_an_index_keeps_the_prefixes_that_it_was_given(finished, tmp_path, run_json):
-    source, output = write_records(tmp_path / "a.jsonl", ["An owl hoots."]), tmp_path / "index"
+    source = write_records(tmp_path / "a.jsonl", ["An owl hoots."])
+    output = tmp_path / "index"
     run_json("index", finished.folder, source, "--output", output, "--query-prefix=cat ", "--document-prefix=dog ")
     assert run_json("index", finished.folder, source, "--output", output)["embedded"] == 0
     query, document = load(finished).embed(["cat owl", "dog An owl hoots."])
@@ -241,8 +258,11 @@ def test_evaluate_ranks_long_documents_as_their_index_does(finished, tmp_path, r
     index = build_index(finished, judged, tmp_path / "index")
 
     def ndcg(mode):
-        found = (dict.fromkeys(hit.record for hit in index.search(text, 99, mode=mode)) for text in queries.values())
-        return np.mean([1 / np.log2(2 + list(own).index(str(number))) for number, own in enumerate(found)])
+        gains = []
+        for number, query in enumerate(queries.values()):
+            ranking = list(dict.fromkeys(hit.record for hit in index.search(query, 99, mode=mode)))
+            gains.append(1 / np.log2(2 + ranking.index(str(number))))
+        return np.mean(gains)
 
     scores = run_json("evaluate", finished.folder, f"data.validation={judged}")
     assert (scores["ndcg@10"], scores["hybrid_ndcg@10"]) == pytest.approx((ndcg("dense"), ndcg(None)))
@@ -251,7 +271,8 @@ def test_evaluate_ranks_long_documents_as_their_index_does(finished, tmp_path, r
 
 
 def test_mistakes_are_named_and_nothing_is_lost(folder, tmp_path, capsys):
-    index, other = tmp_path / "index", tmp_path / "other.txt"
+    index = tmp_path / "index"
+    other = tmp_path / "other.txt"
     size = len(build_index("bm25", folder, index))
     other.write_text("An owl.")
     (tmp_path / "blank.txt").write_text(" \n")
@@ -260,31 +281,52 @@ def test_mistakes_are_named_and_nothing_is_lost(folder, tmp_path, capsys):
         (("index", "bm25", other, "--output", index), "would drop"),
         (("index", "bm25", tmp_path / "blank.txt", "--output", tmp_path / "empty"), "has no text"),
         (("index", "bm25", tmp_path / "typo", "--output", index), "no such file"),
+        (("index", "bm25", tmp_path / "typo", "--output", tmp_path / "new"), "no such file"),
+        (("index", tmp_path / "typo", folder, "--output", tmp_path / "new"), "no such file"),
         (("index", "bm25", folder, "--output", index, "--language=en-GB"), "language must be one of"),
         (("search", folder, "owl"), "is not an index"),
         (("search", index, " "), "not empty"),
         (("search", index, "owl", "--top-k=0"), "at least 1"),
         (("search", index, "owl", "--mode=dense"), "without a model"),
     ]:
-        assert main(list(map(str, arguments))) == 2 and message in capsys.readouterr().err
+        assert main(list(map(str, arguments))) == 2
+        assert message in capsys.readouterr().err
     with filelock.FileLock(index / indexing.LOCK), pytest.raises(InputError, match="another process"):
         build_index("bm25", folder, index)
     assert len(open_index(index)) == size
+    assert not (tmp_path / "new").exists()
+
+
+def test_an_update_keeps_the_options_of_one_that_ended_just_before_it_took_the_lock(tmp_path, monkeypatch):
+    source = write_records(tmp_path / "a.jsonl", [{"text": "An owl.", "note": "A zebra."}])
+    locked = indexing._locked
+
+    def after_another_update(folder):
+        monkeypatch.setattr(indexing, "_locked", locked)
+        build_index("bm25", source, folder, field="note")
+        return locked(folder)
+
+    monkeypatch.setattr(indexing, "_locked", after_another_update)
+    index = build_index("bm25", source, tmp_path / "index")
+    assert [hit.text for hit in index.search("owl zebra")] == ["A zebra."]
 
 
 def test_a_search_takes_its_model_from_the_hubs_cache_without_a_request(finished, folder, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    root, commit = tmp_path / "models--team--model", "a" * 40
+    root = tmp_path / "models--team--model"
+    commit = "a" * 40
     load(finished).export(root / "snapshots" / commit)
     (root / "snapshots" / commit / ".gitattributes").touch()  # A download of the whole repository.
     (root / "refs").mkdir()
     (root / "refs/main").write_text(commit)
     expected = build_index("team/model", folder, tmp_path / "index").search(QUERY)
-    download, revisions = huggingface_hub.hf_hub_download, set()
+    download = huggingface_hub.hf_hub_download
+    revisions = set()
 
     def recording(*arguments, revision):
         revisions.add(revision)
         return download(*arguments, revision=revision)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", recording)
-    assert open_index(tmp_path / "index").search(QUERY) == expected and revisions <= {commit}
+    assert open_index(tmp_path / "index").search(QUERY) == expected
+    assert revisions <= {commit}

@@ -17,15 +17,17 @@ from jax_mlm.utils import Silent
 
 
 def test_the_scores_are_those_of_bm25s_with_its_own_tokenizer():
-    documents, query, stemmer = sentences(40), "Are the cats purring in gardens? Cats!", Stemmer.Stemmer("english")
+    documents = sentences(40)
+    query = "Are the cats purring in gardens? Cats!"
+    stemmer = Stemmer.Stemmer("english")
     peer = bm25s.BM25()
     peer.index(bm25s.tokenize(documents, stopwords="en", stemmer=stemmer, show_progress=False), show_progress=False)
     [terms] = bm25s.tokenize(query, stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False)
     expected = {str(n): score for n, score in enumerate(peer.get_scores(terms)) if score > 0}
-    found = keyword_search(
-        {"q": query, "none": "the zebra"}, ((str(n), x) for n, x in enumerate(documents)), 99, Silent()
-    )
-    assert found == {"q": pytest.approx(expected), "none": {}} and 0 < len(expected) < 40
+    numbered = [(str(number), text) for number, text in enumerate(documents)]
+    found = keyword_search({"q": query, "none": "the zebra"}, numbered, 99, Silent())
+    assert found == {"q": pytest.approx(expected), "none": {}}
+    assert 0 < len(expected) < 40
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,8 @@ def test_a_model_that_cannot_read_a_query_leaves_it_to_the_keywords(finished, tm
     assert "cannot read Cyrillic" in capsys.readouterr().err
     assert index.search("кошки") == index.search("кошки", mode="bm25") != []
     assert "only keywords are matched" in capsys.readouterr().err
-    assert len(index.search("A cat")) == 3 and not capsys.readouterr().err
+    assert len(index.search("A cat")) == 3
+    assert not capsys.readouterr().err
 
 
 def test_a_fused_score_is_the_weighted_sum_of_scaled_scores():
@@ -102,11 +105,13 @@ def judged(tmp_path):
 
 
 def test_bm25_is_scored_compared_and_shown_beside_a_model(judged, finished, run_json, capsys):
-    where, expected = f"data.validation={judged}", pytest.approx((1 / math.log2(3) + 1) / 2)
+    where = f"data.validation={judged}"
+    expected = pytest.approx((1 / math.log2(3) + 1) / 2)
     assert run_json("evaluate", "bm25", where)["ndcg@10"] == expected
     assert run_json("evaluate", "bm25", where, "search.language=none")["ndcg@10"] == 0
     alone, both = (run_json("evaluate", finished.folder, where, f"search.mode={mode}") for mode in ("dense", "hybrid"))
-    assert alone["bm25_ndcg@10"] == both["bm25_ndcg@10"] == expected and both["ndcg@10"] > alone["ndcg@10"]
+    assert alone["bm25_ndcg@10"] == both["bm25_ndcg@10"] == expected
+    assert both["ndcg@10"] > alone["ndcg@10"]
     found = run_json("compare", "bm25", finished.folder, where, "search.mode=hybrid")
     assert (found["a"], found["b"]) == (expected, both["ndcg@10"])
     assert run_json("compare", finished.folder, finished.folder, where)["bm25_ndcg@10"] == expected
@@ -117,7 +122,8 @@ def test_bm25_is_scored_compared_and_shown_beside_a_model(judged, finished, run_
         ((where, "search.mode=fuzzy"), "search.mode"),
         ((where, "--step=3"), "not a run"),
     ]:
-        assert main(["evaluate", "bm25", *arguments]) == 2 and message in capsys.readouterr().err
+        assert main(["evaluate", "bm25", *arguments]) == 2
+        assert message in capsys.readouterr().err
 
 
 def test_bm25_mines_the_documents_that_share_a_querys_terms(judged):
@@ -131,7 +137,8 @@ def test_a_minority_language_that_comes_first_decides_nothing(finished, tmp_path
     english = "The houses by the river were sold by the city last year, because nobody wanted to live in them."
     texts = [f"{text} {number}" for text, count in ((german, 40), (english, 120)) for number in range(count)]
     index = build_index(finished, write_records(tmp_path / "a.jsonl", texts), tmp_path / "index")
-    assert index.search("zebra") and index.search("selling housing", mode="bm25")
+    assert index.search("zebra")
+    assert index.search("selling housing", mode="bm25")
     assert "cannot read" not in capsys.readouterr().err
 
 

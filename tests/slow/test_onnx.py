@@ -35,12 +35,13 @@ def pretrained(family, config, heads, **extras):
 
 
 def run_onnx(folder, encodings):
-    session, length = onnxruntime.InferenceSession(folder / "onnx/model.onnx"), max(map(len, encodings))
+    session = onnxruntime.InferenceSession(folder / "onnx/model.onnx")
+    length = max(map(len, encodings))
     columns = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    inputs = {
-        x.name: np.array([getattr(e, columns[x.name]) + [0] * (length - len(e)) for e in encodings])
-        for x in session.get_inputs()
-    }
+    inputs = {}
+    for name in (node.name for node in session.get_inputs()):
+        rows = [getattr(encoding, columns[name]) for encoding in encodings]
+        inputs[name] = np.array([row + [0] * (length - len(row)) for row in rows])
     return session.run(None, inputs)[0], inputs
 
 
@@ -50,34 +51,31 @@ def test_a_head_gives_the_models_logits(family, tmp_path):
     model = pretrained(family, config, Heads(classifier=FAMILIES[family].classifier(config, ("a", "b", "c"), pooling)))
     assert export(model, str(tmp_path), onnx=True).onnx_difference < 1e-4
     onnx.checker.check_model(tmp_path / "onnx/model.onnx", full_check=True)
-    ours, pairs = load(tmp_path), [(" ".join(sentences(n)), "The cat") for n in (4, 1, 0, 2, 3)]
+    ours = load(tmp_path)
+    pairs = [(" ".join(sentences(n)), "The cat") for n in (4, 1, 0, 2, 3)]
     logits, inputs = run_onnx(tmp_path, ours.tokenizer.encode_batch(pairs))
     if pooling:
         expected = np.log([list(found.probabilities.values()) for found in ours.predict(pairs)])
         np.testing.assert_allclose(logits - logits[:, :1], expected - expected[:, :1], atol=1e-4)
     else:
-        expected, real = (
-            ours.module.classifier(ours.module(inputs["input_ids"], inputs["attention_mask"])),
-            inputs["attention_mask"] > 0,
-        )
+        expected = ours.module.classifier(ours.module(inputs["input_ids"], inputs["attention_mask"]))
+        real = inputs["attention_mask"] > 0
         np.testing.assert_allclose(logits[real], np.asarray(expected)[real], atol=1e-4)
 
 
 def test_an_embedding_model_in_float32_and_in_int8(tmp_path, run_json):
-    export(
-        pretrained("bert", replace(BERT, width=64, mlp_width=64), Heads(), pooling=Pooling()), str(tmp_path / "model")
-    )
-    ours, text = load(tmp_path / "model"), sentences(1)[0]
+    model = pretrained("bert", replace(BERT, width=64, mlp_width=64), Heads(), pooling=Pooling())
+    export(model, str(tmp_path / "model"))
+    ours = load(tmp_path / "model")
+    text = sentences(1)[0]
     for name, flags, tolerance in (("float", [], 1e-4), ("int8", ["--int8"], 0.3)):
-        assert (
-            0
-            < run_json("export", tmp_path / "model", tmp_path / name, "--onnx", *flags)["onnx_difference"]
-            < 5 * tolerance
-        )
+        exported = run_json("export", tmp_path / "model", tmp_path / name, "--onnx", *flags)
+        assert 0 < exported["onnx_difference"] < 5 * tolerance
         states, _ = run_onnx(tmp_path / name, [ours.tokenizer.encode(text)])
         np.testing.assert_allclose(states[0].mean(0), ours.embed(text), atol=tolerance)
     sizes = [(tmp_path / name / "onnx/model.onnx").stat().st_size for name in ("float", "int8")]
-    assert sizes[1] < 0.4 * sizes[0] and "int8" in (tmp_path / "int8/README.md").read_text()
+    assert sizes[1] < 0.4 * sizes[0]
+    assert "int8" in (tmp_path / "int8/README.md").read_text()
 
 
 def test_what_has_no_onnx_form_is_refused_before_anything_is_written(tmp_path):
