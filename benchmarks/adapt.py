@@ -9,12 +9,9 @@ the training queries, at the learning rate that is best for the model that was n
 import argparse
 from pathlib import Path
 
-from jax_mlm import train
-from jax_mlm.config.request import read_request
+from jax_mlm import prepare, train
 from jax_mlm.runs.checkpoints import read_progress
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.training.train import prepare
-from jax_mlm.utils import Monitor
 
 from downstream import best_rate, described, gain, scifact, with_seeds
 
@@ -37,7 +34,7 @@ def main() -> None:
     args = parser.parse_args()
     task, text = scifact(args.data, args.out), START | {"data.train": args.data / "scifact/corpus.jsonl"}
     before, after = (
-        prepare(read_request("continue", text | {"data.holdout": 0.1} | more), Monitor())["validation"]["tokens"]
+        prepare("continue", text | {"data.holdout": 0.1} | more)["validation"]["tokens"]
         for more in ({}, WAYS["added_tokens"][1])
     )
     print(f"With the added tokens, a held-out tenth of the abstracts takes {1 - after / before:.1%} fewer tokens.")

@@ -21,15 +21,14 @@ import numpy as np
 import psutil
 
 from jax_mlm.cluster import Workers
-from jax_mlm.config.request import read_request
 from jax_mlm.data import DataConfig, Source, cleaning_jobs, open_source
 from jax_mlm.data.config import FILTERS
 from jax_mlm.data.readers.streams import ReadStats
-from jax_mlm.training.builder import build_job
 from jax_mlm.utils import Hosts, Silent
 from jax_mlm.utils.storage import as_path
 
 from harness import parser_for, peak_megabytes, run_side
+from jobs import new_job
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from slow.clusters import ray_cluster
@@ -75,7 +74,7 @@ def prepare(settings: list[str], variables: dict[str, str], kill_after: float = 
 
 
 def first_rows(settings: list[str]) -> np.ndarray:
-    job = build_job(read_request("modern_tiny", settings), Hosts(), Silent())
+    job = new_job("modern_tiny", settings)
     return job.corpus.training_rows(job.objective.layout, 0).take(np.arange(10_000))["tokens"]
 
 

@@ -11,15 +11,13 @@ from pathlib import Path
 
 from scipy.stats import spearmanr
 
-from jax_mlm import train
+from jax_mlm import prepare, train
 from jax_mlm.config.request import read_request
 from jax_mlm.data.config import Source
 from jax_mlm.evaluation.probes import read_probes
 from jax_mlm.inference.load import read_model
 from jax_mlm.inference.model import Model
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.training.train import prepare
-from jax_mlm.utils import Monitor
 from jax_mlm.utils.progress import Silent
 
 from downstream import TASKS, Task, best_rate, described, fine_tuned, gain, score, with_seeds
@@ -57,7 +55,7 @@ def main() -> None:
     tasks, out = [make(args.data, args.out) for make in TASKS.values()], args.out
     text = {"data.train": args.data / "wikipedia_en/train.jsonl.gz", "run_dir": out / CONFIG}
     request = read_request(CONFIG, text)
-    untrained = {"model": request.settings["model"], "data.tokenizer": prepare(request, Monitor())["tokenizer"]}
+    untrained = {"model": request.settings["model"], "data.tokenizer": prepare(CONFIG, text)["tokenizer"]}
     baselines = []
     for task in tasks:
         rate = best_rate(untrained, task, out / "untrained", FIRST_RATE)

@@ -19,12 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from jax_mlm import train
+from jax_mlm.config.overrides import parse_overrides
 from jax_mlm.config.request import read_request
-from jax_mlm.config.settings import parse_overrides
-from jax_mlm.training.builder import build_job
-from jax_mlm.utils import Hosts, Silent
 
 from downstream import TASKS, Settings, Task, best_rate, with_seeds
+from jobs import new_job
 from study_report import BUDGETS, UNTRAINED, Results, write_report
 
 MASKING = {"objective.kind": "masked", "objective.bag_of_words": 0, "model.causal": False}
@@ -56,12 +55,12 @@ class Study:
     def untrained(self) -> Settings:
         """Prepares the text, and gives the settings that start a task from random weights."""
         request = read_request(self.config, self.overrides)
-        job = build_job(request, Hosts(), Silent())
+        job = new_job(self.config, self.overrides)
         tokenizer = job.config.data.tokenizer or job.tokenizer_folder
         return {"model": request.settings["model"], "data.tokenizer": tokenizer}
 
     def steps(self, stage: Settings, flops: float) -> int:
-        job = build_job(read_request(self.config, self.overrides | stage), Hosts(), Silent())
+        job = new_job(self.config, self.overrides | stage)
         return max(int(flops / job.objective.flops_per_row() / job.config.train.batch_size), 1)
 
     def pretrained(self, recipe: str, budget: float) -> str:

@@ -19,34 +19,32 @@ import jax
 import numpy as np
 
 from jax_mlm.config.checking import as_settings
-from jax_mlm.config.request import read_request
-from jax_mlm.config.settings import parse_overrides
+from jax_mlm.config.overrides import parse_overrides
 from jax_mlm.data.pipeline.rows import assemble, batches
 from jax_mlm.models.model_def import parameter_count
-from jax_mlm.parallel.sharding import make_mesh
 from jax_mlm.text.batch import fold, row_keys
-from jax_mlm.training.builder import Job, build_job
-from jax_mlm.training.initialize import initialize, make_pipeline_and_step
+from jax_mlm.training.setup.devices import put_on_devices
+from jax_mlm.training.setup.initialize import first_state
+from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import EVALUATION_SEED, ROW_STREAM
 from jax_mlm.training.validation import evaluate
-from jax_mlm.utils.hosts import Hosts
-from jax_mlm.utils.progress import Silent
 
 from harness import Figures, parser_for, run_side, torch_update, use_cpu
+from jobs import new_job
 
 RATES, HELD_OUT_ROWS, PEER_ROWS, GROWTH = (1e-3, 3e-3, 6e-3), 256, 16, 1.25
 
 
 def job_of(args: argparse.Namespace, **changes: Any) -> Job:
     fixed = {"data.train": args.train, "data.validation": args.validation, "evaluation.rows": HELD_OUT_ROWS}
-    return build_job(read_request("modern_tiny", parse_overrides(args.settings) | fixed | changes), Hosts(), Silent())
+    return new_job("modern_tiny", parse_overrides(args.settings) | fixed | changes)
 
 
 def ours(args: argparse.Namespace, seed: int, steps: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         job, start = job_of(args, seed=seed, run_dir=folder, train={"steps": steps}), time.perf_counter()
-        pipeline, train_step = make_pipeline_and_step(job, make_mesh(job.config.mesh))
-        state, _ = initialize(job, pipeline, train_step)
+        pipeline, train_step = put_on_devices(job)
+        state, _ = first_state(job, pipeline, train_step)
         with batches(range(steps), pipeline.batch) as stream:
             for step, rows in enumerate(stream):
                 batch, active = pipeline.place(rows, step)

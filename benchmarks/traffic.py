@@ -160,19 +160,22 @@ def main() -> None:
 
     from jax_mlm.config.request import read_request
     from jax_mlm.parallel.devices import usable_memory
-    from jax_mlm.preflight.plan import lower_step
-    from jax_mlm.training.builder import build_config
+    from jax_mlm.preflight.target import step_for, trace_step
+    from jax_mlm.training.setup.start import resolve_run
     from jax_mlm.utils import Silent
 
     names, overrides = ([x for x in args.settings if ("=" in x) == is_key] for is_key in (False, True))
-    config, tokenizer = build_config(read_request(names[0] if names else "modernbert_base", overrides))
-    step, train, traced = lower_step(config, tokenizer, [absent_gpu(args.gpu)], Silent())
+    start = resolve_run(read_request(names[0] if names else "modernbert_base", overrides), None, Silent())
+    config = start.config
+    step = step_for(config, start.tokenizer, [absent_gpu(args.gpu)], Silent())
+    traced, placement = trace_step(config, step)
+    microbatches = placement.shape[0]
     compiled = traced.lower().compile()
-    moved, launches = count(parse(compiled.as_text()), "ENTRY", train.microbatches)
-    tokens, memory = train.batch_size * config.data.length, compiled.memory_analysis()
+    moved, launches = count(parse(compiled.as_text()), "ENTRY", microbatches)
+    tokens, memory = config.train.batch_size * config.data.length, compiled.memory_analysis()
     figures = {
-        "microbatch_tokens": tokens // train.microbatches,
-        "kernels_per_microbatch": launches.total() / train.microbatches,
+        "microbatch_tokens": tokens // microbatches,
+        "kernels_per_microbatch": launches.total() / microbatches,
         "gb_per_8192_tokens": moved.total() * TOKENS / tokens / 1e9,
         "memory_gib": (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30,
         "pool_gib": usable_memory(step.mesh) / 2**30,
@@ -181,7 +184,7 @@ def main() -> None:
         print(json.dumps(figures))
         return
     for kind, size in moved.most_common(args.kernels):
-        print(f"{size * TOKENS / tokens / 1e9:6.2f} GB {launches[kind] / train.microbatches:5.0f} x {kind}")
+        print(f"{size * TOKENS / tokens / 1e9:6.2f} GB {launches[kind] / microbatches:5.0f} x {kind}")
     for name, value in figures.items():
         print(f"{name}: {value:,.1f}")
 

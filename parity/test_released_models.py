@@ -16,7 +16,7 @@ from jax_mlm.data.pipeline.rows import assemble
 from jax_mlm.data.sources.builtin import python_documents
 from jax_mlm.text.batch import fold, row_keys
 from jax_mlm.training.step import EVALUATION_SEED
-from jax_mlm.training.trainer import run_training
+from jax_mlm.training.train import train_request
 from jax_mlm.utils.progress import Silent
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -180,7 +180,7 @@ def test_continuing_starts_from_transformers_loss_and_lowers_it(tmp_path, reques
     overrides |= {"train.batch_size": 8, "evaluation.every": 40}
     overrides |= {"data.train": request.config.getoption("--corpus") or "builtin:python-docs"}
     lines = []
-    run, job = run_training(read_request(None, overrides), Silent(), lines.append)
+    run, job = train_request(read_request(None, overrides), Silent(), lines.append)
     rows = job.corpus.validation_rows(job.objective.layout)
     batch = assemble(rows, np.arange(min(64, rows.per_epoch)))
     keys = fold(row_keys(jax.random.key(EVALUATION_SEED), batch["index"]), 0)

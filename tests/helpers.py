@@ -17,6 +17,7 @@ from jax_mlm.objectives.pretraining.span_corruption import SpanCorruptionConfig
 from jax_mlm.objectives.registry import objective_class
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.text.new_tokenizer import Piece, train_tokenizer
+from jax_mlm.utils import Hosts, Silent
 
 ROOT = Path(__file__).parent.parent
 PAD, CLS, SEP, MASK = range(4)
@@ -140,6 +141,30 @@ def settings(corpus, run_dir, **changes):
         "compute.dtype": "float32",  # The same on every CPU.
         **{key.replace("__", "."): value for key, value in changes.items()},
     }
+
+
+def start_of(config, overrides):
+    """What `train` would resolve, for a new run or for the one in `run_dir`."""
+    from jax_mlm.config.request import read_request
+    from jax_mlm.runs.run_dir import RunDir
+    from jax_mlm.runs.stages import find_run
+    from jax_mlm.training.setup.start import resolve_run
+
+    request = read_request(config, overrides, find_run)
+    run = RunDir(request.draft.run_dir)
+    return resolve_run(request, run if run.started else None, Silent())
+
+
+def config_of(config, overrides):
+    return start_of(config, overrides).config
+
+
+def job_of(config, overrides):
+    from jax_mlm.training.features import data_hooks
+    from jax_mlm.training.setup.job import build_job
+
+    start = start_of(config, overrides)
+    return build_job(start, data_hooks(start.config, Silent()), Hosts(), Silent())
 
 
 def arguments(overrides):

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 
 from helpers import ROOT
 from jax_mlm.config.shipped import shipped_configs
@@ -43,3 +45,10 @@ def test_each_family_is_named_only_in_its_own_files():
     shared = [*(PACKAGE / "hub").glob("*.py"), PACKAGE / "hub/families/base.py"]
     constants = [node for path in shared for node in ast.walk(ast.parse(path.read_text()))]
     assert not [node.value for node in constants if isinstance(node, ast.Constant) and node.value in FAMILIES]
+
+
+def test_training_imports_neither_search_nor_its_libraries():
+    program = "import sys; from jax_mlm import train; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    assert "jax_mlm.training.trainer" in modules
+    assert not [name for name in modules if name.startswith(("jax_mlm.search", "jax_mlm.evaluation", "bm25s"))]

@@ -1,11 +1,12 @@
-"""Keys that have an effect only beside other settings. Without those, they are refused and not passed over."""
+"""Keys that would have no effect in a run. If the user sets one, it is refused and not passed over."""
 
 from collections.abc import Callable, Collection
 
-from jax_mlm.config.checking import as_settings
-from jax_mlm.config.schema import RunConfig
-from jax_mlm.config.settings import flattened
-from jax_mlm.utils import InputError
+from jax_mlm.config.checking import as_settings, by_key, checked
+from jax_mlm.config.schema import DEFAULTS, RunConfig
+from jax_mlm.config.settings import with_changes
+from jax_mlm.objectives import OBJECTIVES
+from jax_mlm.utils import InputError, require
 
 _BUCKETED = ("relative", "disentangled")
 # The keys, what they need in words, and the test for it.
@@ -49,12 +50,38 @@ CONDITIONAL_KEYS = {key for keys, _, _ in _NEEDS for key in keys}
 
 
 def refuse_idle_keys(config: RunConfig, written: Collection[str]) -> None:
-    """Raises an `InputError` if the user has `written` a value, other than the default, that would change nothing."""
-    given, usual = (dict(flattened(as_settings(side))) for side in (config, RunConfig("unused")))
-    for keys, needed, holds in _NEEDS:
+    """Raises an `InputError` if the user has `written` a value, other than the default, without what it needs."""
+    values = by_key(config)
+    defaults = by_key(DEFAULTS)
+    for keys, need, is_met in _NEEDS:
         for key in keys:
-            if key in written and given[key] != usual[key] and not holds(config):
-                raise InputError(f"{key} has no effect without {needed}. Set that too, or leave {key} out")
+            if key in written and values[key] != defaults[key] and not is_met(config):
+                raise InputError(f"{key} has no effect without {need}. Set that too, or leave {key} out")
     if config.optimizer.kind == "muon" and (config.train.lora_rank or config.model.encoder):
         reason = "LoRA freezes them" if config.train.lora_rank else "model.encoder replaces them"
         raise InputError(f"optimizer.kind=muon updates the layers' matrices, and {reason}. Set optimizer.kind=adamw")
+
+
+def without_keys_of_other_objectives(config: RunConfig, written: Collection[str], baseline: RunConfig) -> RunConfig:
+    """Resets such keys to their values in `baseline`. If the user has `written` another value, that is an error."""
+    all_keys = {key for cls in OBJECTIVES.values() for key in cls.run_keys()}
+    other_keys = all_keys - config.objective_class.run_keys()
+    objective = f"objective.kind={config.objective.kind}"
+    if "data.train" in written:  # A source may have these two keys of its own.
+        sources = config.data.train
+        if "data.label" in other_keys and any(source.label for source in sources):
+            require(sources == baseline.data.train, f"{objective} reads no label")
+        if "data.filters" in other_keys and any(source.filters for source in sources):
+            raise InputError(f"{objective} takes no filters. They are only for pre-training")
+
+    values = by_key(config)
+    baseline_values = by_key(baseline)
+    defaults = by_key(DEFAULTS)
+    changed = sorted(key for key in other_keys if values[key] != baseline_values[key])
+    for key in changed:
+        if key in written and values[key] != defaults[key]:
+            kinds = sorted(kind for kind, cls in OBJECTIVES.items() if key in cls.run_keys())
+            raise InputError(f"{key} does not apply to {objective}. It is only for {', '.join(kinds)}")
+    if not changed:
+        return config
+    return checked(type(config), with_changes(as_settings(config), {key: baseline_values[key] for key in changed}))

@@ -1,144 +1,206 @@
-"""From YAML and `key=value` overrides to a checked `RunConfig`."""
+"""What the user asks for: a config file and overrides, and for a run that has begun, its stored settings.
 
-import dataclasses
+Each of these is laid over the one before it:
+
+    a new run:      the file's settings, then the overrides
+    a resumed run:  the stored settings, then the user's own file, then the overrides
+
+So a resumed run does not depend on what a shipped config says today.
+"""
+
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Literal
 
-import yaml
-
-from jax_mlm.config.checking import suggestion
+from jax_mlm.config.checking import nearest, validate
+from jax_mlm.config.overrides import Overrides, parse_overrides
+from jax_mlm.config.schema import RunConfig
 from jax_mlm.config.settings import (
-    SOURCE_KEYS,
-    Overrides,
     Settings,
-    alternatives,
     as_names,
+    as_text,
     flattened,
-    parse_overrides,
+    objective_kind,
     section,
     with_changes,
+    without_keys,
 )
 from jax_mlm.config.shipped import shipped_configs
-from jax_mlm.config.yaml_files import parse_yaml
-from jax_mlm.data import DataConfig
+from jax_mlm.config.stage_keys import stages_with_overrides
+from jax_mlm.config.yaml_files import read_yaml
 from jax_mlm.models import ENCODERS
-from jax_mlm.objectives import DEFAULT_KIND, OBJECTIVES, objective_class
-from jax_mlm.utils import MAX_YAML_BYTES, InputError, import_plugins, require
+from jax_mlm.objectives import OBJECTIVES, objective_class
+from jax_mlm.utils import InputError, import_plugins, require
 from jax_mlm.utils.storage import Path, as_path
+
+# These say where and with what code a command runs. A resumed run takes them from the new command alone.
+COMMAND_KEYS = ("run_dir", "plugins", "distributed", "prepare")
 
 
 @dataclass(frozen=True)
 class RunRequest:
-    """Settings that are not yet checked. `written` are the keys from overrides or from the user's own file."""
+    """The settings of a run, before a starting model has filled in its part."""
 
     settings: Settings
-    written: frozenset[str] = frozenset()
-    stages: tuple[Settings, ...] = ()  # Each stage's own keys, dotted. `runs.stages` lays them over the settings.
-    released: "RunRequest | None" = None  # The same command on a shipped config as it was released, if it has changed.
-    later_stage: bool = False  # Whether `init_from` is the stage before this one.
-    later_data: tuple[DataConfig, ...] = ()  # That of each later stage which reads the same kind of records.
-    notes: tuple[str, ...] = ()  # Which of the file's values an override has displaced, where that is not evident.
+    written: frozenset[str] = frozenset()  # The keys that come from the overrides, or from the user's own file.
+    config_name: str | None = None
+    stages: tuple[Settings, ...] = ()  # Each stage's own keys, dotted.
+    notes: tuple[str, ...] = ()  # Where a value does not come from the place that the user may expect.
+
+    @property
+    def teacher(self) -> str | None:
+        name = section(self.settings, "objective").get("teacher")
+        return as_text(name) if name else None
+
+    @cached_property
+    def draft(self) -> RunConfig:
+        """The settings, checked as far as that can be done before any model is opened.
+
+        With `init_from` or a teacher, the sections that those models decide have only their defaults.
+        """
+        settings = self.settings
+        if settings.get("init_from"):
+            settings = settings | {"model": {}}
+        if settings.get("init_from") or self.teacher:
+            settings = settings | {"objective": {"kind": objective_kind(settings)}}
+        return validate(settings)
+
+    def summary(self) -> Settings:
+        """What a run keeps of the command that began it."""
+        return {"config": self.config_name, "written": sorted(self.written)}
 
 
-def read_request(config: str | os.PathLike | None, overrides: Overrides) -> RunRequest:
-    """The settings of a YAML file or a shipped config, with the overrides applied."""
+@dataclass(frozen=True)
+class StoredRun:
+    """What the folder of a run that has begun says about its settings."""
+
+    path: Path
+    settings: Settings
+    config_name: str | None  # None if the run did not record it.
+    written: Sequence[str]  # The keys that the user wrote when it began.
+
+
+@dataclass(frozen=True)
+class _ConfigFile:
+    name: str
+    settings: Settings
+    origin: Literal["shipped", "a run", "the user"]
+
+
+def read_request(
+    config: str | os.PathLike | None, overrides: Overrides, find_run: Callable[[str], StoredRun | None] | None = None
+) -> RunRequest:
+    """`find_run` gives the run that has begun in a folder, if there is one."""
     changes = parse_overrides(overrides)
-    name = os.fspath(config or ("continue" if changes.get("init_from") else "modern_tiny"))
-    shipped = {name: as_path(path) for name, path in shipped_configs().items()}
-    path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
-    if path is None:
-        raise InputError(f"{name} is not a file or one of the configs {', '.join(shipped)}{suggestion(name, shipped)}")
-    is_shipped = path.stem in shipped and read_yaml(path) == read_yaml(shipped[path.stem])
-    if is_shipped and not changes.get("init_from") and (longer := shipped.get(f"{path.stem}_from_scratch")):
-        path, changes = longer, {"run_dir": f"runs/{path.stem}"} | changes
-    request = _request_of(path, changes, is_shipped)
-    names_stages = any(key.partition(".")[0] == "stages" for key in changes)  # No released config has stages.
-    if is_shipped and not names_stages and (earlier := shipped[path.stem].parent / "released" / path.name).exists():
-        return dataclasses.replace(request, released=_request_of(earlier, changes, True))
-    return request
+    file = _config_file(config, changes)
+    written = set(changes)
+    if file.origin == "the user":
+        written.update(dict(flattened(without_keys(file.settings, "stages"))))
 
+    notes: list[str] = []
+    settings = {"run_dir": f"runs/{file.name}"} | file.settings
+    if changes.get("init_from"):
+        settings = _for_a_starting_model(settings, file, changes, notes)
+    run_dir = changes.get("run_dir", settings["run_dir"])
+    stored = find_run(as_text(run_dir)) if find_run and run_dir else None
+    if stored:
+        _check_config_name(file, stored, is_named=bool(config))
+        settings = _over_stored(settings, file, stored, changes, is_named=bool(config))
+        notes += _kept_settings(stored, written)
 
-def _request_of(path: Path, changes: Settings, is_shipped: bool) -> RunRequest:
-    settings = read_yaml(path)
-    is_stored = path.name == "config.yaml" and any((path.parent / x).exists() for x in ("run.json", "stages.json"))
-    if is_stored:
-        settings = without_plugins(settings, as_names(changes.get("plugins")), path.parent)
-    stages, changes, notes = _stages_of(settings.pop("stages", None), changes)
-    written = frozenset(changes).union(() if is_shipped or is_stored else dict(flattened(settings)))
-    if changes.get("init_from") and is_shipped:
-        settings = _without_sizes(settings)
-    elif changes.get("init_from"):  # The file may be what the parent run was made from.
-        if section(settings, "data").get("tokenizer") and "data.tokenizer" not in changes:
-            notes.append("init_from brings its own tokenizer. To move to the file's, give data.tokenizer again.")
-        done = ["data.tokenizer", *["data.add_tokens", "init_layers"] * is_stored]
-        settings = with_changes(settings, dict.fromkeys(done))
-    settings = with_changes({"run_dir": f"runs/{path.stem}"} | settings, changes)
+    stages, changes = stages_with_overrides(settings.get("stages"), changes, notes)
+    settings = with_changes(without_keys(settings, "stages"), changes)
     teacher = section(settings, "objective").get("teacher")
-    if is_shipped:
-        require(path.stem != "continue" or settings.get("init_from"), "the config `continue` needs init_from=MODEL")
-        require(path.stem != "distill" or teacher, "the config `distill` needs objective.teacher=MODEL")
+    if file.origin == "shipped":
+        require(file.name != "continue" or settings.get("init_from"), "the config `continue` needs init_from=MODEL")
+        require(file.name != "distill" or teacher, "the config `distill` needs objective.teacher=MODEL")
     if settings.get("init_layers") is not None and not settings.get("init_from"):
         settings["init_from"] = teacher
-    return RunRequest(settings, written, stages, notes=tuple(notes))
+    return RunRequest(settings, frozenset(written), file.name, stages, tuple(notes))
 
 
-def without_plugins(settings: Settings, named: Sequence[str], run: Path) -> Settings:
-    """A run's stored settings. It may come from a stranger, so only the `named` plugins are imported."""
-    import_plugins(named)
-    plugins, encoder = as_names(settings.get("plugins")), section(settings, "model").get("encoder")
-    kind = section(settings, "objective").get("kind", DEFAULT_KIND)
-    if plugins and not (kind in OBJECTIVES and encoder in (None, *ENCODERS)):
+def _config_file(config: str | os.PathLike | None, changes: Settings) -> _ConfigFile:
+    default = "continue" if changes.get("init_from") else "modern_tiny"
+    name = os.fspath(config or default)
+    shipped = {stem: as_path(path) for stem, path in shipped_configs().items()}
+    path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
+    if path is None:
+        choices = ", ".join(shipped)
+        raise InputError(
+            f"{name} is not a file or one of the configs {choices}; the nearest is {nearest(name, shipped)}"
+        )
+
+    settings = read_yaml(path)
+    if path.stem in shipped and settings == read_yaml(shipped[path.stem]):
+        from_scratch = shipped.get(f"{path.stem}_from_scratch")
+        if from_scratch and not changes.get("init_from"):
+            settings = read_yaml(from_scratch)
+        return _ConfigFile(path.stem, settings, "shipped")
+    is_in_a_run = (path.parent / "run.json").exists() or (path.parent / "stages.json").exists()
+    if path.name == "config.yaml" and is_in_a_run:
+        import_plugins(as_names(changes.get("plugins")))
+        return _ConfigFile(path.stem, without_plugins(settings, path.parent), "a run")
+    return _ConfigFile(path.stem, settings, "the user")
+
+
+def without_plugins(settings: Settings, run: Path) -> Settings:
+    """A run's stored settings. It may come from a stranger, so the plugins that it names are never imported."""
+    plugins = as_names(settings.get("plugins"))
+    encoder = section(settings, "model").get("encoder")
+    is_registered = objective_kind(settings) in OBJECTIVES and encoder in (None, *ENCODERS)
+    if plugins and not is_registered:
         raise InputError(
             f"{run} needs the plugins {plugins}, and importing a module runs its code. "
             "Name each one that you trust with --plugin MODULE, or in Python with load(..., plugins=[MODULE])"
         )
-    return {key: value for key, value in settings.items() if key != "plugins"}
+    return without_keys(settings, "plugins")
 
 
-def _without_sizes(settings: Settings) -> Settings:
-    """A shipped config's settings for a run whose sizes come from init_from."""
-    objective = section(settings, "objective")
-    sizes = objective_class(objective.get("kind", DEFAULT_KIND)).size_keys
-    settings = {key: value for key, value in settings.items() if key not in ("model", "init_layers")}
-    return settings | {"objective": {key: value for key, value in objective.items() if key not in sizes}}
+def _for_a_starting_model(settings: Settings, file: _ConfigFile, changes: Settings, notes: list[str]) -> Settings:
+    """A file's settings without what an override of `init_from` decides."""
+    if file.origin == "shipped":
+        sizes = objective_class(objective_kind(settings)).size_keys
+        objective = without_keys(section(settings, "objective"), *sizes)
+        return without_keys(settings, "model", "init_layers") | {"objective": objective}
+    # The file may be what the starting model was made from, and then these steps are done already.
+    done = ["data.tokenizer"]
+    if file.origin == "a run":
+        done += ["data.add_tokens", "init_layers"]
+    if section(settings, "data").get("tokenizer") and "data.tokenizer" not in changes:
+        notes.append("init_from brings its own tokenizer. To move to the file's, give data.tokenizer again.")
+    return with_changes(settings, dict.fromkeys(done))
 
 
-def _stages_of(in_file: Any, changes: Settings) -> tuple[tuple[Settings, ...], Settings, list[str]]:
-    """The stages with the overrides applied, the overrides that are left for the top level, and notes.
-
-    An override also wins over the value that the file gives a stage, except for the stage's length and sources.
-    """
-    listed = changes.get("stages", in_file) or []
-    mappings = isinstance(listed, list | tuple) and all(isinstance(stage, Mapping) for stage in listed)
-    require(mappings, "stages must be a list with the keys of each stage, as in [{name: long, data.length: 512}]")
-    stages = [{"name": f"stage{n}"} | dict(flattened(stage)) for n, stage in enumerate(listed, 1)]
-    top, notes = {key: value for key, value in changes.items() if key.partition(".")[0] != "stages"}, []
-    kept = {*SOURCE_KEYS, *alternatives("train.steps")}
-    for key in sorted(() if "stages" in changes else top.keys() - kept):
-        for stage in (stage for stage in stages if stage.keys() & alternatives(key)):
-            notes.append(f"{key}={top[key]} replaces the value of stage {stage['name']} too.")
-            _set(stage, key, top[key])
-    by_name = {str(stage["name"]): stage for stage in stages}
-    for key in (key for key in changes if key.startswith("stages.")):
-        name, _, own = key.removeprefix("stages.").partition(".")
-        require(own and name in by_name, f"{key} must be stages.NAME.KEY, with one of the names {list(by_name)}")
-        _set(by_name[name], own, changes[key])
-    return tuple(stages), top, notes
+def _check_config_name(file: _ConfigFile, stored: StoredRun, is_named: bool) -> None:
+    """A shipped config's values are not compared with a resumed run's, so its name is."""
+    if is_named and file.origin == "shipped" and stored.config_name not in (None, file.name):
+        raise InputError(different_run(stored.path, f"it began from the config {stored.config_name}, not {file.name}"))
 
 
-def _set(stage: Settings, key: str, value: Any) -> None:
-    for rival in alternatives(key):
-        stage.pop(rival, None)
-    stage[key] = value
+def _over_stored(
+    settings: Settings, file: _ConfigFile, stored: StoredRun, changes: Settings, is_named: bool
+) -> Settings:
+    """The stored settings, with those of the file that are the user's own choice laid over them."""
+    chosen = dict(flattened(settings))
+    if file.origin == "shipped":
+        keys = ["run_dir", "objective.kind"] if is_named else ["run_dir"]
+        chosen = {key: chosen[key] for key in keys if key in chosen}
+    import_plugins(as_names(changes.get("plugins", chosen.get("plugins"))))
+    base = without_plugins(stored.settings, stored.path)
+    return with_changes(without_keys(base, *COMMAND_KEYS), chosen)
 
 
-def read_yaml(path: Path) -> Settings:
-    require(path.stat().length <= MAX_YAML_BYTES, f"{path} is past the limit of {MAX_YAML_BYTES:,} bytes for a config")
-    try:
-        settings = parse_yaml(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    require(isinstance(settings or {}, dict), f"{path} must hold keys and values, as the shipped configs do")
-    return with_changes({}, dict(flattened(settings or {})))
+def _kept_settings(stored: StoredRun, written: set[str]) -> list[str]:
+    """A note on the keys that the first command had and this one leaves out."""
+    left_out = [key for key in stored.written if key not in written and key.partition(".")[0] not in COMMAND_KEYS]
+    if not left_out:
+        return []
+    return [f"{stored.path} holds a run, which keeps its saved {', '.join(left_out)}. For a new run, set run_dir."]
+
+
+def different_run(folder: Path, difference: str) -> str:
+    """The message for a command that does not match the run in `folder`."""
+    advice = "Set another run_dir, or go on from its weights with init_from"
+    return f"{folder} holds a different run: {difference}. {advice}"

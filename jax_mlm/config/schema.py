@@ -1,4 +1,4 @@
-"""A run's whole config. Each section's class lives beside the code that it configures."""
+"""A run's whole config. Most sections' classes live beside the code that they configure."""
 
 import math
 from bisect import bisect_left
@@ -19,6 +19,7 @@ from jax_mlm.utils import InputError, require, require_at_least
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 TRACKERS = ("wandb", "mlflow")
+MOST_STEPS = 1 << 40
 RAMP_TOKENS = 8192  # The default size of a ramp's parts. Unlike the microbatch, it must not depend on the device.
 
 
@@ -55,31 +56,43 @@ class TrainConfig:
         """The equal parts in which a ramp grows the batch: the microbatches, or else the largest that fit a device."""
         if self.microbatches > 1:
             return self.microbatches
-        rows, most = max(self.batch_size // devices, 1), max((self.device_tokens or RAMP_TOKENS) // length, 1)
-        return rows // max(size for size in range(1, min(rows, most) + 1) if rows % size == 0)
+        rows = max(self.batch_size // devices, 1)
+        most_rows = max((self.device_tokens or RAMP_TOKENS) // length, 1)
+        equal_sizes = [size for size in range(1, min(rows, most_rows) + 1) if rows % size == 0]
+        return rows // max(equal_sizes)
 
     def schedule(self, length: int, parts: int | None = None) -> "TrainConfig":
         """A copy whose `microbatches` are the `parts` that a ramp adds one by one, which no mesh may change."""
         if parts is None:
             parts = self.ramp_parts(length) if self.ramp_steps else 1
-        return replace(self, microbatches=parts, device_tokens=None, ramp_steps=self.ramp_steps * (parts > 1))
+        ramp_steps = self.ramp_steps if parts > 1 else 0
+        return replace(self, microbatches=parts, device_tokens=None, ramp_steps=ramp_steps)
 
     def active(self, step: int) -> int:
         """How many microbatches `step` (from 0) has: one at first, and all of them from `ramp_steps` on."""
-        return self.microbatches if step >= self.ramp_steps else 1 + step * (self.microbatches - 1) // self.ramp_steps
+        if step >= self.ramp_steps:
+            return self.microbatches
+        return 1 + step * (self.microbatches - 1) // self.ramp_steps
 
     def rows_before(self, step: int) -> int:
         """How many rows the steps before `step` take in all."""
-        joined = (-(-n * self.ramp_steps // max(self.microbatches - 1, 1)) for n in range(self.microbatches))
-        return sum(max(step - start, 0) for start in joined) * (self.batch_size // self.microbatches)
+        additions = max(self.microbatches - 1, 1)
+        first_steps = [math.ceil(number * self.ramp_steps / additions) for number in range(self.microbatches)]
+        microbatches_taken = sum(max(step - first, 0) for first in first_steps)
+        return microbatches_taken * (self.batch_size // self.microbatches)
 
     def total_steps(self, row_length: int, rows_per_epoch: int) -> int:
         """Epochs are rounded up, so that every row is seen. Tokens are rounded down, so that a budget is kept."""
         if self.steps is not None:
             return self.steps
         if self.tokens is not None:
-            return max(1, bisect_left(range(1 << 40), self.tokens // row_length + 1, key=self.rows_before) - 1)
-        return bisect_left(range(1 << 40), (self.epochs or 0) * rows_per_epoch, key=self.rows_before)
+            too_many_rows = self.tokens // row_length + 1
+            return max(self._steps_to_take(too_many_rows) - 1, 1)
+        return self._steps_to_take((self.epochs or 0) * rows_per_epoch)
+
+    def _steps_to_take(self, rows: float) -> int:
+        """The fewest steps that take at least `rows` rows."""
+        return bisect_left(range(MOST_STEPS), rows, key=self.rows_before)
 
 
 @dataclass(frozen=True)
@@ -137,21 +150,22 @@ class RunConfig:
         if not self.init_from and (self.init_generator or self.init_step is not None or self.init_optimizer):
             raise InputError("init_generator, init_step and init_optimizer need init_from")
         self._check_changes_to_the_start()
-        if self.model.has_position_table and self.data.length > (limit := self.model.max_positions):
+        limit = self.model.max_positions
+        if self.model.has_position_table and self.data.length > limit:
             raise InputError(f"data.length={self.data.length} is past the model's {limit} learned positions")
         if self.train.lora_rank and self.optimizer.kind == "adafactor":
             raise InputError("train.lora_rank needs adamw, as Adafactor barely moves weights that start at 0")
         require(self.init_from or not self.train.lora_rank, "train.lora_rank adapts a trained model, so set init_from")
 
     def _check_changes_to_the_start(self) -> None:
-        layers, data = self.init_layers, self.data
+        layers = self.init_layers
+        data = self.data
         if layers is not None:
             require(self.init_from, "init_layers needs a model to take them from: set objective.teacher or init_from")
-            valid = (
-                layers and list(layers) == sorted({n for n in layers if n >= 0})
-                if isinstance(layers, tuple)
-                else 0 < layers < 1
-            )
+            if isinstance(layers, tuple):
+                valid = len(layers) > 0 and layers[0] >= 0 and list(layers) == sorted(set(layers))
+            else:
+                valid = 0 < layers < 1
             require(valid, "init_layers must be a rising list of layers from 0, as in [0,5], or a share below 1")
         if data.add_tokens and not (self.init_from or data.tokenizer):
             raise InputError("data.add_tokens extends the tokenizer of init_from or data.tokenizer. Set one of them")
@@ -170,11 +184,18 @@ class RunConfig:
     @property
     def rankers(self) -> Rankers | None:
         """Who ranks the lists, in a run that makes its examples from plain text."""
-        return wanted.rankers if (wanted := self.example_format) else None
+        example_format = self.example_format
+        return example_format.rankers if example_format else None
+
+
+DEFAULTS = RunConfig(run_dir="runs/default")
 
 
 @cache
 def run_config_class(objective: type, model: type) -> type[RunConfig]:
     """`RunConfig` with the classes that a particular objective and encoder have for their sections."""
-    sections = [(name, cls, field(default_factory=cls)) for name, cls in (("objective", objective), ("model", model))]
+    sections = [
+        ("objective", objective, field(default_factory=objective)),
+        ("model", model, field(default_factory=model)),
+    ]
     return make_dataclass("RunConfig", sections, bases=(RunConfig,), frozen=True)

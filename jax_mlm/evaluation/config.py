@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jax_mlm.config.checking import as_settings, checked
-from jax_mlm.config.settings import with_changes
+from jax_mlm.config.settings import Settings, with_changes
 from jax_mlm.data import DataConfig
 from jax_mlm.runs import RunDir
-from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.config import SearchConfig
 from jax_mlm.utils import require, require_at_least
 
@@ -17,19 +16,20 @@ TASK_KEYS = {
     "retrieval": ("reranker", "rerank_depth", "windows", "run_file", "search"),
 }
 TRAINING_KEYS = (
-    "train",
-    "holdout",
-    "temperature",
-    "dedup",
-    "filters",
-    "exclude",
-    "tokenizer",
-    "add_tokens",
-    "length",
-    "negatives",
-    "negatives_from",
-    "shuffle_blocks",
+    "data.train",
+    "data.holdout",
+    "data.temperature",
+    "data.dedup",
+    "data.filters",
+    "data.exclude",
+    "data.tokenizer",
+    "data.add_tokens",
+    "data.length",
+    "data.negatives",
+    "data.negatives_from",
+    "data.shuffle_blocks",
 )
+COLUMN_OPTIONS = ("field", "label", "label_separator", "skip_labels")
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,10 @@ class EvaluateConfig:
         require_at_least(self, 8, "max_length")
 
     def check_keys_for(self, task: str) -> None:
-        for other, keys in TASK_KEYS.items():
-            wrong = ", ".join(sorted(key for key in keys if getattr(self, key) != getattr(EvaluateConfig, key)))
-            require(not wrong or other == task, f"{wrong} applies only to task={other}, and this is task={task}")
+        for other_task, keys in TASK_KEYS.items():
+            changed = ", ".join(sorted(key for key in keys if getattr(self, key) != getattr(EvaluateConfig, key)))
+            if other_task != task:
+                require(not changed, f"{changed} applies only to task={other_task}, and this is task={task}")
 
 
 @dataclass(frozen=True)
@@ -65,22 +66,21 @@ class Scores:
     inputs: str = ""  # A digest of those examples. Two scores can be compared only if it is the same.
 
 
-def configured(run: RunDir, changes: dict[str, Any]) -> EvaluateConfig:
-    """Starts from a run's `data` section. A new `data.validation` keeps only the keys that name fields and labels."""
-    wrong = ", ".join(f"data.{key}" for key in TRAINING_KEYS if f"data.{key}" in changes)
+def evaluate_config(run: RunDir, changes: Settings) -> EvaluateConfig:
+    """The user's `changes`, laid over the `data` section of `run` if that is a run."""
+    wrong = ", ".join(key for key in TRAINING_KEYS if key in changes)
     require(not wrong, f"{wrong} applies only to training. evaluate takes data.validation and max_length")
-    data = as_settings(run.config.data) if run.is_run else {}
-    if data and "data.validation" in changes:
-        wanted = run.config.example_format
-        data = {
-            key: data[key]
-            for key in ("field", "label", "label_separator", "skip_labels")
-            if wanted and not wanted.ranked
-        }
-    return checked(EvaluateConfig, with_changes({"data": data}, changes))
+    return checked(EvaluateConfig, with_changes({"data": _inherited_data(run, changes)}, changes))
 
 
-def language_of(name: str) -> dict[str, str | None]:
-    """The setting that gives BM25 the language in which the run `name` was adapted, if it is such a run."""
-    run = RunDir(stage_at(name, None)[0])
-    return {"search.language": run.config.rankers.language} if run.is_run and run.config.rankers else {}
+def _inherited_data(run: RunDir, changes: Settings) -> Settings:
+    if not run.is_run:
+        return {}
+    data = as_settings(run.config.data)
+    if "data.validation" not in changes:
+        return data
+    # Another labelled file probably has the columns of the one that the run was trained on.
+    example_format = run.config.example_format
+    if example_format and not example_format.ranked:
+        return {name: data[name] for name in COLUMN_OPTIONS}
+    return {}

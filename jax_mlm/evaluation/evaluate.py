@@ -1,49 +1,37 @@
-"""`jax-mlm evaluate`: scoring a trained model on the data that the user names."""
+"""`jax-mlm evaluate`: scoring a trained model on the data that the user names, or on what its run held out."""
 
-import math
-import unicodedata
-from collections.abc import Sequence
+import os
 from dataclasses import replace
 from typing import Any
 
-import jax
-import numpy as np
-
-from jax_mlm.config.checking import as_settings
-from jax_mlm.config.request import RunRequest
-from jax_mlm.config.settings import Overrides, parse_overrides
-from jax_mlm.data import Beir, ReadStats, Source, open_examples
-from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, configured, language_of
-from jax_mlm.evaluation.perplexity import pseudo_perplexity
+from jax_mlm.config.overrides import Overrides, parse_overrides
+from jax_mlm.config.settings import Settings
+from jax_mlm.data import Beir
+from jax_mlm.evaluation.config import SPLITS, Scores, evaluate_config
+from jax_mlm.evaluation.examples import SIMILARITY, example_scores, holds_examples, tasks_of
+from jax_mlm.evaluation.held_out_loss import language_scores, scores_as_in_training
 from jax_mlm.evaluation.retrieval import KeywordEvaluation, Searches, retrieval_scores
-from jax_mlm.evaluation.training_data import trained_share
+from jax_mlm.evaluation.training_data import trained_share, trained_share_of_held_out
 from jax_mlm.inference.load import implied_prefixes, read_model, truncated, with_prefixes
 from jax_mlm.inference.model import Model, reporting_truncation
-from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.intervals import Outcomes
-from jax_mlm.kernels.choice import inference_execution
-from jax_mlm.metrics import as_number, score_outcomes, why_no_entities
-from jax_mlm.models import Execution, Pretrained
-from jax_mlm.objectives import OBJECTIVES, Task
-from jax_mlm.optim.optimizers import OptimizerConfig
-from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs import RunDir, never_found
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.keywords import names_bm25
-from jax_mlm.search.scores import similarities
-from jax_mlm.text.examples import Example, ExampleFormat
-from jax_mlm.training.builder import Job, build_job
-from jax_mlm.training.input_pipeline import make_pipeline
-from jax_mlm.training.step import TrainStep
-from jax_mlm.training.validation import HeldOutSet, evaluate_groups, held_out_rows
-from jax_mlm.training.warm_start import initial_params
-from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require
-from jax_mlm.utils.storage import digest
+from jax_mlm.utils import Monitor, require
 
-BATCH_TOKENS, DEFAULT_LENGTH = 2048, 128  # For task=language: tokens per device in a batch, and tokens per row.
-SIMILARITY = ExampleFormat("similarity", range(2, 3), graded=True)
 # Besides these three tasks, each fine-tuning objective may score the models that it makes.
 TASKS = ("language", "retrieval", "similarity")
+
+
+def evaluate(model: str | os.PathLike, overrides: Overrides = None, *, step: int | None = None) -> dict[str, Any]:
+    """Scores a model, and returns what `jax-mlm evaluate --json` prints.
+
+    Args:
+        model: a run, a Hugging Face folder, a Hub name, or "bm25".
+        overrides: such as `{"data.validation": "test.csv"}`. Without that key, a run is scored on what it held out.
+        step: one of a run's kept steps, instead of the best or the newest.
+    """
+    return evaluate_model(os.fspath(model), step, overrides, Monitor())
 
 
 def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: Monitor) -> dict[str, Any]:
@@ -57,9 +45,7 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
     return result
 
 
-def evaluation_of(
-    name: str, step: int | None, changes: dict[str, Any], monitor: Monitor
-) -> "Evaluation | KeywordEvaluation":
+def evaluation_of(name: str, step: int | None, changes: Settings, monitor: Monitor) -> "Evaluation | KeywordEvaluation":
     if not names_bm25(name):
         return Evaluation(name, step, changes, monitor)
     require(step is None, f"{name} is not a run, so it has no step {step}")
@@ -67,168 +53,96 @@ def evaluation_of(
 
 
 class Evaluation:
-    """A model, its data, and the task that is chosen from the two. By default, a run uses its held-out data."""
+    """A model, its data, and the task that is chosen from the two. Making it checks them, and scores nothing yet."""
 
-    def __init__(self, name: str, step: int | None, changes: dict[str, Any], monitor: Monitor) -> None:
-        self.run = run = RunDir(stage_at(name, step)[0])
-        self.own = own = run.is_run and "data.validation" not in changes
-        self.config = config = configured(run, changes)
-        model = read_model(name, step, monitor)
-        model = with_prefixes(with_prefixes(model, implied_prefixes(model)), config.search.prefixes)
-        self.name, self.model = name, truncated(model, config.truncate_dim)
-        self.sources = sources = [config.data.with_defaults(source) for source in config.data.validation]
+    def __init__(self, name: str, step: int | None, changes: Settings, monitor: Monitor) -> None:
+        self.name = name
         self.monitor = monitor
+        self.run = RunDir(stage_at(name, step)[0])
+        self.on_own_data = self.run.is_run and "data.validation" not in changes
+        self.config = evaluate_config(self.run, changes)
+        self.sources = [self.config.data.with_defaults(source) for source in self.config.data.validation]
         self.searches = Searches()
-        self.tasks = {
-            kind: cls for kind, cls in OBJECTIVES.items() if issubclass(cls, Task) and cls.can_evaluate(model)
-        }
-        self.formats = {kind: cls.example_format(cls.Config()) or SIMILARITY for kind, cls in self.tasks.items()}
-        tuned, choices = run.is_run and run.config.example_format is not None, [*TASKS, *self.tasks]
-        predicts_text = not tuned and (run.is_run or model.predicts_tokens)
-        task = config.task or _task_for(model, self.formats or {"similarity": SIMILARITY}, predicts_text, sources)
-        require(task in choices, f"{name} has no head for task={task}. Choose from {', '.join(choices)}")
-        searches = task == "retrieval" and not model.heads.classifier
-        self.as_in_training = own and tuned and not (sources and (run.config.objective.kind in self.tasks or searches))
-        self.task = run.config.objective.kind if self.as_in_training else task
+
+        model = read_model(name, step, monitor)
+        model = with_prefixes(model, implied_prefixes(model))
+        model = with_prefixes(model, self.config.search.prefixes)
+        self.model = truncated(model, self.config.truncate_dim)
+        self.tasks = tasks_of(self.model)
+
+        self.task = self.config.task or self._default_task()
+        choices = [*TASKS, *self.tasks]
+        require(self.task in choices, f"{name} has no head for task={self.task}. Choose from {', '.join(choices)}")
+        self.as_in_training = self._needs_the_trainers_validation()
         if self.as_in_training:
             require(not changes, f"{', '.join(changes)} needs data.validation")
-            return
-        require(sources or (own and task == "language"), f"name the data to score {name} on: data.validation=PATH")
-        config.check_keys_for(task)
-        embeds = task in ("retrieval", "similarity")
-        require(embeds or not config.truncate_dim, f"truncate_dim applies only to vectors, and this is task={task}")
-        if task == "retrieval":
-            self.config = configured(run, language_of(name) | changes)
+            self.task = self.run.config.objective.kind
+        else:
+            self._check(changes)
+        if self.task == "retrieval" and "search.language" not in changes:
+            self._search_in_the_runs_language()
+
+    @property
+    def _is_fine_tuned_run(self) -> bool:
+        return self.run.is_run and self.run.config.example_format is not None
+
+    @property
+    def _predicts_text(self) -> bool:
+        return not self._is_fine_tuned_run and (self.run.is_run or self.model.predicts_tokens)
+
+    def _default_task(self) -> str:
+        """A model that predicts text is scored on text, unless the source holds examples for another of its tasks."""
+        source = self.sources[0] if self.sources else None
+        if source and Beir.find(source.path, source, SPLITS):
+            return "retrieval"
+        formats = {kind: task.example_format for kind, task in self.tasks.items()} or {"similarity": SIMILARITY}
+        trained_for = self.model.objective.get("kind", "")
+        task = trained_for if trained_for in formats else next(iter(formats))
+        if self._predicts_text and not (source and holds_examples(source, formats[task])):
+            return "language"
+        return task
+
+    def _needs_the_trainers_validation(self) -> bool:
+        """Only the trainer can find the examples that a run held out, or score an objective that has no scorer."""
+        if not (self.on_own_data and self._is_fine_tuned_run):
+            return False
+        has_scorer = self.run.config.objective.kind in self.tasks
+        can_search = self.task == "retrieval" and not self.model.heads.classifier
+        return not (self.sources and (has_scorer or can_search))
+
+    def _check(self, changes: Settings) -> None:
+        task = self.task
+        has_data = self.sources or (self.on_own_data and task == "language")
+        require(has_data, f"name the data to score {self.name} on: data.validation=PATH")
+        self.config.check_keys_for(task)
+        if task not in ("retrieval", "similarity"):
+            require(not self.config.truncate_dim, f"truncate_dim applies only to vectors, and this is task={task}")
         if task == "language":
-            unused = [key for key in changes if own and key.startswith("data.") and key != "data.cache_dir"]
-            require(not unused, f"{', '.join(unused)} needs data.validation")
-            require(predicts_text or model.predicts_tokens, f"{name} has no head that predicts tokens")
+            read_options = [key for key in changes if key.startswith("data.") and key != "data.cache_dir"]
+            require(not (self.on_own_data and read_options), f"{', '.join(read_options)} needs data.validation")
+            require(self._predicts_text or self.model.predicts_tokens, f"{self.name} has no head that predicts tokens")
+
+    def _search_in_the_runs_language(self) -> None:
+        """A model that was adapted in some language gets that language's BM25 as its baseline."""
+        rankers = self.run.config.rankers if self.run.is_run else None
+        if rankers:
+            self.config = replace(self.config, search=replace(self.config.search, language=rankers.language))
 
     def trained_share(self) -> float:
         """The share of the scored data that the model was trained on, as far as its run shows."""
-        if self.own and "later_stages" in self.run.record["sources"][0]:  # Its training left all held-out text out.
-            return 0.0
-        return trained_share(self.name, self.sources) if self.sources else 0.0
+        if self.on_own_data:
+            return trained_share_of_held_out(self.name, self.run)
+        return trained_share(self.name, self.sources)
 
     def scores(self) -> Scores:
-        config, monitor = self.config, self.monitor
+        config = self.config
         if self.as_in_training:
-            job = build_job(self.run.request, Hosts(), monitor, self.run)
-            pipeline = make_pipeline(job, make_mesh(MeshConfig()), Execution())
-            return _as_in_training(self.model, job, pipeline.held_out, config.dtype)
+            return scores_as_in_training(self.model, self.run, config.dtype, self.monitor)
         if self.task == "language":
-            return _language(self.model, self.own, config, monitor)
+            return language_scores(self.model, self.on_own_data, config, self.monitor)
         model = Model(self.model, config.dtype)
         model.max_length = config.max_length or model.max_length
-        with reporting_truncation(model, monitor):
+        with reporting_truncation(model, self.monitor):
             if self.task == "retrieval":
-                return retrieval_scores(model, config, monitor, self.searches)
-            return self._on_examples(model)
-
-    def _on_examples(self, model: Model) -> Scores:
-        wanted, monitor = self.formats.get(self.task, SIMILARITY), self.monitor
-        read = [example for source in self.sources for example in _examples(source, wanted, monitor)]
-        # The readers compose accents, which the names of a model's labels need not do.
-        names = {unicodedata.normalize("NFC", name): name for name in model.labels}
-        examples = [Example(texts, [names.get(label, label) for label in labels]) for texts, labels in read]
-        examples = examples if self.run.is_run else _with_label_names(examples, model.labels, monitor)
-        for note in why_no_entities(model.labels) if wanted.words else ():
-            monitor.note(note)
-        score = self.tasks[self.task].evaluate if self.task in self.tasks else _similarity
-        outcomes = score(model, examples, self.sources[0].path)
-        return Scores(outcomes.with_intervals(), outcomes, len(examples), digest(read))
-
-
-def default_length(model: Pretrained) -> int:
-    """The length of the rows in which a model's text is scored."""
-    run = RunDir(model.name)
-    return run.config.data.length if run.is_run else min(DEFAULT_LENGTH, model.max_length)
-
-
-def _with_label_names(examples: list[Example], names: tuple[str, ...], monitor: Monitor) -> list[Example]:
-    """Replaces the labels 0, 1, ... by the model's label names, because data sets often hold only the numbers."""
-    numbered = {str(number): name for number, name in enumerate(names)}
-    given = {label for example in examples for label in example.labels}
-    if len(names) < 2 or not given <= numbered.keys() - set(names):
-        return examples
-    monitor.note(f"The labels are read as the model numbers them: {numbered}")
-    return [Example(texts, [numbered[label] for label in labels]) for texts, labels in examples]
-
-
-def _as_in_training(model: Pretrained, job: Job, held_out: HeldOutSet | None, dtype: str) -> Scores:
-    """Runs the evaluator that training uses for its validation."""
-    if held_out is None:
-        raise InputError(f"{model.name} has no held-out data. Name the data to score it on with data.validation")
-    execution = inference_execution(model.config, dtype, job.monitor.note)
-    train_step = TrainStep(job.objective, execution, OptimizerConfig(), make_mesh(MeshConfig()), 1)
-    params = initial_params(model, job.objective, train_step.model_def.shapes, Silent())
-    metrics, by_group = evaluate_groups(train_step, jax.device_put(params, train_step.shardings.params), held_out)
-    return Scores(metrics, by_group, held_out.size)
-
-
-def _language(model: Pretrained, own: bool, config: EvaluateConfig, monitor: Monitor) -> Scores:
-    """Scores text under the model's pre-training objective: the run's `own` held-out text, or `data.validation`."""
-    run, length, data, mesh = RunDir(model.name), config.max_length, config.data, make_mesh(MeshConfig())
-    if own:
-        require(length is None, "max_length needs data.validation; a run's own text is scored at its own length")
-        job = build_job(run.request, Hosts(), monitor, run)
-        rows = job.corpus.validation_rows(job.objective.layout)
-        baseline = job.corpus.unigram_losses(model.config.vocab_size)
-    else:  # There is no unigram baseline, because its frequencies would come from the scored text itself.
-        length = length or default_length(model)
-        text = as_settings(replace(data, train=data.validation, validation=(), holdout=0, length=length))
-        request = RunRequest({"run_dir": "unused", "init_from": model.name, "data": text})
-        job = build_job(request, Hosts(), monitor, model=model)
-        rows, baseline = job.corpus.training_rows(job.objective.layout, 0), None
-    held_out = held_out_rows(rows, config.rows, mesh, BATCH_TOKENS // job.objective.length, baseline)
-    scores = _as_in_training(model, job, held_out, config.dtype)
-    assert rows is not None
-    batch, predictor = rows.take(np.arange(scores.count)), model.generator or model
-    metrics = {"rows": scores.count, "length": job.objective.length} | scores.metrics
-    del metrics["scored_per_sequence"]
-    inputs = batch["tokens"].tolist()
-    if model.config.causal and predictor.heads.tokens:
-        losses = {end: metrics.get(job.objective.text_loss + end) for end in ("", "_low", "_high")}
-        metrics |= {f"perplexity{end}": math.exp(min(loss, 700)) for end, loss in losses.items() if loss is not None}
-    elif predictor.heads.tokens and model.tokenizer.vocabulary.mask is not None:
-        # Unlike the loss, this does not depend on how the model's objective masks.
-        outcomes = pseudo_perplexity(InferenceRunner(predictor, config.dtype), batch, config.positions, monitor)
-        bounds = outcomes.with_intervals()
-        metrics |= {"positions": bounds.pop("examples")} | bounds
-        return Scores(metrics, outcomes, len(outcomes.rows), digest(inputs))
-    return replace(scores, metrics=metrics, inputs=digest([inputs, as_settings(job.config.objective)]))
-
-
-def _task_for(model: Pretrained, formats: dict[str, ExampleFormat], predicts_text: bool, sources: list[Source]) -> str:
-    """A model that predicts text is scored on text, unless the source holds examples for one of its other tasks."""
-    if sources and Beir.find(sources[0].path, sources[0], SPLITS):
-        return "retrieval"
-    task = kind if (kind := model.objective.get("kind", "")) in formats else next(iter(formats))
-    return "language" if predicts_text and not (sources and _holds(sources[0], formats[task])) else task
-
-
-def _holds(source: Source, wanted: ExampleFormat) -> bool:
-    """Whether the source begins with an example of this format."""
-    try:
-        first = next(open_examples(source, wanted, SPLITS).parts[0].read(ReadStats()))
-        if wanted is SIMILARITY:
-            as_number(first.labels[0])
-    except (InputError, StopIteration):
-        return False
-    return True
-
-
-def _examples(source: Source, wanted: ExampleFormat, monitor: Monitor) -> list[Example]:
-    opened, stats = open_examples(source, wanted, SPLITS), ReadStats()
-    examples = [example for part in opened.parts for example in part.read(stats)]
-    for note in (*opened.notes, *stats.remarks()):
-        monitor.note(f"{source.path}: {note}")
-    require(examples, f"{source.path} has no example")
-    return examples
-
-
-def _similarity(model: Any, examples: Sequence[Example], path: str) -> Outcomes:
-    scores = [as_number(example.labels[0]) for example in examples]
-    vectors = model.embed([text for example in examples for text in example.texts])
-    pairs = ((vectors[n : n + 1], vectors[n + 1 : n + 2]) for n in range(0, 2 * len(examples), 2))
-    return score_outcomes(scores, [similarities(first, second, model.similarity).item() for first, second in pairs])
+                return retrieval_scores(model, config, self.monitor, self.searches)
+            return example_scores(model, self.tasks.get(self.task), self.sources, self.run.is_run, self.monitor)

@@ -1,12 +1,11 @@
 """Scoring a search on a retrieval set, beside BM25."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from jax_mlm.data import Beir
-from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, configured
+from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, evaluate_config
 from jax_mlm.inference.load import load
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.metrics import CUTOFF, RECALL_CUTOFF, ranking_outcomes
@@ -44,7 +43,9 @@ class KeywordEvaluation:
     task = "retrieval"
 
     def __init__(self, changes: dict[str, Any], monitor: Monitor) -> None:
-        self.config, self.monitor, self.searches = configured(RunDir(BM25), changes), monitor, Searches()
+        self.config = evaluate_config(RunDir(BM25), changes)
+        self.monitor = monitor
+        self.searches = Searches()
         require(self.config.task in (None, self.task), f"{BM25} can only search, so it has no task={self.config.task}")
         require(self.config.data.validation, f"name the data to score {BM25} on: data.validation=PATH")
         self.config.check_keys_for(self.task)
@@ -59,40 +60,51 @@ class KeywordEvaluation:
 
 def retrieval_scores(model: Model | None, config: EvaluateConfig, monitor: Monitor, searches: Searches) -> Scores:
     """Without a `model`, BM25 searches alone."""
-    source, *others = map(config.data.with_defaults, config.data.validation)
-    if others or (beir := Beir.find(source.path, source, SPLITS)) is None:
+    source = config.data.with_defaults(config.data.validation[0])
+    beir = Beir.find(source.path, source, SPLITS)
+    if beir is None or len(config.data.validation) > 1:
         raise InputError("retrieval needs one BEIR folder: corpus.jsonl, queries.jsonl and qrels/")
     advice = "name an embedding model as MODEL, and this one as reranker"
     require(not (model and model.labels), f"a classifier cannot search: {advice}")
     require(not config.run_file or not as_path(config.run_file).exists(), f"{config.run_file} exists; name a new file")
-    with ExitStack() as stack:
-        if config.reranker:  # It is loaded before the search, so that a wrong name is reported at once.
-            second = load(config.reranker, dtype=config.dtype)
-            second.rerank("", [])
-            stack.enter_context(reporting_truncation(second, monitor))
-        monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
-        _searched(model, beir, config, monitor, searches)
-        passages = searches.by_mode[config.search.mode if model else "bm25"]
-        results = by_document(passages)
+    reranker = None
+    if config.reranker:  # It is loaded and tried before the search, so that a wrong name is reported at once.
+        reranker = load(config.reranker, dtype=config.dtype)
+        reranker.rerank("", [])
+
+    monitor.note(f"{len(beir.queries):,} queries, judged by {beir.qrels}.")
+    _search(model, beir, config, monitor, searches)
+    passages = searches.by_mode[config.search.mode if model else "bm25"]
+    results = by_document(passages)
+    outcomes = ranking_outcomes(results, beir.grades)
+    metrics: dict[str, Any] = {"queries": len(results)} | outcomes.with_intervals()
+    if config.search.mode != "dense":
+        metrics["mode"] = config.search.mode
+    if reranker:
+        candidates = results if config.windows else passages
+        with reporting_truncation(reranker, monitor):
+            results = by_document(rerank(reranker, beir, candidates, config.rerank_depth, config.windows, monitor))
         outcomes = ranking_outcomes(results, beir.grades)
-        metrics: dict[str, Any] = {"queries": len(results)} | outcomes.with_intervals()
-        metrics |= {} if config.search.mode == "dense" else {"mode": config.search.mode}
-        if config.reranker:
-            candidates = results if config.windows else passages
-            results = by_document(rerank(second, beir, candidates, config.rerank_depth, config.windows, monitor))
-            outcomes = ranking_outcomes(results, beir.grades)
-            metrics |= {f"reranked_{name}": x for name, x in outcomes.with_intervals().items() if name != "examples"}
-    if model and config.search.mode == "dense":  # The default mode of `search`.
+        reranked = outcomes.with_intervals()
+        metrics |= {f"reranked_{name}": value for name, value in reranked.items() if name != "examples"}
+    if model and config.search.mode == "dense":  # Hybrid is the default mode of `search`, so it is shown too.
         metrics |= _ndcg(f"hybrid_ndcg@{CUTOFF}", by_document(searches.by_mode["hybrid"]), beir)
     if model:
         metrics |= _ndcg(BASELINE, searches.baseline, beir)
+
     for note in beir.stats.remarks():
         monitor.note(f"{source.path}: {note}")
     if config.run_file:
-        ranked = [(query, rank, *hit) for query, found in results.items() for rank, hit in enumerate(found.items(), 1)]
-        lines = (f"{query} Q0 {key} {rank} {score:.8g} jax_mlm\n" for query, rank, key, score in ranked)
-        write_bytes(as_path(config.run_file), "".join(lines).encode())
+        _write_trec_run(config.run_file, results)
     return Scores(metrics, outcomes, len(results), digest(beir.grades))
+
+
+def _write_trec_run(path: str, results: Results) -> None:
+    lines = []
+    for query, scores in results.items():
+        for rank, (document, score) in enumerate(scores.items(), 1):
+            lines.append(f"{query} Q0 {document} {rank} {score:.8g} jax_mlm\n")
+    write_bytes(as_path(path), "".join(lines).encode())
 
 
 def _ndcg(name: str, results: Results, beir: Beir) -> dict[str, float]:
@@ -100,29 +112,34 @@ def _ndcg(name: str, results: Results, beir: Beir) -> dict[str, float]:
     return {name + ending: metrics[f"ndcg@{CUTOFF}{ending}"] for ending in ("", "_low", "_high")}
 
 
-def _searched(model: Model | None, beir: Beir, config: EvaluateConfig, monitor: Monitor, known: Searches) -> None:
-    """Fills `known`. A model searches the passages that its index would hold, unless `max_length` cuts texts off."""
-    depth, language = max(RECALL_CUTOFF, config.rerank_depth), config.search.language
-    if not known.baseline:
-        known.baseline |= keyword_search(beir.queries, beir.documents(), depth, monitor, beir.grades, language)
-    if known.by_mode:
+def _search(model: Model | None, beir: Beir, config: EvaluateConfig, monitor: Monitor, searches: Searches) -> None:
+    """Fills `searches`. A model searches the passages that its index would hold, unless `max_length` cuts texts off."""
+    depth = max(RECALL_CUTOFF, config.rerank_depth)
+    language = config.search.language
+    if not searches.baseline:
+        searches.baseline |= keyword_search(beir.queries, beir.documents(), depth, monitor, beir.grades, language)
+    if searches.by_mode:
         return
     if model is None:
-        known.by_mode["bm25"] = known.baseline
+        searches.by_mode["bm25"] = searches.baseline
         return
 
     def texts() -> Iterator[tuple[str, str]]:
+        """They are read again for each use, because a large corpus need not fit into memory."""
         documents = beir.uncounted().documents()
-        return documents if config.max_length else as_passages(documents, model._pretrained)
+        return documents if config.max_length else as_passages(documents, model.pretrained)
 
-    deeper = PASSAGES_PER_DOCUMENT * depth
-    found = {"bm25": keyword_search(beir.queries, texts(), deeper, monitor, beir.grades, language)}
+    passage_depth = PASSAGES_PER_DOCUMENT * depth
+    by_keywords = keyword_search(beir.queries, texts(), passage_depth, monitor, beir.grades, language)
+    by_mode = {"bm25": by_keywords}
     if config.search.mode != "bm25":
-        found["dense"] = search(model, beir.queries, texts(), deeper, monitor, beir.grades)
-        literacy = Literacy(model._pretrained.tokenizer)
-        foreign = literacy.unread_language(text for _, text in texts())
-        unread = {key: found["bm25"][key] for key, query in beir.queries.items() if literacy.unread(query, foreign)}
+        by_mode["dense"] = search(model, beir.queries, texts(), passage_depth, monitor, beir.grades)
+        by_mode["hybrid"] = hybrid(by_mode["dense"], by_keywords)
+        # As in an index, keywords alone answer a query that the model cannot read.
+        literacy = Literacy(model.pretrained.tokenizer)
+        foreign_language = literacy.unread_language(text for _, text in texts())
+        unread = [key for key, query in beir.queries.items() if literacy.unread(query, foreign_language)]
         if unread:
             monitor.note(f"Warning: the model cannot read the language of {len(unread):,} of the queries.")
-        found["hybrid"] = hybrid(found["dense"], found["bm25"]) | unread
-    known.by_mode |= {mode: best_passages(results, depth) for mode, results in found.items()}
+        by_mode["hybrid"] |= {key: by_keywords[key] for key in unread}
+    searches.by_mode |= {mode: best_passages(results, depth) for mode, results in by_mode.items()}

@@ -1,23 +1,25 @@
-"""What a run has seen. It tells a score on training data from an honest one, and gives a run's held-out part."""
+"""What a run has been trained on. That tells a score on training data from an honest one."""
 
-import json
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from jax_mlm.data import Beir, Cache, Corpus, ReadStats, Source, held_out_part, names_tfds, open_examples, open_source
+from jax_mlm.data import Beir, Cache, CachedBlock, ReadStats, Source, names_tfds, open_examples, open_source
 from jax_mlm.data.held_out import as_whole_files
-from jax_mlm.evaluation.config import SPLITS
-from jax_mlm.runs import RunDir
+from jax_mlm.evaluation.config import SPLITS, evaluate_config
+from jax_mlm.evaluation.held_out_part import held_out_settings
+from jax_mlm.runs import Progress, RunDir, migrations
 from jax_mlm.runs.stages import StagedRun
 from jax_mlm.text.examples import Example, ExampleFormat
-from jax_mlm.utils import InputError, Silent, require
-from jax_mlm.utils.storage import Path, as_path, write_bytes
+from jax_mlm.training.hooks import Hook
+from jax_mlm.training.setup.job import Job
+from jax_mlm.utils import InputError, Silent
+from jax_mlm.utils.storage import Path, as_path
 
 SAMPLED_RECORDS = 2000  # Of each scored source.
 SCANNED_TOKENS = 100_000_000  # A larger training set is recognised only by its path.
@@ -26,119 +28,127 @@ LARGE_SHARE = 0.1  # If a model was trained on more of the scored data than this
 
 def trained_share(name: str, sources: Sequence[Source]) -> float:
     """The share of the records of `sources` that the run `name` was trained on, in any stage or as an earlier run."""
-    readings = [sources, as_whole_files(sources)]
-    return max((_trained_share(run, own) for run in _lineage(name) for own in readings if own), default=0.0)
+    stages = _stages(name)
+    return _highest_share([*stages, *_ancestors(stages)], sources)
 
 
-def _lineage(name: str) -> list[RunDir]:
-    """A run's stages, and the runs of the same objective that it descends from."""
-    runs = [run for run in StagedRun(name).stages or [RunDir(name)] if run.is_run and not run.config.rankers]
-    while runs and runs[0].config.init_from:
-        first, parent = runs[0], RunDir(runs[0].config.init_from)
-        is_new = parent.is_run and all(parent.path != run.path for run in runs)
-        if not is_new or parent.config.objective.kind != first.config.objective.kind:
+def trained_share_of_held_out(name: str, scored: RunDir) -> float:
+    """The same, for the data that `scored` held out. It is the run `name`, or one of its stages."""
+    stages = _stages(name)
+    runs = _ancestors(stages)  # The run itself, and its earlier stages, have left all of that data out of training.
+    if stages and migrations.keeps_held_out_copies(scored) and scored.config.data.validation:
+        runs += stages
+    if not runs:
+        return 0.0
+    with tempfile.TemporaryDirectory() as scratch, suppress(InputError):  # The run's files may be gone.
+        data = evaluate_config(scored, held_out_settings(scored, Path(scratch))).data
+        return _highest_share(runs, [data.with_defaults(source) for source in data.validation])
+    return 0.0
+
+
+class SeenDataWarning(Hook):
+    """Warns if a new run validates on what the run that it starts from was trained on."""
+
+    def start(self, job: Job, progress: Progress) -> None:
+        config = job.config
+        if not job.hosts.is_main or job.resumed or job.later_stage:
+            return
+        parents = [run for run in _stages(str(config.init_from)) if run.config.objective.kind == config.objective.kind]
+        sources = [config.data.with_defaults(source) for source in config.data.validation]
+        if share := _highest_share([*parents, *_ancestors(parents)], sources):
+            job.monitor.note(
+                f"Warning: {config.init_from} was trained on {share:.0%} of data.validation, so the scores of this "
+                "run will be too high. Validate on other data."
+            )
+
+
+def _stages(name: str) -> list[RunDir]:
+    """The run `name`, or its stages. One that was adapted has seen no labels, so it does not count."""
+    runs = StagedRun(name).stages or [RunDir(name)]
+    return [run for run in runs if run.is_run and not run.config.rankers]
+
+
+def _ancestors(stages: Sequence[RunDir]) -> list[RunDir]:
+    """The runs of the same objective that a run with these `stages` descends from, through `init_from`."""
+    lineage = list(stages)
+    while lineage and lineage[0].config.init_from:
+        child = lineage[0]
+        seen = [run.path for run in lineage]
+        parents = [run for run in _stages(str(child.config.init_from)) if run.path not in seen]
+        if not parents or parents[-1].config.objective.kind != child.config.objective.kind:
             break
-        runs.insert(0, parent)
-    return runs
+        lineage = parents + lineage
+    return lineage[: len(lineage) - len(stages)]
+
+
+def _highest_share(runs: Sequence[RunDir], sources: Sequence[Source]) -> float:
+    return max((_trained_share(run, sources) for run in runs if sources), default=0.0)
 
 
 def _trained_share(run: RunDir, sources: Sequence[Source]) -> float:
-    entries = run.record["sources"][: len(run.config.data.train)]
-    caches = [Cache.open(as_path(entry["cache"])) for entry in entries]
-    blocks = [(cache, block) for cache in caches if cache for block in cache.blocks if not block.held_out]
-    if not all(caches) or sum(block.tokens for _, block in blocks) > SCANNED_TOKENS:
-        paths = {os.path.normpath(entry["path"]) for entry in entries}
-        # The same BEIR folder or TFDS dataset gives another split to score on.
-        files = [x.path for x in sources if not (names_tfds(x.path) or Beir.find(x.path, x, SPLITS))]
-        return sum(os.path.normpath(path) in paths for path in files) / len(sources)
-    wanted = run.config.example_format
-    scored = [_key(_encoded(run, record), wanted) for source in sources for record in _sample(source, wanted)]
-    unseen = set(scored)
-    for cache, block in blocks if scored else ():
-        if wanted:
-            stored = cache.read_examples(block)
-            unseen.difference_update(_key(stored[number].texts, wanted) for number in range(len(stored)))
+    blocks = _training_blocks(run)
+    if blocks is None:
+        return _share_by_path(run, sources)
+    # A file of prose is many documents by itself, but one if the run read it as a part of a folder.
+    readings = [_keys_of_sample(run, reading) for reading in (sources, as_whole_files(sources))]
+    unseen = {key for keys in readings for key in keys}
+    if unseen:
+        unseen.difference_update(_stored_keys(blocks, run.config.example_format))
+    return max(sum(key not in unseen for key in keys) / max(len(keys), 1) for keys in readings)
+
+
+def _training_blocks(run: RunDir) -> list[CachedBlock] | None:
+    """None if a cache is gone, or if they are too large to scan."""
+    blocks = []
+    for source in run.training_sources:
+        cache = Cache.open(as_path(source["cache"]))
+        if cache is None:
+            return None
+        blocks += [(cache, block) for block in cache.blocks if not block.held_out]
+    return blocks if sum(block.tokens for _, block in blocks) <= SCANNED_TOKENS else None
+
+
+def _share_by_path(run: RunDir, sources: Sequence[Source]) -> float:
+    trained_on = {os.path.normpath(source["path"]) for source in run.training_sources}
+    # The same BEIR folder or TFDS dataset gives another split to score on.
+    files = [source for source in sources if not (names_tfds(source.path) or Beir.find(source.path, source, SPLITS))]
+    return sum(os.path.normpath(source.path) in trained_on for source in files) / len(sources)
+
+
+def _stored_keys(blocks: Sequence[CachedBlock], example_format: ExampleFormat | None) -> Iterator[int]:
+    for cache, block in blocks:
+        if example_format:
+            examples = cache.read_examples(block)
+            yield from (_key(examples[number].texts, example_format) for number in range(len(examples)))
         else:
-            unseen.difference_update(_key([ids], None) for ids in cache.read(block).documents())
-    return sum(key not in unseen for key in scored) / max(len(scored), 1)
+            yield from (_key([ids], None) for ids in cache.read(block).documents())
 
 
-def _sample(source: Source, wanted: ExampleFormat | None) -> list[Any]:
+def _keys_of_sample(run: RunDir, sources: Sequence[Source]) -> list[int]:
+    example_format = run.config.example_format
+    records = [record for source in sources for record in _sample(source, example_format)]
+    return [_key(_encoded(run, record), example_format) for record in records]
+
+
+def _sample(source: Source, example_format: ExampleFormat | None) -> list[Any]:
     """The first records, as the run would read them. There are none if they are of another kind than the run's."""
-    with suppress(InputError):
-        opened = open_examples(source, wanted, SPLITS) if wanted else open_source(source, Silent())
+    try:
+        opened = open_examples(source, example_format, SPLITS) if example_format else open_source(source, Silent())
         records = (record for part in opened.parts for record in part.documents(ReadStats()))
         return list(islice(records, SAMPLED_RECORDS))
-    return []
+    except InputError:
+        return []
 
 
 def _encoded(run: RunDir, record: str | Example) -> list[np.ndarray]:
     if isinstance(record, str):
-        return [run.tokenizer.encode_documents([record])[0][0]]
+        ids, _ = run.tokenizer.encode_documents([record])[0]
+        return [ids]
     return run.tokenizer.encode(record.texts, words=True)
 
 
-def _key(texts: Sequence[np.ndarray], wanted: ExampleFormat | None) -> int:
-    """Negatives do not count, because they may have been mined."""
-    compared = texts if wanted and wanted.words else texts[:2]
+def _key(texts: Sequence[np.ndarray], example_format: ExampleFormat | None) -> int:
+    """A hash of a record's token ids. A query's negatives do not count, because they may have been mined."""
+    is_sentence = example_format and example_format.words
+    compared = texts if is_sentence else texts[:2]
     return hash(tuple(ids.astype(np.uint32).tobytes() for ids in compared))
-
-
-def held_out_settings(run: RunDir, scratch: Path) -> dict[str, Any]:
-    """The settings that score any model on what `run` held out. A part of its training files is copied to `scratch`."""
-    data, wanted = run.config.data, run.config.example_format
-    if data.validation:
-        return {"data.validation": [vars(data.with_defaults(source)) for source in data.validation]}
-    require(data.holdout and not run.config.rankers, f"{run.path} holds nothing out. Name data.validation=PATH")
-    if wanted is None:
-        return {"data.validation": _written(scratch / "held_out.jsonl", _documents(run))}
-    examples = list(_examples(run, wanted))
-    if wanted.ranked and not examples[0].labels:
-        return {"data.validation": _as_beir(scratch, examples, wanted.prefixes or ("", ""))}
-    path = _written(scratch / "held_out.jsonl", (_as_record(example, wanted) for example in examples))
-    unset = dict.fromkeys(("data.field", "data.label", "data.label_separator"))
-    return unset | {"data.validation": path, "data.skip_labels": []}
-
-
-def _documents(run: RunDir) -> Iterator[dict[str, str]]:
-    """They come from the cache, because cleaning may have removed some of those in the files."""
-    caches = [Cache.open(as_path(entry["cache"])) for entry in run.record["sources"]]
-    require(all(caches), f"the cache of {run.path} is gone. Run `jax-mlm prepare` again, or name data.validation=PATH")
-    for cache, block in Corpus(run.config.data, list(filter(None, caches))).validation_blocks[:16]:
-        yield from ({"text": run.tokenizer.decode(ids)} for ids in cache.read(block).documents())
-
-
-def _examples(run: RunDir, wanted: ExampleFormat) -> Iterator[Example]:
-    """They come from the files, because the other model may have another tokenizer."""
-    data = run.config.data
-    for source, entry in zip(data.train, run.record["sources"], strict=False):
-        opened = replace(open_examples(data.with_defaults(source), wanted, ("train",)), rules=entry.get("rules", 0))
-        require(opened.size_label == entry["extent"], f"{source.path} has changed. Name data.validation=PATH")
-        for part in held_out_part(opened, data.holdout).parts:
-            yield from part.read(ReadStats())
-
-
-def _as_record(example: Example, wanted: ExampleFormat) -> dict[str, Any]:
-    if wanted.words:
-        return {"tokens": example.texts, "tags": example.labels}
-    record: dict[str, Any] = dict(zip(("text", "text_pair"), example.texts, strict=False))
-    if wanted.labelled is not False:
-        record["label"] = example.labels[0] if len(example.labels) == 1 else example.labels
-    return record
-
-
-def _as_beir(folder: Path, examples: Sequence[Example], prefixes: Sequence[str]) -> str:
-    """Each query must find its own document among those of all the examples."""
-    queries, documents, judged = dict[str, int](), dict[str, int](), ["query-id\tcorpus-id\tscore\n"]
-    for (query, *texts), _ in examples:
-        numbers = [documents.setdefault(text.removeprefix(prefixes[1]), len(documents)) for text in texts]
-        judged.append(f"q{queries.setdefault(query.removeprefix(prefixes[0]), len(queries))}\t{numbers[0]}\t1\n")
-    _written(folder / "queries.jsonl", ({"_id": f"q{number}", "text": text} for text, number in queries.items()))
-    _written(folder / "corpus.jsonl", ({"_id": number, "text": text} for text, number in documents.items()))
-    write_bytes(folder / "qrels" / "test.tsv", "".join(judged).encode())
-    return str(folder)
-
-
-def _written(path: Path, records: Iterator[dict[str, Any]]) -> str:
-    write_bytes(path, "".join(f"{json.dumps(record)}\n" for record in records).encode())
-    return str(path)

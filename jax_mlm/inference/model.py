@@ -69,7 +69,6 @@ class Model:
 
     def __init__(self, pretrained: Pretrained, dtype: str, runner: InferenceRunner | None = None) -> None:
         self.pretrained = pretrained  # The weights, config and tokenizer, for the rest of this package.
-        self._pretrained = pretrained  # evaluation/retrieval.py reads this name.
         self._dtype = dtype
         self._given_runner = runner
         self._head = pretrained.heads.classifier

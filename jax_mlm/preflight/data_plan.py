@@ -1,26 +1,27 @@
 """The part of `jax-mlm plan` that is about data: each source's size, and how often the run will read it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_mlm.config.request import RunRequest
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import (
     BUILTIN,
     HUB_PREFIX,
-    NotPreparedError,
     OpenSource,
+    Source,
     excluded_sources,
     names_tfds,
     open_source,
     sampled_parts,
 )
 from jax_mlm.data.config import shares_by_size
-from jax_mlm.models import Pretrained
-from jax_mlm.training.builder import Job, build_job
-from jax_mlm.training.sources import cache_root
-from jax_mlm.utils import Hosts, InputError, Monitor, Silent, TrainingError
+from jax_mlm.training.setup.job import Job
+from jax_mlm.training.setup.sources import cache_root
+from jax_mlm.utils import Hosts, InputError, Monitor, TrainingError
 from jax_mlm.utils.storage import explained_network_faults
+
+Entry = dict[str, Any]  # What the plan says about one source. Sizes are in bytes.
 
 # Bytes of a file for each token of English in it. The figure for Parquet is FineWeb-Edu's; the others are Wikipedia's.
 PLAIN_BYTES = 4.6
@@ -28,89 +29,105 @@ COMPRESSED_BYTES = {".parquet": 2.8, ".pq": 2.8} | dict.fromkeys([".gz", ".gzip"
 
 
 def data_plan(config: RunConfig, monitor: Monitor, strict: bool, job: Job | None) -> dict[str, Any]:
-    """Sizes are in bytes. A source that cannot be listed is an error if `strict`, and otherwise has a `note`."""
-    sources, listed = [], {}
-    for number, source in enumerate(config.data.sources):
-        sources.append(entry := {"path": source.path})
-        try:
-            with explained_network_faults():
-                if source.path == BUILTIN:
-                    entry["note"] = "it is built in, and about 2 MB"
-                elif names_tfds(source.path):  # Opening it would prepare it.
-                    entry["note"] = "TFDS downloads and prepares it once; its catalogue gives the size"
-                else:
-                    listed[number] = open_source(config.data.with_defaults(source), monitor)
-        except (InputError, TrainingError, OSError) as error:
-            if strict:
-                raise
-            entry["note"] = f"it could not be listed ({str(error).removeprefix(source.path + ': ')})"
+    """A source that cannot be listed is an error if `strict`, and otherwise gets a `note`.
+
+    `job` is the run's job, if its data is prepared already.
+    """
+    data = config.data
+    entries: list[Entry] = [{"path": source.path} for source in data.sources]
+    listed: dict[int, OpenSource] = {}
+    for number, source in enumerate(data.sources):
+        result = _listed(data.with_defaults(source), monitor, strict)
+        if isinstance(result, str):
+            entries[number]["note"] = result
+        else:
+            listed[number] = result
     if strict:  # A mistyped path should be found before the long wait.
-        with explained_network_faults():
-            for source in excluded_sources(config.data):
-                if not names_tfds(source.path):
-                    open_source(source, monitor)
-    sampled = [] if config.init_from or config.data.tokenizer else [n for n in listed if n < len(config.data.train)]
+        for source in excluded_sources(data):
+            _listed(source, monitor, strict)
+
+    trains_a_tokenizer = not (config.init_from or data.tokenizer)
+    sampled = [number for number in listed if number < len(data.train)] if trains_a_tokenizer else []
     samples = dict(zip(sampled, sampled_parts([listed[number] for number in sampled]), strict=True))
     for number, opened in listed.items():
-        sample = sum(part.size for part in samples.get(number, ()))
-        sources[number] |= _sizes(opened, sample, config.model.vocab_size)
-    for entry, epochs in zip(sources, _epochs(config, sources[: len(config.data.train)], job), strict=False):
-        entry |= epochs
-    return {"sources": sources, "cache_dir": str(cache_root(config, Hosts()))}
+        sample_bytes = sum(part.size for part in samples.get(number, ()))
+        entries[number] |= _sizes(opened, sample_bytes, config.model.vocab_size)
+    for number, epochs in enumerate(_epochs(config, entries[: len(data.train)], job)):
+        entries[number] |= epochs
+    return {"sources": entries, "cache_dir": str(cache_root(config, Hosts()))}
 
 
-def _sizes(source: OpenSource, sample: int, vocab_size: int) -> dict[str, Any]:
-    """A source's size estimates. `sample` is the number of extra bytes that are read to train the tokenizer."""
-    sizes, remote = [part.size for part in source.parts], source.name.startswith(HUB_PREFIX)
-    tokens = sum(sizes) / COMPRESSED_BYTES.get(source.files[0].suffix.lower(), PLAIN_BYTES)
+def _listed(source: Source, monitor: Monitor, strict: bool) -> OpenSource | str:
+    """The open source, or a note that says why there are no figures for it."""
+    if source.path == BUILTIN:
+        return "it is built in, and about 2 MB"
+    try:
+        with explained_network_faults():
+            if names_tfds(source.path):  # Opening it would prepare it.
+                return "TFDS downloads and prepares it once; its catalogue gives the size"
+            return open_source(source, monitor)
+    except (InputError, TrainingError, OSError) as error:
+        if strict:
+            raise
+        return f"it could not be listed ({str(error).removeprefix(source.path + ': ')})"
+
+
+def _sizes(source: OpenSource, sample_bytes: int, vocab_size: int) -> Entry:
+    """`sample_bytes` are read a second time, to train the tokenizer."""
+    part_sizes = [part.size for part in source.parts]
+    size = sum(part_sizes)
+    is_downloaded = source.name.startswith(HUB_PREFIX)
+    tokens = size / COMPRESSED_BYTES.get(source.files[0].suffix.lower(), PLAIN_BYTES)
+    id_bytes = 2 if vocab_size <= 1 << 16 else 4
     return {
         "pinned": source.pinned,
         "files": len(source.files),
-        "bytes": sum(sizes),
-        "download_bytes": remote * (sum(sizes) + sample),
-        "temporary_bytes": remote * max(sizes),
+        "bytes": size,
+        "download_bytes": size + sample_bytes if is_downloaded else 0,
+        "temporary_bytes": max(part_sizes) if is_downloaded else 0,
         "estimated_tokens": round(tokens),
-        # An id takes two or four bytes, and one bit says whether it starts a word.
-        "estimated_cache_bytes": round(tokens * ((2 if vocab_size <= 1 << 16 else 4) + 1 / 8)),
+        "estimated_cache_bytes": round(tokens * (id_bytes + 1 / 8)),  # One bit says whether a token starts a word.
     }
 
 
-def prepared_job(request: RunRequest, config: RunConfig, init_model: Pretrained | None) -> Job | None:
-    """The run's job, if its tokenizer and its caches are there already."""
-    try:
-        with explained_network_faults():
-            if not any(names_tfds(source.path) for source in config.data.sources + config.data.exclude):
-                return build_job(request, Hosts(), Silent(), model=init_model, dry_run=True)
-    except (NotPreparedError, InputError, TrainingError, OSError):  # A plan needs no access to the caches.
-        pass
-    return None
-
-
-def _epochs(config: RunConfig, sources: Sequence[dict[str, Any]], job: Job | None) -> list[dict[str, Any]]:
+def _epochs(config: RunConfig, entries: Sequence[Entry], job: Job | None) -> list[Entry]:
     """Each training source's `share` of the rows, and its `epochs`. They are estimates unless it is `prepared`."""
     if job:
-        length, counted = job.objective.layout.length, job.corpus.source_statistics(job.objective.layout)
-        tokens, rows, shares = ([own[name] for own in counted] for name in ("tokens", "rows", "share"))
+        length = job.objective.layout.length
+        counted = job.corpus.source_statistics(job.objective.layout)
+        tokens = [source["tokens"] for source in counted]
+        rows = [source["rows"] for source in counted]
+        shares = [source["share"] for source in counted]
+    elif all(entry.get("estimated_tokens") for entry in entries):
+        length = config.data.length
+        tokens = [entry["estimated_tokens"] for entry in entries]
+        rows = [math.ceil(count / length) for count in tokens]
+        shares = config.data.shares(tokens) or shares_by_size(tokens, 1)
     else:
-        length, tokens = config.data.length, [source.get("estimated_tokens", 0) for source in sources]
-        if not all(tokens):
-            return []
-        rows, shares = [-(-own // length) for own in tokens], config.data.shares(tokens) or shares_by_size(tokens, 1)
+        return []
     schedule = config.train.schedule(config.data.length)
-    taken = schedule.rows_before(schedule.total_steps(length, sum(rows)))
+    rows_taken = schedule.rows_before(schedule.total_steps(length, sum(rows)))
     return [
-        {"prepared": bool(job), "tokens": size, "share": share, "epochs": share * taken / count}
-        for size, count, share in zip(tokens, rows, shares, strict=True)
+        {
+            "prepared": job is not None,
+            "tokens": source_tokens,
+            "share": share,
+            "epochs": share * rows_taken / source_rows,
+        }
+        for source_tokens, source_rows, share in zip(tokens, rows, shares, strict=True)
     ]
 
 
-def all_sources(stages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def all_sources(stages: Sequence[dict[str, Any]]) -> list[Entry]:
     """The sources of the stages' plans, each once, with its `epochs` in all and its `uses` by stage."""
-    sources: dict[str, dict[str, Any]] = {}
-    for stage, own in ((plan["stage"], source) for plan in stages for source in plan["data"]["sources"]):
-        whole = sources.setdefault(own["path"], {name: x for name, x in own.items() if name not in ("share", "epochs")})
-        if "epochs" in own:
-            whole["epochs"] = whole.get("epochs", 0) + own["epochs"]
-            whole["prepared"] = whole.get("prepared", True) and own["prepared"]
-            whole.setdefault("uses", []).append({"stage": stage, "share": own["share"], "epochs": own["epochs"]})
-    return list(sources.values())
+    by_path: dict[str, Entry] = {}
+    for stage in stages:
+        for entry in stage["data"]["sources"]:
+            sizes = {name: value for name, value in entry.items() if name not in ("share", "epochs")}
+            whole = by_path.setdefault(entry["path"], sizes)
+            if "epochs" in entry:
+                whole["epochs"] = whole.get("epochs", 0) + entry["epochs"]
+                whole["prepared"] = whole.get("prepared", True) and entry["prepared"]
+                use = {"stage": stage["stage"], "share": entry["share"], "epochs": entry["epochs"]}
+                whole.setdefault("uses", []).append(use)
+    return list(by_path.values())

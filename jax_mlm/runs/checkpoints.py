@@ -29,7 +29,6 @@ COMMIT_FILE = "commit_success.txt"  # A bucket has no renames, so Orbax writes t
 _BAD_BYTES = re.compile(r"DATA_LOSS:|OUT_OF_RANGE:|FAILED_PRECONDITION:.*(Truncated Zstd|ZSTD_decompress)")
 # Orbax writes a replicated array in slices, which compiles for each shape and device. Small arrays are not sliced.
 SMALLEST_SLICE = 8 << 20
-teach_orbax_s3()
 
 
 @dataclass
@@ -85,11 +84,13 @@ def step_folders(folder: Path) -> dict[str, bool]:
     """
     if is_remote(folder):
         files = {path.relative_to(folder).parts for path in walk(folder)}
-        return {name: (name, COMMIT_FILE) in files for name, *_ in files if name.isdecimal()}
+        names = [parts[0] for parts in files]
+        return {name: (name, COMMIT_FILE) in files for name in names if name.isdecimal()}
     try:
         names = os.listdir(folder)
     except FileNotFoundError:
         return {}
+    # On a disk, Orbax writes into a folder with this ending, and renames it at the end.
     return {name: name.isdecimal() for name in names if name.partition(".orbax-checkpoint-tmp")[0].isdecimal()}
 
 
@@ -100,13 +101,20 @@ def saved_steps(folder: Path) -> list[int]:
 
 def _restore(path: Path, targets: dict[str, Params | None]) -> tuple[dict[str, Params], dict[str, Any]]:
     """Reads each item in its target's shardings, or as NumPy arrays if the target is None. It runs no collective."""
-    record, items = read_json(path / "progress" / "metadata"), {}
+    if is_on_s3(path):
+        teach_orbax_s3()
+    record = read_json(path / "progress" / "metadata")
+    items = {}
     for item, target in targets.items():
-        if target is not None and (odd := sorted(target.keys() ^ record["checksums"][item].keys())):
-            raise OtherParametersError(f"{path} does not fit this run: only one of them has {odd[0]} in its {item}")
-        how = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in record["checksums"][item]}
-        how = how if target is None else ocp.checkpoint_utils.construct_restore_args(target)
-        args = ocp.args.PyTreeRestore(target, restore_args=how)
+        stored_names = record["checksums"][item].keys()
+        if target is None:
+            restore_args = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in stored_names}
+        elif target.keys() == stored_names:
+            restore_args = ocp.checkpoint_utils.construct_restore_args(target)
+        else:
+            odd = min(target.keys() ^ stored_names)
+            raise OtherParametersError(f"{path} does not fit this run: only one of them has {odd} in its {item}")
+        args = ocp.args.PyTreeRestore(target, restore_args=restore_args)
         items[item] = ocp.PyTreeCheckpointHandler().restore(path / item, args=args)
     return items, record
 
@@ -156,25 +164,33 @@ def _read(
     require(steps, f"{folder} holds no checkpoint yet")
     require(only is None or only in steps, f"{folder} has no step {only}; it keeps {sorted(steps)}")
     for step in steps if only is None else [only]:
+        fault = ""
         try:
-            (items, record), fault = _restore(folder / str(step), targets), ""
+            items, record = _restore(folder / str(step), targets)
         except OtherParametersError:
             raise
         except Exception as error:  # `proven_damage` decides below whether the checkpoint is at fault.
             fault = one_line(error)
-        if not (fault := max(hosts.barrier("restore", fault))):
-            on_host = None in targets.values()
-            sums = jax.device_get(jax.tree.map(_checksum, items) if on_host else inspect_arrays(items)[0])
-            if all(sums[item] == record["checksums"][item] for item in items):
+        fault = _of_any_host(hosts, "restore", fault)
+        if not fault:
+            is_numpy = None in targets.values()
+            checksums = jax.tree.map(_checksum, items) if is_numpy else jax.device_get(inspect_arrays(items)[0])
+            if all(checksums[item] == record["checksums"][item] for item in items):
                 return items, Progress(**record["progress"])
         damage = proven_damage(folder / str(step)) if hosts.is_main else None
-        if not (damage := max(hosts.barrier("damage", damage or ""))):
+        damage = _of_any_host(hosts, "damage", damage or "")
+        if not damage:
             raise TrainingError(
                 f"The checkpoint of step {step} in {folder} is whole, but reading it failed "
                 f"({fault or 'the data read was corrupted'}). Nothing was deleted; try again with the same command"
             )
         note(f"The checkpoint of step {step} is damaged: {damage}.")
     raise InputError(f"{folder} has no intact checkpoint; to start again, use another run_dir")
+
+
+def _of_any_host(hosts: Hosts, name: str, message: str) -> str:
+    """The same message on all hosts. It is empty only if each host's own is."""
+    return max(hosts.barrier(name, message))
 
 
 def read_params(folder: Path, step: int | None, note: Callable[[str], None]) -> Params:
@@ -213,18 +229,22 @@ def remove_unusable_steps(folder: Path, resumed: int | None) -> None:
     A run that starts anew has no `resumed` step. It removes the starting weights that an earlier try has saved.
     """
     for name, finished in step_folders(folder).items():
-        finished = finished and not (resumed is None and name == "0")
-        if finished and int(name) <= (resumed or 0):
-            continue
-        if finished and not proven_damage(folder / name):
-            raise TrainingError(f"{folder} has a whole checkpoint of the later step {name}; run the same command again")
+        is_earlier_start = resumed is None and name == "0"
+        if finished and not is_earlier_start:
+            if int(name) <= (resumed or 0):
+                continue
+            if not proven_damage(folder / name):
+                advice = "run the same command again"
+                raise TrainingError(f"{folder} has a whole checkpoint of the later step {name}; {advice}")
         (folder / name).rmtree()
 
 
 def prove_writable(run: Path, hosts: Hosts) -> None:
     """Saves a tiny checkpoint in the run's folder and reads it back, so that no run trains and then cannot save."""
-    folder, whole = run / ".trial", NamedSharding(Mesh(np.array(jax.devices()), ("all",)), PartitionSpec())
-    arrays = {"trial": jax.make_array_from_callback((4,), whole, lambda _: np.arange(4, dtype=np.float32))}
+    folder = run / ".trial"
+    values = np.arange(4, dtype=np.float32)
+    replicated = NamedSharding(Mesh(np.array(jax.devices()), ("all",)), PartitionSpec())
+    arrays = {"trial": jax.make_array_from_callback(values.shape, replicated, lambda _: values)}
 
     def clear() -> None:
         if hosts.is_main and step_folders(folder):
@@ -235,18 +255,19 @@ def prove_writable(run: Path, hosts: Hosts) -> None:
     with closing(CheckpointWriter(folder, CheckpointConfig())) as writer:
         writer.save(TrainState(arrays, arrays), Progress())
     try:
-        fault = "" if _restore(folder / "0", {"params": None})[0]["params"]["trial"][3] == 3 else "its data changed"
+        items, _ = _restore(folder / "0", {"params": None})
+        fault = "" if np.array_equal(items["params"]["trial"], values) else "its data changed"
     except Exception as error:  # Orbax and the storage clients raise many kinds of error.
         fault = one_line(error)
-    fault = max(hosts.barrier("trial", fault))
+    fault = _of_any_host(hosts, "trial", fault)
     clear()
     if fault:
         raise TrainingError(f"A trial checkpoint in {run} could not be read back ({fault}). Set another run_dir")
 
 
 def check_name(folder: Path) -> None:
-    found = re.search(r"[\[*?\\]", str(folder))
-    require(not found, f"{folder} has {found and found[0]!r} in its path, which Orbax reads as a pattern. Rename it")
+    if match := re.search(r"[\[*?\\]", str(folder)):
+        raise InputError(f"{folder} has {match[0]!r} in its path, which Orbax reads as a pattern. Rename it")
 
 
 @contextmanager
@@ -271,12 +292,15 @@ class CheckpointWriter:
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self.folder = folder
-        kept: list[Any] = [policies.CustomSteps([]), policies.LatestN(config.keep)]  # The first holds the best step.
-        kept += [policies.EveryNSteps(config.keep_every)] if config.keep_every else []
-        self._policies, retention = kept, policies.AnyPreservationPolicy(kept)
+        # `save` replaces the first policy by one that keeps the best step.
+        self._policies: list[Any] = [policies.CustomSteps([]), policies.LatestN(config.keep)]
+        if config.keep_every:
+            self._policies.append(policies.EveryNSteps(config.keep_every))
+        retention = policies.AnyPreservationPolicy(self._policies)
         # Orbax's own clean-up stays off: if listing a folder fails, it takes a finished step for an unfinished one.
         options = ocp.CheckpointManagerOptions(preservation_policy=retention, lightweight_initialize=True)
         if is_on_s3(folder):
+            teach_orbax_s3()
             options.atomicity_options = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
         arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=SMALLEST_SLICE)
         types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))

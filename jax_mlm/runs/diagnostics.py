@@ -8,7 +8,9 @@ import numpy as np
 
 Line = dict[str, Any]
 BY_SOURCE = "source/"  # A validation line has each source's loss under source/NAME/LOSS, if there are several.
-PLATEAU_GAP, PLATEAU_STEPS = 0.6, 300
+# From this step on, a held-out loss that is less than this gap below the unigram loss is on the plateau.
+PLATEAU_STEPS = 300
+PLATEAU_GAP = 0.6
 SMOOTHING = 3  # The training loss is smoothed by the median of this many lines.
 WAITING_SHARE = 0.2
 LISTED_CLASSES = 10
@@ -27,13 +29,20 @@ def overall(line: Line) -> Line:
 def diagnose(lines: Sequence[Line], loss: str = "loss") -> dict[str, str]:
     """The current warnings, by kind: "plateau", "diverging", "overfitting" or "waiting". `loss` names the metric."""
     lines = [line | {"loss": line.get(loss)} for line in lines if "loss" in line]
-    train, held_out = ([line for line in lines if line["split"] == split] for split in ("train", "validation"))
-    diverging = _diverging(train, held_out)
-    held_out = [line for line in held_out if line["loss"] is not None]
-    overfitting = not diverging and _overfitting(train, held_out)
-    plateau = not diverging and not overfitting and _plateau(held_out)
-    found = {"diverging": diverging, "plateau": plateau, "overfitting": overfitting, "waiting": _waiting(train)}
-    return {kind: message for kind, message in found.items() if message}
+    train = [line for line in lines if line["split"] == "train"]
+    held_out = [line for line in lines if line["split"] == "validation"]
+    finite_held_out = [line for line in held_out if line["loss"] is not None]
+    warnings = {}
+    # Each of these three faults would also look like the ones after it.
+    if message := _diverging(train, held_out):
+        warnings["diverging"] = message
+    elif message := _overfitting(train, finite_held_out):
+        warnings["overfitting"] = message
+    elif message := _plateau(finite_held_out):
+        warnings["plateau"] = message
+    if message := _waiting(train):
+        warnings["waiting"] = message
+    return warnings
 
 
 def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
@@ -41,23 +50,23 @@ def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
     by_step = {line["step"]: line for line in lines if line["split"] == "validation" and line.get(metric) is not None}
     if 0 not in by_step or best_step not in by_step:
         return ""
-    start, best, sign = by_step[0], by_step[best_step], -1 if metric == "loss" else 1
+    start, best = by_step[0], by_step[best_step]
     examples = f"{best['examples']:,} held-out examples" if "examples" in best else "held-out examples"
     if best_step == 0:
         return (
             f"No step beat the starting weights ({metric} {start[metric]:.4f} on the {examples}), so load and export "
             "use those. Try a lower optimizer.learning_rate, or more examples."
         )
-    if sign * (best[metric] - start[metric]) <= 0 and best["loss"] < start["loss"]:
+    lower, higher = (best, start) if metric == "loss" else (start, best)
+    gain = higher[metric] - lower[metric]
+    if gain <= 0 and best["loss"] < start["loss"]:
         return (
             f"The loss fell, but {metric} did not rise ({best[metric]:.4f} on the {examples}). The model may need "
             "more train.epochs, or a higher optimizer.learning_rate."
         )
     # Each side's margin towards the other. They are combined as if independent, which errs towards doubt.
-    towards = ("high", "low") if sign > 0 else ("low", "high")
-    bounds = [(line[metric], line.get(f"{metric}_{side}")) for line, side in zip((start, best), towards, strict=True)]
-    margin = math.hypot(*(bound - value for value, bound in bounds if bound is not None))
-    if not margin or sign * (best[metric] - start[metric]) > margin:  # Released runs logged no intervals.
+    margin = math.hypot(_margin(lower, metric, "high"), _margin(higher, metric, "low"))
+    if not margin or gain > margin:
         return ""
     return (
         f"The {examples} cannot tell whether training helped: {metric} went from {start[metric]:.4f} to "
@@ -65,33 +74,33 @@ def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
     )
 
 
+def _margin(line: Line, metric: str, side: str) -> float:
+    """The distance from a score to one end of its interval. It is 0 for a score that has none."""
+    bound = line.get(f"{metric}_{side}")
+    return 0.0 if bound is None else abs(bound - line[metric])
+
+
 def never_found(scores: Line) -> str:
     """A warning if a classifier gets no example of some class right. Otherwise it is empty."""
-    if not (missed := scores.get("never_found")):
+    missed = scores.get("never_found")
+    if not missed:
         return ""
     names = ", ".join(map(repr, missed[:LISTED_CLASSES]))
-    more = f", nor of {len(missed) - LISTED_CLASSES:,} more classes" if len(missed) > LISTED_CLASSES else ""
-    return f"The model finds no example of {names}{more}. Give it more of those, or train longer."
-
-
-def beside_keywords(lines: Sequence[Line], best: Line) -> str:
-    """For a run that a search validates: the start, the last step and BM25, and which step is kept."""
-    found, metric = [line for line in lines if line["split"] == "validation"], "ndcg@10"
-    if not found or found[0]["step"]:
-        return ""
-    trained = best if best["step"] else found[-1]
-    scores = f"the start {found[0][metric]:.4f}, the result {trained[metric]:.4f}, BM25 {best[f'bm25_{metric}']:.4f}"
-    return f"nDCG@10 on {best['examples']:,} queries: {scores}. The {'result' if best['step'] else 'start'} is kept."
+    if len(missed) > LISTED_CLASSES:
+        names += f", nor of {len(missed) - LISTED_CLASSES:,} more classes"
+    return f"The model finds no example of {names}. Give it more of those, or train longer."
 
 
 def _losses(lines: Sequence[Line]) -> np.ndarray:
+    """A loss that is missing or not finite counts as infinite."""
     return np.nan_to_num(np.array([line["loss"] for line in lines], float), nan=np.inf, posinf=np.inf)
 
 
 def _plateau(held_out: Sequence[Line]) -> str:
     if not held_out or held_out[-1].get("unigram_loss") is None or held_out[-1]["step"] < PLATEAU_STEPS:
         return ""
-    loss, unigram = _losses(held_out)[-1], held_out[-1]["unigram_loss"]
+    loss = _losses(held_out)[-1]
+    unigram = held_out[-1]["unigram_loss"]
     if loss < unigram - PLATEAU_GAP:
         return ""
     return (
@@ -103,24 +112,25 @@ def _plateau(held_out: Sequence[Line]) -> str:
 
 def _diverging(train: Sequence[Line], held_out: Sequence[Line]) -> str:
     advice = "Lower optimizer.learning_rate, or lengthen the warm-up."
-    if any(lines and np.isinf(_losses(lines[-1:])[0]) for lines in (train, held_out)):
+    if np.isinf(_losses([*train[-1:], *held_out[-1:]])).any():
         return f"The run is diverging: its last loss is not finite. {advice}"
     if len(train) < 2 * SMOOTHING:
         return ""
     smooth = np.median(np.lib.stride_tricks.sliding_window_view(_losses(train), SMOOTHING), -1)
-    low, now = smooth.min(), smooth[-1]
-    rising = now > low + max(0.5, 0.2 * low)
-    return f"The run is diverging: its training loss has risen from {low:.2f} to {now:.2f}. {advice}" if rising else ""
+    lowest = smooth.min()
+    if smooth[-1] <= lowest + max(0.5, 0.2 * lowest):
+        return ""
+    return f"The run is diverging: its training loss has risen from {lowest:.2f} to {smooth[-1]:.2f}. {advice}"
 
 
 def _overfitting(train: Sequence[Line], held_out: Sequence[Line]) -> str:
-    if len(held_out) < 3:
+    if len(held_out) < 3 or not train:
         return ""
     losses = _losses(held_out)
     best = held_out[int(losses.argmin())]["step"]
     before = [line for line in train if line["step"] <= best][-SMOOTHING:] or train[:1]
-    fitting = before and np.median(_losses(train[-SMOOTHING:])) < np.median(_losses(before))
-    if not fitting or losses[-1] <= 1.05 * losses.min() + 0.02:
+    training_loss_fell = np.median(_losses(train[-SMOOTHING:])) < np.median(_losses(before))
+    if not training_loss_fell or losses[-1] <= 1.05 * losses.min() + 0.02:
         return ""
     return (
         f"The run is overfitting: its held-out loss has risen from {losses.min():.2f} at step {best:,} to "

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from jax_mlm.config.checking import as_settings
-from jax_mlm.config.settings import flattened
+from jax_mlm.config.checking import by_key
 from jax_mlm.data import BUILTIN, HUB_PREFIX, TFDS_PREFIX
 from jax_mlm.runs.checkpoints import Progress, read_progress
 from jax_mlm.runs.diagnostics import overall
@@ -21,51 +20,63 @@ def run_history(run: RunDir, step: int | None) -> dict[str, Any]:
 
     For a stage, they cover the stages before it too, and the steps are counted through all of them.
     """
-    config, progress = run.config, read_progress(run.checkpoints) or Progress()
-    step = progress.loaded_step if step is None else step
-    lines = [line for line in read_metrics(run.path) if (line["split"], line["step"]) == ("validation", step)]
+    progress = read_progress(run.checkpoints) or Progress()
+    if step is None:
+        step = progress.loaded_step
     earlier = _earlier_stages(run)
-    runs, before = [*earlier, run], spent(earlier)["step"]
-    paths = [source["path"] for source in run.record["sources"]]
-    names = (_hub_name(source["path"]) for own in runs for source in own.record["sources"])
+    stages = [*earlier, run]
+    steps_before = spent(earlier)["step"]
+    trained_on = [_described(source) for stage in stages for source in stage.training_sources]
+    validated_on = [_described(source) for source in run.validation_sources]
+    datasets = {_hub_name(source["path"]) for stage in stages for source in stage.record["sources"]}
+    training_paths = {source["path"] for source in run.training_sources}
     return {
-        "warm_start": bool(runs[0].config.init_from),
-        "step": before + step,
-        "steps": before + run.record["steps"],
-        "train": list(dict.fromkeys(_described(source) for own in runs for source in _sources(own)[0])),
-        "validation": list(map(_described, _sources(run)[1])) or ["a part of that data that was held out"],
-        "datasets": sorted(set(filter(None, names))),
-        "stages": [{"steps": own.record["steps"]} | _recipe(own) for own in runs],
-        "scores": {name: x for line in lines[-1:] for name, x in overall(line).items() if name not in _NOT_SCORES},
+        "warm_start": bool(stages[0].config.init_from),
+        "step": steps_before + step,
+        "steps": steps_before + run.record["steps"],
+        "train": list(dict.fromkeys(trained_on)),
+        "validation": validated_on or ["a part of that data that was held out"],
+        "datasets": sorted(name for name in datasets if name),
+        "stages": [{"steps": stage.record["steps"]} | _recipe(stage) for stage in stages],
+        "scores": _scores(run, step),
         "chosen_on_scores": step == progress.best_step,
-        "scored_on_training_data": bool(set(paths[: len(config.data.train)]) & set(paths[len(config.data.train) :])),
+        "scored_on_training_data": any(source["path"] in training_paths for source in run.validation_sources),
     }
 
 
 def _earlier_stages(run: RunDir) -> list[RunDir]:
     stages = StagedRun(run.path.parent).stages
     paths = [stage.path for stage in stages]
-    return [stage for stage in stages[: paths.index(run.path)] if stage.is_run] if run.path in paths else []
+    if run.path not in paths:
+        return []
+    return [stage for stage in stages[: paths.index(run.path)] if stage.is_run]
 
 
-def _sources(run: RunDir) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
-    """The records of the training sources, and of the validation sources."""
-    count = len(run.config.data.train)
-    return run.record["sources"][:count], run.record["sources"][count:]
+def _scores(run: RunDir, step: int) -> dict[str, Any]:
+    for line in reversed(read_metrics(run.path)):
+        if line["split"] == "validation" and line["step"] == step:
+            return {name: value for name, value in overall(line).items() if name not in _NOT_SCORES}
+    return {}
 
 
 def _recipe(run: RunDir) -> dict[str, Any]:
-    settings = ((key, value) for key, value in flattened(as_settings(run.config)) if key.startswith(_RECIPE))
-    return {key: value for key, value in settings if key in _NAMES or isinstance(value, int | float)}
+    """Only numbers and our own names, because other values may be the user's text."""
+    recipe = {key: value for key, value in by_key(run.config).items() if key.startswith(_RECIPE)}
+    return {key: value for key, value in recipe.items() if key in _NAMES or isinstance(value, int | float)}
 
 
 def _hub_name(path: str) -> str | None:
-    return "/".join(path.partition("@")[0].split("/")[3:5]) if path.startswith(HUB_PREFIX) else None
+    """OWNER/NAME, for a source on the Hub."""
+    if not path.startswith(HUB_PREFIX):
+        return None
+    without_revision = path.partition("@")[0]
+    return "/".join(without_revision.split("/")[3:5])
 
 
-def _described(source: dict[str, str]) -> str:
+def _described(source: dict[str, Any]) -> str:
     """A published source by its name, and any other only by its size."""
-    path = source.get("pinned") or source["path"]
-    in_catalog = path.startswith(TFDS_PREFIX) and not any(c in path.removeprefix(TFDS_PREFIX)[:1] for c in "/.~")
-    public = path == BUILTIN or path.startswith(HUB_PREFIX) or (in_catalog and "://" not in path)
-    return f"{path if public else 'private data'} ({source['extent']})"
+    path = source["pinned"] or source["path"]
+    is_tfds_folder = path.removeprefix(TFDS_PREFIX).startswith(("/", ".", "~")) or "://" in path
+    is_in_tfds_catalog = path.startswith(TFDS_PREFIX) and not is_tfds_folder
+    is_public = path == BUILTIN or path.startswith(HUB_PREFIX) or is_in_tfds_catalog
+    return f"{path if is_public else 'private data'} ({source['extent']})"

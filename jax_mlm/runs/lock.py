@@ -50,7 +50,9 @@ def _file_lock(folder: Path) -> filelock.BaseFileLock | None:
 @contextmanager
 def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
     """Locks with a file that its owner keeps changing. A second trainer watches for changes, and compares no clocks."""
-    path, owner, done = folder / ".heartbeat", uuid.uuid4().hex, threading.Event()
+    path = folder / ".heartbeat"
+    owner = uuid.uuid4().hex
+    done = threading.Event()
 
     def read() -> bytes:
         try:
@@ -61,7 +63,8 @@ def heartbeat(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
     def beat() -> None:
         while not done.wait(BEAT_SECONDS):
             with suppress(Exception):  # A missed beat is made up for by the next.
-                if not (found := read()).startswith(owner.encode()) and found:
+                content = read()
+                if content and not content.startswith(owner.encode()):
                     note(f"error: this trainer stalled, and {_busy(folder)}")
                     os._exit(1)  # Exit without saving, because the folder now belongs to the other trainer.
                 write_bytes(path, f"{owner} {time.time()}".encode())

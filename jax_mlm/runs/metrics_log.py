@@ -21,8 +21,11 @@ UPLOAD_SECONDS = 60.0
 
 def read_metrics(folder: Path) -> list[Line]:
     """The lines of `metrics.jsonl`. A line that was cut short when the run was killed is left out."""
-    path, lines = folder / "metrics.jsonl", []
-    for text in path.read_bytes().splitlines() if exists(path) else []:
+    path = folder / "metrics.jsonl"
+    if not exists(path):
+        return []
+    lines = []
+    for text in path.read_bytes().splitlines():
         try:
             lines.append(json.loads(text))
         except ValueError:
@@ -51,20 +54,30 @@ class MetricsLog:
         from tensorboardX.event_file_writer import EventsWriter  # It imports PyTorch where that is installed.
         from tensorboardX.proto import event_pb2
 
-        self._folder, self._uploaded, self._event = folder, time.monotonic(), event_pb2.Event
-        kept = [line for line in read_metrics(folder) if resumed and line["step"] <= resumed]
+        self._folder = folder
         self._local = Path(tempfile.mkdtemp(prefix="jax_mlm_logs_")) if is_remote(folder) else folder
-        self._note, self._uploader, self._upload = note, ThreadPoolExecutor(1), Future[bool]()
+        self._note = note
+        self._uploader = ThreadPoolExecutor(1)
+        self._upload: Future[bool] = Future()
+        self._uploaded = time.monotonic()
+
+        kept = [line for line in read_metrics(folder) if line["step"] <= resumed] if resumed else []
         write_metrics(self._local, kept)
         self.validations = [line for line in kept if line["split"] == "validation"]
+
         (self._local / "tensorboard").mkdir(exist_ok=True)
+        self._event = event_pb2.Event
         self._events = EventsWriter(str(self._local / "tensorboard" / "events"), f".{time.time_ns()}")
-        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)  # TensorBoard drops later steps.
-        self._events.write_event(self._event(wall_time=time.time(), step=resumed + bool(resumed), session_log=restart))
+        # After this event, TensorBoard drops what an earlier try logged from its step on.
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        first_new_step = resumed + 1 if resumed else 0
+        self._events.write_event(self._event(wall_time=time.time(), step=first_new_step, session_log=restart))
 
     def write(self, line: Line) -> None:
-        with naming(path := self._local / "metrics.jsonl"), path.open("ab") as file:
-            file.write(encoded := _encoded([line]))
+        path = self._local / "metrics.jsonl"
+        encoded = _encoded([line])
+        with naming(path), path.open("ab") as file:
+            file.write(encoded)
         if line["split"] == "validation":
             self.validations.append(json.loads(encoded))
         event = self._event(wall_time=time.time(), step=line["step"])

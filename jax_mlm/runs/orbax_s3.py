@@ -9,7 +9,6 @@ from functools import cache, wraps
 from typing import Any
 
 import fsspec
-from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from jax_mlm.utils.storage import Path
 
@@ -20,7 +19,9 @@ def is_on_s3(path: str | Path) -> bool:
 
 @cache
 def teach_orbax_s3() -> None:
-    """Any other path gets the same spec as before."""
+    """It is called only for a checkpoint on S3. Any other path gets the same spec as before."""
+    from orbax.checkpoint._src.serialization import tensorstore_utils
+
     original = tensorstore_utils.build_kvstore_tspec
 
     @wraps(original)
@@ -40,6 +41,7 @@ def _moved_to_s3(spec: dict[str, Any]) -> dict[str, Any]:
             os.environ.setdefault(variable, os.devnull)
     # s3fs has read the user's variables and profile. For Amazon's own servers, TensorStore finds the bucket's region.
     client = fsspec.filesystem("s3").s3.meta
-    own_server = not client.endpoint_url.endswith(".amazonaws.com")
-    server = {"endpoint": client.endpoint_url, "aws_region": client.region_name or "us-east-1"} if own_server else {}
-    return {"driver": "s3", "bucket": spec["bucket"], "path": spec["path"], **server}
+    moved = {"driver": "s3", "bucket": spec["bucket"], "path": spec["path"]}
+    if not client.endpoint_url.endswith(".amazonaws.com"):
+        moved |= {"endpoint": client.endpoint_url, "aws_region": client.region_name or "us-east-1"}
+    return moved

@@ -44,7 +44,8 @@ class MLflow:
     def __init__(self, folder: Path, settings: dict[str, Any], earlier: str | None) -> None:
         import mlflow
 
-        self._entities, client = mlflow.entities, mlflow.MlflowClient()
+        self._entities = mlflow.entities
+        self._client = client = mlflow.MlflowClient()
         if earlier is None:
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
             found = client.get_experiment_by_name(name)
@@ -52,7 +53,7 @@ class MLflow:
             earlier = client.create_run(experiment, run_name=_name(folder)).info.run_id
             client.log_batch(earlier, params=[mlflow.entities.Param(key, str(x)) for key, x in settings.items()])
         client.update_run(earlier, "RUNNING")
-        self.id, self._client = earlier, client
+        self.id = earlier
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         now = int(time.time() * 1000)
@@ -82,7 +83,10 @@ class Trackers:
     def __init__(
         self, names: Sequence[str], folder: Path, settings: dict[str, Any], resumed: bool, note: Callable[[str], None]
     ) -> None:
-        self._folder, self._settings, self._note, self._lock = folder, settings, note, threading.Lock()
+        self._folder = folder
+        self._settings = settings
+        self._note = note
+        self._lock = threading.Lock()
         self._ids = read_json(folder / "trackers.json") if resumed and exists(folder / "trackers.json") else {}
         self._queues = {name: queue.SimpleQueue[Line | None]() for name in names}  # None ends a queue.
         self._finished = False
@@ -95,7 +99,8 @@ class Trackers:
             lines.put(line)
 
     def close(self, finished: bool) -> None:
-        self._finished, deadline = finished, time.monotonic() + CLOSING_SECONDS
+        self._finished = finished
+        deadline = time.monotonic() + CLOSING_SECONDS
         for lines in self._queues.values():
             lines.put(None)
         for name, thread in self._threads.items():
@@ -105,10 +110,14 @@ class Trackers:
 
     def _serve(self, name: str) -> None:
         """After a fault the lines wait, and are sent with a later line or at the end."""
-        tracker, waiting, retry_at, noted = None, list[Line](), 0.0, False
+        tracker = None
+        waiting: list[Line] = []
+        retry_at = 0.0
+        has_failed = False
         closing = False
         while not closing:
-            if (line := self._queues[name].get()) is None:
+            line = self._queues[name].get()
+            if line is None:
                 closing = True
             else:
                 waiting.append(line)
@@ -121,9 +130,10 @@ class Trackers:
                     if closing:
                         tracker.close(self._finished)
             except Exception as error:  # Each client raises its own kinds of error.
-                if not noted:
+                if not has_failed:
                     self._note(f"{name} failed ({one_line(error)}). Training goes on, and it is tried again later.")
-                retry_at, noted = time.monotonic() + RETRY_SECONDS, True
+                has_failed = True
+                retry_at = time.monotonic() + RETRY_SECONDS
 
     def _start(self, name: str) -> Any:
         tracker: Any = TRACKERS[name](self._folder, self._settings, self._ids.get(name))

@@ -1,1 +1,1 @@
-"""The training loop, and everything that it needs before its first step."""
+"""Training. Start at `train.py`, which shows the order of a run. `setup/` has what comes before the first step."""

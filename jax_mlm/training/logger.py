@@ -2,139 +2,181 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 import jax
 
-from jax_mlm.intervals import with_bounds
+from jax_mlm.intervals import Metrics, with_bounds
 from jax_mlm.objectives import Totals
 from jax_mlm.parallel.devices import peak_flops
 from jax_mlm.runs import BY_SOURCE, Line, Progress, diagnose, overall
-from jax_mlm.training.builder import Job
+from jax_mlm.training.hooks import Hook
+from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import add_totals, summarise
 from jax_mlm.utils import TrainingError
 
 MAX_SKIPPED_IN_A_ROW = 10
+SMOOTHING = 0.9  # Of the moving averages in the progress bar.
+NOT_SCORES = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence", "examples", "never_found")
 
 
 def format_metrics(metrics: Line) -> str:
-    """The scores of a validation line, as text."""
-    counts = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence", "examples", "never_found")
-    scores = ", ".join(f"{name} {text}" for name, text in with_bounds(overall(metrics)).items() if name not in counts)
+    """All scores of a validation line, with their intervals."""
+    scores = [f"{name} {text}" for name, text in with_bounds(overall(metrics)).items() if name not in NOT_SCORES]
+    if "examples" not in metrics:
+        return ", ".join(scores)
     unit = "rows" if "scored_per_sequence" in metrics else "examples"
-    return scores + (f" on {metrics['examples']:,} {unit}" if "examples" in metrics else "")
+    return f"{', '.join(scores)} on {metrics['examples']:,} {unit}"
+
+
+def _briefly(metrics: Metrics, names: Sequence[str | None]) -> str:
+    return ", ".join(f"{name} {metrics[name]:.4f}" for name in dict.fromkeys(names) if name and name in metrics)
 
 
 class MetricLogger:
     """Sums the steps between two log lines. Speeds leave out compilation, evaluation and saving."""
 
-    def __init__(self, job: Job, train_step: TrainStep, progress: Progress, listeners: Sequence[Callable]) -> None:
-        self.objective, self.monitor, self.log_every = job.objective, job.monitor, job.config.train.log_every
-        self.progress, self.steps, self.listeners = progress, train_step.steps, listeners
+    def __init__(self, job: Job, step: TrainStep, progress: Progress, hooks: Sequence[Hook]) -> None:
+        self.job = job
+        self.objective = job.objective
+        self.monitor = job.monitor
+        self.steps = step.steps
+        self.progress = progress
+        self.hooks = hooks
+        self.skipped_in_a_row = 0
+
         # The simulated devices of a CPU share one processor.
         chips = job.hosts.count if jax.default_backend() == "cpu" else jax.device_count()
-        self.peak_flops = chips * peak_flops(jax.local_devices()[0], train_step.execution.dtype)
-        self.skipped_in_a_row, self.waited = 0, 0.0
+        self._peak_flops = chips * peak_flops(jax.local_devices()[0], step.execution.dtype)
         self._flops_per_row = job.objective.flops_per_row()
         self._attention_flops_per_row = job.objective.attention_flops_per_row()
-        self._lines, self._warned = list[Line](), set[str]()
-        self._window: Totals = {}
-        self._timed: Totals = {}
-        self._clock = time.perf_counter()
-        self._recent: dict[str, float] = {}
+
+        self._totals: Totals = {}  # Of the finite steps since the last line.
+        self._timing: Totals = {}  # Of all steps since the last line.
+        self._averages: dict[str, float] = {}
+        self._lines: list[Line] = []
+        self._warned_of: set[str] = set()
+        self.restart_clock()
 
     def restart_clock(self) -> None:
-        self._clock, self.waited = time.perf_counter(), 0.0
+        self._clock = time.perf_counter()
+        self._waited = 0.0
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - start
 
     def record(self, totals: Totals) -> None:
         """Counts the next step, and writes a line if one is due."""
-        progress, seconds = self.progress, time.perf_counter() - self._clock
-        rows, tokens = int(totals["rows"]), int(totals["tokens"])
-        flops = rows * self._flops_per_row
-        progress.step += 1
-        progress.rows += rows
-        progress.tokens += tokens
-        progress.flops += flops
-        progress.seconds += seconds
-        skipped_rows = rows - totals["pairs"] / self.objective.layout.length**2
-        needed = flops - skipped_rows * self._attention_flops_per_row  # Tokens attend only within their document.
-        self._timed = add_totals(
-            self._timed, {"seconds": seconds, "waited": self.waited, "tokens": tokens, "flops": needed}
-        )
+        seconds = time.perf_counter() - self._clock
+        self._count(totals, seconds)
         self.restart_clock()
+        step = self.progress.step
         if totals["finite"]:
-            self.skipped_in_a_row, self._window = 0, add_totals(self._window, totals)
-            self._show(summarise(self.objective, totals)["loss"], seconds, tokens)
+            self.skipped_in_a_row = 0
+            self._totals = add_totals(self._totals, totals)
+            self._show_progress(summarise(self.objective, totals)["loss"], seconds, int(totals["tokens"]))
         else:
-            self._skip()
+            self.progress.skipped += 1
+            self.skipped_in_a_row += 1
+            self.monitor.note(f"Step {step} was not finite and is skipped ({self.progress.skipped} so far).")
+
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            self._window = {}  # The last line has no loss, which tells a report that the run diverged.
-            self._log(float(totals["learning_rate"]))
+            self._totals = {}  # The last line has no loss, which tells a report that the run diverged.
+            self._write_training_line(float(totals["learning_rate"]))
             raise TrainingError(
-                f"{self.skipped_in_a_row} steps in a row were not finite, up to step {progress.step}. Start "
+                f"{self.skipped_in_a_row} steps in a row were not finite, up to step {step}. Start "
                 "a run with a lower optimizer.learning_rate or a longer warm-up; init_from can name this one"
             )
-        if progress.step % self.log_every == 0 or progress.step == self.steps:
-            self._log(float(totals["learning_rate"]))
+        if step % self.job.config.train.log_every == 0 or step == self.steps:
+            self._write_training_line(float(totals["learning_rate"]))
 
-    def _skip(self) -> None:
-        self.progress.skipped += 1
-        self.skipped_in_a_row += 1
-        self.monitor.note(f"Step {self.progress.step} was not finite and is skipped ({self.progress.skipped} so far).")
+    def _count(self, totals: Totals, seconds: float) -> None:
+        rows = int(totals["rows"])
+        tokens = int(totals["tokens"])
+        flops = rows * self._flops_per_row
+        self.progress.step += 1
+        self.progress.rows += rows
+        self.progress.tokens += tokens
+        self.progress.flops += flops
+        self.progress.seconds += seconds
+        # Tokens attend only within their document, so the utilisation counts only that share of the attention.
+        attended_rows = totals["pairs"] / self.objective.layout.length**2
+        needed_flops = flops - (rows - attended_rows) * self._attention_flops_per_row
+        timing = {"seconds": seconds, "waited": self._waited, "tokens": tokens, "flops": needed_flops}
+        self._timing = add_totals(self._timing, timing)
 
-    def _show(self, loss: float, seconds: float, tokens: int) -> None:
-        now = {"loss": loss, "seconds": seconds, "tokens": tokens}
-        recent = self._recent = {name: 0.9 * self._recent.get(name, value) + 0.1 * value for name, value in now.items()}
+    def _show_progress(self, loss: float, seconds: float, tokens: int) -> None:
+        averages = self._averages
+        for name, value in {"loss": loss, "seconds": seconds, "tokens": tokens}.items():
+            averages[name] = SMOOTHING * averages.get(name, value) + (1 - SMOOTHING) * value
         step = self.progress.step
-        left = timedelta(seconds=round((self.steps - step) * recent["seconds"]))
-        speed = recent["tokens"] / recent["seconds"]
-        detail = f"step {step:,}/{self.steps:,}  loss {recent['loss']:.3f}  {speed:,.0f} tokens/s  {left} left"
+        left = timedelta(seconds=round((self.steps - step) * averages["seconds"]))
+        speed = averages["tokens"] / averages["seconds"]
+        detail = f"step {step:,}/{self.steps:,}  loss {averages['loss']:.3f}  {speed:,.0f} tokens/s  {left} left"
         self.monitor.progress("Training", step, self.steps, detail)
 
-    def _log(self, learning_rate: float) -> None:
-        window, timed = self._window, self._timed
+    def _write_training_line(self, learning_rate: float) -> None:
+        totals, timing = self._totals, self._timing
         line: Line = {"loss": None}
-        if window:
-            line = summarise(self.objective, window) | {"grad_norm": float(window["grad_norm"] / window["finite"])}
+        if totals:
+            line = summarise(self.objective, totals)
+            line["grad_norm"] = float(totals["grad_norm"] / totals["finite"])
         line |= {
             "learning_rate": learning_rate,
-            "tokens_per_second": float(timed["tokens"] / timed["seconds"]),
-            "mfu": float(timed["flops"] / timed["seconds"] / self.peak_flops),
-            "data_wait_seconds": float(timed["waited"]),
+            "tokens_per_second": float(timing["tokens"] / timing["seconds"]),
+            "mfu": float(timing["flops"] / timing["seconds"] / self._peak_flops),
+            "data_wait_seconds": float(timing["waited"]),
             "skipped_steps": self.progress.skipped,
         }
-        self._window, self._timed = {}, {}
+        self._totals = {}
+        self._timing = {}
         self._write("train", line)
 
-    def validated(self, metrics: dict[str, float]) -> None:
-        message = f"validation {format_metrics(metrics)}"
-        if "unigram_loss" in metrics and math.isfinite(metrics[self.objective.text_loss]):
-            gap = metrics["unigram_loss"] - metrics[self.objective.text_loss]
-            name, side = self.objective.text_loss, "below" if gap > 0 else "above"
-            message += f". The {name} is {abs(gap):.3f} {side} the unigram loss."
-        self.monitor.note(f"Step {self.progress.step:,}: {message}")
-        ending = f"/{self.objective.text_loss}"
-        by_source = {key: x for key, x in metrics.items() if key.startswith(BY_SOURCE) and key.endswith(ending)}
-        if each := [f"{key.removeprefix(BY_SOURCE).removesuffix(ending)} {x:.3f}" for key, x in by_source.items()]:
-            self.monitor.note(f"Step {self.progress.step:,}: {self.objective.text_loss} by source: {', '.join(each)}")
+    def validated(self, metrics: Metrics) -> None:
+        """Writes all scores, and prints only the main ones. The intervals are printed with the run's result."""
+        loss = self.objective.text_loss
+        message = f"validation {_briefly(metrics, ['loss', loss, self.job.metric or 'accuracy'])}"
+        if "unigram_loss" in metrics and math.isfinite(metrics[loss]):
+            message += f" (unigram loss {metrics['unigram_loss']:.4f})"
+        self._note(message)
+        by_source = []
+        for key, value in metrics.items():
+            if key.startswith(BY_SOURCE) and key.endswith(f"/{loss}"):
+                source = key.removeprefix(BY_SOURCE).removesuffix(f"/{loss}")
+                by_source.append(f"{source} {value:.3f}")
+        if by_source:
+            self._note(f"{loss} by source: {', '.join(by_source)}")
         self._write("validation", metrics)
 
-    def probed(self, name: str, scores: dict[str, float]) -> None:
+    def probed(self, name: str, scores: Metrics) -> None:
         """Writes a probe's line, in which each key begins with the probe's `name`."""
-        self.monitor.note(f"Step {self.progress.step:,}: probe {name}, {format_metrics(scores)}")
+        is_last = self.progress.step == self.steps
+        main = [key for key in scores if key != "examples"][:1]
+        self._note(f"probe {name}, {format_metrics(scores) if is_last else _briefly(scores, main)}")
         self._write("probe", {f"{name}/{key}": value for key, value in scores.items()})
 
+    def _note(self, message: str) -> None:
+        self.monitor.note(f"Step {self.progress.step:,}: {message}")
+
     def _write(self, split: str, metrics: Line) -> None:
-        """Writes a line, and warns of each fault once."""
-        progress, lines = self.progress, self._lines
+        progress = self.progress
         spent = {"tokens": progress.tokens, "flops": progress.flops, "seconds": progress.seconds}
-        lines.append({"step": progress.step, "split": split, **metrics, **spent})
-        for listener in self.listeners:
-            listener(lines[-1])
-        if split == "validation" or len(lines) % (1 + len(lines) // 100) == 0:  # Check a long history less often.
-            for kind, message in diagnose(lines, self.objective.text_loss).items():
-                if kind not in self._warned:
-                    self._warned.add(kind)
-                    self.monitor.note(f"Warning: {message}")
+        line = {"step": progress.step, "split": split, **metrics, **spent}
+        self._lines.append(line)
+        for hook in self.hooks:
+            hook.on_line(line)
+        check_every = 1 + len(self._lines) // 100  # A long history is checked less often.
+        if split == "validation" or len(self._lines) % check_every == 0:
+            self._warn_of_new_faults()
+
+    def _warn_of_new_faults(self) -> None:
+        for kind, message in diagnose(self._lines, self.objective.text_loss).items():
+            if kind not in self._warned_of:
+                self._warned_of.add(kind)
+                self.monitor.note(f"Warning: {message}")

@@ -7,22 +7,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mlm.config.schema import TrainConfig
 from jax_mlm.data import empty_rows
 from jax_mlm.models import Params
 from jax_mlm.parallel.devices import GIB, usable_memory
+from jax_mlm.parallel.sharding import BatchPlacement, microbatch_count
 from jax_mlm.training.step import TrainStep
 
-MOST_TOKENS, MOST_CPU_TOKENS = 32_768, 8192  # More at once would gain little.
+# More tokens at once would gain little.
+MOST_TOKENS = 32_768
+MOST_CPU_TOKENS = 8192
 # The compiled step's memory for each byte that the backward pass keeps. A TPU pads arrays to its tiles.
-GPU_OVERHEAD, TPU_OVERHEAD = 1.25, 1.5
+GPU_OVERHEAD = 1.25
+TPU_OVERHEAD = 1.5
 SCRATCH_BYTES = 1.5 * GIB  # For a chunk of logits, and the libraries' workspaces.
+
+
+def place_rows(train: TrainConfig, step: TrainStep) -> BatchPlacement:
+    """How a pre-training batch is split into microbatches, and over the devices."""
+    mesh = step.mesh
+    if train.microbatches > 1:
+        return BatchPlacement(mesh, train.batch_size, train.microbatches)
+    if train.device_tokens:
+        most_rows = train.device_tokens // step.objective.length
+    else:
+        most_rows = device_rows(step, train.batch_size)
+    return BatchPlacement(mesh, train.batch_size, microbatch_count(train.batch_size, mesh.size, most_rows))
 
 
 def device_rows(step: TrainStep, batch_size: int) -> int:
     """The most rows at once that pay off, and that fit into a device's memory."""
-    platform, length = step.mesh.devices.flat[0].platform, step.objective.length
+    platform = step.mesh.devices.flat[0].platform
     tokens = MOST_CPU_TOKENS if platform == "cpu" else MOST_TOKENS
-    rows = min(math.ceil(batch_size / step.mesh.size), max(tokens // length, 1))
+    rows = min(math.ceil(batch_size / step.mesh.size), max(tokens // step.objective.length, 1))
     overhead = GPU_OVERHEAD if platform == "gpu" else TPU_OVERHEAD
     if memory := usable_memory(step.mesh):
         free = memory - _state_bytes(step) - SCRATCH_BYTES
@@ -37,7 +54,8 @@ def _bytes(arrays: Any) -> int:
 
 def _state_bytes(step: TrainStep) -> int:
     """A device's shards of the state, the gathered weights, and two gradients: a microbatch's and their sum."""
-    shapes, parts = step.model_def.shapes, step.mesh.shape["fsdp"]
+    shapes = step.model_def.shapes
+    parts = step.mesh.shape["fsdp"]
     gathered = _bytes(shapes) if parts > 1 else 0
     return _bytes(step.abstract_state) // parts + gathered + 2 * _bytes(step.trainable(shapes))
 

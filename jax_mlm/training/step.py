@@ -1,17 +1,19 @@
 """The training step and the evaluation step, which serve every objective.
 
+A training step has three parts:
+
+    objective.prepare   corrupts each row with its own key, and gives the weights of each loss term
+    objective.losses    runs the model, and sums each term
+    the optimizer       takes the gradient of the terms' weighted means
+
 Each device runs its own rows through all microbatches with no communication, so weights are gathered once
 a step and gradients are reduced once. Each term's weights are totalled over the global batch first. The sum of the
 devices' and microbatches' gradients is then exactly the gradient of the full batch.
-
-A contrastive loss cannot be split by rows. For it, a first pass keeps only each microbatch's vectors, and the loss
-gives their gradient. A second pass with the same keys carries that back to the parameters. This is gradient caching
-(Gao et al., 2021, arXiv:2101.06983).
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,15 +29,24 @@ from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate,
 from jax_mlm.parallel.devices import compiler_options
 from jax_mlm.parallel.sharding import BATCH_SPEC, sharded_axis, state_specs
 from jax_mlm.text.batch import AXES, Batch, fold, row_keys, segment_positions
-from jax_mlm.utils import InputError, require
+from jax_mlm.utils import require
 
 REPLICATED = PartitionSpec()
-# The streams are folded into the run's seed. Evaluation has a fixed seed, so all runs get the same masks.
-INIT_STREAM, ROW_STREAM, EVALUATION_SEED = 0, 1, 0
+# These are folded into the run's seed, and the last two into each row's key.
+INIT_STREAM, ROW_STREAM = 0, 1
+CORRUPTION_STREAM, MODEL_STREAM = 0, 1
+EVALUATION_SEED = 0  # It is fixed, so all runs are scored on the same masks.
+
+
+class Prepared(NamedTuple):
+    """One device's corrupted rows. Each array is `[microbatches, rows, ...]`, or `[rows, ...]` in one microbatch."""
+
+    inputs: Arrays
+    keys: Array  # For dropout and sampling in the model.
 
 
 class TrainStep:
-    """An objective, an optimizer and a mesh, as compiled functions.
+    """An objective, an optimizer and a mesh, as three compiled pure functions: `init`, `train` and `evaluate`.
 
     Batches are `[microbatches, rows, ...]`. A step returns sums over the global batch: the objective's `Totals`, and
     the counts "rows", "tokens" and "pairs" of tokens that share a document. If a batch has "votes", the step also
@@ -52,23 +63,32 @@ class TrainStep:
         freeze: Sequence[str] = (),
         lora_rank: int | None = None,
     ) -> None:
-        self.objective, self.mesh, self.steps, self.config = objective, mesh, steps, optimizer
-        make = partial(with_adapters, objective.build, lora_rank) if lora_rank else objective.build
-        self.execution, self.model_def = execution, ModelDef(objective.with_teacher(make), objective.model, execution)
+        self.objective = objective
+        self.execution = execution
+        self.config = optimizer
+        self.mesh = mesh
+        self.steps = steps
+
+        build = partial(with_adapters, objective.build, lora_rank) if lora_rank else objective.build
+        self.model_def = ModelDef(objective.with_teacher(build), objective.model, execution)
         shapes = self.model_def.shapes
-        self._trainable = trainable_names(without(shapes, TEACHER), freeze, lora=bool(lora_rank))
+        self.trainable_names = trainable_names(without(shapes, TEACHER), freeze, lora=bool(lora_rank))
         self.optimizer = make_optimizer(optimizer, self.model_def.hidden_matrices, execution.dtype, mesh)
+
         state = TrainState(shapes, jax.eval_shape(self.optimizer.init, self.trainable(shapes)))
         self.shardings = jax.tree.map(partial(NamedSharding, mesh), state_specs(state, mesh))
         self.abstract_state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, self.shardings)
-        self._specs = state_specs(shapes, mesh)
-        outputs, options = (self.shardings, NamedSharding(mesh, REPLICATED)), compiler_options(mesh.devices.flat[0])
+        self._param_specs = state_specs(shapes, mesh)
+
+        options = compiler_options(mesh.devices.flat[0])
+        outputs = (self.shardings, NamedSharding(mesh, REPLICATED))
+        evaluate = self._per_device(self._evaluate, scalars=1, out_specs=REPLICATED)
         self.init = jax.jit(self._init, donate_argnums=1, out_shardings=self.shardings)
         self.train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs, compiler_options=options)
-        self.evaluate = jax.jit(self._per_device(self._evaluate, 1, REPLICATED), compiler_options=options)
+        self.evaluate = jax.jit(evaluate, compiler_options=options)
 
     def trainable(self, params: Params) -> Params:
-        return {name: params[name] for name in self._trainable}
+        return {name: params[name] for name in self.trainable_names}
 
     def _init(self, seed: Array, given: Params) -> TrainState:
         """A new state, made in place on the mesh, in which `given` parameters replace random ones."""
@@ -79,53 +99,82 @@ class TrainStep:
         self, state: TrainState, batch: Batch, seed: Array, step: Array, active: Array
     ) -> tuple[TrainState, Arrays]:
         """Step `step` (from 0) on the first `active` microbatches; the others must be all padding."""
-        grads, totals = self.gradients(state.params, batch, seed, step / max(self.steps - 1, 1), active)
-        rate, norm = learning_rate(self.config, step, self.steps), optax.tree.norm(grads)
+        progress = step / max(self.steps - 1, 1)
+        grads, totals = self.gradients(state.params, batch, seed, progress, active)
+        rate = learning_rate(self.config, step, self.steps)
+        norm = optax.tree.norm(grads)
+
         before = TrainState(self.trainable(state.params), state.optimizer)
-        direction, optimizer = self.optimizer.update(grads, before.optimizer, before.params)
-        after = TrainState(optax.tree.add_scale(before.params, -rate, direction), optimizer)
+        direction, optimizer_state = self.optimizer.update(grads, before.optimizer, before.params)
+        after = TrainState(optax.tree.add_scale(before.params, -rate, direction), optimizer_state)
         finite = jnp.isfinite(norm + sum(totals[f"loss/{term}"] for term in terms_of(totals)))
-        after = optax.tree.where(finite, after, before)
-        state = TrainState(state.params | after.params, after.optimizer)
+        after = optax.tree.where(finite, after, before)  # A step that is not finite changes nothing.
+
         if "votes" in batch:
             totals["votes"] = batch["votes"].max((0, 1))
-        return state, totals | {"learning_rate": rate, "grad_norm": norm, "finite": finite}
+        totals |= {"learning_rate": rate, "grad_norm": norm, "finite": finite}
+        return TrainState(state.params | after.params, after.optimizer), totals
 
     def gradients(self, params: Params, batch: Batch, seed: Any, progress: Any, active: Any) -> tuple[Params, Arrays]:
         """The gradient of the global batch's loss for the trainable parameters, and the totals."""
-        out_specs = self.trainable(self._specs), REPLICATED
-        return self._per_device(self._gradients, 3, out_specs)(params, batch, seed, progress, active)
+        out_specs = (self.trainable(self._param_specs), REPLICATED)
+        return self._per_device(self._gradients, scalars=3, out_specs=out_specs)(params, batch, seed, progress, active)
 
-    def _per_device(self, function: Callable[..., Any], extra: int, out_specs: Any) -> Callable[..., Any]:
-        in_specs = (self._specs, BATCH_SPEC, *[REPLICATED] * extra)
+    def _per_device(self, function: Callable[..., Any], scalars: int, out_specs: Any) -> Callable[..., Any]:
+        """Runs `function(shards, batch, ...)` on each device. Its last `scalars` arguments are the same on all."""
+        in_specs = (self._param_specs, BATCH_SPEC) + (REPLICATED,) * scalars
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def _gradients(
         self, shards: Params, batch: Batch, seed: Array, progress: Array, active: Array
     ) -> tuple[Params, Arrays]:
-        prepared, counts = self._prepare(batch, jax.random.fold_in(jax.random.key(seed), ROW_STREAM), progress)
-        objective, all_params = self.objective, self._gather(shards)
-        params = self.trainable(all_params)
+        key = jax.random.fold_in(jax.random.key(seed), ROW_STREAM)
+        prepared, counts = self._prepare(batch, key, progress)
+        params = self._gather(shards)
 
-        def weighted(totals: Arrays) -> tuple[Any, Arrays]:
-            coefficients = {term: objective.coefficients.get(term, 1.0) for term in terms_of(counts)}
-            means = (c * totals[f"loss/{t}"] / jnp.maximum(counts[f"weight/{t}"], 1) for t, c in coefficients.items())
-            return sum(means), totals
+        def loss_of(trainable: Params, microbatch: Prepared) -> tuple[Array, Arrays]:
+            totals = self._forward(params | trainable, microbatch, counts, training=True)
+            return self._weighted_loss(totals, counts), totals
 
-        if isinstance(objective, Contrastive) and len(batch["index"]) > 1:
-
-            def represent(params: Params, microbatch: tuple) -> Array:
-                return objective.represent(self.model_def.bind(all_params | params), *microbatch)
-
-            vectors = jax.lax.map(partial(represent, params), prepared)
-            contrast = jax.grad(lambda x: weighted(_totals(*objective.contrast(x, prepared[0]))), has_aux=True)
-            vector_grads, totals = contrast(vectors)
-            backward = jax.grad(lambda params, part: jnp.vdot(represent(params, part[0]), part[1]))
-            grads = _accumulate(partial(backward, params), (prepared, vector_grads), active)
+        if isinstance(self.objective, Contrastive) and len(prepared.keys) > 1:
+            grads, totals = self._cached_gradients(self.objective, params, prepared, counts, active)
         else:
-            gradient = jax.grad(lambda p, part: weighted(self._forward(all_params | p, part, True)), has_aux=True)
-            grads, totals = _accumulate(partial(gradient, params), prepared, active)
+            gradient = partial(jax.grad(loss_of, has_aux=True), self.trainable(params))
+            grads, totals = _accumulate(gradient, prepared, active)
         return self._scatter(grads), jax.lax.psum(totals, AXES) | counts
+
+    def _cached_gradients(
+        self, objective: Contrastive, params: Params, prepared: Prepared, counts: Arrays, active: Array
+    ) -> tuple[Params, Arrays]:
+        """Gradient caching (Gao et al., 2021, arXiv:2101.06983), for a loss that cannot be split by rows.
+
+        A first pass keeps only each microbatch's vectors, and the loss gives their gradient. A second pass, with the
+        same keys, carries that back to the parameters.
+        """
+
+        def represent(trainable: Params, microbatch: Prepared) -> Array:
+            return objective.represent(self.model_def.bind(params | trainable), microbatch.inputs, microbatch.keys)
+
+        def loss_of(vectors: Array) -> tuple[Array, Arrays]:
+            totals = _as_totals(*objective.contrast(vectors, prepared.inputs))
+            return self._weighted_loss(totals, counts), totals
+
+        def surrogate(trainable: Params, part: tuple[Prepared, Array]) -> Array:
+            microbatch, vector_grads = part
+            return jnp.vdot(represent(trainable, microbatch), vector_grads)
+
+        trainable = self.trainable(params)
+        vectors = jax.lax.map(partial(represent, trainable), prepared)
+        vector_grads, totals = jax.grad(loss_of, has_aux=True)(vectors)
+        return _accumulate(partial(jax.grad(surrogate), trainable), (prepared, vector_grads), active), totals
+
+    def _weighted_loss(self, totals: Arrays, counts: Arrays) -> Any:
+        """The part of the global batch's loss that comes from the rows in `totals`."""
+        coefficients = self.objective.coefficients
+        return sum(
+            coefficients.get(term, 1.0) * totals[f"loss/{term}"] / jnp.maximum(counts[f"weight/{term}"], 1)
+            for term in terms_of(counts)
+        )
 
     def _evaluate(self, shards: Params, batch: Batch, unigram_losses: Array | None) -> Arrays:
         """The totals without dropout. With `unigram_losses [vocabulary]`, also the loss of that baseline.
@@ -133,77 +182,80 @@ class TrainStep:
         A statistic named "predictions" is not summed, but comes back `[microbatches, rows, ...]`.
         """
         prepared, counts = self._prepare(batch, jax.random.key(EVALUATION_SEED), None)
-        params, objective, inputs = self._gather(shards), self.objective, prepared[0]
+        params = self._gather(shards)
+        objective = self.objective
+        unsummed = {}
         if isinstance(objective, Contrastive):
-            vectors = jax.lax.map(lambda part: objective.represent(self.model_def.bind(params), part, None), inputs)
-            totals = _totals(*objective.contrast(vectors, inputs))
+            vectors = jax.lax.map(lambda x: objective.represent(self.model_def.bind(params), x, None), prepared.inputs)
+            totals = _as_totals(*objective.contrast(vectors, prepared.inputs))
         else:
-            each = jax.lax.map(partial(self._forward, params, training=False), prepared)
-            if "sum/predictions" in each:
-                counts["predictions"] = jax.lax.all_gather(each.pop("sum/predictions"), AXES, axis=1, tiled=True)
-            totals = {name: values.sum(0) for name, values in each.items()}
-        if unigram_losses is not None and "text_labels" in inputs:
-            labels = inputs["text_labels"]
+            by_microbatch = jax.lax.map(partial(self._forward, params, counts=counts, training=False), prepared)
+            if "sum/predictions" in by_microbatch:
+                predictions = by_microbatch.pop("sum/predictions")
+                unsummed["predictions"] = jax.lax.all_gather(predictions, AXES, axis=1, tiled=True)
+            totals = {name: values.sum(0) for name, values in by_microbatch.items()}
+        if unigram_losses is not None and "text_labels" in prepared.inputs:
+            labels = prepared.inputs["text_labels"]
             totals["unigram_loss"] = jnp.where(labels >= 0, unigram_losses[jnp.maximum(labels, 0)], 0).sum()
             totals["unigram_tokens"] = (labels >= 0).sum()
-        return jax.lax.psum(totals, AXES) | counts
+        return jax.lax.psum(totals, AXES) | counts | unsummed
 
-    def _prepare(self, batch: Batch, key: Array, progress: Array | None) -> tuple[tuple, Arrays]:
-        """This device's (inputs, model keys), each `[microbatches, rows, ...]`, and global counts."""
-        leading = batch["index"].shape[:2]
+    def _prepare(self, batch: Batch, key: Array, progress: Array | None) -> tuple[Prepared, Arrays]:
+        """Corrupts this device's rows. The counts, among them each term's weight, are those of the global batch."""
         rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
         keys = row_keys(key, rows["index"])
-        inputs, weights = self.objective.prepare(fold(keys, 0), rows, progress)
-        terms = self._terms = sorted(weights)
-        name = type(self.objective).__name__
-        require(set(self.objective.coefficients) <= set(terms), f"{name}.coefficients may name only the terms {terms}")
-        scored = self.objective.scored_term or (terms[0] if len(terms) == 1 else None)
-        require(scored in terms, f"{name}.scored_term must name the term that counts the scored positions: {terms}")
-        by_row = all(jnp.shape(x)[:1] == keys.shape for x in jax.tree.leaves(inputs))
-        require(by_row, f"each input that {name}.prepare returns must have the shape [rows, ...]")
-        counts = {f"weight/{term}": weight.sum(dtype=jnp.float32) for term, weight in weights.items()}
-        real = rows["segments"] > 0
-        counts |= {"tokens": real.sum(), "rows": real.any(-1).sum()}
-        # A document of n tokens has n^2 pairs, which is the sum of the first n odd numbers.
-        counts["pairs"] = jnp.where(real, 2 * segment_positions(rows["segments"]) + 1, 0).sum(dtype=jnp.float32)
-        prepared = jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), (inputs, fold(keys, 1)))
-        return prepared, jax.lax.psum(counts, AXES)
+        inputs, weights = self.objective.prepare(fold(keys, CORRUPTION_STREAM), rows, progress)
+        _check_prepared(self.objective, inputs, sorted(weights), len(keys))
 
-    def _forward(self, params: Params, microbatch: tuple, training: bool) -> Arrays:
-        result = self.objective.losses(self.model_def.bind(params), microbatch[0], microbatch[1], training)
-        paired = isinstance(result, tuple) and all(isinstance(part, dict) for part in result)
-        if not paired or result[0].keys() != set(self._terms) or any(map(jnp.ndim, result[0].values())):
-            raise InputError(f"losses must return two dicts: a summed loss for each of {self._terms}, and statistics")
-        return _totals(*result)
+        counts = {f"weight/{term}": weight.sum(dtype=jnp.float32) for term, weight in weights.items()}
+        is_real = rows["segments"] > 0
+        counts["tokens"] = is_real.sum()
+        counts["rows"] = is_real.any(-1).sum()
+        # A document of n tokens has n^2 pairs, which is the sum of the first n odd numbers.
+        counts["pairs"] = jnp.where(is_real, 2 * segment_positions(rows["segments"]) + 1, 0).sum(dtype=jnp.float32)
+
+        leading_shape = batch["index"].shape[:2]
+        prepared = Prepared(inputs, fold(keys, MODEL_STREAM))
+        return jax.tree.map(lambda x: x.reshape(*leading_shape, *x.shape[1:]), prepared), jax.lax.psum(counts, AXES)
+
+    def _forward(self, params: Params, microbatch: Prepared, counts: Arrays, training: bool) -> Arrays:
+        result = self.objective.losses(self.model_def.bind(params), microbatch.inputs, microbatch.keys, training)
+        _check_losses(result, terms_of(counts))
+        return _as_totals(*result)
 
     def _gather(self, shards: Params) -> Params:
+        """The whole parameters, from the shards that `mesh.fsdp` has split them into."""
+
         def gather(name: str) -> Array:
+            shard = shards[name]
             axis = sharded_axis(self.model_def.shapes[name].shape, self.mesh)
             if axis is None:
-                return shards[name]
-            # The products read these weights in the compute type, so that type is enough for the journey.
-            shard = shards[name].astype(self.execution.dtype) if name in self.model_def.kernels else shards[name]
-            return jax.lax.all_gather(shard, "fsdp", axis=axis, tiled=True).astype(shards[name].dtype)
+                return shard
+            # The products read the layers' weights in the compute type, so that type is enough for the journey.
+            sent = shard.astype(self.execution.dtype) if name in self.model_def.kernels else shard
+            return jax.lax.all_gather(sent, "fsdp", axis=axis, tiled=True).astype(shard.dtype)
 
         return {name: gather(name) for name in shards}
 
     def _scatter(self, grads: Params) -> Params:
+        """Sums the devices' gradients, and leaves each device with its shards of the sum."""
+
         def scatter(grad: Array) -> Array:
             axis = sharded_axis(grad.shape, self.mesh)
             if axis is None:
                 return jax.lax.psum(grad, AXES)
             return jax.lax.psum(jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=axis, tiled=True), "data")
 
-        return grads if self.mesh.size == 1 else jax.tree.map(scatter, grads)  # One device needs no sum.
+        return grads if self.mesh.size == 1 else jax.tree.map(scatter, grads)
 
 
-def _totals(losses: Arrays, statistics: Arrays) -> Arrays:
+def _as_totals(losses: Arrays, statistics: Arrays) -> Arrays:
     return {f"sum/{name}": x for name, x in statistics.items()} | {f"loss/{term}": x for term, x in losses.items()}
 
 
 def _accumulate(function: Callable[[Any], Any], microbatches: Any, active: Any) -> Any:
     """Sums `function` over the first `active` microbatches. `active` is traced, so a batch ramp compiles once."""
-    function = jax.jit(function)  # Traced once for both uses below.
+    function = jax.jit(function)  # It is traced once for both uses below.
 
     def run(number: Any) -> Any:
         return function(jax.tree.map(lambda x: x[number], microbatches))
@@ -212,3 +264,22 @@ def _accumulate(function: Callable[[Any], Any], microbatches: Any, active: Any) 
         return run(0)
     zeros = optax.tree.zeros_like(jax.eval_shape(run, 0))
     return jax.lax.fori_loop(0, active, lambda number, total: optax.tree.add(total, run(number)), zeros)
+
+
+# These two checks explain the mistakes that are easy to make in an objective of one's own.
+
+
+def _check_prepared(objective: Objective, inputs: Arrays, terms: list[str], rows: int) -> None:
+    name = type(objective).__name__
+    require(set(objective.coefficients) <= set(terms), f"{name}.coefficients may name only the terms {terms}")
+    has_scored_term = objective.scored_term in terms if objective.scored_term else len(terms) == 1
+    require(has_scored_term, f"{name}.scored_term must name the term that counts the scored positions: {terms}")
+    is_by_row = all(jnp.shape(x)[:1] == (rows,) for x in jax.tree.leaves(inputs))
+    require(is_by_row, f"each input that {name}.prepare returns must have the shape [rows, ...]")
+
+
+def _check_losses(result: Any, terms: list[str]) -> None:
+    message = f"losses must return two dicts: a summed loss for each of {terms}, and statistics"
+    require(isinstance(result, tuple) and all(isinstance(part, dict) for part in result), message)
+    losses = result[0]
+    require(losses.keys() == set(terms) and all(jnp.ndim(loss) == 0 for loss in losses.values()), message)

@@ -9,7 +9,6 @@ import pytest
 from helpers import ROOT, arguments, settings
 from jax_mlm.cli.process import cpu_devices
 from jax_mlm.config.request import read_request
-from jax_mlm.training.builder import early_config
 
 
 @pytest.mark.parametrize(
@@ -25,7 +24,7 @@ from jax_mlm.training.builder import early_config
     ],
 )
 def test_only_a_small_new_model_gets_a_device_for_each_core(config, overrides, cores, devices):
-    assert cpu_devices(early_config(read_request(config, overrides)), cores) == devices
+    assert cpu_devices(read_request(config, overrides).draft, cores) == devices
 
 
 def python(tmp_path, *words):

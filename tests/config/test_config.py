@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import VOCABULARY, make_objective, settings
+from helpers import VOCABULARY, config_of, make_objective, settings
 from jax_mlm import InputError
 from jax_mlm.config.checking import as_settings, validate
 from jax_mlm.config.request import read_request
@@ -15,9 +15,7 @@ from jax_mlm.evaluation.evaluate import evaluate_model
 from jax_mlm.models.config import Execution
 from jax_mlm.models.model_def import ModelDef
 from jax_mlm.optim.optimizers import OptimizerConfig
-from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.text.batch import Vocabulary
-from jax_mlm.training.builder import build_config
 from jax_mlm.utils.progress import Silent
 
 
@@ -131,20 +129,19 @@ def test_lengths_in_tokens_and_epochs():
 )
 def test_a_key_for_another_objective_is_refused(config, override):
     with pytest.raises(InputError, match=f"{override.partition('=')[0]} does not apply to objective.kind="):
-        build_config(read_request(config, [override]))
+        config_of(config, [override])
 
 
 def test_such_a_key_is_accepted_from_a_shipped_config_or_a_stored_run(finished, corpus, tmp_path):
     for config in ("modern_tiny", f"{finished.folder}/config.yaml"):  # Both have train.unigram_start=true.
-        assert not build_config(read_request(config, ["objective.kind=classify"]))[0].train.unigram_start
+        assert not config_of(config, ["objective.kind=classify", f"run_dir={tmp_path}/new"]).train.unigram_start
     (tmp_path / "mine.yaml").write_text("objective: {kind: classify}\ntrain: {unigram_start: true}")
     with pytest.raises(InputError, match="It is only for electra, masked, next_token"):
-        build_config(read_request(tmp_path / "mine.yaml", []))
+        config_of(tmp_path / "mine.yaml", [])
 
     run = shutil.copytree(finished, tmp_path / "run")
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("negatives: 4", "negatives: 8"))
-    request = read_request(None, settings(corpus, run, data__negatives=8))
-    assert build_config(request, RunDir(run))[0].data.negatives == 8
+    assert config_of(None, settings(corpus, run, data__negatives=8)).data.negatives == 8
 
 
 @pytest.mark.parametrize("override", ["reranker=a", "rerank_depth=5", "data.length=16", "data.field=a", "task=tag"])
@@ -155,7 +152,7 @@ def test_evaluate_refuses_a_key_that_its_task_does_not_use(override, finished):
 
 def test_a_tasks_rate_follows_the_width_unless_one_is_given():
     def rate(*overrides):
-        return build_config(read_request("tag", overrides))[0].optimizer.learning_rate
+        return config_of("tag", overrides).optimizer.learning_rate
 
     assert (rate("model.width=768"), rate("model.width=128")) == pytest.approx((5e-5, 3e-4))
     assert rate("model.width=128", "optimizer.learning_rate=0.1") == 0.1

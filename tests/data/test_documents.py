@@ -178,5 +178,5 @@ def test_a_run_that_began_without_converting_resumes_on_the_same_text(tmp_path, 
         train(None, settings(corpus, tmp_path / "run", **own))
     before = (tmp_path / "run/run.json").read_text()
     train(None, settings(corpus, tmp_path / "run", **own))
-    assert (tmp_path / "run/run.json").read_text() == before and "converted" not in before
+    assert (tmp_path / "run/run.json").read_text() == before and '"converted": false' in before
     assert open_source(Source(str(corpus)), Silent()).converted

@@ -10,7 +10,7 @@ from jax_mlm import InputError
 from jax_mlm.data.config import Source
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.examples import Mining, open_examples
-from jax_mlm.evaluation.evaluate import SIMILARITY
+from jax_mlm.evaluation.examples import SIMILARITY
 from jax_mlm.inference.streaming import input_chunks
 from jax_mlm.utils.progress import Silent
 from jax_mlm.utils.storage import as_path

@@ -8,14 +8,12 @@ import pytest
 
 from helpers import arguments, assert_same_weights, format_of, sentences, settings
 from hub_stand_in import parquet, serve
-from jax_mlm import InputError, TrainingError, train
+from jax_mlm import InputError, TrainingError, prepare, train
 from jax_mlm.cli.main import main
-from jax_mlm.config.request import read_request
 from jax_mlm.data.config import Source
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import open_source
 from jax_mlm.data.sources.examples import open_examples
-from jax_mlm.training.train import prepare
 from jax_mlm.utils.progress import Silent
 
 FIRST, SECOND, TEXTS, NAME = "a" * 40, "b" * 40, sentences(150), "hf://datasets/farm/animals"
@@ -106,12 +104,12 @@ def test_a_stalled_request_is_given_up_and_tried_again(hub, monkeypatch):
 
 def test_what_was_prepared_is_found_with_no_network_and_nothing_else_is(hub, tmp_path, monkeypatch):
     overrides = settings(f"{NAME}@{FIRST}/en", tmp_path / "run", data__cache_dir=str(tmp_path))
-    prepared = prepare(read_request(None, overrides), Silent())
+    prepared = prepare(None, overrides)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert prepare(read_request(None, overrides), Silent()) == prepared
+    assert prepare(None, overrides) == prepared
     for change in ({"data.holdout": 0.5}, {"data.train": f"{NAME}/de"}):
         with pytest.raises(TrainingError, match="HF_HUB_OFFLINE"):
-            prepare(read_request(None, overrides | change), Silent())
+            prepare(None, overrides | change)
 
 
 def test_a_beir_folder_is_refused_by_name(hub):

@@ -6,7 +6,8 @@ import pytest
 from helpers import assert_same_weights, logged, sentences, settings, write_tasks
 from jax_mlm import InputError, train
 from jax_mlm.data import Source
-from jax_mlm.evaluation.probes import PENALTIES, _ridge, cross_validated, read_probes
+from jax_mlm.evaluation.probes import read_probes
+from jax_mlm.evaluation.ridge import PENALTIES, cross_validated, ridge
 from jax_mlm.runs import read_metrics
 from jax_mlm.utils import Silent
 from jax_mlm.utils.storage import as_path
@@ -20,7 +21,7 @@ def test_the_penalty_is_that_of_a_plain_generalised_cross_validation():
     solvers = [np.linalg.solve(x.T @ x + 40 * penalty * np.eye(15), x.T) for penalty in PENALTIES]
     errors = [np.square(y - x @ solver @ y).sum() / (39 - np.trace(x @ solver)) ** 2 for solver in solvers]
     assert 0 < np.argmin(errors) < len(errors) - 1
-    np.testing.assert_allclose(_ridge(x, y), solvers[np.argmin(errors)] @ y)
+    np.testing.assert_allclose(ridge(x, y), solvers[np.argmin(errors)] @ y)
 
 
 def test_a_probe_learns_what_the_features_hold_and_nothing_else():

@@ -13,9 +13,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import MODERN, VOCABULARY, assert_close, logged, objective_of, random_params, rows_of, settings, split
+from helpers import (
+    MODERN,
+    VOCABULARY,
+    assert_close,
+    config_of,
+    logged,
+    objective_of,
+    random_params,
+    rows_of,
+    settings,
+    split,
+)
 from jax_mlm import InputError, train
-from jax_mlm.config.request import read_request
 from jax_mlm.kernels.choice import choose_execution
 from jax_mlm.models import Execution, Heads, Pretrained, model_def_of, projection
 from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
@@ -23,10 +33,9 @@ from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel import sharding
 from jax_mlm.parallel.devices import GIB
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh, microbatch_count
-from jax_mlm.training import microbatches, trainer
-from jax_mlm.training.builder import build_config
+from jax_mlm.training import microbatches
+from jax_mlm.training.held_out import held_out_rows
 from jax_mlm.training.step import TrainStep
-from jax_mlm.training.validation import held_out_rows
 
 
 def step_of(objective, devices=1, fsdp=1, execution=None):
@@ -53,7 +62,9 @@ def test_any_batch_fits_within_the_limit_and_with_little_padding(rows, devices, 
 def test_a_batch_of_6_gives_the_same_losses_on_1_and_4_devices(corpus, tmp_path, monkeypatch):
     runs = []
     for devices, parts in ((1, 1), (4, 1), (4, 4)):
-        monkeypatch.setattr(trainer, "make_mesh", lambda config, n=devices: make_mesh(config, jax.devices()[:n]))
+        monkeypatch.setattr(
+            "jax_mlm.training.setup.devices.make_mesh", lambda config, n=devices: make_mesh(config, jax.devices()[:n])
+        )
         changes = {"train__batch_size": 6, "train__microbatches": parts, "optimizer__kind": "muon", "train__steps": 6}
         runs.append(train(None, settings(corpus, tmp_path / f"{devices}-{parts}", **changes)))
     for run in runs[1:]:
@@ -66,16 +77,15 @@ ON_A_POD = """
 import json, sys, jax
 jax.config.update("jax_num_cpu_devices", 256)
 from jax_mlm.config.request import RunRequest, read_request
-from jax_mlm.preflight import plan
-from jax_mlm.training import builder
-from jax_mlm.training.train import planned_stages
+from jax_mlm.preflight.target import step_for, trace_step
+from jax_mlm.training.setup.stages import stages_of
 from jax_mlm.utils import Hosts, Silent
 request = read_request("modernbert_base", ["model.layers=2", "mesh.fsdp=8"])
-for stage in planned_stages(request, Hosts()):
+for stage in stages_of(request, Hosts()):
     from_scratch = stage.request.settings | {"init_from": None, "init_optimizer": False}
-    config = builder.build_config(RunRequest(from_scratch))[0]
+    config = RunRequest(from_scratch).draft
     for count in (8, 128, 256):
-        step, train, traced = plan.lower_step(config, None, jax.devices()[:count], Silent())
+        traced, _ = trace_step(config, step_for(config, None, jax.devices()[:count], Silent()))
         print(json.dumps([config.train.batch_size, count, traced.args_info[0][1]["tokens"].shape]))
 """
 
@@ -126,7 +136,7 @@ def test_a_later_stages_mesh_is_refused_before_any_tokenizing(corpus, tmp_path):
 )
 def test_a_tpus_microbatch_follows_its_memory(config, gib, tokens, monkeypatch):
     """At 16 GiB, these are the sizes that compilers found to fit."""
-    config = build_config(read_request(config, None))[0]
+    config = config_of(config, None)
     vocabulary = replace(VOCABULARY, size=config.model.vocab_size, sentinels=tuple(range(20, 120)))
     objective = config.objective_class(config.objective, config.model, vocabulary, config.data.length)
     execution = choose_execution(config.compute, config.model, 1024, SimpleNamespace(platform="tpu"), print, False)

@@ -11,16 +11,19 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from helpers import ROOT
-from jax_mlm.config.request import read_request
+from helpers import ROOT, config_of
 from jax_mlm.kernels.choice import choose_execution
-from jax_mlm.preflight.plan import lower_step
-from jax_mlm.training import plan
-from jax_mlm.training.builder import build_config
+from jax_mlm.preflight import target
 from jax_mlm.utils.progress import Silent
 
 SMALL = ["model.heads=2", "model.window=128", "data.length=256", "mesh.fsdp=4", "train.microbatches=2"]
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the `tpu` extra is not installed")
+
+
+def traced_step(name, overrides):
+    config = config_of(name, overrides)
+    traced, _ = target.trace_step(config, target.step_for(config, None, jax.devices(), Silent()))
+    return traced
 
 
 def planned(*overrides):
@@ -44,8 +47,8 @@ def test_what_does_not_fit_names_the_settings():
 
 @pytest.mark.parametrize("config", ["modern_tiny", "t5_tiny"])
 def test_the_step_lowers_for_cuda_with_bfloat16_products(config):
-    built = build_config(read_request(config, ["compute.dtype=bfloat16", "mesh.fsdp=2"]))
-    program = lower_step(*built, jax.devices(), Silent())[-1].lower(lowering_platforms=("cuda",)).as_text()
+    traced = traced_step(config, ["compute.dtype=bfloat16", "mesh.fsdp=2"])
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line.rpartition(" : ")[2].partition("->")[0] for line in program.splitlines() if "dot_general" in line]
     # T5's relative bias is looked up by a float32 product, forwards and backwards in each layer.
     assert len(products) > 40 and sum("f32" in operands for operands in products) <= (8 if config == "t5_tiny" else 0)
@@ -68,9 +71,8 @@ def lowered_for(device, monkeypatch, *overrides):
     def on_that_device(compute, model, length, _, note, check):
         return choose_execution(compute, model, length, device, note, check)
 
-    monkeypatch.setattr(plan, "choose_execution", on_that_device)
-    settings = read_request("modernbert_base", ["data.length=8192", "train.batch_size=8", "model.layers=4", *overrides])
-    traced = lower_step(*build_config(settings), jax.devices(), Silent())[-1]
+    monkeypatch.setattr(target, "choose_execution", on_that_device)
+    traced = traced_step("modernbert_base", ["data.length=8192", "train.batch_size=8", "model.layers=4", *overrides])
     return traced.lower(lowering_platforms=(device.lowering,)).as_text()
 
 

@@ -6,16 +6,17 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from helpers import ROOT, output_of
 from jax_mlm.cli.main import main
-from jax_mlm.config.checking import validate
 from jax_mlm.config.request import read_request
 from jax_mlm.kernels.choice import KERNELS, Kernel
 from jax_mlm.models.attention import xla_attention
 from jax_mlm.parallel.devices import GIB
-from jax_mlm.training import check
+from jax_mlm.preflight import check
+from jax_mlm.training import microbatches
 from jax_mlm.utils.storage import as_path
 
 
@@ -46,7 +47,7 @@ def test_each_fault_is_reported_beside_the_versions_with_status_1(monkeypatch, c
 
     monkeypatch.setitem(KERNELS, "cpu", [Kernel("Wrong", ignores_windows)])
     monkeypatch.setattr(check, "LENGTH", 256)
-    monkeypatch.setattr(check, "run_training", crashes)
+    monkeypatch.setattr(check, "train_request", crashes)
     assert main(["check"]) == 1
     out = capsys.readouterr().out
     assert "Wrong failed in attention in a window of 128" in out and "Wrong failed in global" not in out
@@ -61,13 +62,14 @@ def test_a_gpu_that_jax_does_not_use_is_a_problem(monkeypatch):
     assert "NVIDIA GPU, but JAX runs on the CPU" in problem
 
 
-@pytest.mark.parametrize(
-    ("platform", "capability", "gib", "rows"), [("tpu", "", 15.75, 8), ("gpu", "7.5", 11, 2), ("gpu", "9.0", 60, 32)]
-)
-def test_an_accelerator_trains_the_base_model_on_as_many_rows_as_fit(platform, capability, gib, rows, monkeypatch):
-    device = SimpleNamespace(platform=platform, compute_capability=capability)
-    device.memory_stats = lambda: {"bytes_limit": gib * GIB}
-    monkeypatch.setattr(check, "jax", SimpleNamespace(local_devices=lambda: [device], device_count=lambda: 4))
-    config = validate(read_request(*check._settings(as_path("run"))).settings)
-    assert (config.model.layers, config.data.length, config.train.batch_size) == (22, 1024, 4 * rows)
-    assert config.data.train[0].path == "builtin:python-docs" and config.train.steps == 60
+@pytest.mark.parametrize(("gib", "rows"), [(11, 2), (60, 32)])
+def test_an_accelerator_trains_the_base_model_on_as_many_rows_as_fit(gib, rows, monkeypatch):
+    gpu = SimpleNamespace(platform="gpu")
+    fake = SimpleNamespace(local_devices=lambda: [gpu], devices=lambda: jax.devices()[:1], device_count=lambda: 1)
+    monkeypatch.setattr(check, "jax", fake)
+    monkeypatch.setattr(microbatches, "usable_memory", lambda mesh: gib * GIB)
+    monkeypatch.setattr(microbatches, "MOST_CPU_TOKENS", microbatches.MOST_TOKENS)
+    request = read_request(*check._short_run(as_path("scratch")))
+    config = request.draft
+    assert (config.model.layers, config.data.length, request.stages) == (22, 1024, ())
+    assert rows // 4 <= config.train.batch_size <= rows  # A CPU's float32 attention keeps more than a GPU's kernels.

@@ -11,7 +11,7 @@ from jax_mlm import train
 
 FLAKY = """
 import jax
-from jax_mlm.training.input_pipeline import DocumentPipeline
+from jax_mlm.training.document_pipeline import DocumentPipeline
 from jax_mlm.utils import TrainingError
 
 def batch(self, step, real=DocumentPipeline.batch):

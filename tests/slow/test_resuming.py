@@ -64,12 +64,12 @@ def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(finish
     assert sorted(os.listdir(copy / "checkpoints")) == ["10", "12"] and list(copy.rglob("*.xplane.pb"))
 
 
-def test_a_run_begun_on_a_released_configs_corpus_resumes_with_the_same_command(corpus, tmp_path, capsys):
+def test_a_run_keeps_its_own_corpus_and_not_that_of_todays_config(corpus, tmp_path, capsys):
     overrides = settings(corpus, tmp_path / "run", train__steps=4, train__microbatches=1)
     run = Path(train("bert_base", overrides))
     for name in ("config.yaml", "run.json"):
         (run / name).write_text((run / name).read_text().replace(str(corpus), "tfds:wikipedia/20230601.en"))
     del overrides["data.train"]
     assert train("bert_base", overrides | {"train.steps": 6}).step == 6
-    assert "The config has changed since this run began" in capsys.readouterr().err
+    assert "keeps its saved data.train" in capsys.readouterr().err
     assert RunDir(run).config.data.train == (Source("tfds:wikipedia/20230601.en"),)

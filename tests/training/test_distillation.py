@@ -13,7 +13,7 @@ from jax_mlm.hub.exporting import export_model
 from jax_mlm.inference.load import read_model
 from jax_mlm.models import ClassifierConfig, Execution, Heads, ModelDef, Pooling, Pretrained, model_def_of
 from jax_mlm.objectives.pretraining.masked import BAG_SCALE, MaskedConfig, MaskedObjective
-from jax_mlm.training.warm_start import _spaced_layers
+from jax_mlm.training.setup.starting_model import spaced_layers
 from jax_mlm.utils import Silent
 from jax_mlm.utils.storage import as_path
 
@@ -115,10 +115,10 @@ def test_a_masked_student_learns_and_does_not_hand_its_teacher_on(teachers, corp
     assert "teacher_loss" not in run_json("evaluate", run.folder, f"data.validation={corpus}", "rows=8", "positions=8")
 
 
-def test_spaced_layers_keep_their_windows():
-    assert _spaced_layers(replace(MODERN, layers=6, window=None), 2) == [0, 5]
-    assert [_spaced_layers(replace(MODERN, layers=4), count) for count in (1, 2)] == [[3], [0, 3]]
-    assert [layer % 3 == 0 for layer in _spaced_layers(replace(MODERN, layers=22), 7)] == [1, 0, 0, 1, 0, 0, 1]
+def testspaced_layers_keep_their_windows():
+    assert spaced_layers(replace(MODERN, layers=6, window=None), 2) == [0, 5]
+    assert [spaced_layers(replace(MODERN, layers=4), count) for count in (1, 2)] == [[3], [0, 3]]
+    assert [layer % 3 == 0 for layer in spaced_layers(replace(MODERN, layers=22), 7)] == [1, 0, 0, 1, 0, 0, 1]
 
 
 @pytest.mark.parametrize(

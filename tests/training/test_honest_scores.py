@@ -192,8 +192,11 @@ def test_a_tokenizer_does_not_learn_from_the_copies_of_held_out_text(tmp_path, r
     assert not any("zq" in token for token in tokenizer.backend.get_vocab())
 
 
-def test_a_score_on_what_an_earlier_run_was_trained_on_is_marked(finished, tmp_path, run_json):
+def test_a_score_on_what_an_earlier_run_was_trained_on_is_marked(finished, tmp_path, run_json, capsys):
     first, second = (write_records(tmp_path / f"{n}.jsonl", labelled(TEXTS[n::2])) for n in range(2))
     train("classify", tuning(finished, first, tmp_path / "parent", data__validation=second))
+    assert "was trained on" not in capsys.readouterr().err
     train("classify", tuning(tmp_path / "parent", second, tmp_path / "child", data__validation=first))
+    assert "parent was trained on 100% of data.validation" in capsys.readouterr().err
+    assert run_json("evaluate", str(tmp_path / "child"))["trained_share"] == 1
     assert run_json("evaluate", str(tmp_path / "child"), f"data.validation={first}")["trained_share"] == 1

@@ -8,25 +8,37 @@ import jax
 import numpy as np
 import pytest
 
-from helpers import logged, settings, tuning, weights, write_tasks
+from helpers import job_of, logged, settings, tuning, weights, write_tasks
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
-from jax_mlm.config.request import read_request
 from jax_mlm.models import Execution
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs import Progress, RunDir, checkpoints, diagnose, read_progress, verdict
 from jax_mlm.training import trainer
 from jax_mlm.training.best_step import keep_if_best
-from jax_mlm.training.builder import build_job
-from jax_mlm.training.input_pipeline import make_pipeline
-from jax_mlm.utils import Hosts, Silent, TrainingError
+from jax_mlm.training.document_pipeline import DocumentOrder, DocumentPipeline
+from jax_mlm.training.microbatches import place_rows
+from jax_mlm.training.step import TrainStep
+from jax_mlm.utils import TrainingError
 
 RAMP = {"train__batch_size": 64, "train__device_tokens": 512, "train__ramp_steps": 100, "train__steps": 120}
 
 
-def pipeline_on(devices, overrides, resumed=None):
-    job = build_job(read_request(None, overrides), Hosts(), Silent(), resumed)
-    return make_pipeline(job, make_mesh(MeshConfig(), jax.devices()[:devices]), Execution())
+def pipeline_on(devices, overrides):
+    job = job_of(None, overrides)
+    step = TrainStep(
+        job.objective, Execution(), job.config.optimizer, make_mesh(MeshConfig(), jax.devices()[:devices]), 1
+    )
+    return DocumentPipeline(job, DocumentOrder(job, devices), place_rows(job.config.train, step))
+
+
+def as_format_1(run, *missing):
+    """Rewrites the run's record as a release of that format would have, which did not know the `missing` keys."""
+    record = json.loads((run / "run.json").read_text()) | {"format": 1}
+    for part in (record, *record["sources"]):
+        for key in ("command", *missing):
+            part.pop(key, None)
+    (run / "run.json").write_text(json.dumps(record))
 
 
 def rows_of(pipeline, step):
@@ -49,15 +61,15 @@ def test_a_released_run_keeps_the_ramp_of_the_mesh_that_it_began_on(corpus, tmp_
     run = train(
         None, settings(corpus, tmp_path / "run", **ramp | {"train__device_tokens": None, "train__microbatches": 2})
     )
-    record, config = (tmp_path / "run" / name for name in ("run.json", "config.yaml"))
-    record.write_text(json.dumps({key: x for key, x in json.loads(record.read_text()).items() if key != "ramp_parts"}))
+    as_format_1(tmp_path / "run", "ramp_parts")
+    config = tmp_path / "run/config.yaml"
     config.write_text(
         config.read_text()
         .replace("microbatches: 2", "microbatches: 1")
         .replace("device_tokens: null", "device_tokens: 512")
     )
     for devices in (1, 8):
-        assert len(rows_of(pipeline_on(devices, settings(corpus, run, **ramp), RunDir(run)), 2)) == 32
+        assert len(rows_of(pipeline_on(devices, settings(corpus, run, **ramp)), 2)) == 32
 
 
 def test_a_branch_at_another_length_goes_on_at_the_same_share_of_the_epoch(finished, corpus, tmp_path):
@@ -65,9 +77,11 @@ def test_a_branch_at_another_length_goes_on_at_the_same_share_of_the_epoch(finis
         corpus, tmp_path / "run", init_from=finished.folder, init_optimizer=True, data__length=256, train__steps=1
     )
     train("modern_tiny", branch)
-    before, after = pipeline_on(8, settings(corpus, tmp_path)), pipeline_on(8, branch)
+    before, after = pipeline_on(8, settings(corpus, tmp_path / "new")), pipeline_on(8, branch)
     start = read_progress(RunDir(tmp_path / "run").checkpoints).rows - 16
-    assert start / after.rows.per_epoch == pytest.approx(160 / before.rows.per_epoch, abs=1 / after.rows.per_epoch)
+    assert start / after.order.rows.per_epoch == pytest.approx(
+        160 / before.order.rows.per_epoch, abs=1 / after.order.rows.per_epoch
+    )
 
 
 def test_the_start_is_kept_if_training_only_harms(finished, tmp_path, capsys):
@@ -94,15 +108,15 @@ def test_a_released_run_with_a_class_that_is_now_doubted_resumes_without_its_cac
     (data := tmp_path / "a.csv").write_text("text,label\n" + "The cat,None\nThe dog,some\n" * 4)
     overrides = tuning(finished, data, tmp_path / "run", train__steps=1, data__cache_dir=str(tmp_path / "cache"))
     train("classify", overrides | {"data.skip_labels": []})
-    record, config = (tmp_path / "run" / name for name in ("run.json", "config.yaml"))
-    record.write_text(record.read_text().replace('"rules"', '"unused"').replace('"later_stages"', '"absent"'))
+    as_format_1(tmp_path / "run", "rules", "later_stages")
+    config = tmp_path / "run/config.yaml"
     config.write_text(config.read_text().replace("skip_labels: []", "skip_labels: null"))
     shutil.rmtree(tmp_path / "cache")
     assert train("classify", overrides | {"train.steps": 2}).step == 2
 
 
 def test_a_random_head_wins_only_if_training_is_clearly_worse(corpus, tmp_path):
-    job = build_job(read_request(None, settings(corpus, tmp_path)), Hosts(), Silent())
+    job = job_of(None, settings(corpus, tmp_path))
     job.objective.metric, start = "accuracy", Progress(step=5, best_step=0, best_score=[0.8, -0.7])
     cases = [(True, 0.95, 0.9, True), (True, 0.7, 0.9, False), (True, 0.7, 0.5, True), (False, 0.95, 0.5, False)]
     for random, high, loss, expected in cases:
@@ -112,7 +126,7 @@ def test_a_random_head_wins_only_if_training_is_clearly_worse(corpus, tmp_path):
 
 def test_a_test_split_does_not_choose_among_steps_that_it_cannot_tell_apart(finished, tmp_path):
     data = write_tasks(tmp_path)["embed"]
-    job = build_job(read_request("embed", tuning(finished, data, tmp_path / "run")), Hosts(), Silent())
+    job = job_of("embed", tuning(finished, data, tmp_path / "run"))
     progress, line = Progress(step=9, best_step=5, best_score=[0.8, -0.7]), {"examples": 99, "loss": 0.9, "mrr": 0.75}
     assert not keep_if_best(job, progress, line | {"mrr_high": 0.79})
     assert keep_if_best(job, progress, line | {"mrr_high": 0.85}) and progress.best_step == 9

@@ -4,15 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import helpers
 from helpers import arguments, sentences, settings
 from jax_mlm import InputError, train
 from jax_mlm.cli.main import main
-from jax_mlm.config.request import read_request
 from jax_mlm.runs import read_metrics
 from jax_mlm.runs.history import run_history
 from jax_mlm.runs.run_dir import RunDir
-from jax_mlm.training.builder import build_job
-from jax_mlm.utils import Hosts, Silent
 
 GREEK = ["γάτα", "σκύλος", "κήπος", "ποτάμι", "δάσος", "βάτραχος", "κουζίνα", "μέλισσα"]
 
@@ -30,7 +28,7 @@ def mixed(sources, run_dir, **changes):
 
 
 def job_of(overrides):
-    return build_job(read_request(None, overrides), Hosts(), Silent())
+    return helpers.job_of(None, overrides)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.3, 1])

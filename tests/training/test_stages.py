@@ -8,15 +8,12 @@ import numpy as np
 import pytest
 import yaml
 
-from helpers import ROOT, arguments, assert_same_weights, logged, settings, weights
+from helpers import arguments, assert_same_weights, logged, settings, weights
 from jax_mlm import InputError, load, train
-from jax_mlm.config.checking import validate
 from jax_mlm.config.request import read_request
 from jax_mlm.runs import RunDir, read_progress
-from jax_mlm.training import train as stages
-from jax_mlm.training.builder import early_config
-from jax_mlm.training.resume import as_begun
-from jax_mlm.utils import Hosts, Silent
+from jax_mlm.training.setup.stages import stages_of
+from jax_mlm.utils import Hosts
 
 STAGES = [
     {"name": "causal", "share": 0.4, "objective": {"kind": "next_token"}, "model": {"causal": True}},
@@ -30,8 +27,8 @@ def staged(corpus, folder, **changes):
 
 
 def lengths(config, overrides):
-    planned = stages.planned_stages(read_request(config, overrides), Hosts())
-    return [validate(stage.request.settings).train for stage in planned]
+    planned = stages_of(read_request(config, overrides), Hosts())
+    return [stage.request.draft.train for stage in planned]
 
 
 @pytest.fixture(scope="module")
@@ -133,18 +130,11 @@ def test_what_an_override_leaves_alone(tmp_path):
     request = read_request(path, [*words, "stages.a.data.validation={path: dev.csv, field: body}"])
     assert request.stages == (own[0] | {"data.length": "64", "data.validation": {"path": "dev.csv", "field": "body"}},)
     assert request.notes == ("data.length=64 replaces the value of stage a too.",)
-    assert (early_config(request).init_layers, early_config(request).data.add_tokens) == (0.5, 9)
+    assert (request.draft.init_layers, request.draft.data.add_tokens) == (0.5, 9)
     request = read_request("bert_base", [*words, f"stages={json.dumps(own)}"])
-    assert request.stages == tuple(own) and request.released is None
+    assert request.stages == tuple(own)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/released/*.yaml")), ids=lambda path: path.stem)
-def test_a_run_begun_under_a_released_config_gets_that_config(path, tmp_path):
-    overrides = {"run_dir": str(tmp_path), "seed": 3}
-    request = read_request(path.stem, overrides)
-    assert as_begun(request, early_config, Silent()) is request
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | overrides))
-    (tmp_path / "run.json").write_text(json.dumps({"format": 1}))
-    (tmp_path / "checkpoints/5").mkdir(parents=True)
-    resumed = as_begun(request, early_config, Silent())
-    assert early_config(resumed) == RunDir(tmp_path).config != early_config(request) and not resumed.stages
+def test_a_staged_run_resumes_from_its_folder_alone(whole, capsys):
+    assert train(None, {"run_dir": whole.folder}).step == 12
+    assert "pairs is finished" in capsys.readouterr().err

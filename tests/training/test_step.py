@@ -164,3 +164,14 @@ def test_muon_brings_singular_values_near_1(dtype):
     matrices = np.random.default_rng(0).normal(size=(2, 48, 32)).astype(np.float32)
     left, _, right = np.linalg.svd(matrices, full_matrices=False)
     assert_close(left.mT @ orthogonalised(matrices, dtype) @ right.mT, np.stack([np.eye(32)] * 2), 0.35)
+
+
+def test_tracing_the_step_sets_no_attribute():
+    step = TrainStep(objective_of("electra"), Execution(), OptimizerConfig(), make_mesh(MeshConfig()), 10)
+    before = [dict(vars(step)), dict(vars(step.objective))]
+    batch = split(rows_of([16] * 8, 16), 1)
+    step.train.trace(step.abstract_state, batch, 0, 0, 1)
+    step.evaluate.trace(step.abstract_state.params, batch, None)
+    for attributes, owner in zip(before, (step, step.objective), strict=True):
+        assert vars(owner).keys() == attributes.keys()
+        assert all(value is attributes[name] for name, value in vars(owner).items())

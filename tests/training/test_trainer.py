@@ -15,7 +15,7 @@ from jax_mlm import InputError, train
 from jax_mlm.runs import checkpoints, lock
 from jax_mlm.runs import metrics_log as metrics
 from jax_mlm.runs.checkpoints import remove_unusable_steps
-from jax_mlm.training import initialize
+from jax_mlm.training.setup import devices
 from jax_mlm.utils.errors import TrainingError
 from jax_mlm.utils.storage import as_path
 
@@ -190,8 +190,8 @@ def test_a_failed_upload_of_the_logs_delays_and_loses_nothing(recovers, corpus, 
 def test_xlas_own_caches_are_not_sent_to_a_bucket(folder, remote, monkeypatch):
     config = {"jax_compilation_cache_dir": None}
     fake = SimpleNamespace(values=config, update=config.__setitem__)
-    monkeypatch.setattr(initialize, "jax", SimpleNamespace(config=fake, default_backend=lambda: "gpu"))
-    initialize.keep_compiled_programs(folder)
+    monkeypatch.setattr(devices, "jax", SimpleNamespace(config=fake, default_backend=lambda: "gpu"))
+    devices.keep_compiled_programs(folder)
     assert config.pop("jax_compilation_cache_dir") == folder and config.keys() <= jax.config.values.keys()
     assert config == ({"jax_persistent_cache_enable_xla_caches": "none"} if remote else {})
 

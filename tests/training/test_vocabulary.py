@@ -7,7 +7,7 @@ from helpers import pieces, sentences, settings, tokenizer_of, weights
 from jax_mlm import InputError, load, train
 from jax_mlm.text.new_tokens import with_new_tokens
 from jax_mlm.text.tokenizer import Tokenizer
-from jax_mlm.training.new_vocabulary import old_spellings
+from jax_mlm.training.setup.new_vocabulary import old_spellings
 from jax_mlm.utils.storage import as_path
 
 OLD_TEXT = [*sentences(50), "abcdefghijklmnopqrstuvwxyz ABC zyxwvutsrqponmlkjihgfedcba"]

@@ -41,7 +41,8 @@ class AdaptConfig(VectorConfig):
 
 @register_objective("adapt")
 class Adapt(Embedding, Contrastive):
-    Config, metric = AdaptConfig, "ndcg@10"
+    Config = AdaptConfig
+    metric = "ndcg@10"
 
     @classmethod
     def run_keys(cls) -> set[str]:
@@ -49,8 +50,8 @@ class Adapt(Embedding, Contrastive):
 
     @classmethod
     def example_format(cls, config: AdaptConfig) -> ExampleFormat:
-        teachers = Rankers(config.lists, config.start_weight, config.reranker, config.language)
-        return ExampleFormat("lists", prefixes=(config.query_prefix, config.document_prefix), rankers=teachers)
+        rankers = Rankers(config.lists, config.start_weight, config.reranker, config.language)
+        return ExampleFormat("lists", prefixes=(config.query_prefix, config.document_prefix), rankers=rankers)
 
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,15 +60,21 @@ class Adapt(Embedding, Contrastive):
 
     def setup(self) -> None:
         super().setup()
-        self.texts, self.coefficients = self.spec.stats.most, {"own_passage": OWN_WEIGHT}
+        self.coefficients = {"own_passage": OWN_WEIGHT}
+        self.texts = self.spec.stats.most  # In one list.
         self.passages = self.texts // (1 + QUERIES_PER_PASSAGE)
         self.queries = self.texts - self.passages
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
         """An example's texts are its queries and then its passages, and its labels are the teachers' logits."""
-        sequences = [self._sequence(ids, n >= self.queries) for x in examples for n, ids in enumerate(x.texts)]
+        sequences = []
+        for example in examples:
+            for number, ids in enumerate(example.texts):
+                is_passage = number >= self.queries
+                sequences.append(self._sequence(ids, is_passage))
+        steps = np.array([example.labels for example in examples], int)
         logits = np.zeros((len(examples), self.texts, self.passages), np.float32)
-        logits[:, : self.queries] = np.array([x.labels for x in examples], int).reshape(-1, self.queries, self.passages)
+        logits[:, : self.queries] = steps.reshape(-1, self.queries, self.passages)
         place = np.arange(len(sequences), dtype=np.int32)
         values = {"place": place, "scored": place % self.texts < self.queries}
         return sequences, values | {"logits": LOGIT_STEP * logits.reshape(len(sequences), -1)}
@@ -87,11 +94,11 @@ class Adapt(Embedding, Contrastive):
 
         queries, passages = jnp.split(by_list(vectors), [self.queries], 1)
         real = by_list(inputs["scored"].astype(jnp.float32))[:, : self.queries]
-        logits, wanted = self.config.scale * matmul("lqd,lpd->lqp", queries, passages), by_list(inputs["logits"])
+        logits = self.config.scale * matmul("lqd,lpd->lqp", queries, passages)
+        teacher_logits = by_list(inputs["logits"])[:, : self.queries]
         is_own = jnp.arange(self.queries)[:, None] // QUERIES_PER_PASSAGE == jnp.arange(self.passages)
-        ours, theirs = (
-            jax.nn.log_softmax(jnp.where(is_own, MASK_VALUE, x)) for x in (logits, wanted[:, : self.queries])
-        )
+        ours = jax.nn.log_softmax(jnp.where(is_own, MASK_VALUE, logits))
+        theirs = jax.nn.log_softmax(jnp.where(is_own, MASK_VALUE, teacher_logits))
         divergence = jnp.where(is_own, 0, jnp.exp(theirs) * (theirs - ours)).sum(-1)
         own = -jnp.where(is_own, jax.nn.log_softmax(logits), 0).sum(-1)
         return {"examples": (real * divergence).sum(), "own_passage": (real * own).sum()}, {}

@@ -21,7 +21,10 @@ from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Monitor, Silent
 from jax_mlm.utils.storage import digest
 
-LIST_PASSAGES, CLUSTER, NEIGHBOURS = 32, 8, 24  # A list is made of clusters, each drawn from a passage's neighbours.
+# A list is made of clusters, each drawn from the neighbours of one passage.
+LIST_PASSAGES = 32
+CLUSTER = 8
+NEIGHBOURS = 24
 TOPICS = 256  # The size of latent semantic analysis.
 TOPIC_SHARE = 0.4  # Of the weight that the starting model leaves, this goes to the topics, and the rest to BM25.
 SPREAD = 2.5  # The standard deviation of the teachers' logits for a query.
@@ -31,64 +34,77 @@ RULES = 2  # Raise it when the same text would give other lists.
 
 
 def read_collection(
-    opened: OpenSource, wanted: ExampleFormat, tokenizer: Tokenizer, length: int, stats: ReadStats
+    source: OpenSource, example_format: ExampleFormat, tokenizer: Tokenizer, length: int, stats: ReadStats
 ) -> Collection:
     """It has no more passages than the lists have room for."""
-    assert wanted.rankers
-    documents = (text for part in opened.parts for text in part.documents(stats))
-    room = length - tokenizer.prompt_length(wanted.prefixes[1]) - 2
-    return Collection.of(documents, tokenizer, room, wanted.rankers.lists * LIST_PASSAGES)
+    assert example_format.rankers
+    documents = (text for part in source.parts for text in part.documents(stats))
+    _, document_prefix = example_format.prefixes
+    room = length - tokenizer.prompt_length(document_prefix) - 2  # Two special tokens frame a text.
+    return Collection.of(documents, tokenizer, room, example_format.rankers.lists * LIST_PASSAGES)
 
 
 def open_lists(
-    opened: OpenSource,
-    wanted: ExampleFormat,
+    source: OpenSource,
+    example_format: ExampleFormat,
     tokenizer: Tokenizer,
     length: int,
     start: tuple[str | None, int | None],
     monitor: Monitor,
 ) -> OpenSource:
-    """The lists for the text `opened`, as a source of examples. `start` is the starting model and its step."""
-    teachers = wanted.rankers
-    assert teachers
-    name = start[0] if teachers.start_weight else None
-    models = [
-        identity_of(own, key) for own, key in ((name, "init_from"), (teachers.reranker, "objective.reranker")) if own
-    ]
+    """The lists for the text of `source`, as a source of examples. `start` is the starting model and its step."""
+    rankers = example_format.rankers
+    assert rankers
+    start_name, start_step = start
+    if not rankers.start_weight:
+        start_name = None
+    query_prefix, document_prefix = example_format.prefixes
 
     def lists(stats: ReadStats) -> Iterator[Example]:
         dtype = deterministic_dtype()
-        reranker = load(teachers.reranker, dtype=dtype) if teachers.reranker else None
-        if reranker:
-            reranker.rerank("", [])  # It refuses a model of another kind before the long wait.
-        collection, model = read_collection(opened, wanted, tokenizer, length, stats), None
-        if name:
-            model = load(name, step=start[1], dtype=dtype)
-            model.max_length = min(model.max_length, length)
-        monitor.note(f"Ranking {teachers.lists:,} lists from {len(collection.passages):,} passages.")
         with ExitStack() as stack:
-            for own in filter(None, (model, reranker)):
-                stack.enter_context(reporting_truncation(own, Silent()))
-            maker = ListMaker(collection, model, teachers.start_weight * bool(model), teachers.language, reranker)
-            for number, (queries, passages, logits) in enumerate(maker.lists(teachers.lists)):
-                monitor.progress("Ranking", number, teachers.lists)
-                texts = [
-                    prefix + text
-                    for prefix, own in zip(wanted.prefixes, (queries, passages), strict=True)
-                    for text in own
-                ]
-                yield Example(texts, list(map(str, np.rint(logits / LOGIT_STEP).astype(int).ravel().tolist())))
+            reranker = None
+            if rankers.reranker:
+                reranker = load(rankers.reranker, dtype=dtype)
+                reranker.rerank("", [])  # It refuses a model of another kind before the long wait.
+                stack.enter_context(reporting_truncation(reranker, Silent()))
+            collection = read_collection(source, example_format, tokenizer, length, stats)
+            model = None
+            if start_name:
+                model = load(start_name, step=start_step, dtype=dtype)
+                model.max_length = min(model.max_length, length)
+                stack.enter_context(reporting_truncation(model, Silent()))
 
-    identity = [opened.fingerprint, RULES, teachers, wanted.prefixes, length, models, start[1]]
-    return replace(opened, parts=[Part(sum(part.size for part in opened.parts), lists)], fingerprint=digest(identity))
+            monitor.note(f"Ranking {rankers.lists:,} lists from {len(collection.passages):,} passages.")
+            maker = ListMaker(collection, model, rankers.start_weight if model else 0.0, rankers.language, reranker)
+            for number, (queries, passages, logits) in enumerate(maker.lists(rankers.lists)):
+                monitor.progress("Ranking", number, rankers.lists)
+                texts = [query_prefix + query for query in queries] + [document_prefix + text for text in passages]
+                steps = np.rint(logits / LOGIT_STEP).astype(int)
+                yield Example(texts, [str(step) for step in steps.ravel().tolist()])
+
+    models = []
+    if start_name:
+        models.append(identity_of(start_name, "init_from"))
+    if rankers.reranker:
+        models.append(identity_of(rankers.reranker, "objective.reranker"))
+    fingerprint = digest([source.fingerprint, RULES, rankers, example_format.prefixes, length, models, start_step])
+    size = sum(part.size for part in source.parts)
+    return replace(source, parts=[Part(size, lists)], fingerprint=fingerprint)
 
 
 class ListMaker:
+    """Draws lists, and scores them by each teacher. `weight` is the share of `model` among the teachers."""
+
     def __init__(
         self, collection: Collection, model: Model | None, weight: float, language: str | None, reranker: Model | None
     ) -> None:
-        self.collection, self.texts, self.model, self.reranker = collection, collection.texts, model, reranker
-        self.draws, self.uses = np.random.default_rng(0), np.zeros(len(self.texts))
+        self.collection = collection
+        self.texts = collection.texts
+        self.model = model
+        self.reranker = reranker
+        self.draws = np.random.default_rng(0)
+        self.uses = np.zeros(len(self.texts))  # How many lists each passage is in so far.
         self.terms = TermWeights(self.texts, language or detected_language(self.texts))
         self.axes = main_axes(self.terms.matrix, TOPICS)
         self.topics = unit(self.terms.matrix @ self.axes)
@@ -100,7 +116,7 @@ class ListMaker:
     def lists(self, count: int) -> Iterator[tuple[list[str], list[str], np.ndarray]]:
         """Each list's queries, its passages, and the logits `[queries, passages]`."""
         first = [self._drawn() for _ in range(min(CALIBRATION_LISTS, count))]
-        scores = np.concatenate([own for *_, own in first], 1)
+        scores = np.concatenate([scores for _, _, scores in first], 1)
         weights = self.weights / np.maximum(scores.std((1, 2)), 1e-9)
         weights *= SPREAD / max(np.tensordot(weights, scores, 1).std(), 1e-9)
         for number in range(count):
@@ -125,20 +141,22 @@ class ListMaker:
         weighted = counts.multiply(self.terms.idf).tocsr()
         # As a share of the most that the query could earn, BM25 does not grow with the query's length.
         by_terms = (counts @ self.terms.matrix[numbers].T).toarray() / np.maximum(weighted.sum(1), 1e-9)[:, None]
-        found = [by_terms, unit(weighted @ self.axes) @ self.topics[numbers].T]
-        if self.model and self.vectors is not None:
-            found.append(
-                similarities(self.model.embed(queries, role="query"), self.vectors[numbers], self.model.similarity)
-            )
-        return np.stack(found)
+        by_topics = unit(weighted @ self.axes) @ self.topics[numbers].T
+        if self.model is None or self.vectors is None:
+            return np.stack([by_terms, by_topics])
+        query_vectors = self.model.embed(queries, role="query")
+        by_model = similarities(query_vectors, self.vectors[numbers], self.model.similarity)
+        return np.stack([by_terms, by_topics, by_model])
 
     def _passages(self) -> np.ndarray:
         """Each cluster forms around a passage that has been used least, and prefers such neighbours."""
-        chosen, size = list[int](), min(LIST_PASSAGES, len(self.texts))
+        chosen: list[int] = []
+        size = min(LIST_PASSAGES, len(self.texts))
         while len(chosen) < size:
             uses = self.uses + 2 * self.draws.random(len(self.uses))
             uses[chosen] = np.inf
-            nearness = self.topics @ self.topics[centre := uses.argmin()]
+            centre = uses.argmin()
+            nearness = self.topics @ self.topics[centre]
             if self.directions is not None:
                 nearness += self.directions @ self.directions[centre]
             nearness[chosen] = -np.inf
@@ -151,5 +169,8 @@ class ListMaker:
 def _reorder(reranker: Model, queries: list[str], passages: list[str], logits: np.ndarray) -> None:
     """Hands each query's highest logits out again, in the reranker's order."""
     for number, (query, row) in enumerate(zip(queries, logits, strict=True)):
-        best = [n for n in np.argsort(-row) if n != number // QUERIES_PER_PASSAGE][:RERANKED]
-        row[[best[item.index] for item in reranker.rerank(query, [passages[n] for n in best])]] = row[best]
+        own_passage = number // QUERIES_PER_PASSAGE
+        best = [passage for passage in np.argsort(-row) if passage != own_passage][:RERANKED]
+        ranking = reranker.rerank(query, [passages[passage] for passage in best])
+        reordered = [best[item.index] for item in ranking]
+        row[reordered] = row[best]

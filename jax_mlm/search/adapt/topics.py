@@ -13,7 +13,9 @@ from jax_mlm.search.terms import Analyser, detected_language
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import require
 
-SPARE_AXES, POWER_STEPS = 64, 3
+# The randomised decomposition takes this many more axes than it keeps, and refines them this often.
+SPARE_AXES = 64
+POWER_STEPS = 3
 IDF_POWER = 0.75  # The length of a term's vector is its inverse document frequency to this power.
 LONGEST = 0.9  # The longest vector, in a row of length 1.
 
@@ -23,13 +25,16 @@ def main_axes(matrix: sparse.csr_array, count: int) -> np.ndarray:
 
     It is a randomised singular value decomposition (Halko et al., 2011, arXiv:0909.4061).
     """
-    matrix = matrix.multiply(1 / (np.sqrt((matrix**2).sum(1))[:, None] + 1e-9)).tocsr()
+    lengths = np.sqrt((matrix**2).sum(1))
+    matrix = matrix.multiply(1 / (lengths[:, None] + 1e-9)).tocsr()
     count = max(min(count, min(matrix.shape) // 2), 1)  # With all the axes, no two terms would be alike.
     basis = np.random.default_rng(0).standard_normal((matrix.shape[0], count + SPARE_AXES), np.float32)
     for _ in range(POWER_STEPS):
         basis = np.linalg.qr(matrix @ (matrix.T @ basis))[0]
     projected = matrix.T @ basis
-    return unit((projected @ np.linalg.eigh(projected.T @ projected)[1][:, ::-1][:, :count]).T).T
+    _, eigenvectors = np.linalg.eigh(projected.T @ projected)  # In rising order of their eigenvalues.
+    axes = projected @ eigenvectors[:, ::-1][:, :count]
+    return unit(axes.T).T
 
 
 def topic_start(
@@ -56,20 +61,28 @@ def topic_start(
 
 def _token_vectors(texts: Sequence[str], tokenizer: Tokenizer, size: int, language: str) -> np.ndarray:
     """`[vocabulary, at most size]`. Tokens with the same stem share a vector, and that of a stop word is zero."""
-    analyser, vocabulary, numbers = Analyser(language), tokenizer.vocabulary, dict[str, int]()
+    analyser = Analyser(language)
+    vocabulary = tokenizer.vocabulary
     ordinary = np.setdiff1d(np.arange(vocabulary.size), vocabulary.special)
-    found = (analyser.content_terms(tokenizer.decode([number])) for number in ordinary)
-    spelt = [[numbers.setdefault(term, len(numbers)) for term in own] for own in found]
-    require(numbers, "the tokenizer has no whole word. Raise model.vocab_size")
-    terms = _counts(ordinary, spelt, (vocabulary.size, len(numbers)))
-    counts = _counts(np.arange(len(texts)), tokenizer.encode(texts), (len(texts), vocabulary.size)) @ terms
-    weights = idf((counts > 0).sum(0), len(texts)).astype(np.float32)
-    vectors = terms @ (unit(main_axes(counts.log1p().multiply(weights), size)) * weights[:, None] ** IDF_POWER)
+    term_numbers: dict[str, int] = {}
+    terms_of_tokens = []
+    for token in ordinary:
+        terms = analyser.content_terms(tokenizer.decode([token]))
+        terms_of_tokens.append([term_numbers.setdefault(term, len(term_numbers)) for term in terms])
+    require(term_numbers, "the tokenizer has no whole word. Raise model.vocab_size")
+
+    token_terms = _counts(ordinary, terms_of_tokens, (vocabulary.size, len(term_numbers)))
+    text_tokens = _counts(np.arange(len(texts)), tokenizer.encode(texts), (len(texts), vocabulary.size))
+    text_terms = text_tokens @ token_terms
+    weights = idf((text_terms > 0).sum(0), len(texts)).astype(np.float32)
+    term_directions = unit(main_axes(text_terms.log1p().multiply(weights), size))
+    vectors = token_terms @ (term_directions * weights[:, None] ** IDF_POWER)
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return LONGEST * vectors / np.maximum(lengths, weights.max() ** IDF_POWER)
 
 
 def _counts(rows: np.ndarray, columns: Sequence, shape: tuple[int, int]) -> sparse.csr_array:
     """How often each of the `rows` has each column in its list."""
-    places = np.repeat(rows, list(map(len, columns))), np.concatenate(columns).astype(int)
-    return sparse.csr_array((np.ones(len(places[0]), np.float32), places), shape)
+    row_numbers = np.repeat(rows, [len(listed) for listed in columns])
+    column_numbers = np.concatenate(columns).astype(int)
+    return sparse.csr_array((np.ones(len(row_numbers), np.float32), (row_numbers, column_numbers)), shape)

@@ -1,0 +1,136 @@
+"""The batches of fine-tuning: a step's examples, packed into as few rows as they need."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jax_mlm.objectives import Contrastive, Task
+from jax_mlm.parallel.sharding import BatchPlacement
+from jax_mlm.runs import migrations
+from jax_mlm.text.batch import Batch
+from jax_mlm.text.examples import Example
+from jax_mlm.training.held_out import HeldOutBatch, HeldOutSet, group_bounds
+from jax_mlm.training.input_pipeline import InputPipeline
+from jax_mlm.training.setup.job import Job
+
+# The first batches are packed beforehand, to see how many rows a step needs. These are the limits of that trial.
+TRIAL_BATCHES = 40
+TRIAL_EXAMPLES = 20_000
+
+
+class ExamplePipeline(InputPipeline):
+    """Every host packs all of a step's examples in the same way, so that the mesh does not change the result.
+
+    A step has a fixed number of rows, which is enough for nearly every batch. A batch that needs more rows gets more
+    microbatches, which costs a compilation the first time.
+    """
+
+    def __init__(self, job: Job, task: Task, mesh: Mesh) -> None:
+        config = job.config
+        self.task = task
+        self.batch_size = config.train.batch_size
+        self.examples = job.corpus.training_rows(None, config.seed)
+
+        trial_steps = np.clip(TRIAL_EXAMPLES // self.batch_size, 1, TRIAL_BATCHES)
+        trials = [self._examples_of(step) for step in range(trial_steps)]
+        self._trial_sequences = [task.encode(examples)[0] for examples in trials]
+        device_rows = math.ceil(self._rows_for_nearly_any_batch(trials) / mesh.size)
+        self.microbatches = config.train.microbatches
+        if config.train.device_tokens:
+            self.microbatches = math.ceil(device_rows / max(config.train.device_tokens // task.length, 1))
+        rows_at_once = math.ceil(device_rows / self.microbatches) * mesh.size
+        self.placement = BatchPlacement(mesh, rows_at_once * self.microbatches, self.microbatches)
+        self.steps = self._count_steps(job)
+
+        self._validation_examples = 0
+        if validation := job.corpus.validation_rows(None):
+            self._validation_examples = validation.per_epoch
+            count = min(config.evaluation.rows, validation.per_epoch)
+            scored = list(validation.take(np.arange(count))["examples"])
+            self.held_out = HeldOutSet(count, partial(self._held_out_batches, scored), self._on_devices)
+
+    def _rows_for_nearly_any_batch(self, trials: Sequence[Sequence[Example]]) -> float:
+        rows = np.array([len(self.task.collate(examples)["tokens"]) for examples in trials])
+        # A large batch has too few trials for a standard deviation, but it varies little, so 2% is added.
+        enough = max(rows.max(), rows.mean() + 3 * rows.std(), rows.mean() * 1.02)
+        one_row_each = max(len(sequences) for sequences in self._trial_sequences)
+        return min(enough, one_row_each)
+
+    def _count_steps(self, job: Job) -> int:
+        per_epoch = self.examples.per_epoch
+        tokens_each = max(job.corpus.statistics(None)["tokens"] // per_epoch, 1)
+
+        def steps_with(microbatches: int) -> int:
+            train = replace(job.config.train, microbatches=microbatches, device_tokens=None)
+            return train.total_steps(tokens_each, per_epoch)
+
+        if job.resumed and self.microbatches <= self.batch_size:
+            return migrations.fine_tuning_steps(job.resumed, steps_with(1), steps_with(self.microbatches))
+        return steps_with(1)
+
+    def _examples_of(self, step: int) -> Sequence[Example]:
+        return self.examples.take(step * self.batch_size + np.arange(self.batch_size))["examples"]
+
+    def batch(self, step: int) -> Batch:
+        return self._in_microbatches(self.task.collate(self._examples_of(step)), self.microbatches, step)
+
+    def place(self, batch: Batch, step: int) -> tuple[Batch, int]:
+        filled_microbatches = int(batch["segments"].any((1, 2)).sum())
+        return self._on_devices(batch), filled_microbatches
+
+    def _in_microbatches(self, batch: Batch, at_least: int, step: int) -> Batch:
+        """Pads `[rows, ...]` to `[microbatches, rows, ...]`, and gives each row the index that seeds its PRNG keys."""
+        rows_at_once = self.placement.shape[1]
+        rows = max(at_least, math.ceil(len(batch["tokens"]) / rows_at_once)) * rows_at_once
+        pad_values = {"tokens": self.task.vocabulary.pad, "sequence": -1}
+        padded = {}
+        for name, array in batch.items():
+            padding = np.full((rows - len(array), *array.shape[1:]), pad_values.get(name, 0), array.dtype)
+            padded[name] = np.concatenate([array, padding])
+        padded["index"] = np.stack([np.full(rows, step), np.arange(rows)], -1).astype(np.uint32)
+        return {name: array.reshape(-1, rows_at_once, *array.shape[1:]) for name, array in padded.items()}
+
+    def _held_out_batches(self, examples: Sequence[Example]) -> list[HeldOutBatch]:
+        """A batch for each group. Examples that are each other's negatives are grouped as in training."""
+        if isinstance(self.task, Contrastive):
+            groups = [examples[start : start + self.batch_size] for start in range(0, len(examples), self.batch_size)]
+        else:
+            groups = [examples[start:stop] for start, stop in group_bounds(len(examples))]
+        batches = [self.task.collate(group) for group in groups]
+        most_rows = max(len(batch["tokens"]) for batch in batches)
+        microbatches = math.ceil(most_rows / self.placement.shape[1])  # One shape, so one compilation.
+        return [
+            HeldOutBatch(number, self._in_microbatches(batch, microbatches, 0), groups[number])
+            for number, batch in enumerate(batches)
+        ]
+
+    def _on_devices(self, batch: Batch) -> Batch:
+        sharding = self.placement.sharding
+        return {
+            name: jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+            for name, array in batch.items()
+        }
+
+    def describe(self) -> list[str]:
+        scored = self.held_out.size if self.held_out else 0
+        sizes = f"Examples: {self.examples.per_epoch:,} to train on"
+        if scored:
+            sizes += f" and {scored:,} to validate on"
+        passes = self.steps * self.batch_size / self.examples.per_epoch
+        lines = [
+            f"{sizes}.",
+            f"{self.steps:,} steps of {self.batch_size:,} make {passes:,.2f} passes; "
+            f"each is packed into {math.prod(self.placement.shape):,} rows of {self.task.length:,}.",
+        ]
+        are_cut = [sequence.truncated for sequences in self._trial_sequences for sequence in sequences]
+        if any(are_cut):
+            lines.append(f"About {np.mean(are_cut):.1%} of the texts are cut off; a higher data.length keeps more.")
+        left_out = self._validation_examples - scored
+        if left_out:
+            lines.append(f"{left_out:,} more validation examples are not scored; raise evaluation.rows to score them.")
+        return lines

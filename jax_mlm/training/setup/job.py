@@ -1,0 +1,152 @@
+"""Builds what a run needs before it is put on devices: the tokenizer, the tokenized corpus and the objective."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from jax_mlm.cluster import workers_for
+from jax_mlm.config.resolve import with_vocab_size
+from jax_mlm.config.schema import RunConfig
+from jax_mlm.data import CacheBuilder, Corpus, DataConfig
+from jax_mlm.inference.load import run_as_model
+from jax_mlm.models import Params, Pretrained
+from jax_mlm.objectives import Objective
+from jax_mlm.runs import RunDir
+from jax_mlm.runs.migrations import Record
+from jax_mlm.text.batch import Vocabulary
+from jax_mlm.text.tokenizer import Tokenizer
+from jax_mlm.training.setup.fine_tuning import build_task
+from jax_mlm.training.setup.hooks import SetupHooks
+from jax_mlm.training.setup.sources import SourcePreparer, cache_root
+from jax_mlm.training.setup.start import Start
+from jax_mlm.utils import Hosts, InputError, Monitor, require
+from jax_mlm.utils.storage import Path
+
+
+@dataclass
+class Job:
+    """A run, or one stage of it, that is ready to be put on devices."""
+
+    config: RunConfig
+    hooks: SetupHooks
+    hosts: Hosts
+    monitor: Monitor
+    resumed: RunDir | None  # The run's folder, if it has a checkpoint to go on from.
+    init_model: Pretrained | None  # What `init_from` names, until the first state has been made from it.
+    tokenizer: Tokenizer
+    tokenizer_folder: str | None  # Where the cache keeps the tokenizer, if it was learned from the corpus.
+    corpus: Corpus
+    objective: Objective
+    record: Record  # What `run.json` keeps.
+    later_stage: bool = False  # Whether `init_from` is the stage before this one.
+
+    @property
+    def run_dir(self) -> RunDir:
+        return self.resumed or RunDir(self.config.run_dir)
+
+    @property
+    def metric(self) -> str | None:
+        """The validation metric that chooses the best step. In pre-training there is none."""
+        return self.config.evaluation.metric or self.objective.metric
+
+    def as_model(self, params: Params) -> Pretrained:
+        """The model that `load` would give, if the run had stored these NumPy parameters."""
+        return run_as_model(self.config.run_dir, self.config, self.record, self.tokenizer, params)
+
+
+def build_job(
+    start: Start,
+    hooks: SetupHooks,
+    hosts: Hosts,
+    monitor: Monitor,
+    later_data: Sequence[DataConfig] = (),
+    checked: set[Path] | None = None,
+    dry_run: bool = False,
+) -> Job:
+    """All hosts call it together. What an earlier command has tokenized is taken from the cache.
+
+    Args:
+        later_data: the data of later stages, whose held-out text must not be trained on here either.
+        checked, dry_run: as for `CacheBuilder`.
+    """
+    config = start.config
+    root = cache_root(config, hosts)
+    builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), checked, dry_run)
+    sources = SourcePreparer(config, hooks, builder, start.resumed, later_data)
+
+    tokenizer = start.tokenizer
+    if tokenizer is None:
+        tokenizer = sources.train_tokenizer()
+    elif config.data.add_tokens and not start.resumed:
+        tokenizer = sources.add_tokens(tokenizer)
+        # This is the only value of a config that has to wait for the data: the text decides how many tokens are added.
+        config = with_vocab_size(config, max(config.model.vocab_size, tokenizer.vocabulary.size))
+    if start.teacher:
+        _check_teacher(start.teacher, tokenizer, config)
+
+    record = dict(start.resumed.record) if start.resumed else first_record(start)
+    objective: Objective
+    if config.example_format:
+        if config.example_format.words:
+            tokenizer = tokenizer.for_words()
+        corpus, record["sources"] = sources.prepare(tokenizer)
+        objective, task_record = build_task(config, start, tokenizer, corpus, record, monitor)
+        record |= task_record
+    else:
+        # The objective comes first, because it checks its keys, and tokenizing can take hours.
+        objective = build_objective(config, tokenizer.vocabulary, start.teacher)
+        corpus, record["sources"] = sources.prepare(tokenizer)
+    record |= objective.record()
+
+    init_model = start.init_model
+    start.init_model = None  # Only the job holds the weights, so that it can free them.
+    return Job(
+        config=config,
+        hooks=hooks,
+        hosts=hosts,
+        monitor=monitor,
+        resumed=start.resumed,
+        init_model=init_model,
+        tokenizer=tokenizer,
+        tokenizer_folder=sources.tokenizer_folder,
+        corpus=corpus,
+        objective=objective,
+        record=record,
+    )
+
+
+def build_objective(config: RunConfig, vocabulary: Vocabulary, teacher: Pretrained | None) -> Objective:
+    """A pre-training objective. Unlike a task, it does not depend on the data."""
+    options: dict[str, Any] = {"teacher": teacher} if teacher else {}  # A user's objective need not take one.
+    return config.objective_class(config.objective, config.model, vocabulary, config.data.length, **options)
+
+
+def first_record(start: Start) -> Record:
+    """What the `run.json` of a new run says before its data is read."""
+    config = start.config
+    record = {
+        "command": start.request.summary(),
+        "family": None,
+        "pooling": None,
+        "max_length": config.data.length,
+        "ramp_parts": None,
+    }
+    model = start.init_model
+    if model is None:
+        return record
+    if model.pooling:
+        # Pre-training does not carry an embedding model's dense layers along.
+        pooling = model.pooling if config.example_format else replace(model.pooling, dense=())
+        record["pooling"] = asdict(pooling)
+    max_length = max(model.max_length, config.data.length)
+    return record | {"family": model.family, "max_length": max_length, "base_model": model.base_model}
+
+
+def _check_teacher(teacher: Pretrained, tokenizer: Tokenizer, config: RunConfig) -> None:
+    """Both models read the same rows, so they need the same tokens, and the teacher enough positions."""
+    advice = f"To move the student to the teacher's, set data.tokenizer={teacher.name} and leave out data.add_tokens"
+    is_same = tokenizer.backend.get_vocab() == teacher.tokenizer.backend.get_vocab()
+    require(is_same, f"the student and the teacher have different vocabularies. {advice}")
+    limit = teacher.config.max_positions
+    if teacher.config.has_position_table and config.data.length > limit:
+        raise InputError(f"data.length={config.data.length} is past the teacher's {limit} learned positions")
