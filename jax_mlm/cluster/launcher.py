@@ -24,10 +24,12 @@ class RunTask:
     """A step that runs the task with its rank's number, and keeps writing that task's status."""
 
     def __init__(self, folder: str, pickled_tasks: bytes) -> None:
-        self.folder, self.pickled_tasks = folder, pickled_tasks
+        self.folder = folder
+        self.pickled_tasks = pickled_tasks
 
     def __call__(self, documents: None, rank: int, world_size: int) -> None:
-        folder, ended = as_path(self.folder) / "status", threading.Event()
+        folder = as_path(self.folder) / "status"
+        ended = threading.Event()
         require(exists(folder / "launched"), f"this worker does not see {folder}: data.cache_dir must be shared")
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A worker has one core.
         status: dict[str, Any] = {"share": 0.0, "tokens": 0, "error": None, "bad_input": False}
@@ -40,10 +42,15 @@ class RunTask:
                 with suppress(Exception):  # A missed beat is made up for by the next.
                     write()
 
+        def report(share: float, tokens: int) -> None:
+            status.update(share=share, tokens=tokens)
+
         write()
-        (thread := threading.Thread(target=beat, daemon=True)).start()
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
         try:
-            dill.loads(self.pickled_tasks)[rank].run(lambda share, tokens: status.update(share=share, tokens=tokens))
+            task = dill.loads(self.pickled_tasks)[rank]
+            task.run(report)
         except Exception as error:
             bad_input = isinstance(error, InputError)
             status.update(error=str(error) if bad_input else one_line(error), bad_input=bad_input)
@@ -69,9 +76,12 @@ class WaitingSlurmExecutor(SlurmPipelineExecutor):
     """It returns when its jobs have ended. sbatch's own defaults and variables choose the partition and the time."""
 
     def get_sbatch_args(self, max_array: int = 1) -> dict[str, Any]:
-        given = super().get_sbatch_args(max_array)
-        logs = {name: shlex.quote(given[name]) for name in ("output", "error")}
-        return {name: value for name, value in given.items() if name not in ("partition", "time")} | logs | {"wait": ""}
+        defaults = super().get_sbatch_args(max_array)
+        arguments = {name: value for name, value in defaults.items() if name not in ("partition", "time")}
+        for log in ("output", "error"):
+            arguments[log] = shlex.quote(arguments[log])
+        arguments["wait"] = ""
+        return arguments
 
     def get_launch_file_contents(self, sbatch_args: dict, run_script: str) -> str:
         path = self.logging_dir.resolve_paths("executor.pik")  # datatrove puts it into the script without quotes.
@@ -84,17 +94,19 @@ class WaitingSlurmExecutor(SlurmPipelineExecutor):
 def main() -> None:
     kind, workers, folder, tasks, pickled_tasks = dill.loads(Path(sys.argv[1]).read_bytes())
     name = f"jax-mlm-{uuid.uuid4().hex[:8]}"
-    threading.Thread(target=_stop_with_parent, args=(name if kind == "slurm" else None,), daemon=True).start()
+    slurm_job = name if kind == "slurm" else None
+    threading.Thread(target=_stop_with_parent, args=(slurm_job,), daemon=True).start()
     settings = {"pipeline": [RunTask(folder, pickled_tasks)], "tasks": tasks, "logging_dir": str(as_path(folder))}
     settings["workers"] = min(workers, tasks) if workers else -1
     if kind == "slurm":
-        path = f"export PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH"  # It has datatrove's programs.
-        WaitingSlurmExecutor(**settings, job_name=name, env_command=path, partition="", time="", qos="").launch_job()
+        set_path = f"export PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH"  # It has datatrove's programs.
+        executor = WaitingSlurmExecutor(**settings, job_name=name, env_command=set_path, partition="", time="", qos="")
+        executor.launch_job()
     elif kind == "ray":
         import ray
 
         ray.init(os.environ.get("RAY_ADDRESS", "auto"))  # It joins a running cluster, and never starts one.
-        datatrove.executor.ray.RankWorker = RankWorker
+        datatrove.executor.ray.RankWorker = RankWorker  # The executor has no option for its actor.
         RayPipelineExecutor(**settings).run()
     else:
         LocalPipelineExecutor(**settings).run()

@@ -59,12 +59,17 @@ def segment_positions(segments: Array) -> Array:
     """`[..., length]` positions that restart at each segment, and are 0 in padding."""
     index = jnp.arange(segments.shape[-1], dtype=jnp.int32)
     begins = segments != jnp.roll(segments, 1, -1)
-    return jnp.where(segments > 0, index - jax.lax.cummax(jnp.where(begins, index, 0), segments.ndim - 1), 0)
+    segment_starts = jax.lax.cummax(jnp.where(begins, index, 0), axis=segments.ndim - 1)
+    return jnp.where(segments > 0, index - segment_starts, 0)
 
 
 def row_keys(key: Array, index: Array) -> Array:
     """One key per row from `index [rows, 2]`, so that randomness does not depend on where a row is run."""
-    return jax.vmap(lambda words: jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1]))(index)
+
+    def row_key(high_and_low: Array) -> Array:
+        return jax.random.fold_in(jax.random.fold_in(key, high_and_low[0]), high_and_low[1])
+
+    return jax.vmap(row_key)(index)
 
 
 def fold(keys: Any, number: int | Array) -> Any:

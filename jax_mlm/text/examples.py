@@ -19,7 +19,8 @@ from jax_mlm.text.batch import Batch, Vocabulary
 
 SURROGATE = re.compile("[\ud800-\udfff]")  # A string that holds one of these is not valid Unicode.
 MANY_TEXTS = range(2, 1000)  # A query, its positive document, and any number of negatives.
-QUERIES_PER_PASSAGE, LOGIT_STEP = 4, 0.1  # In a list that teachers have ranked. Its labels count their logits in steps.
+QUERIES_PER_PASSAGE = 4  # In a list that teachers have ranked.
+LOGIT_STEP = 0.1  # The labels of such a list are the teachers' logits, as whole numbers of these steps.
 
 
 def is_valid_unicode(text: str) -> bool:
@@ -75,31 +76,36 @@ class EncodedSequence(NamedTuple):
     ids: np.ndarray
     second: int
     truncated: bool = False
-    skip: int = 0
+    skip: int = 0  # How many of its first tokens a pooling leaves out.
 
 
 def make_sequence(vocabulary: Vocabulary, length: int, *texts: np.ndarray) -> EncodedSequence:
     """Adds the special tokens to a text or a pair. If that passes `length`, the longer text is truncated."""
-    between = vocabulary.middle * (len(texts) - 1)
-    room = length - len(vocabulary.prefix) - len(between) - len(vocabulary.suffix)
-    first, second = texts[0], texts[1] if len(texts) > 1 else texts[0][:0]
+    is_pair = len(texts) > 1
+    first = texts[0]
+    second = texts[1] if is_pair else first[:0]
+    middle = vocabulary.middle if is_pair else ()
+    room = length - len(vocabulary.prefix) - len(middle) - len(vocabulary.suffix)
+    # The shorter text gets up to half of the room, and the longer one gets the rest.
     shorter = min(len(first), len(second), room // 2)
-    kept = room - shorter if len(first) > len(second) else shorter
+    first_room = room - shorter if len(first) > len(second) else shorter
+    second_room = room - min(first_room, len(first))
 
     def cut(ids: np.ndarray, count: int) -> np.ndarray:
         return ids[max(len(ids) - count, 0) :] if vocabulary.cut_left else ids[:count]
 
-    head = np.concatenate([vocabulary.prefix, cut(first, kept), between])
-    ids = np.concatenate([head, cut(second, room - min(kept, len(first))), vocabulary.suffix]).astype(np.int32)
-    typed = len(texts) > 1 and vocabulary.pair_type
-    return EncodedSequence(ids, len(head) if typed else len(ids), len(first) + len(second) > room)
+    head = np.concatenate([vocabulary.prefix, cut(first, first_room), middle])
+    ids = np.concatenate([head, cut(second, second_room), vocabulary.suffix]).astype(np.int32)
+    second_type_start = len(head) if is_pair and vocabulary.pair_type else len(ids)
+    return EncodedSequence(ids, second_type_start, truncated=len(first) + len(second) > room)
 
 
 def padded_query(vocabulary: Vocabulary, sequence: EncodedSequence, length: int) -> EncodedSequence:
     """A single text, filled up with mask tokens if it is shorter than `length`."""
-    if (spare := length - len(sequence.ids)) <= 0:
+    if len(sequence.ids) >= length:
         return sequence
-    return sequence._replace(ids=np.append(sequence.ids, np.full(spare, vocabulary.mask, np.int32)), second=length)
+    masks = np.full(length - len(sequence.ids), vocabulary.mask, np.int32)
+    return sequence._replace(ids=np.append(sequence.ids, masks), second=length)
 
 
 def word_windows(
@@ -108,7 +114,8 @@ def word_windows(
     """Splits a sentence between words. Yields each sequence, and the positions of its words' first tokens."""
     room = length - len(vocabulary.prefix) - len(vocabulary.suffix)
     words = [word[:room] for word in words]
-    bounds, first = np.cumsum([0, *map(len, words)]), 0
+    bounds = np.cumsum([0, *map(len, words)])
+    first = 0
     while first < len(words):
         stop = int(np.searchsorted(bounds, bounds[first] + room, "right")) - 1
         starts = bounds[first:stop] - bounds[first] + len(vocabulary.prefix)
@@ -121,35 +128,54 @@ class SequencePacker:
 
     def __init__(self, sequences: Sequence[EncodedSequence]) -> None:
         self.sequences = sequences
+        # The numbers and the lengths of the sequences that are not packed yet, from the shortest to the longest.
         self._order = sorted(range(len(sequences)), key=lambda number: len(sequences[number].ids))
         self.lengths = [len(sequences[number].ids) for number in self._order]
 
     def pack(self, length: int, slots: int, pad: int, rows: int | None = None) -> Batch:
         """Packs the next `rows` rows, or by default all that is left. A row holds at most `slots` sequences."""
-        taken: list[list[int]] = []
-        while self.lengths if rows is None else len(taken) < rows:
-            row, room = list[int](), length
-            while len(row) < slots and (fitting := bisect_right(self.lengths, room)):
-                row.append(self._order.pop(fitting - 1))
-                room -= self.lengths.pop(fitting - 1)
-            assert row or not self.lengths, "a sequence is longer than a row"
-            taken.append(row)
-        tokens, types, segments = (np.full((len(taken), length), fill, np.int32) for fill in (pad, 0, 0))
-        sequence, skip = (np.full((len(taken), slots), fill, np.int32) for fill in (-1, 0))
-        for at, row in enumerate(taken):
-            sequence[at, : len(row)], start = row, 0
-            for segment, number in enumerate(row, 1):
-                ids, second, _, skip[at, segment - 1] = self.sequences[number]
-                stop = start + len(ids)
-                tokens[at, start:stop], segments[at, start:stop] = ids, segment
-                types[at, start + second : stop], start = 1, stop
-        return {"tokens": tokens, "types": types, "segments": segments, "sequence": sequence, "skip": skip}
+        if rows is None:
+            taken = []
+            while self.lengths:
+                taken.append(self._take_row(length, slots))
+        else:
+            taken = [self._take_row(length, slots) for _ in range(rows)]
+
+        tokens = np.full((len(taken), length), pad, np.int32)
+        types = np.zeros_like(tokens)
+        segments = np.zeros_like(tokens)
+        numbers = np.full((len(taken), slots), -1, np.int32)
+        skip = np.zeros_like(numbers)
+        for row, row_numbers in enumerate(taken):
+            start = 0
+            for slot, number in enumerate(row_numbers):
+                sequence = self.sequences[number]
+                stop = start + len(sequence.ids)
+                tokens[row, start:stop] = sequence.ids
+                types[row, start + sequence.second : stop] = 1
+                segments[row, start:stop] = slot + 1
+                numbers[row, slot] = number
+                skip[row, slot] = sequence.skip
+                start = stop
+        return {"tokens": tokens, "types": types, "segments": segments, "sequence": numbers, "skip": skip}
+
+    def _take_row(self, length: int, slots: int) -> list[int]:
+        """The numbers of the sequences in the next row."""
+        numbers: list[int] = []
+        room = length
+        while len(numbers) < slots and self.lengths and self.lengths[0] <= room:
+            longest_fitting = bisect_right(self.lengths, room) - 1
+            numbers.append(self._order.pop(longest_fitting))
+            room -= self.lengths.pop(longest_fitting)
+        assert numbers or not self.lengths, "a sequence is longer than a row"
+        return numbers
 
 
 def slot_order(batch: Batch) -> np.ndarray:
     """The flat indices of the slots that hold a sequence, in the sequences' order."""
     sequences = batch["sequence"].ravel()
-    return np.argsort(sequences, kind="stable")[(sequences < 0).sum() :]
+    empty_slots = (sequences < 0).sum()  # They hold -1, so they sort first.
+    return np.argsort(sequences, kind="stable")[empty_slots:]
 
 
 def token_positions(batch: Batch, within: Sequence[np.ndarray]) -> np.ndarray:
@@ -157,4 +183,6 @@ def token_positions(batch: Batch, within: Sequence[np.ndarray]) -> np.ndarray:
     segments = batch["segments"].reshape(-1, batch["segments"].shape[-1])
     begins = np.flatnonzero((np.diff(segments, axis=-1, prepend=0) != 0) & (segments > 0))
     sequences = batch["sequence"][batch["sequence"] >= 0]
-    return np.repeat(begins[np.argsort(sequences)], list(map(len, within))) + np.concatenate(within)
+    begins_in_order = begins[np.argsort(sequences)]
+    counts = [len(positions) for positions in within]
+    return np.repeat(begins_in_order, counts) + np.concatenate(within)

@@ -61,20 +61,26 @@ def train_tokenizer(sample: Sequence[Piece], size: int) -> Tokenizer:
 
 def _common_tokens(backend: tokenizers.Tokenizer, merges: list[list[str]], sample: Sequence[Piece]) -> set[str]:
     """The tokens that enough documents have, alone or as a part of a longer token."""
-    by_id, common_ids = defaultdict[int, set[int]](set), set[int]()
+    documents_by_id: dict[int, set[int]] = defaultdict(set)
+    common_ids: set[int] = set()  # These have enough documents, so no more are stored.
     for first in range(0, len(sample), TEXTS_AT_ONCE):
         pieces = sample[first : first + TEXTS_AT_ONCE]
-        for piece, encoding in zip(pieces, backend.encode_batch_fast([own.text for own in pieces]), strict=True):
-            for number in set(encoding.ids) - common_ids:
-                by_id[number].add(piece.document)
-                if len(by_id[number]) == FEWEST_DOCUMENTS:
-                    common_ids.add(number)
-    documents = defaultdict(set, {str(backend.id_to_token(number)): own for number, own in by_id.items()})
-    for parts in reversed(merges):
-        some = sorted(documents["".join(parts)])[:FEWEST_DOCUMENTS]
-        for part in parts:
-            documents[part].update(some)
-    return {token for token, own in documents.items() if len(own) >= FEWEST_DOCUMENTS}
+        encodings = backend.encode_batch_fast([piece.text for piece in pieces])
+        for piece, encoding in zip(pieces, encodings, strict=True):
+            for token_id in set(encoding.ids) - common_ids:
+                documents_by_id[token_id].add(piece.document)
+                if len(documents_by_id[token_id]) == FEWEST_DOCUMENTS:
+                    common_ids.add(token_id)
+
+    documents_by_token: dict[str, set[int]] = defaultdict(set)
+    for token_id, documents in documents_by_id.items():
+        documents_by_token[str(backend.id_to_token(token_id))] = documents
+    # From the last merge to the first, each token passes its documents on to its two parts.
+    for left, right in reversed(merges):
+        enough = sorted(documents_by_token[left + right])[:FEWEST_DOCUMENTS]
+        documents_by_token[left].update(enough)
+        documents_by_token[right].update(enough)
+    return {token for token, documents in documents_by_token.items() if len(documents) >= FEWEST_DOCUMENTS}
 
 
 def _keep_first(model: dict[str, Any], allowed: set[str], least: int, size: int) -> None:

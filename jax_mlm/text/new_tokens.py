@@ -23,25 +23,29 @@ from jax_mlm.utils import require
 LONGEST_WORD = 32  # In tokens. Anything longer is hardly a word, and would slow the learning down.
 WORDS_PER_TOKEN = 25  # Only the most frequent words are learned from, which bounds the time and the memory.
 LONGEST_RUN = 6  # The most tokens that are joined at once.
-Word = tuple[str, ...]
+Word = tuple[str, ...]  # The tokens of a word, or of a run within one.
+WordIds = tuple[int, ...]
 
 
 def with_new_tokens(base: Tokenizer, sample: Sequence[Piece], count: int) -> Tokenizer:
     """A copy of `base` with the `count` tokens that shorten the `sample` most. There are fewer if little repeats."""
     stored = json.loads(base.backend.to_str())
-    model, ids = stored["model"], base.backend.get_vocab()
+    model = stored["model"]
     kinds = ("BPE", "WordPiece", "Unigram")
     require(model["type"] in kinds, f"data.add_tokens needs a tokenizer of the kinds {kinds}, not {model['type']}")
+    ids = base.backend.get_vocab()
     words = _split_words(base, sample).most_common(WORDS_PER_TOKEN * count)
     # BPE builds a token from two others. The other kinds match whole tokens, so they need no steps on the way.
-    most = 2 if model["type"] == "BPE" else LONGEST_RUN
-    merger = _Merger(words, model.get("continuing_subword_prefix") or "", set(ids), most)
-    new = dict(islice(merger.merges(), count))
+    longest_run = 2 if model["type"] == "BPE" else LONGEST_RUN
+    merger = _Merger(words, model.get("continuing_subword_prefix") or "", set(ids), longest_run)
+    new_tokens = dict(islice(merger.merges(), count))
+
     # The special tokens join the model's own table, because those outside it are numbered from its end.
-    ids |= {token: base.vocabulary.size + n for n, token in enumerate(new)}
-    model["vocab"] = _scored(model["vocab"], ids, new) if model["type"] == "Unigram" else ids
+    for token_id, token in enumerate(new_tokens, base.vocabulary.size):
+        ids[token] = token_id
+    model["vocab"] = _unigram_table(model["vocab"], ids, new_tokens) if model["type"] == "Unigram" else ids
     if model["type"] == "BPE":
-        model["merges"] += new.values()
+        model["merges"] += new_tokens.values()
     return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(stored)), base.roles, base.usage)
 
 
@@ -50,65 +54,91 @@ def _split_words(tokenizer: Tokenizer, sample: Sequence[Piece]) -> Counter[Word]
 
     Words with an unknown token or a raw byte are left out.
     """
-    counts, documents = Counter[tuple[int, ...]](), defaultdict[tuple[int, ...], set[int]](set)
+    counts: Counter[WordIds] = Counter()
+    documents: dict[WordIds, set[int]] = defaultdict(set)
     sample = with_enough_documents(sample)
     for first in range(0, len(sample), TEXTS_AT_ONCE):
         pieces = sample[first : first + TEXTS_AT_ONCE]
-        for piece, (ids, starts) in zip(pieces, tokenizer.encode_documents([x.text for x in pieces]), strict=True):
-            tokens, bounds = ids.tolist(), pairwise([*np.flatnonzero(starts).tolist(), len(ids)])
-            words = [tuple(tokens[start:stop]) for start, stop in bounds if 1 < stop - start <= LONGEST_WORD]
+        encoded = tokenizer.encode_documents([piece.text for piece in pieces])
+        for piece, (ids, word_starts) in zip(pieces, encoded, strict=True):
+            words = _words_of_several_tokens(ids, word_starts)
             counts.update(words)
             for word in set(words):
                 if len(documents[word]) < FEWEST_DOCUMENTS:
                     documents[word].add(piece.document)
-    counts = Counter({word: count for word, count in counts.items() if len(documents[word]) == FEWEST_DOCUMENTS})
-    names = {number: name for name, number in tokenizer.backend.get_vocab().items()}
-    barred = {*tokenizer.vocabulary.special, *tokenizer.backend.get_added_tokens_decoder()}
-    barred |= {number for number, name in names.items() if re.fullmatch("<0x[0-9A-F]{2}>", name)}
-    return Counter({tuple(names[n] for n in word): count for word, count in counts.items() if barred.isdisjoint(word)})
+
+    tokens = {token_id: token for token, token_id in tokenizer.backend.get_vocab().items()}
+    raw_bytes = [token_id for token_id, token in tokens.items() if re.fullmatch("<0x[0-9A-F]{2}>", token)]
+    barred = {*tokenizer.vocabulary.special, *tokenizer.backend.get_added_tokens_decoder(), *raw_bytes}
+    common_words: Counter[Word] = Counter()
+    for word, count in counts.items():
+        if len(documents[word]) == FEWEST_DOCUMENTS and barred.isdisjoint(word):
+            common_words[tuple(tokens[token_id] for token_id in word)] = count
+    return common_words
+
+
+def _words_of_several_tokens(ids: np.ndarray, word_starts: np.ndarray) -> list[WordIds]:
+    id_list = ids.tolist()
+    bounds = [*np.flatnonzero(word_starts).tolist(), len(id_list)]
+    return [tuple(id_list[start:stop]) for start, stop in pairwise(bounds) if 1 < stop - start <= LONGEST_WORD]
 
 
 class _Merger:
-    """Joins the run of up to `most` neighbouring tokens that saves the most tokens, again and again."""
+    """Joins the run of up to `longest_run` neighbouring tokens that saves the most tokens, again and again.
 
-    def __init__(self, words: list[tuple[Word, int]], prefix: str, known: set[str], most: int) -> None:
-        self.words, self.counts = [word for word, _ in words], [count for _, count in words]
-        self.prefix, self.known, self.most = prefix, known, most
-        self._runs, self._places = Counter[Word](), defaultdict[Word, set[int]](set)
+    `prefix` marks a token that continues a word, as "##" does in WordPiece. `known` holds the tokens that exist.
+    """
+
+    def __init__(self, words: list[tuple[Word, int]], prefix: str, known: set[str], longest_run: int) -> None:
+        self.words = [word for word, _ in words]
+        self.counts = [count for _, count in words]
+        self.prefix = prefix
+        self.known = known
+        self.longest_run = longest_run
+        self._run_counts: Counter[Word] = Counter()
+        self._words_with: dict[Word, set[int]] = defaultdict(set)  # For each run, the numbers of the words with it.
         for number in range(len(words)):
-            self._count(number, 1)
+            self._count_runs(number, sign=1)
 
     def merges(self) -> Iterator[tuple[str, Word]]:
         """Yields each new token, and the run that it replaces. A run must occur at least twice."""
-        queue = sorted(self._entry(run) for run, count in self._runs.items() if count > 1)
+        queue = sorted(self._entry(run) for run, count in self._run_counts.items() if count > 1)
         while queue:
-            run = (entry := heapq.heappop(queue))[1]
+            entry = heapq.heappop(queue)
+            _, run = entry
             token = run[0] + "".join(part.removeprefix(self.prefix) for part in run[1:])
             if entry != self._entry(run) or token in self.known:
                 continue  # The entry is out of date, or the token exists already.
             self.known.add(token)
-            changed = set[Word]()
-            for number in self._places.pop(run):
-                changed.update(self._count(number, -1))
+            changed: set[Word] = set()
+            for number in self._words_with.pop(run):
+                changed.update(self._count_runs(number, sign=-1))
                 self.words[number] = _joined(self.words[number], run, token)
-                changed.update(self._count(number, 1))
-            for other in (other for other in changed if self._runs[other] > 1):
-                heapq.heappush(queue, self._entry(other))
+                changed.update(self._count_runs(number, sign=1))
+            for other in changed:
+                if self._run_counts[other] > 1:
+                    heapq.heappush(queue, self._entry(other))
             yield token, run
 
     def _entry(self, run: Word) -> tuple[int, Word]:
-        return -self._runs[run] * (len(run) - 1), run
+        """A run's entry in the queue, in which the run that saves the most tokens comes first."""
+        tokens_saved = self._run_counts[run] * (len(run) - 1)
+        return -tokens_saved, run
 
-    def _count(self, number: int, sign: int) -> list[Word]:
+    def _count_runs(self, number: int, sign: int) -> list[Word]:
+        """Adds the runs of a word to the counts or, with a `sign` of -1, takes them away. It returns the runs."""
         word = self.words[number]
-        runs = [word[at : at + size] for size in range(2, self.most + 1) for at in range(len(word) - size + 1)]
+        runs = []
+        for size in range(2, self.longest_run + 1):
+            runs += [word[start : start + size] for start in range(len(word) - size + 1)]
         for run in runs:
-            self._runs[run] += sign * self.counts[number]
-            self._places[run].add(number)
+            self._run_counts[run] += sign * self.counts[number]
+            self._words_with[run].add(number)
         return runs
 
 
 def _joined(word: Word, run: Word, token: str) -> Word:
+    """The word with `token` in place of each `run`."""
     joined: Word = ()
     for piece in word:
         joined = (*joined, piece)
@@ -117,7 +147,7 @@ def _joined(word: Word, run: Word, token: str) -> Word:
     return joined
 
 
-def _scored(old: list[Any], ids: dict[str, int], new: dict[str, Word]) -> list[tuple[str, float]]:
+def _unigram_table(old: list[Any], ids: dict[str, int], new: dict[str, Word]) -> list[tuple[str, float]]:
     """A Unigram model's table. A new token is a little likelier than its parts together, so it wins over them."""
     scores = dict(old)
     for token, parts in new.items():

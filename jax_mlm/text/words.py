@@ -13,6 +13,7 @@ LANGUAGE_SAMPLE = 2000  # Characters from which a language is identified.
 
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 _HAS_UNSPACED = regex.compile(f"[{UNSPACED}]")
+# In `_WORD` and `_TAGGED_WORD`, the first group matches a run without spaces, which a dictionary then splits.
 _SPACED_WORD = regex.compile(rf"[^\W{UNSPACED}]+(?:['’.,][^\W{UNSPACED}]+)*|\S\p{{M}}*")
 _WORD = regex.compile(rf"((?:(?=\w)[{UNSPACED}])+)|{_SPACED_WORD.pattern}")
 _TAGGED_WORD = regex.compile(
@@ -66,17 +67,19 @@ def _spans(pattern: regex.Pattern, text: str) -> Iterator[tuple[int, int]]:
     """The pattern's matches. What its first group matches is split by a dictionary."""
     for match in pattern.finditer(text):
         if match.lastindex:
-            yield from pairwise(accumulate(map(len, dictionary_words(match[1])), initial=match.start()))
+            lengths = [len(word) for word in dictionary_words(match[1])]
+            yield from pairwise(accumulate(lengths, initial=match.start()))
         else:
             yield match.span()
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
     """The start and end of each sentence, with the spaces after it."""
+    ends = [match.end() for match in _SENTENCE_END.finditer(text)]
     starts = [0]
-    for start, end in pairwise([0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)]):
+    for start, end in pairwise([*ends, len(text)]):
         part = text[start:end].strip()
-        if start and part and not _SHORT_PHRASE.fullmatch(part):  # Thai also puts spaces around names.
+        if part and not _SHORT_PHRASE.fullmatch(part):  # Thai also puts spaces around names.
             starts.append(start)
     return [(start, end) for start, end in pairwise([*starts, len(text)]) if text[start:end].strip()]
 

@@ -7,4 +7,6 @@ CONVERSION_BYTES = 1 << 30  # Memory for converting one HTML, Markdown, PDF or W
 CONVERSION_SECONDS = (8, 20, 120)  # Its processor time: at least, more for each MiB of the file, and at most.
 MAX_CLASSES = 10_000
 MAX_LABEL = 1000  # Characters in a label.
-MAX_YAML_BYTES, MAX_YAML_VALUES, MAX_YAML_DEPTH = 4 << 20, 100_000, 32
+MAX_YAML_BYTES = 4 << 20
+MAX_YAML_VALUES = 100_000
+MAX_YAML_DEPTH = 32

@@ -24,7 +24,8 @@ def require_extra(extra: str, feature: str, *modules: str) -> None:
 
 def check_config_class(cls: type, base: type) -> None:
     """Without its own `@dataclass`, a subclass's fields would be accepted as keys and then ignored."""
-    if not issubclass(config := getattr(cls, "Config", base), base) or "__dataclass_fields__" not in vars(config):
+    config = getattr(cls, "Config", base)
+    if not issubclass(config, base) or "__dataclass_fields__" not in vars(config):
         raise InputError(f"{cls.__name__}.Config must extend {base.__name__}, and have @dataclass(frozen=True)")
 
 

@@ -20,9 +20,9 @@ def are_private(sources: Iterable[os.PathLike], destination: os.PathLike) -> boo
 
 def make_private(path: os.PathLike) -> None:
     """Lets only the owner read a file, or a folder and all that is in it."""
-    for own in (Path(path), *Path(path).rglob("*")):
+    for entry in (Path(path), *Path(path).rglob("*")):
         try:
-            own.chmod(own.stat().st_mode & stat.S_IRWXU)
+            entry.chmod(entry.stat().st_mode & stat.S_IRWXU)
         except (FileNotFoundError, PermissionError):  # Another writer has removed its draft, or owns the file.
             continue
 

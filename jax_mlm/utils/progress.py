@@ -18,7 +18,8 @@ class Monitor:
     """Writes plain lines to standard error. On a terminal, the command line draws bars instead."""
 
     def __init__(self) -> None:
-        self._task, self._printed = "", 0.0
+        self._task = ""
+        self._last_line_time = 0.0
 
     def note(self, message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
@@ -27,9 +28,10 @@ class Monitor:
         """`total` is 0 where it is not known."""
         now = time.monotonic()
         if task != self._task:
-            self._task, self._printed = task, now
-        if now - self._printed >= LINE_SECONDS:
-            self._printed = now
+            self._task = task
+            self._last_line_time = now
+        if now - self._last_line_time >= LINE_SECONDS:
+            self._last_line_time = now
             share = f" {done / total:4.0%}" if total else ""
             self.note(f"{task}{share}  {detail}".rstrip())
 

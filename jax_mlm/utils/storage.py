@@ -32,7 +32,7 @@ def as_path(path: str | os.PathLike) -> Path:
     text = os.fspath(path)
     if not is_remote(text):
         return Path(os.path.abspath(os.path.expanduser(text)))
-    hint = "; a data set is named hf://datasets/OWNER/NAME/GLOB" * ("huggingface.co/datasets" in text)
+    hint = "; a data set is named hf://datasets/OWNER/NAME/GLOB" if "huggingface.co/datasets" in text else ""
     require(text.startswith(("gs://", "s3://")), f"{text}: only local, gs:// and s3:// paths are supported{hint}")
     if text.startswith("gs://"):
         require(importlib.util.find_spec("gcsfs"), f"{text}: gs:// paths need the `tpu` or `gcs` extra")
@@ -129,9 +129,9 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
-def check_format(path: Path, found: Any, supported: int) -> None:
-    if found != supported:
-        raise InputError(f"{path} is in format {found}, and this version reads format {supported}: upgrade jax-mlm")
+def check_format(path: Path, stored: Any, supported: int) -> None:
+    if stored != supported:
+        raise InputError(f"{path} is in format {stored}, and this version reads format {supported}: upgrade jax-mlm")
 
 
 def walk(folder: Path, depth: int | None = None) -> list[Path]:
