@@ -16,6 +16,20 @@ def shares_by_size(sizes: Sequence[float], temperature: float) -> list[float]:
     return [weight / sum(weights) for weight in weights]
 
 
+def _as_tuple(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return (value,)
+    return value or ()
+
+
+def _check_temperature(temperature: float | None) -> None:
+    if temperature is None or 0 <= temperature <= 1:
+        return
+    meaning = "temperature is the power of a source's size, from 0 (equal shares) to 1 (in proportion)"
+    hint = ". Some papers call 1 over that power the temperature" if temperature > 1 else ""
+    raise InputError(f"{meaning}, got {temperature:g}{hint}")
+
+
 def _check_filters(names: Sequence[str]) -> None:
     for name in names:
         require(name in FILTERS, f"there is no filter {name!r}. The filters are {', '.join(FILTERS)}")
@@ -23,7 +37,7 @@ def _check_filters(names: Sequence[str]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read files. An option that is None is detected from the file, and the result is printed."""
+    """How to read files. A layout that is not named here is detected from the file, and the result is printed."""
 
     format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None = None
     field: str | tuple[str, ...] | None = None
@@ -34,7 +48,7 @@ class ReadOptions:
     header: bool | None = None
     label_separator: str | None = None
     skip_labels: str | tuple[str, ...] | None = None
-    # These are no keys. A subclass changes them.
+    # These are not config keys. A subclass changes them.
     converts = True  # Whether HTML, Markdown, PDF and Word files are converted to text.
     skips_readmes = True
     skips_ignored = False  # Whether what git ignores is left out. Training data is often ignored on purpose.
@@ -48,11 +62,11 @@ class ReadOptions:
 
     @property
     def field_names(self) -> tuple[str, ...]:
-        return (self.field,) if isinstance(self.field, str) else self.field or ()
+        return _as_tuple(self.field)
 
     @property
     def skipped_labels(self) -> tuple[str, ...]:
-        return (self.skip_labels,) if isinstance(self.skip_labels, str) else self.skip_labels or ()
+        return _as_tuple(self.skip_labels)
 
 
 @dataclass(frozen=True)
@@ -104,10 +118,7 @@ class DataConfig(ReadOptions):
             plain = all(source.weight is None and source.filters is None for source in getattr(self, name))
             require(plain, f"{name} sources take no weight and no filters")
         require(self.temperature is None or not self.train[0].weight, "give a temperature or weights, not both")
-        if not 0 <= (self.temperature or 0) <= 1:
-            power = "temperature is the power of a source's size, from 0 (equal shares) to 1 (in proportion)"
-            hint = ". Some papers call 1 over that power the temperature" if (self.temperature or 0) > 1 else ""
-            raise InputError(f"{power}, got {self.temperature:g}{hint}")
+        _check_temperature(self.temperature)
         _check_filters(self.filters)
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
         require_at_least(self, 8, "length")
@@ -124,8 +135,13 @@ class DataConfig(ReadOptions):
 
     @property
     def cleaning_stages(self) -> list[str]:
-        filters = dict.fromkeys(name for own in self.training_filters for name in own)
-        return [*filters, *(name for name in ("exclude", "dedup") if getattr(self, name))]
+        """The stages that may remove documents, in their order."""
+        stages = list(dict.fromkeys(name for filters in self.training_filters for name in filters))
+        if self.exclude:
+            stages.append("exclude")
+        if self.dedup:
+            stages.append("dedup")
+        return stages
 
     def shares(self, tokens: Sequence[float]) -> list[float] | None:
         """The share of the rows of each training source, given its `tokens`. None means that they are not mixed."""

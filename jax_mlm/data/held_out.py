@@ -51,10 +51,12 @@ def split_fraction(record: Record, rules: int) -> float:
 
 def identity(record: Record) -> int:
     """It is the same for all copies of a text or a pair, whatever their labels, order, case and spacing."""
-    return _hash("\n".join(sorted(map(folded, whole_texts(record)[:2]))), 8)
+    texts = sorted(folded(text) for text in whole_texts(record)[:2])
+    return _hash("\n".join(texts), 8)
 
 
 def shards(part: Part, stats: ReadStats) -> Iterator[list[Any]]:
+    """A part's records, in lists of about `SHARD_CHARACTERS`."""
     records: list[Any] = []
     size = 0
     for record in part.documents(stats):
@@ -62,7 +64,8 @@ def shards(part: Part, stats: ReadStats) -> Iterator[list[Any]]:
         size += sum(map(len, record_texts(record)))
         if size >= SHARD_CHARACTERS:
             yield records
-            records, size = [], 0
+            records = []
+            size = 0
     if records:
         yield records
 
@@ -74,8 +77,10 @@ def are_held_out(records: Sequence[Record], share: float, rules: int, first: boo
     fractions = [split_fraction(record, rules) for record in records]
     if not first:
         return [value < share for value in fractions]
-    low, high = min(fractions), max(fractions)
-    return [value < high and (value < share or value == low) for value in fractions]
+    # The lowest is held out whatever the share, and the highest is trained on.
+    lowest = min(fractions)
+    highest = max(fractions)
+    return [value < highest and (value < share or value == lowest) for value in fractions]
 
 
 def held_out_part(source: OpenSource, share: float, least: float = 0.0) -> OpenSource:
@@ -91,7 +96,8 @@ def _held_out_records(
     part: Part, share: float, least: float, rules: int, first: bool, stats: ReadStats
 ) -> Iterator[Record]:
     for number, records in enumerate(shards(part, stats)):
-        for record, held in zip(records, are_held_out(records, share, rules, first and number == 0), strict=True):
+        held_out = are_held_out(records, share, rules, first and number == 0)
+        for record, held in zip(records, held_out, strict=True):
             if held and split_fraction(record, rules) >= least:
                 yield record
 

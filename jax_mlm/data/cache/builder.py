@@ -15,7 +15,7 @@ from jax_mlm.data.held_out import identity
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, open_source
 from jax_mlm.data.sources.hub_datasets import HubUnreachableError
-from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS, train_tokenizer
+from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS, Piece, train_tokenizer
 from jax_mlm.text.new_tokens import with_new_tokens
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Hosts, InputError, Monitor
@@ -23,8 +23,10 @@ from jax_mlm.utils.privacy import protect
 from jax_mlm.utils.storage import Path, digest, exists, read_json, write_json
 
 SAMPLE_PER_ENTRY = 2000  # Characters of text for each entry of a trained vocabulary.
+SAMPLE_PER_ADDED_ENTRY = 20_000  # Added tokens are rarer than the others, so each needs more text.
 MAX_SAMPLE = 200_000_000
-_FIRST_OPTIONS = ("format", "field", "label", "documents", "encoding", "skip_broken", "weight")
+# A stored listing is named by these options and by any other that is set. So a new option changes no name.
+_LISTING_OPTIONS = ("format", "field", "label", "documents", "encoding", "skip_broken", "weight")
 CHECKED_TOKENS = 100_000_000  # Training checks a cache of up to this size when it starts. `prepare` checks any.
 
 
@@ -55,40 +57,50 @@ class CacheBuilder:
 
     def open(self, source: Source) -> OpenSource:
         """Like `open_source`. A listing from the Hub is also stored, so that the cache can be found offline."""
-        # An option that a later release added counts only if it is set, so that stored listings keep their names.
         options = asdict(replace(source, weight=None, filters=None))
-        options = {name: x for name, x in options.items() if x is not None or name in _FIRST_OPTIONS}
-        listing = self.root / "listings" / f"{digest(options)}.json"
+        options = {name: value for name, value in options.items() if value is not None or name in _LISTING_OPTIONS}
+        listing_file = self.root / "listings" / f"{digest(options)}.json"
         try:
             opened = open_source(source, self.monitor)
         except HubUnreachableError as error:
-            if not listing.exists():
+            if not listing_file.exists():
                 raise
-            kept = read_json(listing)
-            self.monitor.note(f"The Hub cannot be reached, so what was prepared from {kept['pinned']} is used.")
-            parts = [Part(size, partial(_unreadable, error)) for size in kept["sizes"]]
-            return OpenSource(source.path, parts, kept["fingerprint"], kept["extent"], pinned=kept["pinned"])
+            stored = read_json(listing_file)
+            self.monitor.note(f"The Hub cannot be reached, so what was prepared from {stored['pinned']} is used.")
+            parts = [Part(size, partial(_raise, error)) for size in stored["sizes"]]
+            return OpenSource(source.path, parts, stored["fingerprint"], stored["extent"], pinned=stored["pinned"])
         if opened.pinned and self.hosts.is_main and not self.dry_run:
-            known = {"fingerprint": opened.fingerprint, "extent": opened.size_label, "pinned": opened.pinned}
-            write_json(listing, known | {"sizes": [part.size for part in opened.parts]})
+            listing = {
+                "fingerprint": opened.fingerprint,
+                "extent": opened.size_label,
+                "pinned": opened.pinned,
+                "sizes": [part.size for part in opened.parts],
+            }
+            write_json(listing_file, listing)
         return opened
 
     def tokenizer(self, sources: Sequence[OpenSource], size: int, data: DataConfig, base: Tokenizer | None) -> Path:
         """The folder of a new tokenizer with `size` entries, or of the tokenizer `base` with `size` more."""
-        holdout, temperature = data.holdout_share, data.temperature if len(sources) > 1 else None
+        holdout = data.holdout_share
+        temperature = data.temperature if len(sources) > 1 else None
         inputs = [FORMAT, [source.fingerprint for source in sources], size, holdout, FEWEST_DOCUMENTS]
-        inputs += [base.fingerprint, base.usage] if base else []
-        folder = self.root / "tokenizers" / digest(inputs + [temperature] * (temperature is not None))
+        if base:
+            inputs += [base.fingerprint, base.usage]
+        if temperature is not None:
+            inputs.append(temperature)
+        folder = self.root / "tokenizers" / digest(inputs)
+
         if self._must_make(folder / "tokenizer.json", sources) and self.hosts.is_main:
-            # Added tokens are rarer than the others, so each needs more text.
-            characters = min(size * SAMPLE_PER_ENTRY * (10 if base else 1), MAX_SAMPLE)
-            if temperature is None:
-                sample = sample_text(sources, characters, holdout, self.monitor)
+            per_entry = SAMPLE_PER_ADDED_ENTRY if base else SAMPLE_PER_ENTRY
+            sample = self._sample(sources, min(size * per_entry, MAX_SAMPLE), temperature, holdout)
+            characters = sum(len(piece.text) for piece in sample)
+            if base:
+                self.monitor.note(f"Learning {size:,} new tokens from {characters:,} characters.")
+                tokenizer = with_new_tokens(base, sample, size)
             else:
-                sample = sample_mixture(sources, characters, temperature, holdout, self.monitor)
-            work = f"Learning {size:,} new tokens from" if base else "Training a tokenizer on"
-            self.monitor.note(f"{work} {sum(len(piece.text) for piece in sample):,} characters.")
-            (with_new_tokens(base, sample, size) if base else train_tokenizer(sample, size)).save(folder)
+                self.monitor.note(f"Training a tokenizer on {characters:,} characters.")
+                tokenizer = train_tokenizer(sample, size)
+            tokenizer.save(folder)
             protect(folder, [file for source in sources for file in source.files])
         self.hosts.barrier("tokenizer")
         if not folder.exists():
@@ -110,13 +122,14 @@ class CacheBuilder:
         return self.root / "tokens" / key
 
     def key(self, source: OpenSource, tokenizer: Tokenizer, holdout: float) -> str:
-        return digest(
-            [FORMAT, source.fingerprint, tokenizer.fingerprint, holdout, *[source.rules] * bool(source.rules)]
-        )
+        inputs = [FORMAT, source.fingerprint, tokenizer.fingerprint, holdout]
+        if source.rules:
+            inputs.append(source.rules)
+        return digest(inputs)
 
     def cache(self, source: OpenSource, tokenizer: Tokenizer, holdout: float) -> Cache:
         """Every host calls this, and gets the finished cache."""
-        folder, workers = self.folder(self.key(source, tokenizer, holdout)), self.workers
+        folder = self.folder(self.key(source, tokenizer, holdout))
         job = TokenizeJob(source, tokenizer, holdout, folder)
         if self.hosts.is_main and not self.dry_run:
             protect(folder, source.files)
@@ -125,7 +138,7 @@ class CacheBuilder:
         if self.checked is not None:
             self.checked.add(folder)
         if self._must_make(folder / MANIFEST, [source]):
-            workers.run("Tokenizing", job.tasks(workers.slots, workers.threads))
+            self.workers.run("Tokenizing", job.tasks(self.workers.slots, self.workers.threads))
             try:
                 if self.hosts.is_main:
                     job.collect().write_manifest(source.name)
@@ -133,13 +146,22 @@ class CacheBuilder:
             except FileNotFoundError:
                 raise not_shared(folder) from None
             self.hosts.barrier("manifest")
-        if (cache := Cache.open(folder)) is None:
+        cache = Cache.open(folder)
+        if cache is None:
             raise not_shared(folder)
         return cache
 
+    def _sample(
+        self, sources: Sequence[OpenSource], characters: int, temperature: float | None, holdout: float
+    ) -> list[Piece]:
+        if temperature is None:
+            return sample_text(sources, characters, holdout, self.monitor)
+        return sample_mixture(sources, characters, temperature, holdout, self.monitor)
+
     def _must_make(self, file: Path, sources: Sequence[OpenSource]) -> bool:
         """Whether the first host finds `file` missing. If so, its `sources` are made ready to be read."""
-        if self.hosts.barrier("made", "yes" * (self.hosts.is_main and exists(file)))[0]:
+        is_made = self.hosts.is_main and exists(file)
+        if self.hosts.as_on_main("made", is_made):
             return False
         if self.dry_run:
             raise NotPreparedError(file)
@@ -148,5 +170,5 @@ class CacheBuilder:
         return True
 
 
-def _unreadable(error: Exception, stats: ReadStats) -> NoReturn:
+def _raise(error: Exception, stats: ReadStats) -> NoReturn:
     raise error

@@ -8,7 +8,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ MANIFEST = "manifest.json"
 
 
 class Tokens(NamedTuple):
+    """A block's documents, end to end: `tokens [tokens]`, `lengths [documents]` and `word_starts [tokens]`."""
+
     tokens: np.ndarray
     lengths: np.ndarray
     word_starts: np.ndarray
@@ -54,37 +56,51 @@ class Block:
 
 def write_block(path: Path, records: Sequence[Any], held_out: bool, text_bytes: int, unknown_id: int | None) -> Block:
     """Stores documents, each a pair of ids and word starts, or tokenized examples."""
-    stats: tuple[Any, ...] = ()
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, np.ndarray] = {}
+    about_examples: dict[str, Any] = {}
     if isinstance(records[0], Example):
-        texts, counts = [text for record in records for text in record.texts], [len(r.texts) for r in records]
-        labels = json.dumps([record.labels for record in records]).encode()
-        arrays = {"counts": np.array(counts, np.uint32), "labels": np.frombuffer(labels, np.uint8)}
-        stats = sorted({label for record in records for label in record.labels}), min(counts), max(counts)
+        texts = [text for example in records for text in example.texts]
+        counts = [len(example.texts) for example in records]
+        labels = [example.labels for example in records]
+        arrays["counts"] = np.array(counts, np.uint32)
+        arrays["labels"] = np.frombuffer(json.dumps(labels).encode(), np.uint8)
+        about_examples = {"labels": sorted(set(chain(*labels))), "fewest_texts": min(counts), "most_texts": max(counts)}
     else:
-        texts, starts = map(list, zip(*records, strict=True))
-        arrays = {"word_starts": np.packbits(np.concatenate(starts))}
+        texts = [ids for ids, _ in records]
+        arrays["word_starts"] = np.packbits(np.concatenate([starts for _, starts in records]))
     tokens = np.concatenate(texts)
     arrays["tokens"] = tokens.astype(np.uint16 if tokens.max(initial=0) < 1 << 16 else np.uint32)
-    data = safetensors.numpy.save(arrays | {"lengths": np.array(list(map(len, texts)), np.uint32)})
+    arrays["lengths"] = np.array([len(ids) for ids in texts], np.uint32)
+    data = safetensors.numpy.save(arrays)
     write_bytes(path, data)
-    unknown = 0 if unknown_id is None else int((tokens == unknown_id).sum())
-    return Block(path.name, held_out, len(records), len(tokens), text_bytes, unknown, zlib.crc32(data), *stats)
+    return Block(
+        file=path.name,
+        held_out=held_out,
+        documents=len(records),
+        tokens=len(tokens),
+        text_bytes=text_bytes,
+        unknown=0 if unknown_id is None else int((tokens == unknown_id).sum()),
+        crc32=zlib.crc32(data),
+        **about_examples,
+    )
 
 
 class StoredExamples:
     """A block's examples. Each is sliced from the block's arrays when it is indexed."""
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
-        self._tokens, self.labels = arrays["tokens"], json.loads(arrays["labels"].tobytes())
-        self._texts = np.append(0, arrays["counts"].cumsum(dtype=np.int64))
-        self._bounds = np.append(0, arrays["lengths"].cumsum(dtype=np.int64))
+        self.labels = json.loads(arrays["labels"].tobytes())
+        self._tokens = arrays["tokens"]
+        self._first_text = np.append(0, arrays["counts"].cumsum(dtype=np.int64))  # For each example.
+        self._first_token = np.append(0, arrays["lengths"].cumsum(dtype=np.int64))  # For each text.
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, number: int) -> Example:
-        bounds = self._bounds[self._texts[number] : self._texts[number + 1] + 1].tolist()
+        first_text = self._first_text[number]
+        next_first_text = self._first_text[number + 1]
+        bounds = self._first_token[first_text : next_first_text + 1].tolist()
         return Example([self._tokens[start:stop] for start, stop in pairwise(bounds)], self.labels[number])
 
 
@@ -106,9 +122,8 @@ class Cache:
         manifest = read_json(folder / MANIFEST)
         check_format(folder / MANIFEST, manifest.get("format"), FORMAT)
         blocks = tuple(Block(**block) for block in manifest["blocks"])
-        return cls(
-            folder, blocks, manifest["empty"], manifest["broken"], manifest["notes"], manifest.get("removed", {})
-        )
+        removed = manifest.get("removed", {})
+        return cls(folder, blocks, manifest["empty"], manifest["broken"], manifest["notes"], removed)
 
     def write_manifest(self, source: str) -> None:
         counts = {"empty": self.empty, "broken": self.broken, "notes": self.notes, "removed": self.removed}
@@ -132,6 +147,7 @@ class Cache:
         return self._bytes(block) is not None
 
     def _bytes(self, block: Block) -> bytes | None:
+        """The block's file, or None if it is missing or damaged."""
         try:
             data = (self.folder / block.file).read_bytes()
         except FileNotFoundError:
@@ -139,7 +155,8 @@ class Cache:
         return data if zlib.crc32(data) == block.crc32 else None
 
     def _arrays(self, block: Block) -> dict[str, np.ndarray]:
-        if (data := self._bytes(block)) is None:
+        data = self._bytes(block)
+        if data is None:
             advice = "Run `jax-mlm prepare` with the same settings, which makes it again"
             raise InputError(f"{self.folder / block.file} is missing or damaged. {advice}")
         return safetensors.numpy.load(data)

@@ -1,5 +1,8 @@
-"""Finds duplicates with datatrove's stages. Each stage writes into a temporary folder, and whole files are then moved
-into the job's folder, so that a lost worker leaves no half of a file."""
+"""Finds duplicates with datatrove's stages.
+
+Each stage writes into a temporary folder. Whole files are then moved into the job's folder, so that a lost worker
+leaves no half of a file.
+"""
 
 import io
 import resource
@@ -32,7 +35,8 @@ class Deduplicator(ABC):
         self.folder = folder
         # A stage opens a file for each part at once.
         with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
     @abstractmethod
     def sign(self, part: int, texts: Iterable[str]) -> None:
@@ -71,8 +75,10 @@ class Exact(Deduplicator):
 class _Signatures(dedup.MinhashDedupSignature):
     def get_signature(self, shingles: np.ndarray) -> list[list[int]]:
         """The same result in pieces, because at once it would take 3 KB of memory for each word of a document."""
-        signature_of, starts = super().get_signature, range(0, len(shingles), SHINGLES_AT_ONCE)
-        return np.min([signature_of(shingles[start : start + SHINGLES_AT_ONCE]) for start in starts], 0).tolist()
+        signatures = []
+        for start in range(0, len(shingles), SHINGLES_AT_ONCE):
+            signatures.append(super().get_signature(shingles[start : start + SHINGLES_AT_ONCE]))
+        return np.min(signatures, axis=0).tolist()
 
 
 class Near(Deduplicator):
@@ -92,12 +98,16 @@ class Near(Deduplicator):
 
     def duplicates(self) -> dict[int, list[int]]:
         """datatrove would keep any one document of a cluster. Here the first is kept, so that validation text wins."""
-        found, seen, pairs = dict[int, list[int]](), set[int](), str(self.folder / "pairs")
+        pairs = str(self.folder / "pairs")
+        duplicates: dict[int, list[int]] = {}
+        seen = set()
         with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):  # It draws a progress bar.
-            dedup.MinhashDedupCluster(pairs, scratch, MINHASH, True, lines_to_buffer=BUFFERED_SIGNATURES).run()
+            dedup.MinhashDedupCluster(
+                pairs, scratch, MINHASH, save_cluster_id=True, lines_to_buffer=BUFFERED_SIGNATURES
+            ).run()
             for file in sorted(Path(scratch).glob("*.clusters")):
                 for document, cluster in np.fromfile(file, "<u4").reshape(-1, 2).tolist():
                     if cluster in seen:
-                        found.setdefault(int(file.stem), []).append(document)
+                        duplicates.setdefault(int(file.stem), []).append(document)
                     seen.add(cluster)
-        return found
+        return duplicates

@@ -63,7 +63,10 @@ class Filters:
 
     def apply(self, text: str) -> tuple[str, tuple[str, str] | None]:
         """The text without any lines that a filter drops, and the filter and the reason if one removes it."""
-        document, kind = Document(text, ""), kind_of(text) if self._names else ""
+        if not self._names:
+            return text, None
+        document = Document(text, "")
+        kind = kind_of(text)
         for name in self._names:
             kept, reason = get_filter_result(self._stages[kind, name].filter(document))
             if not kept:

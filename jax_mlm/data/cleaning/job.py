@@ -3,7 +3,6 @@
 The order is filters, exclusion, deduplication, so that the copy that is kept has passed the other stages.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,13 +25,15 @@ from jax_mlm.utils.storage import Path, digest, exists, read_json, write_json
 RULES = 2  # Raise it when the same text would be cleaned differently, as it may be by another version of datatrove.
 LINE_FILTERS = ("c4_quality",)  # These drop lines from a document that they keep, so they run again when it is read.
 MODULES = ("datatrove", "xxhash", "py3langid")
-DONE, NOTES = "done.json", "excluded.json"
+DONE = "done.json"
+NOTES = "excluded.json"  # What the user should know about `data.exclude`.
 
 
 def excluded_sources(config: DataConfig) -> Iterator[Source]:
     """The sources of `data.exclude`. A BEIR folder stands for its queries and its documents."""
     for source in map(config.with_defaults, config.exclude):
-        if not names_tfds(source.path) and (beir := Beir.find(source.path, source, ANY_SPLIT)):
+        beir = None if names_tfds(source.path) else Beir.find(source.path, source, ANY_SPLIT)
+        if beir:
             yield from (replace(source, path=str(file), field="text") for file in beir.files[1:])
         else:
             yield source
@@ -51,12 +52,15 @@ def cleaning_jobs(
     """
     training = list(zip(sources, config.training_filters, strict=False))
     if not config.dedup:
-        return [CleaningJob(root, [own], (), excluded, None) for own in training]
-    validation, share = list(sources[len(training) :]), 0.0
+        return [CleaningJob(root, [(source, filters)], (), excluded, None) for source, filters in training]
+    validation = list(sources[len(training) :])
+    share = 0.0
     if held_out_later and config.dedup == "near":
         # This stage's held-out documents may be among them. So they stay too, and their copies go.
         share = config.holdout_share
-        validation += [*held_out_later, *(held_out_part(source, share) for source, _ in training if share)]
+        validation += held_out_later
+        if share:
+            validation += [held_out_part(source, share) for source, _ in training]
     return [CleaningJob(root, training, validation, excluded, config.dedup, share)]
 
 
@@ -74,8 +78,9 @@ class CleaningJob:
     @cached_property
     def folder(self) -> Path:
         training = [(source.fingerprint, filters) for source, filters in self.training]
-        others = [[source.fingerprint for source in own] for own in (self.validation, self.excluded)]
-        return self.root / "cleaning" / digest([RULES, training, others, self.dedup, self.kept_share])
+        validation = [source.fingerprint for source in self.validation]
+        excluded = [source.fingerprint for source in self.excluded]
+        return self.root / "cleaning" / digest([RULES, training, [validation, excluded], self.dedup, self.kept_share])
 
     @cached_property
     def _parts(self) -> list[tuple[Part, tuple[str, ...]]]:
@@ -84,7 +89,7 @@ class CleaningJob:
         return [(part, filters) for source, filters in sources for part in source.parts]
 
     @property
-    def _protected(self) -> int:
+    def _validation_parts(self) -> int:
         return sum(len(source.parts) for source in self.validation)
 
     @property
@@ -95,7 +100,8 @@ class CleaningJob:
         """The training sources without what is removed. Nothing is done until one of them has to be read."""
         if not self._has_work:
             return [source for source, _ in self.training]
-        numbers, sources = count(self._protected), []
+        numbers = count(self._validation_parts)
+        sources = []
         for place, (source, _) in enumerate(self.training):
             parts = [Part(part.size, partial(self._read, next(numbers))) for part in source.parts]
             fingerprint = digest([self.folder.name, place])
@@ -104,7 +110,7 @@ class CleaningJob:
         return sources
 
     def _run(self, workers: Workers) -> None:
-        if workers.hosts.barrier("cleaned", "yes" if self._is_done() else "")[0]:
+        if workers.hosts.as_on_main("cleaned", self._is_done()):
             return
         require_extra("cluster", "cleaning", *MODULES)
         if workers.hosts.is_main:
@@ -120,22 +126,28 @@ class CleaningJob:
         ]
         workers.run("Cleaning", tasks)
         if self.dedup:
-            buckets = range(self._deduplicator().buckets)
-            files = (self.folder / "work" / "pairs" / f"{bucket:05d}_00.dups" for bucket in buckets)
-            workers.run("Matching", [self._task(1, partial(self._match, n), file) for n, file in enumerate(files)])
-            last_file = self._file(len(self._parts) - 1, "duplicates")
-            workers.run("Finding duplicates", [self._task(1, self._write_duplicates, last_file)])
+            self._find_duplicates(workers)
         if workers.hosts.is_main:
             write_json(self.folder / DONE, {"sources": [source.name for source, _ in self.training]})
             with suppress(FileNotFoundError):
                 (self.folder / "work").rmtree()
         workers.hosts.barrier("cleaning")
 
+    def _find_duplicates(self, workers: Workers) -> None:
+        matching = []
+        for bucket in range(self._deduplicator().buckets):
+            pairs_file = self.folder / "work" / "pairs" / f"{bucket:05d}_00.dups"
+            matching.append(self._task(1, partial(self._match, bucket), pairs_file))
+        workers.run("Matching", matching)
+        last_file = self._file(len(self._parts) - 1, "duplicates")
+        workers.run("Finding duplicates", [self._task(1, self._write_duplicates, last_file)])
+
     def _is_done(self) -> bool:
         """Another command may finish the job at any time and delete `work/`, so a task asks before it writes."""
         return exists(self.folder / DONE)
 
     def _task(self, size: float, run: Callable[[Report], None], last_file: Path) -> Task:
+        """A task that is finished once it has written `last_file`."""
         return Task(size, run, lambda: exists(last_file) or self._is_done())
 
     def _file(self, part: int, kind: str) -> Path:
@@ -148,7 +160,8 @@ class CleaningJob:
     def _deduplicator(self) -> Any:
         from jax_mlm.data.cleaning.duplicates import Exact, Near
 
-        return (Near if self.dedup == "near" else Exact)(self.folder / "work")
+        deduplicator = Near if self.dedup == "near" else Exact
+        return deduplicator(self.folder / "work")
 
     def _index(self, report: Report) -> None:
         from jax_mlm.data.cleaning.overlap import write_overlap_index
@@ -156,7 +169,8 @@ class CleaningJob:
         read = [(source, ReadStats()) for source in self.excluded]
         texts = (text for source, stats in read for part in source.parts for text in part.documents(stats))
         notes = write_overlap_index(texts, self._index_folder)
-        notes += [f"{source.name}: {note}" for source, stats in read for note in (*source.notes, *stats.remarks())]
+        for source, stats in read:
+            notes += [f"{source.name}: {note}" for note in (*source.notes, *stats.remarks())]
         write_json(self.folder / NOTES, notes)
 
     def _filter_and_sign(self, number: int, report: Report) -> None:
@@ -164,19 +178,25 @@ class CleaningJob:
         from jax_mlm.data.cleaning.filters import Filters
         from jax_mlm.data.cleaning.overlap import Overlap
 
-        (part, names), removed, stats = self._parts[number], [], ReadStats()
-        validation = number < self._protected
-        filters, overlap = Filters(names), Overlap(self._index_folder) if self.excluded and not validation else None
+        part, filter_names = self._parts[number]
+        is_validation = number < self._validation_parts
+        filters = Filters(filter_names)
+        overlap = Overlap(self._index_folder) if self.excluded and not is_validation else None
         # A training document is signed without the lines that a filter drops, so validation text is signed so as well.
-        used = [name for name in LINE_FILTERS if any(name in own for _, own in self.training)]
-        line_filters = Filters(used) if used and validation else None
+        used = {name for _, names in self.training for name in names}
+        line_filter_names = [name for name in LINE_FILTERS if name in used]
+        line_filters = Filters(line_filter_names) if line_filter_names and is_validation else None
+        removed = []
+        stats = ReadStats()
 
-        def kept() -> Iterator[str]:
+        def kept_texts() -> Iterator[str]:
             for document, original in enumerate(part.documents(stats)):
                 report(stats.bytes_read / max(part.size, 1), 0)
                 text, verdict = filters.apply(original)
-                if overlap and not verdict and (shared := overlap.shared(text)) is not None:
-                    verdict = "exclude", f"has {shared!r}"
+                if overlap and not verdict:
+                    shared = overlap.shared(text)
+                    if shared is not None:
+                        verdict = ("exclude", f"has {shared!r}")
                 if verdict:
                     removed.append([document, *verdict])
                 else:
@@ -185,9 +205,10 @@ class CleaningJob:
                     yield line_filters.apply(original)[0]
 
         if self.dedup:
-            self._deduplicator().sign(number, kept())
+            self._deduplicator().sign(number, kept_texts())
         else:
-            deque(kept(), maxlen=0)
+            for _ in kept_texts():  # Reading them fills `removed`.
+                pass
         if not self._is_done():
             write_json(self._file(number, "removed"), removed)
         report(1, 0)
@@ -197,27 +218,33 @@ class CleaningJob:
         report(1, 0)
 
     def _write_duplicates(self, report: Report) -> None:
-        found = self._deduplicator().duplicates()
+        duplicates = self._deduplicator().duplicates()
         if self._is_done():
             return
-        for number in range(self._protected, len(self._parts)):
-            write_json(self._file(number, "duplicates"), found.get(number, []))
+        for number in range(self._validation_parts, len(self._parts)):
+            write_json(self._file(number, "duplicates"), duplicates.get(number, []))
 
     def _read(self, number: int, stats: ReadStats) -> Iterator[str]:
         """A part's clean text. Duplicates are numbered among the documents that have passed the filters."""
-        (part, names), passed, line_filters = self._parts[number], count(), None
-        removed = {document: verdict for document, *verdict in read_json(self._file(number, "removed"))}
-        duplicates = set(read_json(self._file(number, "duplicates")) if self.dedup else ())
-        if names := tuple(name for name in names if name in LINE_FILTERS):
-            require_extra("cluster", f"data.filters={names[0]}", *MODULES)
+        part, filter_names = self._parts[number]
+        removed = {document: (stage, reason) for document, stage, reason in read_json(self._file(number, "removed"))}
+        duplicates = set(read_json(self._file(number, "duplicates"))) if self.dedup else set()
+        line_filter_names = [name for name in filter_names if name in LINE_FILTERS]
+        line_filters = None
+        if line_filter_names:
+            require_extra("cluster", f"data.filters={line_filter_names[0]}", *MODULES)
             from jax_mlm.data.cleaning.filters import Filters
 
-            line_filters = Filters(names)
+            line_filters = Filters(line_filter_names)
+
+        passed = count()
         for document, text in enumerate(part.documents(stats)):
             if document in removed:
                 stage, reason = removed[document]
                 count_removal(stats.removed, stage, reason, text)
             elif next(passed) in duplicates and hash_fraction(text) >= self.kept_share:
                 count_removal(stats.removed, "dedup", f"{self.dedup} duplicate", text)
+            elif line_filters:
+                yield line_filters.apply(text)[0]
             else:
-                yield line_filters.apply(text)[0] if line_filters else text
+                yield text

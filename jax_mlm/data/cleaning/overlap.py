@@ -18,7 +18,8 @@ from jax_mlm.utils.storage import Path, read_json, write_bytes
 # Numbers stay as they are, or any table would overlap any other. In many scripts, the marks on a letter are vowels.
 OVERLAP = NGramsDecontConfig(norm_config=TextNormConfig(norm_numbers=False, norm_unicode_diacritics=False))
 SHORTEST_QUOTE = 6  # Words. A shorter text, such as "thank you very much", is in many documents by chance.
-QUOTES_FILE, HASHES_FILE = "quotes.json", "texts.index.hashes"
+QUOTES_FILE = "quotes.json"
+HASHES_FILE = "texts.index.hashes"
 
 
 def _words(text: str) -> list[str]:
@@ -30,14 +31,17 @@ def write_overlap_index(texts: Iterable[str], folder: Path) -> list[str]:
 
     datatrove's own indexer needs lighteval.
     """
-    hashed, hashes = create_hash_func(OVERLAP.hash_config), set[int]()
-    quotes, too_short = set[tuple[str, ...]](), 0
+    hash_of = create_hash_func(OVERLAP.hash_config)
+    hashes: set[int] = set()
+    quotes = set()
+    too_short = 0
     for words in map(_words, texts):
-        if SHORTEST_QUOTE <= len(words) < OVERLAP.n_grams:
+        if len(words) < SHORTEST_QUOTE:
+            too_short += 1
+        elif len(words) < OVERLAP.n_grams:
             quotes.add(tuple(words))
-        too_short += len(words) < SHORTEST_QUOTE
         padded = words + [""] * (OVERLAP.n_grams - len(words))
-        hashes.update(hashed(" ".join(run)) for run in ngrams(padded, OVERLAP.n_grams))
+        hashes.update(hash_of(" ".join(run)) for run in ngrams(padded, OVERLAP.n_grams))
     require(hashes, "data.exclude has no text")
     write_bytes(folder / QUOTES_FILE, json.dumps(sorted(quotes)).encode())
     write_bytes(folder / HASHES_FILE, np.array(sorted(hashes), OVERLAP.hash_config.np_dtype).tobytes())
@@ -49,15 +53,16 @@ class Overlap:
     """Checks documents against what `write_overlap_index` stored in `folder`."""
 
     def __init__(self, folder: Path) -> None:
-        self._long = NGramsDecontFilter(str(folder), OVERLAP, language=MatchedWords(OVERLAP.n_grams))
-        self._quotes = defaultdict[tuple[str, ...], list[list[str]]](list)  # By their first words.
+        self._ngram_filter = NGramsDecontFilter(str(folder), OVERLAP, language=MatchedWords(OVERLAP.n_grams))
+        self._quotes: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)  # By their first words.
         for quote in read_json(folder / QUOTES_FILE):
             self._quotes[tuple(quote[:SHORTEST_QUOTE])].append(quote)
 
     def shared(self, text: str) -> str | None:
         """A run of words that `text` shares with the evaluation set, if there is one."""
         document = Document(text, "")
-        if not get_filter_result(self._long.filter(document))[0]:
+        is_clean, _ = get_filter_result(self._ngram_filter.filter(document))
+        if not is_clean:
             return document.metadata["contaminated_ngram"].strip()
         words = _words(text) if self._quotes else []
         for start, beginning in enumerate(ngrams(words, SHORTEST_QUOTE)):

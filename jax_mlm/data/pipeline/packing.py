@@ -18,17 +18,24 @@ def _frame(layout: RowLayout) -> int:
     return len(layout.prefix) + len(layout.suffix)
 
 
+def _separators(layout: RowLayout) -> int:
+    """How many separators follow each document."""
+    return 0 if layout.separator is None else 1
+
+
 def row_count(layout: RowLayout, tokens: np.ndarray | int, documents: np.ndarray | int) -> np.ndarray:
-    line = tokens + _frame(layout) * (documents - 1) + documents * (layout.separator is not None)
-    return np.asarray(-(-line // (layout.length - _frame(layout))))
+    """How many rows a block gives. The counts are those of one block, or arrays `[blocks]`."""
+    line = tokens + _frame(layout) * (documents - 1) + documents * _separators(layout)
+    capacity = layout.length - _frame(layout)
+    return np.asarray((line + capacity - 1) // capacity)
 
 
 def filled_positions(layout: RowLayout, tokens: np.ndarray, documents: np.ndarray) -> np.ndarray:
     """How many positions in a block's rows are not padding, on average over all orders of its documents."""
     # A cut that falls inside a document makes one more piece, and so one more frame.
-    inside = (tokens - documents) / (tokens + _frame(layout) * (documents - 1))
-    pieces = documents + inside * (row_count(layout, tokens, documents) - 1)
-    return tokens + _frame(layout) * pieces + documents * (layout.separator is not None)
+    share_inside = (tokens - documents) / (tokens + _frame(layout) * (documents - 1))
+    pieces = documents + share_inside * (row_count(layout, tokens, documents) - 1)
+    return tokens + _frame(layout) * pieces + documents * _separators(layout)
 
 
 def empty_rows(layout: RowLayout, count: int) -> Batch:
@@ -40,64 +47,85 @@ def empty_rows(layout: RowLayout, count: int) -> Batch:
     }
 
 
+def _sums_before(counts: np.ndarray) -> np.ndarray:
+    """The sum of the earlier entries: [2, 3, 4] gives [0, 2, 5]."""
+    return np.cumsum(counts) - counts
+
+
 def _ranges(counts: np.ndarray) -> np.ndarray:
     """Concatenates `arange(n)` for each n in `counts`: [2, 3] gives [0, 1, 0, 1, 2]."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return np.arange(counts.sum()) - np.repeat(_sums_before(counts), counts)
 
 
 class ShuffleBuffer:
     """A shuffle buffer of blocks. It shuffles each block's documents, packs them, and then shuffles the rows."""
 
     def __init__(self, blocks: Sequence[Tokens], layout: RowLayout, random: np.random.RandomState) -> None:
-        self.layout, self.capacity = layout, layout.length - _frame(layout)
-        sources, lengths, places = [], [], []
-        rows = stored = 0
+        self.layout = layout
+        self.capacity = layout.length - _frame(layout)  # The positions of the line that one row covers.
+        offsets = []
+        lengths = []
+        starts = []
+        rows = 0
+        stored_tokens = 0
         for block in blocks:
             order = random.permutation(len(block.lengths))
-            sources.append(stored + (np.cumsum(block.lengths) - block.lengths)[order])
-            lengths.append(block.lengths[order] + (layout.separator is not None))
-            spans = lengths[-1] + _frame(layout)
-            places.append(rows * self.capacity + np.cumsum(spans) - spans)
+            shuffled_lengths = block.lengths[order] + _separators(layout)
+            offsets.append(stored_tokens + _sums_before(block.lengths)[order])
+            lengths.append(shuffled_lengths)
+            starts.append(rows * self.capacity + _sums_before(shuffled_lengths + _frame(layout)))
             rows += int(row_count(layout, len(block.tokens), len(order)))
-            stored += len(block.tokens)
-        # Per document: where its tokens are stored, and where it starts and ends on the line.
-        self.sources, self.starts = np.concatenate(sources), np.concatenate(places)
-        self.ends = self.starts + np.concatenate(lengths)
+            stored_tokens += len(block.tokens)
         self.tokens = np.concatenate([block.tokens for block in blocks])
         self.word_starts = np.concatenate([block.word_starts for block in blocks])
+        # For each document: where it is in `tokens`, and where it starts and ends on the line.
+        self.offsets = np.concatenate(offsets)
+        self.starts = np.concatenate(starts)
+        self.ends = self.starts + np.concatenate(lengths)
         self.order = random.permutation(rows)
 
     def rows(self, numbers: np.ndarray) -> Batch:
         """The rows with these numbers, as `[len(numbers), length]` arrays."""
-        layout, frame = self.layout, _frame(self.layout)
-        low = self.order[numbers] * self.capacity
-        first = np.searchsorted(self.ends, low, "right")
-        pieces = np.searchsorted(self.starts, low + self.capacity) - first
+        layout = self.layout
+        row_starts = self.order[numbers] * self.capacity  # On the line.
+        first_document = np.searchsorted(self.ends, row_starts, "right")
+        piece_counts = np.searchsorted(self.starts, row_starts + self.capacity) - first_document
 
-        # From here on, the arrays have one entry for each piece of a document.
-        row, rank = np.repeat(np.arange(len(low)), pieces), _ranges(pieces)
-        document = first[row] + rank
-        begin = np.maximum(self.starts[document], low[row])
-        end = np.minimum(self.ends[document], low[row] + self.capacity)
-        size, framed = end - begin, end - begin + frame
-        before = np.cumsum(framed) - framed
-        at = row * layout.length + before - before[np.arange(len(row)) - rank]
-        text_at = at + len(layout.prefix)
+        # These arrays have one entry for each piece of a document. `rank` counts the pieces within a row.
+        row = np.repeat(np.arange(len(numbers)), piece_counts)
+        rank = _ranges(piece_counts)
+        document = first_document[row] + rank
+        begin = np.maximum(self.starts[document], row_starts[row])
+        end = np.minimum(self.ends[document], row_starts[row] + self.capacity)
+        size = end - begin
+        framed_size = size + _frame(layout)
+        # Where each piece's frame and its text begin in the flattened batch.
+        before = _sums_before(framed_size)
+        first_piece_of_row = np.arange(len(row)) - rank
+        frame_at = row * layout.length + before - before[first_piece_of_row]
+        text_at = frame_at + len(layout.prefix)
 
-        batch = empty_rows(layout, len(low))
-        tokens, segments, word_starts = (batch[name].reshape(-1) for name in ("tokens", "segments", "word_starts"))
-        within = _ranges(size)
-        source = np.repeat(self.sources[document] + begin - self.starts[document], size) + within
-        target = np.repeat(text_at, size) + within
+        batch = empty_rows(layout, len(numbers))
+        tokens = batch["tokens"].reshape(-1)  # These are views, so writing to them fills the batch.
+        segments = batch["segments"].reshape(-1)
+        word_starts = batch["word_starts"].reshape(-1)
+
+        # These arrays have one entry for each token.
+        within_piece = _ranges(size)
+        source = np.repeat(self.offsets[document] + begin - self.starts[document], size) + within_piece
+        target = np.repeat(text_at, size) + within_piece
         tokens[target] = self.tokens.take(source, mode="clip")  # A separator's index may be past the end.
         word_starts[target] = self.word_starts.take(source, mode="clip")
         word_starts[text_at] = True
+
         for offset, token in enumerate(layout.prefix):
-            tokens[at + offset] = token
+            tokens[frame_at + offset] = token
         for offset, token in enumerate(layout.suffix):
             tokens[text_at + size + offset] = token
+        segment = rank + 1
         if layout.separator is not None:
-            tokens[(text_at + size - 1)[end == self.ends[document]]] = layout.separator
-            rank = np.zeros_like(rank)
-        segments[np.repeat(at, framed) + _ranges(framed)] = np.repeat(rank + 1, framed)
+            ends_document = end == self.ends[document]
+            tokens[(text_at + size - 1)[ends_document]] = layout.separator
+            segment = np.ones_like(rank)
+        segments[np.repeat(frame_at, framed_size) + _ranges(framed_size)] = np.repeat(segment, framed_size)
         return batch

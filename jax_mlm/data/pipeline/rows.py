@@ -4,6 +4,7 @@ Each epoch shuffles the blocks, then the documents and rows within a window of b
 bucket request per row. The shuffles use RandomState, whose stream NumPy keeps the same in every version.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,8 +18,8 @@ from jax_mlm.data.pipeline.packing import ShuffleBuffer, empty_rows, row_count
 from jax_mlm.text.batch import Batch, RowLayout
 
 CachedBlock = tuple[Cache, Block]
-MIXTURE_PERIOD = 1 << 16
-PREFETCH = 8
+MIXTURE_PERIOD = 1 << 16  # The order in which a mixture takes from its sources repeats after about so many rows.
+PREFETCH = 8  # Batches.
 
 
 class Rows(Protocol):
@@ -51,7 +52,8 @@ class ExampleBuffer:
     """Blocks of examples in an order drawn from `random`."""
 
     def __init__(self, blocks: Sequence[StoredExamples], random: np.random.RandomState) -> None:
-        self.blocks, self.starts = blocks, np.cumsum([0, *map(len, blocks)])
+        self.blocks = blocks
+        self.starts = np.cumsum([0, *map(len, blocks)])
         self.order = random.permutation(self.starts[-1])
 
     def rows(self, numbers: np.ndarray) -> Batch:
@@ -68,24 +70,29 @@ class ShuffledRows:
     def __init__(
         self, blocks: Sequence[CachedBlock], layout: RowLayout | None, seed: Sequence[int], window: int
     ) -> None:
-        self.blocks, self.layout, self.seed, self.window = blocks, layout, seed, window
-        self._rows = block_rows(blocks, layout)
-        self.per_epoch = int(self._rows.sum())
-        self._windows = -(-len(blocks) // window)
+        self.blocks = blocks
+        self.layout = layout
+        self.seed = seed
+        self._block_rows = block_rows(blocks, layout)
+        self.per_epoch = int(self._block_rows.sum())
+        self._windows_per_epoch = math.ceil(len(blocks) / window)
         self._pool = ThreadPoolExecutor(16, "jax_mlm_blocks")
         # The cache holds the blocks of two windows: the current one, and the next one, which is prefetched.
-        self._fetch = lru_cache(2 * window)(self._start_reading)
-        self._plan, self._window = lru_cache(2)(self._make_plan), lru_cache(1)(self._make_window)
+        self._read = lru_cache(2 * window)(self._start_reading)
+        self._plan = lru_cache(2)(self._make_plan)
+        self._buffer = lru_cache(1)(self._make_buffer)
 
     def take(self, numbers: np.ndarray) -> Batch:
-        epochs, within = np.divmod(numbers, self.per_epoch)
-        windows = np.empty_like(numbers)
+        epochs, within_epoch = np.divmod(numbers, self.per_epoch)
+        windows = np.empty_like(numbers)  # They are numbered through all epochs.
+        within_window = np.empty_like(numbers)
         for epoch in np.unique(epochs):
-            starts, chosen = self._plan(int(epoch))[1], epochs == epoch
-            window = np.searchsorted(starts, within[chosen], "right") - 1
-            windows[chosen] = epoch * self._windows + window
-            within[chosen] -= starts[window]
-        return take_grouped(self, windows, lambda window, chosen: self._window(window).rows(within[chosen]))
+            chosen = epochs == epoch
+            _, first_rows = self._plan(int(epoch))
+            window = np.searchsorted(first_rows, within_epoch[chosen], "right") - 1
+            windows[chosen] = epoch * self._windows_per_epoch + window
+            within_window[chosen] = within_epoch[chosen] - first_rows[window]
+        return take_grouped(self, windows, lambda window, chosen: self._buffer(window).rows(within_window[chosen]))
 
     def empty(self, count: int) -> Batch:
         return {"examples": np.empty(count, object)} if self.layout is None else empty_rows(self.layout, count)
@@ -93,21 +100,24 @@ class ShuffledRows:
     def _make_plan(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
         """Each window's blocks, and its first row."""
         order = np.random.RandomState([*self.seed, epoch]).permutation(len(self.blocks))
-        windows = np.array_split(order, self._windows)
-        return windows, np.cumsum([0] + [self._rows[blocks].sum() for blocks in windows[:-1]])
+        windows = np.array_split(order, self._windows_per_epoch)
+        window_rows = [self._block_rows[blocks].sum() for blocks in windows]
+        return windows, np.cumsum([0, *window_rows[:-1]])
 
     def _start_reading(self, block: int) -> Future[Any]:
         cache, entry = self.blocks[block]
         return self._pool.submit(cache.read_examples if self.layout is None else cache.read, entry)
 
-    def _reads(self, number: int) -> list[Future[Any]]:
-        epoch, window = divmod(number, self._windows)
-        return [self._fetch(int(block)) for block in self._plan(epoch)[0][window]]
+    def _read_window(self, number: int) -> list[Future[Any]]:
+        epoch, window = divmod(number, self._windows_per_epoch)
+        windows, _ = self._plan(epoch)
+        return [self._read(int(block)) for block in windows[window]]
 
-    def _make_window(self, number: int) -> ShuffleBuffer | ExampleBuffer:
-        blocks = [read.result() for read in self._reads(number)]
-        self._reads(number + 1)
-        random = np.random.RandomState([*self.seed, *divmod(number, self._windows)])
+    def _make_buffer(self, number: int) -> ShuffleBuffer | ExampleBuffer:
+        blocks = [future.result() for future in self._read_window(number)]
+        self._read_window(number + 1)  # It is read in the background while this one is used.
+        epoch, window = divmod(number, self._windows_per_epoch)
+        random = np.random.RandomState([*self.seed, epoch, window])
         return ExampleBuffer(blocks, random) if self.layout is None else ShuffleBuffer(blocks, self.layout, random)
 
 
@@ -118,17 +128,19 @@ class MixedRows:
         self.sources = sources
         self.per_epoch = sum(source.per_epoch for source in sources)
         shares = np.array(weights) / sum(weights)
-        self._counts = np.maximum(1, np.round(shares * MIXTURE_PERIOD)).astype(np.int64)
-        owners = np.repeat(np.arange(len(sources)), self._counts)
-        ranks = np.concatenate([np.arange(count) for count in self._counts])
-        order = np.argsort((ranks + 0.5) / self._counts[owners], kind="stable")
-        self._owners, self._ranks = owners[order], ranks[order]
+        self._rows_per_period = np.maximum(1, np.round(shares * MIXTURE_PERIOD)).astype(np.int64)
+        # For each slot of a period: its source, and its rank among that source's slots.
+        owners = np.repeat(np.arange(len(sources)), self._rows_per_period)
+        ranks = np.concatenate([np.arange(count) for count in self._rows_per_period])
+        order = np.argsort((ranks + 0.5) / self._rows_per_period[owners], kind="stable")
+        self._owners = owners[order]
+        self._ranks = ranks[order]
 
     def take(self, numbers: np.ndarray) -> Batch:
         periods, slots = np.divmod(numbers, len(self._owners))
         owners = self._owners[slots]
-        own = periods * self._counts[owners] + self._ranks[slots]
-        return take_grouped(self, owners, lambda owner, chosen: self.sources[owner].take(own[chosen]))
+        within_source = periods * self._rows_per_period[owners] + self._ranks[slots]
+        return take_grouped(self, owners, lambda owner, chosen: self.sources[owner].take(within_source[chosen]))
 
     def empty(self, count: int) -> Batch:
         return self.sources[0].empty(count)
@@ -137,8 +149,10 @@ class MixedRows:
 def assemble(rows: Rows, numbers: np.ndarray) -> Batch:
     """The rows with these numbers, in their shape `[microbatches, rows]`. -1 gives a row of padding."""
     flat = numbers.ravel().astype(np.int64)
-    batch = take_grouped(rows, np.minimum(flat, 0), lambda _, chosen: rows.take(flat[chosen]))
-    batch["index"] = np.stack(np.divmod(np.maximum(flat, 0), 1 << 32), -1).astype(np.uint32)
+    groups = np.where(flat < 0, -1, 0)
+    batch = take_grouped(rows, groups, lambda _, chosen: rows.take(flat[chosen]))
+    high_bits, low_bits = np.divmod(np.maximum(flat, 0), 1 << 32)
+    batch["index"] = np.stack([high_bits, low_bits], -1).astype(np.uint32)
     return {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}
 
 

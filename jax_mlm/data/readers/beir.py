@@ -9,7 +9,7 @@ from functools import cached_property
 from jax_mlm.data.config import ReadOptions
 from jax_mlm.data.readers.json_records import json_records
 from jax_mlm.data.readers.streams import File, ReadStats
-from jax_mlm.data.readers.tables import Row, choose_dialect, rows_of
+from jax_mlm.data.readers.tables import HEADER_ROWS, Row, choose_dialect, rows_of
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
 from jax_mlm.metrics import as_number
 from jax_mlm.utils import InputError, require
@@ -17,7 +17,13 @@ from jax_mlm.utils.storage import Path, as_path
 
 ANY_SPLIT = ("test", "dev", "validation", "train")  # For reading only the documents.
 _SCORE = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_ROLES = ("(q|query|question)[-_ ]?(id)?|topic.*", "(corpus|doc|passage|answer).*|[pd]id", "score|rel.*|grade|label")
+# The names that a header gives to the columns of the query, the document and the grade.
+_COLUMN_NAMES = (
+    re.compile("(q|query|question)[-_ ]?(id)?|topic.*", re.IGNORECASE),
+    re.compile("(corpus|doc|passage|answer).*|[pd]id", re.IGNORECASE),
+    re.compile("score|rel.*|grade|label", re.IGNORECASE),
+)
+_EXPECTED_COLUMNS = "expected query-id, corpus-id and score, by their names in a header or, without one, in that order"
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,8 @@ class Beir:
             return cls(path, options, ReadStats())
         if not path.exists() and "@" in path.name:
             stem, _, split = path.name.rpartition("@")
-            path, splits = path.with_name(stem), (split,)
+            path = path.with_name(stem)
+            splits = (split,)
         if not path.is_dir() or not (path / "qrels").is_dir():
             return None
         known = {file.name.partition(".")[0]: file for file in sorted((path / "qrels").iterdir())}
@@ -48,27 +55,27 @@ class Beir:
 
     @cached_property
     def files(self) -> list[Path]:
-        folder, files = self.qrels.parent.parent, [self.qrels]
+        """The qrels, the queries and the corpus. The last two may be compressed."""
+        folder = self.qrels.parent.parent
+        files = [self.qrels]
         for stem in ("queries", "corpus"):
-            found = sorted(file for file in folder.iterdir() if file.name.startswith(f"{stem}.jsonl"))
-            require(found, f"{folder} has qrels but no {stem}.jsonl")
-            files.append(found[0])
+            matches = sorted(file for file in folder.iterdir() if file.name.startswith(f"{stem}.jsonl"))
+            require(matches, f"{folder} has qrels but no {stem}.jsonl")
+            files.append(matches[0])
         return files
 
     @cached_property
     def grades(self) -> dict[str, dict[str, float]]:
         """The relevance grades, by query id and then by document id."""
-        file, grades = File(self.qrels, self.options, self.stats), defaultdict[str, dict[str, float]](dict)
-        header = next(filter(None, map(_as_header, choose_dialect(file, False, ("query-id",))[:20])), None)
-        for number, cells in ((n, _cells(row)) for n, row in rows_of(file, header[0] + 1 if header else 1)):
+        file = File(self.qrels, self.options, self.stats)
+        header_line, columns = _find_header(choose_dialect(file, tabs=False, header_names=("query-id",)))
+        grades: dict[str, dict[str, float]] = defaultdict(dict)
+        for number, row in rows_of(file, header_line + 1):
             try:
-                query, document, grade = filter(None, [cells[n] for n in header[1]] if header else _by_place(cells))
+                query, document, grade = _judgment(_cells(row), columns)
                 grades[query][document] = as_number(grade)
             except (ValueError, IndexError):
-                file.broken(
-                    number,
-                    "expected query-id, corpus-id and score, by their names in a header or, without one, in that order",
-                )
+                file.broken(number, _EXPECTED_COLUMNS)
         require(grades, f"{self.qrels} has no relevance judgments")
         return dict(grades)
 
@@ -89,49 +96,66 @@ class Beir:
         return self._select(self.files[2], ids, "document")
 
     def _select(self, path: Path, ids: Collection[str], what: str) -> dict[str, str]:
-        found = {key: text for key, text in self._texts(path) if key in ids}
-        if missing := [key for key in ids if key not in found]:
+        texts = {key: text for key, text in self._texts(path) if key in ids}
+        if missing := [key for key in ids if key not in texts]:
             raise InputError(f"{path} lacks {len(missing):,} {what} id(s) that are asked for, such as {missing[0]!r}")
-        return found
+        return texts
 
     def _texts(self, path: Path, after_title: str = " ") -> Iterator[tuple[str, str]]:
-        (file := File(path, self.options, self.stats)).check_expansion()
-        for number, record in json_records(file, by_line=True):
-            record = record if isinstance(record, dict) else {}
-            key, parts = record.get("_id", record.get("id")), [record.get(name) or "" for name in ("title", "text")]
-            if key is None or "text" not in record or not all(isinstance(part, str) for part in parts):
+        file = File(path, self.options, self.stats)
+        file.check_expansion()
+        for number, value in json_records(file, by_line=True):
+            record = value if isinstance(value, dict) else {}
+            key = record.get("_id", record.get("id"))
+            title = record.get("title") or ""
+            text = record.get("text") or ""
+            if key is None or "text" not in record or not (isinstance(title, str) and isinstance(text, str)):
                 file.broken(number, 'a record needs "_id" and "text"')
             else:
-                yield str(key), after_title.join(parts).strip()
+                yield str(key), f"{title}{after_title}{text}".strip()
 
 
 def _cells(row: list[str]) -> list[str]:
+    """A row that has no delimiter is split at its spaces."""
     return row[0].split() if len(row) == 1 else [cell.strip() for cell in row]
 
 
-def _by_place(cells: list[str]) -> list[str]:
-    cells = list(filter(None, cells))
-    return cells[:1] + cells[2:] if len(cells) == 4 else cells  # TREC adds a column.
+def _find_header(rows: list[Row]) -> tuple[int, list[int] | None]:
+    """The header's line, and the columns of the query, the document and the grade. (0, None) means no header."""
+    for line, row in rows[:HEADER_ROWS]:
+        cells = _cells(row)
+        matches = [[column for column, cell in enumerate(cells) if name.fullmatch(cell)] for name in _COLUMN_NAMES]
+        if len(cells) == 3 and matches == [[], [], [2]]:  # The ids have other names, in the usual order.
+            return line, [0, 1, 2]
+        if all(len(columns) == 1 for columns in matches):
+            return line, [columns[0] for columns in matches]
+    return 0, None
 
 
-def _as_header(row: Row) -> tuple[int, list[int]] | None:
-    """The row's line, and the places of the query, the document and the grade, if it names each of them once."""
-    found = [[n for n, cell in enumerate(_cells(row[1])) if re.fullmatch(role, cell, re.I)] for role in _ROLES]
-    if found == [[], [], [2]] and len(_cells(row[1])) == 3:  # Other names, in the usual order.
-        return row[0], [0, 1, 2]
-    return (row[0], [place for (place,) in found]) if all(len(places) == 1 for places in found) else None
+def _judgment(cells: list[str], columns: list[int] | None) -> list[str]:
+    """The query, the document and the grade. In a broken row, there are more or fewer than these three."""
+    if columns:
+        return [cells[column] for column in columns if cells[column]]
+    filled = [cell for cell in cells if cell]
+    if len(filled) == 4:  # TREC has a second column that is not used.
+        del filled[1]
+    return filled
 
 
 def read_run(path: Path, queries: Collection[str], depth: int) -> dict[str, list[str]]:
     """The best `depth` documents of each of `queries`, from lines of `query Q0 document rank score name`."""
-    file, scored = File(path, ReadOptions(), ReadStats()), defaultdict[str, list[tuple[float, str]]](list)
-    for number, line in file.lines():
-        if (cells := line.split()) and not (len(cells) == 6 and _SCORE.fullmatch(cells[4])):
+    ranked: dict[str, list[tuple[float, str]]] = defaultdict(list)  # Negated scores, so that the best sort first.
+    for number, line in File(path, ReadOptions(), ReadStats()).lines():
+        cells = line.split()
+        if not cells:
+            continue
+        if len(cells) != 6 or not _SCORE.fullmatch(cells[4]):
             raise InputError(f"{path}, line {number}: a TREC run has lines of `query Q0 document rank score name`")
-        if cells and cells[0] in queries:
-            best = scored[cells[0]]
-            best.append((-float(cells[4]), cells[2]))
+        query, _, document, _, score, _ = cells
+        if query in queries:
+            best = ranked[query]
+            best.append((-float(score), document))
             if len(best) > 2 * depth:
                 best[:] = sorted(best)[:depth]
-    require(scored, f"{path} ranks none of these queries, whose ids are like {next(iter(queries))!r}")
-    return {query: [document for _, document in sorted(best)[:depth]] for query, best in scored.items()}
+    require(ranked, f"{path} ranks none of these queries, whose ids are like {next(iter(queries))!r}")
+    return {query: [document for _, document in sorted(best)[:depth]] for query, best in ranked.items()}

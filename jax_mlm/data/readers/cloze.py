@@ -6,28 +6,37 @@ from collections.abc import Iterator
 from jax_mlm.text.examples import Example
 from jax_mlm.text.words import sentences_of, word_spans
 
-PASSAGE_CHARACTERS, FEWEST_WORDS = 500, 8
+PASSAGE_CHARACTERS = 500
+FEWEST_WORDS = 8  # A lone sentence with fewer words is not cut in halves.
 
 
 def cloze_pairs(text: str, cut: bool = True) -> Iterator[Example]:
-    """One pair for each passage. A lone sentence is `cut` in halves, and a very short one gives no pair.
-
-    Without `cut`, it is both texts of its pair."""
+    """One pair for each passage. A lone sentence is `cut` in halves, or else it is both texts of its pair."""
     sentences = sentences_of(text)
-    if len(sentences) < 2 and not cut:
+    if len(sentences) > 1:
+        yield from _passage_pairs(sentences)
+    elif not cut:
         yield Example(sentences * 2)
-        return
-    if len(sentences) == 1:
-        [sentence] = sentences
-        starts = [start for start, _ in word_spans(sentence) if sentence[start].isalnum()]
-        if len(starts) >= FEWEST_WORDS:
-            middle = starts[len(starts) // 2]
-            yield Example([sentence[:middle].rstrip(), sentence[middle:]])
-        return
-    passage = list[str]()
-    for left, sentence in zip(range(len(sentences) - 1, -1, -1), sentences, strict=True):
+    elif sentences:
+        yield from _halves(sentences[0])
+
+
+def _passage_pairs(sentences: list[str]) -> Iterator[Example]:
+    """Each passage has at least two sentences, so the last sentence is never left alone."""
+    passage = []
+    for number, sentence in enumerate(sentences, 1):
         passage.append(sentence)
-        if left == 0 or (left > 1 and len(passage) > 1 and sum(map(len, passage)) >= PASSAGE_CHARACTERS):
+        sentences_left = len(sentences) - number
+        is_full = len(passage) > 1 and sum(map(len, passage)) >= PASSAGE_CHARACTERS
+        if sentences_left == 0 or (is_full and sentences_left > 1):
             query = passage.pop(zlib.crc32(sentence.encode()) % len(passage))
             yield Example([query, " ".join(passage)])
             passage = []
+
+
+def _halves(sentence: str) -> Iterator[Example]:
+    """One pair, or none if the sentence is very short."""
+    starts = [start for start, _ in word_spans(sentence) if sentence[start].isalnum()]
+    if len(starts) >= FEWEST_WORDS:
+        middle = starts[len(starts) // 2]
+        yield Example([sentence[:middle].rstrip(), sentence[middle:]])

@@ -11,18 +11,32 @@ from jax_mlm.data.readers.streams import File
 from jax_mlm.text.examples import Example, ExampleFormat
 
 Records = Callable[[File], Iterator[tuple[int, Any]]]  # Each call reads the numbered records again.
-LABEL_NAMES, GRADE_NAMES = ("label", "labels", "gold_label"), ("score", "relevance")
-LIKELY_NAMES = (*GRADE_NAMES, "class", "category", "sentiment", "rating", "target", "quality")
+LABEL_NAMES = ("label", "labels", "gold_label")
+GRADE_NAMES = ("score", "relevance")
+LIKELY_LABEL_NAMES = (*GRADE_NAMES, "class", "category", "sentiment", "rating", "target", "quality")
 PAIR_NAMES = (
-    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
-    *(("text1", "text2"), ("text_a", "text_b"), ("text", "text_pair"), ("source", "target"), ("input", "output")),
-    *(("question", "passage"), ("question", "answer"), ("query", "document"), ("query", "passage"), ("query", "text")),
-    ("#1 string", "#2 string"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+    ("source", "target"),
+    ("input", "output"),
+    ("question", "passage"),
+    ("question", "answer"),
+    ("query", "document"),
+    ("query", "passage"),
+    ("query", "text"),
+    ("#1 string", "#2 string"),  # MRPC.
 )
-QUERY_NAMES, WORD_NAMES = ("query", "anchor", "question"), ("tokens", "words")
-USUAL_NAMES = (*TEXT_NAMES, *LABEL_NAMES, *LIKELY_NAMES, *QUERY_NAMES, *chain(*PAIR_NAMES))
+QUERY_NAMES = ("query", "anchor", "question")
+WORD_NAMES = ("tokens", "words")
+USUAL_NAMES = (*TEXT_NAMES, *LABEL_NAMES, *LIKELY_LABEL_NAMES, *QUERY_NAMES, *chain(*PAIR_NAMES))
 FEW_VALUES = 6  # A field with no more values than this may say whether pairs match.
-_POSITIVE, _NEGATIVE = (re.compile(rf"(^|_){stem}s?(?![a-z])") for stem in ("pos(itive)?", "neg(ative)?"))
+_POSITIVE = re.compile(r"(^|_)pos(itive)?s?(?![a-z])")
+_NEGATIVE = re.compile(r"(^|_)neg(ative)?s?(?![a-z])")
 _ID = re.compile(r"(^|[\W_])(q?id\d?|idx|index|url)$|^unnamed", re.IGNORECASE)
 
 
@@ -30,111 +44,215 @@ class Fields:
     """Reads a file once to learn its fields, and then again for its examples."""
 
     def __init__(self, file: File, records: Records) -> None:
-        ahead, label = file.preview(), file.options.label or ""
-        objects = (record for _, record in records(ahead) if isinstance(record, dict))
-        flat = ((record | {label: lookup(record, label)} if "." in label else record).items() for record in objects)
-        self.columns = summarise(file, flat) or file.refuse("it has no records with fields")
-        self.file, self.records, file.delimiter = file, records, ahead.delimiter
-        self.headed, self.rows = "1" not in self.columns, max(column.count for column in self.columns.values())
-        self.by_name = {name.strip().casefold(): name for name in self.columns}
-        self.filled = [name for name, column in self.columns.items() if 2 * column.count > self.rows]
-        self.given = [named_field(file, list(self.columns), name) for name in file.options.field_names]
+        self.file = file
+        self.records = records
+        label = file.options.label or ""
+        preview = file.preview()
+        objects = (record for _, record in records(preview) if isinstance(record, dict))
+        self.columns = summarise(file, (_with_nested_field(record, label).items() for record in objects))
+        if not self.columns:
+            file.refuse("it has no records with fields")
+        file.delimiter = preview.delimiter
+
+        self.has_header = "1" not in self.columns
+        self.by_folded_name = {name.strip().casefold(): name for name in self.columns}
+        rows = max(column.count for column in self.columns.values())
+        self.mostly_filled = [name for name, column in self.columns.items() if 2 * column.count > rows]
+        # What the user has named with data.field and data.label.
+        self.given_texts = [named_field(file, list(self.columns), name) for name in file.options.field_names]
         self.given_label = named_field(file, list(self.columns), label) if label else None
 
-    def usual(self, names: tuple[str, ...]) -> list[str]:
-        return [self.by_name[name] for name in names if name in self.by_name]
+    def examples(self, task: ExampleFormat) -> Iterator[Example]:
+        """Texts with their labels, or queries with their documents."""
+        names, label = self._texts_and_label(task)
+        reader = None
+        if label:
+            self.file.note(f"texts taken from {names}, and labels from {label!r}")
+            reader = LabelReader(self.file, self.columns, label, task.multi_label)
+        else:
+            self.file.note(f"texts taken from {names}")
 
-    def matching(self, pattern: re.Pattern) -> list[str]:
-        named = [name for key, name in self.by_name.items() if pattern.search(key) and not METADATA.search(key)]
-        return [name for name in named if not self.columns[name].is_numeric]
+        takes_negatives = len(task.texts) > 2
+        for number, record in self.records(self.file):
+            values = [lookup(record, name) for name in names]
+            if MISSING in values[:2]:
+                self.file.broken(number, f"no field {names[values.index(MISSING)]!r}")
+                continue
+            first = values[0]
+            # The positives, and then the negatives. Each of their fields may hold a list.
+            others = [value if takes_negatives and isinstance(value, list) else [value] for value in values[1:]]
+            texts = [text for text in chain([first], *others) if text not in (None, MISSING)]
+            if problem := wrong_text(*texts):
+                self.file.broken(number, problem)
+                continue
+            labels = reader.read(number, record) if reader else ()
+            if labels is None:
+                continue
+            if not others:
+                yield Example([first or ""], labels)
+                continue
+            negatives = [text for text in chain(*others[1:]) if isinstance(text, str) and text.strip()]
+            for positive in others[0]:
+                yield Example([first or "", positive or "", *negatives], labels)
 
-    def texts(self, counts: range, label: str | None) -> list[str]:
-        """The text fields, by their names. Without a header, they are the columns of prose in their order."""
-        queries, positives = self.usual(QUERY_NAMES), self.matching(_POSITIVE)
-        negatives = self.matching(_NEGATIVE) if len(counts) > 2 else []
-        pairs = [pair for pair in map(self.usual, PAIR_NAMES) if len(pair) == 2 and label not in pair]
-        pairs = [queries + positives] if len(queries) == len(positives) == 1 else pairs
-        singles = [[name] for name in self.usual(TEXT_NAMES) if name not in chain([label], *pairs) and 1 in counts]
-        if choices := [pair + negatives for pair in pairs] + singles:
+    def tagged(self, with_tags: bool) -> Iterator[Example]:
+        """Sentences from records that hold a list of words and, if `with_tags`, a list of tags."""
+        word_fields = self.given_texts or self.present(WORD_NAMES)
+        if len(word_fields) != 1:
+            self._refuse_as_unclear("holds the list of words", "data.field")
+        word_field = word_fields[0]
+        tag_field = self._tag_field(word_field) if with_tags else None
+        if tag_field is None:
+            self.file.note(f"words taken from {word_field!r}")
+        else:
+            self.file.note(f"words taken from {word_field!r}, and tags from {tag_field!r}")
+
+        for number, record in self.records(self.file):
+            words = lookup(record, word_field)
+            values = [] if tag_field is None else lookup(record, tag_field)
+            if not (isinstance(words, list) and isinstance(values, list)):
+                self.file.broken(number, "the words and the tags must be lists")
+                continue
+            tags = [label_text(value) for value in values]
+            if with_tags and (len(tags) != len(words) or "" in tags):
+                self.file.broken(number, f"{len(words)} words, but {len(tags) - tags.count('')} tags")
+            elif problem := wrong_text(*words):
+                self.file.broken(number, problem)
+            else:
+                yield Example(words, tags)
+
+    def present(self, names: tuple[str, ...]) -> list[str]:
+        """Those of the lower-case `names` that the file has, in its own spelling."""
+        return [self.by_folded_name[name] for name in names if name in self.by_folded_name]
+
+    def text_fields(self, counts: range, label: str | None) -> list[str]:
+        """The fields that hold the texts of a task with one of these `counts` of texts. It is empty if that is unclear.
+
+        Usual names decide. Without a header, they are the columns of prose in their order.
+        """
+        if self.given_texts:
+            return self.given_texts
+        pairs = self._named_pairs(label)
+        negatives = self._matching(_NEGATIVE) if len(counts) > 2 else []
+        choices = [pair + negatives for pair in pairs]
+        if 1 in counts:
+            taken = {label, *chain(*pairs)}
+            choices += [[name] for name in self.present(TEXT_NAMES) if name not in taken]
+        if choices:
             return choices[0] if len(choices) == 1 else []
-        rest = [name for name in self.filled if name != label and not METADATA.search(name)]
-        prose = rest if len(rest) == 1 else [name for name in rest if self.columns[name].is_prose]
-        return prose if len(prose) == 1 or not self.headed else []
 
-    def sure_label(self, wanted: ExampleFormat) -> str | None:
+        rest = [name for name in self.mostly_filled if name != label and not METADATA.search(name)]
+        if len(rest) == 1:
+            return rest
+        prose = [name for name in rest if self.columns[name].is_prose]
+        return prose if len(prose) == 1 or not self.has_header else []
+
+    def _named_pairs(self, label: str | None) -> list[list[str]]:
+        queries = self.present(QUERY_NAMES)
+        positives = self._matching(_POSITIVE)
+        if len(queries) == 1 and len(positives) == 1:
+            return [queries + positives]
+        return [pair for pair in map(self.present, PAIR_NAMES) if len(pair) == 2 and label not in pair]
+
+    def _matching(self, pattern: re.Pattern) -> list[str]:
+        """The fields of text whose names match."""
+        names = [name for key, name in self.by_folded_name.items() if pattern.search(key) and not METADATA.search(key)]
+        return [name for name in names if not self.columns[name].is_numeric]
+
+    def _texts_and_label(self, task: ExampleFormat) -> tuple[list[str], str | None]:
+        label = self._named_label(task)
+        texts = self.text_fields(task.texts, label)
+        if len(texts) not in task.texts:
+            example = "text" if 1 in task.texts else "[title,body]"
+            self._refuse_as_unclear("hold the texts", f"data.field, as in data.field={example}")
+        if label is not None and label not in texts:
+            return texts, label
+        if task.labelled:
+            return texts, self._required_label(texts)
+        if task.labelled is None and self.file.options.label is None:
+            return texts, self._optional_label(texts)
+        return texts, None
+
+    def _named_label(self, task: ExampleFormat) -> str | None:
         """The field that the user or its name makes the label."""
-        if wanted.labelled is False or self.file.options.label is not None:
-            return None if wanted.labelled is False else self.given_label
+        if task.labelled is False:
+            return None
+        if self.file.options.label is not None:
+            return self.given_label
+        names = self.present(LABEL_NAMES)
         # Beside chosen texts, such as a post's title and body, a score need not say whether they match.
-        graded = wanted.graded and (wanted.labelled or not self.given)
-        return next(iter(self.usual(LABEL_NAMES + GRADE_NAMES if graded else LABEL_NAMES)), None)
+        if task.graded and (task.labelled or not self.given_texts):
+            names += self.present(GRADE_NAMES)
+        return names[0] if names else None
 
-    def other_label(self, texts: list[str], needed: bool) -> str | None:
-        """The label's field, if none has a sure name. Even if no label is `needed`, a possible one is not ignored."""
-        names = (name for name in (self.columns if self.headed else self.filled) if name not in texts)
-        rest = {
-            name: x for name in names if (x := self.columns[name]).count and not (_ID.search(name) or x.counts_rows)
-        }
-        about = [name for name in rest if METADATA.search(name) and not name.casefold().endswith("label")]
-        possible = [name for name, column in rest.items() if not column.is_prose and name not in about]
-        scores = [name for name in possible if any(map(FRACTION.fullmatch, rest[name].values))]
-        if scores and not self.headed and len(texts) == 2:  # STS-B has no header, and its other numbers are whole.
-            possible = scores
-        if len(possible) == 1 and (not self.headed or (needed and possible[0] in self.usual(LIKELY_NAMES))):
+    def _required_label(self, texts: list[str]) -> str:
+        """The label's field, if none has a sure name."""
+        possible = self._possible_labels(texts)
+        if len(possible) == 1 and (not self.has_header or possible[0] in self.present(LIKELY_LABEL_NAMES)):
             return possible[0]
-        if needed:
-            return next(iter(rest)) if len(rest) == 1 else self.unclear("holds the label", "data.label")
-        for name, column in ((name, rest[name]) for name in possible):
-            few = 1 < len(column.values) <= FEW_VALUES and (column.count > len(column.values) or "0" in column.values)
-            if few or ((name in scores or (column.is_numeric and not self.given)) and not self.matching(_POSITIVE)):
-                self.file.refuse(
-                    f"{name!r} may say whether pairs match. Name it with data.label, or leave data.label= empty"
-                )
+        others = self._other_fields(texts)
+        if len(others) != 1:
+            self._refuse_as_unclear("holds the label", "data.label")
+        return others[0]
+
+    def _optional_label(self, texts: list[str]) -> str | None:
+        """The label's field in a task that can do without one. A field that may be the label is never ignored."""
+        possible = self._possible_labels(texts)
+        if len(possible) == 1 and not self.has_header:
+            return possible[0]
+        has_positives = bool(self._matching(_POSITIVE))
+        for name in possible:
+            column = self.columns[name]
+            values_recur = column.count > len(column.values)
+            has_classes = 1 < len(column.values) <= FEW_VALUES and (values_recur or "0" in column.values)
+            has_scores = self._has_fractions(name) or (column.is_numeric and not self.given_texts)
+            if has_classes or (has_scores and not has_positives):
+                advice = "Name it with data.label, or leave data.label= empty"
+                self.file.refuse(f"{name!r} may say whether pairs match. {advice}")
         return None
 
-    def unclear(self, what: str, key: str) -> NoReturn:
+    def _other_fields(self, texts: list[str]) -> list[str]:
+        """The fields that are not the `texts`, empty, ids or row numbers."""
+        names = []
+        for name in self.columns if self.has_header else self.mostly_filled:
+            column = self.columns[name]
+            if name not in texts and column.count and not _ID.search(name) and not column.counts_rows:
+                names.append(name)
+        return names
+
+    def _possible_labels(self, texts: list[str]) -> list[str]:
+        possible = []
+        for name in self._other_fields(texts):
+            is_metadata = METADATA.search(name) and not name.casefold().endswith("label")
+            if not is_metadata and not self.columns[name].is_prose:
+                possible.append(name)
+        scores = [name for name in possible if self._has_fractions(name)]
+        if scores and not self.has_header and len(texts) == 2:  # STS-B has no header, and its other numbers are whole.
+            return scores
+        return possible
+
+    def _has_fractions(self, name: str) -> bool:
+        return any(map(FRACTION.fullmatch, self.columns[name].values))
+
+    def _tag_field(self, word_field: str) -> str:
+        if self.given_label:
+            return self.given_label
+        lists = [name for name, column in self.columns.items() if column.shapes["list"] and name != word_field]
+        if len(lists) != 1:
+            self._refuse_as_unclear("holds the list of tags", "data.label")
+        return lists[0]
+
+    def _refuse_as_unclear(self, what: str, key: str) -> NoReturn:
         if len(self.columns) == 1 and self.file.delimiter:
-            if any("__label__" in value for column in self.columns.values() for value in column.values):
+            [column] = self.columns.values()
+            if any("__label__" in value for value in column.values):
                 self.file.refuse("it is in fastText's format. Save it as a table with the columns text and label")
             self.file.refuse("it has one column, and the task needs more. If commas separate them, set data.format=csv")
         self.file.refuse(f"it is unclear which of the fields {list(self.columns)} {what}. Set {key}")
 
-    def examples(self, wanted: ExampleFormat) -> Iterator[Example]:
-        file, counts, label = self.file, wanted.texts, self.sure_label(wanted)
-        if len(names := self.given or self.texts(counts, label)) not in counts:
-            self.unclear("hold the texts", f"data.field, as in data.field={'text' if 1 in counts else '[title,body]'}")
-        if label is None or label in names:
-            open_question = wanted.labelled or (wanted.labelled is None and file.options.label is None)
-            label = self.other_label(names, bool(wanted.labelled)) if open_question else None
-        file.note(f"texts taken from {names}" + (f", and labels from {label!r}" if label else ""))
-        reader = LabelReader(file, self.columns, label, wanted.multi_label) if label else None
-        for number, record in self.records(file):
-            first, *others = found = [lookup(record, name) for name in names]
-            lists = [x if isinstance(x, list) and len(counts) > 2 else [x] for x in others]  # Positives and negatives.
-            if MISSING in found[:2]:
-                file.broken(number, f"no field {names[found.index(MISSING)]!r}")
-            elif problem := wrong_text(*(text for text in chain([first], *lists) if text not in (None, MISSING))):
-                file.broken(number, problem)
-            elif (labels := reader.read(number, record) if reader else ()) is not None:
-                negatives = [text for text in chain(*lists[1:]) if isinstance(text, str) and text.strip()]
-                for pair in ([first, positive] for positive in lists[0]) if lists else [[first]]:
-                    yield Example([text or "" for text in pair] + negatives, labels)
 
-    def tagged(self, with_tags: bool) -> Iterator[Example]:
-        """Sentences from records that hold a list of words and, if `with_tags`, a list of tags."""
-        if len(words := self.given or self.usual(WORD_NAMES)) != 1:
-            self.unclear("holds the list of words", "data.field")
-        lists = [name for name, column in self.columns.items() if column.shapes["list"] and name not in words]
-        if len(tags := words if not with_tags else [self.given_label] if self.given_label else lists) != 1:
-            self.unclear("holds the list of tags", "data.label")
-        self.file.note(f"words taken from {words[0]!r}" + (f", and tags from {tags[0]!r}" if with_tags else ""))
-        for number, record in self.records(self.file):
-            texts, labels = lookup(record, words[0]), lookup(record, tags[0])
-            if not (isinstance(texts, list) and isinstance(labels, list)):
-                self.file.broken(number, "the words and the tags must be lists")
-            elif with_tags and not (count := sum(map(bool, map(label_text, labels)))) == len(texts) == len(labels):
-                self.file.broken(number, f"{len(texts)} words, but {count} tags")
-            elif problem := wrong_text(*texts):
-                self.file.broken(number, problem)
-            else:
-                yield Example(texts, list(map(label_text, labels)) if with_tags else [])
+def _with_nested_field(record: dict[str, Any], name: str) -> dict[str, Any]:
+    """The record, in which a dotted `name` such as "meta.label" is also a field at the top."""
+    if "." not in name:
+        return record
+    return record | {name: lookup(record, name)}

@@ -16,12 +16,21 @@ from jax_mlm.data.readers import converters
 from jax_mlm.data.readers.streams import File
 from jax_mlm.utils import CONVERSION_BYTES, CONVERSION_SECONDS, MAX_EXPANSION, MAX_RECORD
 
-KINDS = {"html": "HTML", "htm": "HTML", "xhtml": "HTML", "pdf": "PDF", "docx": "Word"}
-KINDS |= {"md": "Markdown", "markdown": "Markdown"}
+# The kind of markup that each extension stands for.
+KINDS = {
+    "html": "HTML",
+    "htm": "HTML",
+    "xhtml": "HTML",
+    "md": "Markdown",
+    "markdown": "Markdown",
+    "pdf": "PDF",
+    "docx": "Word",
+}
 INSTALL = "HTML, PDF and Word files need the extra `documents`: pip install 'jax-mlm[documents]'"
 RULES = 2  # Raise it when the same file would give another text, so that no old cache is reused.
 
-_own = threading.local()  # Each thread keeps one converter, because starting one takes longer than most files.
+# Each thread keeps one converter, because starting one takes longer than converting most files.
+_this_thread = threading.local()
 
 
 @cache
@@ -35,15 +44,19 @@ def converted_text(file: File, kind: str) -> str:
     text, warnings = _converted(file, kind, data)
     if len(text) > MAX_RECORD:
         file.unreadable(f"its text is past the limit of {MAX_RECORD:,} characters")
-    for warning in warnings or ([] if text.strip() else ["it has no text"]):
+    if not warnings and not text.strip():
+        warnings = ["it has no text"]
+    for warning in warnings:
         file.warn(f"{file.path}: {warning}")
     file.note(f"{kind}, converted to text")
-    return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.splitlines())).strip()
+    text = "\n".join(line.rstrip() for line in text.splitlines())
+    return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
 def _bytes_of(file: File, kind: str) -> bytes:
     """PDF and Word files may be mostly pictures, so they may be larger."""
-    limit, data = MAX_RECORD if kind == "HTML" else MAX_EXPANSION, bytearray()
+    limit = MAX_RECORD if kind == "HTML" else MAX_EXPANSION
+    data = bytearray()
     with file.open() as (stream, stored):
         file.stats.bytes_read += stored.size
         try:
@@ -58,15 +71,17 @@ def _bytes_of(file: File, kind: str) -> bytes:
 
 def _converted(file: File, kind: str, data: bytes) -> converters.Converted:
     least, per_mib, most = CONVERSION_SECONDS
-    seconds = min(least + per_mib * (file.copy or file.path).stat().length / (1 << 20), most)
-    converter = vars(_own).pop("converter", None) or Converter()  # One that fails or is interrupted is not used again.
+    stored_bytes = (file.copy or file.path).stat().length
+    seconds = min(least + per_mib * stored_bytes / (1 << 20), most)
+    converter = getattr(_this_thread, "converter", None) or Converter()
+    _this_thread.converter = None  # One that fails or is interrupted is not used again.
     try:
         reply = converter.ask(kind, data, file.options.encoding, seconds)
     except (EOFError, BrokenPipeError, pickle.UnpicklingError):
         if converter.process.wait() == -signal.SIGPROF:
             file.unreadable(f"converting it is past the limit of {seconds:.0f} seconds for a file of its size")
         file.unreadable(f"converting it crashed, or is past the limit of {CONVERSION_BYTES:,} bytes of memory")
-    _own.converter = converter
+    _this_thread.converter = converter
     if isinstance(reply, str):
         file.unreadable(f"it is damaged, locked, or not {kind} ({reply})")
     return reply

@@ -16,9 +16,15 @@ from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_FORMATS = dict.fromkeys(["", "txt", "text", "md", "rst", "raw"], "text") | {"json": "json", "csv": "csv"}
-_FORMATS |= dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl") | dict.fromkeys(["tsv", "tab"], "tsv")
-_FORMATS |= dict.fromkeys(["parquet", "pq"], "parquet")
+_EXTENSIONS = {
+    "text": ("", "txt", "text", "md", "rst", "raw"),
+    "json": ("json",),
+    "jsonl": ("jsonl", "ndjson", "jsonlines"),
+    "csv": ("csv",),
+    "tsv": ("tsv", "tab"),
+    "parquet": ("parquet", "pq"),
+}
+_FORMATS = {extension: form for form, extensions in _EXTENSIONS.items() for extension in extensions}
 _FASTA = re.compile(r">.*\n[A-Za-z*.-]{20,}(\n|$)")  # A header, and then a sequence.
 
 
@@ -52,44 +58,60 @@ def format_of(file: File) -> str:
     return kind or "text"
 
 
-def read_records(file: File, form: str, wanted: Collection[str], only: Sequence[str] = ()) -> Iterator[tuple[int, Any]]:
-    """The numbered records. `wanted` is as for `table_records`. `only` names the columns that are enough."""
+def read_records(
+    file: File, form: str, header_names: Collection[str], only: Sequence[str] = ()
+) -> Iterator[tuple[int, Any]]:
+    """The numbered records. A table's header is recognised by the lower-case `header_names`.
+
+    If a Parquet file has the columns `only`, its other columns are not read.
+    """
     if form == "parquet":
         return _parquet_records(file, only)
     if form in ("csv", "tsv"):
-        return table_records(file, form == "tsv", wanted)
+        return table_records(file, form == "tsv", header_names)
     return json_records(file, by_line=form == "jsonl")
 
 
 def read_texts(file: File, default_unit: str | None = None) -> Iterator[str]:
     """One string per record, empty ones too. For plain text, `default_unit` applies if `documents` is not set."""
-    return (own.text for own in read_texts_with_ids(file, default_unit))
+    return (record.text for record in read_texts_with_ids(file, default_unit))
 
 
 def read_texts_with_ids(file: File, default_unit: str | None = None) -> Iterator[Text]:
     """Like `read_texts`. A file that is one text has its path as the id."""
-    options, form = file.options, format_of(file)
+    options = file.options
+    form = format_of(file)
     if form not in ("text", "document"):
         named = [name.casefold() for name in options.field_names]
-        return texts_of(file, read_records(file, form, named or TEXT_NAMES, named or ["text"]))
+        return texts_of(file, read_records(file, form, named or TEXT_NAMES, only=named or ["text"]))
     if options.field is not None and not (options.format or options.documents or options.joins_fields):
         raise InputError(f"{file.path} is read as plain text, which has no field {options.field!r}. Set data.format")
     unit = options.documents or default_unit
     texts: Iterable[str]
     # A command that answers line by line must keep a Markdown file's own lines.
     if is_converted(file.path, options) and (form == "document" or unit != "line"):
-        text = converted_text(file, document_kind(file.path) or "")
-        texts = [text] if unit == "file" else re.split("\n+" if options.documents == "line" else "\n\n", text)
+        texts = _converted_documents(file, unit)
     else:
         texts = (text for _, text in plain_documents(file, default_unit))
-    return (Text(text, file.printable_path if unit == "file" else None) for text in texts)
+    text_id = file.printable_path if unit == "file" else None
+    return (Text(text, text_id) for text in texts)
+
+
+def _converted_documents(file: File, unit: str | None) -> list[str]:
+    """The whole text, its lines if the user asks for those, or else its paragraphs."""
+    text = converted_text(file, document_kind(file.path) or "")
+    if unit == "file":
+        return [text]
+    if file.options.documents == "line":
+        return re.split("\n+", text)
+    return text.split("\n\n")
 
 
 def _format_by_content(file: File) -> str:
     with (file.copy or file.path).open("rb") as stored:
         if stored.read(5) == b"PAR1\x15":
             return "parquet"
-    first, second, *_ = [*file.first_lines(), "", ""]
+    first, second = file.first_two_lines()
     if _FASTA.match(f"{first}\n{second}"):
         file.unreadable("it is in the FASTA format, which is not read. Save one sequence on each line, with no headers")
     try:
@@ -102,24 +124,31 @@ def _parquet_records(file: File, only: Sequence[str]) -> Iterator[tuple[int, Any
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
-    number, file.unit, start = 0, "row", file.stats.bytes_read
+    file.unit = "row"
+    rows_read = 0
+    bytes_before = file.stats.bytes_read
     with file.open() as (stream, stored):
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            # Other columns may be large (images, embeddings), so they are not read if the text's are known.
-            names = {name.casefold(): name for name in table.schema_arrow.names}
-            known = only and names.keys() >= set(only)
-            columns = [name for key, name in names.items() if key in (*only, *ID_NAMES, TITLE)] if known else None
+            columns = _columns_to_read(table.schema_arrow.names, only)
             classes = {} if only else _class_names(table.schema_arrow.metadata or {})
             for batch in table.iter_batches(batch_size=256, columns=columns):
-                records = ({k: _plain(x, classes.get(k)) for k, x in row.items()} for row in batch.to_pylist())
-                yield from enumerate(records, number + 1)
-                number += len(batch)
-                file.stats.bytes_read = start + stored.size * number // table.metadata.num_rows
+                for row in batch.to_pylist():
+                    rows_read += 1
+                    yield rows_read, {name: _plain(value, classes.get(name)) for name, value in row.items()}
+                file.stats.bytes_read = bytes_before + stored.size * rows_read // table.metadata.num_rows
         except (pyarrow.ArrowException, OSError, EOFError, UnicodeError) as error:
             if getattr(error, "errno", None):
                 raise InputError(f"{file.path}: {error}") from error
-            file.broken(number + 1, f"not Parquet, or cut short or damaged from here on ({error})")
+            file.broken(rows_read + 1, f"not Parquet, or cut short or damaged from here on ({error})")
+
+
+def _columns_to_read(names: Sequence[str], only: Sequence[str]) -> list[str] | None:
+    """Other columns may be large (images, embeddings), so they are not read if the text's are known. None is all."""
+    by_folded_name = {name.casefold(): name for name in names}
+    if not only or any(name not in by_folded_name for name in only):
+        return None
+    return [name for folded, name in by_folded_name.items() if folded in (*only, *ID_NAMES, TITLE)]
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

@@ -19,7 +19,8 @@ Rules = list[tuple[Path, Any]]  # Folders with their patterns, from the top down
 
 def owners_files(root: Path, depth: int | None) -> tuple[list[Path], dict[Path, str]]:
     """The files down to `depth` levels below `root`, and why each other file or whole folder is left out."""
-    files, left_out = list[Path](), dict[Path, str]()
+    files: list[Path] = []
+    left_out: dict[Path, str] = {}
 
     def visit(folder: Path, rules: Rules, level: int) -> None:
         rules = rules + _rules_in(folder)
@@ -49,13 +50,18 @@ def _why_left_out(path: Path, rules: Rules) -> str | None:
 
 def _is_ignored(path: Path, rules: Rules) -> bool:
     ending = "/" if path.is_dir() else ""
-    verdicts = (spec.check_file(f"{path.relative_to(folder)}{ending}").include for folder, spec in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    for folder, patterns in reversed(rules):
+        ignored = patterns.check_file(f"{path.relative_to(folder)}{ending}").include
+        if ignored is not None:  # None means that no pattern matches.
+            return ignored
+    return False
 
 
 def _rules_in(folder: Path) -> Rules:
-    own = [_users_rule_file()] if os.path.exists(folder / ".git") else []
-    return _read_rules(folder, own + [folder / name for name in _RULE_FILES])
+    files = [folder / name for name in _RULE_FILES]
+    if os.path.exists(folder / ".git"):
+        files.insert(0, _users_rule_file())
+    return _read_rules(folder, files)
 
 
 def _users_rule_file() -> Path:
@@ -63,8 +69,9 @@ def _users_rule_file() -> Path:
     default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git", "ignore")
     if not shutil.which("git"):
         return as_path(default)
-    asked = ["git", "config", "--global", "--includes", "--path", "core.excludesFile"]
-    return as_path(subprocess.run(asked, capture_output=True, text=True, cwd="/").stdout.strip() or default)
+    command = ["git", "config", "--global", "--includes", "--path", "core.excludesFile"]
+    configured = subprocess.run(command, capture_output=True, text=True, cwd="/").stdout.strip()
+    return as_path(configured or default)
 
 
 def _read_rules(folder: Path, files: Iterable[Path]) -> Rules:
@@ -78,5 +85,5 @@ def _inherited_rules(root: Path) -> Rules:
     """Those of the repository around `root`. If it ignores all of `root`, the user has chosen to read that anyway."""
     folders = [root, *root.parents]
     top = next((place for place, folder in enumerate(folders) if (folder / ".git").exists()), 0)
-    rules = [own for folder in reversed(folders[1 : top + 1]) for own in _rules_in(folder)]
+    rules = [rule for folder in reversed(folders[1 : top + 1]) for rule in _rules_in(folder)]
     return [] if _is_ignored(root, rules) else rules

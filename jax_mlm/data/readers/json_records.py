@@ -45,7 +45,7 @@ def _whole_file(file: File) -> Iterator[tuple[int, Any]]:
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        advice = f"If it is not cut short or damaged, {_SAVE_AS_LINES}"
+        advice = f"Is it cut short, or has it a comment or a stray comma? If it has several values, {_SAVE_AS_LINES}"
         raise InputError(f"{file.path}, line {error.lineno}: not valid JSON ({error.msg}). {advice}") from None
     except ValueError as error:  # A number has too many digits.
         file.refuse(f"not valid JSON ({error})")

@@ -26,7 +26,8 @@ class Listing(NamedTuple):
 
     @property
     def notes(self) -> list[str]:
-        counts = ", ".join(f"{count:,} {reason}" for reason, count in Counter(self.left_out.values()).most_common())
+        reasons = Counter(self.left_out.values())
+        counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
         return [f"files or folders left out: {counts}"] if counts else []
 
 
@@ -37,15 +38,15 @@ def find_files(pattern: str, options: ReadOptions, any_extension: bool = False) 
         return data_files(_below(path, None, options), path, options, any_extension)
     if path.exists():
         return Listing([path], {})
-    fixed = re.split(r"[*?[]", str(path))[0]
-    root = Path(fixed.rpartition("/")[0] or "/")
-    if fixed == str(path) or not root.is_dir():
+    before_wildcard = re.split(r"[*?[]", str(path))[0]
+    root = Path(before_wildcard.rpartition("/")[0] or "/")
+    if before_wildcard == str(path) or not root.is_dir():
         return Listing([], {})
-    matches = re.compile(glob_translate(str(path)))
+    glob = re.compile(glob_translate(str(path)))
     depth = None if "**" in str(path) else len(path.parts) - len(root.parts)
     files, left_out = _below(root, depth, options)
-    matching = [file for file in files if matches.match(str(file))]
-    missed = {own: reason for own, reason in left_out.items() if matches.match(str(own)) or own.is_dir()}
+    matching = [file for file in files if glob.match(str(file))]
+    missed = {entry: reason for entry, reason in left_out.items() if glob.match(str(entry)) or entry.is_dir()}
     return data_files(Listing(matching, missed), root, options, any_extension=True)
 
 
@@ -59,23 +60,24 @@ def _below(root: Path, depth: int | None, options: ReadOptions) -> Listing:
     return Listing([file for file in files if file not in broken], broken)
 
 
-def data_files(found: Listing, root: Path, options: ReadOptions, any_extension: bool) -> Listing:
-    """Leaves out of `found` the files that are hidden, are about the data, are ours, or have no known format."""
-    for file in found.files:
+def data_files(candidates: Listing, root: Path, options: ReadOptions, any_extension: bool) -> Listing:
+    """Leaves out of `candidates` the files that are hidden, are about the data, are ours, or have no known format."""
+    for file in candidates.files:
         if file.suffix == ".arrow" and (file.parent / "state.json").exists():
             raise InputError(
                 f"{file.parent} was written by save_to_disk, whose Arrow files are not read. Use to_parquet"
             )
-    ours = {file.parent for file in found.files if _marks_our_folder(file)}
-    listing = Listing([], dict(found.left_out))
-    for file in found.files:
+    our_folders = {file.parent for file in candidates.files if _marks_our_folder(file)}
+    listing = Listing([], dict(candidates.left_out))
+    for file in candidates.files:
         names = file.relative_to(root).parts
         hidden = [place for place, name in enumerate(names) if _HIDDEN.fullmatch(name.lower())]
         is_readme = any(_README.fullmatch(name.lower()) for name in names)
+        enclosing = [folder for folder in our_folders if file.is_relative_to(folder)]
         if hidden:
             listing.left_out[root.joinpath(*names[: hidden[0] + 1])] = "hidden"
-        elif homes := [folder for folder in ours if file.is_relative_to(folder)]:
-            listing.left_out[min(homes)] = "runs or indexes"
+        elif enclosing:
+            listing.left_out[min(enclosing)] = "runs or indexes"
         elif options.skips_readmes and is_readme:
             listing.left_out[file] = "READMEs or licences"
         elif any_extension or format_by_name(file, options):

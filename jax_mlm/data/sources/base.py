@@ -48,11 +48,12 @@ class Part:
     read: Callable[[ReadStats], Iterator[Any]]
 
     def documents(self, stats: ReadStats) -> Iterator[Any]:
+        """The records without the blank texts, which are counted."""
         for record in self.read(stats):
-            if not isinstance(record, str) or (record and not record.isspace()):
-                yield record
-            else:
+            if isinstance(record, str) and (not record or record.isspace()):
                 stats.empty += 1
+            else:
+                yield record
 
 
 @dataclass(frozen=True)
@@ -79,18 +80,17 @@ def open_source(source: Source, monitor: Monitor) -> OpenSource:
 
 
 def _without_ids(part: Part, stats: ReadStats) -> Iterator[str]:
-    return (own.text for own in part.read(stats))
+    return (record.text for record in part.read(stats))
 
 
 def open_texts_with_ids(source: Source, monitor: Monitor, default_unit: str | None, lenient: bool) -> OpenSource:
-    """A source of `Text`. `default_unit` replaces the guess for one plain text file. `lenient` is `open_files`'s."""
+    """A source of `Text`. `default_unit` replaces the guess for one plain text file. See `open_files` for `lenient`."""
     if source.path == BUILTIN:
         version = f"the documentation of Python {platform.python_version()}"
         return OpenSource(source.path, [Part(1, lambda stats: map(Text, python_documents()))], digest(version), version)
     if names_tfds(source.path):
         return open_tfds(source, TfdsSplit(source.path, monitor), lambda file, records: texts_of(file, records(file)))
-    is_folder = not source.path.startswith(HUB_PREFIX) and not (source.format or source.field)
-    if is_folder and (as_path(source.path) / "qrels").is_dir() and (beir := Beir.find(source.path, source, ANY_SPLIT)):
+    if beir := _beir_folder(source):
         return _open_beir_documents(source, beir)
 
     def reader(sizes: list[int]) -> Reader:
@@ -100,35 +100,50 @@ def open_texts_with_ids(source: Source, monitor: Monitor, default_unit: str | No
     return open_files(source, reader, lenient=lenient)
 
 
+def _beir_folder(source: Source) -> Beir | None:
+    """The BEIR set that the source names. If the user says how to read its files, they are ordinary files."""
+    if source.path.startswith(HUB_PREFIX) or source.format or source.field:
+        return None
+    if not (as_path(source.path) / "qrels").is_dir():
+        return None
+    return Beir.find(source.path, source, ANY_SPLIT)
+
+
 def _open_beir_documents(source: Source, beir: Beir) -> OpenSource:
     """A title becomes a paragraph of its own. The queries and the judgments are not read."""
 
     def read(stats: ReadStats) -> Iterator[Text]:
         return (Text(text, key) for key, text in replace(beir, stats=stats).documents("\n\n"))
 
-    size, version = size_and_version(corpus := beir.files[2])
-    fingerprint = digest([str(corpus), size, version, _options(source), "beir"])
+    corpus = beir.files[2]
+    size, version = size_and_version(corpus)
     return OpenSource(
-        source.path, [Part(size, read)], fingerprint, f"{size:,} bytes", ["BEIR, without its queries"], [corpus]
+        name=source.path,
+        parts=[Part(size, read)],
+        fingerprint=digest([str(corpus), size, version, _options(source), "beir"]),
+        size_label=f"{size:,} bytes",
+        notes=["BEIR, without its queries"],
+        files=[corpus],
     )
 
 
 def _options(source: Source) -> dict[str, Any]:
     """The read options that are set, so that a new option leaves old caches valid."""
-    others = ("path", "weight", "filters")
-    return {name: x for name, x in asdict(source).items() if name not in others and x is not None}
+    not_options = ("path", "weight", "filters")
+    return {name: value for name, value in asdict(source).items() if name not in not_options and value is not None}
 
 
 def list_files(source: Source, any_extension: bool) -> tuple[Listing, HubDataset | None]:
     """The files that a source names, and their data set if they are on the Hub."""
-    if not (path := source.path).startswith(HUB_PREFIX):
+    path = source.path
+    if not path.startswith(HUB_PREFIX):
         return find_files(path, source, any_extension), None
     hub = HubDataset(path)
-    if hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.stamps):
+    if hub.is_folder and any(file.parent == hub.root / "qrels" for file in hub.versions):
         raise InputError(f"{path} is a BEIR folder, which cannot be read from the Hub. Download it, and name the copy")
     # A PDF or a web page in a data set's repository is about the data, and is not part of it.
     options = UnconvertedSource.of(source)
-    return data_files(Listing(list(hub.stamps), {}), hub.root, options, any_extension or not hub.is_folder), hub
+    return data_files(Listing(list(hub.versions), {}), hub.root, options, any_extension or not hub.is_folder), hub
 
 
 def open_files(
@@ -139,31 +154,55 @@ def open_files(
     If `lenient`, one of several files that gives no text is left out with a warning. Otherwise it is an error.
     """
     listing, hub = list_files(source, any_extension or source.format is not None)
-    files, notes = listing.files, listing.notes
-    marked_up = any(document_kind(file) not in (None, "Markdown") for file in (*files, *listing.left_out))
-    if marked_up and source.converts and not (hub or source.format or can_convert()):
+    files = listing.files
+    notes = listing.notes
+    has_markup = any(document_kind(file) not in (None, "Markdown") for file in (*files, *listing.left_out))
+    if has_markup and source.converts and not (hub or source.format or can_convert()):
         notes.append(f"Warning: {INSTALL}")
     if not files:
         if IGNORED in listing.left_out.values():
             notes.append("to read what git ignores, put a file named .ignore with the line !* into the folder")
         raise MissingSourceError("; ".join([f"{source.path}: no such file, or no file to read there", *notes]))
-    with ThreadPoolExecutor(16) as pool:
-        stamps = list(pool.map(hub.stamps.__getitem__ if hub else size_and_version, files))
-    sizes = [size for size, _ in stamps]
+
+    versions = _sizes_and_versions(files, hub)
+    sizes = [size for size, _ in versions]
     read = partial(_read_files, source, reader(sizes), hub, lenient and len(files) > 1)
-    parts, start, total = [], 0, 0
-    for stop, size in enumerate(sizes, 1):
-        total += size
-        if total >= PART_BYTES or stop == len(files):
-            parts.append(Part(total, partial(read, files[start:stop])))
-            start, total = stop, 0
     converted = any(is_converted(file, source) for file in files)
-    identity = [list(map(str, files)), stamps, _options(source)]
-    fingerprint = digest([*identity, CONVERSION_RULES] if converted else identity)
-    extent = f"{len(files):,} file(s) of {sum(sizes):,} bytes"
+    identity: list[Any] = [[str(file) for file in files], versions, _options(source)]
+    if converted:
+        identity.append(CONVERSION_RULES)
     return OpenSource(
-        source.path, parts, fingerprint, extent, notes, files, hub.pinned if hub else None, converted=converted
+        name=source.path,
+        parts=[Part(size, partial(read, group)) for group, size in _groups_of(files, sizes)],
+        fingerprint=digest(identity),
+        size_label=f"{len(files):,} file(s) of {sum(sizes):,} bytes",
+        notes=notes,
+        files=files,
+        pinned=hub.pinned if hub else None,
+        converted=converted,
     )
+
+
+def _sizes_and_versions(files: list[Path], hub: HubDataset | None) -> list[tuple[int, str]]:
+    if hub:
+        return [hub.versions[file] for file in files]
+    with ThreadPoolExecutor(16) as pool:  # In a bucket, each file takes a request.
+        return list(pool.map(size_and_version, files))
+
+
+def _groups_of(files: list[Path], sizes: list[int]) -> Iterator[tuple[list[Path], int]]:
+    """Runs of files with their sizes in bytes. Each but the last has at least `PART_BYTES`."""
+    group = []
+    group_size = 0
+    for file, size in zip(files, sizes, strict=True):
+        group.append(file)
+        group_size += size
+        if group_size >= PART_BYTES:
+            yield group, group_size
+            group = []
+            group_size = 0
+    if group:
+        yield group, group_size
 
 
 def _read_files(
@@ -195,5 +234,10 @@ def open_tfds(source: Source, split: TfdsSplit, read: RecordReader) -> OpenSourc
     parts = [Part(shard.take, partial(read_shard, shard)) for shard in split.shards]
     folder = Path(split.builder.data_dir)
     identity = [str(folder), size_and_version(folder / "dataset_info.json"), split.split, _options(source)]
-    extent = f"{sum(part.size for part in parts):,} records"
-    return OpenSource(source.path, parts, digest(identity), extent, files=[Path(x.filename) for x in split.shards])
+    return OpenSource(
+        name=source.path,
+        parts=parts,
+        fingerprint=digest(identity),
+        size_label=f"{sum(part.size for part in parts):,} records",
+        files=[Path(shard.filename) for shard in split.shards],
+    )

@@ -1,7 +1,6 @@
 """Real English that every Python has: the language reference and the standard library's docstrings."""
 
 import ast
-import inspect
 import pathlib
 import re
 import sysconfig
@@ -48,5 +47,6 @@ def _file_docstrings(path: pathlib.Path) -> Iterator[str]:
         return
     for node in pending:
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            yield (inspect.cleandoc(ast.get_docstring(node, clean=False) or "").encode(errors="ignore").decode())
+            docstring = ast.get_docstring(node) or ""
+            yield docstring.encode(errors="ignore").decode()  # A few hold surrogates, which are not valid Unicode.
         pending += [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt)]

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice, takewhile
+from itertools import islice
+from typing import Any
 
 from jax_mlm.data.config import BUILTIN, Source, UnconvertedSource
 from jax_mlm.data.readers.beir import Beir, read_run
@@ -23,10 +24,12 @@ from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.utils import MAX_LABEL, InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, size_and_version
 
-MINING_DEPTH = 30  # Negatives come from this many top-ranked documents, or from 2 x `Mining.count` if that is more.
+MINING_DEPTH = 30  # Negatives come from at least this many top-ranked documents.
 READING_RULES = 2  # Raise it when a file would give other examples than before, so that no old cache is reused.
 STRUCTURED = ("json", "jsonl", "parquet")
 _MATCHES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_TRAINING_SPLIT = re.compile(r"train(ing)?(?![a-z])")
+_OTHER_SPLIT = re.compile(r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
 Rankings = dict[str, list[str]]
 Search = Callable[[Mapping[str, str], Iterable[tuple[str, str]], int], Rankings]
 
@@ -39,39 +42,54 @@ class Mining:
     identity: object
     count: int
 
+    @property
+    def pool_size(self) -> int:
+        """From how many top-ranked documents a query's negatives are drawn."""
+        return max(MINING_DEPTH, 2 * self.count)
 
-def read_examples(file: File, wanted: ExampleFormat) -> Iterator[Example]:
+
+def read_examples(file: File, task: ExampleFormat) -> Iterator[Example]:
+    """The examples of one file, in any format."""
     form = format_of(file)
-    if wanted.words and form not in STRUCTURED:
-        return conll_sentences(file, tagged=bool(wanted.labelled))
-    takes_plain_text = wanted.matching or wanted.for_teacher
-    is_prose = form == "document" or (takes_plain_text and form == "text" and not _has_tabs(file))
-    if is_prose or (takes_plain_text and len(file.options.field_names) == 1):
-        return _from_plain_text(file, read_texts(file), wanted)
-    named = [name.casefold() for name in (*file.options.field_names, file.options.label or "") if name]
-    records = partial(read_records, form="tsv" if form == "text" else form, wanted=[*named, *USUAL_NAMES])
-    return _from_records(file, records, wanted)
+    if task.words and form not in STRUCTURED:
+        return conll_sentences(file, tagged=bool(task.labelled))
+    if form == "document":
+        return _from_plain_text(file, read_texts(file), task)
+    if _takes_plain_text(task):
+        is_prose = form == "text" and not _has_tabs(file)
+        if is_prose or len(file.options.field_names) == 1:
+            return _from_plain_text(file, read_texts(file), task)
+    given_names = [name.casefold() for name in (*file.options.field_names, file.options.label) if name]
+    records = partial(read_records, form="tsv" if form == "text" else form, header_names=[*given_names, *USUAL_NAMES])
+    return _from_records(file, records, task)
 
 
-def _tfds_examples(file: File, records: Records, wanted: ExampleFormat, split: TfdsSplit) -> Iterator[Example]:
-    return _from_records(file, lambda file: ((number, split.plain(record)) for number, record in records(file)), wanted)
+def _takes_plain_text(task: ExampleFormat) -> bool:
+    return task.matching or task.for_teacher
 
 
-def _from_records(file: File, records: Records, wanted: ExampleFormat) -> Iterator[Example]:
+def _tfds_examples(file: File, records: Records, task: ExampleFormat, split: TfdsSplit) -> Iterator[Example]:
+    def plain_records(file: File) -> Iterator[tuple[int, Any]]:
+        return ((number, split.plain(record)) for number, record in records(file))
+
+    return _from_records(file, plain_records, task)
+
+
+def _from_records(file: File, records: Records, task: ExampleFormat) -> Iterator[Example]:
     fields = Fields(file, records)
-    if wanted.words:
-        return fields.tagged(with_tags=bool(wanted.labelled))
-    texts = fields.given or [
-        name for name, x in fields.columns.items() if x.is_prose or name in fields.usual(TEXT_NAMES)
-    ]
-    no_pairs = len(fields.given or fields.texts(wanted.texts, None)) < 2
+    if task.words:
+        return fields.tagged(with_tags=bool(task.labelled))
+    has_pairs = len(fields.text_fields(task.texts, label=None)) >= 2
+    prose = [name for name, column in fields.columns.items() if column.is_prose or name in fields.present(TEXT_NAMES)]
+    has_one_text = len(fields.given_texts or prose) == 1
     # For a teacher any text will do, so other fields of prose need not be told apart from a pair.
-    if no_pairs and (wanted.for_teacher or (wanted.matching and len(texts) == 1)):
-        return _from_plain_text(file, (own.text for own in texts_of(file, records(file))), wanted)
-    return fields.examples(wanted)
+    if not has_pairs and (task.for_teacher or (task.matching and has_one_text)):
+        texts = (record.text for record in texts_of(file, records(file)))
+        return _from_plain_text(file, texts, task)
+    return fields.examples(task)
 
 
-def _from_plain_text(file: File, texts: Iterable[str], wanted: ExampleFormat) -> Iterator[Example]:
+def _from_plain_text(file: File, texts: Iterable[str], task: ExampleFormat) -> Iterator[Example]:
     if label := file.options.label:
         advice = "To learn classes, train the config classify. To learn from the texts alone, leave data.label out"
         file.refuse(f"it holds single texts and no pairs, so the label {label!r} would not be used. {advice}")
@@ -79,7 +97,7 @@ def _from_plain_text(file: File, texts: Iterable[str], wanted: ExampleFormat) ->
     for text in texts:
         if not text.strip():
             file.stats.empty += 1
-        elif pairs := list(cloze_pairs(text, cut=not wanted.for_teacher)):
+        elif pairs := list(cloze_pairs(text, cut=not task.for_teacher)):
             yield from pairs
         else:
             file.note(f"{{:,}} text(s) of under {FEWEST_WORDS} words skipped, which is too short to cut into a pair")
@@ -90,38 +108,62 @@ def _has_tabs(file: File) -> bool:
 
 
 def open_examples(
-    source: Source, wanted: ExampleFormat, splits: tuple[str, ...], mining: Mining | None = None
+    source: Source, task: ExampleFormat, splits: tuple[str, ...], mining: Mining | None = None
 ) -> OpenSource:
     """Lists a source without reading it. In a BEIR folder or a TFDS dataset, the first of `splits` is used."""
     require(source.path != BUILTIN, "fine-tuning needs examples: set data.train")
-    source = source if wanted.matching or wanted.for_teacher else UnconvertedSource.of(source)
-    tfds = TfdsSplit(source.path, Monitor(), splits) if names_tfds(source.path) else None
-    if beir := None if tfds else Beir.find(source.path, source, splits):
-        require(wanted.ranked, f"{source.path} is a BEIR folder, and {wanted.name} does not read queries and documents")
-        stamps = [size_and_version(file) for file in beir.files]
-        size, identity = sum(size for size, _ in stamps), [str(beir.qrels), stamps, source.encoding, source.skip_broken]
-        parts = [Part(size, partial(_judged_pairs, beir, mining))]
-        notes = [f"BEIR, judged by {beir.qrels.name}"]
-        opened = OpenSource(source.path, parts, digest(identity), f"{size:,} bytes", notes, beir.files)
-        opened = replace(opened, is_test=_is_test(splits, beir.qrels.name))
+    if not _takes_plain_text(task):
+        source = UnconvertedSource.of(source)
+    if names_tfds(source.path):
+        opened = _with_mined_negatives(_open_tfds_examples(source, task, splits), mining)
+    elif beir := Beir.find(source.path, source, splits):
+        opened = _open_beir_examples(source, beir, task, splits, mining)
     else:
-        if tfds:
-            notes = [f"TFDS's split {tfds.split}"]
-            opened = replace(open_tfds(source, tfds, partial(_tfds_examples, wanted=wanted, split=tfds)), notes=notes)
-            opened = replace(opened, is_test=_is_test(splits, tfds.split))
-        else:
-            check_one_split(source.path, _files_of_examples(source))
-            read = partial(read_examples, wanted=wanted)
-            opened = open_files(source, lambda _: read, any_extension=wanted.words, lenient=source.converts)
-            opened = replace(opened, is_test=all(_is_test(splits, file.name) for file in opened.files))
-        if mining:
-            require(callable(mining.ranker), "a TREC run names documents by id, so it needs a BEIR folder")
-            whole = Part(sum(part.size for part in opened.parts), partial(_mined_pairs, opened.parts, mining))
-            opened = replace(opened, parts=[whole])
-    parts = [Part(part.size, partial(_finished, source.path, part, wanted)) for part in opened.parts]
+        opened = _with_mined_negatives(_open_example_files(source, task, splits), mining)
+    parts = [Part(part.size, partial(_checked_examples, source.path, part, task)) for part in opened.parts]
     mined = None if mining is None else [mining.identity, mining.count]
-    fingerprint = digest([opened.fingerprint, wanted.name, mined, wanted.prefixes])
+    fingerprint = digest([opened.fingerprint, task.name, mined, task.prefixes])
     return replace(opened, parts=parts, fingerprint=fingerprint, rules=READING_RULES)
+
+
+def _open_tfds_examples(source: Source, task: ExampleFormat, splits: tuple[str, ...]) -> OpenSource:
+    tfds = TfdsSplit(source.path, Monitor(), splits)
+    opened = open_tfds(source, tfds, partial(_tfds_examples, task=task, split=tfds))
+    return replace(opened, notes=[f"TFDS's split {tfds.split}"], is_test=_is_test(splits, tfds.split))
+
+
+def _open_beir_examples(
+    source: Source, beir: Beir, task: ExampleFormat, splits: tuple[str, ...], mining: Mining | None
+) -> OpenSource:
+    require(task.ranked, f"{source.path} is a BEIR folder, and {task.name} does not read queries and documents")
+    versions = [size_and_version(file) for file in beir.files]
+    total_bytes = sum(size for size, _ in versions)
+    return OpenSource(
+        name=source.path,
+        parts=[Part(total_bytes, partial(_judged_pairs, beir, mining))],
+        fingerprint=digest([str(beir.qrels), versions, source.encoding, source.skip_broken]),
+        size_label=f"{total_bytes:,} bytes",
+        notes=[f"BEIR, judged by {beir.qrels.name}"],
+        files=beir.files,
+        is_test=_is_test(splits, beir.qrels.name),
+    )
+
+
+def _open_example_files(source: Source, task: ExampleFormat, splits: tuple[str, ...]) -> OpenSource:
+    listing, _ = list_files(source, any_extension=True)
+    check_one_split(source.path, [file for file in listing.files if not is_converted(file, source)])
+    read = partial(read_examples, task=task)
+    opened = open_files(source, lambda sizes: read, any_extension=task.words, lenient=source.converts)
+    return replace(opened, is_test=all(_is_test(splits, file.name) for file in opened.files))
+
+
+def _with_mined_negatives(opened: OpenSource, mining: Mining | None) -> OpenSource:
+    """Mining ranks all of the source's documents, so the source becomes one part."""
+    if mining is None:
+        return opened
+    require(callable(mining.ranker), "a TREC run names documents by id, so it needs a BEIR folder")
+    size = sum(part.size for part in opened.parts)
+    return replace(opened, parts=[Part(size, partial(_mined_pairs, opened.parts, mining))])
 
 
 def _is_test(splits: tuple[str, ...], chosen: str) -> bool:
@@ -129,81 +171,101 @@ def _is_test(splits: tuple[str, ...], chosen: str) -> bool:
     return splits[:1] == ("dev",) and bool(re.match("test(?![a-z])", chosen))
 
 
-def _files_of_examples(source: Source) -> list[Path]:
-    return [file for file in list_files(source, any_extension=True)[0].files if not is_converted(file, source)]
-
-
 def check_one_split(name: str, files: Sequence[Path]) -> None:
     """Refuses the source `name` if the names of its `files` show a training split beside another."""
-    paths = [file.parts for file in files]
-    shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))))
-    names = ["/".join(parts[shared:]) for parts in paths]
-    training = [own for own in names if re.search(r"train(ing)?(?![a-z])", own.lower())]
-    other_split = re.compile(r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
-    others = [own for own in names if other_split.search(own.lower()) and own not in training]
+    shared_levels = 0  # The folders that hold all of the files say nothing about them.
+    for names in zip(*(file.parts for file in files), strict=False):
+        if len(set(names)) > 1:
+            break
+        shared_levels += 1
+    paths = ["/".join(file.parts[shared_levels:]) for file in files]
+    training = [path for path in paths if _TRAINING_SPLIT.search(path.lower())]
+    others = [path for path in paths if _OTHER_SPLIT.search(path.lower()) and path not in training]
     if training and others:
         raise InputError(f"{name} holds both {training[:1]} and {others[:1]}: name the files of one split")
 
 
-def _finished(name: str, part: Part, wanted: ExampleFormat, stats: ReadStats) -> Iterator[Example]:
+def _checked_examples(name: str, part: Part, task: ExampleFormat, stats: ReadStats) -> Iterator[Example]:
+    """The examples of a part as the task takes them: none is empty, and each has the task's labels and prefixes."""
     for texts, labels in part.read(stats):
         if any(len(label) > MAX_LABEL for label in labels):
             raise InputError(f"{name}: a label is past the limit of {MAX_LABEL:,} characters. Is data.label right?")
-        labels = () if wanted.for_teacher else tuple(unicodedata.normalize("NFC", label) for label in labels)
-        if wanted.matching and labels:
-            if (matches := _MATCHES.get(labels[0].casefold())) is None:
-                problem = f"{wanted.name} learns from matching pairs, so labels must be 0 or 1, not {labels[0]!r}"
-                raise InputError(f"{name}: {problem}. Keep only the matching pairs, and give an empty data.label=")
-            if not matches:
+        labels = () if task.for_teacher else tuple(unicodedata.normalize("NFC", label) for label in labels)
+        if task.matching and labels:
+            if not _is_match(name, task, labels[0]):
                 stats.notes["{:,} pair(s) labelled as no match left out"] += 1
                 continue
             labels = ()
-        if not texts or (not wanted.words and not all(map(str.strip, texts))):
+        if not texts or (not task.words and not all(map(str.strip, texts))):
             stats.empty += 1
-        elif wanted.prefixes:
-            yield Example([wanted.prefixes[bool(n)] + text for n, text in enumerate(texts)], labels)
-        else:
-            yield Example(texts, labels)
+            continue
+        if task.prefixes:
+            texts = [task.prefixes[0] + texts[0], *(task.prefixes[1] + text for text in texts[1:])]
+        yield Example(texts, labels)
+
+
+def _is_match(name: str, task: ExampleFormat, label: str) -> bool:
+    if label.casefold() not in _MATCHES:
+        problem = f"{task.name} learns from matching pairs, so labels must be 0 or 1, not {label!r}"
+        raise InputError(f"{name}: {problem}. Keep only the matching pairs, and give an empty data.label=")
+    return _MATCHES[label.casefold()]
 
 
 def _judged_pairs(beir: Beir, mining: Mining | None, stats: ReadStats) -> Iterator[Example]:
+    """One example for each query and each of its relevant documents."""
     beir = replace(beir, stats=stats)
     relevant = {query: [key for key, grade in judged.items() if grade > 0] for query, judged in beir.grades.items()}
-    ranked = _ranked(mining, beir.queries, beir.documents(), relevant)
-    pairs = [(query, key) for query, keys in relevant.items() for key in keys]
-    chosen = [(query, [key, *_negatives(mining, ranked, relevant, query, key)]) for query, key in pairs]
-    texts = beir.texts({key for _, keys in chosen for key in keys})
-    for query, (positive, *others) in chosen:
-        known = {texts[key] for key in relevant[query]} | {""}  # A copy of a positive must not become a negative.
-        yield Example([beir.queries[query], texts[positive], *(texts[k] for k in others if texts[k] not in known)])
+    queries = beir.queries
+    rankings = _rank(mining, queries, beir.documents(), relevant) if mining else {}
+
+    # The ids are chosen first, so that only the texts that are needed are held in memory.
+    chosen = []
+    needed: set[str] = set()
+    for query, positives in relevant.items():
+        for positive in positives:
+            negatives = _draw_negatives(mining, rankings, relevant, query, positive) if mining else []
+            chosen.append((query, positive, negatives))
+            needed.update([positive, *negatives])
+    texts = beir.texts(needed)
+
+    for query, positive, negatives in chosen:
+        barred = {texts[key] for key in relevant[query]} | {""}  # A copy of a positive must not become a negative.
+        negative_texts = [texts[key] for key in negatives if texts[key] not in barred]
+        yield Example([queries[query], texts[positive], *negative_texts])
 
 
 def _mined_pairs(parts: list[Part], mining: Mining, stats: ReadStats) -> Iterator[Example]:
     """Adds negatives from among the source's other documents. They have no ids, so the text is used as the id."""
-    examples, relevant = [example for part in parts for example in part.read(stats)], defaultdict(list)
+    examples = [example for part in parts for example in part.read(stats)]
     require(not any(example.labels for example in examples), "negatives are mined only for unlabelled pairs")
-    for (query, positive, *_), _ in examples:
+    relevant = defaultdict(list)
+    for example in examples:
+        query, positive = example.texts[:2]
         relevant[query].append(positive)
-    documents = dict.fromkeys(text for example in examples for text in example.texts[1:] if text.strip())
-    ranked = _ranked(mining, {query: query for query in relevant}, zip(documents, documents, strict=True), relevant)
-    for texts, _ in examples:
-        mined = _negatives(mining, ranked, relevant, texts[0], texts[1])
-        yield Example([texts[0], *dict.fromkeys(chain(texts[1:], mined))])
+    queries = {query: query for query in relevant}
+    documents = {text: text for example in examples for text in example.texts[1:] if text.strip()}
+    rankings = _rank(mining, queries, iter(documents.items()), relevant)
+    for example in examples:
+        query, positive, *given = example.texts
+        mined = _draw_negatives(mining, rankings, relevant, query, positive)
+        distinct = dict.fromkeys([positive, *given, *mined])
+        yield Example([query, *distinct])
 
 
-def _ranked(
-    mining: Mining | None, queries: Mapping[str, str], documents: Iterable[tuple[str, str]], relevant: Rankings
+def _rank(
+    mining: Mining, queries: Mapping[str, str], documents: Iterable[tuple[str, str]], relevant: Rankings
 ) -> Rankings:
-    if mining is None:
-        return {}
-    depth = max(MINING_DEPTH, 2 * mining.count) + min(max(map(len, relevant.values()), default=0), MINING_DEPTH)
-    ranker = mining.ranker
-    return ranker(queries, documents, depth) if callable(ranker) else read_run(ranker, queries, depth)
+    """The best documents of each query. There are enough to fill its pool after its relevant ones are taken out."""
+    most_relevant = max(map(len, relevant.values()), default=0)
+    depth = mining.pool_size + min(most_relevant, MINING_DEPTH)
+    if callable(mining.ranker):
+        return mining.ranker(queries, documents, depth)
+    return read_run(mining.ranker, queries, depth)
 
 
-def _negatives(mining: Mining | None, ranked: Rankings, relevant: Rankings, query: str, positive: str) -> list[str]:
-    if mining is None:
-        return []
-    pool = [key for key in ranked.get(query, ()) if key not in relevant[query]][: max(MINING_DEPTH, 2 * mining.count)]
-    draws = random.Random(f"{query} {positive}")
-    return sorted(pool, key=lambda _: draws.random())[: mining.count]
+def _draw_negatives(mining: Mining, rankings: Rankings, relevant: Rankings, query: str, positive: str) -> list[str]:
+    """Random documents from the query's pool. The draw depends only on the query and the positive."""
+    pool = [key for key in rankings.get(query, ()) if key not in relevant[query]][: mining.pool_size]
+    generator = random.Random(f"{query} {positive}")
+    shuffled = sorted(pool, key=lambda _: generator.random())
+    return shuffled[: mining.count]

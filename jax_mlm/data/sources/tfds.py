@@ -42,7 +42,8 @@ class TfdsSplit:
         name, _, split = path.removeprefix(TFDS_PREFIX).partition("@")
         try:
             self.builder = _builder(name, monitor)
-            self.split = split or next((known for known in splits if known in self.builder.info.splits), splits[0])
+            present = [known for known in splits if known in self.builder.info.splits]
+            self.split = split or (present or splits)[0]
             self.shards = self.builder.info.splits[self.split].file_instructions
         except InputError:
             raise
@@ -55,8 +56,9 @@ class TfdsSplit:
     def records(self, shard: Any) -> Iterator[tuple[int, Any]]:
         """(number in its file, features) for one of `shards`."""
         # TFDS's `as_data_source` is not used, because its Parquet reader ignores a slice's offsets.
-        read = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}[self.format]
-        chosen = itertools.islice(enumerate(read(shard.filename), 1), shard.skip, shard.skip + shard.take)
+        readers = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}
+        numbered = enumerate(readers[self.format](shard.filename), 1)
+        chosen = itertools.islice(numbered, shard.skip, shard.skip + shard.take)
         return ((number, self.builder.info.features.deserialize_example_np(raw)) for number, raw in chosen)
 
     def plain(self, record: Any) -> Any:
