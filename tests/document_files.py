@@ -57,7 +57,8 @@ def write_pdf(path, pages, filled_in=None):
         field = "/Annots [7 0 R]" if filled_in and number == 0 else ""
         content = f"/Contents {10 + 2 * number} 0 R /Resources {resources}"
         objects += [f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] {content} {field} >>", _stream(drawn)]
-    data, places = b"%PDF-1.5\n", []
+    data = b"%PDF-1.5\n"
+    places = []
     for number, body in enumerate(objects, 1):
         places.append(len(data))
         data += b"%d 0 obj\n%s\nendobj\n" % (number, body.encode() if isinstance(body, str) else body)

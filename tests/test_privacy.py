@@ -6,6 +6,7 @@ import random
 import shutil
 import stat
 import sys
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -19,15 +20,19 @@ from jax_mlm.text.new_tokens import with_new_tokens
 from jax_mlm.text.tokenizer import read_tokenizer
 from jax_mlm.utils import Silent
 
-PASSWORD, KEY = "Xylqzvjpfgh", "AIzaSyDqjxkvBwZpfGhUcRtnLemYoiQsXdaWbKJ"
+PASSWORD = "Xylqzvjpfgh"
+KEY = "AIzaSyDqjxkvBwZpfGhUcRtnLemYoiQsXdaWbKJ"
 
 
 def learned(tokenizer):
     """The longest run of either secret that is in one token."""
     tokens = " ".join(tokenizer.backend.get_vocab())
-    return max(
-        n for own in (PASSWORD, KEY) for n in range(len(own)) for i in range(len(own) - n) if own[i : i + n] in tokens
-    )
+    longest = 0
+    for secret in (PASSWORD, KEY):
+        for start, stop in combinations(range(len(secret) + 1), 2):
+            if secret[start:stop] in tokens:
+                longest = max(longest, stop - start)
+    return longest
 
 
 @pytest.mark.parametrize(("repeats", "copies"), [(1, 1), (2000, 1), (1, 9)], ids=["once", "in one long text", "copied"])
@@ -36,13 +41,15 @@ def test_a_trained_tokenizer_does_not_learn_what_one_document_says(repeats, copi
     (tmp_path / "a.txt").write_text("\n".join([*sentences(100), *[secret] * copies]))
     overrides = settings(tmp_path / "a.txt", tmp_path / "run", model__vocab_size=4096, data__holdout=0)
     tokenizer = read_tokenizer(Path(run_json("prepare", *arguments(overrides))["tokenizer"]))
-    assert learned(tokenizer) <= 2 and len(tokenizer.encode([" kitchen"])[0]) == 1
+    assert learned(tokenizer) <= 2
+    assert len(tokenizer.encode([" kitchen"])[0]) == 1
 
 
 def test_added_tokens_come_from_several_documents():
     texts = [f"Patient {number} has hepatitis." for number in range(3)] + [f"{PASSWORD} {KEY} " * 50]
     tokenizer = with_new_tokens(tokenizer_of(sentences(20), 400), pieces(texts), 200)
-    assert learned(tokenizer) <= 2 and len(tokenizer.encode([" hepatitis"])[0]) == 1
+    assert learned(tokenizer) <= 2
+    assert len(tokenizer.encode([" hepatitis"])[0]) == 1
 
 
 def test_rare_tokens_give_way_to_common_ones():
@@ -59,7 +66,8 @@ def write_files(folder, files):
 
 
 def test_an_index_reads_a_folder_as_its_owner_sees_it(tmp_path, capsys):
-    folder, key = tmp_path / "project", "-----BEGIN OPENSSH PRIVATE KEY-----\nsecret"
+    folder = tmp_path / "project"
+    key = "-----BEGIN OPENSSH PRIVATE KEY-----\nsecret"
     unread = ("credentials", "sub/credentials", "sub/draft.txt", "build/a.txt", "node_modules/a/README.md", "env/a.txt")
     write_files(folder, dict.fromkeys([*unread, ".git/HEAD", "a.xlsx", "b.xlsx", "../outside/a.txt"], "secret"))
     write_files(folder, {".gitignore": "credentials\nbuild/\n", "sub/.gitignore": "draft.*", "env/pyvenv.cfg": ""})
@@ -72,7 +80,8 @@ def test_an_index_reads_a_folder_as_its_owner_sees_it(tmp_path, capsys):
         assert sorted(Path(hit.source).name for hit in hits) == ["notes.txt", "same.txt"]
     notes = capsys.readouterr().err.splitlines()
     counts = ("4 ignored by git", "3 links that lead outside", "2 with installed packages", "2 .xlsx", "3 hidden")
-    assert all(count in notes[0] for count in counts) and "id_rsa: it is a private key" in notes[1]
+    assert all(count in notes[0] for count in counts)
+    assert "id_rsa: it is a private key" in notes[1]
 
     with pytest.raises(InputError, match=r"2 ignored by git.*\.ignore"):  # The repository's rules hold in its folders.
         build_index("bm25", folder / "sub", tmp_path / "none")
@@ -120,13 +129,15 @@ def test_a_runs_own_config_imports_no_plugin(finished, trap, tmp_path):
 def test_a_tfds_folder_imports_no_module(trap, tmp_path, capsys):
     features = {"pythonClassName": f"{trap}.Feature", "jsonFeature": {"json": "{}"}}
     write_files(tmp_path, {"set/dataset_info.json": '{"name": "set"}', "set/features.json": json.dumps(features)})
-    assert main(["prepare", "data.train=set"]) == 2 and "--plugin trap" in capsys.readouterr().err
+    assert main(["prepare", "data.train=set"]) == 2
+    assert "--plugin trap" in capsys.readouterr().err
 
 
 def test_a_tokenizer_of_two_documents_does_not_learn_what_a_few_lines_say():
     secret = "".join(f"connect to db{number} with password {PASSWORD}\n" for number in range(4))
     tokenizer = tokenizer_of([secret, "\n".join(sentences(400))], 4096)
-    assert learned(tokenizer) <= 2 and len(tokenizer.encode([" kitchen"])[0]) == 1
+    assert learned(tokenizer) <= 2
+    assert len(tokenizer.encode([" kitchen"])[0]) == 1
 
 
 def test_an_index_holds_no_key_or_password_from_within_a_file(tmp_path):
@@ -139,7 +150,8 @@ def test_an_index_holds_no_key_or_password_from_within_a_file(tmp_path):
     }
     write_files(tmp_path / "docs", files)
     index = build_index("bm25", tmp_path / "docs", tmp_path / "index")
-    assert not index.search(KEY) and not index.search(PASSWORD)
+    assert not index.search(KEY)
+    assert not index.search(PASSWORD)
     assert index.search("restart")[0].end == len(notes)
     assert "How do refunds work?" in index.search("refund")[0].text
     assert index.search("nine")[0].text == "Is it open today?\n\nFrom nine to five."

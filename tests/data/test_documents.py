@@ -80,7 +80,9 @@ def test_documents_give_pairs_but_stay_out_of_labelled_data(folder, tmp_path):
         parts = open_examples(Source(str(path)), format_of(kind), ("train",)).parts
         return [example for part in parts for example in part.read(ReadStats())]
 
-    assert [sorted(x.texts) for x in examples(folder / "g.docx", "embed")] == [["An owl hoots.", "The café is open."]]
+    assert [sorted(example.texts) for example in examples(folder / "g.docx", "embed")] == [
+        ["An owl hoots.", "The café is open."]
+    ]
     write_pdf(tmp_path / "paper.pdf", PAGES)
     (tmp_path / "a.csv").write_text("text,label\nA cat purrs.,pet\nAn owl hoots.,wild\n")
     assert len(examples(tmp_path, "classify")) == 2
@@ -97,11 +99,13 @@ def test_a_damaged_file_is_named_and_does_not_stop_its_folder(folder, tmp_path, 
     with pytest.raises(InputError, match=f"{name}.*damaged, locked"):
         texts(tmp_path / name)
     (tmp_path / "z.txt").write_text("Fine.")
-    assert texts(tmp_path) == ["Fine."] and f"left out {tmp_path / name}" in warnings(tmp_path)
+    assert texts(tmp_path) == ["Fine."]
+    assert f"left out {tmp_path / name}" in warnings(tmp_path)
 
 
 def warnings(path):
-    [part], stats = open_source(Source(str(path)), Silent()).parts, ReadStats()
+    [part] = open_source(Source(str(path)), Silent()).parts
+    stats = ReadStats()
     list(part.documents(stats))
     return "\n".join(note for note in stats.remarks() if note.startswith("Warning"))
 
@@ -110,7 +114,8 @@ def warnings(path):
 def test_a_page_is_read_in_the_encoding_that_it_declares(tmp_path, encoding):
     markup = f'<html><head><meta name="about" content="{"x" * 99}"><meta charset="{encoding}"></head><p>V Třebíči, šest'
     (tmp_path / "a.html").write_bytes(markup.encode(encoding))
-    assert texts(tmp_path) == ["V Třebíči, šest"] and not warnings(tmp_path)
+    assert texts(tmp_path) == ["V Třebíči, šest"]
+    assert not warnings(tmp_path)
 
 
 def test_a_page_that_declares_latin_1_is_read_as_browsers_read_it(tmp_path):
@@ -129,12 +134,14 @@ def test_a_page_that_declares_latin_1_is_read_as_browsers_read_it(tmp_path):
 )
 def test_a_pdf_gives_what_its_reader_sees(tmp_path, pages, filled_in, text):
     write_pdf(tmp_path / "a.pdf", pages, filled_in)
-    assert texts(tmp_path) == [text] and not warnings(tmp_path)
+    assert texts(tmp_path) == [text]
+    assert not warnings(tmp_path)
 
 
 def test_scanned_pages_get_a_warning(tmp_path):
     write_pdf(tmp_path / "scan.pdf", [page("A cover"), *[SCAN] * 9])
-    assert texts(tmp_path) == ["A cover"] and "scan.pdf: 9 of its 10 page(s), from page 2," in warnings(tmp_path)
+    assert texts(tmp_path) == ["A cover"]
+    assert "scan.pdf: 9 of its 10 page(s), from page 2," in warnings(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +162,8 @@ def test_a_slow_file_is_stopped_and_the_next_one_is_read(tmp_path, monkeypatch):
     write_word(tmp_path / "a.docx", [run("a")] * 200_000)
     (tmp_path / "b.md").write_text("Fine.")
     monkeypatch.setattr(documents, "CONVERSION_SECONDS", (1, 0, 1))
-    [part], stats = open_source(Source(str(tmp_path)), Silent()).parts, ReadStats()
+    [part] = open_source(Source(str(tmp_path)), Silent()).parts
+    stats = ReadStats()
     assert list(part.documents(stats)) == ["Fine."]
     assert "a.docx: converting it is past the limit of 1 seconds" in stats.remarks()[0]
 
@@ -169,14 +177,16 @@ def test_without_the_extra_the_install_line_is_given(folder):
 
 
 def test_a_run_that_began_without_converting_resumes_on_the_same_text(tmp_path, monkeypatch):
-    (corpus := tmp_path / "corpus").mkdir()
+    corpus = tmp_path / "corpus"
+    corpus.mkdir()
     (corpus / "a.md").write_text("\n".join(f"**{text}**" for text in sentences(150)))
     write_pdf(corpus / "paper.pdf", PAGES)
-    own = {"train__steps": 2, "data__holdout": 0}
+    short = {"train__steps": 2, "data__holdout": 0}
     with monkeypatch.context() as earlier:
         earlier.setattr(files, "can_convert", lambda: False)
-        train(None, settings(corpus, tmp_path / "run", **own))
+        train(None, settings(corpus, tmp_path / "run", **short))
     before = (tmp_path / "run/run.json").read_text()
-    train(None, settings(corpus, tmp_path / "run", **own))
-    assert (tmp_path / "run/run.json").read_text() == before and '"converted": false' in before
+    train(None, settings(corpus, tmp_path / "run", **short))
+    assert (tmp_path / "run/run.json").read_text() == before
+    assert '"converted": false' in before
     assert open_source(Source(str(corpus)), Silent()).converted

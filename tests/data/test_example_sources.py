@@ -17,8 +17,8 @@ from jax_mlm.utils.storage import as_path
 
 
 def read(path, kind, mining=None, prefixes=(), **options):
-    wanted = SIMILARITY if kind == "similarity" else format_of(kind, prefixes=prefixes)
-    opened = open_examples(Source(str(path), **options), wanted, ("train",), mining)
+    task = SIMILARITY if kind == "similarity" else format_of(kind, prefixes=prefixes)
+    opened = open_examples(Source(str(path), **options), task, ("train",), mining)
     return [(list(texts), list(labels)) for part in opened.parts for texts, labels in part.read(ReadStats())]
 
 
@@ -65,17 +65,16 @@ def test_parquet_keeps_the_label_beside_a_text_column(tmp_path):
 
 
 TAGGED = [(["#fun", "in", "Rome"], ["O", "O", "B-LOC"]), (["Hi"], ["O"])]
-CONLLU = "# text = x\n" + "".join(
-    "\t".join([number, word, "_", tag, tag.lower(), *"_____"]) + "\n" * (1 + (word == "Rome"))
-    for number, word, tag in [
-        ("1-2", "both", "_"),
-        ("1", "#fun", "O"),
-        ("2", "in", "O"),
-        ("2.1", "no", "O"),
-        ("3", "Rome", "B-LOC"),
-        ("1", "Hi", "O"),
-    ]
-)
+CONLLU_WORDS = """\
+1-2 both _ _ _ _ _ _ _ _
+1 #fun _ O o _ _ _ _ _
+2 in _ O o _ _ _ _ _
+2.1 no _ O o _ _ _ _ _
+3 Rome _ B-LOC b-loc _ _ _ _ _
+
+1 Hi _ O o _ _ _ _ _
+"""
+CONLLU = "# text = x\n" + CONLLU_WORDS.replace(" ", "\t")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,8 @@ def test_negatives_come_from_a_run_or_a_search_and_are_never_positives(tmp_path)
     assert read(f"{folder}@test", "rerank", Mining(as_path(run), 0, 4)) == expected
 
     def search(queries, documents, depth):
-        return dict.fromkeys(queries, [key for key, _ in documents])  # noqa: RUF024
+        keys = [key for key, _ in documents]
+        return dict.fromkeys(queries, keys)
 
     assert read(folder, "rerank", Mining(search, 0, 4)) == expected
     pairs = written(tmp_path, "a.csv", "query,positive\ncat,one\ncat,two\ndog,three\n")

@@ -16,7 +16,10 @@ from jax_mlm.data.sources.base import open_source
 from jax_mlm.data.sources.examples import open_examples
 from jax_mlm.utils.progress import Silent
 
-FIRST, SECOND, TEXTS, NAME = "a" * 40, "b" * 40, sentences(150), "hf://datasets/farm/animals"
+FIRST = "a" * 40
+SECOND = "b" * 40
+TEXTS = sentences(150)
+NAME = "hf://datasets/farm/animals"
 FILES = {f"en/train-{n}.parquet": parquet(text=TEXTS[30 * n : 30 * n + 30]) for n in range(5)} | {
     "README.md": b"About it.",
     "de/deep/größe 1.jsonl.gz": gzip.compress(b'{"text": "Die Katze"}\n'),
@@ -51,7 +54,8 @@ def texts(address):
 )
 def test_a_file_folder_or_glob_is_read_whole_through_pages_and_faults(path, expected, hub, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert texts(NAME + path) == expected and not list(tmp_path.iterdir())
+    assert texts(NAME + path) == expected
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_commit_in_mid_reading_changes_nothing_and_a_new_readme_keeps_the_cache(hub):
@@ -99,7 +103,8 @@ def test_a_stalled_request_is_given_up_and_tried_again(hub, monkeypatch):
     monkeypatch.setattr("jax_mlm.data.sources.hub_datasets.STALL_SECONDS", 0.3)
     hub.fault = lambda method, path, attempt: "stalled" if "/api/" in path and attempt == 1 else None
     start = time.monotonic()
-    assert texts(f"{NAME}/de/deep/*") == ["Die Katze"] and time.monotonic() - start < 3.9
+    assert texts(f"{NAME}/de/deep/*") == ["Die Katze"]
+    assert time.monotonic() - start < 3.9
 
 
 def test_what_was_prepared_is_found_with_no_network_and_nothing_else_is(hub, tmp_path, monkeypatch):
@@ -144,14 +149,18 @@ def test_a_run_resumes_with_no_hub_or_else_from_the_commit_that_it_began_with(hu
 
 
 def test_plan_says_what_prepare_then_downloads(hub, tmp_path, capsys):
-    hub.fault, words = lambda *request: None, arguments(settings(f"{NAME}/en", tmp_path, data__cache_dir=str(tmp_path)))
-    assert main(["plan", "--json", *words, "data.validation=tfds:c4/en"]) == 0
+    hub.fault = lambda *request: None
+    options = arguments(settings(f"{NAME}/en", tmp_path, data__cache_dir=str(tmp_path)))
+    assert main(["plan", "--json", *options, "data.validation=tfds:c4/en"]) == 0
     source, tfds = json.loads(capsys.readouterr().out)["data"]["sources"]
-    assert not any("/resolve/" in path for _, path in hub.requests) and not list(tmp_path.iterdir())
-    assert (source["files"], source["pinned"]) == (5, f"{NAME}@{FIRST}/en") and "TFDS" in tfds["note"]
-    assert main(["plan", *words, "data.validation=hf://datasets/farm/plants"]) == 2
-    assert main(["plan", *words]) == 0 and f"tokens, in {tmp_path}" in capsys.readouterr().out
-    assert main(["prepare", *words]) == 0
+    assert not any("/resolve/" in path for _, path in hub.requests)
+    assert not list(tmp_path.iterdir())
+    assert (source["files"], source["pinned"]) == (5, f"{NAME}@{FIRST}/en")
+    assert "TFDS" in tfds["note"]
+    assert main(["plan", *options, "data.validation=hf://datasets/farm/plants"]) == 2
+    assert main(["plan", *options]) == 0
+    assert f"tokens, in {tmp_path}" in capsys.readouterr().out
+    assert main(["prepare", *options]) == 0
     fetched = [(path, count) for (method, path), count in hub.requests.items() if method == "GET" and "resolve" in path]
     sizes = [count * len(FILES[path.partition(f"{FIRST}/")[2]]) for path, count in fetched]
     assert source["download_bytes"] == sum(sizes)

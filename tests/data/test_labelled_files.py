@@ -27,7 +27,8 @@ def read(path, kind="classify", content=None, stats=None, **options):
     """The examples, after the checks that a new run makes on their labels."""
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    opened, task = open_examples(Source(str(path), **options), format_of(kind), ("train",)), objective_class(kind)
+    opened = open_examples(Source(str(path), **options), format_of(kind), ("train",))
+    task = objective_class(kind)
     examples = [(*texts, *labels) for part in opened.parts for texts, labels in part.read(stats or ReadStats())]
     if kind == "classify" and "skip_labels" not in options:
         counts = Counter(example[-1] for example in examples)
@@ -105,8 +106,8 @@ QUESTIONS = [(f"how is {n} done", f"how to do {n}", str(n % 2)) for n in range(1
         ("tag", "a.tsv", "Words\tB-title\nfail\tO\n", [("Words", "fail", "B-title", "O")]),
         ("tag", "a.tsv", "tokens\tner_tags\n" + CONLL, TAGGED),
         ("tag", "a.txt", "# newdoc\n# id=1\n" + CONLL.replace("\t", " "), TAGGED),
-        ("tag", "a.tsv", "tag\tword\n" + "\n".join("\t".join(x.split("\t")[::-1]) for x in CONLL.split("\n")), TAGGED),
-        ("tag", "a.tsv", "\n".join(x and f"s{n // 4}\t{x}" for n, x in enumerate(CONLL.split("\n"))), TAGGED),
+        ("tag", "a.tsv", "tag\tword\nB-PER\tAnn\nO\tleft\nB-LOC\tRome\n\nO\tShe\nO\tran\n", TAGGED),
+        ("tag", "a.tsv", "s0\tAnn\tB-PER\ns0\tleft\tO\ns0\tRome\tB-LOC\n\ns1\tShe\tO\ns1\tran\tO\n", TAGGED),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
@@ -173,7 +174,8 @@ def test_a_file_that_does_not_settle_its_meaning_is_refused(tmp_path, kind, name
 
 
 def test_the_key_that_a_message_names_settles_it(tmp_path):
-    path, stats = tmp_path / "a.csv", ReadStats()
+    path = tmp_path / "a.csv"
+    stats = ReadStats()
     assert read(path, content="Customer's comment,Overall mood\n" + lines(MOODS), header=True) == MOODS
     assert read(path, content="text,label\nx,NA\ny,NA\n" + lines(MOODS), stats=stats, skip_labels="na") == MOODS
     assert "2 record(s) with the label 'NA' left out" in stats.remarks()
@@ -192,7 +194,8 @@ def test_the_key_that_a_message_names_settles_it(tmp_path):
 )
 def test_scores_stay_scores(tmp_path, written, scores):
     examples = read(tmp_path / "a.csv", content="text;score\n" + lines((("a b", x) for x in written), ";"))
-    assert is_regression(examples) and [float(score) for _, score in examples] == scores
+    assert is_regression(examples)
+    assert [float(score) for _, score in examples] == scores
 
 
 @pytest.mark.parametrize(
@@ -272,7 +275,13 @@ HEADERS = [
     ("Customer's comment", "Overall mood"),
     ("0", "1"),
 ]
-SPELLINGS = [str.upper, str.title, " {} ".format, lambda x: "0" * x.isdigit() + x, "'{}'".format]
+SPELLINGS = [
+    str.upper,
+    str.title,
+    " {} ".format,
+    lambda label: f"0{label}" if label.isdigit() else label,
+    "'{}'".format,
+]
 NUMBERS = [
     str,
     lambda x: str(float(x)),
@@ -289,33 +298,57 @@ def test_every_way_to_write_a_table_gives_its_examples_or_an_error(tmp_path_fact
     def pick(*options):
         return data.draw(st.sampled_from(options))
 
-    scale, count, offset = pick(*SCALES), pick(10, 12, 40, 250), pick(0, 1, 2, 5)
-    labels, number = SCALES[scale], str if scale == "words" else pick(str, *NUMBERS)
-    clean = [(f"{TEXTS[(n + offset) % 7]}{f' {n}' * (n > 6)}", labels[n % len(labels)]) for n in range(count)]
-    rows = [[text, number(label)] for text, label in clean]
-    if respelled := pick(False, False, False, True):
+    scale = pick(*SCALES)
+    labels = SCALES[scale]
+    count = pick(10, 12, 40, 250)
+    offset = pick(0, 1, 2, 5)
+    clean = []
+    for n in range(count):
+        text = TEXTS[(n + offset) % len(TEXTS)]
+        clean.append((text if n < len(TEXTS) else f"{text} {n}", labels[n % len(labels)]))
+
+    # The labels as people write them, with slips, gaps and totals. Repeating an option makes it likelier.
+    write_label = str if scale == "words" else pick(str, *NUMBERS)
+    rows = [[text, write_label(label)] for text, label in clean]
+    respelled = pick(False, False, False, True)
+    if respelled:
         row = rows[pick(0, count // 2, -1)]
         row[1] = pick(*SPELLINGS)(row[1])
-    if (gap := pick(*[None] * 9, "", "NA", "n/a", "NULL", "nan", "-", "?", "#N/A", "None")) is not None:
+    gap = pick(*[None] * 9, "", "NA", "n/a", "NULL", "nan", "-", "?", "#N/A", "None")
+    if gap is not None:
         rows.insert(pick(0, 3, count), ["not rated yet", gap])
-    rows += (last := pick([], [], [], [["Total", str(count)]], [["", ""]]))
-    header, order, ids = pick(*HEADERS), pick(1, -1), pick(False, False, True)
-    rows = [[str(n)] * ids + row[::order] for n, row in enumerate(rows)]
+    last_row = pick(None, None, None, ["Total", str(count)], ["", ""])
+    if last_row:
+        rows.append(last_row)
+
+    # The columns, and what stands above them.
+    header = pick(*HEADERS)
+    order = pick(1, -1)
+    has_ids = pick(False, False, True)
+    rows = [row[::order] for row in rows]
+    if has_ids:
+        rows = [[str(n), *row] for n, row in enumerate(rows)]
     if header:
-        rows.insert(
-            0, [pick("", "id") if header[0] != "0" else ""] * ids + list(header[:: order if header[0] != "0" else 1])
-        )
-    rows = (title := pick([], [], [], [["Film reviews"], []], [["Film reviews", " March 2024"]])) + rows
-    delimiter, out = pick(",", ";", "\t", "|"), io.StringIO()
-    csv.writer(out, delimiter=delimiter, quoting=pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL)).writerows(rows)
+        from_pandas = header == ("0", "1")
+        names = list(header if from_pandas else header[::order])
+        if has_ids:
+            names.insert(0, "" if from_pandas else pick("", "id"))
+        rows.insert(0, names)
+    title = pick([], [], [], [["Film reviews"], []], [["Film reviews", " March 2024"]])
+
+    delimiter = pick(",", ";", "\t", "|")
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, quoting=pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL)).writerows(title + rows)
     encoding = pick("utf-8", "utf-8-sig", "utf-16", "utf-8" if "−" in out.getvalue() else "cp1252")
     path = tmp_path_factory.mktemp("table") / pick("a.csv", "a.tsv" if delimiter == "\t" else "a.csv")
     try:
-        found = read(path, content=out.getvalue().encode(encoding), encoding="cp1252")
+        examples = read(path, content=out.getvalue().encode(encoding), encoding="cp1252")
     except InputError:
-        plain = not (respelled or gap is not None or last or ("," in number("0.5") and delimiter != ";"))
-        assert not (plain and (header in HEADERS[1:3] or (header in HEADERS[:4] and not title and count > 10)))
+        ambiguous_comma = "," in write_label("0.5") and delimiter != ";"
+        has_flaw = respelled or gap is not None or last_row or ambiguous_comma
+        clear_header = header in HEADERS[1:3] or (header in HEADERS[:4] and not title and count > 10)
+        assert has_flaw or not clear_header
         return
     meaning = str if scale == "words" else float
-    assert [(text, meaning(label)) for text, label in found] == [(text, meaning(label)) for text, label in clean]
-    assert is_regression(found) == (scale == "scores")
+    assert [(text, meaning(label)) for text, label in examples] == [(text, meaning(label)) for text, label in clean]
+    assert is_regression(examples) == (scale == "scores")

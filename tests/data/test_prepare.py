@@ -1,8 +1,6 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import pytest
 from helpers import sentences, tokenizer_of
 from jax_mlm import InputError
 from jax_mlm.cluster import Workers
-from jax_mlm.data.cache import tokenizing as prepare
+from jax_mlm.data.cache import tokenizing
 from jax_mlm.data.cache.builder import CacheBuilder
 from jax_mlm.data.cache.sampling import sample_text
 from jax_mlm.data.config import DataConfig, Source
@@ -41,18 +39,45 @@ def written(path, texts=TEXTS):
 
 
 def cached(path, root, tokenizer, holdout=0.0, hosts=None):
-    return CacheBuilder(Path(root), Workers(hosts or Hosts(), Silent())).cache(
-        open_source(Source(str(path)), Silent()), tokenizer, holdout
-    )
+    builder = CacheBuilder(Path(root), Workers(hosts or Hosts(), Silent()))
+    return builder.cache(open_source(Source(str(path)), Silent()), tokenizer, holdout)
 
 
 def documents(cache, held_out=False):
     blocks = [cache.read(block) for block in cache.blocks if block.held_out == held_out]
-    return [ids.tolist() for block in blocks for ids in np.split(block.tokens, np.cumsum(block.lengths)[:-1])]
+    return [ids.tolist() for block in blocks for ids in block.documents()]
 
 
 def encoded(tokenizer, texts=TEXTS):
     return [tokenizer.backend.encode(text, add_special_tokens=False).ids for text in texts]
+
+
+class ThreadHost(Hosts):
+    """A host that is a thread. The hosts of one job share `meeting` and `values`."""
+
+    def __init__(self, index, meeting, values):
+        self.index = index
+        self.count = meeting.parties
+        self.meeting = meeting
+        self.values = values
+
+    def barrier(self, name, value=""):
+        self.values[name, self.index] = value
+        self.meeting.wait()
+        return [self.values[name, index] for index in range(self.count)]
+
+
+def record_calls(monkeypatch, method):
+    """A list that gets the thread and the arguments of each call of a `TokenizeJob` method."""
+    calls = []
+    original = getattr(tokenizing.TokenizeJob, method)
+
+    def recording(job, *arguments):
+        calls.append((threading.get_ident(), arguments))
+        return original(job, *arguments)
+
+    monkeypatch.setattr(tokenizing.TokenizeJob, method, recording)
+    return calls
 
 
 @pytest.mark.parametrize(("count", "files"), [(1, 1), (3, 1), (2, 3), (4, 3)])
@@ -62,50 +87,50 @@ def test_the_cache_holds_the_tokenizers_output_however_many_hosts_share_the_work
     monkeypatch.setattr(sources, "PART_BYTES", 100)
     for n, chunk in enumerate(np.array_split(np.array(TEXTS, object), files)):
         written(tmp_path / f"{n}.jsonl", chunk)
-    barrier, values, done, write = threading.Barrier(count, timeout=60), {}, [], prepare.TokenizeJob._write_shard
-    monkeypatch.setattr(prepare.TokenizeJob, "_write_shard", lambda self, *job: done.append(job) or write(self, *job))
-    busy, tokenize = set(), prepare.TokenizeJob._tokenize
-    monkeypatch.setattr(
-        prepare.TokenizeJob, "_tokenize", lambda *arguments: busy.add(threading.get_ident()) or tokenize(*arguments)
-    )
+    written_shards = record_calls(monkeypatch, "_write_shard")
+    tasks = record_calls(monkeypatch, "_tokenize")
+    meeting = threading.Barrier(count, timeout=60)
+    values = {}
 
-    def meet(index, name, value=""):
-        values[name, index] = value
-        barrier.wait()
-        return [values[name, other] for other in range(count)]
+    def prepare_on(index):
+        return cached(tmp_path / "*.jsonl", tmp_path / "cache", tokenizer, hosts=ThreadHost(index, meeting, values))
 
-    hosts = [SimpleNamespace(index=i, count=count, is_main=not i, barrier=partial(meet, i)) for i in range(count)]
     with ThreadPoolExecutor(count) as pool:
-        caches = list(
-            pool.map(lambda host: cached(tmp_path / "*.jsonl", tmp_path / "cache", tokenizer, hosts=host), hosts)
-        )
+        caches = list(pool.map(prepare_on, range(count)))
     assert all(documents(cache) == encoded(tokenizer) for cache in caches)
-    assert len(done) == len(caches[0].blocks) and len(busy) == count
+    assert len(written_shards) == len(caches[0].blocks)
+    assert len({thread for thread, _ in tasks}) == count
 
 
 def test_an_interrupted_cache_is_finished_and_never_used_half(tokenizer, tmp_path, monkeypatch):
-    path, write, done = written(tmp_path / "a.jsonl"), prepare.TokenizeJob._write_shard, []
+    path = written(tmp_path / "a.jsonl")
+    write_shard = tokenizing.TokenizeJob._write_shard
 
-    def failing(self, part, shard, texts):
+    def failing(job, part, shard, texts):
         if shard >= 4:
             raise KeyboardInterrupt
-        return write(self, part, shard, texts)
+        return write_shard(job, part, shard, texts)
 
-    monkeypatch.setattr(prepare.TokenizeJob, "_write_shard", failing)
-    with pytest.raises(KeyboardInterrupt):
-        cached(path, tmp_path, tokenizer)
-    monkeypatch.setattr(
-        prepare.TokenizeJob, "_write_shard", lambda self, *job: done.append(job[1]) or write(self, *job)
-    )
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenizing.TokenizeJob, "_write_shard", failing)
+        with pytest.raises(KeyboardInterrupt):
+            cached(path, tmp_path, tokenizer)
+
+    calls = record_calls(monkeypatch, "_write_shard")
     cache = cached(path, tmp_path, tokenizer)
-    assert documents(cache) == encoded(tokenizer) and sorted(done) == list(range(4, len(cache.blocks)))
-    assert cached(path, tmp_path, tokenizer) == cache and len(done) == len(cache.blocks) - 4
+    assert documents(cache) == encoded(tokenizer)
+    assert sorted(shard for _, (_, shard, _) in calls) == list(range(4, len(cache.blocks)))
+    assert cached(path, tmp_path, tokenizer) == cache
+    assert len(calls) == len(cache.blocks) - 4
 
 
 def test_a_changed_file_or_tokenizer_gets_a_new_cache(tokenizer, tmp_path):
-    path, other = tmp_path / "a.jsonl", tokenizer_of(TEXTS, 400)
-    for texts, by in ((TEXTS, tokenizer), (TEXTS[::-1], tokenizer), (TEXTS[::-1], other)):
-        assert documents(cached(written(path, texts) if by is tokenizer else path, tmp_path, by)) == encoded(by, texts)
+    path = written(tmp_path / "a.jsonl")
+    assert documents(cached(path, tmp_path, tokenizer)) == encoded(tokenizer)
+    written(path, TEXTS[::-1])
+    assert documents(cached(path, tmp_path, tokenizer)) == encoded(tokenizer, TEXTS[::-1])
+    other = tokenizer_of(TEXTS, 400)
+    assert documents(cached(path, tmp_path, other)) == encoded(other, TEXTS[::-1])
 
 
 def test_a_damaged_block_is_noticed(tokenizer, tmp_path):
@@ -118,8 +143,10 @@ def test_a_damaged_block_is_noticed(tokenizer, tmp_path):
 
 def test_whole_documents_are_held_out_with_their_copies(tokenizer, tmp_path):
     cache = cached(written(tmp_path / "a.jsonl", TEXTS * 2), tmp_path, tokenizer, 0.2)
-    train, held = documents(cache), documents(cache, True)
-    assert sorted(train + held) == sorted(encoded(tokenizer) * 2) and 0.1 < len(held) / 406 < 0.3
+    train = documents(cache)
+    held = documents(cache, True)
+    assert sorted(train + held) == sorted(encoded(tokenizer) * 2)
+    assert 0.1 < len(held) / 406 < 0.3
     assert not any(ids in train for ids in held)
 
 
@@ -132,7 +159,8 @@ def test_a_tiny_corpus_keeps_something_on_each_side_if_it_can(count, holdout, he
 def test_the_sample_is_bounded_and_from_the_whole_corpus(tmp_path):
     source = open_source(Source(str(written(tmp_path / "a.jsonl", [f"{i:05d}" for i in range(20_000)]))), Silent())
     numbers = np.array([piece.text for piece in sample_text([source], 5000, 0.0, Silent())], int)
-    assert len(numbers) == 1000 and np.bincount(numbers // 5000).min() > 200
+    assert len(numbers) == 1000
+    assert np.bincount(numbers // 5000).min() > 200
 
 
 def test_the_unigram_loss_and_the_warnings(tokenizer, tmp_path):
@@ -155,7 +183,8 @@ def test_tfds_by_folder_name_and_slice(file_format, tokenizer, tmp_path, monkeyp
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
 
     class Animals(tfds.core.GeneratorBasedBuilder, skip_registration=True):
-        VERSION, BUILDER_CONFIGS = tfds.core.Version("1.0.0"), (tfds.core.BuilderConfig(name="farm"),)
+        VERSION = tfds.core.Version("1.0.0")
+        BUILDER_CONFIGS = (tfds.core.BuilderConfig(name="farm"),)
 
         def _info(self):
             features = tfds.features.FeaturesDict({"title": tfds.features.Text(), "text": tfds.features.Text()})
@@ -170,9 +199,8 @@ def test_tfds_by_folder_name_and_slice(file_format, tokenizer, tmp_path, monkeyp
     builder = Animals(data_dir=tmp_path / "tfds", file_format=file_format)
     builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3))
     assert documents(cached(builder.data_dir, tmp_path, tokenizer)) == encoded(tokenizer)
-    assert documents(cached(f"tfds:{builder.data_dir}@train[10:110]", tmp_path, tokenizer)) == encoded(
-        tokenizer, TEXTS[10:110]
-    )
+    sliced = cached(f"tfds:{builder.data_dir}@train[10:110]", tmp_path, tokenizer)
+    assert documents(sliced) == encoded(tokenizer, TEXTS[10:110])
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
     assert documents(cached("tfds:animals/farm@train[:5]", tmp_path, tokenizer)) == encoded(tokenizer, TEXTS[:5])
     with pytest.raises(InputError, match="test"):
@@ -186,5 +214,6 @@ def test_tfds_by_folder_name_and_slice(file_format, tokenizer, tmp_path, monkeyp
 
 def test_the_builtin_text_is_real_and_distinct():
     texts = list(python_documents())
-    assert sum(map(len, texts)) > 1_200_000 and len(set(texts)) == len(texts)
+    assert sum(map(len, texts)) > 1_200_000
+    assert len(set(texts)) == len(texts)
     assert any(text.startswith("JSON (JavaScript Object Notation)") for text in texts)

@@ -96,7 +96,8 @@ def test_values_and_lines_may_straddle_what_is_read_at_once(tmp_path, monkeypatc
 
 def test_stray_quotes_in_a_tsv_are_text(tmp_path):
     texts = ['"It opens but never closes', "Plain words", 'Ends with one"', '"Whole" and more']
-    content = "".join(f"{i}\t{text}\t4.5" + "\textra" * (i % 2) + "\n" for i, text in enumerate(texts))
+    endings = ["\n", "\textra\n"]
+    content = "".join(f"{i}\t{text}\t4.5{endings[i % 2]}" for i, text in enumerate(texts))
     assert read(tmp_path / "a.tsv", content, field="2") == texts
 
 
@@ -145,7 +146,8 @@ def test_a_broken_record_is_an_error_or_is_counted(name, content, message, tmp_p
     with pytest.raises(InputError, match=f"{name}, {message}"):
         read(tmp_path / name, content)
     stats = ReadStats()
-    assert read(tmp_path / name, None, stats, skip_broken=True) == ["a", "c"] and stats.broken == 1
+    assert read(tmp_path / name, None, stats, skip_broken=True) == ["a", "c"]
+    assert stats.broken == 1
 
 
 @pytest.mark.parametrize("suffix", list(COMPRESSORS)[1:])
@@ -244,8 +246,9 @@ def test_json_past_the_limit_is_read_only_as_json_lines(tmp_path, monkeypatch):
 def test_skip_broken_keeps_what_comes_before_the_damage(suffix, tmp_path):
     lines = [f"line {number}" for number in range(5000)]
     data = COMPRESSORS[suffix]("\n".join(lines).encode()) + b"\nsome other bytes"
-    found = read(tmp_path / f"a.txt{suffix}", data, skip_broken=True)
-    assert found == lines[: len(found)] and len(found) > 4890
+    kept = read(tmp_path / f"a.txt{suffix}", data, skip_broken=True)
+    assert kept == lines[: len(kept)]
+    assert len(kept) > 4890
 
 
 def test_skip_broken_passes_over_zero_bytes_and_bad_bytes_in_utf8(tmp_path):

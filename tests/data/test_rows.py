@@ -25,8 +25,8 @@ def shelf(blocks, first=10, reads=None):
 
     starts = first + np.cumsum([0] + [sum(lengths) for lengths in blocks])
     entries = [
-        SimpleNamespace(first=s, lengths=b, tokens=sum(b), documents=len(b))
-        for s, b in zip(starts, blocks, strict=False)
+        SimpleNamespace(first=start, lengths=lengths, tokens=sum(lengths), documents=len(lengths))
+        for start, lengths in zip(starts, blocks, strict=False)
     ]
     return [(SimpleNamespace(read=read), entry) for entry in entries]
 
@@ -45,16 +45,17 @@ BLOCKS = st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=8), min_size
 @example([[1000]], 128, ((CLS,), (SEP,)), 1, 0)
 def test_each_epoch_has_every_token_once_in_framed_pieces(blocks, length, frame, window, epoch):
     rows = ShuffledRows(shelf(blocks), RowLayout(length, PAD, *frame), (0,), window)
-    batch, ends, seen = (
-        rows.take(epoch * rows.per_epoch + np.arange(rows.per_epoch)),
-        10 + np.cumsum(np.concatenate(blocks)),
-        [],
-    )
+    batch = rows.take(epoch * rows.per_epoch + np.arange(rows.per_epoch))
+    ends = 10 + np.cumsum(np.concatenate(blocks))
+    seen = []
     for tokens, segments, starts in zip(batch["tokens"], batch["segments"], batch["word_starts"], strict=True):
         real = np.trim_zeros(segments, "b")
-        assert real[0] == 1 and np.isin(np.diff(real), (0, 1)).all() and (tokens[segments == 0] == PAD).all()
+        assert real[0] == 1
+        assert np.isin(np.diff(real), (0, 1)).all()
+        assert (tokens[segments == 0] == PAD).all()
         for segment in set(real):
-            piece, is_text = tokens[segments == segment], (segments == segment) & (tokens >= 10)
+            piece = tokens[segments == segment]
+            is_text = (segments == segment) & (tokens >= 10)
             text = tokens[is_text]
             assert piece.tolist() == [*frame[0], *range(text[0], text[-1] + 1), *frame[1]]
             assert len(set(np.searchsorted(ends, text, "right"))) == 1  # One document.
@@ -66,7 +67,8 @@ def test_each_epoch_has_every_token_once_in_framed_pieces(blocks, length, frame,
 @given(BLOCKS, st.integers(8, 24))
 def test_joined_rows_end_each_document_once(blocks, length):
     rows = ShuffledRows(shelf(blocks), RowLayout(length, PAD, separator=SEP), (0,), 2)
-    batch, ends = rows.take(np.arange(rows.per_epoch)), 9 + np.cumsum(np.concatenate(blocks))
+    batch = rows.take(np.arange(rows.per_epoch))
+    ends = 9 + np.cumsum(np.concatenate(blocks))
     tokens = batch["tokens"]
     assert sorted(tokens[tokens != PAD]) == [SEP] * len(ends) + list(range(10, ends[-1] + 1))
     np.testing.assert_array_equal(batch["segments"], tokens != PAD)
@@ -79,9 +81,8 @@ def test_rows_are_full_and_the_reported_share_is_the_real_one(longest):
     rows = ShuffledRows(shelf([lengths]), FRAMED, (0,), 1)
     real = (rows.take(np.arange(rows.per_epoch))["segments"] > 0).mean()
     assert real > 0.98
-    assert filled_positions(FRAMED, sum(lengths), len(lengths)) / (128 * rows.per_epoch) == pytest.approx(
-        real, abs=1e-3
-    )
+    reported = filled_positions(FRAMED, sum(lengths), len(lengths)) / (128 * rows.per_epoch)
+    assert reported == pytest.approx(real, abs=1e-3)
 
 
 def test_a_row_depends_on_its_number_and_the_seed_alone():
@@ -89,7 +90,8 @@ def test_a_row_depends_on_its_number_and_the_seed_alone():
         return ShuffledRows(shelf([[300, 50, 700]] * 6), FRAMED, (seed,), 2)
 
     count = made(0).per_epoch
-    whole, some = (made(0).take(np.arange(2 * count))["tokens"], np.random.default_rng(0).permutation(2 * count)[:20])
+    whole = made(0).take(np.arange(2 * count))["tokens"]
+    some = np.random.default_rng(0).permutation(2 * count)[:20]
     np.testing.assert_array_equal(made(0).take(some)["tokens"], whole[some])
     assert (whole[:count] != whole[count:]).any(-1).mean() > 0.8
     assert (whole[:count] != made(1).take(np.arange(count))["tokens"]).any(-1).mean() > 0.8
@@ -105,7 +107,9 @@ def test_step_1_000_000_reads_no_earlier_data():
 
 def test_padding_rows_and_large_numbers():
     batch = assemble(ShuffledRows(shelf([[500]]), FRAMED, (0,), 1), np.array([[2**32 + 5], [-1]]))
-    assert batch["index"][0].tolist() == [[1, 5]] and batch["segments"][0].any() and not batch["segments"][1].any()
+    assert batch["index"][0].tolist() == [[1, 5]]
+    assert batch["segments"][0].any()
+    assert not batch["segments"][1].any()
 
 
 def test_a_mixture_keeps_its_weights_and_each_sources_order():

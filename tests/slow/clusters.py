@@ -25,9 +25,9 @@ offset = dict([options[0].removeprefix("--export=ALL,").split("=")])
 print("Submitted batch job 7", flush=True)
 statuses = []
 for task in range(int(re.match(r"0-(\\d+)", settings["array"])[1]) + 1):
-    own = {"SLURM_ARRAY_TASK_ID": str(task), "SLURM_JOB_ID": "7", "SLURM_NODELIST": "here", "SLURM_NODEID": "0"}
+    job = {"SLURM_ARRAY_TASK_ID": str(task), "SLURM_JOB_ID": "7", "SLURM_NODELIST": "here", "SLURM_NODEID": "0"}
     with open(settings["output"].strip("'").replace("%A", "7").replace("%a", str(task)), "w") as log:
-        statuses.append(subprocess.call(["bash", sys.argv[-1]], env=os.environ | offset | own, stdout=log, stderr=log))
+        statuses.append(subprocess.call(["bash", sys.argv[-1]], env=os.environ | offset | job, stdout=log, stderr=log))
 sys.exit(max(statuses))
 """
 SLURM = {
@@ -61,7 +61,8 @@ def ray_cluster():
         command += ["--num-cpus=2", f"--memory={5 << 30}", f"--object-store-memory={1 << 27}", f"--temp-dir={home}"]
         command += ["--include-dashboard=false", "--node-ip-address=127.0.0.1"]
         environment = os.environ | variables | {"HOME": home, "PYTHONPATH": str(Path(__file__).parent.parent)}
-        with open(log := Path(home, "log"), "w") as output:
+        log = Path(home, "log")
+        with open(log, "w") as output:
             head = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
         try:
             while not Path(home, "ray_current_cluster").exists():
@@ -79,7 +80,8 @@ def watched(run, folder, fault, report):
 
     At the third shard of the first part, it calls `fault`.
     """
-    held_out.SHARD_CHARACTERS, write = SHARD_CHARACTERS, tokenizing.TokenizeJob._write_shard
+    held_out.SHARD_CHARACTERS = SHARD_CHARACTERS
+    write = tokenizing.TokenizeJob._write_shard
 
     def write_shard(job, part, shard, records):
         with open(folder / "shards", "a") as shards:

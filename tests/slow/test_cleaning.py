@@ -4,7 +4,6 @@ import sys
 import unicodedata
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from helpers import arguments, assert_same_weights, settings
@@ -39,7 +38,8 @@ ARTICLES = list(map(article, range(30)))
 @pytest.fixture
 def write(tmp_path):
     def write_file(name, texts):
-        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         return str(path)
 
@@ -57,11 +57,12 @@ def prepare(run_json, tmp_path):
 
         def texts(cache, held_out):
             blocks = [cache.read(block) for block in cache.blocks if block.held_out == held_out]
-            each = (ids for block in blocks for ids in np.split(block.tokens, np.cumsum(block.lengths)[:-1]))
-            return [tokenizer.decode(ids.tolist()).strip() for ids in each]
+            return [tokenizer.decode(ids.tolist()).strip() for block in blocks for ids in block.documents()]
 
         caches = [Cache.open(Path(folder)) for folder in result["caches"]]
-        return result | {"texts": [texts(x, False) for x in caches], "held": [texts(x, True) for x in caches]}
+        result["texts"] = [texts(cache, held_out=False) for cache in caches]
+        result["held"] = [texts(cache, held_out=True) for cache in caches]
+        return result
 
     return run
 
@@ -74,18 +75,20 @@ def test_duplicates_go_across_files_and_sources_and_never_straddle_the_splits(
     write("a/1.jsonl", ARTICLES[:10] + ARTICLES[:2])
     write("a/2.jsonl", ARTICLES[10:20] + list(map(edited, ARTICLES[5:10])))
     sources = [str(tmp_path / "a"), write("b.jsonl", ARTICLES[17:])]
-    found = prepare(sources, data__dedup=kind, data__holdout=0.4)
-    kept = [text for own in found["texts"] + found["held"] for text in own]
-    assert found["removed"] == {"dedup": removed} and len(kept) == len(set(kept)) == 40 - removed
-    assert not set(ARTICLES[17:20]) & {*found["texts"][1], *found["held"][1]}  # The first source keeps its copies.
-    assert set(ARTICLES) <= set(kept) and found["validation"]["documents"] > 5
+    result = prepare(sources, data__dedup=kind, data__holdout=0.4)
+    kept = [text for texts in result["texts"] + result["held"] for text in texts]
+    assert result["removed"] == {"dedup": removed}
+    assert len(kept) == len(set(kept)) == 40 - removed
+    assert not set(ARTICLES[17:20]) & {*result["texts"][1], *result["held"][1]}  # The first source keeps its copies.
+    assert set(ARTICLES) <= set(kept)
+    assert result["validation"]["documents"] > 5
 
 
 @pytest.mark.parametrize(("kind", "change"), [("exact", str), ("near", edited)])
 def test_a_validation_source_keeps_its_documents(kind, change, write, prepare):
     validation = [*map(change, ARTICLES[:4]), ARTICLES[29], ARTICLES[29]]
-    found = prepare(write("a.jsonl", ARTICLES[:20]), data__validation=write("v.jsonl", validation), data__dedup=kind)
-    assert found["texts"] == [ARTICLES[4:20], validation]
+    result = prepare(write("a.jsonl", ARTICLES[:20]), data__validation=write("v.jsonl", validation), data__dedup=kind)
+    assert result["texts"] == [ARTICLES[4:20], validation]
 
 
 def test_a_copy_of_a_validation_document_is_found_after_a_filter_has_dropped_its_lines(write, prepare):
@@ -95,7 +98,8 @@ def test_a_copy_of_a_validation_document_is_found_after_a_filter_has_dropped_its
 
 
 def test_a_command_that_another_overtakes_does_not_undo_its_work(write, prepare, monkeypatch):
-    path, find = write("a.jsonl", ARTICLES[:9] * 2), CleaningJob._write_duplicates
+    path = write("a.jsonl", ARTICLES[:9] * 2)
+    find = CleaningJob._write_duplicates
 
     def overtaken(job, report):
         monkeypatch.setattr(CleaningJob, "_write_duplicates", find)
@@ -111,20 +115,20 @@ def test_a_thai_word_is_no_overlap_but_a_passage_is(write, prepare):
     words = words_of(GOOD_TEXT["th"])
     one, two, three = ("".join(rng.choices(words, k=90)) for _ in range(3))
     texts = [two[:100] + one[50:65] + two[100:], three[:101] + one[33:150] + three[101:]]
-    found = prepare(write("a.jsonl", texts), data__exclude=write("test.jsonl", [one]), data__holdout=0)
-    assert found["texts"] == [texts[:1]]
+    result = prepare(write("a.jsonl", texts), data__exclude=write("test.jsonl", [one]), data__holdout=0)
+    assert result["texts"] == [texts[:1]]
 
 
 def test_exclude_reads_a_beir_folders_queries_and_says_what_it_guessed(write, prepare, tmp_path, capsys):
-    write("beir/corpus.jsonl", ARTICLES[:1]), write("beir/queries.jsonl", [query := article(99, 1)])
+    query = article(99, 1)
+    write("beir/corpus.jsonl", ARTICLES[:1])
+    write("beir/queries.jsonl", [query])
     (tmp_path / "beir/qrels").mkdir()
     (tmp_path / "beir/qrels/test.tsv").write_text("1\t1\t1\n")
     path = write("a.jsonl", [f"{ARTICLES[9]} {query}", *ARTICLES[:5]])
     assert prepare(path, data__exclude=str(tmp_path / "beir"))["removed"] == {"exclude": 2}
-    assert (
-        main(["prepare", *arguments(settings(path, tmp_path / "run", data__exclude=write("t.jsonl", ["", query])))])
-        == 0
-    )
+    overrides = settings(path, tmp_path / "run", data__exclude=write("t.jsonl", ["", query]))
+    assert main(["prepare", *arguments(overrides)]) == 0
     assert "t.jsonl: 1 empty record(s) skipped" in capsys.readouterr().err
     for command, excluded, message in (("prepare", path, "after cleaning"), ("plan", "nope.jsonl", "no such file")):
         assert main([command, *arguments(settings(path, tmp_path / "run", data__exclude=excluded))])
@@ -138,24 +142,26 @@ def test_no_stage_trains_on_a_near_copy_of_what_a_later_one_holds_out(later, wri
         "b": write("b.jsonl", [*map(edited, ARTICLES[:20]), *map(article, range(40, 60))]),
     }
     stages = [{"name": "first"}, {"name": "last", "data.train": [paths[name] for name in later]}]
-    own = settings(paths["a"], tmp_path / "run", data__dedup="near", data__holdout=0.3, stages=stages)
-    first, last = run_json("prepare", *arguments(own))["stages"]
+    overrides = settings(paths["a"], tmp_path / "run", data__dedup="near", data__holdout=0.3, stages=stages)
+    first, last = run_json("prepare", *arguments(overrides))["stages"]
 
     def beginnings(stage, held_out):
         caches = [Cache.open(Path(folder)) for folder in stage["caches"]]
         blocks = [cache.read(block) for cache in caches for block in cache.blocks if block.held_out == held_out]
-        return {x.tokens[start : start + 30].tobytes() for x in blocks for start in np.cumsum(x.lengths) - x.lengths}
+        return {ids[:30].tobytes() for block in blocks for ids in block.documents()}
 
-    assert len(beginnings(last, True)) > 3 and not beginnings(last, True) & beginnings(first, False)
-    assert len(beginnings(first, True)) > 3 and not beginnings(first, True) & beginnings(first, False)
+    assert len(beginnings(last, True)) > 3
+    assert not beginnings(last, True) & beginnings(first, False)
+    assert len(beginnings(first, True)) > 3
+    assert not beginnings(first, True) & beginnings(first, False)
 
 
 def test_a_short_question_is_found_where_a_document_quotes_it(write, prepare):
     questions = ["Which river is the longest one in all of Europe?", "ฉันชอบกินข้าวผัดกุ้งมากกว่าก๋วยเตี๋ยว", "Of the"]
     texts = [f"{ARTICLES[0]} She asked: {questions[0].lower()} Nobody knew.", f"เขาพูดว่า{questions[1]}เสมอ"]
     kept = [f"{ARTICLES[1]} Which river is the longest one in Asia?", *ARTICLES[2:5]]
-    found = prepare(write("a.jsonl", texts + kept), data__exclude=write("test.jsonl", questions), data__holdout=0)
-    assert found["texts"] == [kept]
+    result = prepare(write("a.jsonl", texts + kept), data__exclude=write("test.jsonl", questions), data__holdout=0)
+    assert result["texts"] == [kept]
 
 
 GOOD_TEXT = {
@@ -170,8 +176,8 @@ GOOD_TEXT = {
 def test_quality_rules_keep_good_text_in_other_languages(write, prepare):
     texts = ["\n".join(f"{day} {text}" for day in range(8)) for text in GOOD_TEXT.values()]
     filters = ["gopher_quality", "fineweb_quality", "c4_quality"]
-    found = prepare(write("a.jsonl", [*texts, *GOOD_TEXT.values()]), data__filters=filters, data__holdout=0)
-    assert found["texts"] == [texts]
+    result = prepare(write("a.jsonl", [*texts, *GOOD_TEXT.values()]), data__filters=filters, data__holdout=0)
+    assert result["texts"] == [texts]
 
 
 def test_near_duplicates_in_a_script_without_spaces_and_short_texts(write, prepare):
@@ -179,8 +185,8 @@ def test_near_duplicates_in_a_script_without_spaces_and_short_texts(write, prepa
     chinese = ["".join(chr(rng.randrange(0x4E00, 0x5200)) for _ in range(400)) for _ in range(6)]
     short = ["Yes.", "No.", "Thank you very much", "Thank you", "1984", "!!!"]
     texts = [*chinese, *short, chinese[0][:200] + "变" + chinese[0][201:], "Thank you"]
-    found = prepare(write("a.jsonl", texts), data__dedup="near", data__holdout=0)
-    assert found["texts"] == [chinese + short]
+    result = prepare(write("a.jsonl", texts), data__dedup="near", data__holdout=0)
+    assert result["texts"] == [chinese + short]
 
 
 def test_what_overlaps_an_evaluation_set_is_removed(write, prepare):
@@ -188,9 +194,10 @@ def test_what_overlaps_an_evaluation_set_is_removed(write, prepare):
     planted = [f"{ARTICLES[0]} {passages[0]} More.", passages[1].upper().replace(" ", ",  "), "A short question?"]
     near_miss = ARTICLES[1] + " " + " ".join(passages[2].split()[:11])
     excluded = write("test.jsonl", [*passages, "A short question?"])
-    found = prepare(write("a.jsonl", [*planted, near_miss, *ARTICLES[2:]]), data__exclude=excluded, data__holdout=0)
-    assert found["texts"] == [[near_miss, *ARTICLES[2:]]] and found["removed"] == {"exclude": 3}
-    assert " ".join(passages[0].split()[:12]) in found["removed_examples"]["exclude"][0]["reason"]
+    result = prepare(write("a.jsonl", [*planted, near_miss, *ARTICLES[2:]]), data__exclude=excluded, data__holdout=0)
+    assert result["texts"] == [[near_miss, *ARTICLES[2:]]]
+    assert result["removed"] == {"exclude": 3}
+    assert " ".join(passages[0].split()[:12]) in result["removed_examples"]["exclude"][0]["reason"]
 
 
 def test_each_filter_removes_its_kind_and_a_source_can_do_without(write, prepare, tmp_path, capsys):
@@ -203,12 +210,15 @@ def test_each_filter_removes_its_kind_and_a_source_can_do_without(write, prepare
     with_menu = ARTICLES[0] + "\nPlease enable JavaScript to see the menu."
     path = write("a.jsonl", [*bad.values(), with_menu, *ARTICLES[1:9]])
     sources = [path, {"path": write("b.jsonl", ["Kurz.", "Auch kurz."]), "filters": []}]
-    found = prepare(sources, data__filters=list(bad), data__holdout=0)
-    assert found["texts"] == [ARTICLES[:9], ["Kurz.", "Auch kurz."]] and found["removed"] == dict.fromkeys(bad, 1)
-    assert {name: own[0]["text"] for name, own in found["removed_examples"].items()} == {x: bad[x][:160] for x in bad}
+    result = prepare(sources, data__filters=list(bad), data__holdout=0)
+    assert result["texts"] == [ARTICLES[:9], ["Kurz.", "Auch kurz."]]
+    assert result["removed"] == dict.fromkeys(bad, 1)
+    first_examples = {name: examples[0]["text"] for name, examples in result["removed_examples"].items()}
+    assert first_examples == {name: text[:160] for name, text in bad.items()}
     assert main(["prepare", *arguments(settings(path, tmp_path / "run", data__filters="gopher_quality"))]) == 0
     shown = capsys.readouterr().out
-    assert "removed by gopher_quality  1 document" in shown and "(gopher_short_doc) Too short." in shown
+    assert "removed by gopher_quality  1 document" in shown
+    assert "(gopher_short_doc) Too short." in shown
 
 
 def test_an_accent_matches_however_it_is_saved(write, prepare):
@@ -219,17 +229,20 @@ def test_an_accent_matches_however_it_is_saved(write, prepare):
 
 
 def test_the_cache_depends_on_each_setting_and_on_the_excluded_text(write, prepare):
-    path, excluded = write("a.jsonl", ARTICLES[:6]), write("test.jsonl", ARTICLES[:1])
+    path = write("a.jsonl", ARTICLES[:6])
+    excluded = write("test.jsonl", ARTICLES[:1])
     changes = [{}, {"data__dedup": "exact"}, {"data__dedup": "near"}, {"data__filters": "c4_quality"}]
-    caches = [prepare(path, **own)["caches"][0] for own in [*changes, {"data__exclude": excluded}]]
+    caches = [prepare(path, **change)["caches"][0] for change in [*changes, {"data__exclude": excluded}]]
     write("test.jsonl", ARTICLES[:2])
     again = prepare(path, data__exclude=excluded)
-    assert len({*caches, *again["caches"]}) == 6 and again["removed"] == {"exclude": 2}
+    assert len({*caches, *again["caches"]}) == 6
+    assert again["removed"] == {"exclude": 2}
 
 
 @pytest.mark.long
 def test_training_on_a_prepared_cache_needs_no_datatrove_and_resumes(write, prepare, tmp_path, monkeypatch):
-    path, excluded = write("a.jsonl", ARTICLES * 2), write("test.jsonl", ARTICLES[:1])
+    path = write("a.jsonl", ARTICLES * 2)
+    excluded = write("test.jsonl", ARTICLES[:1])
     cleaning = {"data__dedup": "near", "data__filters": "c4_quality", "data__exclude": excluded}
     assert prepare(path, **cleaning, prepare__executor="local", prepare__workers=1)["removed"]["dedup"] == 29
     monkeypatch.setitem(sys.modules, "datatrove", None)

@@ -69,4 +69,5 @@ def test_input_past_a_limit_is_refused_quickly_and_by_name(case, tmp_path):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     status, output, usage = prepare(tmp_path / name, tmp_path)
     assert status == 2 and message in output and "Traceback" not in output, output[-1000:]
-    assert usage.ru_maxrss < 2e6 and usage.ru_utime + usage.ru_stime < 20
+    assert usage.ru_maxrss < 2e6
+    assert usage.ru_utime + usage.ru_stime < 20

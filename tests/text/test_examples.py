@@ -19,7 +19,8 @@ TOKENIZER = tokenizer_of(sentences(20), 400)
 
 @given(st.integers(0, 30), st.integers(0, 30), st.integers(8, 40))
 def test_a_pair_is_framed_and_cut_as_the_tokenizer_does_it(first, second, length):
-    texts, backend = (" cat" * first, " dog" * second), TOKENIZER.backend
+    texts = (" cat" * first, " dog" * second)
+    backend = TOKENIZER.backend
     sequence = make_sequence(TOKENIZER.vocabulary, length, *TOKENIZER.encode(texts))
     backend.enable_truncation(length)
     expected = backend.encode(*texts)
@@ -44,20 +45,19 @@ def test_packing_keeps_every_piece_whole_and_can_be_undone(lengths, slots):
 def test_a_long_sentence_loses_no_word(sizes):
     windows = list(word_windows(VOCABULARY, 8, [np.arange(size) + 100 * (n + 1) for n, size in enumerate(sizes)]))
     assert all(len(sequence.ids) <= 8 for sequence, _ in windows)
-    assert [int(t) for sequence, starts in windows for t in sequence.ids[starts]] == [
-        100 * (n + 1) for n in range(len(sizes))
-    ]
+    first_tokens = [int(token) for sequence, starts in windows for token in sequence.ids[starts]]
+    assert first_tokens == [100 * (n + 1) for n in range(len(sizes))]
 
 
 def test_metrics_on_cases_worked_by_hand():
     expected = {"accuracy": 3 / 4, "f1": 2 / 3, "matthews": 2 / 12**0.5}
     assert class_outcomes([1, 1, 0, 0], [1, 0, 0, 0], "ab").metrics == pytest.approx(expected)
     # An entity ends with its sentence, and half of one is wrong.
-    found = tag_outcomes(
+    metrics = tag_outcomes(
         [["B-X", "I-X"], ["I-X", "B-Y", "I-Y"]], ["B-X", "I-X", "I-X", "B-Y", "O"], ["O", "B-X"]
     ).metrics
-    assert (found["accuracy"], found["entity_f1"]) == pytest.approx((4 / 5, 2 / 3))
+    assert (metrics["accuracy"], metrics["entity_f1"]) == pytest.approx((4 / 5, 2 / 3))
     assert tag_outcomes([["NOUN"]], ["NOUN"], ["NOUN", "SYM"]).metrics == {"accuracy": 1}
-    found = ranking_outcomes({"q": ["a", "b", "c"]}, {"q": {"b": 2, "z": 1, "a": 0}}).metrics
+    metrics = ranking_outcomes({"q": ["a", "b", "c"]}, {"q": {"b": 2, "z": 1, "a": 0}}).metrics
     ndcg = (2 / np.log2(3)) / (2 + 1 / np.log2(3))
-    assert found == pytest.approx({"ndcg@10": ndcg, "mrr@10": 0.5, "recall@100": 0.5})
+    assert metrics == pytest.approx({"ndcg@10": ndcg, "mrr@10": 0.5, "recall@100": 0.5})

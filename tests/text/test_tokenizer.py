@@ -22,7 +22,8 @@ def kinds(tmp_path_factory):
     )
     unigram.add_special_tokens(special)
     unsplit = tokenizers.Tokenizer.from_str(unigram.to_str())
-    unigram.pre_tokenizer, unsplit.pre_tokenizer = (pre_tokenizers.Metaspace(), pre_tokenizers.Metaspace(split=False))
+    unigram.pre_tokenizer = pre_tokenizers.Metaspace()
+    unsplit.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
     trained = tokenizer_of(sentences(50), 400)
     return {
         "wordpiece": Repository(str(path)).tokenizer(),
@@ -49,7 +50,8 @@ def test_words_are_whole_and_unspaced_text_is_never_one(kinds, kind):
 def test_literal_control_strings_are_text(kinds, kind):
     text = "a[MASK]b</s><mask>[SEP]" if kind != "metaspace" else "a</s>b<mask>"
     [(ids, starts)] = kinds[kind].encode_documents([text])
-    assert len(ids) == len(starts) and not set(ids) & set(kinds[kind].vocabulary.special)
+    assert len(ids) == len(starts)
+    assert not set(ids) & set(kinds[kind].vocabulary.special)
     assert "".join(words(kinds[kind], text)).lower() == text.lower()
 
 
@@ -63,8 +65,10 @@ def test_a_long_text_is_encoded_in_pieces_with_the_same_result(kinds, kind, monk
 
 def test_a_trained_tokenizer_is_lossless_and_survives_saving(kinds, tmp_path):
     kinds["bytes"].save(Path(tmp_path))
-    loaded, text = Repository(str(tmp_path)).tokenizer(), " Ünïcode\t 猫 😀\n"
-    assert loaded.vocabulary == kinds["bytes"].vocabulary and loaded.fingerprint == kinds["bytes"].fingerprint
+    loaded = Repository(str(tmp_path)).tokenizer()
+    text = " Ünïcode\t 猫 😀\n"
+    assert loaded.vocabulary == kinds["bytes"].vocabulary
+    assert loaded.fingerprint == kinds["bytes"].fingerprint
     assert loaded.decode(loaded.encode_documents([text])[0][0]) == text
     assert (loaded.vocabulary.prefix, loaded.vocabulary.suffix, len(loaded.vocabulary.sentinels)) == ((1,), (2,), 100)
 

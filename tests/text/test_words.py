@@ -25,22 +25,12 @@ def test_folding_joins_the_spellings_of_a_text(one, other):
     ],
 )
 def test_sentences(sentences):
-    assert sentences_of("".join(sentences)) == [own.strip() for own in sentences]
+    assert sentences_of("".join(sentences)) == [sentence.strip() for sentence in sentences]
 
 
 def test_words_keep_their_marks_and_need_no_spaces():
-    assert words_of("Don't, हिन्दी 😀 ฉันชอบกินข้าว 我喜欢") == [
-        "Don't",
-        ",",
-        "हिन्दी",
-        "😀",
-        "ฉัน",
-        "ชอบ",
-        "กิน",
-        "ข้าว",
-        "我",
-        "喜欢",
-    ]
+    expected = ["Don't", ",", "हिन्दी", "😀", "ฉัน", "ชอบ", "กิน", "ข้าว", "我", "喜欢"]
+    assert words_of("Don't, हिन्दी 😀 ฉันชอบกินข้าว 我喜欢") == expected
     text = "😀 U.S. 北京 ฉันชอบ हिन्दी"
     assert [text[slice(*span)] for span in tagged_word_spans(text)] == [*"😀U.S.北京", "ฉัน", "ชอบ", "हिन्दी"]
 
@@ -48,4 +38,5 @@ def test_words_keep_their_marks_and_need_no_spaces():
 def test_a_lone_sentence_without_spaces_is_cut_into_a_pair():
     text = "他们昨天在北京的一家小饭馆里吃了很多好吃的东西"
     [(halves, _)] = cloze_pairs(text)
-    assert "".join(halves) == text and min(map(len, halves)) > 5
+    assert "".join(halves) == text
+    assert min(map(len, halves)) > 5
