@@ -162,7 +162,6 @@ def test_the_loss_and_every_gradient_match(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["camembert", "mpnet", "deberta v3", "deberta v2"])
-@pytest.mark.long
 def test_packed_texts_match_separate_ones(case, tmp_path):
     theirs = saved(*CASES[case], tmp_path)
     segments = np.repeat([[1, 2, 3, 0]], [70, 1, 20, 9], 1)
@@ -185,7 +184,6 @@ def test_packed_texts_match_separate_ones(case, tmp_path):
         (hf.ModernBertForSequenceClassification, MODERN | {"classifier_pooling": "mean"}),
     ],
 )
-@pytest.mark.long
 def test_each_familys_reranker_matches_and_exports(cls, options, tmp_path):
     saved(cls, options | {"num_labels": 1}, tmp_path / "theirs")
     assert main(["export", str(tmp_path / "theirs"), str(tmp_path / "back")]) == 0
@@ -246,7 +244,6 @@ def test_a_model_trained_here_gives_the_same_outputs_there(config, tmp_path):
         np.testing.assert_array_equal(value[rows], ours.params[name][rows], err_msg=name)
 
 
-@pytest.mark.long
 def test_electra_continues_from_two_released_towers(tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(sentences(100)))
     saved(hf.ElectraForPreTraining, SIZES | {"embedding_size": 16}, tmp_path / "big")

@@ -140,7 +140,6 @@ def test_a_released_classifier():
 
 
 @base
-@pytest.mark.long
 def test_a_released_tagger_gives_the_pipelines_entities():
     name = "dslim/bert-base-NER"
     texts = [*SENTENCES, "Dr. Wolfgang O'Neill («Siemens») flew to New York, then to São Paulo."]
@@ -160,7 +159,6 @@ def test_embeddings_and_their_export(model, long_text, tmp_path):
     assert_near(f"{name}, exported", found, st.SentenceTransformer(str(tmp_path)).encode(texts))
 
 
-@pytest.mark.long
 def test_reranking(long_text, capsys):
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     query = "why does water boil sooner up high"
@@ -173,7 +171,6 @@ def test_reranking(long_text, capsys):
     assert_near(name, [item.score for item in ranked], expected[[item.index for item in ranked]])
 
 
-@pytest.mark.long
 @torch.no_grad()
 def test_continuing_starts_from_transformers_loss_and_lowers_it(tmp_path, request):
     overrides = {"init_from": TINY, "run_dir": tmp_path, "data.length": 128, "train.steps": 40, "evaluation.rows": 64}

@@ -43,7 +43,7 @@ def test_the_card_of_a_pretrained_model_runs(modern, tmp_path, monkeypatch):
     assert "fill-mask" in run_card(tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("start", ["bert", pytest.param("modern", marks=pytest.mark.long)])
+@pytest.mark.parametrize("start", ["bert", "modern"])
 def test_a_model_with_added_tokens_gives_the_same_ids_and_logits_in_transformers(start, modern, tmp_path):
     text = "The caracal has glomerulonephritis, and autophagy."
     (tmp_path / "new.txt").write_text("\n".join(f"{text} {n}" for n in range(20)))
@@ -70,7 +70,7 @@ def test_multi_label_metrics_are_scikit_learns():
     assert multi_label_outcomes(truth, guesses).metrics == pytest.approx(expected)
 
 
-@pytest.fixture(params=["bert", pytest.param("modern", marks=pytest.mark.long)])
+@pytest.fixture(params=["bert", "modern"])
 def tuned(request, tmp_path, monkeypatch):
     """It returns a function that fine-tunes a model, exports it, and runs the code in its card."""
 

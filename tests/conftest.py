@@ -1,4 +1,4 @@
-"""Eight simulated devices, no cloud look-ups, no network, and nothing written outside temporary folders."""
+"""No cloud look-ups, no network, and nothing written outside temporary folders."""
 
 import atexit
 import json
@@ -29,9 +29,19 @@ import pytest  # noqa: E402
 from helpers import sentences, settings  # noqa: E402
 from jax_mlm.cli.main import main  # noqa: E402
 
-jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """A process has one number of devices, so the tests that need eight run by themselves."""
+    if config.option.markexpr == "several_devices":
+        jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("several_devices") and jax.device_count() < 8:
+        pytest.skip("it needs eight devices: run `pytest -m several_devices`")
 
 
 @pytest.fixture

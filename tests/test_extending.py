@@ -78,7 +78,7 @@ def test_the_hand_written_loop_learns(monkeypatch, capsys):
     assert last < first - 1
 
 
-@pytest.mark.long
+@pytest.mark.several_devices
 def test_plugins_are_sharded_resumed_evaluated_and_loaded_in_a_new_process(corpus, tmp_path, capsys):
     overrides = settings(corpus, tmp_path / "run") | BOTH
     assert main(["train", *arguments(overrides)]) == 0

@@ -44,6 +44,7 @@ def test_a_label_outside_the_vocabulary_is_not_clamped(label):
     assert np.isnan(masked_cross_entropy(LOGITS[0, :1], [label]))
 
 
+@pytest.mark.several_devices
 def test_an_axis_gives_the_global_mean_and_its_gradient():
     loss = partial(masked_cross_entropy, axis_name="i")
     expected = EACH.sum() / 30

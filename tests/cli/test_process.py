@@ -35,6 +35,7 @@ def python(tmp_path, *words):
     return done
 
 
+@pytest.mark.long
 def test_a_repeated_command_compiles_nothing_and_replaces_damaged_programs(finished, tmp_path):
     def programs():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("jax_mlm/*/*-cache")}
@@ -53,6 +54,7 @@ def test_a_repeated_command_compiles_nothing_and_replaces_damaged_programs(finis
     assert all(path.stat().st_size > 100 for path in programs())
 
 
+@pytest.mark.long
 def test_a_program_that_trains_keeps_its_own_settings(corpus, tmp_path):
     overrides = arguments(settings(corpus, tmp_path / "run", train__steps=1))
     program = f"""

@@ -39,6 +39,7 @@ def test_a_classifier_beats_its_own_start(finished, data, tmp_path, run_json, ca
             compare(*arguments)
 
 
+@pytest.mark.long
 def test_a_lower_perplexity_wins_and_another_tokenizer_is_refused(finished, corpus, tmp_path, run_json):
     keys = (f"data.validation={reworded(shutil.copy(corpus, tmp_path))}", "rows=16", "positions=256")
     found = run_json("compare", finished.folder, finished.folder, *keys, "--step-a", 4)
@@ -50,6 +51,7 @@ def test_a_lower_perplexity_wins_and_another_tokenizer_is_refused(finished, corp
         compare(finished.folder, other.folder, *keys)
 
 
+@pytest.mark.long
 def test_retrievers_and_rerankers_are_compared_query_by_query(finished, data, tmp_path, run_json):
     where = f"data.validation={data['embed']}"
     embedder = train("embed", tuning(finished, data["embed"], tmp_path / "e")).folder

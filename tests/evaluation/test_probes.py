@@ -32,6 +32,7 @@ def test_a_probe_learns_what_the_features_hold_and_nothing_else():
         assert low <= (cross_validated(features, np.eye(2)[labels], folds).argmax(1) == labels).mean() <= high
 
 
+@pytest.mark.several_devices
 def test_probes_are_scored_at_each_evaluation_and_leave_training_alone(finished, corpus, tmp_path, run_json):
     data, texts = write_tasks(tmp_path), sentences(60)
     rows = "".join(f"{a[:7]}\t{b}\t{ord(a[4]) / 7:.2f}\n" for a, b in pairwise(texts))  # The first text's animal.

@@ -30,6 +30,7 @@ def folder_with(path, files, labels=(), pooling=None):
     return path
 
 
+@pytest.mark.long
 def test_an_embedding_models_settings_survive_fine_tuning_and_export(tmp_path):
     prompts = {"prompts": {"query": "q: ", "document": ""}, "default_prompt_name": "query", "similarity_fn_name": "dot"}
     files = {
@@ -51,6 +52,7 @@ def test_an_embedding_models_settings_survive_fine_tuning_and_export(tmp_path):
     np.testing.assert_allclose(start.embed("q: cat", role="document"), start.embed("cat"), atol=1e-6)
 
 
+@pytest.mark.long
 def test_dense_layers_prompts_and_truncation_survive_fine_tuning_and_export(tmp_path):
     dense = (DenseConfig(32, 12, residual=True), DenseConfig(12, 12, bias=False, activation=None))
     pooling = Pooling(

@@ -125,6 +125,7 @@ def batches(monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
+@pytest.mark.several_devices
 def test_every_device_takes_a_share_and_the_vectors_are_the_plain_modules(finished, batches, dtype, tolerance):
     texts = sentences(60)
     plain = load(finished)
@@ -134,6 +135,7 @@ def test_every_device_takes_a_share_and_the_vectors_are_the_plain_modules(finish
     assert_close(vectors[-1], plain.module(ids[None])[0].mean(0), tolerance)
 
 
+@pytest.mark.several_devices
 def test_one_short_query_runs_in_one_short_row_a_device(finished, batches):
     load(finished).embed("The cat purrs.")
     assert batches == [((8, 16), 8)]

@@ -45,6 +45,7 @@ def test_exactly_the_blocks_in_which_something_is_seen_are_visited_and_the_open_
 
 
 @pytest.mark.parametrize("kernel", [kernels.pallas_attention, kernels.splash_attention])
+@pytest.mark.long
 def test_a_block_of_another_document_is_never_read(kernel):
     q, k, v = np.random.default_rng(0).normal(size=(3, 1, 384, 1, 16)).astype("f")
     q[:, 128:] = k[:, 128:] = v[:, 128:] = np.nan  # A masked product would still spread these.

@@ -73,6 +73,7 @@ def test_only_the_ends_of_a_long_row_are_masked_less():
     assert abs(chance[[0, -1]] - 28 / 484).max() < 0.017 and abs(chance[10:-10] - 0.15).max() < 0.03
 
 
+@pytest.mark.several_devices
 def test_transforms_agree():
     tokens = np.tile(np.arange(10, 50), (8, 1))
     keys = jax.random.split(KEY, 8)

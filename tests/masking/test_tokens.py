@@ -104,6 +104,7 @@ def test_tied_scores_still_give_the_exact_count():
 
 
 @pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.several_devices
 def test_one_key_gives_one_mask_under_every_transform(exact):
     row = partial(mask, exact=exact)
     keys = jax.random.split(KEY, 8)

@@ -107,6 +107,7 @@ def test_scan_and_remat_change_neither_names_nor_gradients(config):
 
 @FAMILIES
 @pytest.mark.parametrize(("stream", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.05)])
+@pytest.mark.long
 def test_joined_products_and_a_narrow_stream_give_the_plain_gradient(config, stream, tolerance):
     def gradient(**execution):
         model_def, params = built(config, **execution)

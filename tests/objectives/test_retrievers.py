@@ -73,6 +73,7 @@ def matryoshka(model):
     ],
     ids=["splade", "colbert", "matryoshka"],
 )
+@pytest.mark.several_devices
 def test_microbatches_on_four_devices_give_the_plain_gradient(kind, keys, plain):
     cls = OBJECTIVES[kind]
     mesh = make_mesh(MeshConfig(2), jax.devices()[:4])

@@ -126,6 +126,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.several_devices
 def test_microbatches_on_four_devices_give_the_plain_loss_and_gradient(case):
     kind, examples, plain = CASES[case]
     train_step = train_step_for(kind, examples, 4)
@@ -134,6 +135,7 @@ def test_microbatches_on_four_devices_give_the_plain_loss_and_gradient(case):
     assert_close(step(train_step, examples, 2), expected, 1e-4)
 
 
+@pytest.mark.several_devices
 def test_cached_and_uncached_contrastive_gradients_agree_under_dropout():
     model = replace(BERT, layers=1, dropout=0.2, attention_dropout=0.2)
     uncached = step(train_step_for("embed", TRIPLES, devices=1, model=model), TRIPLES, microbatches=1)

@@ -63,6 +63,7 @@ def test_a_pattern_that_matches_nothing_or_everything_is_refused(pattern, messag
         trainable_names(dict.fromkeys(NAMES), [pattern], False)
 
 
+@pytest.mark.several_devices
 def test_lora_has_the_gradient_of_the_merged_model_and_nothing_for_frozen_weights():
     objective = make_objective(MaskedConfig(0.3), replace(BERT, layers=1), VOCABULARY, 16)
     batch = rows_of([16, 9] * 2, 16)

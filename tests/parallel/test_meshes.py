@@ -59,6 +59,7 @@ def test_any_batch_fits_within_the_limit_and_with_little_padding(rows, devices, 
     assert at_once <= most and count * at_once - share < count
 
 
+@pytest.mark.several_devices
 def test_a_batch_of_6_gives_the_same_losses_on_1_and_4_devices(corpus, tmp_path, monkeypatch):
     runs = []
     for devices, parts in ((1, 1), (4, 1), (4, 4)):
@@ -90,6 +91,7 @@ for stage in stages_of(request, Hosts()):
 """
 
 
+@pytest.mark.long
 def test_every_stage_of_modernbert_base_traces_on_8_128_and_256_devices():
     lines = subprocess.check_output([sys.executable, "-c", ON_A_POD], text=True).splitlines()
     assert len(lines) == 9
@@ -134,6 +136,7 @@ def test_a_later_stages_mesh_is_refused_before_any_tokenizing(corpus, tmp_path):
         ("modernbert_base", 95, 32_768),
     ],
 )
+@pytest.mark.long
 def test_a_tpus_microbatch_follows_its_memory(config, gib, tokens, monkeypatch):
     """At 16 GiB, these are the sizes that compilers found to fit."""
     config = config_of(config, None)
@@ -145,6 +148,7 @@ def test_a_tpus_microbatch_follows_its_memory(config, gib, tokens, monkeypatch):
     assert microbatches.device_rows(step_of(objective, execution=execution), 4096) * config.data.length == tokens
 
 
+@pytest.mark.several_devices
 def test_evaluation_computes_only_the_rows_that_it_scores():
     rows = SimpleNamespace(per_epoch=10**6, take=lambda numbers: rows_of([8] * len(numbers), 8))
     rows.empty = lambda count: rows_of([0] * count, 8)
@@ -159,6 +163,7 @@ def taught():
 
 
 @pytest.mark.parametrize("make", [lambda: objective_of("electra"), taught], ids=["electra", "teacher"])
+@pytest.mark.long
 def test_logits_in_chunks_give_the_same_gradient_and_are_never_whole(make, monkeypatch):
     results = []
     batch = split(rows_of([16, 9, 0, 16, 12, 16, 5], 16), 1)
@@ -172,6 +177,7 @@ def test_logits_in_chunks_give_the_same_gradient_and_are_never_whole(make, monke
     assert_close(*results)
 
 
+@pytest.mark.several_devices
 def test_fsdp_gathers_the_layers_weights_in_bfloat16_with_the_same_gradient():
     batch = split(rows_of([16] * 4, 16), 1)
     results = []

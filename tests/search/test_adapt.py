@@ -43,6 +43,7 @@ def judged(tmp_path_factory):
     return write_beir(tmp_path_factory.mktemp("judged") / "set", queries, DOCUMENTS, relevant)
 
 
+@pytest.mark.several_devices
 def test_the_step_gives_the_plain_gradient():
     rng, cls = np.random.default_rng(0), OBJECTIVES["adapt"]
     texts, wanted = rng.integers(4, 20, (3, 15, 3)), rng.integers(-30, 30, (3, 12, 3))

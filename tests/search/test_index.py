@@ -73,6 +73,7 @@ def test_each_mode_gives_the_scores_of_a_plain_search(finished, folder, tmp_path
         assert index.search(QUERY, 3, mode=mode) == hits[:3]
 
 
+@pytest.mark.long
 def test_sparse_and_late_interaction_models_learn_index_and_export(
     retriever, finished, beir, folder, tmp_path, run_json
 ):

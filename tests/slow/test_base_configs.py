@@ -22,7 +22,6 @@ OWN = {
     "config",
     [*("modernbert_base", "deberta_v3_base", "t5_base"), "bert_base", "roberta_base", "electra_base", "electra_small"],
 )
-@pytest.mark.long
 def test_a_base_config_trains_from_the_hub(config, tmp_path, monkeypatch):
     address = read_request(config, None).settings["data"]["train"]
     name, commit, pattern = re.fullmatch(r"hf://datasets/(.*)@([0-9a-f]{40})/(.*)", address).groups()

@@ -4,14 +4,11 @@ import subprocess
 import sys
 import time
 
-import pytest
-
 from helpers import ROOT, arguments, assert_same_weights, logged, output_of, settings, start_training
 from jax_mlm import train
 from slow.bucket import serve
 
 
-@pytest.mark.long
 def test_prepare_train_kill_and_resume_on_a_host_with_an_empty_disk(corpus, tmp_path):
     changes = {"train__steps": 60, "checkpoint__every": 12, "evaluation__every": 30}
     with serve() as (bucket, variables):
@@ -48,7 +45,6 @@ def test_prepare_train_kill_and_resume_on_a_host_with_an_empty_disk(corpus, tmp_
     assert logged(run) == logged(undisturbed)
 
 
-@pytest.mark.long
 def test_no_fault_in_a_resume_costs_a_checkpoint():
     """Every 29th call, each kind of fault from another start. Without `--every`, the program tries them all."""
     command = [sys.executable, "-m", "slow.resume_faults", "--every", "29"]

@@ -20,7 +20,6 @@ from jax_mlm.training import microbatches
 from jax_mlm.utils.storage import as_path
 
 
-@pytest.mark.long
 def test_two_hosts_pass_together_and_leave_nothing_behind(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

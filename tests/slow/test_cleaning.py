@@ -239,7 +239,6 @@ def test_the_cache_depends_on_each_setting_and_on_the_excluded_text(write, prepa
     assert again["removed"] == {"exclude": 2}
 
 
-@pytest.mark.long
 def test_training_on_a_prepared_cache_needs_no_datatrove_and_resumes(write, prepare, tmp_path, monkeypatch):
     path = write("a.jsonl", ARTICLES * 2)
     excluded = write("test.jsonl", ARTICLES[:1])

@@ -57,7 +57,7 @@ def files_of(result):
     return {path.name: path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("kind", [pytest.param("local", marks=pytest.mark.long), "ray", "slurm"])
+@pytest.mark.parametrize("kind", ["local", "ray", "slurm"])
 def test_an_executor_gives_the_plain_cache_and_a_lost_worker_costs_one_shard(
     kind, command, with_fault, run_json, tmp_path, monkeypatch
 ):
@@ -98,7 +98,6 @@ def test_a_workers_bad_input_reaches_the_user(command, run_json, tmp_path, capsy
     assert "bad.jsonl, line 2" in capsys.readouterr().err
 
 
-@pytest.mark.long
 def test_a_task_that_always_fails_ends_the_job(command, with_fault, capsys):
     with_fault(clusters.fail)
     assert main(command(prepare__executor="local", prepare__workers=1)) == 1

@@ -35,7 +35,6 @@ def on_two_hosts(overrides, status, corpora):
         hosts[1].kill()
 
 
-@pytest.mark.long
 def test_own_copies_of_the_corpus_and_one_hosts_damaged_shard(corpus, tmp_path):
     copies = [shutil.copy(corpus, tmp_path / name) for name in ("a.txt", "b.txt")]
     overrides = settings(corpus, tmp_path / "run", mesh__fsdp=2)
@@ -47,7 +46,6 @@ def test_own_copies_of_the_corpus_and_one_hosts_damaged_shard(corpus, tmp_path):
     assert_close(logged(tmp_path / "run"), losses, 0)
 
 
-@pytest.mark.long
 def test_two_hosts_run_stages_with_probes_and_new_tokens_as_one_does(finished, corpus, tmp_path):
     stages = [{"share": 0.5}, {"share": 0.5, "data.length": 32, "init_optimizer": True}]
     changes = {"stages": stages, "evaluation__probes": str(write_tasks(tmp_path)["classify"]), "evaluation__every": 10}
@@ -66,7 +64,6 @@ def test_one_hosts_error_ends_both_with_its_message(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("failing", [0, 1])
-@pytest.mark.long
 def test_one_hosts_error_in_mid_training_ends_both_with_its_message(failing, corpus, tmp_path, monkeypatch):
     (tmp_path / "flaky.py").write_text(FLAKY.replace("FAILING", str(failing)))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -78,7 +75,6 @@ def test_one_hosts_error_in_mid_training_ends_both_with_its_message(failing, cor
     assert time.monotonic() - started < 90  # JAX's own heartbeat would take 100 s to notice.
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("task", ["tag", "embed"])
 def test_two_hosts_fine_tune_as_one_does(finished, tmp_path, task):
     changes = {"train__steps": 6, "train__log_every": 1, "train__microbatches": 2, "optimizer__learning_rate": 1e-3}

@@ -5,7 +5,6 @@ import socket
 import time
 
 import numpy as np
-import pytest
 
 from helpers import assert_close, assert_same_weights, logged, output_of, settings, start_training, weights
 from jax_mlm import train
@@ -28,7 +27,6 @@ def test_4_steps_then_6_in_a_new_process_equal_10(finished, corpus, tmp_path):
     assert logged(tmp_path / "run") == logged(finished)
 
 
-@pytest.mark.long
 def test_a_staged_run_that_is_killed_inside_and_between_stages_ends_with_the_same_weights(corpus, tmp_path):
     stages = [{"share": 0.5, "objective.kind": "next_token", "model.causal": True}, {"share": 0.5}]
     changes = {"stages": stages, "train__steps": 200, "checkpoint__every": 10, "evaluation__every": 100}

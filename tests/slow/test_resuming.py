@@ -19,7 +19,6 @@ def stop_after(step):
 
 
 @pytest.mark.parametrize("config", ["electra_tiny", "t5_tiny", "causal_tiny"])
-@pytest.mark.long
 def test_every_objective_resumes_bitwise_and_can_be_used(config, corpus, tmp_path):
     extra = {
         "electra_tiny": {"objective__generator_width": 8, "optimizer__kind": "muon"},
@@ -51,7 +50,6 @@ def test_every_objective_resumes_bitwise_and_can_be_used(config, corpus, tmp_pat
         assert [len(mask) for mask in model.fill("The [MASK] barks in the <mask>.", 2)] == [2, 2]
 
 
-@pytest.mark.long
 def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(finished, corpus, tmp_path, capsys):
     copy = Path(shutil.copytree(finished, tmp_path / "run"))
     assert train(None, settings(corpus, copy)).metrics == finished.metrics and "is finished" in capsys.readouterr().err

@@ -64,7 +64,6 @@ def test_a_run_survives_a_kill_and_a_restart_of_the_server(server, corpus, tmp_p
     assert logged(run) == logged(undisturbed)
 
 
-@pytest.mark.long
 def test_array_record_is_cleaned_and_tokenized_by_an_executor_as_on_a_disk(server, run_json, tmp_path):
     import tensorflow_datasets as tfds
 
@@ -96,7 +95,6 @@ def test_array_record_is_cleaned_and_tokenized_by_an_executor_as_on_a_disk(serve
     assert found["removed"] == {"dedup": 100}
 
 
-@pytest.mark.long
 def test_a_wrong_key_or_bucket_or_a_dead_server_is_explained(server, corpus):
     overrides = settings(corpus, "s3://bucket/runs/one")
     assert "AWS credentials" in prepared(overrides, server.variables | {"AWS_SECRET_ACCESS_KEY": "wrong"}, 2)

@@ -42,7 +42,6 @@ def wandb_losses(path):
             yield row["step"], row["train/loss"]
 
 
-@pytest.mark.long
 def test_a_resumed_run_goes_on_in_the_same_tracked_runs(corpus, tmp_path, capsys):
     import mlflow
 

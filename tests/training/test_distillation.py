@@ -108,7 +108,7 @@ def test_a_reranking_students_loss_is_its_squared_error_against_the_teachers_sco
     assert logged(run, "validation") == pytest.approx([before, after], 1e-3) and after < before / 2
 
 
-@pytest.mark.long
+@pytest.mark.several_devices
 def test_a_masked_student_learns_and_does_not_hand_its_teacher_on(teachers, corpus, tmp_path, run_json):
     run = train("distill", distilling(teachers["masked"], corpus, tmp_path / "run", train__steps=4, mesh__fsdp=2))
     assert logged(run, "validation", "token_loss")[-1] < logged(run, "validation", "token_loss")[0]

@@ -102,7 +102,7 @@ def test_a_classifier_learns_several_labels_for_an_example(finished, tmp_path, r
         train("classify", tuning(finished, tmp_path / "b.csv", tmp_path / "other"))
 
 
-@pytest.mark.long
+@pytest.mark.several_devices
 def test_an_embedding_model_mines_negatives_for_a_reranker(finished, data, tmp_path, run_json, monkeypatch):
     beir = data["embed"]
     embedder = train(

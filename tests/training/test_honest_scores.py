@@ -164,6 +164,7 @@ def test_the_report_shows_the_step_that_load_gives(finished, tmp_path):
     assert f"Step {run.metrics['step']}: loss {run.metrics['loss']:.4f}" in (tmp_path / "a.html").read_text()
 
 
+@pytest.mark.long
 def test_the_card_of_a_staged_run_tells_of_all_stages(corpus, tmp_path):
     other = write_records(tmp_path / "b.jsonl", TEXTS)
     stages = [{"train.steps": 3}, {"train.steps": 2, "data.train": other, "objective.rate": 0.45}]

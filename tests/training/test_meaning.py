@@ -48,6 +48,7 @@ def rows_of(pipeline, step):
     return batch["tokens"][used]
 
 
+@pytest.mark.several_devices
 def test_a_ramp_gives_the_same_batches_on_any_number_of_devices(corpus, tmp_path):
     pipelines = [pipeline_on(devices, settings(corpus, tmp_path, **RAMP)) for devices in (1, 2, 8)]
     for step, size in ((0, 8), (50, 32), (100, 64)):
@@ -55,6 +56,7 @@ def test_a_ramp_gives_the_same_batches_on_any_number_of_devices(corpus, tmp_path
         assert len(first) == size and all(np.array_equal(first, other) for other in others)
 
 
+@pytest.mark.several_devices
 def test_a_released_run_keeps_the_ramp_of_the_mesh_that_it_began_on(corpus, tmp_path):
     """On four devices, the released version began with half of the batch. That is what two microbatches give now."""
     ramp = RAMP | {"train__steps": 3}
@@ -72,6 +74,7 @@ def test_a_released_run_keeps_the_ramp_of_the_mesh_that_it_began_on(corpus, tmp_
         assert len(rows_of(pipeline_on(devices, settings(corpus, run, **ramp)), 2)) == 32
 
 
+@pytest.mark.long
 def test_a_branch_at_another_length_goes_on_at_the_same_share_of_the_epoch(finished, corpus, tmp_path):
     branch = settings(
         corpus, tmp_path / "run", init_from=finished.folder, init_optimizer=True, data__length=256, train__steps=1

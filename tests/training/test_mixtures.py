@@ -57,6 +57,7 @@ def test_the_tokenizer_learns_from_the_mixture(sources, tmp_path):
     assert greek_tokens(0) < 0.7 * greek_tokens(1)
 
 
+@pytest.mark.long
 def test_each_source_has_its_own_loss_in_the_log_and_the_report_but_not_in_a_model_card(sources, tmp_path, run_json):
     held_out = [str(tmp_path / Path(source).name) for source in sources]
     for source, path in zip(sources, held_out, strict=True):

@@ -65,6 +65,7 @@ def test_microbatches_with_1_9_and_0_targets_give_the_plain_gradient_and_update(
 
 
 @pytest.mark.parametrize("kind", OBJECTIVES)
+@pytest.mark.several_devices
 def test_one_device_agrees_with_microbatches_on_a_two_axis_mesh(kind):
     objective = objective_of(kind, dropout=0.1, attention_dropout=0.1)
     length, results = objective.layout.length, []
@@ -108,6 +109,7 @@ def test_masks_differ_between_rows_and_far_into_a_run():
 
 
 @pytest.mark.parametrize("name", ["bert_base", "modernbert_base"])
+@pytest.mark.several_devices
 def test_with_fsdp_over_8_each_device_holds_at_most_15_percent(name):
     model = validate(read_request(name, []).settings).model
     leaves = jax.tree.leaves(

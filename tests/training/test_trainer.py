@@ -164,6 +164,7 @@ def test_only_unfinished_and_damaged_steps_are_cleared_away(copy):
 
 
 @pytest.mark.parametrize("recovers", [True, False])
+@pytest.mark.long
 def test_a_failed_upload_of_the_logs_delays_and_loses_nothing(recovers, corpus, tmp_path, monkeypatch, capsys):
     write, run, failed = metrics.write_bytes, tmp_path / "run", []
 

@@ -65,6 +65,7 @@ def test_a_cased_model_spells_a_new_token_with_its_capitals():
     assert old.decode(old_spellings(old, new)[new.id("Tiger")]) == "Tiger"
 
 
+@pytest.mark.long
 def test_a_run_adds_tokens_resumes_and_moves_to_another_tokenizer(finished, tmp_path, run_json):
     (tmp_path / "new.txt").write_text("\n".join(f"{text} {n}" for n, text in enumerate(NEW_TEXT * 3)))
     start = {"init_from": finished.folder, "optimizer__learning_rate": 0, "train__steps": 1, "data__holdout": 0}
