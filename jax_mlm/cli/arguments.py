@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jax_mlm import __version__
 from jax_mlm.config.shipped import shipped_configs
 
 HELP_WIDTH = 100
@@ -181,8 +182,8 @@ def _list_of_configs() -> str:
 def _version() -> str:
     try:
         return importlib.metadata.version("jax-mlm")
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown (this copy is not installed)"
+    except importlib.metadata.PackageNotFoundError:  # This is a clone that is not installed.
+        return __version__
 
 
 class Command(NamedTuple):

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from helpers import ROOT, arguments, assert_close, settings
-from jax_mlm import load
+from jax_mlm import __version__, load
 from jax_mlm.cli.display import Bars
 from jax_mlm.cli.main import main
 from jax_mlm.config.shipped import shipped_configs
@@ -69,7 +69,7 @@ def test_the_help_of_train_lists_the_configs_and_imports_nothing_heavy():
         assert name + "".join(comment[2:].split()) in unwrapped
 
 
-@pytest.mark.parametrize(("installed", "expected"), [(True, "jax-mlm 1.2.3"), (False, "not installed")])
+@pytest.mark.parametrize(("installed", "expected"), [(True, "jax-mlm 1.2.3"), (False, f"jax-mlm {__version__}")])
 def test_version(installed, expected, monkeypatch, capsys):
     def version(name):
         if not installed:
