@@ -65,9 +65,14 @@ def _guessed_its_examples(run: "RunDir") -> bool:
     return is_labelled and run.record["sources"][0]["rules"] == 0
 
 
-def newly_needed_keys(run: "RunDir") -> tuple[str, ...]:
-    """The keys that a resumed run may set, because this version asks for them. Its examples must stay the same."""
-    return _COLUMN_KEYS if _guessed_its_examples(run) else ()
+def newly_needed_keys(run: "RunDir") -> list[str]:
+    """The keys that a resumed run may set, because this version asks for them. Its text must stay the same."""
+    keys: list[str] = []
+    if run.record["command"] == _UNKNOWN_COMMAND:  # Runs of format 1 guessed a file's code page.
+        keys.append("data.encoding")
+    if _guessed_its_examples(run):
+        keys += _COLUMN_KEYS
+    return keys
 
 
 def with_all_its_labels(run: "RunDir", source: Source) -> Source:

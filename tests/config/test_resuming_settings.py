@@ -69,3 +69,12 @@ def test_a_new_run_checks_its_settings_once(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("jax_mlm.config.resolve.validate", None)
     train(None, settings(corpus, tmp_path / "run", train__steps=1, data__holdout=0))
     assert len(calls) == 1
+
+
+def test_only_a_run_of_format_1_may_name_the_code_page_that_it_guessed(run):
+    overrides = {"run_dir": run, "data.encoding": "cp1252"}
+    with pytest.raises(InputError, match=r"data\.encoding is None there"):
+        config_of(None, overrides)
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"format": 1}))
+    assert config_of(None, overrides).data.encoding == "cp1252"
