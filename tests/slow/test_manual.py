@@ -68,7 +68,10 @@ def write_data(folder):
         (folder / f"my_corpus/{topic}.txt").write_text(text[:600], encoding="utf-8")
     (folder / "held_out.txt").write_text("\n".join(sentences(20, seed=100)))
     for name in ("train", "dev", "test"):
-        rows = [f"Number {n} of {name}: {text},{'cat' in text}\n" for n, text in enumerate(sentences(60))]
+        rows = []
+        for number, text in enumerate(sentences(60)):
+            label = "cats" if "cat" in text else "others"
+            rows.append(f"Number {number} of {name}: {text},{label}\n")
         (folder / f"{name}.csv").write_text("text,label\n" + "".join(rows))
 
     documents = {f"d{number}": text for number, text in enumerate(sentences(24))}
@@ -129,7 +132,7 @@ def test_the_first_steps_run_from_python(in_a_new_folder, monkeypatch):
     monkeypatch.setattr(jax_mlm, "train", train_small)
     [code] = blocks(ROOT / "docs/first-steps.md", "python")
     exec(code, {})
-    assert set(jax_mlm.load("classifier").labels) == {"False", "True"}
+    assert set(jax_mlm.load("classifier").labels) == {"cats", "others"}
 
 
 def test_the_configs_in_the_manual_can_be_prepared(in_a_new_folder, tmp_path):
