@@ -14,7 +14,7 @@ import pytest
 
 import jax_mlm
 from helpers import ROOT, logged
-from jax_mlm.cli.main import parsers
+from jax_mlm.cli.main import main, parsers
 from jax_mlm.config.checking import config_class, known_keys
 from jax_mlm.config.shipped import shipped_configs
 from jax_mlm.data.config import Source
@@ -103,3 +103,13 @@ def test_a_format_2_index_answers_in_each_of_its_scripts(tmp_path, monkeypatch):
         assert index.search(query, mode="bm25")[0].text == answer
     same = index.search(answers["violins"], mode="dense")[0]
     assert same.text == answers["violins"] and same.score == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("version", ["format_1", "format_2"])
+def test_a_run_stopped_in_its_second_stage_resumes_with_the_command_that_began_it(version, tmp_path, monkeypatch):
+    """Its cache is gone. The recorded losses are those of the version that wrote it, without a stop."""
+    monkeypatch.chdir(shutil.copytree(RELEASED / version, tmp_path / "copy"))
+    recorded = json.loads((tmp_path / "copy/staged.json").read_text())
+    assert main(recorded["command"]) == 0
+    np.testing.assert_allclose(logged("staged"), recorded["losses"], atol=1e-4)
+    assert (tmp_path / "copy/staged/long/checkpoints/4").exists()

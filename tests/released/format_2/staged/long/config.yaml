@@ -1,0 +1,141 @@
+run_dir: staged/long
+seed: 0
+plugins: []
+init_from: staged/short
+init_generator: null
+init_step: null
+init_optimizer: true
+init_layers: null
+model:
+  vocab_size: 384
+  layers: 1
+  decoder_layers: 0
+  width: 8
+  embedding_width: null
+  heads: 2
+  head_size: null
+  mlp_width: 8
+  gated_mlp: true
+  activation: gelu
+  bias: false
+  norm: layer
+  norm_placement: pre
+  norm_eps: 1.0e-05
+  embedding_norm: true
+  positions: rotary
+  learned_positions: false
+  max_positions: 8192
+  position_offset: 0
+  token_types: 0
+  rotary_base: 10000.0
+  local_rotary_base: 10000.0
+  relative_buckets: 32
+  relative_max_distance: 128
+  convolution: 0
+  window: 4
+  global_every: 3
+  causal: false
+  scale_attention: true
+  tied_output: true
+  dropout: 0.0
+  attention_dropout: 0.0
+  init: local
+  encoder: null
+objective:
+  kind: masked
+  rate: 0.3
+  final_rate: null
+  mask_prob: 0.8
+  random_prob: 0.1
+  whole_words: false
+  mean_span: 1.0
+  bag_of_words: 0.0
+  teacher: null
+data:
+  format: null
+  field: null
+  label: null
+  documents: null
+  encoding: null
+  skip_broken: null
+  header: null
+  label_separator: null
+  skip_labels: null
+  train:
+  - format: null
+    field: null
+    label: null
+    documents: null
+    encoding: null
+    skip_broken: null
+    header: null
+    label_separator: null
+    skip_labels: null
+    path: staged.txt
+    weight: null
+    filters: null
+  validation: []
+  holdout: 0.0
+  temperature: null
+  dedup: null
+  filters: []
+  exclude: []
+  tokenizer: null
+  add_tokens: null
+  length: 64
+  negatives_from: null
+  negatives: 4
+  shuffle_blocks: 64
+  cache_dir: staged_cache
+prepare:
+  executor: null
+  workers: null
+train:
+  steps: 4
+  tokens: null
+  epochs: null
+  batch_size: 4
+  microbatches: 1
+  device_tokens: null
+  ramp_steps: 0
+  unigram_start: true
+  log_every: 1
+  profile_steps: null
+  freeze: []
+  lora_rank: null
+  trackers: []
+optimizer:
+  kind: adamw
+  learning_rate: 0.005
+  base_rate: null
+  embedding_factor: 1.0
+  schedule: wsd
+  warmup_share: 0.05
+  warmup_steps: null
+  decay_share: 0.3
+  beta1: 0.9
+  beta2: 0.98
+  eps: 1.0e-06
+  weight_decay: 0.01
+  clip_norm: 1.0
+evaluation:
+  every: null
+  rows: 1024
+  metric: null
+  probes: []
+checkpoint:
+  every: 2
+  minutes: 15.0
+  keep: 3
+  keep_every: null
+compute:
+  dtype: float32
+  attention: auto
+  remat: false
+  scan: null
+mesh:
+  fsdp: 1
+distributed:
+  coordinator: null
+  processes: null
+  process: null
