@@ -1,4 +1,7 @@
-"""`python train.py [CONFIG] [key=value ...]`, the same as `jax-mlm train`."""
+"""`python train.py [CONFIG] [key=value ...]`, the same as `jax-mlm train`.
+
+The command line ends in `jax_mlm/training/train.py`. To read the code, start there.
+"""
 
 import sys
 

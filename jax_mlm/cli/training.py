@@ -6,7 +6,7 @@ from typing import Any
 from jax_mlm.cli.output import Result, lines_of, table
 from jax_mlm.cli.process import use_a_device_for_each_core
 from jax_mlm.cli.training_tables import check_rows, corpus_rows, source_rows, target_rows
-from jax_mlm.config.request import RunRequest, read_request
+from jax_mlm.config.request import read_request
 from jax_mlm.intervals import with_bounds
 from jax_mlm.preflight.check import check_machine
 from jax_mlm.preflight.plan import plan_request
@@ -20,16 +20,16 @@ from jax_mlm.training.train import train_request
 from jax_mlm.utils import Monitor
 
 
-def _request(args: Namespace) -> RunRequest:
+def _config_and_overrides(args: Namespace) -> tuple[str | None, list[str]]:
     """The first word names the config, unless it is an override."""
     words = args.settings
     if words and "=" not in words[0]:
-        return read_request(words[0], words[1:], find_run)
-    return read_request(None, words, find_run)
+        return words[0], words[1:]
+    return None, words
 
 
 def train(args: Namespace, monitor: Monitor) -> Result:
-    request = _request(args)
+    request = read_request(*_config_and_overrides(args), find_run)
     if args.owns_process:
         use_a_device_for_each_core(request.draft)
     run, job = train_request(request, monitor)
@@ -70,7 +70,7 @@ def _score_lines(run: Run, job: Job) -> list[str]:
 
 
 def prepare(args: Namespace, monitor: Monitor) -> Result:
-    result = prepare_request(_request(args), monitor)
+    result = prepare_request(read_request(*_config_and_overrides(args)), monitor)
     stages = result.get("stages", [result])
     blocks = [table(corpus_rows(stage)) for stage in stages]
     for stage in stages:
@@ -87,7 +87,7 @@ def _removed_examples(cleaner: str, examples: list[dict[str, str]]) -> str:
 
 
 def plan(args: Namespace, monitor: Monitor) -> Result:
-    result = plan_request(_request(args), args.target, args.utilisation, monitor)
+    result = plan_request(read_request(*_config_and_overrides(args)), args.target, args.utilisation, monitor)
     blocks = []
     if args.target:
         blocks += [table(target_rows(stage)) for stage in result.get("stages", [result])]

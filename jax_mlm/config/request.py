@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Literal
 
 from jax_mlm.config.checking import nearest, validate
-from jax_mlm.config.overrides import Overrides, parse_overrides
+from jax_mlm.config.overrides import Overrides, is_list_of_stages, parse_overrides
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.config.settings import (
     Settings,
@@ -35,8 +35,9 @@ from jax_mlm.objectives import OBJECTIVES, objective_class
 from jax_mlm.utils import InputError, import_plugins, require
 from jax_mlm.utils.storage import Path, as_path
 
-# These say where and with what code a command runs. A resumed run takes them from the new command alone.
-COMMAND_KEYS = ("run_dir", "plugins", "distributed", "prepare")
+# These say where a command runs, what code it loads and where it sends things. A run may come from another machine or
+# from a stranger, so a resumed run takes them from the new command alone.
+COMMAND_KEYS = ("run_dir", "plugins", "distributed.", "prepare.", "train.trackers", "data.cache_dir")
 
 
 @dataclass(frozen=True)
@@ -106,9 +107,14 @@ def read_request(
     run_dir = changes.get("run_dir", settings["run_dir"])
     stored = find_run(as_text(run_dir)) if find_run and run_dir else None
     if stored:
-        _check_config_name(file, stored, is_named=bool(config))
-        settings = _over_stored(settings, file, stored, changes, is_named=bool(config))
-        notes += _kept_settings(stored, written)
+        if config and file.origin == "shipped":
+            _check_config_name(file.name, stored, notes)
+        chosen = _chosen_by_the_user(settings, file, changes, is_named=bool(config))
+        import_plugins(as_names(changes.get("plugins", chosen.get("plugins"))))
+        settings = with_changes(without_command_keys(without_plugins(stored.settings, stored.path)), chosen)
+        if "stages" not in chosen:
+            changes = _without_repeated(changes, settings)
+        _note_kept_keys(stored, written, notes)
 
     stages, changes = stages_with_overrides(settings.get("stages"), changes, notes)
     settings = with_changes(without_keys(settings, "stages"), changes)
@@ -173,31 +179,50 @@ def _for_a_starting_model(settings: Settings, file: _ConfigFile, changes: Settin
     return with_changes(settings, dict.fromkeys(done))
 
 
-def _check_config_name(file: _ConfigFile, stored: StoredRun, is_named: bool) -> None:
+def _check_config_name(name: str, stored: StoredRun, notes: list[str]) -> None:
     """A shipped config's values are not compared with a resumed run's, so its name is."""
-    if is_named and file.origin == "shipped" and stored.config_name not in (None, file.name):
-        raise InputError(different_run(stored.path, f"it began from the config {stored.config_name}, not {file.name}"))
+    if stored.config_name is None:
+        notes.append(f"{stored.path} holds a run, which uses its saved config and not {name}.")
+    elif stored.config_name != name:
+        raise InputError(different_run(stored.path, f"it began from the config {stored.config_name}, not {name}"))
 
 
-def _over_stored(
-    settings: Settings, file: _ConfigFile, stored: StoredRun, changes: Settings, is_named: bool
-) -> Settings:
-    """The stored settings, with those of the file that are the user's own choice laid over them."""
-    chosen = dict(flattened(settings))
-    if file.origin == "shipped":
-        keys = ["run_dir", "objective.kind"] if is_named else ["run_dir"]
-        chosen = {key: chosen[key] for key in keys if key in chosen}
-    import_plugins(as_names(changes.get("plugins", chosen.get("plugins"))))
-    base = without_plugins(stored.settings, stored.path)
-    return with_changes(without_keys(base, *COMMAND_KEYS), chosen)
+def _chosen_by_the_user(settings: Settings, file: _ConfigFile, changes: Settings, is_named: bool) -> Settings:
+    """What a file lays over a resumed run's settings. Naming a shipped config chooses no more than its objective."""
+    in_file = dict(flattened(settings))
+    if file.origin != "shipped":
+        return in_file
+    chosen = {"run_dir": in_file["run_dir"]}
+    if is_named and "objective.kind" in in_file and "objective.kind" not in changes:
+        chosen["objective.kind"] = in_file["objective.kind"]
+    return chosen
 
 
-def _kept_settings(stored: StoredRun, written: set[str]) -> list[str]:
-    """A note on the keys that the first command had and this one leaves out."""
-    left_out = [key for key in stored.written if key not in written and key.partition(".")[0] not in COMMAND_KEYS]
-    if not left_out:
-        return []
-    return [f"{stored.path} holds a run, which keeps its saved {', '.join(left_out)}. For a new run, set run_dir."]
+def without_command_keys(stored: Settings) -> Settings:
+    """Stored settings, and their stages, without the `COMMAND_KEYS`."""
+
+    def kept(settings: Settings) -> Settings:
+        return {key: value for key, value in flattened(settings) if not key.startswith(COMMAND_KEYS)}
+
+    result = with_changes({}, kept(stored))
+    if is_list_of_stages(stored.get("stages")):
+        result["stages"] = [kept(stage) for stage in stored["stages"]]
+    return result
+
+
+def _without_repeated(changes: Settings, stored: Settings) -> Settings:
+    """An override that the stored run has already must not replace its stages' own values a second time."""
+    values = dict(flattened(without_keys(stored, "stages")))
+    repeated = [key for key in changes if key in values and changes[key] == values[key]]
+    return without_keys(changes, *repeated)
+
+
+def _note_kept_keys(stored: StoredRun, written: set[str], notes: list[str]) -> None:
+    """Names the keys that the first command had and this one leaves out."""
+    left_out = [key for key in stored.written if key not in written and not key.startswith(COMMAND_KEYS)]
+    if left_out:
+        kept = ", ".join(left_out)
+        notes.append(f"{stored.path} holds a run, which keeps its saved {kept}. For a new run, set run_dir.")
 
 
 def different_run(folder: Path, difference: str) -> str:

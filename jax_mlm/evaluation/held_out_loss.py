@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_mlm.config.checking import as_settings
-from jax_mlm.config.request import COMMAND_KEYS, RunRequest
+from jax_mlm.config.request import RunRequest, without_command_keys
 from jax_mlm.config.settings import with_changes, without_keys
 from jax_mlm.evaluation.config import EvaluateConfig, Scores
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
@@ -84,8 +84,8 @@ def language_scores(model: Pretrained, on_own_data: bool, config: EvaluateConfig
 
 def _job_of_run(run: RunDir, monitor: Monitor) -> Job:
     """The run's job again, built here and not on the cluster that its config names."""
-    settings = without_keys(as_settings(run.config), *COMMAND_KEYS)
-    request = RunRequest(with_changes(settings, {"run_dir": str(run.path), "train.trackers": []}))
+    folders = {"run_dir": str(run.path), "data.cache_dir": run.config.data.cache_dir}
+    request = RunRequest(with_changes(without_command_keys(as_settings(run.config)), folders))
     start = resolve_run(request, run, monitor)
     return build_job(start, data_hooks(start.config, monitor), Hosts(), monitor)
 

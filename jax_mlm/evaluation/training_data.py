@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import Beir, Cache, CachedBlock, ReadStats, Source, names_tfds, open_examples, open_source
 from jax_mlm.data.held_out import as_whole_files
 from jax_mlm.evaluation.config import SPLITS, evaluate_config
@@ -19,7 +20,7 @@ from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.hooks import Hook
 from jax_mlm.training.setup.job import Job
 from jax_mlm.utils import InputError, Silent
-from jax_mlm.utils.storage import Path, as_path
+from jax_mlm.utils.storage import Path, as_path, is_remote
 
 SAMPLED_RECORDS = 2000  # Of each scored source.
 SCANNED_TOKENS = 100_000_000  # A larger training set is recognised only by its path.
@@ -53,7 +54,7 @@ class SeenDataWarning(Hook):
         config = job.config
         if not job.hosts.is_main or job.resumed or job.later_stage:
             return
-        parents = [run for run in _stages(str(config.init_from)) if run.config.objective.kind == config.objective.kind]
+        parents = _parents(config, job.run_dir.path)
         sources = [config.data.with_defaults(source) for source in config.data.validation]
         if share := _highest_share([*parents, *_ancestors(parents)], sources):
             job.monitor.note(
@@ -68,14 +69,24 @@ def _stages(name: str) -> list[RunDir]:
     return [run for run in runs if run.is_run and not run.config.rankers]
 
 
+def _parents(config: RunConfig, folder: Path) -> list[RunDir]:
+    """The run that `init_from` names, or those of its stages, if they have the objective of the run in `folder`."""
+    name = str(config.init_from)
+    if is_remote(name) and not is_remote(folder):  # A stranger's run must not send us to a bucket.
+        return []
+    try:
+        return [run for run in _stages(name) if run.config.objective.kind == config.objective.kind]
+    except InputError:  # It needs a plugin, so it has another objective or encoder.
+        return []
+
+
 def _ancestors(stages: Sequence[RunDir]) -> list[RunDir]:
     """The runs of the same objective that a run with these `stages` descends from, through `init_from`."""
     lineage = list(stages)
     while lineage and lineage[0].config.init_from:
-        child = lineage[0]
         seen = [run.path for run in lineage]
-        parents = [run for run in _stages(str(child.config.init_from)) if run.path not in seen]
-        if not parents or parents[-1].config.objective.kind != child.config.objective.kind:
+        parents = [run for run in _parents(lineage[0].config, lineage[0].path) if run.path not in seen]
+        if not parents:
             break
         lineage = parents + lineage
     return lineage[: len(lineage) - len(stages)]

@@ -32,7 +32,7 @@ def input_kind(model: Model, pairs: bool) -> InputKind:
     head = model.pretrained.heads.classifier
     if head is None:
         return "text"
-    if not head.pooling:
+    if not head.pooling:  # A head that does not pool labels each word.
         return "words"
     if pairs or model.pretrained.texts == 2:
         return "pairs"
@@ -50,12 +50,12 @@ def as_inputs(texts: list[str], kind: InputKind) -> list[Any]:
 
 def input_chunks(source: Source, monitor: Monitor, kind: InputKind = "text") -> Iterator[list[Any]]:
     """One input per record, empty ones too, so that results line up with the file. Blank lines are not records."""
-    if kind == "pairs":
-        opened = open_files(UnconvertedSource.of(source), lambda sizes: _read_pairs)
-    elif kind == "words":
-        opened = open_files(UnconvertedSource.of(source), lambda sizes: _read_sentences)
+    if kind in ("pairs", "words"):
+        reader = _read_pairs if kind == "pairs" else _read_sentences
+        # These come from tables and tagging files, so no HTML or PDF is converted, and the files' sizes do not matter.
+        opened = open_files(UnconvertedSource.of(source), lambda sizes: reader)
     else:
-        opened = open_texts_with_ids(source, monitor, "line", lenient=False)
+        opened = open_texts_with_ids(source, monitor, default_unit="line", lenient=False)
     chunks = _read_chunks(opened, source.path, monitor)
     if kind == "text":
         return map(_without_ids, chunks)
@@ -87,7 +87,7 @@ def _read_pairs(file: File) -> Iterator[Any]:
 def _read_sentences(file: File) -> Iterator[Any]:
     if _is_split_into_words(file):
         return (example.texts for example in read_examples(file, WORDS))
-    return read_texts(file, "line")
+    return read_texts(file, default_unit="line")
 
 
 def _is_split_into_words(file: File) -> bool:
@@ -95,7 +95,7 @@ def _is_split_into_words(file: File) -> bool:
     file_format = format_of(file)
     if file_format not in STRUCTURED:
         return file_format == "text" and not file.options.documents and is_conll(file)
-    _, record = next(read_records(file.preview(), file_format, ()), (0, None))
+    _, record = next(read_records(file.preview(), file_format, header_names=()), (0, None))
     field_names = file.options.field_names or WORD_NAMES
     return any(isinstance(lookup(record, name), list) for name in field_names)
 
@@ -116,7 +116,7 @@ def plain_rows(model: Model, embedded: Any) -> Iterator[Any]:
         for vectors in embedded:
             yield vectors.tolist()
         return
-    for start, stop in itertools.pairwise(embedded.indptr):
+    for start, stop in itertools.pairwise(embedded.indptr):  # It is a SciPy CSR array, with a row for each text.
         weights = embedded.data[start:stop].tolist()
         token_ids = embedded.indices[start:stop]
         row = {}

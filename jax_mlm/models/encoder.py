@@ -24,6 +24,7 @@ class Heads:
     tokens: bool = False
     detector: bool = False
     classifier: ClassifierConfig | None = None
+    # Comparisons ask only which of Hugging Face's heads a model has, so they leave these two out.
     custom: Callable[[ModelConfig, nnx.Rngs], nnx.Module | None] | None = field(default=None, compare=False)
     dense: tuple[DenseConfig, ...] = field(default=(), compare=False)  # The layers after an embedding model's pooling.
 
@@ -77,4 +78,5 @@ class Encoder(nnx.Module):
 
     def projection(self) -> Projection:
         require(hasattr(self, "token_head"), "this model has no token head, so it cannot predict tokens")
-        return self.token_head.projection(self.embeddings.tokens[...])
+        table = self.embeddings.tokens[...]  # The index takes the array out of its NNX variable.
+        return self.token_head.projection(table)

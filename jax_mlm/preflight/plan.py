@@ -14,7 +14,6 @@ from jax_mlm.inference.load import run_as_model
 from jax_mlm.models import Pretrained
 from jax_mlm.preflight.data_plan import all_sources, data_plan
 from jax_mlm.preflight.target import plan_on_target, stand_in_tokenizer
-from jax_mlm.runs.stages import find_run
 from jax_mlm.training.setup.hooks import SetupHooks
 from jax_mlm.training.setup.job import Job, build_job, first_record
 from jax_mlm.training.setup.stages import naming_stage, stages_of
@@ -32,13 +31,13 @@ def plan(
     target: str | None = None,
     utilisation: float = 0.4,
 ) -> Plan:
-    """What the run will download and store. It returns what `jax-mlm plan --json` prints.
+    """What a new run would download and store. It returns what `jax-mlm plan --json` prints.
 
     Args:
         target: a TPU slice such as "v5e-64", for the memory and the time too. The corpus need not be there then.
         utilisation: the share of the chips' peak that the time assumes.
     """
-    return plan_request(read_request(config, overrides, find_run), target, utilisation, Monitor())
+    return plan_request(read_request(config, overrides), target, utilisation, Monitor())
 
 
 def plan_request(request: RunRequest, target: str | None, utilisation: float, monitor: Monitor) -> Plan:

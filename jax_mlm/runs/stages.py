@@ -35,6 +35,10 @@ class StagedRun:
             return []
         return [RunDir(self.path / name) for name in self.record["stages"]]
 
+    @property
+    def started(self) -> bool:
+        return any(stage.started for stage in self.stages)
+
     def check_usable(self, names: Sequence[str]) -> None:
         """Stages may be added at the end, and those that have not begun may change."""
         folder = RunDir(self.path)
@@ -46,8 +50,7 @@ class StagedRun:
         require(begun == list(names[: len(begun)]), folder.mismatch(f"its stages begin with {', '.join(begun)}"))
 
     def write(self, request: RunRequest) -> None:
-        has_begun = any(stage.started for stage in self.stages)
-        command = self.record["command"] if has_begun else request.summary()
+        command = self.record["command"] if self.started else request.summary()
         names = [str(stage["name"]) for stage in request.stages]
         write_json(self.path / STAGES_FILE, {"format": FORMAT, "stages": names, "command": command})
         settings = request.settings | {"stages": request.stages}
@@ -68,7 +71,7 @@ def find_run(folder: str) -> StoredRun | None:
     with explained_network_faults():
         staged = StagedRun(folder)
         single = RunDir(folder)
-        if any(stage.started for stage in staged.stages):
+        if staged.started:
             command = staged.record["command"]
         elif single.started:
             command = single.record["command"]

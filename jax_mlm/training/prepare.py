@@ -7,7 +7,6 @@ from jax_mlm.config.overrides import Overrides
 from jax_mlm.config.request import RunRequest, read_request
 from jax_mlm.data import DataConfig
 from jax_mlm.models import Pretrained
-from jax_mlm.runs.stages import find_run
 from jax_mlm.training.features import training_hooks
 from jax_mlm.training.setup.job import Job, build_job
 from jax_mlm.training.setup.stages import naming_stage, stages_of
@@ -18,8 +17,8 @@ from jax_mlm.utils.storage import Path
 
 
 def prepare(config: str | os.PathLike | None = None, overrides: Overrides = None) -> dict[str, Any]:
-    """Tokenizes the data of the run that `train` would start. It returns what `jax-mlm prepare --json` prints."""
-    return prepare_request(read_request(config, overrides, find_run), Monitor())
+    """Tokenizes the data of a new run, as `train` would. It returns what `jax-mlm prepare --json` prints."""
+    return prepare_request(read_request(config, overrides), Monitor())
 
 
 def prepare_request(request: RunRequest, monitor: Monitor) -> dict[str, Any]:

@@ -11,17 +11,18 @@ In that order, it calls:
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 
 from jax_mlm.config.overrides import Overrides
 from jax_mlm.config.request import RunRequest, read_request
 from jax_mlm.parallel.distributed import join
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs import Run, RunDir, exclusive, prove_writable
+from jax_mlm.runs import Progress, Run, RunDir, exclusive, prove_writable
 from jax_mlm.runs.stages import StagedRun, find_run, in_whole_run, spent
 from jax_mlm.training.features import training_hooks
-from jax_mlm.training.hooks import Callback, LogFiles, OnMetrics, Tracking
+from jax_mlm.training.hooks import Callback, Hook, LogFiles, OnMetrics, Tracking
 from jax_mlm.training.setup.devices import put_on_devices
 from jax_mlm.training.setup.initialize import first_state, write_run_dir
 from jax_mlm.training.setup.job import Job, build_job
@@ -56,15 +57,15 @@ def train_request(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics =
         with _claimed(run_dir, hosts, monitor):
             start = resolve_run(request, run_dir if run_dir.started else None, monitor)
             job = build_job(start, training_hooks(start.config, hosts, monitor), hosts, monitor)
-            return _train_job(job, on_metrics), job
+            return _train_job(job, [Callback(on_metrics)]), job
 
 
-def _train_job(job: Job, on_metrics: OnMetrics, is_last_stage: bool = True) -> Run:
+def _train_job(job: Job, more_hooks: Sequence[Hook], is_last_stage: bool = True) -> Run:
     pipeline, step = put_on_devices(job)
     state, progress = first_state(job, pipeline, step)
-    validator = job.hooks.validator(job) or HeldOutValidator(pipeline, step, job.metric)
+    validator = job.setup_hooks.validator(job) or HeldOutValidator(pipeline, step, job.metric)
     log_files = LogFiles(job)
-    hooks = [log_files, Tracking(), Callback(on_metrics), *job.hooks.for_the_loop]
+    hooks = [log_files, Tracking(), *more_hooks, *job.setup_hooks.for_the_loop]
     with closing(Trainer(job, pipeline, step, state, progress, validator, hooks)) as trainer:
         del state  # The first step takes over its memory.
         if not trainer.is_finished:
@@ -91,7 +92,7 @@ def _train_stages(request: RunRequest, hosts: Hosts, monitor: Monitor, on_metric
     whole.check_usable([stage.name for stage in stages])
     jobs = stage_jobs(stages, training_hooks, hosts, monitor)
     hosts.barrier("stages checked")
-    if hosts.is_main:
+    if hosts.is_main and not whole.started:
         whole.write(request)
 
     for number, stage in enumerate(stages):
@@ -99,14 +100,27 @@ def _train_stages(request: RunRequest, hosts: Hosts, monitor: Monitor, on_metric
             continue
         monitor.note(f"Stage {number + 1} of {len(stages)}: {stage.name}.")
         before = spent([earlier.run for earlier in stages[:number]])
-        job = jobs[stage.name]
+        job = jobs.pop(stage.name)
+        hooks = [Callback(_for_whole_run(on_metrics, stage.name, before)), _StoreRequest(whole, request)]
         with _claimed(stage.run, hosts, monitor):
-            run = _train_job(job, _for_whole_run(on_metrics, stage.name, before), stage is stages[-1])
+            run = _train_job(job, hooks, is_last_stage=stage is stages[-1])
         if hosts.is_main:
             whole.gather_metrics()
         hosts.barrier("stage")
     metrics = in_whole_run(run.metrics, stages[-1].name, before) if run.metrics else {}
     return Run(str(whole.path), before["step"] + run.step, metrics), job
+
+
+@dataclass
+class _StoreRequest(Hook):
+    """A staged run that has begun takes new settings only once a stage trains, so a refused command changes nothing."""
+
+    whole: StagedRun
+    request: RunRequest
+
+    def start(self, job: Job, progress: Progress) -> None:
+        if job.hosts.is_main:
+            self.whole.write(self.request)
 
 
 def _for_whole_run(on_metrics: OnMetrics, stage: str, before: dict[str, float]) -> OnMetrics:

@@ -9,7 +9,8 @@ import yaml
 from helpers import ROOT, config_of, settings
 from jax_mlm import InputError, train
 from jax_mlm.config import checking, request
-from jax_mlm.config.request import read_request
+from jax_mlm.config.request import StoredRun, read_request
+from jax_mlm.config.settings import with_changes
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.stages import find_run
 
@@ -78,3 +79,17 @@ def test_only_a_run_of_format_1_may_name_the_code_page_that_it_guessed(run):
     record = json.loads((run / "run.json").read_text())
     (run / "run.json").write_text(json.dumps(record | {"format": 1}))
     assert config_of(None, overrides).data.encoding == "cp1252"
+
+
+def test_a_stored_run_chooses_no_tracker_cache_or_cluster_for_itself_or_a_stage(tmp_path):
+    elsewhere = {"train.trackers": ["wandb"], "data.cache_dir": "theirs", "prepare.executor": "ray"}
+    stored = with_changes({"stages": [elsewhere | {"name": "a", "data.length": 64}]}, elsewhere | {"data.length": "32"})
+    found = read_request(None, ["data.length=32"], lambda folder: StoredRun(tmp_path, stored, None, []))
+    assert (found.draft.train.trackers, found.draft.data.cache_dir) == ((), None)
+    assert found.draft.prepare.executor != "ray" and found.stages == ({"name": "a", "data.length": 64},)
+
+
+def test_an_override_of_a_shipped_configs_objective_keeps_the_stored_keys(tmp_path):
+    stored = StoredRun(tmp_path, {"objective": {"kind": "electra", "generator_layers": 1}}, "modern_tiny", [])
+    found = read_request("modern_tiny", ["objective.kind=electra"], lambda folder: stored)
+    assert found.draft.objective.generator_layers == 1

@@ -9,6 +9,7 @@ import pytest
 
 import jax_mlm
 from helpers import sentences, write_records
+from jax_mlm.config.request import read_request
 from jax_mlm.data import Cache
 
 RECORDS = [{"text": text, "label": "cat" if "cat" in text else "other"} for text in dict.fromkeys(sentences(90))]
@@ -32,3 +33,17 @@ def test_it_gives_the_files_tokens_and_finds_its_cache_again(make, finished, tmp
     cache = cache_of(make(RECORDS))
     assert cache.content == cache_of(write_records(tmp_path / "a.jsonl", RECORDS)).content
     assert cache.folder == cache_of(make(RECORDS)).folder != cache_of(make(RECORDS[1:])).folder
+
+
+def test_a_datasets_transform_is_applied():
+    shouting = datasets.Dataset.from_list([{"text": "a b"}]).with_transform(lambda rows: {"text": ["A B"]})
+    [source] = read_request(None, {"data.train": shouting}).draft.data.train
+    assert Path(source.path).read_text() == '{"text": "A B"}\n'
+
+
+def test_a_run_resumes_on_the_same_rows_in_another_file_but_not_on_other_rows(finished, tmp_path):
+    overrides = {"init_from": finished, "data.length": 32, "run_dir": tmp_path / "run", "train.steps": 1}
+    jax_mlm.train("classify", overrides | {"data.train": frame(RECORDS)})
+    assert jax_mlm.train("classify", overrides | {"data.train": pyarrow.Table.from_pylist(RECORDS)}).step == 1
+    with pytest.raises(jax_mlm.InputError, match="not the text that it was trained on"):
+        jax_mlm.train("classify", overrides | {"data.train": frame(RECORDS[1:])})

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,3 +139,10 @@ def test_what_an_override_leaves_alone(tmp_path):
 def test_a_staged_run_resumes_from_its_folder_alone(whole, capsys):
     assert train(None, {"run_dir": whole.folder}).step == 12
     assert "pairs is finished" in capsys.readouterr().err
+
+
+def test_a_refused_command_leaves_the_stored_settings_alone(whole, corpus):
+    before = (Path(whole) / "config.yaml").read_text()
+    with pytest.raises(InputError, match="past the 1 asked for"):
+        train(None, staged(corpus, whole.folder) | {"stages.pairs.train.steps": 1})
+    assert (Path(whole) / "config.yaml").read_text() == before

@@ -6,6 +6,7 @@ finds its cached tokens again, and its run can be resumed and evaluated later.
 
 import hashlib
 import json
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,11 +15,14 @@ from jax_mlm.utils import InputError, one_line, require
 from jax_mlm.utils.privacy import make_private
 from jax_mlm.utils.storage import Path, is_remote
 
+FOLDER = "sources"
+_SAVED = re.compile(rf"/{FOLDER}/[0-9a-f]{{20}}\.(parquet|jsonl)$")
+
 
 def saved_sources(value: Any, cache: Path, key: str) -> Any:
     """The `value` of the setting `key`, with a path in place of all data in memory."""
     if _is_table(value) or _is_list_of_records(value):
-        return _save(value, cache / "sources", key)
+        return _save(value, cache / FOLDER, key)
     if isinstance(value, list | tuple):
         return [saved_sources(item, cache, key) for item in value]
     if isinstance(value, Mapping):
@@ -27,6 +31,10 @@ def saved_sources(value: Any, cache: Path, key: str) -> Any:
         is_splits = any(_is_table(split) for split in value.values())
         require(not is_splits, f"{key} holds the splits {', '.join(map(str, value))}. Give one of them")
     return value
+
+
+def was_in_memory(path: str) -> bool:
+    return _SAVED.search(path) is not None
 
 
 def _is_table(value: Any) -> bool:
@@ -42,6 +50,8 @@ def _is_list_of_records(value: Any) -> bool:
 
 
 def _save(data: Any, folder: Path, key: str) -> str:
+    if hasattr(data, "with_transform") and getattr(data, "format", {}).get("type") == "custom":
+        data = list(data)  # A Dataset applies its transform to the rows that it gives, but not to those that it saves.
     folder.mkdir(parents=True, exist_ok=True)
     is_table = _is_table(data)
     suffix = ".parquet" if is_table else ".jsonl"

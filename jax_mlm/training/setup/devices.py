@@ -85,6 +85,6 @@ def _describe(job: Job, pipeline: InputPipeline, step: TrainStep) -> None:
     )
     for line in pipeline.describe():
         note(line)
-    if pipeline.held_out is None and job.hooks.holds_out_data:
+    if pipeline.held_out is None and job.setup_hooks.holds_out_data:
         note("Nothing is held out, so there is no evaluation; set data.validation to have one.")
     note(f"Run folder: {job.run_dir.path}")

@@ -63,7 +63,7 @@ def _given_weights(job: Job, pipeline: InputPipeline, step: TrainStep) -> Params
         given = _weights_of_init_from(job, shapes)
         _warn_of_a_high_rate(job)
     else:
-        derived = job.hooks.first_weights(job, shapes)
+        derived = job.setup_hooks.first_weights(job, shapes)
         given = {name: array for name, array in (job.objective.teacher_params() | derived).items() if name in shapes}
         if config.example_format and not derived:
             job.monitor.note("With no init_from, the weights start at random.")

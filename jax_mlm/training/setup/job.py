@@ -28,7 +28,7 @@ class Job:
     """A run, or one stage of it, that is ready to be put on devices."""
 
     config: RunConfig
-    hooks: SetupHooks
+    setup_hooks: SetupHooks
     hosts: Hosts
     monitor: Monitor
     resumed: RunDir | None  # The run's folder, if it has a checkpoint to go on from.
@@ -102,7 +102,7 @@ def build_job(
     start.init_model = None  # Only the job holds the weights, so that it can free them.
     return Job(
         config=config,
-        hooks=hooks,
+        setup_hooks=hooks,
         hosts=hosts,
         monitor=monitor,
         resumed=start.resumed,

@@ -15,6 +15,7 @@ from jax_mlm.data import (
     MissingSourceError,
     OpenSource,
 )
+from jax_mlm.data.sources.memory import was_in_memory
 from jax_mlm.runs import RunDir, migrations
 from jax_mlm.runs.migrations import Record
 from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS
@@ -129,7 +130,8 @@ class SourcePreparer:
         try:
             source = replace(self.opener.open(number, tokenizer), rules=stored["rules"])
             change = f"{path} has {source.size_label}, but it was trained on {stored['path']} with {stored['extent']}"
-            require(source.size_label == stored["extent"], run.mismatch(change))
+            # The file that holds data from memory has another size under another version of pandas.
+            require(source.size_label == stored["extent"] or was_in_memory(path), run.mismatch(change))
             if old_cache and stored["later_stages"] != self.removal.later_stages_digest:
                 return old_cache, stored  # Tokenizing again would leave other text out.
             cache, record = self._tokenize(number, source, tokenizer)

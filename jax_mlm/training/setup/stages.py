@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from jax_mlm.config.idle_keys import CONDITIONAL_KEYS
-from jax_mlm.config.request import COMMAND_KEYS, RunRequest
+from jax_mlm.config.request import RunRequest, without_command_keys
 from jax_mlm.config.schema import LENGTH_KEYS, RunConfig
 from jax_mlm.config.settings import Settings, flattened, objective_kind, section, with_changes, without_keys
 from jax_mlm.data import DataConfig
@@ -68,7 +68,7 @@ def stages_of(request: RunRequest, hosts: Hosts) -> list[Stage]:
         changes = _own_keys(request.stages[number]) | lengths[number] | {"run_dir": str(run.path)}
         settings = with_changes(settings, changes)
         if run.started:
-            settings = with_changes(without_keys(run.settings, *COMMAND_KEYS), dict(flattened(settings)))
+            settings = with_changes(without_command_keys(run.settings), dict(flattened(settings)))
         all_settings.append(settings)
 
     # A top-level key that only some objectives or settings use is passed over by the others, if any stage uses it.
