@@ -22,7 +22,7 @@ def test_no_code_outside_objectives_names_an_objective():
     modules, found = {cls.__module__ for cls in KINDS.values()}, []
     for path in files_outside("objectives"):
         # Two commands share their names with objectives, and so do one model family and a column of tagging files.
-        allowed = {"cli/main.py": {"embed", "rerank"}, "hub/families/electra.py": {"electra"}}
+        allowed = {"cli/arguments.py": {"embed", "rerank"}, "hub/families/electra.py": {"electra"}}
         allowed["data/readers/conll.py"] = {"tag"}
         names = KINDS.keys() - allowed.get(path.relative_to(PACKAGE).as_posix(), set())
         for node in ast.walk(ast.parse(path.read_text())):

@@ -45,6 +45,6 @@ def test_a_tracker_that_hangs_is_left_behind(tmp_path, monkeypatch):
 
 
 def test_a_missing_extra_is_named_before_the_run_starts(corpus, tmp_path, monkeypatch):
-    monkeypatch.setitem(trackers.TRACKERS, "not_installed", None)
+    monkeypatch.setattr("jax_mlm.config.schema.TRACKERS", ("not_installed",))
     with pytest.raises(InputError, match=r"pip install 'jax-mlm\[not_installed\]'"):
         train(None, settings(corpus, tmp_path / "run", train__trackers="not_installed"))

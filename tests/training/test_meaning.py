@@ -60,9 +60,8 @@ def test_a_ramp_gives_the_same_batches_on_any_number_of_devices(corpus, tmp_path
 def test_a_released_run_keeps_the_ramp_of_the_mesh_that_it_began_on(corpus, tmp_path):
     """On four devices, the released version began with half of the batch. That is what two microbatches give now."""
     ramp = RAMP | {"train__steps": 3}
-    run = train(
-        None, settings(corpus, tmp_path / "run", **ramp | {"train__device_tokens": None, "train__microbatches": 2})
-    )
+    run = tmp_path / "run"
+    train(None, settings(corpus, run, **ramp | {"train__device_tokens": None, "train__microbatches": 2}))
     as_format_1(tmp_path / "run", "ramp_parts")
     config = tmp_path / "run/config.yaml"
     config.write_text(
