@@ -49,7 +49,8 @@ def write(path: Path, texts: Iterable[str]) -> None:
 
 def enlarged(articles: list[str], times: int, out: Path) -> Path:
     def shuffled(text: str) -> str:
-        return "\n".join(" ".join(rng.sample(words := line.split(), len(words))) for line in text.split("\n"))
+        lines = [line.split() for line in text.split("\n")]
+        return "\n".join(" ".join(rng.sample(words, len(words))) for words in lines)
 
     for copy in range(times):
         rng = random.Random(copy)
@@ -85,7 +86,8 @@ def executors(articles: list[str], data: Path, out: Path) -> None:
             for side in sides:
                 settings = [f"data.train={enlarged(articles, times, out)}", f"data.tokenizer={tokenizer['tokenizer']}"]
                 settings += [f"data.cache_dir={out}/{side}{times}"]
-                settings += ["prepare.executor=ray", f"prepare.workers={CORES}"] * (side != "plain")
+                if side != "plain":
+                    settings += ["prepare.executor=ray", f"prepare.workers={CORES}"]
                 result, seconds, peak = prepare(settings, variables, 40 if side == "killed" else np.inf)
                 found = Path(result["caches"][0], "manifest.json").read_bytes(), first_rows(settings).tobytes()
                 if side == "plain":

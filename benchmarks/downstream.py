@@ -117,7 +117,8 @@ def score(rows: np.ndarray) -> float:
 def fine_tuned(start: Settings, task: Task, split: Split, rate: float, seed: int, out: Path) -> np.ndarray:
     """The `points` of the last step. Nothing is held out, so no data picks a checkpoint."""
     folder = out / f"{task.config}-{'tuning' if split is task.tuning else 'reported'}-{rate:g}-{seed}"
-    if not (kept := out / f"{folder.name}.npy").exists():
+    kept = out / f"{folder.name}.npy"
+    if not kept.exists():
         own = {"run_dir": folder, "seed": seed, "data.train": split.train, "optimizer.learning_rate": rate}
         train(task.config, start | task.settings | own | {"data.holdout": 0})
         points(str(folder), split.scored, kept, max_length=task.settings.get("data.length", 128))
@@ -127,7 +128,8 @@ def fine_tuned(start: Settings, task: Task, split: Split, rate: float, seed: int
 
 def best_rate(start: Settings, task: Task, out: Path, first: float) -> float:
     """Doubles or halves the learning rate until both neighbours are worse on the tuning part."""
-    scores, best = dict[float, float](), first
+    scores: dict[float, float] = {}
+    best = first
     while missing := [rate for rate in (best, 2 * best, best / 2) if rate not in scores]:
         scores[missing[0]] = score(fine_tuned(start, task, task.tuning, missing[0], 0, out))
         best = max(scores, key=scores.__getitem__)

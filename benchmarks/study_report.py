@@ -29,13 +29,13 @@ def write_report(results: Results, arms: list[str], tasks: list[str], flops: flo
 
     models = [(UNTRAINED, 0.0), *((arm, budget) for arm in arms for budget in BUDGETS)]
     scores = [[arm, f"{budget * flops:.3g}", *(_cell(*of(arm, budget, x)) for x in tasks)] for arm, budget in models]
-    gains = [
-        [f"{first}{' at a quarter' * (share < 1)}", second, f"{budget * flops:.3g}"]
-        + [gain(of(first, share * budget, task)[1], of(second, budget, task)[1]) for task in tasks]
-        for first, second, share in COMPARISONS
-        for budget in BUDGETS
-        if share * budget in BUDGETS
-    ]
+    gains = []
+    for first, second, share in COMPARISONS:
+        title = first if share == 1 else f"{first} at a quarter"
+        for budget in BUDGETS:
+            if share * budget in BUDGETS:
+                cells = [gain(of(first, share * budget, task)[1], of(second, budget, task)[1]) for task in tasks]
+                gains.append([title, second, f"{budget * flops:.3g}", *cells])
     text = f"{_table(['Pre-training', 'FLOPs', *tasks], scores)}\n{_table(['Gain of', 'Over', 'FLOPs', *tasks], gains)}"
     (out / "study.md").write_text(text)
     _plot(results, arms, tasks, flops, out / "study.svg")
@@ -56,7 +56,8 @@ def _plot(results: Results, arms: list[str], tasks: list[str], flops: float, pat
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure, spent = Figure((3.2 * len(tasks), 3.8), layout="constrained"), [flops * budget for budget in BUDGETS]
+    figure = Figure((3.2 * len(tasks), 3.8), layout="constrained")
+    spent = [flops * budget for budget in BUDGETS]
     for axes, task in zip(figure.subplots(1, len(tasks)), tasks, strict=True):
         for arm in arms:
             axes.semilogx(spent, [score(results[arm, budget, task][1]) for budget in BUDGETS], "o-", label=arm)

@@ -32,7 +32,10 @@ from jax_mlm.training.validation import evaluate
 from harness import Figures, parser_for, run_side, torch_update, use_cpu
 from jobs import new_job
 
-RATES, HELD_OUT_ROWS, PEER_ROWS, GROWTH = (1e-3, 3e-3, 6e-3), 256, 16, 1.25
+RATES = (1e-3, 3e-3, 6e-3)
+HELD_OUT_ROWS = 256
+PEER_ROWS = 16
+GROWTH = 1.25  # Of the steps, from one of our attempts to the next.
 
 
 def job_of(args: argparse.Namespace, **changes: Any) -> Job:
@@ -42,7 +45,8 @@ def job_of(args: argparse.Namespace, **changes: Any) -> Job:
 
 def ours(args: argparse.Namespace, seed: int, steps: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        job, start = job_of(args, seed=seed, run_dir=folder, train={"steps": steps}), time.perf_counter()
+        job = job_of(args, seed=seed, run_dir=folder, train={"steps": steps})
+        start = time.perf_counter()
         pipeline, train_step = put_on_devices(job)
         state, _ = first_state(job, pipeline, train_step)
         with batches(range(steps), pipeline.batch) as stream:
@@ -115,7 +119,10 @@ def main() -> None:
     for seed in range(3):
         steps = round(trials[best]["steps"] / 8)
         target = (attempt("transformers", seed, best) if seed else trials[best])["loss"]
-        while not (result := attempt("jax_mlm", seed, steps))["loss"] <= target:
+        while True:
+            result = attempt("jax_mlm", seed, steps)
+            if result["loss"] <= target:
+                break
             if result["seconds"] > 2 * args.seconds:
                 raise SystemExit(f"Seed {seed} does not reach {target:.3f} in twice the peer's time.")
             steps = round(steps * GROWTH)

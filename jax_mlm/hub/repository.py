@@ -13,6 +13,7 @@ from jax_mlm.hub.settings import Settings
 from jax_mlm.hub.tokenizer_files import MAIN_FILES, SETTINGS_FILES, read_tokenizer_files
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import InputError, require
+from jax_mlm.utils.errors import http_status
 from jax_mlm.utils.storage import Path, as_path, read_json, write_bytes
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -72,7 +73,7 @@ class Repository:
         except errors.HFValidationError:
             raise InputError(f"{self.name}: no such file or folder") from None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-            status = _http_status(error)
+            status = http_status(error)
             if self._is_absent(name, status):
                 return None
             raise NotCachedError(self._failure(name, status, error)) from error
@@ -201,14 +202,6 @@ def cached_commit(name: str) -> str | None:
 
     config = try_to_load_from_cache(name, "config.json")
     return Path(config).parent.name if isinstance(config, str) else None
-
-
-def _http_status(error: Exception) -> int | None:
-    for cause in (error, error.__cause__):
-        response = getattr(cause, "response", None)
-        if response is not None:
-            return response.status_code
-    return None
 
 
 def _read_tensors(path: Path) -> dict[str, np.ndarray]:

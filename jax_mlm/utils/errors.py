@@ -18,6 +18,15 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".removesuffix(": ")
 
 
+def http_status(error: Exception) -> int | None:
+    """The status of the server's answer that led to an error, if there was one."""
+    for cause in (error, error.__cause__):
+        response = getattr(cause, "response", None)
+        if response is not None:
+            return response.status_code
+    return None
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

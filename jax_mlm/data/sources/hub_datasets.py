@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from fsspec.utils import glob_translate
 
 from jax_mlm.utils import InputError, TrainingError
+from jax_mlm.utils.errors import http_status
 from jax_mlm.utils.storage import Path
 
 HUB_PREFIX = "hf://"
@@ -129,7 +130,7 @@ class HubDataset:
             reason = "the data set has no such revision"
         elif isinstance(error, errors.RemoteEntryNotFoundError):
             reason = "the data set has no such file or folder"
-        elif _http_status(error) in (401, 403, 404):
+        elif http_status(error) in (401, 403, 404):
             advice = "For access, accept its terms on the Hub and set HF_TOKEN"
             reason = f"the data set does not exist, or it is private or gated. {advice}"
         else:
@@ -141,14 +142,6 @@ def _is_file(entry: Any) -> bool:
     from huggingface_hub.hf_api import RepoFile
 
     return isinstance(entry, RepoFile)
-
-
-def _http_status(error: Exception) -> int | None:
-    for cause in (error, error.__cause__):
-        response = getattr(cause, "response", None)
-        if response is not None:
-            return response.status_code
-    return None
 
 
 def _collected(listing: Iterable[Result]) -> list[Result]:
