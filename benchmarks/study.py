@@ -2,7 +2,9 @@
 
     python benchmarks/study.py DATA OUT [--config pretrain_small] [--flops 1e14] [--jobs 1] [KEY=VALUE ...]
 
-DATA holds wikipedia_en/, ud_english_ewt/, sst2/ and scifact/. The overrides apply to pre-training, which reads the
+DATA holds wikipedia_en/train.jsonl.gz, and the files of the three tasks that downstream.py reads: sst2/{train,dev}.tsv,
+ud_english_ewt/en_ewt-ud-{train,dev}.conllu, and scifact/ in BEIR's layout.
+The overrides apply to pre-training, which reads the
 Wikipedia sample unless the config or an override names other text. OUT gets the runs, `study.md` and `study.svg`, and
 the same command goes on where it stopped. docs/study.md has the method, the results and their limits.
 """

@@ -13,6 +13,7 @@ from jax_mlm.preflight.plan import plan_request
 from jax_mlm.reports.samples import held_out_examples
 from jax_mlm.runs import Run, RunDir
 from jax_mlm.runs.stages import find_run
+from jax_mlm.training.best_step import may_choose
 from jax_mlm.training.logger import format_metrics
 from jax_mlm.training.prepare import prepare_request
 from jax_mlm.training.setup.job import Job
@@ -58,6 +59,9 @@ def _score_lines(run: Run, job: Job) -> list[str]:
     metrics = run.metrics
     if not metrics:
         return []
+    if job.metric and not may_choose(job, metrics):
+        reason = "A test set, or too few examples, does not choose among steps that are close."
+        return [f"Step {metrics['step']:,} is the one that load and export use: {format_metrics(metrics)}", reason]
     if job.metric:
         return [f"Step {metrics['step']:,} was the best, and load and export use it: {format_metrics(metrics)}"]
     name = job.objective.text_loss

@@ -24,11 +24,16 @@ def parse_overrides(overrides: Overrides) -> Settings:
     if isinstance(overrides, Mapping):
         changes = dict(flattened(overrides))
         return _with_saved_sources(changes, as_path(changes.get("data.cache_dir") or user_cache()))
-    words = [overrides] if isinstance(overrides, str) else overrides or []
+    if overrides is None:
+        return {}
+    words = [overrides] if isinstance(overrides, str) else list(overrides)
+    are_words = all(isinstance(word, str) for word in words) and not hasattr(overrides, "columns")
+    require(are_words, 'overrides must be keys and values, as in {"data.validation": records}')
     changes = {}
     for word in words:
         key, equals, text = word.partition("=")
-        require(equals and key, f"{word!r} is not of the form key=value")
+        advice = "Name data with data.train=PATH or data.validation=PATH"
+        require(equals and key, f"{word!r} is not of the form key=value. {advice}")
         key = key.lstrip("-")
         require(key not in changes or not key.startswith("data."), f"{key} is given twice; write a list as [a,b]")
         changes.update(flattened({key: _value(key, text)}))

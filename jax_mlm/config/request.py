@@ -94,6 +94,8 @@ def read_request(
     config: str | os.PathLike | None, overrides: Overrides, find_run: Callable[[str], StoredRun | None] | None = None
 ) -> RunRequest:
     """`find_run` gives the run that has begun in a folder, if there is one."""
+    is_name = config is None or isinstance(config, str | os.PathLike)
+    require(is_name, 'the config comes first, and then the overrides, as in train("modern_tiny", {"seed": 1})')
     changes = parse_overrides(overrides)
     file = _config_file(config, changes)
     written = set(changes)
@@ -132,6 +134,9 @@ def _config_file(config: str | os.PathLike | None, changes: Settings) -> _Config
     name = os.fspath(config or default)
     shipped = {stem: as_path(path) for stem, path in shipped_configs().items()}
     path = as_path(name) if as_path(name).is_file() else shipped.get(name.removesuffix(".yaml"))
+    if path is None and as_path(name).is_dir():
+        advice = f"To resume the run in it, write run_dir={name}. To train on its files, write data.train={name}"
+        raise InputError(f"{name} is a folder, and not a config. {advice}")
     if path is None:
         choices = ", ".join(shipped)
         raise InputError(
@@ -222,7 +227,7 @@ def _note_kept_keys(stored: StoredRun, written: set[str], notes: list[str]) -> N
     left_out = [key for key in stored.written if key not in written and not key.startswith(COMMAND_KEYS)]
     if left_out:
         kept = ", ".join(left_out)
-        notes.append(f"{stored.path} holds a run, which keeps its saved {kept}. For a new run, set run_dir.")
+        notes.append(f"The run in {stored.path} keeps its saved {kept}.")
 
 
 def different_run(folder: Path, difference: str) -> str:

@@ -52,6 +52,11 @@ class TrainConfig:
         first, last = self.profile_steps or (1, 1)
         require(1 <= first <= last, "profile_steps must be [first, last], counted from 1")
 
+    @property
+    def length_key(self) -> str:
+        """Which of "steps", "tokens" and "epochs" gives the run's length."""
+        return next(name for name in LENGTH_KEYS if getattr(self, name) is not None)
+
     def ramp_parts(self, length: int, devices: int = 1) -> int:
         """The equal parts in which a ramp grows the batch: the microbatches, or else the largest that fit a device."""
         if self.microbatches > 1:

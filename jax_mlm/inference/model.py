@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -187,7 +187,7 @@ class Model:
             return self.generate(inputs, self.pretrained.target_length, batch_size=batch_size)
         if self._head is None:
             raise InputError(f"{name} is not a classifier or a tagger. To make one, fine-tune it with init_from={name}")
-        items = [inputs] if isinstance(inputs, str) else list(inputs)
+        items = _as_list(inputs)
         for number, item in enumerate(items):
             require(isinstance(item, Sequence | np.ndarray), f"text {number} is {type(item).__name__}, not a string")
         results = self._classify(items, batch_size) if self._head.pooling else self._tag(items, batch_size)
@@ -369,9 +369,16 @@ def _words(sentence: str | Iterable[str]) -> list[str]:
     return [text[start:end] for start, end in tagged_word_spans(text)]
 
 
+def _as_list(inputs: str | Iterable[Any]) -> list[Any]:
+    # Iterating over a dictionary or a pandas frame would give the names of its columns, and those are strings too.
+    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")
+    require(not is_table, f"give the texts alone, as in list(table['text']), and not a {type(inputs).__name__}")
+    return [inputs] if isinstance(inputs, str) else list(inputs)
+
+
 def _strings(texts: str | Iterable[str]) -> list[str]:
     """One text or several as a list, checked to be strings that a tokenizer can read."""
-    texts = [texts] if isinstance(texts, str) else list(texts)
+    texts = _as_list(texts)
     for number, text in enumerate(texts):
         require(isinstance(text, str), f"text {number} is {type(text).__name__}, not a string")
         require(not SURROGATE.search(text), f"text {number} is not valid Unicode; check that the terminal uses UTF-8")

@@ -89,6 +89,7 @@ def build_index(
         query_prefix, document_prefix: for a model whose files do not name the prefixes that it needs.
         read_options: `field`, `documents`, `encoding` and `skip_broken`, as in a config's `data` section.
     """
+    require(isinstance(source, str | os.PathLike), "an index points to its files, so source must be a path")
     prefixes = {"query_prefix": query_prefix, "document_prefix": document_prefix}
     settings = IndexSettings(os.fspath(model), os.fspath(source), step, language, dtype, prefixes, read_options)
     update_index(settings, os.fspath(output), Monitor())

@@ -25,7 +25,7 @@ def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
     best = progress.best_score
     if best is None:
         wins = True
-    elif not _may_choose(job, metrics):  # A later step wins, unless it is clearly worse.
+    elif not may_choose(job, metrics):  # A later step wins, unless it is clearly worse.
         wins = _highest_plausible_score(name, metrics) >= best
     elif progress.step and progress.best_step == 0 and job.record.get("partly_random"):
         # A random head can be lucky, so it stays the best only while training is clearly worse, in its loss too.
@@ -53,7 +53,7 @@ def _highest_plausible_score(name: str, metrics: Line) -> list[float]:
     return [metrics.get(f"{name}_high", math.inf), math.inf]
 
 
-def _may_choose(job: Job, metrics: Line) -> bool:
+def may_choose(job: Job, metrics: Line) -> bool:
     """A test split may not choose the step, because its score would then be too high."""
     is_test_split = any(source["test_split"] for source in job.record["sources"])
     return metrics.get("examples", math.inf) >= FEW_EXAMPLES and not is_test_split

@@ -79,7 +79,9 @@ def _train_job(job: Job, more_hooks: Sequence[Hook], is_last_stage: bool = True)
 
 def _is_finished_note(job: Job) -> str:
     folder = job.run_dir.path
-    key = f"stages.{folder.name}.train.steps" if job.later_stage else "train.steps"
+    key = f"train.{job.config.train.length_key}"
+    if job.later_stage:
+        key = f"stages.{folder.name}.{key}"
     if job.config.evaluation.probes:
         return f"{folder} is finished, so no probe is scored; to train longer, raise {key}."
     return f"{folder} is finished; to train longer, raise {key}."

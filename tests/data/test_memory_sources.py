@@ -53,6 +53,9 @@ def test_the_saved_file_is_private_and_takes_numpy_values():
     ("data", "message"),
     [
         ([{"text": "One."}, "Two."], "record 2 is not a dictionary"),
+        (["The cat purrs in the barn.", "It barks."], "these are texts"),
+        (np.array(["One.", "Two."]), "single column"),
+        ({"text": ["One."], "label": ["a"]}, "dictionary of columns"),
         ([{"text": io.StringIO()}], "cannot be saved"),
         ({"train": pyarrow.table({"text": ["a"]}), "test": pyarrow.table({"text": ["b"]})}, "splits train, test"),
         ([{"path": "a.txt", "wieght": 1}], "the nearest is data.train.weight"),
@@ -61,3 +64,17 @@ def test_the_saved_file_is_private_and_takes_numpy_values():
 def test_what_is_not_a_source_is_named(data, message):
     with pytest.raises(InputError, match=message):
         source_of(data)
+
+
+def test_data_in_the_wrong_argument_is_refused(finished):
+    table = pyarrow.Table.from_pylist(RECORDS)
+    with pytest.raises(InputError, match="the config comes first"):
+        jax_mlm.train({"data.train": RECORDS})
+    with pytest.raises(InputError, match="a folder, and not a config"):
+        jax_mlm.train(finished)
+    for data in (RECORDS, table):
+        with pytest.raises(InputError, match="overrides must be keys and values"):
+            jax_mlm.evaluate(finished, data)
+    for data in (RECORDS[0], table):
+        with pytest.raises(InputError, match="give the texts alone"):
+            jax_mlm.load(finished).embed(data)

@@ -98,7 +98,8 @@ class CacheBuilder:
                 self.monitor.note(f"Learning {size:,} new tokens from {characters:,} characters.")
                 tokenizer = with_new_tokens(base, sample, size)
             else:
-                self.monitor.note(f"Training a tokenizer on {characters:,} characters.")
+                names = ", ".join(source.name for source in sources)
+                self.monitor.note(f"Training a tokenizer on {characters:,} characters of {names}.")
                 tokenizer = train_tokenizer(sample, size)
             tokenizer.save(folder)
             protect(folder, [file for source in sources for file in source.files])

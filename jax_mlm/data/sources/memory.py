@@ -6,6 +6,7 @@ finds its cached tokens again, and its run can be resumed and evaluated later.
 
 import hashlib
 import json
+import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -23,18 +24,32 @@ def saved_sources(value: Any, cache: Path, key: str) -> Any:
     """The `value` of the setting `key`, with a path in place of all data in memory."""
     if _is_table(value) or _is_list_of_records(value):
         return _save(value, cache / FOLDER, key)
+    advice = 'Give records, as in [{"text": ...}, ...]'
+    require(not hasattr(value, "tolist"), f"{key} is a single column. {advice}")
     if isinstance(value, list | tuple):
+        are_texts = any(_is_prose(item) for item in value)
+        require(not are_texts, f"{key} takes a list of strings for paths, and these are texts. {advice}")
         return [saved_sources(item, cache, key) for item in value]
     if isinstance(value, Mapping):
         if "path" in value:
             return {**value, "path": saved_sources(value["path"], cache, key)}
         is_splits = any(_is_table(split) for split in value.values())
         require(not is_splits, f"{key} holds the splits {', '.join(map(str, value))}. Give one of them")
+        is_columns = all(isinstance(column, list) for column in value.values())
+        require(not is_columns, f"{key} is a dictionary of columns. {advice}")
     return value
 
 
 def was_in_memory(path: str) -> bool:
     return _SAVED.search(path) is not None
+
+
+def _is_prose(value: Any) -> bool:
+    """Whether a string reads like a sentence, and names no file."""
+    if not isinstance(value, str) or value.count(" ") < 3:
+        return False
+    has_extension = os.path.splitext(value)[1][1:].isalnum()
+    return not (has_extension or value.startswith(("/", "~")) or "://" in value or os.path.exists(value))
 
 
 def _is_table(value: Any) -> bool:

@@ -87,4 +87,4 @@ def _describe(job: Job, pipeline: InputPipeline, step: TrainStep) -> None:
         note(line)
     if pipeline.held_out is None and job.setup_hooks.holds_out_data:
         note("Nothing is held out, so there is no evaluation; set data.validation to have one.")
-    note(f"Run folder: {job.run_dir.path}")
+    note(f"{'Run folder' if job.resumed else 'New run folder'}: {job.run_dir.path}")

@@ -183,7 +183,7 @@ def _shared_lengths(request: RunRequest, runs: Sequence[RunDir], closed: Sequenc
     A closed stage keeps the length that it had, and the others divide what is left.
     """
     train = request.draft.train
-    unit = next(name for name in LENGTH_KEYS if getattr(train, name) is not None)
+    unit = train.length_key
     shares = [_share(stage) for stage in request.stages]
     has_own_length = [any(stage.get(f"train.{name}") is not None for name in LENGTH_KEYS) for stage in request.stages]
     if all(has_own_length) and f"train.{unit}" in request.written:
