@@ -37,7 +37,7 @@ from jax_mlm.utils.storage import Path, as_path
 
 # These say where a command runs, what code it loads and where it sends things. A run may come from another machine or
 # from a stranger, so a resumed run takes them from the new command alone.
-COMMAND_KEYS = ("run_dir", "plugins", "distributed.", "prepare.", "train.trackers", "data.cache_dir")
+COMMAND_KEYS = ("run_dir", "plugins", "distributed.", "mesh.", "prepare.", "train.trackers", "data.cache_dir")
 
 
 @dataclass(frozen=True)
