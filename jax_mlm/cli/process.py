@@ -17,15 +17,16 @@ if TYPE_CHECKING:
 
 COMPILATION_CACHE_BYTES = 1 << 30
 
-# Each device of a CPU holds and updates the whole model, so only a small model with enough tokens gains from several.
+# JAX can present a CPU as several devices. Each of them holds and updates the whole model, so only a small model with
+# enough tokens gains from that.
 MOST_DEVICES = 8
 MOST_PARAMETERS = 10_000_000
 LEAST_DEVICE_TOKENS = 512
 
 # Options of glibc's mallopt.
-M_TRIM_THRESHOLD = -1
-M_MMAP_MAX = -4
-M_ARENA_MAX = -8
+M_TRIM_THRESHOLD = -1  # How many free bytes the heap may end with before they go back to the system.
+M_MMAP_MAX = -4  # How many allocations may have a mapping of their own, which is unmapped when they are freed.
+M_ARENA_MAX = -8  # How many separate heaps the threads may have.
 
 
 def is_ours() -> bool:

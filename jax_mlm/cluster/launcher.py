@@ -80,7 +80,7 @@ class WaitingSlurmExecutor(SlurmPipelineExecutor):
         arguments = {name: value for name, value in defaults.items() if name not in ("partition", "time")}
         for log in ("output", "error"):
             arguments[log] = shlex.quote(arguments[log])
-        arguments["wait"] = ""
+        arguments["wait"] = ""  # `sbatch --wait` returns only when the job has ended.
         return arguments
 
     def get_launch_file_contents(self, sbatch_args: dict, run_script: str) -> str:
@@ -97,7 +97,7 @@ def main() -> None:
     slurm_job = name if kind == "slurm" else None
     threading.Thread(target=_stop_with_parent, args=(slurm_job,), daemon=True).start()
     settings = {"pipeline": [RunTask(folder, pickled_tasks)], "tasks": tasks, "logging_dir": str(as_path(folder))}
-    settings["workers"] = min(workers, tasks) if workers else -1
+    settings["workers"] = min(workers, tasks) if workers else -1  # For datatrove, -1 means no limit.
     if kind == "slurm":
         set_path = f"export PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH"  # It has datatrove's programs.
         executor = WaitingSlurmExecutor(**settings, job_name=name, env_command=set_path, partition="", time="", qos="")
@@ -118,4 +118,4 @@ def _stop_with_parent(slurm_job: str | None) -> None:
     if slurm_job:
         with suppress(OSError):
             subprocess.run(["scancel", f"--name={slurm_job}"])
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(0, signal.SIGKILL)  # 0 is this process's group, which is its own and does not include the parent.

@@ -21,7 +21,7 @@ from jax_mlm.utils import InputError, import_plugins, require
 Config = TypeVar("Config")
 
 _SCIENTIFIC = re.compile(r"\d+(\.\d+)?[eE]\+?\d{1,2}")  # A whole number such as 3e6.
-_COMMON_NAMES = {"lr": "optimizer.learning_rate"}
+_COMMON_NAMES = {"lr": "optimizer.learning_rate"}  # Short names that `nearest` would not find by their spelling.
 _adapter: Any = cache(pydantic.TypeAdapter)
 
 

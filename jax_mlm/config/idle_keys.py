@@ -9,7 +9,8 @@ from jax_mlm.objectives import OBJECTIVES
 from jax_mlm.utils import InputError, require
 
 _BUCKETED = ("relative", "disentangled")
-# The keys, what they need in words, and the test for it.
+# The keys, what they need in words, and the test for it. A custom `model.encoder` may read keys in ways of its own, so
+# it passes some of the tests.
 _NEEDS: list[tuple[tuple[str, ...], str, Callable[[RunConfig], object]]] = [
     (
         ("optimizer.beta1", "optimizer.beta2", "optimizer.eps"),
@@ -63,7 +64,11 @@ def refuse_idle_keys(config: RunConfig, written: Collection[str]) -> None:
 
 
 def without_keys_of_other_objectives(config: RunConfig, written: Collection[str], baseline: RunConfig) -> RunConfig:
-    """Resets such keys to their values in `baseline`. If the user has `written` another value, that is an error."""
+    """Resets the keys that only other objectives read to their values in `baseline`.
+
+    `baseline` is the defaults for a new run, and the stored config for a resumed one. If the user has `written` a value
+    that is neither the baseline's nor the default, that is an error.
+    """
     all_keys = {key for cls in OBJECTIVES.values() for key in cls.run_keys()}
     other_keys = all_keys - config.objective_class.run_keys()
     objective = f"objective.kind={config.objective.kind}"

@@ -27,6 +27,7 @@ def parse_overrides(overrides: Overrides) -> Settings:
     if overrides is None:
         return {}
     words = [overrides] if isinstance(overrides, str) else list(overrides)
+    # A data frame, which has `columns`, would pass for a list of words, because iterating it gives their names.
     are_words = all(isinstance(word, str) for word in words) and not hasattr(overrides, "columns")
     require(are_words, 'overrides must be keys and values, as in {"data.validation": records}')
     changes = {}

@@ -145,6 +145,7 @@ def _config_file(config: str | os.PathLike | None, changes: Settings) -> _Config
 
     settings = read_yaml(path)
     if path.stem in shipped and settings == read_yaml(shipped[path.stem]):
+        # A shipped config may have a variant for a run with no starting model.
         from_scratch = shipped.get(f"{path.stem}_from_scratch")
         if from_scratch and not changes.get("init_from"):
             settings = read_yaml(from_scratch)

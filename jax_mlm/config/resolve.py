@@ -72,6 +72,7 @@ def resolve_new(
 
 def resolve_resumed(request: RunRequest, stored: RunConfig) -> RunConfig:
     """The config of a run that has begun. Its request holds what it inherited, so `init_from` need not exist."""
+    # With `init_from` or a teacher, the draft has only defaults in the sections that those models decide.
     is_complete = not (request.draft.init_from or request.teacher)
     config = request.draft if is_complete else validate(request.settings)
     if config.data.tokenizer or config.data.add_tokens or request.teacher:  # The tokenizer decided the size.

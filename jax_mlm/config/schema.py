@@ -28,14 +28,14 @@ class TrainConfig:
     steps: int | None = None
     tokens: int | None = None
     epochs: float | None = None
-    batch_size: int = 16
+    batch_size: int = 16  # Rows over all devices, or examples in fine-tuning.
     microbatches: int = 1
-    device_tokens: int | None = None
-    ramp_steps: int = 0
-    unigram_start: bool = False
+    device_tokens: int | None = None  # The most tokens on a device at once. The microbatches follow from it.
+    ramp_steps: int = 0  # The batch grows to its full size over so many steps.
+    unigram_start: bool = False  # Whether a new token head's bias starts at the tokens' log frequencies.
     log_every: int = 50
     profile_steps: tuple[int, int] | None = None
-    freeze: tuple[str, ...] = ()
+    freeze: tuple[str, ...] = ()  # Shell wildcards over the parameters' dotted names.
     lora_rank: int | None = None
     trackers: tuple[str, ...] = ()
 
@@ -67,7 +67,10 @@ class TrainConfig:
         return rows // max(equal_sizes)
 
     def schedule(self, length: int, parts: int | None = None) -> "TrainConfig":
-        """A copy whose `microbatches` are the `parts` that a ramp adds one by one, which no mesh may change."""
+        """A copy for counting rows and steps. Its `microbatches` are the `parts` that a ramp adds one by one.
+
+        The parts decide which rows each step takes, so they must stay the same on any mesh.
+        """
         if parts is None:
             parts = self.ramp_parts(length) if self.ramp_steps else 1
         ramp_steps = self.ramp_steps if parts > 1 else 0
@@ -102,10 +105,10 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class EvaluationConfig:
-    every: int | None = None
-    rows: int = 1024
-    metric: str | None = None
-    probes: tuple[Source, ...] = ()
+    every: int | None = None  # In steps. By default, it is a fifth of the run.
+    rows: int = 1024  # The most rows or examples that are scored.
+    metric: str | None = None  # It picks the best checkpoint in fine-tuning.
+    probes: tuple[Source, ...] = ()  # Sets on which the model is scored during the run, to see if it suits a task.
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "every", "rows")
@@ -114,10 +117,10 @@ class EvaluationConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every: int | None = None
-    minutes: float | None = 15.0
-    keep: int = 3
-    keep_every: int | None = None
+    every: int | None = None  # The most steps between checkpoints.
+    minutes: float | None = 15.0  # The most time between checkpoints.
+    keep: int = 3  # How many of the newest stay, besides the best.
+    keep_every: int | None = None  # Multiples of this step are saved and never deleted.
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "every", "keep", "keep_every")
@@ -133,10 +136,10 @@ class RunConfig:
     seed: int = 0
     plugins: tuple[str, ...] = ()
     init_from: str | None = None
-    init_generator: str | None = None
+    init_generator: str | None = None  # The generator, where `init_from` is a discriminator of replaced tokens.
     init_step: int | None = None
     init_optimizer: bool = False
-    init_layers: tuple[int, ...] | float | None = None
+    init_layers: tuple[int, ...] | float | None = None  # The layers of `init_from` to keep, or an evenly spaced share.
     model: ModelConfig = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = DataConfig()

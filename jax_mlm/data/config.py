@@ -42,7 +42,7 @@ class ReadOptions:
     format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None = None
     field: str | tuple[str, ...] | None = None
     label: str | None = None
-    documents: Literal["file", "line", "block"] | None = None
+    documents: Literal["file", "line", "block"] | None = None  # What one document of plain text is.
     encoding: str | None = None
     skip_broken: bool | None = None
     header: bool | None = None
@@ -98,16 +98,16 @@ class DataConfig(ReadOptions):
     train: tuple[Source, ...] = (Source(BUILTIN),)
     validation: tuple[Source, ...] = ()
     holdout: float = 0.01
-    temperature: float | None = None
+    temperature: float | None = None  # A source's share of the rows is in proportion to its size to this power.
     dedup: Literal["exact", "near"] | None = None
     filters: tuple[str, ...] = ()
-    exclude: tuple[Source, ...] = ()
+    exclude: tuple[Source, ...] = ()  # Evaluation sets. Training documents that overlap them are removed.
     tokenizer: str | None = None
-    add_tokens: int | None = None
-    length: int = 128
-    negatives_from: str | None = None
+    add_tokens: int | None = None  # How many tokens to learn from the text and add to an existing tokenizer.
+    length: int = 128  # Tokens in a row.
+    negatives_from: str | None = None  # What mines hard negatives, such as an embedding model.
     negatives: int = 4
-    shuffle_blocks: int = 64
+    shuffle_blocks: int = 64  # How many of the cache's blocks are shuffled together.
     cache_dir: str | None = None
 
     def __post_init__(self) -> None:

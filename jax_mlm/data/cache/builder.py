@@ -44,7 +44,8 @@ class CacheBuilder:
 
     root: Path
     workers: Workers
-    checked: set[Path] | None = None  # If given, a cache of any size is checked for damage once, and then added to it.
+    # The caches that have been checked for damage. If it is given, every other cache is checked, whatever its size.
+    checked: set[Path] | None = None
     dry_run: bool = False  # If set, nothing is made or changed, and what is missing raises `NotPreparedError`.
 
     @property
@@ -67,6 +68,7 @@ class CacheBuilder:
                 raise
             stored = read_json(listing_file)
             self.monitor.note(f"The Hub cannot be reached, so what was prepared from {stored['pinned']} is used.")
+            # The stored listing is enough to find a finished cache. Reading any of its parts raises the error.
             parts = [Part(size, partial(_raise, error)) for size in stored["sizes"]]
             return OpenSource(source.path, parts, stored["fingerprint"], stored["extent"], pinned=stored["pinned"])
         if opened.pinned and self.hosts.is_main and not self.dry_run:

@@ -47,7 +47,7 @@ class Block:
     documents: int
     tokens: int
     text_bytes: int
-    unknown: int
+    unknown: int  # How many of its tokens are the unknown token.
     crc32: int
     labels: Sequence[str] = ()
     fewest_texts: int = 1

@@ -47,6 +47,7 @@ def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, 
         stats = ReadStats()
         for record in part.documents(stats):
             monitor.progress("Sampling text", bytes_done + stats.bytes_read, total_bytes)
+            # Held-out text is skipped, but not while the sample is empty, so that a tiny corpus still gives one.
             if kept and split_fraction(record, rules) < holdout:
                 continue
             for piece in _pieces(record):

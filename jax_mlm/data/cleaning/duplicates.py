@@ -69,6 +69,7 @@ class Exact(Deduplicator):
         signatures = str(self.folder / "signatures")
         with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):  # It draws a progress bar.
             dedup.ExactFindDedups(signatures, scratch, self._config(0), lines_to_buffer=BUFFERED_SIGNATURES).run()
+            # datatrove names each file after a part, and fills it with the numbers of documents as uint32.
             return {int(file.stem): np.fromfile(file, "<u4").tolist() for file in Path(scratch).glob("*/*.c4_dup")}
 
 

@@ -39,7 +39,11 @@ _JUDGED_AS_ENGLISH = ("en", "pcm", "zxx")
 
 
 def kind_of(text: str) -> str:
-    """A key of `OPTIONS`."""
+    """A key of `OPTIONS`.
+
+    "latin" is a language other than English in Latin letters. "spaced" and "unspaced" are other scripts, with and
+    without spaces between their words.
+    """
     start = text[:LANGUAGE_SAMPLE]
     if not start.isascii():
         letters = len(regex.findall(r"\p{L}", start))

@@ -50,6 +50,7 @@ def cleaning_jobs(
 
     `held_out_later` is the text on which the run's later stages are validated. No near-copy of it is trained on.
     """
+    # The training sources come first, so this leaves the validation sources out.
     training = list(zip(sources, config.training_filters, strict=False))
     if not config.dedup:
         return [CleaningJob(root, [(source, filters)], (), excluded, None) for source, filters in training]
@@ -136,7 +137,7 @@ class CleaningJob:
     def _find_duplicates(self, workers: Workers) -> None:
         matching = []
         for bucket in range(self._deduplicator().buckets):
-            pairs_file = self.folder / "work" / "pairs" / f"{bucket:05d}_00.dups"
+            pairs_file = self.folder / "work" / "pairs" / f"{bucket:05d}_00.dups"  # datatrove chooses this name.
             matching.append(self._task(1, partial(self._match, bucket), pairs_file))
         workers.run("Matching", matching)
         last_file = self._file(len(self._parts) - 1, "duplicates")

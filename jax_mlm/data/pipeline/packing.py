@@ -116,7 +116,7 @@ class ShuffleBuffer:
         target = np.repeat(text_at, size) + within_piece
         tokens[target] = self.tokens.take(source, mode="clip")  # A separator's index may be past the end.
         word_starts[target] = self.word_starts.take(source, mode="clip")
-        word_starts[text_at] = True
+        word_starts[text_at] = True  # A piece begins a word, even if the cut fell inside one.
 
         for offset, token in enumerate(layout.prefix):
             tokens[frame_at + offset] = token

@@ -132,6 +132,7 @@ class MixedRows:
         # For each slot of a period: its source, and its rank among that source's slots.
         owners = np.repeat(np.arange(len(sources)), self._rows_per_period)
         ranks = np.concatenate([np.arange(count) for count in self._rows_per_period])
+        # Each source's slots are spread evenly from 0 to 1, and sorting by that position interleaves the sources.
         order = np.argsort((ranks + 0.5) / self._rows_per_period[owners], kind="stable")
         self._owners = owners[order]
         self._ranks = ranks[order]
@@ -151,6 +152,7 @@ def assemble(rows: Rows, numbers: np.ndarray) -> Batch:
     flat = numbers.ravel().astype(np.int64)
     groups = np.where(flat < 0, -1, 0)
     batch = take_grouped(rows, groups, lambda _, chosen: rows.take(flat[chosen]))
+    # A row's number seeds its randomness in `row_keys`. It is split, because JAX's integers have 32 bits by default.
     high_bits, low_bits = np.divmod(np.maximum(flat, 0), 1 << 32)
     batch["index"] = np.stack([high_bits, low_bits], -1).astype(np.uint32)
     return {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}

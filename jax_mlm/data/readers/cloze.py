@@ -29,6 +29,7 @@ def _passage_pairs(sentences: list[str]) -> Iterator[Example]:
         sentences_left = len(sentences) - number
         is_full = len(passage) > 1 and sum(map(len, passage)) >= PASSAGE_CHARACTERS
         if sentences_left == 0 or (is_full and sentences_left > 1):
+            # The checksum picks a sentence as if at random, but the same one in every reading.
             query = passage.pop(zlib.crc32(sentence.encode()) % len(passage))
             yield Example([query, " ".join(passage)])
             passage = []

@@ -54,7 +54,7 @@ class Fields:
             file.refuse("it has no records with fields")
         file.delimiter = preview.delimiter
 
-        self.has_header = "1" not in self.columns
+        self.has_header = "1" not in self.columns  # Without a header, the columns are named "1", "2" and so on.
         self.by_folded_name = {name.strip().casefold(): name for name in self.columns}
         rows = max(column.count for column in self.columns.values())
         self.mostly_filled = [name for name, column in self.columns.items() if 2 * column.count > rows]
@@ -72,6 +72,7 @@ class Fields:
         else:
             self.file.note(f"texts taken from {names}")
 
+        # `task.texts` is the range of allowed numbers of texts. Only that of a task with negatives is so long.
         takes_negatives = len(task.texts) > 2
         for number, record in self.records(self.file):
             values = [lookup(record, name) for name in names]

@@ -118,6 +118,7 @@ class _Columns:
         self.columns = summarise(file, below_first)
         self.has_header = self._looks_like_header() if options.header is None else options.header
 
+        # The last two columns are never taken for ids, because the words and the tags need two.
         ids = [column for column in range(layout.width - 2) if self._holds_ids(column)]
         self.is_conllu = layout.width == len(CONLLU) and 0 in ids
         if self.is_conllu:
@@ -133,7 +134,7 @@ class _Columns:
 
         others = [column for column in range(layout.width) if column != self.word] or [self.word]
         # After an id column, the last one is often a remark. Without one, CoNLL-2003 has chunks and then entities.
-        self.entities = []
+        self.entities = []  # The columns whose tags name entities.
         if self.word > 0:
             self.entities = [column for column in others if names_entities(self.columns[column].values)]
         default_tag = self.entities[0] if self.entities else others[-1]

@@ -129,7 +129,7 @@ def serve(most_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     requests: Any = sys.stdin.buffer
     replies = sys.stdout.buffer
-    sys.stdout = sys.stderr
+    sys.stdout = sys.stderr  # What a library prints must not get among the replies.
     while requests.peek(1):
         kind, data, encoding, seconds = pickle.load(requests)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # It ends the process after so much time on a processor.

@@ -91,6 +91,7 @@ class Converter:
     """A process that runs `converters.py`. It ends when this object is dropped."""
 
     def __init__(self) -> None:
+        # -P keeps the script's folder off the import path, where our modules could hide those of a library.
         command = [sys.executable, "-P", converters.__file__, str(CONVERSION_BYTES)]
         # NumPy would reserve memory for a thread on each core.
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}

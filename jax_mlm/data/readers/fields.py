@@ -195,7 +195,10 @@ def _joined_fields(file: File, columns: dict[str, Column], records: int) -> list
 
 
 def _unnamed_texts(columns: dict[str, Column]) -> list[str]:
-    """A flat table's columns of phrases, if none has a usual name for a text. A lone word may be a password."""
+    """A flat table's columns of phrases, if none has a usual name for a text.
+
+    A column of lone words is left out, because they may be passwords.
+    """
     named = any(name.strip().casefold() in TEXT_NAMES for name in columns)
     if named or _are_nested(columns):
         return []

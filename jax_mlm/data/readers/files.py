@@ -109,7 +109,7 @@ def _converted_documents(file: File, unit: str | None) -> list[str]:
 
 def _format_by_content(file: File) -> str:
     with (file.copy or file.path).open("rb") as stored:
-        if stored.read(5) == b"PAR1\x15":
+        if stored.read(5) == b"PAR1\x15":  # Parquet's magic number, and the first byte of a page's header.
             return "parquet"
     first, second = file.first_two_lines()
     if _FASTA.match(f"{first}\n{second}"):
@@ -138,7 +138,7 @@ def _parquet_records(file: File, only: Sequence[str]) -> Iterator[tuple[int, Any
                     yield rows_read, {name: _plain(value, classes.get(name)) for name, value in row.items()}
                 file.stats.bytes_read = bytes_before + stored.size * rows_read // table.metadata.num_rows
         except (pyarrow.ArrowException, OSError, EOFError, UnicodeError) as error:
-            if getattr(error, "errno", None):
+            if getattr(error, "errno", None):  # The system failed to read it, so the file itself may be sound.
                 raise InputError(f"{file.path}: {error}") from error
             file.broken(rows_read + 1, f"not Parquet, or cut short or damaged from here on ({error})")
 
