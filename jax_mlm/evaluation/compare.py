@@ -86,7 +86,7 @@ def _compare(names: Sequence[str], steps: Sequence[int | None], changes: Setting
     for letter, side in (("a", side_a), ("b", side_b)):
         if share := side.trained_share():
             result[f"{letter}_trained_share"] = share
-            if share > LARGE_SHARE:
+            if share > LARGE_SHARE:  # A score on training data cannot show which model is better.
                 result["better"] = None
     if BASELINE in a.metrics and BASELINE in b.metrics:  # A side that is BM25 itself has none.
         result[BASELINE] = a.metrics[BASELINE]

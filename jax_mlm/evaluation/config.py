@@ -10,7 +10,8 @@ from jax_mlm.runs import RunDir
 from jax_mlm.search.config import SearchConfig
 from jax_mlm.utils import require, require_at_least
 
-SPLITS = ("test", "dev", "validation")
+SPLITS = ("test", "dev", "validation")  # The first of these that a BEIR folder or a TFDS dataset has is scored.
+# The keys that apply to only one task.
 TASK_KEYS = {
     "language": ("rows", "positions"),
     "retrieval": ("reranker", "rerank_depth", "windows", "run_file", "search"),
@@ -39,12 +40,12 @@ class EvaluateConfig:
     max_length: int | None = None
     truncate_dim: int | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "float32"
-    rows: int = 256
-    positions: int = 1024
+    rows: int = 256  # The most rows of text that task=language scores.
+    positions: int = 1024  # The most tokens that are masked, one at a time, for the pseudo-perplexity.
     reranker: str | None = None
     rerank_depth: int = 100
-    windows: bool = False
-    run_file: str | None = None
+    windows: bool = False  # Whether the reranker scores a whole document, by the best of its half-overlapping parts.
+    run_file: str | None = None  # Where the ranking is written, as a TREC run.
     search: SearchConfig = SearchConfig()
 
     def __post_init__(self) -> None:
@@ -79,7 +80,8 @@ def _inherited_data(run: RunDir, changes: Settings) -> Settings:
     data = as_settings(run.config.data)
     if "data.validation" not in changes:
         return data
-    # Another labelled file probably has the columns of the one that the run was trained on.
+    # Another labelled file probably has the columns of the one that the run was trained on. A run on queries and
+    # documents is the exception, as it is scored on other kinds of data, such as a BEIR folder or pairs with scores.
     example_format = run.config.example_format
     if example_format and not example_format.ranked:
         return {name: data[name] for name in COLUMN_OPTIONS}

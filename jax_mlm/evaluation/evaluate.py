@@ -59,6 +59,7 @@ class Evaluation:
         self.name = name
         self.monitor = monitor
         self.run = RunDir(stage_at(name, step)[0])
+        # Whether a run is scored on the data that it was validated on.
         self.on_own_data = self.run.is_run and "data.validation" not in changes
         self.config = evaluate_config(self.run, changes)
         self.sources = [self.config.data.with_defaults(source) for source in self.config.data.validation]

@@ -66,7 +66,7 @@ def language_scores(model: Pretrained, on_own_data: bool, config: EvaluateConfig
     batch = rows.take(np.arange(scores.count))
     metrics = {"rows": scores.count, "length": length} | without_keys(scores.metrics, "scored_per_sequence")
 
-    predictor = model.generator or model
+    predictor = model.generator or model  # Beside a replaced-token detector, the generator predicts the tokens.
     if model.config.causal and predictor.heads.tokens:
         for ending in ("", "_low", "_high"):
             loss = metrics.get(job.objective.text_loss + ending)

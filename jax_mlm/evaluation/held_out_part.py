@@ -57,6 +57,7 @@ def _examples(run: RunDir, example_format: ExampleFormat) -> Iterator[Example]:
     data = run.config.data
     for source, stored in zip(data.train, run.training_sources, strict=True):
         opened = open_examples(data.with_defaults(source), example_format, ("train",))
+        # The run has stored the source's `size_label` as "extent".
         require(opened.size_label == stored["extent"], f"{source.path} has changed. Name data.validation=PATH")
         for part in held_out_part(replace(opened, rules=stored["rules"]), data.holdout).parts:
             yield from part.read(ReadStats())

@@ -34,7 +34,8 @@ class Searches:
     """Results that are filled when they are first needed. Two evaluations that are compared can share them."""
 
     baseline: Results = field(default_factory=dict)  # BM25 on whole documents.
-    by_mode: dict[str, Results] = field(default_factory=dict)  # Each document is there as its best passage.
+    # The results of "bm25", "dense" and "hybrid", in which each document is there as its best passage.
+    by_mode: dict[str, Results] = field(default_factory=dict)
 
 
 class KeywordEvaluation:

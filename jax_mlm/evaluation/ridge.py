@@ -2,7 +2,7 @@
 
 import numpy as np
 
-PENALTIES = np.logspace(-5, 2, 15)  # For each example, on standardised features.
+PENALTIES = np.logspace(-5, 2, 15)  # They suit standardised features, and are multiplied by the number of examples.
 
 
 def cross_validated(features: np.ndarray, targets: np.ndarray, folds: np.ndarray) -> np.ndarray:
@@ -27,6 +27,7 @@ def ridge(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
     projected = eigenvectors.T @ (features.T @ targets)
     inverses = 1 / (eigenvalues.clip(0) + count * PENALTIES[:, None])  # [penalties, size]
     shrinkage = eigenvalues * inverses
+    # Each penalty's residual sum of squares follows from the eigenbasis, so no penalty needs a fit of its own.
     squared_errors = np.square(targets).sum() - ((2 - shrinkage) * inverses) @ np.square(projected).sum(1)
     degrees_of_freedom = np.maximum(count - 1 - shrinkage.sum(1), 1e-9)
     best = np.argmin(squared_errors / np.square(degrees_of_freedom))

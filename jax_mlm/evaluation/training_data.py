@@ -64,7 +64,7 @@ class SeenDataWarning(Hook):
 
 
 def _stages(name: str) -> list[RunDir]:
-    """The run `name`, or its stages. One that was adapted has seen no labels, so it does not count."""
+    """The run `name`, or its stages. One that was adapted (it has `rankers`) has seen no labels, so it is left out."""
     runs = StagedRun(name).stages or [RunDir(name)]
     return [run for run in runs if run.is_run and not run.config.rankers]
 
@@ -155,7 +155,7 @@ def _encoded(run: RunDir, record: str | Example) -> list[np.ndarray]:
     if isinstance(record, str):
         ids, _ = run.tokenizer.encode_documents([record])[0]
         return [ids]
-    return run.tokenizer.encode(record.texts, words=True)
+    return run.tokenizer.encode(record.texts, words=True)  # The cache encodes every kind of example with `words`.
 
 
 def _key(texts: Sequence[np.ndarray], example_format: ExampleFormat | None) -> int:

@@ -48,7 +48,8 @@ def export_model(model: Pretrained, folder: Path, name: str | None = None, about
         notes.append("transformers will warn that the model has no pooler. Embeddings do not use it.")
     _write(model, family, folder, name, about)
     if model.generator is not None:
-        generator = replace(model.generator, history=dict, base_model=None)  # The run's history is not its own.
+        # The run's history is not the generator's own. `history` is a function, so `dict` gives an empty one.
+        generator = replace(model.generator, history=dict, base_model=None)
         try:
             _write(generator, family, folder / GENERATOR_FOLDER, name=None, about=())
         except InputError as error:
@@ -59,6 +60,7 @@ def export_model(model: Pretrained, folder: Path, name: str | None = None, about
 def _write(model: Pretrained, family: Family, folder: Path, name: str | None, about: Sequence[str]) -> None:
     config = model.config
     theirs = export_config(family, config, model.heads, model.tokenizer.vocabulary)
+    # The dense layers after the pooling go into sentence-transformers' own files.
     tensors = export_weights(family, config, model.heads, without(family.export_params(model), "dense"))
     card = model_card(model, theirs["architectures"][0], parameter_count(tensors), name, list(about))
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))

@@ -53,10 +53,10 @@ class EncoderGraph:
         self.model = model
         self.config = model.config
         g = self.g = Graph()
-        self.real = g.Cast("attention_mask", to=TensorProto.FLOAT)
+        self.real = g.Cast("attention_mask", to=TensorProto.FLOAT)  # `[batch, length]`: 1 for a token, 0 for padding.
         self.positions = g.Range(0, g.Gather(g.Shape("input_ids"), 1), 1)
         self.offsets = g.Sub(self.positions, g.Unsqueeze(self.positions, [1]))  # Key minus query, `[length, length]`.
-        self._biases: dict[int | None, Value] = {}
+        self._biases: dict[int | None, Value] = {}  # By the window's radius, so that layers share them.
 
     def build(self) -> onnx.ModelProto:
         head = self.model.heads.classifier
@@ -140,7 +140,7 @@ class EncoderGraph:
         return self._linear(f"{name}.down", inner)
 
     def _by_head(self, name: str, x: Value) -> Value:
-        """`[batch, heads, length, size]`."""
+        """The linear layer `name` on `x`, as `[batch, heads, length, size]`. In a Reshape, 0 keeps an axis's size."""
         split = self.g.Reshape(self._linear(name, x), [0, 0, self.config.heads, self.config.head_width])
         return self.g.Transpose(split, perm=[0, 2, 1, 3])
 
@@ -157,7 +157,7 @@ class EncoderGraph:
         terms = 1
         if config.positions == "disentangled":
             scores = g.Add(scores, self._disentangled(name, q, k, g.Shape(scores)))
-            terms = 3
+            terms = 3  # Content with content, content with position, and position with content.
         scores = g.Mul(scores, (terms * config.head_width) ** -0.5)
         scores = g.Add(scores, self._bias(config.radius(number)))
         mixed = g.MatMul(g.Softmax(scores, axis=-1), v)

@@ -144,7 +144,10 @@ class Repository:
         return read_tokenizer_files(self.tokenizer_path())[0]
 
     def weights(self, folder: str = "") -> dict[str, np.ndarray]:
-        """Every float tensor, as float32. Integer tensors are left out; a quantised weight is reported as missing."""
+        """Every float tensor, as float32. Integer tensors are left out; a quantised weight is reported as missing.
+
+        `folder` is a subfolder of the model with its final slash, such as "2_Dense/".
+        """
         if single := self.file(f"{folder}model.safetensors"):
             return _read_tensors(single)
         weight_map = self.settings("model.safetensors.index.json").typed("weight_map", dict, {})

@@ -62,6 +62,7 @@ def _transformer_settings(pooling: Pooling, max_length: int) -> dict[str, Any]:
 
 def _model_settings(pooling: Pooling) -> dict[str, Any]:
     prompts = {"query": pooling.query_prefix, "document": pooling.document_prefix} | pooling.other_prompts
+    # The file gives the default prompt by name. If no named prompt has its text, it is added as "default".
     default_name = next((name for name, text in prompts.items() if text == pooling.prompt), "default")
     prompts[default_name] = pooling.prompt
     settings: dict[str, Any] = {
@@ -78,7 +79,8 @@ def _dense_layout(model: Pretrained, pooling: Pooling) -> Layout:
     their_modes = {ours: theirs for theirs, ours in MODES.items()}
     modes = [their_modes[mode] for mode in pooling.mode.split("+")]
     options: dict[str, Any] = {"word_embedding_dimension": model.config.width}
-    if modes == [mode for mode in MODES if mode in modes]:  # The flags can express only this order.
+    # The older flags always concatenate the poolings in the order of `MODES`. Any other order needs the newer key.
+    if modes == [mode for mode in MODES if mode in modes]:
         options |= {flag: mode in modes for flag, mode in FLAGS.items()}
     else:
         options["pooling_mode"] = modes

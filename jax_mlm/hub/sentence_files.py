@@ -52,7 +52,7 @@ TOKEN_FEATURE = "token_embeddings"
 class SentenceSettings:
     """What those files say. A reranker has no `pooling`, and only a reranker has an `activation`."""
 
-    limit: int | None = None
+    limit: int | None = None  # The most tokens that the model reads.
     lowercase: bool = False
     pooling: Pooling | None = None
     activation: str | None = None
@@ -227,6 +227,7 @@ class _Reader:
         if kind == "Normalize":
             settings.refuse_others()
             return replace(pooling, normalize=True)
+        # A dense layer reads the whole vector, because `truncate_dim` applies only at the end.
         dense = _dense_config(settings, inputs=replace(pooling, truncate_dim=None).size(self.width))
         self._read_dense_weights(dense, len(pooling.dense), f"{self.paths[index]}/")
         return replace(pooling, dense=(*pooling.dense, dense))

@@ -134,13 +134,14 @@ def _rebuilt(
     by_role = _tokens_by_role(backend, settings, family, has_room)
     roles = {role: token.content for role, token in by_role.items()}
 
-    stored = backend.get_added_tokens_decoder()
+    stored_added_tokens = backend.get_added_tokens_decoder()
     if family:
         if path.suffix == ".txt" and not model:
             # With no model to agree with, a cased vocabulary is best used as cased.
             cased = any(word.isalpha() and not word.islower() and word.isascii() for word in backend.get_vocab())
             settings.values.setdefault("do_lower_case", not cased)
         family.rebuild_tokenizer(backend, settings, roles)
+        # The library cannot remove an added token, so the tokenizer is loaded again without them. They return below.
         without_added = json.loads(backend.to_str()) | {"added_tokens": []}
         backend = tokenizers.Tokenizer.from_str(json.dumps(without_added))
 
@@ -151,7 +152,7 @@ def _rebuilt(
         special_texts = {token.content for token in special}
         by_id = {
             token_id: AddedToken(text, special=text in special_texts) for text, token_id in added_tokens.items()
-        } | stored
+        } | stored_added_tokens
     else:
         by_id = {int(token_id): AddedToken(**options) for token_id, options in listed.items()}
     for token_id, token in sorted(by_id.items()):

@@ -11,7 +11,7 @@ from jax_mlm.models import Heads, ModelConfig, Params
 from jax_mlm.utils import require
 
 Tensors = dict[str, np.ndarray]
-_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
+_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}  # Their names for the parameters in our modules.
 _BY_TOKEN = ("embeddings.tokens", "token_head.bias", "output")  # Padded to `padded_vocab` on our side.
 
 

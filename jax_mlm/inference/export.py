@@ -23,6 +23,7 @@ TOLERANCE = 1e-3  # A float32 file is refused if it differs by more than this sh
 MOST_PARAMETERS_IN_ONE_FILE = 450_000_000  # Protocol Buffers end at 2 GiB, so more go into a second file.
 SAMPLE_TOKENS = 160
 _SAMPLES = ("The committee met on Tuesday, and agreed to publish its report in the spring. " * 9, "Cats purr.", "Why?")
+# Our batch's key for each input. With one sequence in a row, `segments` is 1 for a token and 0 for padding.
 _BATCH_KEYS = {"input_ids": "tokens", "attention_mask": "segments", "token_type_ids": "types"}
 
 
@@ -130,6 +131,7 @@ def _reference(model: Pretrained) -> tuple[dict[str, np.ndarray], np.ndarray]:
     length = min(model.max_length, SAMPLE_TOKENS)
     encoded = model.tokenizer.encode(_SAMPLES)
     pairs = [make_sequence(vocabulary, length, ids, encoded[1]) for ids in encoded]
+    # Each row holds one pair. The runner may need more rows than that, and those stay empty.
     batch = SequencePacker(pairs).pack(length, 1, vocabulary.pad, runner.rows_for(len(pairs)))
     outputs = np.asarray(runner.run(_outputs, batch, model.heads.classifier))
     used_rows = batch["sequence"][:, 0] >= 0
@@ -152,6 +154,6 @@ def _difference(path: str, inputs: dict[str, np.ndarray], expected: np.ndarray) 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     [outputs] = session.run(None, inputs)
     differences = np.abs(outputs - expected)
-    if differences.ndim == 3:  # There is an output for each token, and the padding's mean nothing.
+    if differences.ndim == 3:  # There is an output for each token, and those of the padding mean nothing.
         differences = differences[inputs["attention_mask"] > 0]
     return float(differences.max())

@@ -95,12 +95,13 @@ class LabelReader:
         """Why the record may not be an example. A user who sets `skip_labels` has looked at the labels."""
         if self.file.options.skip_labels is not None:
             return None
-        is_minus_class = label == "-" and "+" in self.column.values
+        is_minus_class = label == "-" and "+" in self.column.values  # Beside "+", a dash is a class and not a gap.
         if NO_VALUE.fullmatch(label) and not is_minus_class:
             return f"the label {label!r} looks like a missing value, which data.skip_labels=['{label}'] leaves out"
         if self.file.delimiter is None:  # Only a table has headers and totals.
             return None
 
+        # A header would be among the first two rows, and a total among the last two.
         near_start = self.labels_read <= 2
         near_end = self.labels_read > self.column.count - 2
         for name, value in record.items():

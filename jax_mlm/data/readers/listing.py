@@ -17,6 +17,7 @@ from jax_mlm.utils.storage import Path, as_path, is_remote, read_json, walk
 INDEX_FILE = "jax_mlm_index.json"
 _README = re.compile(r"(readme|license|licence|copying)(\.\w+)?")
 _HIDDEN = re.compile(r"_success|__macosx|~\$.*|\..*")
+# A file with one of these names, and with its JSON keys, marks the folder of a run.
 _RUN_KEYS = {"run.json": {"format", "sources"}, "stages.json": {"format", "stages"}}
 
 

@@ -26,6 +26,7 @@ BYTE_ORDER_MARK = "\ufeff"
 # The bytes of a file tell these apart. They do not tell one code page from another, so the user names a code page.
 _RECOGNISED_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _NAME_THE_ENCODING = "name it with data.encoding or --encoding"
+# The signatures of zip, PDF, the older Office formats, Arrow, 7z and tar.
 _NOT_TEXT = re.compile(rb"PK\x03\x04|%PDF-|\xd0\xcf\x11\xe0|ARROW1|7z\xbc\xaf|.{257}ustar[\x00 ]", re.DOTALL)
 
 
@@ -68,8 +69,8 @@ class File:
     options: ReadOptions
     stats: ReadStats
     unit: str = "line"  # What the numbers of its records count.
-    delimiter: str | None = None
-    quoted: bool = True
+    delimiter: str | None = None  # It is None unless the file is a table.
+    quoted: bool = True  # Whether a table's quotes wrap cells. Otherwise they are text.
     copy: Path | None = None
     encoding: str = "utf-8"  # Reading the text sets it.
 
@@ -126,6 +127,7 @@ class File:
         with (self.copy or self.path).open("rb") as file:
             head = file.read(7)
             stored: Any = _StoredBytes(file)
+            # In bzip2, "BZh" and a digit are followed by the signature of a block, or by that of the stream's end.
             if head.startswith(b"BZh") and head[4:] not in (b"1AY", b"\x17rE"):
                 stream = stored  # This is text, which xopen would take for bzip2.
             elif head[1:4] == b"\x2a\x4d\x18":  # pzstd begins with a skippable frame, which xopen does not know.

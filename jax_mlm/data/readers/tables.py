@@ -20,7 +20,10 @@ LEAST_SPLIT_SHARE = 0.7  # Without a header, a delimiter must split this share o
 
 
 def table_records(file: File, tabs: bool, header_names: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's cells by column name, or by "1", "2", ... The lower-case `header_names` help to find the header."""
+    """Each row's cells by column name, or by "1", "2", ... The lower-case `header_names` help to find the header.
+
+    With `tabs`, the delimiter is a tab unless a header shows another.
+    """
     sample = choose_dialect(file, tabs, header_names)
     if not sample:
         list(rows_of(file))  # The sample passes over broken lines. This reports them.
@@ -202,7 +205,7 @@ def _is_header(file: File, first_row: Row, named_columns: list[int]) -> bool:
     other_rows = (cells for _, cells in rows_of(file.preview(), start) if cells != first)
     columns = summarise(file, map(enumerate, other_rows))
     cells = [cell.strip() for cell in first]
-    # Each cell of the first row, with the values below it.
+    # Each cell of the first row, with the values below it. It is cut to the 100 characters that a `Column` keeps.
     pairs = [(cell[:100], columns[number]) for number, cell in enumerate(cells) if cell and columns[number].count]
     if any(cell in column.values for cell, column in pairs):
         return False
@@ -241,4 +244,5 @@ def _folded(cells: list[str]) -> list[str]:
 
 
 def _shapes(cells: list[str]) -> set[str]:
+    """Which of "number", "word", "phrase" and "sentence" occur among the cells."""
     return {shape_of(cell) for cell in _filled(cells)}

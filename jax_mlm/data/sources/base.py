@@ -115,7 +115,7 @@ def _open_beir_documents(source: Source, beir: Beir) -> OpenSource:
     def read(stats: ReadStats) -> Iterator[Text]:
         return (Text(text, key) for key, text in replace(beir, stats=stats).documents("\n\n"))
 
-    corpus = beir.files[2]
+    corpus = beir.files[2]  # The files are the qrels, the queries and the corpus.
     size, version = size_and_version(corpus)
     return OpenSource(
         name=source.path,
@@ -226,7 +226,7 @@ def open_tfds(source: Source, split: TfdsSplit, read: RecordReader) -> OpenSourc
     def read_shard(shard: Any, stats: ReadStats) -> Iterator[Any]:
         def counted(file: File) -> Iterator[tuple[int, Any]]:
             for record in split.records(shard):
-                file.stats.bytes_read += 1
+                file.stats.bytes_read += 1  # A shard's size is in records, so its progress is too.
                 yield record
 
         return read(File(Path(shard.filename), source, stats, "record"), counted)

@@ -30,7 +30,8 @@ STRUCTURED = ("json", "jsonl", "parquet")
 _MATCHES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _TRAINING_SPLIT = re.compile(r"train(ing)?(?![a-z])")
 _OTHER_SPLIT = re.compile(r"(?<![a-z])(dev|test[ab]?|e?val|valid|validation)(?![a-z])")
-Rankings = dict[str, list[str]]
+Rankings = dict[str, list[str]]  # The ids of documents, by the id of their query.
+# It takes the queries by id, the documents as (id, text), and how many documents to rank for each query.
 Search = Callable[[Mapping[str, str], Iterable[tuple[str, str]], int], Rankings]
 
 
@@ -167,7 +168,7 @@ def _with_mined_negatives(opened: OpenSource, mining: Mining | None) -> OpenSour
 
 
 def _is_test(splits: tuple[str, ...], chosen: str) -> bool:
-    """Whether a run would validate on a test split."""
+    """Whether a run would validate on a test split. `splits` begins with "dev" if the source is for validation."""
     return splits[:1] == ("dev",) and bool(re.match("test(?![a-z])", chosen))
 
 

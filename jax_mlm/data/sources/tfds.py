@@ -22,6 +22,7 @@ READ_BATCH = 256
 
 
 def names_tfds(path: str) -> bool:
+    """Whether `path` has the prefix `tfds:`, or is a folder that TFDS has prepared."""
     if path.startswith((TFDS_PREFIX, HUB_PREFIX)):
         return path.startswith(TFDS_PREFIX)
     folder = as_path(path.partition("@")[0])
@@ -71,7 +72,8 @@ def _plain(value: Any, feature: Any) -> Any:
         return {name: _plain(item, feature[name]) for name, item in value.items()}
     names = getattr(feature, "names", None)
     if isinstance(value, np.ndarray | np.generic) and (names or value.dtype.kind in "OS" or value.ndim == 0):
-        value = value.tolist()  # Other arrays, such as images, are never text.
+        # These are labels, strings ("OS") and scalars. Other arrays, such as images, are never text.
+        value = value.tolist()
     if isinstance(value, list):
         return [_plain(item, feature) for item in value]
     if names:

@@ -59,13 +59,13 @@ class Family:
     assumed: Options = {}  # Their config keys for which we support only one value, with that value.
     harmless = HARMLESS  # Patterns for their config keys that change no output. Any other unread key is refused.
     body: dict[str, str]  # Maps our modules and parameters to theirs. The next four tables do so for each head.
-    tokens: dict[str, str] = {}
-    detector: dict[str, str] = {}
-    sequence: dict[str, str] = {}
-    tagger: dict[str, str] = {}
+    tokens: dict[str, str] = {}  # The head that predicts masked tokens.
+    detector: dict[str, str] = {}  # The head that detects replaced tokens.
+    sequence: dict[str, str] = {}  # The classifier of whole sequences.
+    tagger: dict[str, str] = {}  # The classifier of each token.
     tied: dict[str, str] = {}  # Maps the name of each of their tied weights to the weight that it copies.
     unused = r"pooler\..*"  # A pattern for their weights that we ignore, because no output depends on them.
-    init = "fixed"
+    init = "fixed"  # An imported model's `model.init`, by which new weights are drawn. It is unrelated to `fixed`.
     poolings: tuple[str, ...] = ("first",)  # How a sequence classifier can pool. The first is used for a new one.
     classifier_activation = "tanh"
     token_activation: str | None = None  # The token head's activation, if the family fixes it.
@@ -80,7 +80,7 @@ class Family:
         FAMILIES[cls.name] = cls()
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
-        """Whether a model that was trained from scratch is exported as this family. At most one family says yes."""
+        """Whether a model that was trained from scratch is exported as this family. Exactly one family says yes."""
         return False
 
     def import_options(self, theirs: Settings, ours: Options) -> Options:
@@ -143,6 +143,7 @@ def family_of(config: ModelConfig, heads: Heads, known: str | None = None) -> Fa
     nearest = next(family for family in FAMILIES.values() if family.is_nearest(config, heads))
     if known is None:
         return nearest
-    if heads.detector and nearest.detector and config.token_types:  # Only that family can keep the detector.
+    # Only ELECTRA can keep a detector, so it replaces the known family. But it cannot hold a model without token types.
+    if heads.detector and nearest.detector and config.token_types:
         return nearest
     return FAMILIES[known]

@@ -74,6 +74,7 @@ class Bert(Family):
     unused = r"pooler\..*|cls\.seq_relationship\..*"
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
+        # The families that inherit this method must not say yes too.
         return type(self) is Bert and self.is_plain(config, heads) and not config.position_offset
 
     @staticmethod
@@ -84,6 +85,7 @@ class Bert(Family):
     def import_pooler(self, tensors: Params) -> Params:
         weight = tensors.get("pooler.dense.weight")
         bias = tensors.get("pooler.dense.bias")
+        # Some families that inherit this method have a classifier that does not use the pooler.
         if "pooler" not in self.sequence["classifier.dense"] or weight is None or bias is None:
             return {}
         return {"classifier.dense.kernel": weight.T, "classifier.dense.bias": bias}

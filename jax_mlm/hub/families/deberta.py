@@ -77,7 +77,7 @@ class Deberta(Bert):
         convolution_activation = theirs.get("conv_act", "tanh")
         if ours["convolution"]:
             require(convolution_activation == ours["activation"], f"{theirs.file}: conv_act must equal hidden_act")
-        theirs.typed("legacy", bool)  # `import_tensors` honours it.
+        theirs.typed("legacy", bool)  # Reading it keeps it from being refused. `import_tensors` honours it later.
         return {"relative_max_distance": ours["max_positions"]} if ours["relative_max_distance"] < 1 else {}
 
     def import_tensors(self, theirs: Settings, tensors: Params) -> Params:

@@ -99,7 +99,7 @@ class ModernBert(Family):
         }
         if heads.classifier:
             options["classifier_pooling"] = "mean" if heads.classifier.pooling == "mean" else "cls"
-        if config.window is None:
+        if config.window is None:  # Every layer is global, so the window's size is only their default.
             options |= {"local_attention": 128, "global_attn_every_n_layers": 1}
         return options
 

@@ -92,7 +92,7 @@ class XlmRoberta(Roberta):
 
     def sentencepiece_vocabulary(self, pieces: Pieces, settings: Settings) -> Pieces:
         first = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")]
-        return [*first, *pieces[3:], ("<mask>", 0.0)]
+        return [*first, *pieces[3:], ("<mask>", 0.0)]  # SentencePiece's first three are <unk>, <s> and </s>.
 
     def rebuild_tokenizer(self, backend: tokenizers.Tokenizer, settings: Settings, roles: dict[str, str]) -> None:
         rebuild_sentencepiece(backend, settings.typed("add_prefix_space", bool, True))

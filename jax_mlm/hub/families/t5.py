@@ -89,6 +89,7 @@ class T5(Family):
     def import_options(self, theirs: Settings, ours: Options) -> Options:
         mlp = theirs.typed("feed_forward_proj", str, "relu")
         activation = "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-")
+        # Our tied output is always scaled. So one that is tied but not scaled is imported as a copy of the embeddings.
         scaled = theirs.choice("scale_decoder_outputs", ours["tied_output"], False)
         return {
             "gated_mlp": theirs.typed("is_gated_act", bool, mlp.startswith("gated-")),
