@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 Metrics = dict[str, float]
-_Z_SQUARED = 1.96**2
+_Z_SQUARED = 1.96**2  # 95% of a standard normal distribution lies within 1.96 of 0.
 _CORRELATIONS = ("matthews", "spearman", "pearson")  # These lie in [-1, 1].
 
 
@@ -39,7 +39,7 @@ class Outcomes:
         """The metrics of bootstrap samples. The samples depend only on the number of examples."""
         count = len(self.rows)
         random = np.random.RandomState(0)
-        resamples = int(np.clip(4_000_000 // count, 200, 1000))
+        resamples = int(np.clip(4_000_000 // count, 200, 1000))  # Many examples get fewer samples, to save time.
         return [self.summarise(self.rows[random.randint(count, size=count)]) for _ in range(resamples)]
 
     def with_intervals(self) -> Metrics:
@@ -69,8 +69,8 @@ class Outcomes:
     ) -> tuple[float, float]:
         """The percentiles of the bootstrap's `samples`, for a metric that lies from `lowest` to `highest`.
 
-        A bootstrap takes nine right answers out of nine for certainty. So the bounds get at least the room that
-        Wilson's interval leaves after that many equal answers.
+        If nine answers out of nine are right, every sample agrees and the percentiles coincide. So the bounds get at
+        least the room that Wilson's interval leaves after that many equal answers.
         """
         low, high = np.percentile(samples, [2.5, 97.5]).tolist()
         room = _Z_SQUARED / (self._size(name) + _Z_SQUARED) if self.bounded else 0

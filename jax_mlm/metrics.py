@@ -13,9 +13,9 @@ from jax_mlm.utils import InputError, require
 CUTOFF = 10  # For nDCG and MRR.
 RECALL_CUTOFF = 100
 RARE_SHARE = 1 / 3  # Of two classes, one with under this share of the examples is the one that F1 must show.
-FEWEST_MISSED = 2  # A class that is never found is named if it has so many examples.
+FEWEST_MISSED = 2  # A class that is never found is reported if it has at least this many examples.
 Numbers = Sequence[Any] | np.ndarray
-Grades = Mapping[str, float]
+Grades = Mapping[str, float]  # For one query, the relevance of each judged document.
 # The letters of IOB, BIOES, BILOU, BMES and BMEWO: begin, inside or middle, end or last, and single, unit or whole.
 _LETTERS = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}
 _BOOLEANS = {"true": 1, "yes": 1, "false": 0, "no": 0}

@@ -146,6 +146,7 @@ def _fill_spans(runner: InferenceRunner, text: MaskedText, top_k: int) -> list[l
     vocabulary = tokenizer.vocabulary
     source = text.ids.tolist()
     sentinels = text.ids[text.positions].tolist()
+    # The decoder writes a sentinel and a span for each mask, and then the end token.
     steps = bucket(len(sentinels) * (MAX_SPAN + 1) + 1)
     rest_of_span = [FREE] * (MAX_SPAN - 1) + [vocabulary.eos]
 

@@ -161,7 +161,8 @@ class InferenceRunner:
             batch_positions = [positions[number] for number in numbers]
             shape = batch["tokens"].shape
             row, column = np.divmod(token_positions(batch, batch_positions), shape[1])
-            if function is _token_logits:  # The vocabulary is large, so the last layer and the head skip the others.
+            # The vocabulary is large, so the last layer and the token head compute only the wanted positions.
+            if function is _token_logits:
                 batch["keep"], column = _kept_columns(shape, row, column)
             gathered = np.asarray(self.run(function, batch, fused=fused))[row, column]
             ends = np.cumsum(list(map(len, batch_positions)))
@@ -182,7 +183,7 @@ class InferenceRunner:
         shortest_row = bucket(total_tokens, limit=SHORTEST_ROW, shortest=SHORTEST_LONE_ROW)
         while packer.lengths:
             length = bucket(packer.lengths[-1], limit, shortest_row)
-            if rows:
+            if rows:  # A call with few texts gets fewer rows than the user chose.
                 batch_rows = self.rows_for(min(rows, bucket(len(sequences), shortest=1)))
                 device_tokens = batch_rows // self.devices * length
             else:

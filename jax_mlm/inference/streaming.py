@@ -21,7 +21,7 @@ from jax_mlm.utils import Monitor, require
 #   "words"       a list of words if the file has such lists, and otherwise a string
 InputKind = Literal["text", "identified", "pairs", "words"]
 
-CHUNK = 1024
+CHUNK = 1024  # The inputs in one chunk.
 EXCERPT_CHARACTERS = 100
 PAIRS = ExampleFormat("pairs", range(2, 3), labelled=False)
 WORDS = ExampleFormat("words", labelled=False, words=True)

@@ -108,6 +108,7 @@ class Tagger:
             """The first word that begins at this token or after it."""
             return int(np.searchsorted(word_starts, token))
 
+        # A window holds the words from `read_start` to `read_stop`, and tags those from `tag_start` to `tag_stop`.
         tag_start = 0
         while tag_start < len(words):
             read_start = first_word_from(word_starts[tag_start] - context)

@@ -11,7 +11,7 @@ import numpy as np
 from jax_mlm.utils import require
 from jax_mlm.utils.storage import as_path, naming
 
-ROW_GROUP = 16_384
+ROW_GROUP = 16_384  # The vectors in one row group of a Parquet file.
 FLOAT32 = "<f4"  # Little-endian on every machine.
 
 
@@ -31,7 +31,7 @@ def write_vectors(name: str, chunks: Iterable[tuple[Sequence[Any], np.ndarray]])
     ids: list[Any] = []
     count = 0
     width = 0
-    with naming(path), tempfile.TemporaryFile(dir=scratch) as body:
+    with naming(path), tempfile.TemporaryFile(dir=scratch) as body:  # `naming` puts the path into a write error.
         for chunk_ids, vectors in chunks:
             body.write(vectors.astype(FLOAT32).tobytes())
             count += len(vectors)

@@ -28,6 +28,7 @@ def block_mask(mask: AttentionMask, block: int) -> BlockMask:
     """The mask as ranges, padded to whole blocks. The added queries see nothing, and nothing sees the added keys."""
     keys = mask.key_segments.shape[1]
     positions = jnp.broadcast_to(mask.positions(), mask.query_segments.shape)
+    # Global attention is a window that is wide enough for every key.
     radius = keys + positions.shape[1] if mask.radius is None else mask.radius
     last = jnp.minimum(positions if mask.causal else positions + radius, keys - 1)
 

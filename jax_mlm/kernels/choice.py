@@ -160,7 +160,7 @@ def choose_execution(
         remat=config.remat,
         scan=scan,
         rotate=rotate_by_product if device.platform == "tpu" else rotate,
-        # An accelerator's step is limited by memory traffic.
+        # An accelerator's training step is limited by memory traffic, so its residual stream has the compute dtype.
         stream=dtype if training and device.platform != "cpu" else jnp.float32,
         join_products=training and device.platform == "gpu",
     )

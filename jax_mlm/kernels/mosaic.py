@@ -254,6 +254,7 @@ def _ranges(mask: BlockMask, owns_keys: bool) -> Array:
         touching = touching.mT
         is_open = is_open.mT
     open_start, open_stop = spans(is_open)
+    # One range can describe the open blocks only if they are adjacent. If not, it is empty and all blocks are masked.
     are_adjacent = is_open.sum(-1) == open_stop - open_start
     return jnp.stack([*spans(touching), open_start, jnp.where(are_adjacent, open_stop, 0)], -1)
 

@@ -23,7 +23,7 @@ def kernel_error(
     kernel: Attend, model: ModelConfig, length: int, radius: int | None, dtype: Any, *, gradients: bool = True
 ) -> str | None:
     """Runs `kernel` beside XLA's float32 attention on packed, padded rows, and says what is wrong, if anything."""
-    segments = np.ones((2, length), np.int32)
+    segments = np.ones((2, length), np.int32)  # The first row is one document. The second has two, and padding.
     segments[1, length // 3 :] = 2
     segments[1, -5:] = 0
     inputs = _random_inputs(model, segments, dtype)

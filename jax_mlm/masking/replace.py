@@ -24,6 +24,7 @@ def replace_tokens(
         key: a PRNG key.
         tokens: `[..., length]`, masked or not: the labels supply the originals.
         labels: `[..., length]` from `mask_tokens`, or with `positions` also `[..., K]` from `gather_masked`.
+            If K equals the length, a row counts as gathered when its labels fill exactly the used slots.
         generator_logits: `[..., length, vocabulary]`, or with `positions` `[..., K, vocabulary]`.
         positions: `[..., K]`, with -1 for an unused slot.
         temperature: divides the logits; 0 takes the most likely token.

@@ -120,6 +120,7 @@ def _corrupt(
         noise, spans = jnp.asarray(counts_by_length)[text_length]
         removed = _span_mask(key, index, text_length, noise, spans, max_spans)
         begins_span = removed & ~jnp.roll(removed, 1)
+        # Each position gets the sentinel of the last span that has begun. The 0 before the first span is never used.
         sentinel = jnp.append(0, sentinels).astype(jnp.int32)[jnp.cumsum(begins_span)]
 
         # In the inputs, a span's first position holds its sentinel, and its other positions are dropped.

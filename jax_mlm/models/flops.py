@@ -37,8 +37,9 @@ def stack_flops(config: ModelConfig, length: int, kept: int | None = None, sourc
         total += _self_attention_flops(config, queries, length, radius, config.causal or is_decoder)
         total += outputs * mlp
         if config.positions == "disentangled":
+            # Each query and each key is multiplied by the states of all offsets.
             total += 4 * length * min(2 * config.relative_buckets, 2 * length) * inner
-        if source is not None:
+        if source is not None:  # Cross-attention.
             total += 2 * (length + source) * projection + _attention_flops(config, length, source)
     return total
 

@@ -58,6 +58,7 @@ class ModelDef:
     """
 
     def __init__(self, make: Callable[[Builder], nnx.Module], config: ModelConfig, execution: Execution) -> None:
+        # For any other model, `init=local` is the same as `init=fan_in`.
         self._local_init = (
             config.init == "local"
             and config.positions == "rotary"

@@ -29,7 +29,7 @@ class Pooling:
     refusal: str | None = None
     query_prefix: str = ""
     document_prefix: str = ""
-    other_prompts: dict[str, str] = field(default_factory=dict)  # By name. They are kept for an export.
+    other_prompts: dict[str, str] = field(default_factory=dict)  # By name, as `embed`'s `prompt_name` takes it.
     query_length: int | None = None  # If it is set, it replaces the model's length limit for queries.
     document_length: int | None = None
     similarity: str = "cosine"  # How two vectors are compared: one of `SIMILARITIES`, or "maxsim".

@@ -135,6 +135,7 @@ def _forward(features: Array, table: Array, bias: Array, labels: Array) -> tuple
         # The bias is the weight of a constant feature, so one product gives its gradient and the table's.
         extended = jnp.pad(x, ((0, 0), (0, ALIGNMENT)), constant_values=1)
         divided = inverse_total * extended
+        # This rounds to the type of `x`, but stays float32. Both float32 and bfloat16 have 8 exponent bits.
         rounded = jax.lax.reduce_precision(divided, 8, jnp.finfo(x.dtype).nmant)
         d_table += matmul("vn,nd->vd", exponentials, rounded.astype(x.dtype), jnp.float32)
         # For a confident model the two parts nearly cancel at the label, so the rounding is made up for there.

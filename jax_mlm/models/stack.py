@@ -47,6 +47,7 @@ class Embeddings(nnx.Module):
         return x if self.norm is None else self.norm(x)
 
     def token_embeddings(self, tokens: Array) -> Array:
+        """An id outside the vocabulary is moved past the table's end, where `jnp.take` gives NaN."""
         known = (tokens >= 0) & (tokens < self.config.vocab_size)
         return jnp.take(self.tokens[...], jnp.where(known, tokens, self.config.padded_vocab), 0)
 
@@ -81,7 +82,7 @@ class Stack(nnx.Module):
         """
         config = self.config
         count = len(self.layers)
-        x = dropout(x, config.dropout, fold(keys, count))
+        x = dropout(x, config.dropout, fold(keys, count))  # The numbers below `count` are for the layers' keys.
         if self.projection is not None:
             x = self.projection(x)
         x = x.astype(self.execution.stream)

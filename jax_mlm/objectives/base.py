@@ -131,7 +131,7 @@ class Objective(ABC):
         return TRAINING_PASSES * stack_flops(self.model, self.length) + self.teacher_flops()
 
     def attention_flops_per_row(self) -> float:
-        """The part of `flops_per_row` that falls with the pairs of tokens that share a document."""
+        """The part of `flops_per_row` that global attention has. It is for one document, and packed ones need less."""
         return TRAINING_PASSES * global_attention_flops(self.model, self.length)
 
     def metrics(self, totals: Totals) -> dict[str, float]:

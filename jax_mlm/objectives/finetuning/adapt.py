@@ -3,6 +3,8 @@
 An example is a list of passages with queries that were cut from them. For each query, the model learns how its teachers
 rank the other passages. The query's own passage holds its very words and would drown the others, so it has a separate,
 weaker loss.
+
+The teachers are BM25, a topic model of the collection and the starting model. `search/adapt/lists.py` makes the lists.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,10 +30,10 @@ OWN_WEIGHT = 0.1  # The coefficient of the loss for finding a query's own passag
 
 @dataclass(frozen=True)
 class AdaptConfig(VectorConfig):
-    lists: int = 256
-    start_weight: float = 0.6
-    reranker: str | None = None
-    language: str | None = None
+    lists: int = 256  # How many examples are made.
+    start_weight: float = 0.6  # The starting model's share among the teachers.
+    reranker: str | None = None  # A cross-encoder that reorders each query's best passages.
+    language: str | None = None  # For BM25's stemmer. With None, it is detected.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,13 +57,13 @@ class Adapt(Embedding, Contrastive):
 
     @classmethod
     def inherited_settings(cls, model: Pretrained, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A model that was never trained to embed has nothing to teach."""
+        """A model that is not a dense embedding model passes on no settings, and it has nothing to teach."""
         return super().inherited_settings(model, given) or {"start_weight": 0.0}
 
     def setup(self) -> None:
         super().setup()
         self.coefficients = {"own_passage": OWN_WEIGHT}
-        self.texts = self.spec.stats.most  # In one list.
+        self.texts = self.spec.stats.most  # Every list has this many texts: its queries and its passages.
         self.passages = self.texts // (1 + QUERIES_PER_PASSAGE)
         self.queries = self.texts - self.passages
 
@@ -72,10 +74,11 @@ class Adapt(Embedding, Contrastive):
             for number, ids in enumerate(example.texts):
                 is_passage = number >= self.queries
                 sequences.append(self._sequence(ids, is_passage))
-        steps = np.array([example.labels for example in examples], int)
+        quantised = np.array([example.labels for example in examples], int)  # In units of `LOGIT_STEP`.
+        # Every sequence needs a value, so the passages get rows of zeros.
         logits = np.zeros((len(examples), self.texts, self.passages), np.float32)
-        logits[:, : self.queries] = steps.reshape(-1, self.queries, self.passages)
-        place = np.arange(len(sequences), dtype=np.int32)
+        logits[:, : self.queries] = quantised.reshape(-1, self.queries, self.passages)
+        place = np.arange(len(sequences), dtype=np.int32)  # Each sequence's index in `global_table`.
         values = {"place": place, "scored": place % self.texts < self.queries}
         return sequences, values | {"logits": LOGIT_STEP * logits.reshape(len(sequences), -1)}
 
@@ -87,6 +90,11 @@ class Adapt(Embedding, Contrastive):
         return self._vectors(model, inputs, None)
 
     def contrast(self, vectors: Array, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        """The term "examples" is the KL divergence from the teachers' distribution over a query's other passages.
+
+        The term "own_passage" is the cross-entropy of finding the query's own passage in the list.
+        """
+
         def by_list(x: Array) -> Array:
             """`[this device's lists, texts, ...]`."""
             table = global_table(x, inputs, self.spec.batch_size * self.texts)

@@ -41,7 +41,10 @@ def as_numbers(labels: Sequence[str]) -> np.ndarray | None:
 
 
 def check_spellings(labels: Iterable[str]) -> None:
-    """Refuses two labels that differ only in case, spacing, quotes or the way that a number is written."""
+    """Refuses two labels that differ only in case, spacing, quotes or the way that a number is written.
+
+    Setting `data.skip_labels`, even to `[]`, skips the `check_` functions here, so messages advise it as a way out.
+    """
     seen: dict[object, str] = {}
     for label in labels:
         other = seen.setdefault(_without_spelling(label), label)
@@ -98,7 +101,7 @@ def _check_no_missing_mark(counts: Counter[str]) -> None:
     if len(negative) != 1 or len(counts) <= 2:
         return
     mark = negative[0]
-    # -1, 0 and 1 can be classes, if -1 is not rare.
+    # -1, 0 and 1 can be classes, if at least one example in 20 has -1.
     if len(counts) == 3 and mark == "-1" and 20 * counts[mark] >= counts.total():
         return
     advice = f"Leave them out with data.skip_labels=[{mark}], or keep them with data.skip_labels=[]"
