@@ -23,7 +23,7 @@ from jax_mlm.models.arrays import pad_to_multiple
 MOMENTUM = 0.95
 UPDATE_RMS = 0.4  # Twice what Adam's updates usually have, so that one learning rate suits both.
 ITERATIONS = 5
-COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Each iteration maps a singular value s to a s + b s^3 + c s^5.
 
 
 def orthogonalised(matrices: Array, dtype: Any) -> Array:

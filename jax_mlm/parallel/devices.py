@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jax_mlm.models import matmul
 from jax_mlm.utils import require
 
-SCAN_FROM_LAYERS = 8
+SCAN_FROM_LAYERS = 8  # On a TPU, `compute.scan` is on by default from this many layers.
 # Generations of GPUs, by the first part of their compute capability.
 AMPERE = 8
 HOPPER = 9

@@ -16,7 +16,7 @@ import jax
 from jax_mlm.utils import Hosts, InputError, TrainingError, one_line, printable, require
 
 GRACE_SECONDS = 3  # How long a host has to notice another's error by itself.
-_barrier_numbers = itertools.count()
+_barrier_numbers = itertools.count()  # All hosts count alike, so each barrier has keys of its own in the store.
 
 
 class Cluster(Hosts):
@@ -47,7 +47,7 @@ class Cluster(Hosts):
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        left = threading.Event()
+        left = threading.Event()  # It is set when this host leaves the `with` block.
         threading.Thread(target=self._watch, args=(left,), daemon=True).start()
         try:
             yield

@@ -45,7 +45,7 @@ MOST_DEVICE_ROWS = 32
 # The kernels are tried at the base model's sizes.
 LENGTH = 1024
 BASE_SHAPE = ModelConfig(width=768, heads=12)
-RADIUS = 64
+RADIUS = 64  # Of the window in local attention.
 _PACKAGES = re.compile(r"jax.*|libtpu|nvidia-cudnn.*|flax|optax|orbax-checkpoint|numpy|tokenizers")
 
 

@@ -87,6 +87,7 @@ def _prepared_job(start: Start) -> Job | None:
         return None
     # A plan needs no access to the caches, so any fault only means that its figures are estimates.
     with suppress(NotPreparedError, InputError, TrainingError, OSError), explained_network_faults():
+        # `build_job` takes the starting model out of its `Start`, so it gets a copy.
         return build_job(replace(start), SetupHooks(start.config, Silent()), Hosts(), Silent(), dry_run=True)
     return None
 

@@ -83,11 +83,13 @@ def trace_step(config: RunConfig, step: TrainStep) -> tuple[Any, BatchPlacement]
     """The training step, traced on a batch that has only shapes, and how that batch is split."""
     placement = place_rows(config.train, step)
     row = empty_rows(step.objective.layout, 1)
+    # The data pipeline adds "index", which seeds a row's randomness, and the trainer adds its "votes" to stop or save.
     row |= {"index": np.zeros((1, 2), np.uint32), "votes": np.zeros((1, 2), np.int32)}
     batch = {
         name: jax.ShapeDtypeStruct((*placement.shape, array.shape[1]), array.dtype, sharding=placement.sharding)
         for name, array in row.items()
     }
+    # The three numbers stand for the seed, the step and the count of active microbatches.
     return step.train.trace(step.abstract_state, batch, 0, 0, 1), placement
 
 

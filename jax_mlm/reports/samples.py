@@ -27,7 +27,7 @@ DOCUMENT_TOKENS = 2000
 SHORTEST_SENTENCE_BYTES = 30
 LONGEST_SENTENCE_CHARACTERS = 100
 SPECIAL_TOKENS = 4  # A row keeps room for so many.
-BYTES_OF_A_CHARACTER = 4
+BYTES_OF_A_CHARACTER = 4  # The most in UTF-8.
 _CONFUSING = re.compile(r"[\[<>\ufffd]")  # What looks like a mask or a special token, and a character that was cut.
 
 Sample = dict[str, Any]

@@ -35,7 +35,8 @@ SMALLEST_SLICE = 8 << 20
 class Progress:
     """Where a run stands. `rows` counts the rows that were trained on, and `skipped` the steps that were not finite.
 
-    In fine-tuning, `best_step` has the highest `best_score`: the validation metric, and minus the loss to break ties.
+    In fine-tuning, `best_score` is `[metric, -loss]` of the validation at `best_step`. Scores are compared as lists,
+    so the loss breaks ties. If the metric is the loss itself, the first entry is 0.
     """
 
     step: int = 0
@@ -177,6 +178,7 @@ def _read(
             checksums = jax.tree.map(_checksum, items) if is_numpy else jax.device_get(inspect_arrays(items)[0])
             if all(checksums[item] == record["checksums"][item] for item in items):
                 return items, Progress(**record["progress"])
+        # Reading raised a `fault`, or gave the wrong checksums. Only `damage` to the stored files rules the step out.
         damage = proven_damage(folder / str(step)) if hosts.is_main else None
         damage = _of_any_host(hosts, "damage", damage or "")
         if not damage:
@@ -226,7 +228,8 @@ def read_progress(folder: Path) -> Progress | None:
 def remove_unusable_steps(folder: Path, resumed: int | None) -> None:
     """Removes unfinished saves, and the damaged steps after the step `resumed`, which will be saved again.
 
-    A run that starts anew has no `resumed` step. It removes the starting weights that an earlier try has saved.
+    Finished steps up to `resumed` stay. An intact step after it is an error, and is not removed.
+    A run that starts anew has no `resumed` step. It removes step 0, the starting weights that an earlier try has saved.
     """
     for name, finished in step_folders(folder).items():
         is_earlier_start = resumed is None and name == "0"
@@ -292,7 +295,7 @@ class CheckpointWriter:
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self.folder = folder
-        # `save` replaces the first policy by one that keeps the best step.
+        # `save` replaces the first policy by one that keeps the best step. Orbax sees that, as it holds this same list.
         self._policies: list[Any] = [policies.CustomSteps([]), policies.LatestN(config.keep)]
         if config.keep_every:
             self._policies.append(policies.EveryNSteps(config.keep_every))

@@ -12,7 +12,7 @@ BY_SOURCE = "source/"  # A validation line has each source's loss under source/N
 PLATEAU_STEPS = 300
 PLATEAU_GAP = 0.6
 SMOOTHING = 3  # The training loss is smoothed by the median of this many lines.
-WAITING_SHARE = 0.2
+WAITING_SHARE = 0.2  # A run that waits for data this share of the time gets a warning.
 LISTED_CLASSES = 10
 
 
@@ -127,13 +127,13 @@ def _overfitting(train: Sequence[Line], held_out: Sequence[Line]) -> str:
     if len(held_out) < 3 or not train:
         return ""
     losses = _losses(held_out)
-    best = held_out[int(losses.argmin())]["step"]
-    before = [line for line in train if line["step"] <= best][-SMOOTHING:] or train[:1]
+    best_step = held_out[int(losses.argmin())]["step"]
+    before = [line for line in train if line["step"] <= best_step][-SMOOTHING:] or train[:1]
     training_loss_fell = np.median(_losses(train[-SMOOTHING:])) < np.median(_losses(before))
     if not training_loss_fell or losses[-1] <= 1.05 * losses.min() + 0.02:
         return ""
     return (
-        f"The run is overfitting: its held-out loss has risen from {losses.min():.2f} at step {best:,} to "
+        f"The run is overfitting: its held-out loss has risen from {losses.min():.2f} at step {best_step:,} to "
         f"{losses[-1]:.2f} while its training loss fell. Use more data, fewer steps or more model.dropout."
     )
 

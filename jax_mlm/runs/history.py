@@ -70,7 +70,7 @@ def _hub_name(path: str) -> str | None:
     if not path.startswith(HUB_PREFIX):
         return None
     without_revision = path.partition("@")[0]
-    return "/".join(without_revision.split("/")[3:5])
+    return "/".join(without_revision.split("/")[3:5])  # The path begins with hf://datasets/OWNER/NAME.
 
 
 def _described(source: dict[str, Any]) -> str:

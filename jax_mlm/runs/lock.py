@@ -13,7 +13,7 @@ from jax_mlm.utils import InputError, require
 from jax_mlm.utils.storage import Path, is_remote, write_bytes
 
 BEAT_SECONDS = 5.0
-EXPIRY_BEATS = 8
+EXPIRY_BEATS = 8  # A heartbeat file that stays the same for this many beats belongs to a dead trainer.
 
 
 def _busy(folder: Path) -> str:

@@ -46,7 +46,10 @@ class RunDir:
 
     @cached_property
     def started(self) -> bool:
-        """Whether a checkpoint holds any training. Until then nothing can be lost, and the settings may change."""
+        """Whether a checkpoint holds any training. Until then nothing can be lost, and the settings may change.
+
+        It is read once, so later saves do not change it. A new `RunDir` reads the folder again.
+        """
         return self.is_run and any(step > 0 for step in saved_steps(self.checkpoints))
 
     @cached_property
@@ -60,6 +63,7 @@ class RunDir:
 
     @cached_property
     def config(self) -> RunConfig:
+        # `validate` would import the plugins, and a stored run is not trusted. Only their names are put back.
         config = validate(without_plugins(self.settings, self.path))
         return replace(config, plugins=tuple(as_names(self.settings.get("plugins"))))
 

@@ -19,6 +19,8 @@ RETRY_SECONDS = 60.0
 
 
 class WeightsAndBiases:
+    """As for `MLflow`, `earlier` is the tracker's id of the run to go on with, or None to begin a new one."""
+
     def __init__(self, folder: Path, settings: dict[str, Any], earlier: str | None) -> None:
         import wandb
 

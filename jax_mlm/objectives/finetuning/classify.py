@@ -64,10 +64,10 @@ class Classify(Task):
         if numbers is not None:
             has_fractions = (numbers % 1).any()
             return Regress if has_fractions else cls
-        words = [label for label in stats.labels if as_numbers([label]) is None]
-        if len(stats.labels) > 2 and 2 * len(words) <= len(stats.labels):
+        non_numbers = [label for label in stats.labels if as_numbers([label]) is None]
+        if len(stats.labels) > 2 and 2 * len(non_numbers) <= len(stats.labels):
             advice = "For classes, set objective.regression=false"
-            raise InputError(f"most labels are numbers, but not {words[:3]}. {advice}")
+            raise InputError(f"most labels are numbers, but not {non_numbers[:3]}. {advice}")
         return cls
 
     @classmethod
@@ -91,7 +91,7 @@ class Classify(Task):
         self._numbers = _label_numbers(self.head.labels)
 
     def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
-        usual = self.spec.stats.most
+        usual = self.spec.stats.most  # The most texts in a training example. Every example must have that many.
         if stats.fewest != usual or stats.most != usual:
             raise InputError(f"{path} has {stats.fewest} text(s) in an example, but other examples have {usual}")
         several = stats.multi_label and not self.spec.stats.multi_label

@@ -20,7 +20,8 @@ from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import AXES, segment_positions
 from jax_mlm.utils import require, require_at_least
 
-QUERY_PADDING = 32  # A shorter query is filled up with mask tokens, which learn to stand for related words.
+# The least length of a query. A shorter one is filled up with mask tokens, which learn to stand for related words.
+QUERY_PADDING = 32
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Colbert(InBatchNegatives):
         queries = self.batch_size  # The table of all texts holds this many queries, and then the documents.
         table_size = self.batch_size * self.texts
         segments = inputs["segments"].reshape(-1, self.length)
-        places = inputs["place"].reshape(len(segments), -1)
+        places = inputs["place"].reshape(len(segments), -1)  # `[rows, slots]`: each text's index in that table.
         text_of_token = jnp.take_along_axis(places, jnp.maximum(segments - 1, 0), 1)
         text_of_token = jnp.where(segments > 0, text_of_token, table_size)  # Padding falls outside the table.
         positions = segment_positions(segments)
@@ -90,6 +91,8 @@ class Colbert(InBatchNegatives):
         local_queries = local_shard(table[:queries, : self.query_length])
         # The axes are the query, its token, the document, and its token.
         cosines = matmul("qid,njd->qinj", local_queries, table[queries:])
+        # Unlike `max`, `argmax` and a gather keep only the indices for the backward pass.
+        # Queries need no mask: the zeros after a query add 0 to its score, and its mask tokens are meant to count.
         nearest = jnp.where(real[queries:], cosines, MASK_VALUE).argmax(-1, keepdims=True)
         scores = jnp.take_along_axis(cosines, nearest, -1).sum((1, 3))
         return self._choose_documents(scores, inputs)

@@ -144,6 +144,7 @@ class InBatchNegatives(Retriever, Contrastive):
         local_ids = local_shard(query_ids)
 
         same_query = local_ids[:, None] == query_ids
+        # Each query's positive is marked for all equal queries. `max` is an "or" where several share a positive.
         is_positive = jnp.zeros(logits.shape, bool).at[:, targets].max(same_query)
         is_negative = (document_marks > 0) & ~is_positive
         is_target = local_targets[:, None] == jnp.arange(logits.shape[1])

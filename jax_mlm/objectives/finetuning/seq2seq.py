@@ -62,7 +62,7 @@ class Seq2Seq(Task):
         return sequences, {"target": target, "scored": target != IGNORE_INDEX}
 
     def losses(self, model: EncoderDecoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
-        target = inputs["target"][:, 0]
+        target = inputs["target"][:, 0]  # `[rows, target length]`, from each row's only slot.
         scored = inputs["scored"][:, 0]
         pad = self.vocabulary.pad
         # The decoder reads the target, shifted right by one position.

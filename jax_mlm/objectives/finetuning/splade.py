@@ -68,7 +68,7 @@ class Splade(InBatchNegatives):
 
     def prepare(self, keys: Array, batch: Batch, progress: Array | None) -> tuple[Arrays, Arrays]:
         ramp = 1.0 if progress is None else jnp.minimum(progress / RAMP_SHARE, 1) ** 2
-        inputs = batch | {"ramp": jnp.full(len(keys), ramp)}
+        inputs = batch | {"ramp": jnp.full(len(keys), ramp)}  # Like every input, it has an entry for each row.
         return inputs, {"examples": batch["scored"], "flops": batch["scored"]}
 
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:

@@ -131,7 +131,7 @@ class Task(Objective):
         head = self.heads.classifier
         if head is None:
             return params
-        if head.norm:
+        if head.norm:  # A dense layer and a norm are what the token head has too.
             if model.config.table_width == model.config.width:
                 params |= renamed(model.params, token_head="classifier")
                 params.pop("classifier.bias", None)
@@ -208,7 +208,7 @@ class Contrastive(Task):
 
 def global_table(values: Array, inputs: Arrays, size: int) -> Array:
     """Gathers `values [..., slots, ...]` from all devices into `[size, ...]`, at the indices `inputs["place"]`."""
-    places = jnp.where(inputs["sequence"] >= 0, inputs["place"], size)
+    places = jnp.where(inputs["sequence"] >= 0, inputs["place"], size)  # An empty slot falls outside the table.
     table = jnp.zeros((size, *values.shape[places.ndim :]), values.dtype)
     return jax.lax.psum(table.at[places].add(values, mode="drop"), AXES)
 

@@ -26,7 +26,7 @@ from jax_mlm.utils import require, require_at_least
 
 # The AUC comes from histograms of the logits, which add up over batches and devices.
 AUC_BINS = 1024
-AUC_RANGE = 16.0
+AUC_RANGE = 16.0  # The bins cover the logits from minus this to this.
 GENERATOR_SIZES = ("layers", "width", "heads", "mlp_width")
 
 

@@ -54,10 +54,10 @@ class Collection:
         """One of the passage's sentences or its title, which is cropped half of the time."""
         sentences = _long_enough(self.passages[number]) or self.passages[number]
         sentence = sentences[draws.integers(len(sentences))]
-        words = LONGEST_QUERY if draws.random() < 0.5 else int(draws.integers(SHORTEST_CROP, LONGEST_CROP + 1))
+        most_words = LONGEST_QUERY if draws.random() < 0.5 else int(draws.integers(SHORTEST_CROP, LONGEST_CROP + 1))
         starts = [start for start, _ in word_spans(sentence) if start == 0 or sentence[start].isalnum()]
-        first = draws.integers(max(len(starts) - words, 0) + 1)
-        end = starts[first + words] if first + words < len(starts) else len(sentence)
+        first = draws.integers(max(len(starts) - most_words, 0) + 1)
+        end = starts[first + most_words] if first + most_words < len(starts) else len(sentence)
         return sentence[starts[first] : end].rstrip()
 
 

@@ -80,8 +80,8 @@ def open_lists(
             for number, (queries, passages, logits) in enumerate(maker.lists(rankers.lists)):
                 monitor.progress("Ranking", number, rankers.lists)
                 texts = [query_prefix + query for query in queries] + [document_prefix + text for text in passages]
-                steps = np.rint(logits / LOGIT_STEP).astype(int)
-                yield Example(texts, [str(step) for step in steps.ravel().tolist()])
+                quantised = np.rint(logits / LOGIT_STEP).astype(int)
+                yield Example(texts, [str(logit) for logit in quantised.ravel().tolist()])
 
     models = []
     if start_name:
@@ -153,7 +153,7 @@ class ListMaker:
         chosen: list[int] = []
         size = min(LIST_PASSAGES, len(self.texts))
         while len(chosen) < size:
-            uses = self.uses + 2 * self.draws.random(len(self.uses))
+            uses = self.uses + 2 * self.draws.random(len(self.uses))  # The noise mixes counts that differ by 0 or 1.
             uses[chosen] = np.inf
             centre = uses.argmin()
             nearness = self.topics @ self.topics[centre]

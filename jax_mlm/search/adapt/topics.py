@@ -48,6 +48,7 @@ def topic_start(
     plain = model.norm_placement == "pre" and not (model.has_position_table or model.token_types or model.convolution)
     problem = "without init_from, adapting needs our encoder with its default norms, positions and embedding width"
     require(plain and not model.encoder and model.table_width == model.width, problem)
+    # Of the width, two entries are the filling, and one dimension is lost by making the others add up to 0.
     vectors = _token_vectors(texts, tokenizer, model.width - 3, language or detected_language(texts))
     table = np.zeros(shapes["embeddings.tokens"].shape, np.float32)
     # In Helmert's basis a row's entries add up to 0, so a norm's centring changes nothing.
