@@ -38,7 +38,8 @@ from jax_mlm.utils import InputError, Monitor, require, require_extra
 from jax_mlm.utils.privacy import protect
 from jax_mlm.utils.storage import Path, as_path, digest, is_remote
 
-PART_PASSAGES = {"dense": 16_384, "sparse": 16_384, "tokens": 512}  # About so many, by the model's form.
+# The average number of passages in a part, by the model's `form`. With "tokens", each token has a vector.
+PART_PASSAGES = {"dense": 16_384, "sparse": 16_384, "tokens": 512}
 SAVE_EVERY = 256  # Passages that are embedded before their vectors are saved.
 LOCK = ".lock"
 

@@ -106,7 +106,7 @@ def _read(file: File, file_format: str) -> Iterator[Document]:
         if is_one_document:
             yield Document(name, None, file.text(), markdown=document_kind(file.path) == "Markdown")
             return
-    for number, text in enumerate(read_texts(file, "file"), 1):
+    for number, text in enumerate(read_texts(file, "file"), 1):  # By default, plain text is one record.
         record = None if is_one_document else str(number)
         yield Document(name, record, text)
 

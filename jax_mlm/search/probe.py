@@ -23,7 +23,7 @@ class RetrievalProbe:
 
     queries: dict[str, str]  # Texts by their ids, as are the documents.
     documents: dict[str, str]
-    grades: dict[str, dict[str, float]]
+    grades: dict[str, dict[str, float]]  # For each query's id, the relevance of each document that is judged for it.
     origin: str  # Where the queries come from.
     language: str | None = None
 
@@ -49,6 +49,7 @@ class RetrievalProbe:
         return f"{sizes}, where BM25's ndcg@{CUTOFF} is {self.baseline:.4f}"
 
     def outcomes(self, model: Model, runner: InferenceRunner) -> Outcomes:
+        """`runner` is not used. The method has the signature of the other probes in `evaluation/probes.py`."""
         results = search(model, self.queries, self.documents.items(), CUTOFF, Silent(), self.grades)
         return ranking_outcomes(results, self.grades)
 

@@ -67,6 +67,7 @@ CACHED_WORDS = 1 << 17
 _SYLLABIC = rf"[\w&&[{UNSPACED}\p{{Hangul}}]]"  # Korean has spaces, but joins its particles to the words.
 _LETTER = rf"[\w--[{UNSPACED}\p{{Hangul}}]]"
 _CLITIC = r"(?<=\w['’])[a-zA-Z]\b|[a-zA-Z]['’](?=\w\w)"  # The s of cat's, and the l of l'eau.
+# A word may end in ++ or #, as C++ and C# do. A clitic is matched outside the group, so that it is dropped.
 _WORD = regex.compile(rf"{_CLITIC}|({_LETTER}+(?:(?:\+\+|\#)(?![a-zA-Z]))?|{_SYLLABIC}+)", regex.V1)
 _DOTTED_NUMBER = regex.compile(r"\d+(?:\.\d+){2,}")  # In a version or an address, the order of the numbers matters.
 _IS_SYLLABIC = regex.compile(_SYLLABIC, regex.V1)

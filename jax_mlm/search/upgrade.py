@@ -38,6 +38,7 @@ def _rebuilt_keywords(path: Path, language: str) -> Part:
     except OSError:  # The index may belong to someone else.
         with tempfile.TemporaryDirectory() as scratch:
             write_arrays(Path(scratch) / kept.name, arrays)
+            # The part is mapped into memory, so it outlives its file.
             return Part(Path(scratch) / kept.name)
     if are_private([path], kept):
         make_private(kept)

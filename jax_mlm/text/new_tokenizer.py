@@ -16,6 +16,7 @@ SENTINELS = 100
 FEWEST_DOCUMENTS = 3  # A learned token occurs in at least so many different documents.
 SPARE_TOKENS = 1.5  # So many times the wanted tokens are learned, to replace those of too few documents.
 TEXTS_AT_ONCE = 256
+# A page has 2,000 characters and the rest of its last word.
 _PAGE = re.compile(r".{1,2000}\S*", re.DOTALL)
 
 
@@ -39,7 +40,7 @@ def train_tokenizer(sample: Sequence[Piece], size: int) -> Tokenizer:
     # A mask or sentinel includes the space before it, as the word that it replaces does.
     hidden = ["[MASK]", *(f"<extra_id_{i}>" for i in range(SENTINELS))]
     special = ["[PAD]", "[CLS]", "[SEP]", *(AddedToken(name, lstrip=True, special=True) for name in hidden)]
-    least = 256 + len(special)
+    least = 256 + len(special)  # Each byte has a token.
     require(size >= least, f"model.vocab_size must be at least {least} to train a tokenizer, got {size}")
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -152,5 +152,6 @@ def _unigram_table(old: list[Any], ids: dict[str, int], new: dict[str, Word]) ->
     scores = dict(old)
     for token, parts in new.items():
         scores[token] = sum(scores[part] for part in parts) + 1
+    # The scores are log-probabilities, so none may be above 0. A special token that joins the table gets 0.
     later = sorted((token for token, number in ids.items() if number >= len(old)), key=ids.__getitem__)
     return old + [(token, min(scores.get(token, 0.0), 0.0)) for token in later]

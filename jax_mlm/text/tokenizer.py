@@ -211,9 +211,9 @@ def _vocabulary_of(backend: tokenizers.Tokenizer, roles: dict[str, str], usage: 
     single = backend.encode("a")
     pair = backend.encode("a", "a")
     is_added = single.special_tokens_mask
-    text_start = is_added.index(0) if 0 in is_added else len(is_added) // 2
+    text_start = is_added.index(0) if 0 in is_added else len(is_added) // 2  # "a" may give no token.
     text_end = text_start + is_added.count(0)
-    second_text_start = len(pair) - len(single) + text_start
+    second_text_start = len(pair) - len(single) + text_start  # Both end with the text and the suffix.
     return Vocabulary(
         size=max(backend.get_vocab().values(), default=0) + 1,
         pad=ids.get("pad", ids.get("eos", 0)),

@@ -31,6 +31,7 @@ def normalised(text: str) -> str:
     """The text without ligatures, wide forms, and invisible characters such as soft hyphens."""
     if text.isascii():
         return text
+    # A zero-width space separates words, so it becomes a space.
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text.replace("\u200b", " ")))
 
 

@@ -54,6 +54,6 @@ def _highest_plausible_score(name: str, metrics: Line) -> list[float]:
 
 
 def may_choose(job: Job, metrics: Line) -> bool:
-    """A test split may not choose the step, because its score would then be too high."""
+    """Whether the held-out data may choose the best step. A test split may not: its score would then be too high."""
     is_test_split = any(source["test_split"] for source in job.record["sources"])
     return metrics.get("examples", math.inf) >= FEW_EXAMPLES and not is_test_split

@@ -24,6 +24,7 @@ class DocumentOrder:
         ramp_parts = None
         if job.resumed and train.ramp_steps:
             ramp_parts = migrations.ramp_parts(job.resumed, devices, self._steps_of)
+        # The schedule's `microbatches` are the parts that a ramp adds, and not those that the devices run.
         self.schedule = train.schedule(job.config.data.length, ramp_parts)
         self.steps = self._steps_of(self.schedule)
         if train.ramp_steps:

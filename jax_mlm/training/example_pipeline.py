@@ -69,6 +69,7 @@ class ExamplePipeline(InputPipeline):
             train = replace(job.config.train, microbatches=microbatches, device_tokens=None)
             return train.total_steps(tokens_each, per_epoch)
 
+        # A resumed run may have counted its steps with the batch rounded down to a multiple of the microbatches.
         if job.resumed and self.microbatches <= self.batch_size:
             return migrations.fine_tuning_steps(job.resumed, steps_with(1), steps_with(self.microbatches))
         return steps_with(1)
@@ -84,7 +85,10 @@ class ExamplePipeline(InputPipeline):
         return self._on_devices(batch), filled_microbatches
 
     def _in_microbatches(self, batch: Batch, at_least: int, step: int) -> Batch:
-        """Pads `[rows, ...]` to `[microbatches, rows, ...]`, and gives each row the index that seeds its PRNG keys."""
+        """Pads `[rows, ...]` to `[microbatches, rows, ...]`, and gives each row the index that seeds its PRNG keys.
+
+        `at_least` is the fewest microbatches to make.
+        """
         rows_at_once = self.placement.shape[1]
         rows = max(at_least, math.ceil(len(batch["tokens"]) / rows_at_once)) * rows_at_once
         pad_values = {"tokens": self.task.vocabulary.pad, "sequence": -1}

@@ -28,7 +28,7 @@ def format_metrics(metrics: Line) -> str:
     scores = [f"{name} {text}" for name, text in with_bounds(overall(metrics)).items() if name not in NOT_SCORES]
     if "examples" not in metrics:
         return ", ".join(scores)
-    unit = "rows" if "scored_per_sequence" in metrics else "examples"
+    unit = "rows" if "scored_per_sequence" in metrics else "examples"  # Only pre-training has that key.
     return f"{', '.join(scores)} on {metrics['examples']:,} {unit}"
 
 
@@ -126,7 +126,7 @@ class MetricLogger:
         line: Line = {"loss": None}
         if totals:
             line = summarise(self.objective, totals)
-            line["grad_norm"] = float(totals["grad_norm"] / totals["finite"])
+            line["grad_norm"] = float(totals["grad_norm"] / totals["finite"])  # The sum of "finite" counts the steps.
         line |= {
             "learning_rate": learning_rate,
             "tokens_per_second": float(timing["tokens"] / timing["seconds"]),
@@ -157,8 +157,8 @@ class MetricLogger:
     def probed(self, name: str, scores: Metrics) -> None:
         """Writes a probe's line, in which each key begins with the probe's `name`."""
         is_last = self.progress.step == self.steps
-        main = [key for key in scores if key != "examples"][:1]
-        self._note(f"probe {name}, {format_metrics(scores) if is_last else _briefly(scores, main)}")
+        first_score = [key for key in scores if key != "examples"][:1]
+        self._note(f"probe {name}, {format_metrics(scores) if is_last else _briefly(scores, first_score)}")
         self._write("probe", {f"{name}/{key}": value for key, value in scores.items()})
 
     def _note(self, message: str) -> None:

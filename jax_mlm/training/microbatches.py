@@ -73,6 +73,6 @@ def _activation_bytes(step: TrainStep, rows: int) -> int:
         def losses(trained: Params) -> Any:
             return objective.losses(step.model_def.bind(params | trained), inputs, keys, True)[0]
 
-        return jax.vjp(losses, step.trainable(params))[1]
+        return jax.vjp(losses, step.trainable(params))[1]  # The backward function is a pytree of the residuals.
 
     return _bytes(jax.eval_shape(kept, step.model_def.shapes))

@@ -32,9 +32,9 @@ from jax_mlm.text.batch import AXES, Batch, fold, row_keys, segment_positions
 from jax_mlm.utils import require
 
 REPLICATED = PartitionSpec()
-# These are folded into the run's seed, and the last two into each row's key.
-INIT_STREAM, ROW_STREAM = 0, 1
-CORRUPTION_STREAM, MODEL_STREAM = 0, 1
+# These numbers are folded into a key, to give each use its own random numbers.
+INIT_STREAM, ROW_STREAM = 0, 1  # Into the key of the run's seed.
+CORRUPTION_STREAM, MODEL_STREAM = 0, 1  # Into each row's key.
 EVALUATION_SEED = 0  # It is fixed, so all runs are scored on the same masks.
 
 
@@ -160,6 +160,7 @@ class TrainStep:
             return self._weighted_loss(totals, counts), totals
 
         def surrogate(trainable: Params, part: tuple[Prepared, Array]) -> Array:
+            """By the chain rule, its gradient is this microbatch's share of the gradient of the loss."""
             microbatch, vector_grads = part
             return jnp.vdot(represent(trainable, microbatch), vector_grads)
 
@@ -231,7 +232,7 @@ class TrainStep:
             axis = sharded_axis(self.model_def.shapes[name].shape, self.mesh)
             if axis is None:
                 return shard
-            # The products read the layers' weights in the compute type, so that type is enough for the journey.
+            # The products read the layers' weights in the compute type, so they are sent in that type.
             sent = shard.astype(self.execution.dtype) if name in self.model_def.kernels else shard
             return jax.lax.all_gather(sent, "fsdp", axis=axis, tiled=True).astype(shard.dtype)
 

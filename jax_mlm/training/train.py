@@ -48,7 +48,7 @@ def train(config: str | os.PathLike | None = None, overrides: Overrides = None, 
 
 
 def train_request(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = None) -> tuple[Run, Job]:
-    """The finished run, and the job of its last stage."""
+    """What both `train` and the command line call. It returns the finished run, and the job of its last stage."""
     with joined_hosts(request, monitor) as (hosts, monitor), explained_lack_of_memory():
         if request.stages:
             return _train_stages(request, hosts, monitor, on_metrics)
@@ -151,6 +151,7 @@ def _claimed(run_dir: RunDir, hosts: Hosts, monitor: Monitor) -> Iterator[None]:
             run_dir.check_usable()
             was_started = run_dir.started
             stack.enter_context(exclusive(run_dir.path, monitor.note))
+            # A `RunDir` reads `started` only once, so a new one shows what happened before the lock was taken.
             is_unchanged = RunDir(run_dir.path).started == was_started
             require(is_unchanged, f"another trainer has just used {run_dir.path}; run the same command again")
         hosts.barrier("lock")

@@ -125,7 +125,7 @@ class Trainer:
         minutes = self.job.config.checkpoint.minutes
         wants_to_save = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         votes = np.array([wants_to_stop, wants_to_save], np.int32)
-        batch["votes"] = np.broadcast_to(votes, batch["index"].shape)
+        batch["votes"] = np.broadcast_to(votes, batch["index"].shape)  # `[microbatches, rows, 2]`.
         batch, microbatches = self.pipeline.place(batch, step)
         self.state, totals = self.step.train(self.state, batch, self.job.config.seed, step, microbatches)
         self._read_totals()
@@ -168,7 +168,7 @@ class Trainer:
         step = self.progress.loaded_step
         kept = next((line for line in reversed(lines) if line["step"] == step), {})
         # A kill can cut off the last line. All hosts then score the last step again, together.
-        is_lost = self.job.hosts.barrier("result", "" if kept else "lost")[0]
+        is_lost = self.job.hosts.barrier("result", "" if kept else "lost")[0]  # The first host decides.
         if is_lost and step == self.progress.step:
             metrics = self.validator.metrics(self.state.params)
             if metrics is not None:

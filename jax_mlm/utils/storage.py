@@ -78,7 +78,7 @@ def exists(path: Path) -> bool:
 
 @contextmanager
 def naming(path: os.PathLike) -> Iterator[None]:
-    """Puts the file's name into an error from writing it, which the system reports without one."""
+    """Adds `path` to an `OSError` that names no file, such as the error of a write to a full disk."""
     try:
         yield
     except OSError as error:

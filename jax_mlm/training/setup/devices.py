@@ -28,6 +28,8 @@ def put_on_devices(job: Job) -> tuple[InputPipeline, TrainStep]:
         train = config.train
         return TrainStep(job.objective, execution, config.optimizer, mesh, steps, train.freeze, train.lora_rank)
 
+    # The step needs the number of steps, for its schedule. In pre-training, `place_rows` in turn needs the step, to
+    # estimate how many rows fit into memory. So the order of the rows is made first, and the pipeline last.
     pipeline: InputPipeline
     if isinstance(job.objective, Task):
         pipeline = ExamplePipeline(job, job.objective, mesh)

@@ -65,6 +65,7 @@ def _head(config: RunConfig, family: Family, earlier: ClassifierConfig | None) -
     """The `earlier` classifier if it is of the right kind, or else a new one as the model's family has it."""
     assert config.example_format
     labels_words = config.example_format.words
+    # A head without a pooling labels each token. A new head has no labels yet, because the task fills them in.
     if earlier and (earlier.pooling is None) == labels_words:
         return earlier
     if labels_words:

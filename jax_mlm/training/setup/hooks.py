@@ -21,7 +21,7 @@ class SetupHooks:
     def __init__(self, config: RunConfig, monitor: Monitor) -> None:
         self.config = config
         self.monitor = monitor
-        self.for_the_loop: list[Hook] = []
+        self.for_the_loop: list[Hook] = []  # These are added to the hooks that the trainer calls.
 
     def open(self, builder: CacheBuilder, source: Source, splits: tuple[str, ...], mine: bool) -> OpenSource:
         """The documents of a source, or in fine-tuning its examples.

@@ -72,7 +72,7 @@ def _given_weights(job: Job, pipeline: InputPipeline, step: TrainStep) -> Params
     _check_frozen(job, [name for name in random if name not in step.trainable_names])
     if job.metric:
         job.record["metric"] = job.metric
-        job.record["partly_random"] = bool(random) and not derived
+        job.record["partly_random"] = bool(random) and not derived  # `keep_if_best` then distrusts step 0.
     if config.train.unigram_start and pipeline.unigram_losses is not None:
         given.setdefault("token_head.bias", _unigram_bias(pipeline.unigram_losses, config.model.padded_vocab))
     return given
@@ -162,7 +162,7 @@ def check_same_optimizer(config: RunConfig, parent: RunConfig) -> None:
 def write_run_dir(job: Job, step: TrainStep, progress: Progress) -> None:
     """Writes the config and the record. It comes last, so that a run that is refused changes nothing."""
     run_dir = job.run_dir
-    job.hosts.barrier("read")
+    job.hosts.barrier("read")  # No host may still be reading the folder when the first one changes it.
     if job.hosts.is_main:
         remove_unusable_steps(run_dir.checkpoints, progress.step if job.resumed else None)
         choices = {

@@ -28,7 +28,7 @@ class Job:
     """A run, or one stage of it, that is ready to be put on devices."""
 
     config: RunConfig
-    setup_hooks: SetupHooks
+    setup_hooks: SetupHooks  # They choose the data, the first weights and the validator. A `Hook` follows the loop.
     hosts: Hosts
     monitor: Monitor
     resumed: RunDir | None  # The run's folder, if it has a checkpoint to go on from.

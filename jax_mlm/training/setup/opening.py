@@ -28,7 +28,10 @@ class SourceOpener:
         return number < len(self.data.train)
 
     def open(self, number: int, tokenizer: Tokenizer | None = None, mine: bool = True) -> OpenSource:
-        """One of the run's own sources. With a `tokenizer`, it is in the form that is tokenized."""
+        """One of the run's own sources. With a `tokenizer`, it is in the form that is tokenized.
+
+        `mine` says whether its examples get mined negatives; see `SetupHooks.open`.
+        """
         source = self.data.with_defaults(self.data.sources[number])
         if self.resumed:
             source = _as_first_read(source, self.resumed, number)

@@ -21,7 +21,9 @@ class Removal:
         self.opener = opener
         self.data = opener.data
         self.is_pre_training = opener.hooks.config.example_format is None
+        # A stage with the same settings holds out the same text as this one.
         self.later_data = [data for data in later_data if _split_settings(data) != _split_settings(self.data)]
+        # A run that began with the copies of held-out text in its training data must resume with them.
         self.keeps_copies = opener.resumed is not None and migrations.keeps_held_out_copies(opener.resumed)
 
     @property
@@ -63,7 +65,10 @@ class Removal:
 
     @cached_property
     def _held_out_against_hash(self) -> list[set[int]]:
-        """For each training source, the records that it holds out only to have any held-out text at all."""
+        """For each training source, the identities of the records that it holds out only to have any held-out text.
+
+        Their hashes are not within the share (see `are_held_out`), so another source would train on their copies.
+        """
         share = self.data.holdout_share
         sources = [self.opener.open(number, mine=False) for number in range(len(self.data.train))]
         return [self._identities(_held_out_parts([source], share, beyond=share)) for source in sources]

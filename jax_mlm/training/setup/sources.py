@@ -152,6 +152,7 @@ class SourcePreparer:
         cache = None
         if stored["path"] == path:
             first_folder = as_path(stored["cache"])
+            # The folder of the caches may have moved, so the cache is first looked for in the current one.
             cache = Cache.open(self.builder.folder(first_folder.name)) or Cache.open(first_folder)
         is_found_by_all = all(self.builder.hosts.barrier("kept", "yes" if cache else ""))
         return cache if is_found_by_all else None

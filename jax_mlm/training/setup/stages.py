@@ -67,7 +67,7 @@ def stages_of(request: RunRequest, hosts: Hosts) -> list[Stage]:
         settings = top_level if number == 0 else _after(top_level, runs[number - 1], run)
         changes = _own_keys(request.stages[number]) | lengths[number] | {"run_dir": str(run.path)}
         settings = with_changes(settings, changes)
-        if run.started:
+        if run.started:  # What is not given now stays as the stage stored it.
             settings = with_changes(without_command_keys(run.settings), dict(flattened(settings)))
         all_settings.append(settings)
 
