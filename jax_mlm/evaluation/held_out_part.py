@@ -25,6 +25,7 @@ def held_out_settings(run: RunDir, scratch: Path) -> Settings:
     if example_format is None:
         return {"data.validation": _write_lines(scratch / "held_out.jsonl", _documents(run))}
     examples = list(_examples(run, example_format))
+    require(examples, f"{run.path} holds nothing out. Name data.validation=PATH")
     if example_format.ranked and not examples[0].labels:
         return {"data.validation": _write_beir(scratch, examples, example_format.prefixes or ("", ""))}
     records = [_as_record(example, example_format) for example in examples]

@@ -116,12 +116,13 @@ def _quantise(path: str) -> None:
     """Replaces the ONNX file by one with int8 weights."""
     from onnxruntime.quantization import quantize_dynamic
 
+    disabled_before = logging.root.manager.disable
     logging.disable(logging.WARNING)  # It advises a step that our graphs do not need.
     try:
         # With 7 of the 8 bits, the sums do not overflow on processors without VNNI.
         quantize_dynamic(path, path, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled_before)
 
 
 def _reference(model: Pretrained) -> tuple[dict[str, np.ndarray], np.ndarray]:

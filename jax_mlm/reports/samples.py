@@ -14,6 +14,7 @@ from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.runs import RunDir
+from jax_mlm.search.scores import similarities
 from jax_mlm.text.words import sentences_of, word_spans
 from jax_mlm.utils import Monitor, Silent
 from jax_mlm.utils.storage import as_path
@@ -151,4 +152,5 @@ def _predicted_labels(model: Model, texts: list[str]) -> tuple[str, str]:
 def _best_document(model: Model, query: str, documents: list[str]) -> str:
     if model.labels:  # It is a reranker.
         return documents[model.rerank(query, documents)[0].index]
-    return documents[np.argmax(model.embed(documents) @ model.embed(query))]
+    scores = similarities(model.embed([query]), model.embed(documents), model.similarity)
+    return documents[np.argmax(scores[0])]

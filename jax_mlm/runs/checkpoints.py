@@ -233,13 +233,14 @@ def remove_unusable_steps(folder: Path, resumed: int | None) -> None:
     """
     for name, finished in step_folders(folder).items():
         is_earlier_start = resumed is None and name == "0"
-        if finished and not is_earlier_start:
-            if int(name) <= (resumed or 0):
-                continue
-            if not proven_damage(folder / name):
-                advice = "run the same command again"
-                raise TrainingError(f"{folder} has a whole checkpoint of the later step {name}; {advice}")
-        (folder / name).rmtree()
+        if not finished or is_earlier_start:
+            (folder / name).rmtree()
+        elif resumed is not None and int(name) <= resumed:
+            continue
+        elif proven_damage(folder / name):
+            (folder / name).rmtree()
+        else:
+            raise TrainingError(f"{folder} has a whole checkpoint of the later step {name}; run the same command again")
 
 
 def prove_writable(run: Path, hosts: Hosts) -> None:

@@ -82,7 +82,7 @@ class TrainStep:
 
         options = compiler_options(mesh.devices.flat[0])
         outputs = (self.shardings, NamedSharding(mesh, REPLICATED))
-        evaluate = self._per_device(self._evaluate, scalars=1, out_specs=REPLICATED)
+        evaluate = self._per_device(self._evaluate, replicated=1, out_specs=REPLICATED)
         self.init = jax.jit(self._init, donate_argnums=1, out_shardings=self.shardings)
         self.train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs, compiler_options=options)
         self.evaluate = jax.jit(evaluate, compiler_options=options)
@@ -118,11 +118,12 @@ class TrainStep:
     def gradients(self, params: Params, batch: Batch, seed: Any, progress: Any, active: Any) -> tuple[Params, Arrays]:
         """The gradient of the global batch's loss for the trainable parameters, and the totals."""
         out_specs = (self.trainable(self._param_specs), REPLICATED)
-        return self._per_device(self._gradients, scalars=3, out_specs=out_specs)(params, batch, seed, progress, active)
+        on_each_device = self._per_device(self._gradients, replicated=3, out_specs=out_specs)
+        return on_each_device(params, batch, seed, progress, active)
 
-    def _per_device(self, function: Callable[..., Any], scalars: int, out_specs: Any) -> Callable[..., Any]:
-        """Runs `function(shards, batch, ...)` on each device. Its last `scalars` arguments are the same on all."""
-        in_specs = (self._param_specs, BATCH_SPEC) + (REPLICATED,) * scalars
+    def _per_device(self, function: Callable[..., Any], replicated: int, out_specs: Any) -> Callable[..., Any]:
+        """Runs `function(shards, batch, ...)` on each device. Its last `replicated` arguments are the same on all."""
+        in_specs = (self._param_specs, BATCH_SPEC) + (REPLICATED,) * replicated
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def _gradients(

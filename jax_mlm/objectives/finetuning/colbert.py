@@ -21,7 +21,7 @@ from jax_mlm.text.batch import AXES, segment_positions
 from jax_mlm.utils import require, require_at_least
 
 # The least length of a query. A shorter one is filled up with mask tokens, which learn to stand for related words.
-QUERY_PADDING = 32
+MIN_QUERY_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ColbertConfig(RetrieverConfig):
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "vector_size")
-        require_at_least(self, QUERY_PADDING, "query_length")
+        require_at_least(self, MIN_QUERY_LENGTH, "query_length")
 
 
 @register_objective("colbert")
@@ -46,13 +46,13 @@ class Colbert(InBatchNegatives):
         pooling = model.pooling
         if pooling is not None and pooling.form == "tokens":
             settings["vector_size"] = pooling.size(model.config.width)
-            settings["query_length"] = max(pooling.query_length or ColbertConfig.query_length, QUERY_PADDING)
+            settings["query_length"] = max(pooling.query_length or ColbertConfig.query_length, MIN_QUERY_LENGTH)
         return settings
 
     def _pooling(self) -> Pooling:
         projection = DenseConfig(self.model.width, self.config.vector_size, bias=False, activation=None)
         default = Pooling(
-            form="tokens", similarity="maxsim", normalize=True, query_padding=QUERY_PADDING, dense=(projection,)
+            form="tokens", similarity="maxsim", normalize=True, query_padding=MIN_QUERY_LENGTH, dense=(projection,)
         )
         pooling = self._inherited_pooling(default)
         padding = pooling.query_padding

@@ -77,13 +77,10 @@ class Removal:
         """Their held-out text, without what the share `beyond` holds out in any case."""
         held_out = []
         for data in self.later_data:
-            if data.validation:
-                held_out += [
-                    self.opener.open_like_ours(data.with_defaults(source), False) for source in data.validation
-                ]
-            else:
-                sources = [self.opener.open_like_ours(data.with_defaults(source), True) for source in data.train]
-                held_out += _held_out_parts(sources, data.holdout, beyond)
+            is_training = not data.validation  # Without validation sources, a part of the training ones is held out.
+            named = [data.with_defaults(source) for source in data.validation or data.train]
+            sources = [self.opener.open_like_ours(source, is_training) for source in named]
+            held_out += _held_out_parts(sources, data.holdout, beyond) if is_training else sources
         return held_out
 
     def _identities(self, sources: Sequence[OpenSource]) -> set[int]:
