@@ -72,6 +72,7 @@ def test_the_examples_that_use_the_trainer_learn(name, output, corpus, tmp_path,
     assert losses[-1] < losses[0] - 0.03 and output in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_the_hand_written_loop_learns(monkeypatch, capsys):
     run_example("loop.py", ["12"], monkeypatch)
     first, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())

@@ -106,6 +106,7 @@ def test_a_format_2_index_answers_in_each_of_its_scripts(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["format_1", "format_2"])
+@pytest.mark.long
 def test_a_run_stopped_in_its_second_stage_resumes_with_the_command_that_began_it(version, tmp_path, monkeypatch):
     """Its cache is gone. The recorded losses are those of the version that wrote it, without a stop."""
     monkeypatch.chdir(shutil.copytree(RELEASED / version, tmp_path / "copy"))

@@ -136,6 +136,7 @@ def test_fine_tuning_reads_one_split(hub):
         open_examples(Source(f"{NAME}/labelled"), format_of("classify"), ())
 
 
+@pytest.mark.long
 def test_a_run_resumes_with_no_hub_or_else_from_the_commit_that_it_began_with(hub, tmp_path):
     overrides = settings(f"{NAME}/en", tmp_path / "run", data__cache_dir=str(tmp_path / "cache"))
     whole = shutil.copytree(train(None, overrides), tmp_path / "whole")

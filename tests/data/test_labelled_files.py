@@ -294,6 +294,7 @@ NUMBERS = [
 
 @settings(max_examples=600)
 @given(st.data())
+@pytest.mark.long
 def test_every_way_to_write_a_table_gives_its_examples_or_an_error(tmp_path_factory, data):
     def pick(*options):
         return data.draw(st.sampled_from(options))

@@ -18,6 +18,7 @@ def compare(a, b, *overrides):
     return compare_models([str(a), str(b)], [None, None], overrides, Silent())
 
 
+@pytest.mark.long
 def test_a_classifier_beats_its_own_start(finished, data, tmp_path, run_json, capsys):
     start = train("classify", tuning(finished, data["classify"], tmp_path / "a", optimizer__learning_rate=1e-9)).folder
     run = train("classify", tuning(finished, data["classify"], tmp_path / "b")).folder

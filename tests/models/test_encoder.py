@@ -94,6 +94,7 @@ def test_padding_under_a_window_stays_finite(dtype):
     [replace(MODERN, layers=5, global_every=2), replace(BERT, layers=3, dropout=0.2, attention_dropout=0.2)],
     ids=["modern", "bert"],
 )
+@pytest.mark.long
 def test_scan_and_remat_change_neither_names_nor_gradients(config):
     def gradient(**execution):
         model_def, params = built(config, **execution)

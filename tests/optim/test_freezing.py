@@ -96,6 +96,7 @@ def test_frozen_weights_stay_bit_for_bit_despite_weight_decay():
     assert changed == {name for name in before if not name.startswith("embeddings.") and ".attention." not in name}
 
 
+@pytest.mark.long
 def test_a_lora_run_resumes_and_its_export_gives_the_runs_own_outputs(finished, tmp_path):
     data = write_tasks(tmp_path)["classify"]
     overrides = tuning(finished, data, tmp_path / "run", train__lora_rank=2, checkpoint__every=20, checkpoint__keep=2)

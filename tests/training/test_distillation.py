@@ -95,6 +95,7 @@ def test_a_narrower_student_from_scratch_gets_the_teachers_tokenizer_and_size(te
     assert load(run).embed(TEXTS).shape == (6, 16)
 
 
+@pytest.mark.long
 def test_a_reranking_students_loss_is_its_squared_error_against_the_teachers_scores(teachers, tmp_path):
     pairs = list(pairwise(text.partition(".")[0] for text in sentences(17)))
     path, held_out = tmp_path / "pairs.csv", tmp_path / "held_out.csv"

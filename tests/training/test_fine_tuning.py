@@ -76,6 +76,7 @@ def test_entities_have_offsets_into_texts_of_any_length(finished, data, tmp_path
     assert load(run).entities(["", " "]) == [[], []]
 
 
+@pytest.mark.long
 def test_a_classifier_learns_several_labels_for_an_example(finished, tmp_path, run_json):
     texts = [sentence.split(".")[0] for sentence in sentences(96)]
     labels = [["pet"] * ("cat" in text or "dog" in text) + ["wet"] * ("river" in text) for text in texts]

@@ -101,6 +101,7 @@ def test_a_comparison_on_training_data_has_no_verdict(classifier, tmp_path, run_
     assert "b_trained_share" not in found
 
 
+@pytest.mark.long
 def test_pre_trained_steps_are_compared_on_the_held_out_text(finished, corpus, run_json):
     steps = finished.folder, finished.folder, "--step-a=4", "positions=32", "rows=4"
     assert "b_trained_share" not in run_json("compare", *steps)
@@ -193,6 +194,7 @@ def test_a_tokenizer_does_not_learn_from_the_copies_of_held_out_text(tmp_path, r
     assert not any("zq" in token for token in tokenizer.backend.get_vocab())
 
 
+@pytest.mark.long
 def test_a_score_on_what_an_earlier_run_was_trained_on_is_marked(finished, tmp_path, run_json, capsys):
     first, second = (write_records(tmp_path / f"{n}.jsonl", labelled(TEXTS[n::2])) for n in range(2))
     train("classify", tuning(finished, first, tmp_path / "parent", data__validation=second))

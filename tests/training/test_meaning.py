@@ -86,6 +86,7 @@ def test_a_branch_at_another_length_goes_on_at_the_same_share_of_the_epoch(finis
     )
 
 
+@pytest.mark.long
 def test_the_start_is_kept_if_training_only_harms(finished, tmp_path, capsys):
     data = write_tasks(tmp_path)
     good = train("embed", tuning(finished, data["embed"], tmp_path / "good"))
@@ -106,6 +107,7 @@ def test_a_run_that_only_saved_its_start_may_change_its_settings(finished, tmp_p
     assert (tmp_path / "run/checkpoints/0").exists() and train("classify", overrides | {"seed": 1}).step == 1
 
 
+@pytest.mark.long
 def test_a_released_run_with_a_class_that_is_now_doubted_resumes_without_its_cache(finished, tmp_path):
     (data := tmp_path / "a.csv").write_text("text,label\n" + "The cat,None\nThe dog,some\n" * 4)
     overrides = tuning(finished, data, tmp_path / "run", train__steps=1, data__cache_dir=str(tmp_path / "cache"))

@@ -56,6 +56,7 @@ def test_each_stage_is_a_run_that_starts_from_the_one_before(whole, corpus, tmp_
     assert [own["packing_efficiency"] is None for own in prepared["stages"]] == [False, False, True]
 
 
+@pytest.mark.long
 def test_stopping_inside_and_between_stages_changes_nothing(whole, corpus, tmp_path, monkeypatch):
     def stop_at(step):
         return lambda line: (line["split"], line["step"]) == step and os.kill(os.getpid(), signal.SIGTERM)

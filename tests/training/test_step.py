@@ -85,6 +85,7 @@ def test_one_device_agrees_with_microbatches_on_a_two_axis_mesh(kind):
     assert_close(results[1][1], results[0][1], 3e-6)
 
 
+@pytest.mark.long
 def test_lengths_rates_and_a_ramp_compile_once_and_a_bad_step_changes_nothing():
     objective = MaskedObjective(MaskedConfig(0.5, 0.1), replace(MODERN, layers=1), VOCABULARY, 16)
     objective.prepare = chex.assert_max_traces(objective.prepare, n=1)

@@ -207,6 +207,7 @@ def test_a_cpu_with_bfloat16_uses_it_but_not_for_a_run_begun_in_float32(copy, fi
     assert_close(logged(narrow), logged(finished), 0.01)
 
 
+@pytest.mark.long
 def test_a_series_of_non_finite_steps_stops_the_run_and_is_not_saved(corpus, tmp_path):
     with pytest.raises(TrainingError, match="10 steps in a row were not finite"):
         train(
@@ -251,12 +252,14 @@ def test_a_live_heartbeat_refuses_and_a_dead_one_expires(tmp_path, monkeypatch):
     assert not (folder / ".heartbeat").exists()
 
 
+@pytest.mark.long
 def test_a_corpus_smaller_than_a_batch_trains(tmp_path, capsys):
     (tmp_path / "one.txt").write_text(sentences(1)[0])
     run = train(None, settings(tmp_path / "one.txt", tmp_path / "run"))
     assert run.step == 10 and run.metrics == {} and "80.00 passes" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_branch_with_its_optimizer_goes_on_as_the_parent_would(finished, corpus, tmp_path):
     changes = {"init_from": finished, "init_step": 8, "init_optimizer": True, "train__steps": 2}
     branch = train(
