@@ -16,8 +16,7 @@ from jax_mlm import InputError, build_index, load, open_index
 from jax_mlm.cli.main import main
 from jax_mlm.inference.export import export
 from jax_mlm.models import Pooling
-from jax_mlm.reports.samples import held_out_examples
-from jax_mlm.runs import RunDir
+from jax_mlm.reports.samples import _best_document
 from jax_mlm.search import codes, indexing
 from jax_mlm.search.retrieval import keyword_search
 from jax_mlm.search.scores import fused
@@ -98,7 +97,7 @@ def test_sparse_and_late_interaction_models_learn_index_and_export(
     assert [hit.score for hit in hits] == pytest.approx(expected, rel=1e-4)
     assert run_json("index", tmp_path / "export", folder, "--output", tmp_path / "index")["embedded"] == 0
     assert main(["embed", retriever, QUERY, "--output", str(tmp_path / "a.npy")]) == 2
-    assert held_out_examples(RunDir(retriever))  # A report shows these.
+    assert _best_document(model, "The cat.", ["It barks.", "It purrs."]) == "It purrs."  # A report shows this.
 
 
 def test_only_new_text_is_embedded_and_the_result_is_a_fresh_index(finished, folder, tmp_path, run_json):
