@@ -24,7 +24,7 @@ import numpy as np
 from scipy import sparse
 
 from jax_mlm import load, open_index
-from jax_mlm.search import indexing
+from jax_mlm.search import indexing, part_writer
 from jax_mlm.search.parts import Vector
 from jax_mlm.search.scores import unit
 from jax_mlm.utils import Silent
@@ -53,7 +53,7 @@ def build(out: Path, size: int) -> str:
         counts = sparse.csr_array((np.ones(len(places), np.float32), np.array(places).T), (len(texts), len(table)))
         return list(map(Vector, unit(counts @ table).astype(np.float32)))
 
-    indexing._embedded, start, folder = summed, time.perf_counter(), out / f"index{size}"
+    part_writer._embedded, start, folder = summed, time.perf_counter(), out / f"index{size}"
     done = indexing.update_index(indexing.IndexSettings(MODEL, str(out / f"{size}.jsonl")), str(folder), Silent())
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     disk, codes = (sum(path.stat().st_size for path in folder.glob(f"parts/*{end}")) / 1e6 for end in ("", ".faiss"))

@@ -12,6 +12,8 @@ from jax_mlm.utils import InputError, require
 
 CUTOFF = 10  # For nDCG and MRR.
 RECALL_CUTOFF = 100
+NDCG = f"ndcg@{CUTOFF}"
+BM25_NDCG = f"bm25_{NDCG}"  # The baseline that a search is reported beside.
 RARE_SHARE = 1 / 3  # Of two classes, one with under this share of the examples is the one that F1 must show.
 FEWEST_MISSED = 2  # A class that is never found is reported if it has at least this many examples.
 Numbers = Sequence[Any] | np.ndarray
@@ -208,7 +210,7 @@ def ranking_outcomes(rankings: Mapping[str, Iterable[str]], grades: Mapping[str,
         reciprocal_rank = 1 / (np.argmax(top > 0) + 1) if top.any() else 0
         recall = ratio((gains[:RECALL_CUTOFF] > 0).sum(), len(ideal))
         rows.append((ndcg, reciprocal_rank, recall))
-    return means((f"ndcg@{CUTOFF}", f"mrr@{CUTOFF}", f"recall@{RECALL_CUTOFF}"), rows)
+    return means((NDCG, f"mrr@{CUTOFF}", f"recall@{RECALL_CUTOFF}"), rows)
 
 
 def as_number(label: str) -> float:

@@ -12,9 +12,10 @@ from jax_mlm.evaluation.config import Scores
 from jax_mlm.evaluation.evaluate import Evaluation, evaluation_of
 from jax_mlm.evaluation.held_out_loss import default_length
 from jax_mlm.evaluation.held_out_part import held_out_settings
-from jax_mlm.evaluation.retrieval import BASELINE, KeywordEvaluation
+from jax_mlm.evaluation.retrieval import KeywordEvaluation
 from jax_mlm.evaluation.training_data import LARGE_SHARE
 from jax_mlm.inference.load import load
+from jax_mlm.metrics import BM25_NDCG
 from jax_mlm.runs import RunDir
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.utils import Monitor, require
@@ -88,8 +89,8 @@ def _compare(names: Sequence[str], steps: Sequence[int | None], changes: Setting
             result[f"{letter}_trained_share"] = share
             if share > LARGE_SHARE:  # A score on training data cannot show which model is better.
                 result["better"] = None
-    if BASELINE in a.metrics and BASELINE in b.metrics:  # A side that is BM25 itself has none.
-        result[BASELINE] = a.metrics[BASELINE]
+    if BM25_NDCG in a.metrics and BM25_NDCG in b.metrics:  # A side that is BM25 itself has none.
+        result[BM25_NDCG] = a.metrics[BM25_NDCG]
     return result
 
 

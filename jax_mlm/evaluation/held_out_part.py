@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from jax_mlm.config.settings import Settings
-from jax_mlm.data import Cache, Corpus, ReadStats, held_out_part, open_examples
+from jax_mlm.data import ReadStats, held_out_part, open_examples
 from jax_mlm.runs import RunDir
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.utils import InputError, require
-from jax_mlm.utils.storage import Path, as_path, write_bytes
+from jax_mlm.utils.storage import Path, write_bytes
 
 MOST_BLOCKS = 16  # Of held-out documents. That is far more text than `evaluate` scores.
 
@@ -41,14 +41,11 @@ def held_out_settings(run: RunDir, scratch: Path) -> Settings:
 
 def _documents(run: RunDir) -> Iterator[dict[str, str]]:
     """They come from the cache, because cleaning may have removed some of those in the files."""
-    caches = []
-    for source in run.record["sources"]:
-        cache = Cache.open(as_path(source["cache"]))
-        if cache is None:
-            advice = "Run `jax-mlm prepare` again, or name data.validation=PATH"
-            raise InputError(f"the cache of {run.path} is gone. {advice}")
-        caches.append(cache)
-    for cache, block in Corpus(run.config.data, caches).validation_blocks[:MOST_BLOCKS]:
+    corpus = run.cached_corpus()
+    if corpus is None:
+        advice = "Run `jax-mlm prepare` again, or name data.validation=PATH"
+        raise InputError(f"the cache of {run.path} is gone. {advice}")
+    for cache, block in corpus.validation_blocks[:MOST_BLOCKS]:
         for ids in cache.read(block).documents():
             yield {"text": run.tokenizer.decode(ids)}
 

@@ -8,7 +8,7 @@ from jax_mlm.data import Beir
 from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, evaluate_config
 from jax_mlm.inference.load import load
 from jax_mlm.inference.model import Model, reporting_truncation
-from jax_mlm.metrics import CUTOFF, RECALL_CUTOFF, ranking_outcomes
+from jax_mlm.metrics import BM25_NDCG, NDCG, RECALL_CUTOFF, ranking_outcomes
 from jax_mlm.runs import RunDir
 from jax_mlm.search.keywords import BM25
 from jax_mlm.search.reading import Literacy
@@ -25,7 +25,6 @@ from jax_mlm.search.retrieval import (
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, digest, write_bytes
 
-BASELINE = f"bm25_ndcg@{CUTOFF}"
 PASSAGES_PER_DOCUMENT = 4  # For each wanted document, so many passages are fetched, as some are of the same one.
 
 
@@ -89,9 +88,9 @@ def retrieval_scores(model: Model | None, config: EvaluateConfig, monitor: Monit
         reranked = outcomes.with_intervals()
         metrics |= {f"reranked_{name}": value for name, value in reranked.items() if name != "examples"}
     if model and config.search.mode == "dense":  # Hybrid is the default mode of `search`, so it is shown too.
-        metrics |= _ndcg(f"hybrid_ndcg@{CUTOFF}", by_document(searches.by_mode["hybrid"]), beir)
+        metrics |= _ndcg(f"hybrid_{NDCG}", by_document(searches.by_mode["hybrid"]), beir)
     if model:
-        metrics |= _ndcg(BASELINE, searches.baseline, beir)
+        metrics |= _ndcg(BM25_NDCG, searches.baseline, beir)
 
     for note in beir.stats.remarks():
         monitor.note(f"{source.path}: {note}")
@@ -110,7 +109,7 @@ def _write_trec_run(path: str, results: Results) -> None:
 
 def _ndcg(name: str, results: Results, beir: Beir) -> dict[str, float]:
     metrics = ranking_outcomes(results, beir.grades).with_intervals()
-    return {name + ending: metrics[f"ndcg@{CUTOFF}{ending}"] for ending in ("", "_low", "_high")}
+    return {name + ending: metrics[NDCG + ending] for ending in ("", "_low", "_high")}
 
 
 def _search(model: Model | None, beir: Beir, config: EvaluateConfig, monitor: Monitor, searches: Searches) -> None:

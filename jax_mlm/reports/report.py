@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from jax_mlm.config.checking import as_settings
-from jax_mlm.config.settings import SOURCE_KEYS, flattened
+from jax_mlm.config.checking import by_key
+from jax_mlm.config.settings import SOURCE_KEYS
 from jax_mlm.data.cache.format import MANIFEST
 from jax_mlm.reports import markup
 from jax_mlm.reports.charts import loss_chart, score_chart, throughput_chart
@@ -158,7 +158,7 @@ def _differing_settings(runs: Sequence[ReportedRun]) -> str:
 
 def _written_settings(folder: RunDir) -> dict[str, str]:
     """Each key of a run's config, with its value as text."""
-    settings = dict(flattened(as_settings(folder.config)))
+    settings = by_key(folder.config)
     for key in SOURCE_KEYS:
         settings[key] = ", ".join(map(_written_source, settings[key]))
     return {key: _written_value(value) for key, value in settings.items()}

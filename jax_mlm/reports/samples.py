@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from jax_mlm.data import Cache, CachedBlock, Corpus
+from jax_mlm.data import CachedBlock
 from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
 from jax_mlm.inference.model import Model, reporting_truncation
@@ -17,7 +17,6 @@ from jax_mlm.runs import RunDir
 from jax_mlm.search.scores import similarities
 from jax_mlm.text.words import sentences_of, word_spans
 from jax_mlm.utils import Monitor, Silent
-from jax_mlm.utils.storage import as_path
 
 SAMPLES = 5
 GUESSES = 3  # For a masked word.
@@ -53,13 +52,8 @@ def held_out_examples(folder: RunDir) -> list[Sample]:
 
 
 def _first_held_out_block(folder: RunDir) -> CachedBlock | None:
-    caches = []
-    for source in folder.record["sources"]:
-        cache = Cache.open(as_path(source["cache"]))
-        if cache is None:
-            return None
-        caches.append(cache)
-    blocks = Corpus(folder.config.data, caches).validation_blocks
+    corpus = folder.cached_corpus()
+    blocks = corpus.validation_blocks if corpus else []
     return blocks[0] if blocks else None
 
 

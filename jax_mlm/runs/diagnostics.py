@@ -8,6 +8,8 @@ import numpy as np
 
 Line = dict[str, Any]
 BY_SOURCE = "source/"  # A validation line has each source's loss under source/NAME/LOSS, if there are several.
+# The keys of a validation line that say where the run stood, and nothing about the model's quality.
+BOOKKEEPING = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence")
 # From this step on, a held-out loss that is less than this gap below the unigram loss is on the plateau.
 PLATEAU_STEPS = 300
 PLATEAU_GAP = 0.6

@@ -5,14 +5,13 @@ from typing import Any
 from jax_mlm.config.checking import by_key
 from jax_mlm.data import BUILTIN, HUB_PREFIX, TFDS_PREFIX
 from jax_mlm.runs.checkpoints import Progress, read_progress
-from jax_mlm.runs.diagnostics import overall
+from jax_mlm.runs.diagnostics import BOOKKEEPING, overall
 from jax_mlm.runs.metrics_log import read_metrics
 from jax_mlm.runs.run_dir import RunDir
 from jax_mlm.runs.stages import StagedRun, spent
 
 _RECIPE = ("objective.", "optimizer.", "train.batch_size", "train.lora_rank", "train.ramp_steps", "data.length", "seed")
 _NAMES = ("objective.kind", "objective.pooling", "objective.similarity", "optimizer.kind", "optimizer.schedule")
-_NOT_SCORES = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence")
 
 
 def run_history(run: RunDir, step: int | None) -> dict[str, Any]:
@@ -55,7 +54,7 @@ def _earlier_stages(run: RunDir) -> list[RunDir]:
 def _scores(run: RunDir, step: int) -> dict[str, Any]:
     for line in reversed(read_metrics(run.path)):
         if line["split"] == "validation" and line["step"] == step:
-            return {name: value for name, value in overall(line).items() if name not in _NOT_SCORES}
+            return {name: value for name, value in overall(line).items() if name not in BOOKKEEPING}
     return {}
 
 

@@ -10,6 +10,7 @@ from jax_mlm.config.request import different_run, without_plugins
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.config.settings import Settings, as_names
 from jax_mlm.config.yaml_files import read_yaml, write_yaml
+from jax_mlm.data import Cache, Corpus
 from jax_mlm.models import ClassifierConfig
 from jax_mlm.runs.checkpoints import check_name, saved_steps
 from jax_mlm.runs.migrations import FORMAT, Record, read_record
@@ -83,6 +84,16 @@ class RunDir:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.path)
+
+    def cached_corpus(self) -> Corpus | None:
+        """The tokens that the run was trained and validated on. It is None if one of their caches is gone."""
+        caches = []
+        for source in self.record["sources"]:
+            cache = Cache.open(as_path(source["cache"]))
+            if cache is None:
+                return None
+            caches.append(cache)
+        return Corpus(self.config.data, caches)
 
     def check_usable(self) -> None:
         """Refuses a folder that holds anything but a run without stages."""

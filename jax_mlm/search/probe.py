@@ -7,7 +7,7 @@ from jax_mlm.data import Beir
 from jax_mlm.inference.model import Model
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Outcomes
-from jax_mlm.metrics import CUTOFF, ranking_outcomes
+from jax_mlm.metrics import CUTOFF, NDCG, ranking_outcomes
 from jax_mlm.search.retrieval import keyword_search, search
 from jax_mlm.text.sampling import sample_by_hash
 from jax_mlm.utils import Silent
@@ -41,12 +41,12 @@ class RetrievalProbe:
     def baseline(self) -> float:
         """BM25's nDCG."""
         results = keyword_search(self.queries, self.documents.items(), CUTOFF, Silent(), self.grades, self.language)
-        return ranking_outcomes(results, self.grades).metrics[f"ndcg@{CUTOFF}"]
+        return ranking_outcomes(results, self.grades).metrics[NDCG]
 
     @property
     def description(self) -> str:
         sizes = f"{len(self.queries):,} queries {self.origin}, among {len(self.documents):,} documents"
-        return f"{sizes}, where BM25's ndcg@{CUTOFF} is {self.baseline:.4f}"
+        return f"{sizes}, where BM25's {NDCG} is {self.baseline:.4f}"
 
     def outcomes(self, model: Model, runner: InferenceRunner) -> Outcomes:
         """`runner` is not used. The method has the signature of the other probes in `evaluation/probes.py`."""

@@ -11,7 +11,7 @@ import jax
 from jax_mlm.intervals import Metrics, with_bounds
 from jax_mlm.objectives import Totals
 from jax_mlm.parallel.devices import peak_flops
-from jax_mlm.runs import BY_SOURCE, Line, Progress, diagnose, overall
+from jax_mlm.runs import BOOKKEEPING, BY_SOURCE, Line, Progress, diagnose, overall
 from jax_mlm.training.hooks import Hook
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import TrainStep
@@ -20,7 +20,7 @@ from jax_mlm.utils import TrainingError
 
 MAX_SKIPPED_IN_A_ROW = 10
 SMOOTHING = 0.9  # Of the moving averages in the progress bar.
-NOT_SCORES = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequence", "examples", "never_found")
+NOT_SCORES = (*BOOKKEEPING, "examples", "never_found")
 
 
 def format_metrics(metrics: Line) -> str:

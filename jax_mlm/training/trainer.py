@@ -168,7 +168,7 @@ class Trainer:
         step = self.progress.loaded_step
         kept = next((line for line in reversed(lines) if line["step"] == step), {})
         # A kill can cut off the last line. All hosts then score the last step again, together.
-        is_lost = self.job.hosts.barrier("result", "" if kept else "lost")[0]  # The first host decides.
+        is_lost = self.job.hosts.as_on_main("result", not kept)
         if is_lost and step == self.progress.step:
             metrics = self.validator.metrics(self.state.params)
             if metrics is not None:

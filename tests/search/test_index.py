@@ -17,7 +17,7 @@ from jax_mlm.cli.main import main
 from jax_mlm.inference.export import export
 from jax_mlm.models import Pooling
 from jax_mlm.reports.samples import _best_document
-from jax_mlm.search import codes, indexing
+from jax_mlm.search import codes, indexing, part_writer
 from jax_mlm.search.retrieval import keyword_search
 from jax_mlm.search.scores import fused
 from jax_mlm.utils import Silent
@@ -28,8 +28,8 @@ QUERY = "Which owl hoots in the barn?"
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Documents that make several small parts."""
-    monkeypatch.setattr(indexing, "PART_PASSAGES", dict.fromkeys(indexing.PART_PASSAGES, 8))
-    monkeypatch.setattr(indexing, "SAVE_EVERY", 3)
+    monkeypatch.setattr(part_writer, "PART_PASSAGES", dict.fromkeys(part_writer.PART_PASSAGES, 8))
+    monkeypatch.setattr(part_writer, "SAVE_EVERY", 3)
     (tmp_path / "docs/sub").mkdir(parents=True)
     for number in range(6):
         (tmp_path / f"docs/{number}.txt").write_text("\n\n" + "\n\n".join(sentences(8, number)))
@@ -123,7 +123,7 @@ def test_only_new_text_is_embedded_and_the_result_is_a_fresh_index(finished, fol
 
 def test_an_interrupted_index_keeps_its_vectors_and_its_last_finished_state(finished, folder, tmp_path, monkeypatch):
     embedded = []
-    real = indexing._embedded
+    real = part_writer._embedded
 
     def every_third_fails(model, texts):
         embedded.append(texts if len(embedded) % 3 < 2 else None)
@@ -134,7 +134,7 @@ def test_an_interrupted_index_keeps_its_vectors_and_its_last_finished_state(fini
     def attempt():
         return main(["index", finished.folder, str(folder), "--output", str(tmp_path / "index")])
 
-    monkeypatch.setattr(indexing, "_embedded", every_third_fails)
+    monkeypatch.setattr(part_writer, "_embedded", every_third_fails)
     while attempt():
         with pytest.raises(InputError, match="is not finished"):
             open_index(tmp_path / "index")
@@ -173,8 +173,8 @@ def test_an_index_knows_its_model_wherever_that_is(finished, folder, tmp_path, r
 
 def test_codes_find_what_exact_search_finds(finished, folder, tmp_path, monkeypatch):
     (folder / "many.txt").write_text("\n\n".join(sentences(1500, 7)))
-    monkeypatch.setattr(indexing, "PART_PASSAGES", {"dense": 256})
-    monkeypatch.setattr(indexing, "SAVE_EVERY", 256)
+    monkeypatch.setattr(part_writer, "PART_PASSAGES", {"dense": 256})
+    monkeypatch.setattr(part_writer, "SAVE_EVERY", 256)
     exact = build_index(finished, folder, tmp_path / "index")
     monkeypatch.setattr(codes, "EXACT_UP_TO", 100)
     compressed = build_index(finished, folder, tmp_path / "index")

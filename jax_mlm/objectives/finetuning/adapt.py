@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_mlm.metrics import NDCG
 from jax_mlm.models import MASK_VALUE, Encoder, Pretrained, matmul
 from jax_mlm.objectives.base import Arrays
 from jax_mlm.objectives.finetuning.embed import Embedding, VectorConfig
@@ -44,7 +45,7 @@ class AdaptConfig(VectorConfig):
 @register_objective("adapt")
 class Adapt(Embedding, Contrastive):
     Config = AdaptConfig
-    metric = "ndcg@10"
+    metric = NDCG
 
     @classmethod
     def run_keys(cls) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import BUILTIN, Beir, CacheBuilder, OpenSource, ReadStats, Source, open_source
 from jax_mlm.intervals import Metrics
-from jax_mlm.metrics import CUTOFF
+from jax_mlm.metrics import BM25_NDCG, CUTOFF, NDCG
 from jax_mlm.models import Params
 from jax_mlm.runs import Line, Progress
 from jax_mlm.search.adapt.collection import Collection
@@ -21,8 +21,6 @@ from jax_mlm.training.setup.hooks import SetupHooks
 from jax_mlm.training.setup.job import Job
 from jax_mlm.utils import InputError, Monitor, Silent, require
 
-METRIC = f"ndcg@{CUTOFF}"
-BASELINE = f"bm25_{METRIC}"
 JUDGED_SPLITS = ("dev", "validation", "test", "train")
 
 
@@ -101,8 +99,8 @@ class SearchValidator(Validator):
         with self.model.with_weights(params) as live:
             if live and self.probe:
                 scores = self.probe.outcomes(*live).with_intervals()
-                metrics = {key: scores[key] for key in ("examples", METRIC, f"{METRIC}_low", f"{METRIC}_high")}
-                metrics[BASELINE] = self.probe.baseline
+                metrics = {key: scores[key] for key in ("examples", NDCG, f"{NDCG}_low", f"{NDCG}_high")}
+                metrics[BM25_NDCG] = self.probe.baseline
         return json.loads(self.hosts.barrier("validation", json.dumps(metrics))[0])
 
     def conclusion(self, lines: Sequence[Line], progress: Progress) -> str:
@@ -115,5 +113,5 @@ class SearchValidator(Validator):
             kept, trained = "result", by_step[progress.loaded_step]
         else:
             kept, trained = "start", lines[-1]
-        scores = f"the start {start[METRIC]:.4f}, the result {trained[METRIC]:.4f}, BM25 {start[BASELINE]:.4f}"
+        scores = f"the start {start[NDCG]:.4f}, the result {trained[NDCG]:.4f}, BM25 {start[BM25_NDCG]:.4f}"
         return f"nDCG@{CUTOFF} on {start['examples']:,} queries: {scores}. The {kept} is kept."
