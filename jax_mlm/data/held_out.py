@@ -11,13 +11,14 @@ from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import count_removal
 from jax_mlm.data.sources.base import OpenSource, Part
 from jax_mlm.data.sources.hub_datasets import HUB_PREFIX
-from jax_mlm.text.examples import Example
+from jax_mlm.text.examples import Example, TaggedSentence
 from jax_mlm.text.words import folded
 from jax_mlm.utils.storage import as_path, digest, size_and_version
 
 SHARD_CHARACTERS = 4 << 20
 HELD_OUT = "held_out"  # The stage under which the removed copies are counted.
 FOLDING_RULES = 2  # From this version of a source's `rules` on, an example's case and spacing do not decide its split.
+SENTENCE_RULES = 3  # Before this version, any example with a label for each text counted as a tagged sentence.
 WHOLE_FILE_BYTES = 8 << 20
 _PROSE = (".txt", ".md", ".rst", ".html", ".htm", ".pdf", ".docx")
 
@@ -37,21 +38,24 @@ def record_texts(record: Record) -> Sequence[Any]:
     return [record] if isinstance(record, str) else record.texts
 
 
-def whole_texts(record: Record) -> Sequence[str]:
+def whole_texts(record: Record, rules: int) -> Sequence[str]:
     """A record's texts. The words of a tagged sentence are one text."""
-    is_tagged = isinstance(record, Example) and len(record.labels) == len(record.texts)
+    if rules >= SENTENCE_RULES:
+        is_tagged = isinstance(record, TaggedSentence)
+    else:
+        is_tagged = isinstance(record, Example) and len(record.labels) == len(record.texts)
     return [" ".join(record_texts(record))] if is_tagged else record_texts(record)
 
 
 def split_fraction(record: Record, rules: int) -> float:
     """A record is held out if this is below the share. It is that of the first text, so that a query stays together."""
-    text = whole_texts(record)[0]
+    text = whole_texts(record, rules)[0]
     return hash_fraction(folded(text) if rules >= FOLDING_RULES else text)
 
 
-def identity(record: Record) -> int:
+def identity(record: Record, rules: int) -> int:
     """It is the same for all copies of a text or a pair, whatever their labels, order, case and spacing."""
-    texts = sorted(folded(text) for text in whole_texts(record)[:2])
+    texts = sorted(folded(text) for text in whole_texts(record, rules)[:2])
     return _hash("\n".join(texts), 8)
 
 
@@ -118,13 +122,13 @@ def without_copies(source: OpenSource, identities: set[int]) -> OpenSource:
     """`source` without the records that have one of these `identities`. They are counted."""
     if not identities:
         return source
-    parts = [Part(part.size, partial(_other_records, part, identities)) for part in source.parts]
+    parts = [Part(part.size, partial(_other_records, part, identities, source.rules)) for part in source.parts]
     return replace(source, parts=parts, fingerprint=digest([source.fingerprint, sorted(identities)]))
 
 
-def _other_records(part: Part, identities: set[int], stats: ReadStats) -> Iterator[Record]:
+def _other_records(part: Part, identities: set[int], rules: int, stats: ReadStats) -> Iterator[Record]:
     for record in part.documents(stats):
-        if identity(record) in identities:
+        if identity(record, rules) in identities:
             count_removal(stats.removed, HELD_OUT, "a copy of held-out text", " ".join(record_texts(record)))
         else:
             yield record

@@ -34,6 +34,10 @@ class Example(NamedTuple):
     labels: Sequence[str] = ()
 
 
+class TaggedSentence(Example):
+    """An example whose texts are the words of one sentence. A pair with two labels would look the same."""
+
+
 class Rankers(NamedTuple):
     """How many lists to make from plain text, and who ranks them."""
 

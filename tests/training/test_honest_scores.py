@@ -38,6 +38,16 @@ def test_copies_of_validation_examples_are_left_out_of_training(finished, tmp_pa
         train("classify", overrides | {"data.validation": training})
 
 
+def test_a_pair_with_two_labels_is_not_taken_for_a_tagged_sentence(finished, tmp_path, run_json):
+    def pairs(texts, labels):
+        return [{"text": text, "text_pair": "The barn", "labels": labels} for text in texts]
+
+    training = write_records(tmp_path / "a.jsonl", pairs(TEXTS, ["cat", "dog"]))
+    validation = write_records(tmp_path / "v.jsonl", pairs(TEXTS[:50], ["cat"]))
+    overrides = tuning(finished, training, tmp_path / "run", data__validation=validation)
+    assert run_json("prepare", "classify", *arguments(overrides))["removed"] == {"held_out": 50}
+
+
 def splits(prepared, tokenizer):
     """The texts that a stage trains on, and those that it validates on."""
     caches = [Cache.open(Path(folder)) for folder in prepared["caches"]]

@@ -115,7 +115,7 @@ class CacheBuilder:
         file = self.root / "held_out" / f"{digest([source.fingerprint, source.rules])}.json"
         if self._must_make(file, [source]) and self.hosts.is_main:
             records = (record for part in source.parts for record in part.documents(ReadStats()))
-            write_json(file, sorted(set(map(identity, records))))
+            write_json(file, sorted({identity(record, source.rules) for record in records}))
         self.hosts.barrier("identities")
         if not exists(file):
             raise not_shared(self.root)

@@ -50,7 +50,7 @@ def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, 
             # Held-out text is skipped, but not while the sample is empty, so that a tiny corpus still gives one.
             if kept and split_fraction(record, rules) < holdout:
                 continue
-            for piece in _pieces(record):
+            for piece in _pieces(record, rules):
                 # The running size is hashed too, so that copies of a text are sampled independently.
                 heapq.heappush(kept, (hash_fraction(f"{size} {piece.text}"), piece))
                 size += len(piece.text)
@@ -62,10 +62,10 @@ def sample_text(sources: Sequence[OpenSource], characters: int, holdout: float, 
     return [piece for _, piece in sorted(kept)]
 
 
-def _pieces(record: Record) -> Iterator[Piece]:
+def _pieces(record: Record, rules: int) -> Iterator[Piece]:
     """Each text of an example is a document of its own, so that one which many examples share counts once."""
-    for text in whole_texts(record):
-        document = identity(text)
+    for text in whole_texts(record, rules):
+        document = identity(text, rules)
         for start in range(0, len(text), SAMPLE_PIECE):
             yield Piece(text[start : start + SAMPLE_PIECE], document)
 

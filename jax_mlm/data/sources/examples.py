@@ -20,12 +20,12 @@ from jax_mlm.data.readers.files import format_of, is_converted, read_records, re
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
-from jax_mlm.text.examples import Example, ExampleFormat
+from jax_mlm.text.examples import Example, ExampleFormat, TaggedSentence
 from jax_mlm.utils import MAX_LABEL, InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, size_and_version
 
 MINING_DEPTH = 30  # Negatives come from at least this many top-ranked documents.
-READING_RULES = 2  # Raise it when a file would give other examples than before, so that no old cache is reused.
+READING_RULES = 3  # Raise it when a file would give other examples than before, so that no old cache is reused.
 STRUCTURED = ("json", "jsonl", "parquet")
 _MATCHES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _TRAINING_SPLIT = re.compile(r"train(ing)?(?![a-z])")
@@ -202,7 +202,7 @@ def _checked_examples(name: str, part: Part, task: ExampleFormat, stats: ReadSta
             continue
         if task.prefixes:
             texts = [task.prefixes[0] + texts[0], *(task.prefixes[1] + text for text in texts[1:])]
-        yield Example(texts, labels)
+        yield TaggedSentence(texts, labels) if task.words else Example(texts, labels)
 
 
 def _is_match(name: str, task: ExampleFormat, label: str) -> bool:

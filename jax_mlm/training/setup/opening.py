@@ -35,7 +35,10 @@ class SourceOpener:
         source = self.data.with_defaults(self.data.sources[number])
         if self.resumed:
             source = _as_first_read(source, self.resumed, number)
-        return self.open_like_ours(source, self.is_training(number), tokenizer, mine)
+        opened = self.open_like_ours(source, self.is_training(number), tokenizer, mine)
+        if self.resumed:
+            return replace(opened, rules=self.resumed.record["sources"][number]["rules"])
+        return opened
 
     def open_like_ours(
         self, source: Source, is_training: bool, tokenizer: Tokenizer | None = None, mine: bool = False

@@ -128,7 +128,7 @@ class SourcePreparer:
         if old_cache and path.startswith((TFDS_PREFIX, HUB_PREFIX)):  # A new machine need not download it again.
             return old_cache, stored
         try:
-            source = replace(self.opener.open(number, tokenizer), rules=stored["rules"])
+            source = self.opener.open(number, tokenizer)
             change = f"{path} has {source.size_label}, but it was trained on {stored['path']} with {stored['extent']}"
             # The file that holds data from memory has another size under another version of pandas.
             require(source.size_label == stored["extent"] or was_in_memory(path), run.mismatch(change))
