@@ -27,7 +27,7 @@ from jax_mlm.training.setup.devices import put_on_devices
 from jax_mlm.training.setup.initialize import first_state
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import EVALUATION_SEED, ROW_STREAM
-from jax_mlm.training.validation import evaluate
+from jax_mlm.training.validation import run_batches
 
 from harness import Figures, parser_for, run_side, torch_update, use_cpu
 from jobs import new_job
@@ -56,7 +56,7 @@ def ours(args: argparse.Namespace, seed: int, steps: int) -> Figures:
                 if step == 0:
                     first = time.perf_counter() - start
         seconds = time.perf_counter() - start
-        loss = evaluate(train_step, state.params, pipeline.held_out)["loss"]
+        loss = run_batches(train_step, state.params, pipeline.held_out).metrics["loss"]
         return {"seconds": seconds, "start-up": first, "loss": loss, "parameters": parameter_count(state.params)}
 
 

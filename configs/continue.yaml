@@ -3,12 +3,12 @@ data:
   length: 512
   holdout: 0.02
 train:
-  epochs: 1
-  batch_size: 32
+  steps: auto
+  batch_size: auto
   device_tokens: 4096
   log_every: 10
 optimizer:
-  learning_rate: 5.0e-5
+  learning_rate: auto
   schedule: linear
   warmup_share: 0.06
 evaluation:

@@ -3,17 +3,18 @@ objective:
   kind: rerank
 data:
   length: 256
-  holdout: 0.05
+  holdout: auto
 train:
-  epochs: 2
+  steps: auto
   batch_size: 16
   device_tokens: 16384
 optimizer:
-  base_rate: 3.0e-5
+  learning_rate: auto
   schedule: linear
-  warmup_share: 0.06
+  warmup_share: 0.1
   beta2: 0.999
 evaluation:
+  folds: auto
   rows: 2048
 checkpoint:
   keep: 1

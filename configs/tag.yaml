@@ -3,17 +3,18 @@ objective:
   kind: tag
 data:
   length: 128
-  holdout: 0.05
+  holdout: auto
 train:
-  epochs: 3
-  batch_size: 32
+  steps: auto
+  batch_size: auto
   device_tokens: 4096
 optimizer:
-  base_rate: 5.0e-5
+  learning_rate: auto
   schedule: linear
-  warmup_share: 0.06
+  warmup_share: 0.1
   beta2: 0.999
 evaluation:
+  folds: auto
   rows: 20000
 checkpoint:
   keep: 1

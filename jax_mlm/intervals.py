@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jax_mlm.decisions import Decisions
+
 Metrics = dict[str, float]
+MAJORITY = "majority_accuracy"  # What always answering with the most frequent class would score.
 _Z_SQUARED = 1.96**2  # 95% of a standard normal distribution lies within 1.96 of 0.
 _CORRELATIONS = ("matthews", "spearman", "pearson")  # These lie in [-1, 1].
 
@@ -24,11 +27,23 @@ class Outcomes:
     details: Mapping[str, Any] = field(default_factory=dict)  # What the rows say in words, such as a class's name.
     # Makes the outcomes of other rows, if `summarise` or `details` depends on them.
     remake: "Callable[[np.ndarray], Outcomes] | None" = None
+    decisions: Decisions | None = None  # For a classifier or a tagger.
+    has_majority: bool = False  # Whether each decision is among the same classes, so that one is the most frequent.
 
     def joined(self, others: "Sequence[Outcomes]") -> "Outcomes":
         """The outcomes of our examples and those of `others` together."""
-        rows = np.concatenate([outcomes.rows for outcomes in (self, *others)])
-        return self.remake(rows) if self.remake else replace(self, rows=rows)
+        parts = [self, *others]
+        rows = np.concatenate([part.rows for part in parts])
+        whole = self.remake(rows) if self.remake else replace(self, rows=rows)
+        decisions = [part.decisions for part in parts if part.decisions]
+        if not decisions:
+            return whole
+        sizes = [len(part.rows) for part in parts]
+        return replace(whole, decisions=Decisions.joined(decisions, sizes), has_majority=self.has_majority)
+
+    def with_classes(self, decisions: Decisions) -> "Outcomes":
+        """For a model that gives one class to each example or word."""
+        return replace(self, decisions=decisions, has_majority=True)
 
     @property
     def metrics(self) -> Metrics:
@@ -50,6 +65,9 @@ class Outcomes:
             samples = [metrics[name] for metrics in self.resampled]
             low, high = self._bounds(name, value, samples, lowest, 1)
             result |= {name: value, f"{name}_low": low, f"{name}_high": high}
+        if self.decisions and self.has_majority:
+            truth = self.decisions.truth
+            result[MAJORITY] = float(np.bincount(truth).max() / len(truth))
         return result | dict(self.details)
 
     def gain_over(self, other: "Outcomes", name: str) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Small random models of each family: losses and gradients, and the way back out."""
 
+import dataclasses
 import json
 
 import jax
@@ -19,7 +20,9 @@ from jax_mlm.hub.families.base import FAMILIES
 from jax_mlm.hub.importing import import_model
 from jax_mlm.hub.weights import export_weights
 from jax_mlm.inference.load import read_model
+from jax_mlm.inference.model import Model
 from jax_mlm.masking.gather import gather_labels
+from jax_mlm.models import NORMED_MEAN, Heads
 from jax_mlm.models.pretrained import model_def_of
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils.progress import Silent
@@ -194,6 +197,30 @@ def test_each_familys_reranker_matches_and_exports(cls, options, tmp_path):
     ranked = load(tmp_path / "theirs").rerank("The cat", documents)
     assert [item.index for item in ranked] == np.argsort(-expected).tolist()
     np.testing.assert_allclose([item.score for item in ranked], np.sort(expected)[::-1], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (hf.DistilBertForSequenceClassification, DISTIL),
+        (hf.DebertaV2ForSequenceClassification, DEBERTA),
+        (hf.BertForSequenceClassification, SIZES),
+        (hf.RobertaForSequenceClassification, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
+        (hf.ElectraForSequenceClassification, SIZES),
+    ],
+)
+def test_a_classifier_that_reads_the_mean_gives_the_same_probabilities_there(cls, options, tmp_path):
+    saved(cls, options | {"num_labels": 3}, tmp_path / "first")
+    first = import_model(str(tmp_path / "first"))
+    head = dataclasses.replace(first.heads.classifier, pooling=NORMED_MEAN)
+    ours = Model(dataclasses.replace(first, heads=Heads(classifier=head)), "float32")
+    ours.export(tmp_path / "mean")
+    texts = [*sentences(4), "Cat"]
+    inputs = hf.AutoTokenizer.from_pretrained(tmp_path / "mean")(texts, padding=True, return_tensors="pt")
+    expected = reloaded(cls, tmp_path / "mean")(**inputs).logits.softmax(-1).detach().numpy()
+    np.testing.assert_allclose([list(x.probabilities.values()) for x in ours.predict(texts)], expected, atol=1e-5)
+    again = import_model(str(tmp_path / "mean"))
+    assert (again.config, again.heads.classifier.pooling) == (first.config, NORMED_MEAN)
 
 
 SMALL_ELECTRA = {"model__embedding_width": 12, "objective__generator_width": 8, "objective__disentangled": True}

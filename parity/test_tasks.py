@@ -8,12 +8,15 @@ import pytrec_eval
 import sentence_transformers as st
 import torch
 import transformers as hf
+from scipy.special import softmax
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
+from sklearn.linear_model import LogisticRegression
 
 from helpers import sentences, settings, tuning, write_tasks
-from jax_mlm import load, train
+from jax_mlm import linear, load, train
 from jax_mlm.cli.main import main
+from jax_mlm.decisions import Decisions, breakdown
 from jax_mlm.metrics import class_outcomes, multi_label_outcomes, ranking_outcomes, tag_outcomes
 from jax_mlm.search.scores import similarities
 
@@ -220,3 +223,38 @@ def test_sentence_transformers_scores_alike_with_sparse_and_token_vectors(tuned,
         found = similarities(model.embed(queries, role="query"), model.embed(TEXTS, role="document"), model.similarity)
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-4)
     assert expected.std() > 0.01
+
+
+def test_an_entailment_model_classifies_by_names_as_the_zero_shot_pipeline_does():
+    name = "cross-encoder/nli-MiniLM2-L6-H768"
+    texts = ["The striker scored twice.", "The senate passed the bill."]
+    labels = ["politics", "sports", "cooking"]
+    expected = hf.pipeline("zero-shot-classification", name)(texts, labels)
+    for found, theirs in zip(load(name).predict(texts, labels=labels), expected, strict=True):
+        assert found.probabilities == pytest.approx(
+            dict(zip(theirs["labels"], theirs["scores"], strict=True)), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("classes", [2, 9])
+def test_a_fitted_head_is_scikit_learns_logistic_regression(classes):
+    random = np.random.default_rng(0)
+    truth = np.arange(180) % classes
+    features = (random.normal(size=(classes, 12))[truth] + 2 * random.normal(size=(180, 12)) + 5).astype(np.float32)
+    features = (features - features.mean(0)) / np.sqrt(features.var(0).sum())
+    ours = linear.logistic(features, np.eye(classes, dtype=np.float32)[truth], "softmax", variance=3)
+    # With two classes, scikit-learn has one vector of weights, which is the difference of our two.
+    theirs = LogisticRegression(C=6 if classes == 2 else 3).fit(features, truth)
+    np.testing.assert_allclose(softmax(ours(features), 1), theirs.predict_proba(features), atol=0.02)
+
+
+def test_each_class_has_scikit_learns_precision_and_recall():
+    truth, guesses = np.random.default_rng(0).integers(4, size=(2, 300))
+    found = breakdown(Decisions.of_examples(truth, guesses, np.ones(300)), "abcd", lambda _: [""], of_words=False)
+    classes = sorted(found["classes"], key=lambda scores: scores["label"])
+    ours = [[scores[name] for scores in classes] for name in ("precision", "recall", "f1", "examples")]
+    np.testing.assert_allclose(ours, sklearn.precision_recall_fscore_support(truth, guesses))
+    matrix = sklearn.confusion_matrix(truth, guesses)
+    assert len(found["confusions"]) == 12
+    for entry in found["confusions"]:
+        assert entry["count"] == matrix["abcd".index(entry["label"]), "abcd".index(entry["predicted"])]

@@ -105,6 +105,7 @@ def _predict(parser: ArgumentParser) -> None:
     _add_model(parser)
     _add_texts(parser)
     parser.add_argument("--pairs", action="store_true", help="read each two texts as one pair")
+    parser.add_argument("--labels", metavar="A,B,C", help="choose among these names, with no training")
     parser.add_argument("--entities", action="store_true", help="give a tagger's entities and offsets")
 
 

@@ -3,17 +3,26 @@
 from argparse import Namespace
 from typing import Any
 
-from jax_mlm.cli.output import Result, table
+from jax_mlm.cli.output import Result, columns, table
+from jax_mlm.evaluation.breakdown_tables import TITLES, breakdown_tables
 from jax_mlm.evaluation.compare import compare_models
 from jax_mlm.evaluation.evaluate import evaluate_model
 from jax_mlm.evaluation.training_data import LARGE_SHARE
 from jax_mlm.intervals import with_bounds
 from jax_mlm.utils import Monitor
 
+SHOWN_ROWS = 10
+
 
 def evaluate(args: Namespace, monitor: Monitor) -> Result:
     scores = evaluate_model(args.model, args.step, args.settings, monitor)
-    return scores, table(with_bounds(scores))
+    overall = {name: value for name, value in scores.items() if name not in TITLES}
+    blocks = [table(with_bounds(overall))]
+    for title, header, rows in breakdown_tables(scores, SHOWN_ROWS):
+        blocks.append(f"{title}:\n{columns([header, *rows])}")
+    if any(len(scores.get(name, ())) > SHOWN_ROWS for name in TITLES):
+        blocks.append("--json gives the longer lists.")
+    return scores, "\n\n".join(blocks)
 
 
 def compare(args: Namespace, monitor: Monitor) -> Result:

@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from jax_mlm.cli.arguments import read_options
@@ -12,10 +13,11 @@ from jax_mlm.data import Source
 from jax_mlm.inference.export import export as export_model
 from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
-from jax_mlm.inference.model import Model, MultiLabelPrediction, reporting_truncation
+from jax_mlm.inference.model import Model, MultiLabelPrediction, Prediction, reporting_truncation
 from jax_mlm.inference.streaming import (
+    Chunk,
     InputKind,
-    as_inputs,
+    as_chunk,
     best_documents,
     embedded_chunks,
     input_chunks,
@@ -42,12 +44,12 @@ def fill(args: Namespace, monitor: Monitor) -> Result:
 
 def embed(args: Namespace, monitor: Monitor) -> Result:
     model = _open_model(args, monitor)
-    chunks = _inputs(args, "identified", monitor)
+    chunks = _inputs(args, "text", monitor)
     embedded = embedded_chunks(model, chunks, role=args.role, prompt_name=args.prompt_name, batch_size=args.batch_size)
     with reporting_truncation(model, monitor):
         if not args.output:
-            rows = (row for _, vectors in embedded for row in plain_rows(model, vectors))
-            return print_streamed(map(json.dumps, rows), args.json)
+            rows = (row for ids, vectors in embedded for row in zip(plain_rows(model, vectors), ids, strict=True))
+            return print_streamed((_as_json(row, row_id, "vector") for row, row_id in rows), args.json)
         is_dense = model.form == "dense"
         require(is_dense, f"--output holds one dense vector for each text, which {args.model} does not give")
         count, width = write_vectors(args.output, embedded)
@@ -66,14 +68,20 @@ def rerank(args: Namespace, monitor: Monitor) -> Result:
 
 
 def predict(args: Namespace, monitor: Monitor) -> Result:
+    labels = None if args.labels is None else [label.strip() for label in args.labels.split(",")]
+    require(not (labels and (args.entities or args.pairs)), "--labels is for single texts, not --entities or --pairs")
     model = _open_model(args, monitor)
-    method = model.entities if args.entities else model.predict
-    kind = "text" if args.entities else input_kind(model, args.pairs)
-    chunks = _inputs(args, kind, monitor)
-    results = (result for inputs in chunks for result in method(inputs, batch_size=args.batch_size))
-    format_result = _as_json if args.json else _as_text
+    method = model.entities if args.entities else partial(model.predict, labels=labels)
+    kind = "text" if args.entities or labels else input_kind(model, args.pairs)
+    result_name = "entities" if args.entities else kind  # A tagger gives "words", and a T5 "text".
+
+    def lines() -> Iterator[str]:
+        for inputs, ids in _inputs(args, kind, monitor):
+            for result, record_id in zip(method(inputs, batch_size=args.batch_size), ids, strict=True):
+                yield _as_json(result, record_id, result_name) if args.json else _as_lines(result, record_id)
+
     with reporting_truncation(model, monitor):
-        return print_streamed(map(format_result, results), args.json)
+        return print_streamed(lines(), args.json)
 
 
 def export(args: Namespace, monitor: Monitor) -> Result:
@@ -92,17 +100,34 @@ def _open_model(args: Namespace, monitor: Monitor) -> Model:
     return model
 
 
-def _inputs(args: Namespace, kind: InputKind, monitor: Monitor) -> Iterator[list[Any]]:
+def _inputs(args: Namespace, kind: InputKind, monitor: Monitor) -> Iterator[Chunk]:
     """Chunks of inputs, from `--input` or from the command line."""
     if args.input:
         return input_chunks(Source(args.input, **read_options(args)), monitor, kind)
     if kind == "pairs":
         require(len(args.texts) % 2 == 0, f"{args.model} reads pairs, so give an even number of texts")
-    return iter([as_inputs(args.texts, kind)])
+    return iter([as_chunk(args.texts, kind)])
 
 
-def _as_json(result: Any) -> str:
-    return json.dumps(result, default=asdict)
+def _as_json(result: Any, record_id: Any, name: str) -> str:
+    """With an id, a result that has no fields of its own is put beside it, under `name`."""
+    if record_id is None:
+        return json.dumps(result, default=asdict)
+    fields = asdict(result) if isinstance(result, Prediction) else {name: result}
+    # A table's id can be of a type that JSON lacks, such as a date.
+    plain_id = record_id if isinstance(record_id, int | float) else str(record_id)
+    return json.dumps({"id": plain_id} | fields, default=asdict)
+
+
+def _as_lines(result: Any, record_id: Any) -> str:
+    """`_as_text`, with any id in a first column."""
+    text = _as_text(result)
+    if record_id is None:
+        return text
+    column = printable(" ".join(str(record_id).split()))
+    if isinstance(result, list):
+        return "".join(f"{column}\t{line}\n" for line in text.split("\n")[:-1])
+    return f"{column}\t{text}"
 
 
 def _as_text(result: Any) -> str:

@@ -1,7 +1,7 @@
 """What a command returns, and the helpers that make its text."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jax_mlm.utils import printable
@@ -19,6 +19,12 @@ def table(rows: dict[str, Any]) -> str:
     """Two columns: the names and their values."""
     width = max(map(len, rows))
     return lines_of(f"{name:<{width}}  {value}" for name, value in rows.items())
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns, indented."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return lines_of(f"  {'  '.join(map(str.ljust, row, widths)).rstrip()}" for row in rows)
 
 
 def print_streamed(lines: Iterator[str], as_array: bool) -> Result:

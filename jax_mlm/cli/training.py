@@ -59,6 +59,8 @@ def _score_lines(run: Run, job: Job) -> list[str]:
     metrics = run.metrics
     if not metrics:
         return []
+    if "folds" in metrics:
+        return [f"Step {metrics['step']:,} is the one that load and export use: {format_metrics(metrics)}"]
     if job.metric and not may_choose(job, metrics):
         reason = "A test set, or too few examples, does not choose among steps that are close."
         return [f"Step {metrics['step']:,} is the one that load and export use: {format_metrics(metrics)}", reason]

@@ -11,8 +11,19 @@ from typing import Any, NoReturn, TypeVar
 
 import pydantic
 
+from jax_mlm.config.recipe import BATCH_SIZE, LEAST_HOLDOUT
 from jax_mlm.config.schema import LENGTH_KEYS, RunConfig, run_config_class
-from jax_mlm.config.settings import Settings, as_list, as_names, as_text, flattened, objective_kind, section
+from jax_mlm.config.settings import (
+    Settings,
+    as_list,
+    as_names,
+    as_text,
+    auto_keys,
+    flattened,
+    objective_kind,
+    section,
+    with_changes,
+)
 from jax_mlm.data import Source
 from jax_mlm.models import ENCODERS, ModelConfig
 from jax_mlm.objectives import OBJECTIVES, objective_class
@@ -29,11 +40,26 @@ def validate(settings: Settings) -> RunConfig:
     """The checked config of a run. Plugins are imported first, because they register objectives and encoders."""
     import_plugins(as_names(settings.get("plugins")))
     kind = objective_kind(settings)
+    settings = _with_provisional_values(settings)
     train = section(settings, "train")
     if all(train.get(name) is None for name in LENGTH_KEYS):
         train = train | {"steps": RunConfig.train.steps}
     settings = settings | {"objective": section(settings, "objective") | {"kind": kind}, "train": train}
     return checked(config_class(kind, section(settings, "model").get("encoder")), settings)
+
+
+def _with_provisional_values(settings: Settings) -> Settings:
+    """Until the data is read, each "auto" stands for about what a large data set would get."""
+    provisional: dict[str, Settings] = {
+        "data.holdout": {"data.holdout": LEAST_HOLDOUT},
+        "evaluation.folds": {"evaluation.folds": 0},
+        "train.batch_size": {"train.batch_size": BATCH_SIZE},
+        "train.steps": {"train.epochs": objective_class(objective_kind(settings)).fewest_epochs},
+        "optimizer.learning_rate": {"optimizer.learning_rate": RunConfig.optimizer.learning_rate},
+    }
+    for key in auto_keys(settings):
+        settings = with_changes(settings, provisional[key])
+    return settings
 
 
 def config_class(kind: str, encoder: str | None = None) -> type[RunConfig]:

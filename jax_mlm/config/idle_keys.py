@@ -45,6 +45,11 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[RunConfig], object]]] = [
         "objective.kind=classify",
         lambda config: config.example_format and config.example_format.multi_label,
     ),
+    (
+        ("evaluation.folds",),
+        "data.holdout=0 and no data.validation",
+        lambda config: not config.data.validation and not config.data.holdout,
+    ),
     (("data.skip_labels",), "a fine-tuning objective", lambda config: config.example_format),
 ]
 CONDITIONAL_KEYS = {key for keys, _, _ in _NEEDS for key in keys}

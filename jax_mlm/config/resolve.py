@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from jax_mlm.config.checking import as_settings, by_key, validate
+from jax_mlm.config.checking import as_settings, by_key, checked, validate
 from jax_mlm.config.idle_keys import refuse_idle_keys, without_keys_of_other_objectives
 from jax_mlm.config.request import RunRequest
 from jax_mlm.config.schema import DEFAULTS, RunConfig
-from jax_mlm.config.settings import Settings, section, with_changes
+from jax_mlm.config.settings import Settings, alternatives, auto_keys, section, with_changes
 from jax_mlm.models import ENCODERS, ModelConfig, Pretrained
 from jax_mlm.objectives import default_objective, objective_class, objective_taught_by
 from jax_mlm.utils import InputError, require
@@ -66,6 +66,8 @@ def resolve_new(
     if vocab_size:
         config = with_vocab_size(config, vocab_size)
     config = without_keys_of_other_objectives(config, request.written, DEFAULTS)
+    if config.evaluation.folds and "data.holdout" in auto_keys(settings):
+        config = with_values(config, {"data.holdout": 0})  # Cross-validation takes the place of a held-out part.
     refuse_idle_keys(config, request.written)
     return _with_derived_values(config)
 
@@ -75,6 +77,9 @@ def resolve_resumed(request: RunRequest, stored: RunConfig) -> RunConfig:
     # With `init_from` or a teacher, the draft has only defaults in the sections that those models decide.
     is_complete = not (request.draft.init_from or request.teacher)
     config = request.draft if is_complete else validate(request.settings)
+    stored_values = by_key(stored)
+    derived = {other: stored_values[other] for key in auto_keys(request.settings) for other in alternatives(key)}
+    config = with_values(config, derived)
     if config.data.tokenizer or config.data.add_tokens or request.teacher:  # The tokenizer decided the size.
         config = with_vocab_size(config, stored.model.vocab_size)
     config = without_keys_of_other_objectives(config, request.written, stored)
@@ -83,6 +88,11 @@ def resolve_resumed(request: RunRequest, stored: RunConfig) -> RunConfig:
 
 def with_vocab_size(config: RunConfig, size: int) -> RunConfig:
     return replace(config, model=replace(config.model, vocab_size=size))
+
+
+def with_values(config: RunConfig, values: Settings) -> RunConfig:
+    """`config` with other values for some dotted keys."""
+    return checked(type(config), with_changes(as_settings(config), values)) if values else config
 
 
 def _with_derived_values(config: RunConfig) -> RunConfig:
@@ -156,7 +166,7 @@ def _identity(config: RunConfig) -> Settings:
     if config.objective_class.metric:  # Scores on other rows could not be compared with the best one so far.
         values["evaluation.rows"] = config.evaluation.rows
     # Sources may move. They are compared later, by their text.
-    del values["data.train"], values["data.validation"], values["data.exclude"]
+    del values["data.train"], values["data.validation"], values["data.exclude"], values["data.unlabelled"]
     values["the list of weights in data.train"] = [source.weight for source in config.data.train]
     values["the list of filters in data.train"] = [source.filters for source in config.data.train]
     values["the number of sources in data.validation"] = len(config.data.validation)

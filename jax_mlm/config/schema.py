@@ -108,10 +108,12 @@ class EvaluationConfig:
     every: int | None = None  # In steps. By default, it is a fifth of the run.
     rows: int = 1024  # The most rows or examples that are scored.
     metric: str | None = None  # It picks the best checkpoint in fine-tuning.
+    folds: int = 0  # If nothing is held out, fine-tuning is scored by cross-validation with this many folds.
     probes: tuple[Source, ...] = ()  # Sets on which the model is scored during the run, to see if it suits a task.
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "every", "rows")
+        require(self.folds == 0 or self.folds >= 2, f"folds must be 0 or at least 2, got {self.folds}")
         require(not any(source.weight or source.filters for source in self.probes), "probes take no weight or filters")
 
 

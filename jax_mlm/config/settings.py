@@ -12,7 +12,9 @@ from jax_mlm.utils import require
 
 Settings = dict[str, Any]
 
-SOURCE_KEYS = ("data.train", "data.validation", "data.exclude", "evaluation.probes")
+SOURCE_KEYS = ("data.train", "data.validation", "data.exclude", "data.unlabelled", "evaluation.probes")
+AUTO = "auto"  # As the value of one of the next keys, it means that a new run derives the value from its data.
+AUTO_KEYS = ("data.holdout", "evaluation.folds", "train.batch_size", "train.steps", "optimizer.learning_rate")
 # The keys in each group exclude each other, so setting one of them removes the others.
 _ALTERNATIVES = [
     {f"train.{name}" for name in LENGTH_KEYS},
@@ -43,6 +45,11 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield from flattened(value, f"{key}.")
         else:
             yield key, value
+
+
+def auto_keys(settings: Settings) -> list[str]:
+    values = dict(flattened(settings))
+    return [key for key in AUTO_KEYS if values.get(key) == AUTO]
 
 
 def section(settings: Settings, name: str) -> Settings:

@@ -8,7 +8,7 @@ from jax_mlm.data.config import BUILTIN, DataConfig, Source
 from jax_mlm.data.corpus import Corpus, label_counts, stats_of
 from jax_mlm.data.held_out import held_out_part, without_copies
 from jax_mlm.data.pipeline.packing import empty_rows
-from jax_mlm.data.pipeline.rows import CachedBlock, Rows, assemble, batches, block_rows
+from jax_mlm.data.pipeline.rows import CachedBlock, ListedExamples, MixedRows, Rows, assemble, batches, block_rows
 from jax_mlm.data.readers.beir import Beir
 from jax_mlm.data.readers.columns import WORD_NAMES
 from jax_mlm.data.readers.conll import is_conll

@@ -102,6 +102,7 @@ class DataConfig(ReadOptions):
     dedup: Literal["exact", "near"] | None = None
     filters: tuple[str, ...] = ()
     exclude: tuple[Source, ...] = ()  # Evaluation sets. Training documents that overlap them are removed.
+    unlabelled: tuple[Source, ...] = ()  # Texts that a classifier labels by itself, and learns from.
     tokenizer: str | None = None
     add_tokens: int | None = None  # How many tokens to learn from the text and add to an existing tokenizer.
     length: int = 128  # Tokens in a row.
@@ -114,7 +115,7 @@ class DataConfig(ReadOptions):
         super().__post_init__()
         require(self.train, "train needs at least one source")
         require(len({source.weight is None for source in self.train}) == 1, "give every source a weight, or none")
-        for name in ("validation", "exclude"):
+        for name in ("validation", "exclude", "unlabelled"):
             plain = all(source.weight is None and source.filters is None for source in getattr(self, name))
             require(plain, f"{name} sources take no weight and no filters")
         require(self.temperature is None or not self.train[0].weight, "give a temperature or weights, not both")

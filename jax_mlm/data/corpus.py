@@ -18,7 +18,7 @@ from jax_mlm.data.pipeline.rows import CachedBlock, MixedRows, Rows, ShuffledRow
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import Removals, merged_removals
 from jax_mlm.text.batch import RowLayout
-from jax_mlm.text.examples import DatasetStats
+from jax_mlm.text.examples import DatasetStats, Example
 from jax_mlm.utils import InputError
 
 UNIGRAM_BLOCKS = 32  # Token frequencies are counted in at most so many blocks of each source.
@@ -91,6 +91,11 @@ class Corpus:
         if len(sources) == 1:
             return sources[0]
         return MixedRows(sources, [share for _, share in mixture])
+
+    def training_examples(self) -> list[Example]:
+        """In fine-tuning, all of them, in the sources' order."""
+        blocks = [cache.read_examples(block) for cache, block in self.training_blocks]
+        return [block[number] for block in blocks for number in range(len(block))]
 
     def validation_rows(self, layout: RowLayout | None) -> Rows | None:
         """The held-out rows, in an order that does not depend on the run's seed."""

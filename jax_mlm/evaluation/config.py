@@ -1,6 +1,6 @@
 """The settings of `evaluate` and `compare`, and the result of scoring a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jax_mlm.config.checking import as_settings, checked
@@ -23,6 +23,7 @@ TRAINING_KEYS = (
     "data.dedup",
     "data.filters",
     "data.exclude",
+    "data.unlabelled",
     "data.tokenizer",
     "data.add_tokens",
     "data.length",
@@ -65,6 +66,7 @@ class Scores:
     outcomes: Any  # `Outcomes` or `GroupOutcomes`. Their first metric is the task's main one.
     count: int  # The number of examples that the outcomes rest on.
     inputs: str = ""  # A digest of those examples. Two scores can be compared only if it is the same.
+    breakdown: dict[str, Any] = field(default_factory=dict)  # For a classifier or a tagger; see `decisions.breakdown`.
 
 
 def evaluate_config(run: RunDir, changes: Settings) -> EvaluateConfig:

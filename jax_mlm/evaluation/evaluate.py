@@ -7,6 +7,7 @@ from typing import Any
 from jax_mlm.config.overrides import Overrides, parse_overrides
 from jax_mlm.config.settings import Settings
 from jax_mlm.data import Beir
+from jax_mlm.evaluation.cached_examples import cross_validated_scores
 from jax_mlm.evaluation.config import SPLITS, Scores, evaluate_config
 from jax_mlm.evaluation.examples import SIMILARITY, example_scores, holds_examples, tasks_of
 from jax_mlm.evaluation.held_out_loss import language_scores, scores_as_in_training
@@ -14,7 +15,7 @@ from jax_mlm.evaluation.retrieval import KeywordEvaluation, Searches, retrieval_
 from jax_mlm.evaluation.training_data import trained_share, trained_share_of_held_out
 from jax_mlm.inference.load import implied_prefixes, read_model, truncated, with_prefixes
 from jax_mlm.inference.model import Model, reporting_truncation
-from jax_mlm.runs import RunDir, never_found
+from jax_mlm.runs import CROSS_VALIDATION, RunDir, never_found
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.keywords import names_bm25
 from jax_mlm.utils import Monitor, require
@@ -36,13 +37,14 @@ def evaluate(model: str | os.PathLike, overrides: Overrides = None, *, step: int
 
 def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: Monitor) -> dict[str, Any]:
     evaluation = evaluation_of(name, step, parse_overrides(overrides), monitor)
-    result = {"task": evaluation.task} | evaluation.scores().metrics
+    scores = evaluation.scores()
+    result = {"task": evaluation.task} | scores.metrics
     if warning := never_found(result):
         monitor.note(f"Warning: {warning}")
     if share := evaluation.trained_share():
         monitor.note(f"{name} was trained on {share:.0%} of this data, so it will score lower on new data.")
         result["trained_share"] = share
-    return result
+    return result | scores.breakdown
 
 
 def evaluation_of(name: str, step: int | None, changes: Settings, monitor: Monitor) -> "Evaluation | KeywordEvaluation":
@@ -57,6 +59,7 @@ class Evaluation:
 
     def __init__(self, name: str, step: int | None, changes: Settings, monitor: Monitor) -> None:
         self.name = name
+        self.step = step
         self.monitor = monitor
         self.run = RunDir(stage_at(name, step)[0])
         # Whether a run is scored on the data that it was validated on.
@@ -137,6 +140,8 @@ class Evaluation:
 
     def scores(self) -> Scores:
         config = self.config
+        if self.as_in_training and CROSS_VALIDATION in self.run.record and self.step is None:
+            return cross_validated_scores(self.run)
         if self.as_in_training:
             return scores_as_in_training(self.model, self.run, config.dtype, self.monitor)
         if self.task == "language":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax_mlm.data import ReadStats, Source, open_examples
+from jax_mlm.decisions import breakdown
 from jax_mlm.evaluation.config import SPLITS, Scores
 from jax_mlm.inference.model import Model
 from jax_mlm.intervals import Outcomes
@@ -48,7 +49,11 @@ def example_scores(
         for note in why_no_entities(model.labels):
             monitor.note(note)
     outcomes = scorer.score(model, examples, sources[0].path)
-    return Scores(outcomes.with_intervals(), outcomes, len(examples), digest(as_read))
+    details = {}
+    if outcomes.decisions:
+        of_words = scorer.example_format.words
+        details = breakdown(outcomes.decisions, model.labels, lambda number: examples[number].texts, of_words)
+    return Scores(outcomes.with_intervals(), outcomes, len(examples), digest(as_read), details)
 
 
 def read_examples(source: Source, example_format: ExampleFormat, monitor: Monitor) -> list[Example]:

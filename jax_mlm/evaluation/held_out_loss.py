@@ -9,6 +9,7 @@ import numpy as np
 from jax_mlm.config.checking import as_settings
 from jax_mlm.config.request import RunRequest, without_command_keys
 from jax_mlm.config.settings import with_changes, without_keys
+from jax_mlm.evaluation.cached_examples import breakdown_of_cached
 from jax_mlm.evaluation.config import EvaluateConfig, Scores
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.inference.runner import InferenceRunner
@@ -25,7 +26,7 @@ from jax_mlm.training.setup.job import Job, build_job
 from jax_mlm.training.setup.start import resolve_run
 from jax_mlm.training.setup.starting_model import initial_params
 from jax_mlm.training.step import TrainStep
-from jax_mlm.training.validation import evaluate_groups
+from jax_mlm.training.validation import Evaluated, run_batches
 from jax_mlm.utils import Hosts, InputError, Monitor, Silent, require
 from jax_mlm.utils.storage import digest
 
@@ -45,7 +46,11 @@ def scores_as_in_training(model: Pretrained, run: RunDir, dtype: str, monitor: M
     job = _job_of_run(run, monitor)
     assert isinstance(job.objective, Task)
     pipeline = ExamplePipeline(job, job.objective, make_mesh(MeshConfig()))
-    return _validate(model, job, pipeline.held_out, dtype)
+    evaluated = _validate(model, job, pipeline.held_out, dtype)
+    details = breakdown_of_cached(run, evaluated.decisions, pipeline.held_out_examples)
+    for entry in details.get("mislabelled", ()):
+        entry["example"] = None  # The held-out examples are shuffled, so their numbers would lead nowhere.
+    return Scores(evaluated.metrics, evaluated.by_group, evaluated.size, breakdown=details)
 
 
 def language_scores(model: Pretrained, on_own_data: bool, config: EvaluateConfig, monitor: Monitor) -> Scores:
@@ -61,7 +66,8 @@ def language_scores(model: Pretrained, on_own_data: bool, config: EvaluateConfig
         unigram_losses = None  # Its frequencies would come from the scored text itself.
     length = job.objective.length
     held_out = held_out_rows(rows, config.rows, make_mesh(MeshConfig()), BATCH_TOKENS // length, unigram_losses)
-    scores = _validate(model, job, held_out, config.dtype)
+    evaluated = _validate(model, job, held_out, config.dtype)
+    scores = Scores(evaluated.metrics, evaluated.by_group, evaluated.size)
     assert rows is not None
     batch = rows.take(np.arange(scores.count))
     metrics = {"rows": scores.count, "length": length} | without_keys(scores.metrics, "scored_per_sequence")
@@ -99,11 +105,10 @@ def _job_on_text(model: Pretrained, config: EvaluateConfig, monitor: Monitor) ->
     return build_job(start, data_hooks(start.config, monitor), Hosts(), monitor)
 
 
-def _validate(model: Pretrained, job: Job, held_out: HeldOutSet | None, dtype: str) -> Scores:
+def _validate(model: Pretrained, job: Job, held_out: HeldOutSet | None, dtype: str) -> Evaluated:
     if held_out is None:
         raise InputError(f"{model.name} has no held-out data. Name the data to score it on with data.validation")
     execution = inference_execution(model.config, dtype, job.monitor.note)
     step = TrainStep(job.objective, execution, OptimizerConfig(), make_mesh(MeshConfig()), steps=1)
     params = initial_params(model, job.objective, step.model_def.shapes, Silent())
-    metrics, by_group = evaluate_groups(step, jax.device_put(params, step.shardings.params), held_out)
-    return Scores(metrics, by_group, held_out.size)
+    return run_batches(step, jax.device_put(params, step.shardings.params), held_out)

@@ -13,10 +13,10 @@ from pathlib import PurePath
 import numpy as np
 
 from jax_mlm.data import Beir, ReadStats, Source, open_examples
-from jax_mlm.evaluation.ridge import cross_validated
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Metrics, Outcomes
+from jax_mlm.linear import cross_validated
 from jax_mlm.metrics import class_outcomes, score_outcomes, tag_outcomes
 from jax_mlm.models import Params
 from jax_mlm.objectives import as_numbers

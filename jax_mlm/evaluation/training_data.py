@@ -14,7 +14,7 @@ from jax_mlm.data import Beir, Cache, CachedBlock, ReadStats, Source, names_tfds
 from jax_mlm.data.held_out import as_whole_files
 from jax_mlm.evaluation.config import SPLITS, evaluate_config
 from jax_mlm.evaluation.held_out_part import held_out_settings
-from jax_mlm.runs import Progress, RunDir, migrations
+from jax_mlm.runs import CROSS_VALIDATION, Progress, RunDir, migrations
 from jax_mlm.runs.stages import StagedRun
 from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.training.hooks import Hook
@@ -55,10 +55,13 @@ class SeenDataWarning(Hook):
         if not job.hosts.is_main or job.resumed or job.later_stage:
             return
         parents = _parents(config, job.run_dir.path)
-        sources = [config.data.with_defaults(source) for source in config.data.validation]
+        is_cross_validated = CROSS_VALIDATION in job.record
+        key = "data.train" if is_cross_validated else "data.validation"
+        scored = config.data.train if is_cross_validated else config.data.validation
+        sources = [config.data.with_defaults(source) for source in scored]
         if share := _highest_share([*parents, *_ancestors(parents)], sources):
             job.monitor.note(
-                f"Warning: {config.init_from} was trained on {share:.0%} of data.validation, so the scores of this "
+                f"Warning: {config.init_from} was trained on {share:.0%} of {key}, so the scores of this "
                 "run will be too high. Validate on other data."
             )
 

@@ -9,6 +9,7 @@ from jax_mlm.hub.configs import export_config
 from jax_mlm.hub.families.base import Family, family_of
 from jax_mlm.hub.importing import GENERATOR_FOLDER
 from jax_mlm.hub.model_card import model_card
+from jax_mlm.hub.pooling_layer import with_pooling_layer
 from jax_mlm.hub.sentence_export import write_sentence_files
 from jax_mlm.hub.weights import export_weights
 from jax_mlm.models import Heads, Pretrained, parameter_count, without
@@ -58,6 +59,7 @@ def export_model(model: Pretrained, folder: Path, name: str | None = None, about
 
 
 def _write(model: Pretrained, family: Family, folder: Path, name: str | None, about: Sequence[str]) -> None:
+    model = with_pooling_layer(model)
     config = model.config
     theirs = export_config(family, config, model.heads, model.tokenizer.vocabulary)
     # The dense layers after the pooling go into sentence-transformers' own files.

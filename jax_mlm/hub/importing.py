@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jax_mlm.hub.configs import import_classifier, import_config
+from jax_mlm.hub.pooling_layer import without_pooling_layer
 from jax_mlm.hub.repository import Repository
 from jax_mlm.hub.sentence_files import read_sentence_files
 from jax_mlm.hub.tokenizer_files import OwningModel, read_tokenizer_files
@@ -18,7 +19,7 @@ def import_model(name: str, revision: str | None = None) -> Pretrained:
     repository = Repository(name, revision)
     require(repository.file("config.json"), f"{name} is neither a run (no run.json) nor a model (no config.json)")
     try:
-        model = _import(repository)
+        model = without_pooling_layer(_import(repository))
     except InputError as error:
         if name in str(error):
             raise

@@ -13,7 +13,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from jax_mlm.models import ClassifierConfig, Pretrained, disentangled_rows, relative_bias, rotary_frequencies
+from jax_mlm.models import (
+    MEAN_GAIN,
+    NORMED_MEAN,
+    ClassifierConfig,
+    Pretrained,
+    disentangled_rows,
+    relative_bias,
+    rotary_frequencies,
+)
 
 OPSET = 17  # The first with LayerNormalization.
 IR_VERSION = 8
@@ -220,13 +228,19 @@ class EncoderGraph:
         mixed = self._activated(self.config.activation, g.Transpose(x, perm=[0, 2, 1]))
         return self._norm(f"{name}.norm", g.Add(after, mixed))
 
-    def _classifier(self, head: ClassifierConfig, x: Value) -> Value:
+    def _pooled(self, pooling: str, x: Value) -> Value:
         g = self.g
-        if head.pooling == "first":
-            x = g.Gather(x, 0, axis=1)
-        elif head.pooling == "mean":
-            total = g.ReduceSum(g.Mul(x, g.Unsqueeze(self.real, [2])), [1], keepdims=0)
-            x = g.Div(total, g.ReduceSum(self.real, [1]))
+        if pooling == "first":
+            return g.Gather(x, 0, axis=1)
+        if pooling == NORMED_MEAN:
+            mixed = g.Add(self._pooled("first", x), g.Mul(self._pooled("mean", x), float(MEAN_GAIN)))
+            return g.LayerNormalization(mixed, np.ones(self.config.width))
+        total = g.ReduceSum(g.Mul(x, g.Unsqueeze(self.real, [2])), [1], keepdims=0)
+        return g.Div(total, g.ReduceSum(self.real, [1]))
+
+    def _classifier(self, head: ClassifierConfig, x: Value) -> Value:
+        if head.pooling:
+            x = self._pooled(head.pooling, x)
         if head.activation:
             x = self._activated(head.activation, self._linear("classifier.dense", x))
         return self._linear("classifier.output", self._norm("classifier.norm", x))

@@ -17,6 +17,7 @@ from jax_mlm.inference.export import export
 from jax_mlm.inference.generate import Candidate, fill, generate
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.inference.tagging import Tagged, Tagger
+from jax_mlm.inference.zero_shot import logits_by_name
 from jax_mlm.metrics import names_entities
 from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
@@ -176,17 +177,28 @@ class Model:
         np.maximum.at(scores, np.array(owners, int), self._logits(sequences, batch_size)[:, 0])
         return [Ranked(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")]
 
-    def predict(self, inputs: str | Iterable[Any], *, batch_size: int | None = None) -> Any:
+    def predict(
+        self, inputs: str | Iterable[Any], *, labels: Iterable[str] | None = None, batch_size: int | None = None
+    ) -> Any:
         """A `Prediction` for each text or (text, text) pair; from a tagger, a list of `Tagged` words for each.
 
         A tagger takes a sentence as a list of words, or as a string that is split at spaces and punctuation.
         An encoder-decoder gives its text. One string gives one result, not a list.
+
+        With `labels`, an embedding model or an entailment model chooses among those by their names, with no training.
         """
         name = self.pretrained.name
+        if labels is not None:
+            require(not isinstance(labels, str), f"labels must be a list of names, got the string {labels!r}")
+            predictions = self._classify_by_name(_strings(inputs), _strings(labels), batch_size)
+            return predictions[0] if isinstance(inputs, str) else predictions
         if self.pretrained.config.decoder_layers:
             return self.generate(inputs, self.pretrained.target_length, batch_size=batch_size)
         if self._head is None:
-            raise InputError(f"{name} is not a classifier or a tagger. To make one, fine-tune it with init_from={name}")
+            advice = f"To make one, fine-tune it with init_from={name}"
+            if self.pretrained.pooling:
+                advice += ". To classify with no training, give labels, as in --labels sports,politics"
+            raise InputError(f"{name} is not a classifier or a tagger. {advice}")
         items = _as_list(inputs)
         for number, item in enumerate(items):
             require(isinstance(item, Sequence | np.ndarray), f"text {number} is {type(item).__name__}, not a string")
@@ -280,6 +292,13 @@ class Model:
             return [Prediction(None, float(score), {}) for score in logits[:, 0]]
         return [self._prediction(row) for row in self._probabilities(logits).tolist()]
 
+    def _classify_by_name(self, texts: list[str], labels: list[str], batch_size: int | None) -> list[Prediction]:
+        def pair_logits(first: list[str], second: list[str]) -> np.ndarray:
+            return self._logits(self._sequences(first, second), batch_size)
+
+        logits = logits_by_name(self, texts, labels, pair_logits, batch_size)
+        return [_likeliest(labels, row) for row in scipy.special.softmax(logits, -1).tolist()]
+
     def _check_text_counts(self, examples: list[list[str]]) -> None:
         """The examples must all be single texts or all be pairs, like those that the model was trained on."""
         counts = {len(texts) for texts in examples}
@@ -302,13 +321,13 @@ class Model:
         return scipy.special.softmax(logits, -1)
 
     def _prediction(self, row: list[float]) -> Prediction:
-        probabilities = dict(zip(self.labels, row, strict=True))
-        best = max(probabilities, key=probabilities.__getitem__)
+        best = _likeliest(self.labels, row)
         if not self.multi_label:
-            return Prediction(best, probabilities[best], probabilities)
+            return best
+        probabilities = best.probabilities
         likely = [label for label, probability in probabilities.items() if probability > 0.5]
         likely.sort(key=probabilities.__getitem__, reverse=True)
-        return MultiLabelPrediction(best, probabilities[best], probabilities, likely)
+        return MultiLabelPrediction(best.label, best.score, probabilities, likely)
 
     def _tag(self, items: list[Any], batch_size: int | None) -> list[list[Tagged]]:
         return self._tagger.tag([_words(item) for item in items], self._limit, batch_size)
@@ -359,6 +378,12 @@ def reporting_truncation(model: Model, monitor: Monitor) -> Iterator[None]:
         yield
     if model.truncated:
         monitor.note(f"{model.truncated:,} text(s) were cut off at {model.max_length:,} tokens.")
+
+
+def _likeliest(labels: Sequence[str], row: list[float]) -> Prediction:
+    probabilities = dict(zip(labels, row, strict=True))
+    best = max(probabilities, key=probabilities.__getitem__)
+    return Prediction(best, probabilities[best], probabilities)
 
 
 def _words(sentence: str | Iterable[str]) -> list[str]:

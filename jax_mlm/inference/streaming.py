@@ -2,29 +2,33 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from jax_mlm.data import WORD_NAMES, File, OpenSource, ReadStats, Source, is_conll, lookup, open_files
 from jax_mlm.data.config import UnconvertedSource
-from jax_mlm.data.readers.fields import Text
-from jax_mlm.data.readers.files import format_of, read_records, read_texts
+from jax_mlm.data.readers.files import format_of, read_records, read_texts_with_ids
 from jax_mlm.data.sources.base import open_texts_with_ids
-from jax_mlm.data.sources.examples import STRUCTURED, read_examples
+from jax_mlm.data.sources.examples import STRUCTURED, read_inputs
 from jax_mlm.inference.model import Model
 from jax_mlm.text.examples import ExampleFormat
 from jax_mlm.utils import Monitor, require
 
 # What one input is:
-#   "text"        a string
-#   "identified"  a `Text`, which also has its record's id
-#   "pairs"       two strings
-#   "words"       a list of words if the file has such lists, and otherwise a string
-InputKind = Literal["text", "identified", "pairs", "words"]
+#   "text"   a string
+#   "pairs"  two strings
+#   "words"  a list of words if the file has such lists, and otherwise a string
+InputKind = Literal["text", "pairs", "words"]
 
 CHUNK = 1024  # The inputs in one chunk.
 EXCERPT_CHARACTERS = 100
 PAIRS = ExampleFormat("pairs", range(2, 3), labelled=False)
 WORDS = ExampleFormat("words", labelled=False, words=True)
+
+
+class Chunk(NamedTuple):
+    inputs: list[Any]
+    ids: list[Any]  # Each record's own id, a whole file's path, or None.
 
 
 def input_kind(model: Model, pairs: bool) -> InputKind:
@@ -39,55 +43,41 @@ def input_kind(model: Model, pairs: bool) -> InputKind:
     return "text"
 
 
-def as_inputs(texts: list[str], kind: InputKind) -> list[Any]:
+def as_chunk(texts: list[str], kind: InputKind) -> Chunk:
     """Texts that are in memory already, in the form that `input_chunks` gives."""
-    if kind == "identified":
-        return [Text(text) for text in texts]
-    if kind == "pairs":
-        return list(zip(texts[::2], texts[1::2], strict=True))
-    return texts
+    inputs = list(zip(texts[::2], texts[1::2], strict=True)) if kind == "pairs" else texts
+    return Chunk(inputs, [None] * len(inputs))
 
 
-def input_chunks(source: Source, monitor: Monitor, kind: InputKind = "text") -> Iterator[list[Any]]:
+def input_chunks(source: Source, monitor: Monitor, kind: InputKind = "text") -> Iterator[Chunk]:
     """One input per record, empty ones too, so that results line up with the file. Blank lines are not records."""
     if kind in ("pairs", "words"):
-        reader = _read_pairs if kind == "pairs" else _read_sentences
+        reader = partial(read_inputs, task=PAIRS) if kind == "pairs" else _read_sentences
         # These come from tables and tagging files, so no HTML or PDF is converted, and the files' sizes do not matter.
         opened = open_files(UnconvertedSource.of(source), lambda sizes: reader)
     else:
         opened = open_texts_with_ids(source, monitor, default_unit="line", lenient=False)
-    chunks = _read_chunks(opened, source.path, monitor)
-    if kind == "text":
-        return map(_without_ids, chunks)
-    return chunks
+    return _read_chunks(opened, source.path, monitor)
 
 
-def _read_chunks(opened: OpenSource, name: str, monitor: Monitor) -> Iterator[list[Any]]:
+def _read_chunks(opened: OpenSource, name: str, monitor: Monitor) -> Iterator[Chunk]:
     stats = ReadStats()
     total_bytes = sum(part.size for part in opened.parts)
     inputs = itertools.chain.from_iterable(part.read(stats) for part in opened.parts)
     count = 0
     while chunk := list(itertools.islice(inputs, CHUNK)):
         monitor.progress("Reading", stats.bytes_read, total_bytes, f"{count:,} texts done")
-        yield chunk
+        yield Chunk(*map(list, zip(*chunk, strict=True)))
         count += len(chunk)
     require(count, f"{name} has no text")
     for note in (*opened.notes, *stats.remarks()):
         monitor.note(f"{name}: {note}")
 
 
-def _without_ids(records: list[Text]) -> list[str]:
-    return [record.text for record in records]
-
-
-def _read_pairs(file: File) -> Iterator[Any]:
-    return (example.texts for example in read_examples(file, PAIRS))
-
-
 def _read_sentences(file: File) -> Iterator[Any]:
     if _is_split_into_words(file):
-        return (example.texts for example in read_examples(file, WORDS))
-    return read_texts(file, default_unit="line")
+        return read_inputs(file, WORDS)
+    return read_texts_with_ids(file, default_unit="line")
 
 
 def _is_split_into_words(file: File) -> bool:
@@ -100,11 +90,10 @@ def _is_split_into_words(file: File) -> bool:
     return any(isinstance(lookup(record, name), list) for name in field_names)
 
 
-def embedded_chunks(model: Model, chunks: Iterable[list[Text]], **options: Any) -> Iterator[tuple[list[Any], Any]]:
+def embedded_chunks(model: Model, chunks: Iterable[Chunk], **options: Any) -> Iterator[tuple[list[Any], Any]]:
     """For each chunk, its records' ids and what `model.embed` gives with these `options`."""
-    for records in chunks:
-        ids = [record.id for record in records]
-        yield ids, model.embed(_without_ids(records), **options)
+    for texts, ids in chunks:
+        yield ids, model.embed(texts, **options)
 
 
 def plain_rows(model: Model, embedded: Any) -> Iterator[Any]:
@@ -133,12 +122,12 @@ class ScoredDocument(NamedTuple):
 
 
 def best_documents(
-    model: Model, query: str, chunks: Iterable[list[str]], top_k: int | None, **options: Any
+    model: Model, query: str, chunks: Iterable[Chunk], top_k: int | None, **options: Any
 ) -> list[ScoredDocument]:
     """The `top_k` best documents, or all of them, as `model.rerank` scores them with these `options`."""
     best: list[ScoredDocument] = []
     seen = 0
-    for documents in chunks:
+    for documents, _ in chunks:
         for ranked in model.rerank(query, documents, **options):
             excerpt = " ".join(documents[ranked.index][:EXCERPT_CHARACTERS].split())
             best.append(ScoredDocument(seen + ranked.index, ranked.score, excerpt))

@@ -7,15 +7,19 @@ from jax_mlm.models.encoder import Encoder, Heads
 from jax_mlm.models.encoder_decoder import EncoderDecoder
 from jax_mlm.models.flops import encoder_decoder_flops, global_attention_flops, stack_flops, token_head_flops
 from jax_mlm.models.heads import (
+    MEAN_GAIN,
     MULTI_LABEL,
+    NORMED_MEAN,
     RAW_SCORES,
     ClassifierConfig,
+    ClassifierHead,
     DenseConfig,
     DetectorHead,
     TokenHead,
     embedded,
     pooled,
     pooled_states,
+    states,
     token_vectors,
     unit,
 )

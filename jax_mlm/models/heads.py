@@ -1,7 +1,7 @@
 """The heads, which turn hidden states into predictions."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,10 @@ from jax_mlm.models.projection import Projection
 from jax_mlm.text.batch import Batch, segment_positions
 
 POOLINGS = ("mean", "first", "max", "last", "sqrt", "weighted")
+# A classifier's pooling: the mean at a fixed scale, with a trace of the first token. That is exactly what one more BERT
+# layer can put into the first token, which is all that transformers' classifiers read. See `hub/pooling_layer.py`.
+NORMED_MEAN = "normed_mean"
+MEAN_GAIN = 256  # How much more the mean counts than the first token. A higher one could overflow in float16.
 RAW_SCORES = "torch.nn.modules.linear.Identity"  # The `served_activation` that leaves the logits as they are.
 MULTI_LABEL = "multi_label_classification"  # The `problem_type` of a head with a sigmoid for each label.
 
@@ -58,7 +62,7 @@ class ClassifierConfig:
     """
 
     labels: tuple[str, ...]
-    pooling: Literal["first", "mean"] | None
+    pooling: str | None  # "first", "mean" or `NORMED_MEAN`.
     activation: str | None
     norm: bool
     problem_type: str | None = None  # As in transformers. It says whether logits get a softmax, sigmoids or nothing.
@@ -91,10 +95,13 @@ class ClassifierHead(nnx.Module):
 
     def __call__(self, x: Array, keys: Array | None = None) -> Array:
         """Pooled or per-token states `[rows, ..., width]` to float32 `[rows, ..., labels]`; `keys` turn dropout on."""
+        return self.output(dropout(self.features(x), self.dropout, keys)).astype(jnp.float32)
+
+    def features(self, x: Array) -> Array:
+        """What the output layer reads, `[..., width]`."""
         if self.dense is not None:
             x = ACTIVATIONS[str(self.config.activation)](self.dense(x))
-        x = dropout(normed(self.norm, x), self.dropout, keys)
-        return self.output(x).astype(jnp.float32)
+        return normed(self.norm, x)
 
 
 @dataclass(frozen=True)
@@ -128,8 +135,8 @@ class DenseHead(nnx.Module):
 def pooled(model: Any, batch: Batch, mode: str, keys: Array | None = None) -> Array:
     """A vector for each packed text, `[rows, slots, size]`. `keys` are for dropout.
 
-    `mode` is one of `POOLINGS`, or several joined by "+", whose vectors are concatenated. With `batch["skip"]`, that
-    many tokens at the start of each text are left out.
+    `mode` is `NORMED_MEAN`, one of `POOLINGS`, or several joined by "+", whose vectors are concatenated. With
+    `batch["skip"]`, that many tokens at the start of each text are left out.
     """
     if mode in ("first", "last"):
         return states(model, batch, keys, _ends(batch)[mode])
@@ -152,6 +159,8 @@ def pooled_states(hidden: Array, batch: Batch, mode: str) -> Array:
     def pool(name: str) -> Array:
         if name in ends:
             return take(hidden, ends[name])
+        if name == NORMED_MEAN:
+            return jax.nn.standardize(pool("first") + MEAN_GAIN * pool("mean"))
         if name == "max":
             highest = jnp.where(members[..., None], hidden[:, None], MASK_VALUE).max(2)
             return jnp.where(sizes > 0, highest, 0)

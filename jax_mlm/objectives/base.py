@@ -49,6 +49,7 @@ class Objective(ABC):
         scored_term: the term whose weights count the scored positions. With several terms, it must be set.
         text_loss: the metric to compare with the unigram loss.
         metric: the validation metric whose highest value picks the best checkpoint. With None, the newest is used.
+        fewest_epochs: how often a run whose length is derived reads even a large corpus.
         size_keys: the keys of `Config` that set the shapes of weights. `init_from` decides their values.
         takes_teacher: whether `Config.teacher` names a model to learn from. It is `teacher` here, and the frozen module
             `model.teacher` in `losses`.
@@ -64,6 +65,7 @@ class Objective(ABC):
     scored_term: str | None = None
     text_loss = "loss"
     metric: str | None = None
+    fewest_epochs = 1
     size_keys: tuple[str, ...] = ()
     takes_teacher = False
     teacher: Pretrained | None = None

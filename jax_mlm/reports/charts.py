@@ -8,12 +8,14 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, ScalarFormatter
 
+from jax_mlm.intervals import MAJORITY
 from jax_mlm.reports.reported_run import ReportedRun
-from jax_mlm.runs import BY_SOURCE, Line
+from jax_mlm.runs import BY_SOURCE, CONTINUED, Line
 
 MOST_POINTS = 500  # Of a training curve.
+FAINT = 0.35
 FEW_POINTS = 30  # A curve with fewer points marks each of them.
 
 
@@ -26,7 +28,9 @@ def loss_chart(runs: Sequence[ReportedRun], x_key: str, x_label: str) -> str:
         if not held_out:
             continue
         axes.plot(_column(held_out, x_key), _column(held_out, run.loss_name), "o-", color=run.colour, markersize=4)
-        if unigram_loss := held_out[-1].get("unigram_loss"):
+        unigram_loss = held_out[-1].get("unigram_loss")
+        # A trained start is far below the unigram loss, and a line up there would flatten its curve.
+        if unigram_loss and not run.folder.record.get(CONTINUED):
             _dashed_line(axes, unigram_loss, run.colour)
     axes.set(xlabel=x_label, ylabel="Loss")
     return _as_svg(figure)
@@ -54,7 +58,31 @@ def score_chart(runs: Sequence[ReportedRun], split: str, key: str, mark_start: b
         if mark_start and 0 in steps:
             _dashed_line(axes, scores[0], run.colour)
     axes.set_xlabel("Steps")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     axes.set_ylabel(key.removeprefix(BY_SOURCE), parse_math=False)
+    return _as_svg(figure)
+
+
+def result_chart(runs: Sequence[ReportedRun], metric: str) -> str:
+    """Bars from 0 for each run's result and its baselines."""
+    bars = []
+    for run in runs:
+        result = run.result or {}
+        if metric == "accuracy" and MAJORITY in result:
+            bars.append(("Majority class", result[MAJORITY], run.colour, FAINT))
+        if run.frozen_score is not None:
+            bars.append(("Frozen model", run.frozen_score, run.colour, FAINT))
+        bars.append(("Result", result[metric], run.colour, 1.0))
+    figure, axes = _new_chart()
+    for place, (_, score, colour, alpha) in enumerate(bars):
+        drawn = axes.barh(place, score, height=0.6, color=colour, alpha=alpha)
+        axes.bar_label(drawn, fmt="%.3f", padding=3)
+    axes.set_yticks(range(len(bars)), [name for name, *_ in bars])
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.yaxis.grid(False)
+    axes.set_xlabel(metric, parse_math=False)
     return _as_svg(figure)
 
 
@@ -64,7 +92,7 @@ def _plot_training(axes: Axes, run: ReportedRun, x_key: str, y_key: str, faint: 
     lines = lines[::stride]
     points = (_column(lines, x_key), _column(lines, y_key))
     if faint:
-        axes.plot(*points, color=run.colour, alpha=0.35)
+        axes.plot(*points, color=run.colour, alpha=FAINT)
     else:
         axes.plot(*points, color=run.colour, marker="." if len(lines) < FEW_POINTS else "")
 

@@ -15,6 +15,7 @@ h2 { margin-top: 2.2rem } h3 { margin: 1.4rem 0 .3rem; font-size: 1rem }
 th, td { text-align: left; padding: .35rem .8rem .35rem 0; border-bottom: 1px solid #ddd; vertical-align: top }
 th, .note { color: #555 } th { font-size: .85rem }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem }
+summary { cursor: pointer; color: #555; padding: .35rem 0 }
 svg { width: 100%; height: auto }
 .warning { background: #fff4dc; border-left: 4px solid #e69f00; padding: .5rem .8rem }
 .name { font-weight: 600; white-space: nowrap; margin-right: .6rem }
@@ -50,6 +51,14 @@ def grid(charts: Iterable[str]) -> str:
 def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
     body = "".join(_row(cells, "td") for cells in rows)
     return f'<div class="table"><table>{_row(header, "th")}{body}</table></div>'
+
+
+def folded_table(header: Sequence[Any], rows: Sequence[Sequence[Any]], shown: int) -> str:
+    """A table whose rows after the first `shown` open on a click."""
+    if len(rows) <= shown:
+        return table(header, rows)
+    rest = f"<details><summary>{len(rows) - shown:,} more</summary>{table(header, rows[shown:])}</details>"
+    return table(header, rows[:shown]) + rest
 
 
 def _row(cells: Sequence[Any], tag: str) -> str:

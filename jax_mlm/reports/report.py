@@ -13,8 +13,9 @@ from jax_mlm.data.cache.format import MANIFEST
 from jax_mlm.reports import markup
 from jax_mlm.reports.charts import loss_chart, score_chart, throughput_chart
 from jax_mlm.reports.reported_run import ReportedRun, read_runs
+from jax_mlm.reports.results import mistakes, results
 from jax_mlm.reports.samples import held_out_examples
-from jax_mlm.runs import BY_SOURCE, RunDir
+from jax_mlm.runs import BY_SOURCE, CROSS_VALIDATION, RunDir
 from jax_mlm.training.logger import format_metrics
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.privacy import are_private, make_private
@@ -44,8 +45,10 @@ def write_report(names: Sequence[str], output: str, monitor: Monitor) -> dict[st
     warnings = {run.name: run.warnings() for run in runs}
     page = markup.page(
         [
-            _summary(runs),
+            results(runs),
             _warnings(runs, warnings),
+            _summary(runs),
+            mistakes(runs, monitor),
             _loss_and_throughput(runs),
             _loss_by_source(runs),
             _probes(runs),
@@ -177,6 +180,9 @@ def _written_source(source: dict[str, Any]) -> str:
 
 
 def _predictions(runs: Sequence[ReportedRun], monitor: Monitor) -> str:
+    runs = [run for run in runs if CROSS_VALIDATION not in run.folder.record]  # Those have no held-out text.
+    if not runs:
+        return ""
     blocks = ["<h2>Predictions on held-out text</h2>" + markup.note("They come from the best or newest checkpoint.")]
     for run in runs:
         blocks.append(f"<h3>{run.label}</h3>{_predictions_of(run, monitor)}")

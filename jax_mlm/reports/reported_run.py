@@ -3,10 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import cycle
 
 from jax_mlm.reports import markup
-from jax_mlm.runs import Line, RunDir, diagnose, never_found, read_metrics, read_progress, verdict
+from jax_mlm.runs import (
+    Line,
+    RunDir,
+    comparison,
+    diagnose,
+    doubt,
+    frozen_score,
+    never_found,
+    read_metrics,
+    read_progress,
+)
 from jax_mlm.runs.stages import StagedRun
 from jax_mlm.utils import require
 
@@ -38,16 +49,34 @@ class ReportedRun:
         lines = [line for line in self.split("validation") if line["step"] <= loaded_step]
         return lines[-1] if lines else None
 
+    @property
+    def metric(self) -> str | None:
+        """What a fine-tuning run is judged by."""
+        return self.folder.record.get("metric")
+
+    @property
+    def frozen_score(self) -> float | None:
+        return next(iter(frozen_score(self.lines, self.folder.record).values()), None)
+
+    @property
+    def comparison(self) -> str:
+        """Its result beside the baselines, in words. It is empty until the run has ended."""
+        return "" if self._final_step is None else comparison(self.lines, self.folder.record, self._final_step)
+
+    @cached_property
+    def _final_step(self) -> int | None:
+        """The step that `load` gives, if the run has ended."""
+        progress = read_progress(self.folder.checkpoints)
+        return progress.loaded_step if progress and progress.step == self.folder.record["steps"] else None
+
     def split(self, name: str) -> list[Line]:
         """The lines of "train", "validation" or "probe"."""
         return [line for line in self.lines if line["split"] == name]
 
     def warnings(self) -> list[str]:
         warnings: list[str | None] = list(diagnose(self.lines, self.loss_name).values())
-        progress = read_progress(self.folder.checkpoints)
-        metric = self.folder.record.get("metric")
-        if metric and progress and progress.step == self.folder.record["steps"]:  # Its fine-tuning has ended.
-            warnings.append(verdict(self.lines, metric, progress.best_step))
+        if self._final_step is not None:
+            warnings.append(doubt(self.lines, self.folder.record, self._final_step))
         warnings.append(never_found(self.result or {}))
         return [warning for warning in warnings if warning]
 

@@ -1,6 +1,5 @@
 """Reads a run's metrics for signs of trouble."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,41 +44,6 @@ def diagnose(lines: Sequence[Line], loss: str = "loss") -> dict[str, str]:
     if message := _waiting(train):
         warnings["waiting"] = message
     return warnings
-
-
-def verdict(lines: Sequence[Line], metric: str, best_step: int | None) -> str:
-    """A warning if the held-out examples do not show that fine-tuning helped. Otherwise it is empty."""
-    by_step = {line["step"]: line for line in lines if line["split"] == "validation" and line.get(metric) is not None}
-    if 0 not in by_step or best_step not in by_step:
-        return ""
-    start, best = by_step[0], by_step[best_step]
-    examples = f"{best['examples']:,} held-out examples" if "examples" in best else "held-out examples"
-    if best_step == 0:
-        return (
-            f"No step beat the starting weights ({metric} {start[metric]:.4f} on the {examples}), so load and export "
-            "use those. Try a lower optimizer.learning_rate, or more examples."
-        )
-    lower, higher = (best, start) if metric == "loss" else (start, best)
-    gain = higher[metric] - lower[metric]
-    if gain <= 0 and best["loss"] < start["loss"]:
-        return (
-            f"The loss fell, but {metric} did not rise ({best[metric]:.4f} on the {examples}). The model may need "
-            "more train.epochs, or a higher optimizer.learning_rate."
-        )
-    # Each side's margin towards the other. They are combined as if independent, which errs towards doubt.
-    margin = math.hypot(_margin(lower, metric, "high"), _margin(higher, metric, "low"))
-    if not margin or gain > margin:
-        return ""
-    return (
-        f"The {examples} cannot tell whether training helped: {metric} went from {start[metric]:.4f} to "
-        f"{best[metric]:.4f}, and chance alone can move it by {margin:.4f}. Validate on more examples."
-    )
-
-
-def _margin(line: Line, metric: str, side: str) -> float:
-    """The distance from a score to one end of its interval. It is 0 for a score that has none."""
-    bound = line.get(f"{metric}_{side}")
-    return 0.0 if bound is None else abs(bound - line[metric])
 
 
 def never_found(scores: Line) -> str:

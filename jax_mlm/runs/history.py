@@ -5,6 +5,7 @@ from typing import Any
 from jax_mlm.config.checking import by_key
 from jax_mlm.data import BUILTIN, HUB_PREFIX, TFDS_PREFIX
 from jax_mlm.runs.checkpoints import Progress, read_progress
+from jax_mlm.runs.conclusions import CROSS_VALIDATION
 from jax_mlm.runs.diagnostics import BOOKKEEPING, overall
 from jax_mlm.runs.metrics_log import read_metrics
 from jax_mlm.runs.run_dir import RunDir
@@ -28,17 +29,19 @@ def run_history(run: RunDir, step: int | None) -> dict[str, Any]:
     trained_on = [_described(source) for stage in stages for source in stage.training_sources]
     validated_on = [_described(source) for source in run.validation_sources]
     datasets = {_hub_name(source["path"]) for stage in stages for source in stage.record["sources"]}
+    is_cross_validated = CROSS_VALIDATION in run.record
+    own_part = "that data, by cross-validation" if is_cross_validated else "a part of that data that was held out"
     training_paths = {source["path"] for source in run.training_sources}
     return {
         "warm_start": bool(stages[0].config.init_from),
         "step": steps_before + step,
         "steps": steps_before + run.record["steps"],
         "train": list(dict.fromkeys(trained_on)),
-        "validation": validated_on or ["a part of that data that was held out"],
+        "validation": validated_on or [own_part],
         "datasets": sorted(name for name in datasets if name),
         "stages": [{"steps": stage.record["steps"]} | _recipe(stage) for stage in stages],
         "scores": _scores(run, step),
-        "chosen_on_scores": step == progress.best_step,
+        "chosen_on_scores": step == progress.best_step and not is_cross_validated,
         "scored_on_training_data": any(source["path"] in training_paths for source in run.validation_sources),
     }
 

@@ -19,6 +19,7 @@ from jax_mlm.utils import require
 from jax_mlm.utils.storage import as_path, exists, walk, write_bytes, write_json
 
 STAGES_FILE = "stages.json"  # It marks a folder whose subfolders are the stages of one run.
+DECISIONS_FILE = "cross_validation.json"  # What the folds' models said of each example.
 MARKER_FILE = ".jax_mlm"  # It marks a folder as ours while the first files of a run are written.
 
 

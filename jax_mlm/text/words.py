@@ -24,6 +24,7 @@ _SENTENCE_END = regex.compile(
     r"[。！？]+[」』”）]*|\p{Sentence_Terminal}\s+|\n\s*\n"
     r"|[\p{Thai}\p{Lao}]\s+(?=[\p{Thai}\p{Lao}])"  # These two end a sentence with a space alone.
 )
+_BETWEEN_NAME_PARTS = regex.compile(r"[\s_]+|(?<=\p{Ll}{2})(?=\p{Lu}\p{Ll})")
 _SHORT_PHRASE = regex.compile(r"[\p{Thai}\p{Lao}]{1,20}")
 
 
@@ -39,6 +40,11 @@ def folded(text: str) -> str:
     """One form for all texts that differ only in case, spacing, invisible characters or how letters are encoded."""
     lowered = normalised(text).casefold().replace("i\u0307", "i")  # Turkish İ folds to an i with a second dot.
     return " ".join(lowered.split())
+
+
+def name_as_words(name: str) -> str:
+    """A label's name as it would stand in a text: `card_arrival` and `CardArrival` are two words."""
+    return _BETWEEN_NAME_PARTS.sub(" ", name).strip()
 
 
 def dictionary_words(run: str) -> list[str]:

@@ -5,7 +5,7 @@ A score is the list `[metric, -loss]`. So higher is better, and the loss breaks 
 
 import math
 
-from jax_mlm.runs import Line, Progress
+from jax_mlm.runs import CROSS_VALIDATION, Line, Progress
 from jax_mlm.training.setup.job import Job
 from jax_mlm.utils import InputError
 
@@ -17,14 +17,14 @@ def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
     name = job.metric
     if name is None:
         return False
-    if name not in metrics:
-        known = [key for key in metrics if not key.endswith(("_low", "_high")) and key != "examples"]
-        raise InputError(f"evaluation.metric (or the objective's) must be one of {known}, got {name!r}")
+    check_metric(name, metrics)
 
     score = _score(name, metrics)
     best = progress.best_score
     if best is None:
         wins = True
+    elif CROSS_VALIDATION in job.record:
+        wins = not job.record[CROSS_VALIDATION]["keeps_start"]
     elif not may_choose(job, metrics):  # A later step wins, unless it is clearly worse.
         wins = _highest_plausible_score(name, metrics) >= best
     elif progress.step and progress.best_step == 0 and job.record.get("partly_random"):
@@ -38,6 +38,12 @@ def keep_if_best(job: Job, progress: Progress, metrics: Line) -> bool:
     progress.best_step = progress.step
     progress.best_score = score
     return True
+
+
+def check_metric(name: str, metrics: Line) -> None:
+    if name not in metrics:
+        known = [key for key in metrics if not key.endswith(("_low", "_high")) and key != "examples"]
+        raise InputError(f"evaluation.metric (or the objective's) must be one of {known}, got {name!r}")
 
 
 def _score(name: str, metrics: Line) -> list[float]:

@@ -1,7 +1,7 @@
 """The batches of fine-tuning: a step's examples, packed into as few rows as they need."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jax_mlm.data import ListedExamples, MixedRows
 from jax_mlm.objectives import Contrastive, Task
 from jax_mlm.parallel.sharding import BatchPlacement
 from jax_mlm.runs import migrations
@@ -34,7 +35,14 @@ class ExamplePipeline(InputPipeline):
         config = job.config
         self.task = task
         self.batch_size = config.train.batch_size
-        self.examples = job.corpus.training_rows(None, config.seed)
+        self.labelled = job.corpus.training_rows(None, config.seed)
+        names = task.label_names()
+        encoded_names = job.tokenizer.encode(list(names.values()))
+        self.names = [Example([ids], [label]) for ids, label in zip(encoded_names, names, strict=True)]
+        self.examples = self.labelled
+        if self.names:
+            sources = [self.labelled, ListedExamples(self.names, config.seed)]
+            self.examples = MixedRows(sources, [source.per_epoch for source in sources])
 
         trial_steps = np.clip(TRIAL_EXAMPLES // self.batch_size, 1, TRIAL_BATCHES)
         trials = [self._examples_of(step) for step in range(trial_steps)]
@@ -48,11 +56,12 @@ class ExamplePipeline(InputPipeline):
         self.steps = self._count_steps(job)
 
         self._validation_examples = 0
+        self.held_out_examples: list[Example] = []
         if validation := job.corpus.validation_rows(None):
             self._validation_examples = validation.per_epoch
             count = min(config.evaluation.rows, validation.per_epoch)
-            scored = list(validation.take(np.arange(count))["examples"])
-            self.held_out = HeldOutSet(count, partial(self._held_out_batches, scored), self._on_devices)
+            self.held_out_examples = list(validation.take(np.arange(count))["examples"])
+            self.held_out = HeldOutSet(count, partial(self._held_out_batches, self.held_out_examples), self._on_devices)
 
     def _rows_for_nearly_any_batch(self, trials: Sequence[Sequence[Example]]) -> float:
         rows = np.array([len(self.task.collate(examples)["tokens"]) for examples in trials])
@@ -63,7 +72,7 @@ class ExamplePipeline(InputPipeline):
 
     def _count_steps(self, job: Job) -> int:
         per_epoch = self.examples.per_epoch
-        tokens_each = max(job.corpus.statistics(None)["tokens"] // per_epoch, 1)
+        tokens_each = max(job.corpus.statistics(None)["tokens"] // self.labelled.per_epoch, 1)
 
         def steps_with(microbatches: int) -> int:
             train = replace(job.config.train, microbatches=microbatches, device_tokens=None)
@@ -78,7 +87,25 @@ class ExamplePipeline(InputPipeline):
         return self.examples.take(step * self.batch_size + np.arange(self.batch_size))["examples"]
 
     def batch(self, step: int) -> Batch:
-        return self._in_microbatches(self.task.collate(self._examples_of(step)), self.microbatches, step)
+        return self.batch_of(self._examples_of(step), step)
+
+    def batch_of(self, examples: Sequence[Example], step: int) -> Batch:
+        return self._in_microbatches(self.task.collate(examples), self.microbatches, step)
+
+    def one_by_one(self, batch: Batch) -> Iterator[Batch]:
+        """The rows of a collated `batch` on the devices, as batches of one microbatch each."""
+        microbatches = self._in_microbatches(batch, 1, 0)
+        for number in range(len(microbatches["tokens"])):
+            yield self._on_devices({name: array[number : number + 1] for name, array in microbatches.items()})
+
+    def as_held_out(self, examples: Sequence[Example]) -> HeldOutSet:
+        """In batches like those of training, so that lists of any length need no further compilation."""
+        groups = self._like_steps(examples)
+        batches = [HeldOutBatch(number, self.batch_of(group, 0), group) for number, group in enumerate(groups)]
+        return HeldOutSet(len(examples), lambda: batches, self._on_devices)
+
+    def _like_steps(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
+        return [examples[start : start + self.batch_size] for start in range(0, len(examples), self.batch_size)]
 
     def place(self, batch: Batch, step: int) -> tuple[Batch, int]:
         filled_microbatches = int(batch["segments"].any((1, 2)).sum())
@@ -102,7 +129,7 @@ class ExamplePipeline(InputPipeline):
     def _held_out_batches(self, examples: Sequence[Example]) -> list[HeldOutBatch]:
         """A batch for each group. Examples that are each other's negatives are grouped as in training."""
         if isinstance(self.task, Contrastive):
-            groups = [examples[start : start + self.batch_size] for start in range(0, len(examples), self.batch_size)]
+            groups = self._like_steps(examples)
         else:
             groups = [examples[start:stop] for start, stop in group_bounds(len(examples))]
         batches = [self.task.collate(group) for group in groups]
@@ -122,7 +149,7 @@ class ExamplePipeline(InputPipeline):
 
     def describe(self) -> list[str]:
         scored = self.held_out.size if self.held_out else 0
-        sizes = f"Examples: {self.examples.per_epoch:,} to train on"
+        sizes = f"Examples: {self.labelled.per_epoch:,} to train on"
         if scored:
             sizes += f" and {scored:,} to validate on"
         passes = self.steps * self.batch_size / self.examples.per_epoch
@@ -131,6 +158,8 @@ class ExamplePipeline(InputPipeline):
             f"{self.steps:,} steps of {self.batch_size:,} make {passes:,.2f} passes; "
             f"each is packed into {math.prod(self.placement.shape):,} rows of {self.task.length:,}.",
         ]
+        if self.names:
+            lines.append("Each label's name is one more example of it; objective.label_names=false turns that off.")
         are_cut = [sequence.truncated for sequences in self._trial_sequences for sequence in sequences]
         if any(are_cut):
             lines.append(f"About {np.mean(are_cut):.1%} of the texts are cut off; a higher data.length keeps more.")

@@ -28,7 +28,7 @@ def training_hooks(config: RunConfig, hosts: Hosts, monitor: Monitor) -> SetupHo
         from jax_mlm.evaluation.probes import ProbeHook
 
         hooks.for_the_loop.append(ProbeHook(config.evaluation.probes, hosts, monitor))
-    if config.init_from and config.data.validation:
+    if config.init_from and (config.data.validation or config.example_format):
         from jax_mlm.evaluation.training_data import SeenDataWarning
 
         hooks.for_the_loop.append(SeenDataWarning())

@@ -41,6 +41,10 @@ class Hook:
         """Before each validation. It may return scores to log, each set under a name."""
         return {}
 
+    def after_last_step(self, params: Params) -> Params:
+        """The weights that the run ends with. They are then validated and saved."""
+        return params
+
     def on_save(self) -> None:
         """Before each checkpoint."""
 

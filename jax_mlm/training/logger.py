@@ -20,7 +20,7 @@ from jax_mlm.utils import TrainingError
 
 MAX_SKIPPED_IN_A_ROW = 10
 SMOOTHING = 0.9  # Of the moving averages in the progress bar.
-NOT_SCORES = (*BOOKKEEPING, "examples", "never_found")
+NOT_SCORES = (*BOOKKEEPING, "examples", "folds", "never_found")
 
 
 def format_metrics(metrics: Line) -> str:
@@ -29,7 +29,8 @@ def format_metrics(metrics: Line) -> str:
     if "examples" not in metrics:
         return ", ".join(scores)
     unit = "rows" if "scored_per_sequence" in metrics else "examples"  # Only pre-training has that key.
-    return f"{', '.join(scores)} on {metrics['examples']:,} {unit}"
+    method = f", by {metrics['folds']}-fold cross-validation" if "folds" in metrics else ""
+    return f"{', '.join(scores)} on {metrics['examples']:,} {unit}{method}"
 
 
 def _briefly(metrics: Metrics, names: Sequence[str | None]) -> str:
@@ -141,7 +142,8 @@ class MetricLogger:
     def validated(self, metrics: Metrics) -> None:
         """Writes all scores, and prints only the main ones. The intervals are printed with the run's result."""
         loss = self.objective.text_loss
-        message = f"validation {_briefly(metrics, ['loss', loss, self.job.metric or 'accuracy'])}"
+        kind = "cross-validation" if "folds" in metrics else "validation"
+        message = f"{kind} {_briefly(metrics, ['loss', loss, self.job.metric or 'accuracy'])}"
         if "unigram_loss" in metrics and math.isfinite(metrics[loss]):
             message += f" (unigram loss {metrics['unigram_loss']:.4f})"
         self._note(message)

@@ -22,7 +22,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_mlm.models import TEACHER, Execution, ModelDef, Params, without
-from jax_mlm.objectives import Arrays, Contrastive, Objective, terms_of
+from jax_mlm.objectives import Arrays, Contrastive, Objective, Task, terms_of
 from jax_mlm.optim.freezing import trainable_names
 from jax_mlm.optim.lora import with_adapters
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
@@ -46,7 +46,7 @@ class Prepared(NamedTuple):
 
 
 class TrainStep:
-    """An objective, an optimizer and a mesh, as three compiled pure functions: `init`, `train` and `evaluate`.
+    """An objective, an optimizer and a mesh, as compiled pure functions: chiefly `init`, `train` and `evaluate`.
 
     Batches are `[microbatches, rows, ...]`. A step returns sums over the global batch: the objective's `Totals`, and
     the counts "rows", "tokens" and "pairs" of tokens that share a document. If a batch has "votes", the step also
@@ -86,6 +86,8 @@ class TrainStep:
         self.init = jax.jit(self._init, donate_argnums=1, out_shardings=self.shardings)
         self.train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs, compiler_options=options)
         self.evaluate = jax.jit(evaluate, compiler_options=options)
+        head_inputs = self._per_device(self._head_inputs, replicated=0, out_specs=REPLICATED)
+        self.head_inputs = jax.jit(head_inputs, compiler_options=options)
 
     def trainable(self, params: Params) -> Params:
         return {name: params[name] for name in self.trainable_names}
@@ -201,6 +203,13 @@ class TrainStep:
             totals["unigram_loss"] = jnp.where(labels >= 0, unigram_losses[jnp.maximum(labels, 0)], 0).sum()
             totals["unigram_tokens"] = (labels >= 0).sum()
         return jax.lax.psum(totals, AXES) | counts | unsummed
+
+    def _head_inputs(self, shards: Params, batch: Batch) -> Array:
+        """What a task's classifier reads in a batch of one microbatch, `[rows, slots or length, width]`."""
+        assert isinstance(self.objective, Task)
+        rows = jax.tree.map(lambda x: x[0], batch)
+        vectors = self.objective.head_inputs(self.model_def.bind(self._gather(shards)), rows)
+        return jax.lax.all_gather(vectors, AXES, tiled=True)
 
     def _prepare(self, batch: Batch, key: Array, progress: Array | None) -> tuple[Prepared, Arrays]:
         """Corrupts this device's rows. The counts, among them each term's weight, are those of the global batch."""

@@ -6,7 +6,7 @@ In that order, it calls:
     resolve_run       opens the starting model, and makes the one frozen config
     build_job         the tokenizer, the tokenized corpus and the objective
     put_on_devices    the input pipeline and the jitted step
-    first_state       new weights, or those of the newest checkpoint
+    first_state       new weights, with a head that is fitted to any labels, or those of the newest checkpoint
     Trainer.run       the loop
 """
 
@@ -14,20 +14,25 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 from jax_mlm.config.overrides import Overrides
 from jax_mlm.config.request import RunRequest, read_request
 from jax_mlm.parallel.distributed import join
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs import Progress, Run, RunDir, exclusive, prove_writable
+from jax_mlm.runs import CROSS_VALIDATION, Progress, Run, RunDir, exclusive, prove_writable
 from jax_mlm.runs.stages import StagedRun, find_run, in_whole_run, spent
+from jax_mlm.training.cross_validation import CrossValidator
+from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.features import training_hooks
 from jax_mlm.training.hooks import Callback, Hook, LogFiles, OnMetrics, Tracking
+from jax_mlm.training.self_training import SelfTraining, SelfTrainingHook
 from jax_mlm.training.setup.devices import put_on_devices
 from jax_mlm.training.setup.initialize import first_state, write_run_dir
 from jax_mlm.training.setup.job import Job, build_job
 from jax_mlm.training.setup.stages import stage_jobs, stages_of
 from jax_mlm.training.setup.start import resolve_run
+from jax_mlm.training.setup.starting_model import read_init_model
 from jax_mlm.training.trainer import Trainer, explained_lack_of_memory
 from jax_mlm.training.validation import HeldOutValidator
 from jax_mlm.utils import Hosts, Monitor, Silent, require
@@ -62,10 +67,15 @@ def train_request(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics =
 
 def _train_job(job: Job, more_hooks: Sequence[Hook], is_last_stage: bool = True) -> Run:
     pipeline, step = put_on_devices(job)
-    state, progress = first_state(job, pipeline, step)
-    validator = job.setup_hooks.validator(job) or HeldOutValidator(pipeline, step, job.metric)
+    self_training = SelfTraining(job, cast(ExamplePipeline, pipeline), step) if job.config.data.unlabelled else None
+    state, progress = first_state(job, pipeline, step, self_training)
+    validator = job.setup_hooks.validator(job) or HeldOutValidator(job, pipeline, step, progress)
+    if CROSS_VALIDATION in job.record:
+        validator = CrossValidator(job, progress, step.steps)
     log_files = LogFiles(job)
     hooks = [log_files, Tracking(), *more_hooks, *job.setup_hooks.for_the_loop]
+    if self_training:
+        hooks.append(SelfTrainingHook(job, self_training))
     with closing(Trainer(job, pipeline, step, state, progress, validator, hooks)) as trainer:
         del state  # The first step takes over its memory.
         if not trainer.is_finished:
@@ -103,6 +113,8 @@ def _train_stages(request: RunRequest, hosts: Hosts, monitor: Monitor, on_metric
         monitor.note(f"Stage {number + 1} of {len(stages)}: {stage.name}.")
         before = spent([earlier.run for earlier in stages[:number]])
         job = jobs.pop(stage.name)
+        if job.later_stage and not job.resumed:  # It was set up before the stage that it starts from had any weights.
+            job.init_model = read_init_model(job.config, Silent())
         hooks = [Callback(_for_whole_run(on_metrics, stage.name, before)), _StoreRequest(whole, request)]
         with _claimed(stage.run, hosts, monitor):
             run = _train_job(job, hooks, is_last_stage=stage is stages[-1])

@@ -13,7 +13,7 @@ from jax_mlm.data import batches
 from jax_mlm.objectives import Totals
 from jax_mlm.optim.optimizers import TrainState
 from jax_mlm.parallel.devices import MEMORY_ADVICE
-from jax_mlm.runs import CheckpointWriter, Line, Progress, never_found, profiled
+from jax_mlm.runs import CheckpointWriter, Line, Progress, frozen_score, never_found, profiled
 from jax_mlm.text.batch import Batch
 from jax_mlm.training.best_step import keep_if_best
 from jax_mlm.training.hooks import Hook, Validator
@@ -110,6 +110,9 @@ class Trainer:
                 self._read_totals()
                 if number == last_profiled:
                     profile.close()
+                if number == last:
+                    for hook in self.hooks:
+                        self.state = self.state._replace(params=hook.after_last_step(self.state.params))
                 if must_validate and self._validate():
                     should_save = True  # It is the best step so far.
                 must_save = number == last or self._voted_to_stop
@@ -178,7 +181,7 @@ class Trainer:
             self.job.monitor.note(conclusion)
         if warning := never_found(kept):
             self.job.monitor.note(f"Warning: {warning}")
-        return kept
+        return kept | frozen_score(lines, self.job.record) if kept else kept
 
     def close(self) -> None:
         """Frees the devices' memory at once, without waiting for the garbage collector."""

@@ -1,82 +1,138 @@
 """Validation on held-out data: it runs the evaluation step, and turns the step's totals into metrics."""
 
+import math
 from collections.abc import Sequence
-from functools import reduce
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import jax
 import numpy as np
 
+from jax_mlm.decisions import Decisions
 from jax_mlm.intervals import GroupOutcomes, Metrics, Outcomes
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Params
 from jax_mlm.objectives import Objective, Task, Totals, terms_of
-from jax_mlm.runs import BY_SOURCE, Line, Progress, verdict
+from jax_mlm.runs import BY_SOURCE, CONTINUED, LOSS_CHANGE, Line, Progress, conclusion
+from jax_mlm.training.best_step import check_metric
 from jax_mlm.training.held_out import HeldOutSet
 from jax_mlm.training.hooks import Validator
 from jax_mlm.training.input_pipeline import InputPipeline
+from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import one_behind
 
+USUAL_GAIN = 0.03  # Of training over the frozen model.
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """What the evaluation step gave on some held-out data."""
+
+    objective: Objective
+    size: int  # The number of examples, or in pre-training of rows.
+    totals_by_group: list[Totals]
+    outcomes: Outcomes | None  # For a task: how it did on each example.
+
+    @classmethod
+    def joined(cls, parts: "Sequence[Evaluated]") -> "Evaluated":
+        groups = [totals for part in parts for totals in part.totals_by_group]
+        outcomes = _joined([part.outcomes for part in parts])
+        return cls(parts[0].objective, sum(part.size for part in parts), groups, outcomes)
+
+    @property
+    def decisions(self) -> Decisions | None:
+        return self.outcomes.decisions if self.outcomes else None
+
+    @cached_property
+    def _totals(self) -> Totals:
+        return reduce(add_totals, self.totals_by_group)
+
+    @cached_property
+    def by_group(self) -> GroupOutcomes:
+        """The step gives only sums. So its metrics' intervals come from their values with each group left out."""
+        means = summarise(self.objective, self._totals)
+        means.pop("scored_per_sequence", None)
+        means_without_each = []
+        for group in self.totals_by_group:
+            rest = {name: self._totals[name] - value for name, value in group.items()}
+            means_without_each.append(summarise(self.objective, rest))
+        return GroupOutcomes(means, means_without_each)
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        """The number of examples, and each metric with its interval."""
+        totals = self._totals
+        metrics = {"examples": self.size} | self.by_group.with_intervals()
+        if not isinstance(self.objective, Task):
+            metrics["scored_per_sequence"] = summarise(self.objective, totals)["scored_per_sequence"]
+        if "unigram_loss" in totals:
+            metrics["unigram_loss"] = ratio(totals["unigram_loss"], totals["unigram_tokens"])
+        return metrics | self.outcomes.with_intervals() if self.outcomes else metrics
+
+    def gain_over(self, other: "Evaluated", metric: str) -> float:
+        """How much better its `metric` is than that of `other`. A model that has diverged is infinitely worse."""
+        check_metric(metric, self.metrics)
+        if not math.isfinite(self.metrics["loss"]):
+            return -math.inf
+        difference = self.metrics[metric] - other.metrics[metric]
+        return -difference if metric == "loss" else difference
+
+    def is_clearly_worse(self, other: "Evaluated", metric: str) -> bool:
+        """Whether it is behind `other` on the same examples, by enough to outweigh that training usually helps.
+
+        A gain is expected to be `USUAL_GAIN`, give or take as much. The margin is where the measured one tips that.
+        """
+        gain = self.gain_over(other, metric)
+        if math.isinf(gain):
+            return True
+        if self.outcomes and other.outcomes and metric in self.outcomes.metrics:
+            low, high = self.outcomes.gain_over(other.outcomes, metric)
+        else:
+            low, high = self.by_group.gain_over(other.by_group, metric)
+        standard_error = (high - low) / 4
+        return gain < -min(standard_error**2 / USUAL_GAIN, 2 * standard_error)
+
 
 class HeldOutValidator(Validator):
-    """`metric` is the one that chooses the best step, if the run chooses one."""
-
-    def __init__(self, pipeline: InputPipeline, step: TrainStep, metric: str | None) -> None:
+    def __init__(self, job: Job, pipeline: InputPipeline, step: TrainStep, progress: Progress) -> None:
+        self.job = job
         self.pipeline = pipeline
         self.step = step
-        self.metric = metric
+        self.progress = progress
+        self._start: GroupOutcomes | None = None  # A resumed run does not have it.
 
     def metrics(self, params: Params) -> Metrics | None:
         if self.pipeline.held_out is None:
             return None
-        metrics = evaluate(self.step, params, self.pipeline.held_out)
+        evaluated = run_batches(self.step, params, self.pipeline.held_out)
+        metrics = evaluated.metrics | self._change_since_the_start(evaluated.by_group)
         loss = self.step.objective.text_loss
         for source, held_out in self.pipeline.held_out_by_source.items():
-            scores = evaluate(self.step, params, held_out)
+            scores = run_batches(self.step, params, held_out).metrics
             for key in (loss, f"{loss}_low", f"{loss}_high"):
                 if key in scores:
                     metrics[f"{BY_SOURCE}{source}/{key}"] = scores[key]
         return metrics
 
+    def _change_since_the_start(self, scores: GroupOutcomes) -> Metrics:
+        """In continued pre-training. The masks stay the same, so the change is far surer than either loss."""
+        if not self.job.record.get(CONTINUED) or len(scores.without_each) < 2:
+            return {}
+        if self.progress.step == 0:
+            self._start = scores
+        if self.progress.step == 0 or self._start is None:
+            return {}
+        loss = self.step.objective.text_loss
+        low, high = scores.gain_over(self._start, loss)
+        change = scores.metrics[loss] - self._start.metrics[loss]
+        return {LOSS_CHANGE: change, f"{LOSS_CHANGE}_low": low, f"{LOSS_CHANGE}_high": high}
+
     def conclusion(self, lines: Sequence[Line], progress: Progress) -> str:
-        warning = verdict(lines, self.metric, progress.best_step) if self.metric else ""
-        return f"Warning: {warning}" if warning else ""
+        return conclusion(lines, self.job.record, progress.loaded_step)
 
 
-def evaluate(step: TrainStep, params: Params, held_out: HeldOutSet) -> Metrics:
-    """The number of examples, and each metric with its interval."""
-    metrics, _ = evaluate_groups(step, params, held_out)
-    return metrics
-
-
-def evaluate_groups(step: TrainStep, params: Params, held_out: HeldOutSet) -> tuple[Metrics, GroupOutcomes]:
-    """The result of `evaluate`, and what the loss's interval was made from."""
-    objective = step.objective
-    totals_by_group, outcomes = _run_batches(step, params, held_out)
-    totals = reduce(add_totals, totals_by_group)
-    means = summarise(objective, totals)
-
-    without_interval = {}
-    if "scored_per_sequence" in means:
-        without_interval["scored_per_sequence"] = means.pop("scored_per_sequence")
-    if "unigram_loss" in totals:
-        without_interval["unigram_loss"] = ratio(totals["unigram_loss"], totals["unigram_tokens"])
-
-    # The step gives only sums. So the intervals come from a jackknife: the means with each group left out in turn.
-    means_without_each = []
-    for group in totals_by_group:
-        rest = {name: totals[name] - value for name, value in group.items()}
-        means_without_each.append(summarise(objective, rest))
-    by_group = GroupOutcomes(means, means_without_each)
-
-    metrics = {"examples": held_out.size} | by_group.with_intervals() | without_interval
-    if outcomes:
-        metrics |= outcomes[0].joined(outcomes[1:]).with_intervals()
-    return metrics, by_group
-
-
-def _run_batches(step: TrainStep, params: Params, held_out: HeldOutSet) -> tuple[list[Totals], list[Outcomes]]:
-    """Each group's totals, and for a task how it did on each batch's examples."""
+def run_batches(step: TrainStep, params: Params, held_out: HeldOutSet) -> Evaluated:
     groups: dict[int, Totals] = {}
     outcomes = []
     launched = (
@@ -86,12 +142,15 @@ def _run_batches(step: TrainStep, params: Params, held_out: HeldOutSet) -> tuple
     for part, result in one_behind(launched):  # The devices run the next batch while the host scores this one.
         totals = jax.device_get(result)
         if isinstance(step.objective, Task):
-            batch_outcomes = step.objective.score(part.examples, part.batch, totals)
-            if batch_outcomes:
-                outcomes.append(batch_outcomes)
+            outcomes.append(step.objective.score(part.examples, part.batch, totals))
         totals.pop("predictions", None)
         groups[part.group] = add_totals(groups.get(part.group, {}), totals)
-    return list(groups.values()), outcomes
+    return Evaluated(step.objective, held_out.size, list(groups.values()), _joined(outcomes))
+
+
+def _joined(parts: Sequence[Outcomes | None]) -> Outcomes | None:
+    scored = [part for part in parts if part]
+    return scored[0].joined(scored[1:]) if scored else None
 
 
 def add_totals(totals: Totals, more: Totals) -> Totals:

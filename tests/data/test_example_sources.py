@@ -174,7 +174,8 @@ def test_a_folder_with_several_splits_is_not_trained_on_whole(tmp_path, names):
     ],
 )
 def test_a_tagger_reads_words_or_sentences_without_tags(tmp_path, name, text, expected):
-    assert list(input_chunks(Source(str(written(tmp_path, name, text))), Silent(), "words")) == [expected]
+    [chunk] = input_chunks(Source(str(written(tmp_path, name, text))), Silent(), "words")
+    assert chunk.inputs == expected
 
 
 def test_tfds_serves_classifiers_and_taggers_with_its_label_names(tmp_path, monkeypatch):

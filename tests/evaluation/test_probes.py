@@ -7,7 +7,7 @@ from helpers import assert_same_weights, logged, sentences, settings, write_task
 from jax_mlm import InputError, train
 from jax_mlm.data import Source
 from jax_mlm.evaluation.probes import read_probes
-from jax_mlm.evaluation.ridge import PENALTIES, cross_validated, ridge
+from jax_mlm.linear import PENALTIES, cross_validated, ridge
 from jax_mlm.runs import read_metrics
 from jax_mlm.utils import Silent
 from jax_mlm.utils.storage import as_path

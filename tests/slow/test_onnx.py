@@ -20,7 +20,7 @@ DEBERTA = replace(
 CASES = {
     "bert": (replace(BERT, activation="gelu_tanh"), "first"),
     "roberta": (replace(ROBERTA, position_offset=1), None),
-    "distilbert": (replace(BERT, token_types=0, norm_eps=1e-12), "first"),
+    "distilbert": (replace(BERT, token_types=0, norm_eps=1e-12), "normed_mean"),
     "electra": (replace(BERT, embedding_width=8, activation="silu"), "first"),
     "modernbert": (replace(MODERN, rotary_base=500.0), "mean"),
     "deberta-v2": (DEBERTA, None),

@@ -8,8 +8,8 @@ from helpers import logged, sentences, tuning, weights, write_tasks
 from jax_mlm import InputError, load, train
 from jax_mlm.search import retrieval
 from jax_mlm.search.scores import unit
-from jax_mlm.training import validation
 from jax_mlm.training.example_pipeline import ExamplePipeline
+from jax_mlm.training.validation import HeldOutValidator
 from jax_mlm.utils.progress import Silent
 
 
@@ -20,10 +20,10 @@ def data(tmp_path):
 
 def test_a_classifier_learns_keeps_its_best_step_and_resumes_exactly(finished, data, tmp_path, run_json, monkeypatch):
     settings = tuning(finished, data["classify"], tmp_path / "run", train__steps=60)
-    validate, calls = validation.evaluate, iter(range(9))
+    validate, calls = HeldOutValidator.metrics, iter(range(9))
     with monkeypatch.context() as patch:  # Step 40 wins over step 20 by its loss, and step 60 seems to get worse.
         patch.setattr(
-            validation, "evaluate", lambda *args: validate(*args) | ({"accuracy": 0.5} if next(calls) == 3 else {})
+            HeldOutValidator, "metrics", lambda *args: validate(*args) | ({"accuracy": 0.5} if next(calls) == 3 else {})
         )
         run = train("classify", settings)
     assert (run.metrics["step"], logged(run, "validation", "accuracy")[1:3]) == (40, [1, 1])

@@ -13,7 +13,7 @@ from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
 from jax_mlm.models import Execution
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
-from jax_mlm.runs import Progress, RunDir, checkpoints, diagnose, read_progress, verdict
+from jax_mlm.runs import Progress, RunDir, checkpoints, diagnose, doubt, read_progress
 from jax_mlm.training import trainer
 from jax_mlm.training.best_step import keep_if_best
 from jax_mlm.training.document_pipeline import DocumentOrder, DocumentPipeline
@@ -141,7 +141,8 @@ def test_a_run_says_when_it_cannot_tell():
         scores = [{"f1": x, "f1_low": x - margin, "f1_high": x + margin} for x in (0.5, 0.7)]
         return [{"step": step, "split": "validation", "examples": 9} | own for step, own in enumerate(scores)]
 
-    assert "9 held-out examples cannot tell" in verdict(lines(0.3), "f1", 1) and not verdict(lines(0.1), "f1", 1)
+    assert "9 held-out examples cannot tell" in doubt(lines(0.3), {"metric": "f1"}, 1)
+    assert not doubt(lines(0.1), {"metric": "f1"}, 1)
 
 
 @pytest.mark.parametrize("loss", [float("nan"), float("inf"), None])

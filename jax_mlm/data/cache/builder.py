@@ -1,10 +1,11 @@
 """Makes tokenizers and caches, each only once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import NoReturn
+from itertools import islice
+from typing import Any, NoReturn
 
 from jax_mlm.cluster import Workers
 from jax_mlm.data.cache.format import FORMAT, MANIFEST, Cache
@@ -113,13 +114,21 @@ class CacheBuilder:
     def identities(self, source: OpenSource) -> set[int]:
         """The `identity` of each of a source's records. They are stored, so that the source is read only once."""
         file = self.root / "held_out" / f"{digest([source.fingerprint, source.rules])}.json"
+        return set(self._summary(file, source, lambda records: sorted({identity(x, source.rules) for x in records})))
+
+    def count(self, source: OpenSource, most: int) -> int:
+        """The number of a source's records, or `most` if it has more."""
+        file = self.root / "counts" / f"{digest([source.fingerprint, source.rules, most])}.json"
+        return self._summary(file, source, lambda records: sum(1 for _ in islice(records, most)))
+
+    def _summary(self, file: Path, source: OpenSource, summarise: Callable[[Iterator[Any]], Any]) -> Any:
+        """What `summarise` makes of the source's records. The first host reads them, and keeps the result in `file`."""
         if self._must_make(file, [source]) and self.hosts.is_main:
-            records = (record for part in source.parts for record in part.documents(ReadStats()))
-            write_json(file, sorted({identity(record, source.rules) for record in records}))
-        self.hosts.barrier("identities")
+            write_json(file, summarise(record for part in source.parts for record in part.documents(ReadStats())))
+        self.hosts.barrier("summary")
         if not exists(file):
             raise not_shared(self.root)
-        return set(read_json(file))
+        return read_json(file)
 
     def folder(self, key: str) -> Path:
         return self.root / "tokens" / key

@@ -16,6 +16,7 @@ import numpy as np
 from jax_mlm.data.cache.format import Block, Cache, StoredExamples
 from jax_mlm.data.pipeline.packing import ShuffleBuffer, empty_rows, row_count
 from jax_mlm.text.batch import Batch, RowLayout
+from jax_mlm.text.examples import Example
 
 CachedBlock = tuple[Cache, Block]
 MIXTURE_PERIOD = 1 << 16  # The order in which a mixture takes from its sources repeats after about so many rows.
@@ -119,6 +120,23 @@ class ShuffledRows:
         epoch, window = divmod(number, self._windows_per_epoch)
         random = np.random.RandomState([*self.seed, epoch, window])
         return ExampleBuffer(blocks, random) if self.layout is None else ShuffleBuffer(blocks, self.layout, random)
+
+
+class ListedExamples:
+    """Examples that are in memory, as rows that are shuffled anew in each epoch."""
+
+    def __init__(self, examples: Sequence[Example], seed: int) -> None:
+        self.examples = examples
+        self.per_epoch = len(examples)
+        self._order = lru_cache(2)(lambda epoch: np.random.RandomState([seed, epoch]).permutation(len(examples)))
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        places = (divmod(number, self.per_epoch) for number in numbers.tolist())
+        examples = (self.examples[self._order(epoch)[within]] for epoch, within in places)
+        return {"examples": np.fromiter(examples, object, len(numbers))}
+
+    def empty(self, count: int) -> Batch:
+        return {"examples": np.empty(count, object)}
 
 
 class MixedRows:

@@ -143,7 +143,7 @@ def texts_of(file: File, records: Iterator[tuple[int, Any]]) -> Iterator[Text]:
     sample = list(islice(records, SAMPLE_RECORDS))
     columns = summarise(file, (record.items() for _, record in sample if isinstance(record, dict)))
     names = _text_fields(file, columns, len(sample))
-    id_name = _id_field(list(columns))
+    id_name = id_field(list(columns))
     for number, record in chain(sample, records):
         if not isinstance(record, dict):
             record = {names[0]: record}
@@ -162,7 +162,7 @@ def _decoded(value: Any) -> Any:
     return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
 
 
-def _id_field(names: list[str]) -> str | None:
+def id_field(names: list[str]) -> str | None:
     usual = [name for name in names if name.strip().casefold() in ID_NAMES]
     candidates = usual or [name for name in names if _ENDS_IN_ID.search(name)]
     return candidates[0] if candidates else None

@@ -15,7 +15,7 @@ from jax_mlm.data.readers.beir import Beir, read_run
 from jax_mlm.data.readers.cloze import FEWEST_WORDS, cloze_pairs
 from jax_mlm.data.readers.columns import USUAL_NAMES, Fields, Records
 from jax_mlm.data.readers.conll import conll_sentences
-from jax_mlm.data.readers.fields import TEXT_NAMES, texts_of
+from jax_mlm.data.readers.fields import TEXT_NAMES, id_field, texts_of
 from jax_mlm.data.readers.files import format_of, is_converted, read_records, read_texts
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
@@ -60,9 +60,30 @@ def read_examples(file: File, task: ExampleFormat) -> Iterator[Example]:
         is_prose = form == "text" and not _has_tabs(file)
         if is_prose or len(file.options.field_names) == 1:
             return _from_plain_text(file, read_texts(file), task)
+    return _from_records(file, _records, task)
+
+
+def read_inputs(file: File, task: ExampleFormat) -> Iterator[tuple[Sequence[str], Any]]:
+    """For a task that reads no labels: each example's texts, and its record's id if it has one."""
+    if task.words and format_of(file) not in STRUCTURED:
+        yield from ((sentence.texts, None) for sentence in read_examples(file, task))
+        return
+    latest: Any = None  # An example is made of the record that was read last.
+
+    def remembered_records(file: File) -> Iterator[tuple[int, Any]]:
+        nonlocal latest
+        for number, record in _records(file):
+            latest = record
+            yield number, record
+
+    for example in _from_records(file, remembered_records, task):
+        yield example.texts, latest.get(id_field(list(latest))) if isinstance(latest, dict) else None
+
+
+def _records(file: File) -> Iterator[tuple[int, Any]]:
+    form = format_of(file)
     given_names = [name.casefold() for name in (*file.options.field_names, file.options.label) if name]
-    records = partial(read_records, form="tsv" if form == "text" else form, header_names=[*given_names, *USUAL_NAMES])
-    return _from_records(file, records, task)
+    return read_records(file, "tsv" if form == "text" else form, header_names=[*given_names, *USUAL_NAMES])
 
 
 def _takes_plain_text(task: ExampleFormat) -> bool:

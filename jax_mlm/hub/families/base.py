@@ -66,7 +66,8 @@ class Family:
     tied: dict[str, str] = {}  # Maps the name of each of their tied weights to the weight that it copies.
     unused = r"pooler\..*"  # A pattern for their weights that we ignore, because no output depends on them.
     init = "fixed"  # An imported model's `model.init`, by which new weights are drawn. It is unrelated to `fixed`.
-    poolings: tuple[str, ...] = ("first",)  # How a sequence classifier can pool. The first is used for a new one.
+    poolings: tuple[str, ...] = ("first",)  # How a sequence classifier can pool. The first is the usual one.
+    mean_pooling: str | None = None  # The one of them that reads the mean of the tokens, if there is one.
     classifier_activation = "tanh"
     token_activation: str | None = None  # The token head's activation, if the family fixes it.
     pooler = False  # Whether transformers' model without a head has a pooler.

@@ -5,7 +5,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from jax_mlm.hub.families.base import ENCODER, HARMLESS, SIZE_KEYS, Family
 from jax_mlm.hub.settings import Settings
-from jax_mlm.models import Heads, ModelConfig, Params
+from jax_mlm.models import NORMED_MEAN, Heads, ModelConfig, Params
 from jax_mlm.text.tokenizer import pair_template
 
 
@@ -14,6 +14,8 @@ class Bert(Family):
     prefix = "Bert"
     trunk = "bert"
     pooler = True
+    poolings: tuple[str, ...] = ("first", NORMED_MEAN)
+    mean_pooling: str | None = NORMED_MEAN
     fixed = ENCODER | {
         "positions": "learned",
         "position_offset": 0,

@@ -18,6 +18,7 @@ class ModernBert(Family):
     trunk = "model"
     init = "depth_scaled"
     poolings = ("mean", "first")
+    mean_pooling = "mean"
     fixed = ENCODER | {"positions": "rotary", "norm_placement": "pre", "gated_mlp": True, "token_types": 0}
     keys = SIZE_KEYS | {
         "layers": ("num_hidden_layers", 22),

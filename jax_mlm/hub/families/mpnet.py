@@ -14,6 +14,9 @@ from jax_mlm.utils import require
 
 class MpNet(Roberta):
     name = "mpnet"
+    # All layers share one relative bias, so none can attend equally to all tokens.
+    poolings = ("first",)
+    mean_pooling = None
     prefix = "MPNet"
     trunk = "mpnet"
     fixed = Roberta.fixed | {

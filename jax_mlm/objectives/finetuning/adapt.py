@@ -49,7 +49,7 @@ class Adapt(Embedding, Contrastive):
 
     @classmethod
     def run_keys(cls) -> set[str]:
-        return Task.run_keys() - {"data.label"}
+        return Task.run_keys() - {"data.label", "evaluation.folds"}
 
     @classmethod
     def example_format(cls, config: AdaptConfig) -> ExampleFormat:

@@ -8,11 +8,13 @@ import numpy as np
 
 from jax_mlm.metrics import as_number
 from jax_mlm.objectives.finetuning.task import TaskSpec
-from jax_mlm.text.words import folded
+from jax_mlm.text.words import folded, name_as_words
 from jax_mlm.utils import MAX_CLASSES, InputError, require
 
 FEW_CLASSES = 20  # More different labels than this may be scores that were not recognised.
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=\w)")
+_WORD = re.compile(r"[^\W\d_]{2}|[^\W\x00-\u08ff]")  # In the scripts from U+0900 on, one letter can be a word.
+_ANSWERS = {"yes", "no", "true", "false"}
 _MEASUREMENT = re.compile(r"\W*[\d.,/\s]*\d\W*|\d*[.,]\d+ ?\D{1,8}")  # Such as "$1,200", "3/5" or "4.5 stars".
 
 
@@ -38,6 +40,14 @@ def as_numbers(labels: Sequence[str]) -> np.ndarray | None:
         return np.array([as_number(label) for label in labels])
     except InputError:
         return None
+
+
+def names_as_texts(labels: Sequence[str]) -> dict[str, str]:
+    """Each label's name as a text. It is empty unless all names are words: `LABEL_0`, `B` or `yes` teach nothing."""
+    texts = {label: name_as_words(label) for label in labels}
+    without_digits = {re.sub(r"\d", "", folded(text)) for text in texts.values()}
+    are_words = all(_WORD.search(text) for text in texts.values()) and not without_digits <= _ANSWERS
+    return texts if are_words and len(without_digits) > len(labels) / 2 else {}
 
 
 def check_spellings(labels: Iterable[str]) -> None:

@@ -12,9 +12,11 @@ import optax
 from jax import Array
 from scipy.special import logit
 
+from jax_mlm.decisions import Decisions
 from jax_mlm.intervals import Outcomes
+from jax_mlm.linear import Link
 from jax_mlm.metrics import as_number, check_known, class_outcomes, multi_label_outcomes, score_outcomes
-from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Params, Pretrained, pooled
+from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Encoder, Pretrained
 from jax_mlm.models.flops import TRAINING_PASSES, stack_flops
 from jax_mlm.objectives.base import Arrays, ObjectiveConfig, Totals
 from jax_mlm.objectives.finetuning.classes import (
@@ -23,25 +25,29 @@ from jax_mlm.objectives.finetuning.classes import (
     check_not_scores,
     check_spellings,
     label_names,
+    names_as_texts,
 )
-from jax_mlm.objectives.finetuning.task import Task
+from jax_mlm.objectives.finetuning.task import Task, guess_and_odds, one_hot
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, fold
 from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, ExampleFormat, make_sequence, slot_order
 from jax_mlm.utils import MAX_CLASSES, InputError, require
 
 SCORE = ("score",)  # The labels of a head whose one output is a number.
+LEAST_PROBABILITY = 1e-30  # It keeps a logarithm finite.
 
 
 @dataclass(frozen=True)
 class ClassifyConfig(ObjectiveConfig):
     regression: bool | None = None
+    label_names: bool = False  # Whether each label's name is an example of it, if the names are words.
 
 
 @register_objective("classify")
 class Classify(Task):
     Config = ClassifyConfig
     metric = "accuracy"
+    link: Link = "softmax"
 
     @classmethod
     def example_format(cls, config: Any) -> ExampleFormat:
@@ -71,6 +77,14 @@ class Classify(Task):
         return cls
 
     @classmethod
+    def run_keys(cls) -> set[str]:
+        return super().run_keys() | {"data.unlabelled"}
+
+    @classmethod
+    def classes(cls, stats: DatasetStats) -> int:
+        return max(len(stats.labels), 2)
+
+    @classmethod
     def check_labels(cls, config: ClassifyConfig, counts: Counter[str]) -> None:
         if issubclass(cls, Regress) or len(counts) > MAX_CLASSES:
             return
@@ -98,6 +112,13 @@ class Classify(Task):
         require(not several, f"{path} has examples with no label or several, but each training example has one")
         super().check_source(path, stats, validation)
 
+    def label_names(self) -> dict[str, str]:
+        reads_single_texts = self.spec.stats.most == 1
+        return names_as_texts(self.spec.stats.labels) if self.config.label_names and reads_single_texts else {}
+
+    def head_targets(self, example: Example) -> np.ndarray:
+        return one_hot([self._numbers[example.labels[0]]], len(self._numbers))
+
     def _head(self) -> ClassifierConfig:
         return self.spec.head.with_labels(label_names(self.spec))
 
@@ -105,14 +126,14 @@ class Classify(Task):
         return np.array([self._numbers[example.labels[0]] for example in examples], np.int32)
 
     def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
-        """The losses and the predictions, `[rows, slots]`. A head that is trained further keeps its kind of loss."""
+        """The losses `[rows, slots]`, and the predictions. A head that is trained further keeps its kind of loss."""
         if self.head.problem_type == MULTI_LABEL:
             losses = optax.sigmoid_binary_cross_entropy(logits, jax.nn.one_hot(targets, logits.shape[-1])).mean(-1)
         elif self.head.problem_type == "regression":
             losses = optax.squared_error(logits, jax.nn.one_hot(targets, logits.shape[-1])).mean(-1)
         else:
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-        return losses, logits.argmax(-1)
+        return losses, guess_and_odds(logits, targets)
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[EncodedSequence], dict[str, np.ndarray]]:
         sequences = [make_sequence(self.vocabulary, self.length, *example.texts) for example in examples]
@@ -120,7 +141,7 @@ class Classify(Task):
 
     def losses(self, model: Encoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         dropout_keys = keys if training else None
-        vectors = pooled(model, inputs, str(self.head.pooling), fold(dropout_keys, 0))
+        vectors = self.head_inputs(model, inputs, fold(dropout_keys, 0))
         logits = model.classifier(vectors, fold(dropout_keys, 1))
         losses, predictions = self._loss(logits, inputs["target"])
         total = jnp.where(inputs["scored"], losses, 0).sum()
@@ -132,10 +153,8 @@ class Classify(Task):
         return TRAINING_PASSES * stack_flops(self.model, self.length, kept)
 
     def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
-        guesses = totals["predictions"].ravel()[slot_order(batch)]
-        if self.head.labels == SCORE:
-            return score_outcomes(self._targets(examples), guesses)
-        return class_outcomes(self._targets(examples), guesses, self.head.labels)
+        guesses, log_odds = totals["predictions"].reshape(-1, 2)[slot_order(batch)].T
+        return _class_outcomes(Decisions.of_examples(self._targets(examples), guesses, log_odds), self.head.labels)
 
     @classmethod
     def can_evaluate(cls, model: Pretrained) -> bool:
@@ -154,43 +173,51 @@ class Classify(Task):
             return score_outcomes(scores, [prediction.score for prediction in model.predict(inputs)])
         check_known(truth, model.labels, path)
         numbers = _label_numbers(model.labels)
-        guesses = [numbers[prediction.label] for prediction in model.predict(inputs)]
-        return class_outcomes([numbers[label] for label in truth], guesses, model.labels)
+        predictions = model.predict(inputs)
+        guesses = [numbers[prediction.label] for prediction in predictions]
+        pairs = [(found.score, found.probabilities[label]) for found, label in zip(predictions, truth, strict=True)]
+        log_guess, log_truth = np.log(np.maximum(pairs, LEAST_PROBABILITY)).T
+        decisions = Decisions.of_examples([numbers[label] for label in truth], guesses, log_guess - log_truth)
+        return _class_outcomes(decisions, model.labels)
 
 
 class MultiLabel(Classify):
     """Any number of labels for an example. Each label has a probability of its own, and counts from 0.5 on."""
 
     metric = "micro_f1"
+    link: Link = "sigmoid"
 
     def _head(self) -> ClassifierConfig:
         return replace(super()._head(), problem_type=MULTI_LABEL)
 
-    def starting_params(self, model: Pretrained) -> Params:
-        """A new head starts at each label's frequency (Lin et al., 2017, arXiv:1708.02002).
-
-        Otherwise the encoder's first steps would go into learning that most labels are absent.
-        """
-        shares = np.clip([self.spec.label_shares.get(label, 0) for label in self.head.labels], 1e-4, 1 - 1e-4)
-        return {"classifier.output.bias": logit(shares).astype(np.float32)} | super().starting_params(model)
+    def head_targets(self, example: Example) -> np.ndarray:
+        return one_hot([self._numbers[label] for label in example.labels], len(self._numbers)).max(0, initial=0)[None]
 
     def _targets(self, examples: Sequence[Example]) -> np.ndarray:
         return _indicators([example.labels for example in examples], self.head.labels)
 
     def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
-        return optax.sigmoid_binary_cross_entropy(logits, targets).mean(-1), logits > 0
+        return optax.sigmoid_binary_cross_entropy(logits, targets).mean(-1), logits
 
     def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
-        guesses = totals["predictions"].reshape(-1, len(self.head.labels))[slot_order(batch)]
-        return multi_label_outcomes(self._targets(examples), guesses)
+        logits = totals["predictions"].reshape(-1, len(self.head.labels))[slot_order(batch)]
+        return _multi_label_outcomes(self._targets(examples), logits)
 
     @classmethod
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
         check_known((label for example in examples for label in example.labels), model.labels, path)
         predictions = model.predict([example.texts for example in examples])
         truth = _indicators([example.labels for example in examples], model.labels)
-        guesses = _indicators([prediction.labels for prediction in predictions], model.labels)
-        return multi_label_outcomes(truth, guesses)
+        probabilities = [list(prediction.probabilities.values()) for prediction in predictions]
+        return _multi_label_outcomes(truth, logit(np.clip(probabilities, 1e-9, 1 - 1e-9)))
+
+
+def _class_outcomes(decisions: Decisions, labels: Sequence[str]) -> Outcomes:
+    return class_outcomes(decisions.truth, decisions.guess, labels).with_classes(decisions)
+
+
+def _multi_label_outcomes(truth: np.ndarray, logits: np.ndarray) -> Outcomes:
+    return replace(multi_label_outcomes(truth, logits > 0), decisions=Decisions.of_several_labels(truth, logits))
 
 
 def _label_numbers(labels: Sequence[str]) -> dict[str, int]:
@@ -210,6 +237,20 @@ class Regress(Classify):
     """Regression with the squared error."""
 
     metric = "spearman"
+    link: Link = "identity"
+
+    @classmethod
+    def classes(cls, stats: DatasetStats) -> int:
+        return 2
+
+    def label_names(self) -> dict[str, str]:
+        return {}
+
+    def head_targets(self, example: Example) -> np.ndarray:
+        return self._targets([example])[None]
+
+    def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
+        return score_outcomes(self._targets(examples), totals["predictions"].ravel()[slot_order(batch)])
 
     def _head(self) -> ClassifierConfig:
         return replace(self.spec.head.with_labels(SCORE), served_activation=RAW_SCORES)

@@ -32,6 +32,8 @@ class Listwise(Contrastive):
 
     Config = RerankConfig
     takes_teacher = True
+    fewest_epochs = 2
+    link = "sigmoid"
 
     @classmethod
     def example_format(cls, config: RerankConfig) -> ExampleFormat:
@@ -75,6 +77,10 @@ class Listwise(Contrastive):
         place = np.array(places, np.int32)
         # Marking each query's second document counts the query once, and only if it has a negative.
         return sequences, {"place": place, "scored": place % self.documents == 1}
+
+    def head_targets(self, example: Example) -> np.ndarray:
+        documents = min(len(example.texts) - 1, self.documents)
+        return np.eye(documents, 1, dtype=np.float32)  # The first document is the positive one.
 
     def represent(self, model: Encoder, inputs: Arrays, keys: Array | None) -> Array:
         return _logits(model, inputs, self.head, keys)
@@ -133,12 +139,20 @@ class Pointwise(Regress):
     """Binary cross-entropy on labelled pairs. The highest training label counts as 1, and a negative label as 0."""
 
     kind = Listwise.kind
+    fewest_epochs = Listwise.fewest_epochs
+    link = "sigmoid"
+
+    def setup(self) -> None:
+        super().setup()
+        self.top = max(as_number(label) for label in self.spec.stats.labels)
+        require(self.top > 0, "no training label is above 0, so no document is relevant")
+
+    def head_targets(self, example: Example) -> np.ndarray:
+        return np.clip(super().head_targets(example) / self.top, 0, 1)
 
     def _head(self) -> ClassifierConfig:
         return self.spec.head.with_labels(SCORE)
 
     def _loss(self, logits: Array, targets: Array) -> tuple[Array, Array]:
-        top = max(as_number(label) for label in self.spec.stats.labels)
-        require(top > 0, "no training label is above 0, so no document is relevant")
-        relevance = jnp.clip(targets / top, 0, 1)
+        relevance = jnp.clip(targets / self.top, 0, 1)
         return optax.sigmoid_binary_cross_entropy(logits[..., 0], relevance), logits[..., 0]

@@ -9,16 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from scipy.special import logit
 
+from jax_mlm.decisions import Decisions
 from jax_mlm.intervals import Outcomes
 from jax_mlm.metrics import check_known, names_entities, tag_outcomes, why_no_entities
 from jax_mlm.models import Encoder, Pretrained
 from jax_mlm.objectives.base import Arrays, Totals
 from jax_mlm.objectives.finetuning.classes import check_spellings, label_names
-from jax_mlm.objectives.finetuning.task import Task
+from jax_mlm.objectives.finetuning.task import Task, guess_and_odds, one_hot
 from jax_mlm.objectives.registry import register_objective
 from jax_mlm.text.batch import Batch, fold
-from jax_mlm.text.examples import EncodedSequence, Example, ExampleFormat, SequencePacker, token_positions, word_windows
+from jax_mlm.text.examples import (
+    DatasetStats,
+    EncodedSequence,
+    Example,
+    ExampleFormat,
+    SequencePacker,
+    token_positions,
+    word_windows,
+)
 
 
 @register_objective("tag")
@@ -26,10 +36,15 @@ class Tag(Task):
     """A sentence longer than a row is split between words, so no word is lost."""
 
     scored_term = "words"
+    link = "softmax"
 
     @classmethod
     def example_format(cls, config: Any) -> ExampleFormat:
         return ExampleFormat("tag", words=True)
+
+    @classmethod
+    def classes(cls, stats: DatasetStats) -> int:
+        return len(stats.labels)
 
     @classmethod
     def check_labels(cls, config: Any, counts: Counter[str]) -> None:
@@ -63,18 +78,22 @@ class Tag(Task):
 
     def losses(self, model: Encoder, inputs: Arrays, keys: Array, training: bool) -> tuple[Arrays, Arrays]:
         dropout_keys = keys if training else None
-        hidden = model(inputs["tokens"], inputs["segments"], keys=fold(dropout_keys, 0))
+        hidden = self.head_inputs(model, inputs, fold(dropout_keys, 0))
         logits = model.classifier(hidden, fold(dropout_keys, 1))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, inputs["target"])
         total = jnp.where(inputs["scored"], losses, 0).sum()
-        statistics = {} if training else {"predictions": logits.argmax(-1)}
+        statistics = {} if training else {"predictions": guess_and_odds(logits, inputs["target"])}
         return {"words": total}, statistics
 
+    def head_places(self, examples: Sequence[Example], batch: Batch) -> np.ndarray:
+        return token_positions(batch, [starts for _, starts in self._windows(examples)])
+
+    def head_targets(self, example: Example) -> np.ndarray:
+        return one_hot([self._tag_numbers[tag] for tag in example.labels], len(self.tags))
+
     def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
-        word_starts = [starts for _, starts in self._windows(examples)]
-        numbers = totals["predictions"].ravel()[token_positions(batch, word_starts)]
-        guesses = [self.tags[number] for number in numbers]
-        return tag_outcomes([example.labels for example in examples], guesses, self.tags)
+        numbers, log_odds = totals["predictions"].reshape(-1, 2)[self.head_places(examples, batch)].T
+        return _outcomes(examples, [self.tags[int(number)] for number in numbers], log_odds, self.tags)
 
     @classmethod
     def can_evaluate(cls, model: Pretrained) -> bool:
@@ -82,7 +101,21 @@ class Tag(Task):
 
     @classmethod
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:
-        truth = [example.labels for example in examples]
-        check_known((tag for tags in truth for tag in tags), model.labels, path)
-        sentences = model.predict([example.texts for example in examples])
-        return tag_outcomes(truth, (word.label for words in sentences for word in words), model.labels)
+        check_known((tag for example in examples for tag in example.labels), model.labels, path)
+        words = [word for sentence in model.predict([example.texts for example in examples]) for word in sentence]
+        # A tagged word has only its own tag's probability, so these are the odds against all other tags.
+        log_odds = logit(np.minimum([word.score for word in words], 1 - 1e-9))
+        return _outcomes(examples, [word.label for word in words], log_odds, model.labels)
+
+
+def _outcomes(examples: Sequence[Example], guesses: list[str], log_odds: np.ndarray, tags: Sequence[str]) -> Outcomes:
+    """`guesses` and `log_odds` have an entry for each word."""
+    numbers = {tag: number for number, tag in enumerate(tags)}
+    truth = [example.labels for example in examples]
+    decisions = Decisions.of_words(
+        words=[len(sentence) for sentence in truth],
+        truth=[numbers[tag] for sentence in truth for tag in sentence],
+        guess=[numbers[tag] for tag in guesses],
+        log_odds=log_odds,
+    )
+    return tag_outcomes(truth, guesses, tags).with_classes(decisions)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import jax
@@ -12,14 +12,16 @@ import numpy as np
 from jax import Array
 
 from jax_mlm.intervals import Outcomes, means
+from jax_mlm.linear import Link
 from jax_mlm.metrics import as_number, check_known
-from jax_mlm.models import ClassifierConfig, Encoder, ModelConfig, Params, Pooling, Pretrained, renamed, without
+from jax_mlm.models import ClassifierConfig, Encoder, ModelConfig, Params, Pooling, Pretrained, pooled, states, without
 from jax_mlm.models.arrays import pad_to_multiple
 from jax_mlm.objectives.base import Arrays, Objective, Totals
 from jax_mlm.text.batch import AXES, Batch, Vocabulary
-from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, SequencePacker
+from jax_mlm.text.examples import DatasetStats, EncodedSequence, Example, SequencePacker, slot_order
 
 LISTED_LABELS = 200
+MOST_FITTED_LABELS = 1000  # Fitting a head with more outputs would take minutes.
 TOKENS_PER_SLOT = 8  # A row holds at most `length / TOKENS_PER_SLOT` texts.
 
 
@@ -32,15 +34,21 @@ class TaskSpec:
     head: ClassifierConfig  # The model family's classifier, with the labels that the starting model has, if any.
     pooling: Pooling | None = None  # How the starting model embeds, if it is an embedding model.
     prompt_length: Callable[[str], int] = len  # How many of a sequence's tokens a prefix takes.
-    label_shares: Mapping[str, float] = field(default_factory=dict)  # How often each label occurs in an example.
 
 
 class Task(Objective):
-    """A fine-tuning objective. A subclass needs `example_format`, `encode` and `losses`."""
+    """A fine-tuning objective. A subclass needs `example_format`, `encode` and `losses`.
+
+    Attributes:
+        link: how the classifier's outputs are read. If it is set, a new head is fitted to `head_targets` before the
+            first step. Otherwise it starts at random.
+    """
 
     token_head = False
     scored_term: str = "examples"
     metric = "loss"  # The lowest loss is best. For any other metric, the highest value is best.
+    fewest_epochs = 3
+    link: Link | None = None
 
     def __init__(
         self,
@@ -62,7 +70,12 @@ class Task(Objective):
 
     @classmethod
     def run_keys(cls) -> set[str]:
-        return {"evaluation.metric", "data.label"}
+        return {"evaluation.metric", "evaluation.folds", "data.label"}
+
+    @classmethod
+    def classes(cls, stats: DatasetStats) -> int:
+        """Among how many answers the model chooses. With more of them, a run gets more steps and a higher rate."""
+        return 2
 
     @classmethod
     def continues(cls, model: Pretrained) -> bool:
@@ -125,19 +138,40 @@ class Task(Objective):
         """
         return None
 
+    @property
+    def can_fit_head(self) -> bool:
+        head = self.heads.classifier
+        return bool(self.link and head and len(head.labels) <= MOST_FITTED_LABELS)
+
+    def label_names(self) -> dict[str, str]:
+        """For each label whose name is worth learning as an example of it, that name as a text."""
+        return {}
+
+    # The next three methods serve the fitting of a new head.
+
+    def head_inputs(self, model: Encoder, inputs: Arrays, keys: Array | None = None) -> Array:
+        """What the classifier reads: `[rows, slots, width]`, or for each token `[rows, length, width]`."""
+        assert self.heads.classifier
+        pooling = self.heads.classifier.pooling
+        return pooled(model, inputs, pooling, keys) if pooling else states(model, inputs, keys)
+
+    def head_places(self, examples: Sequence[Example], batch: Batch) -> np.ndarray:
+        """The flat indices of those `head_inputs` that have a target, in the examples' order."""
+        return slot_order(batch)
+
+    def head_targets(self, example: Example) -> np.ndarray:
+        """`[the example's places, outputs]`: probabilities, or scores."""
+        raise NotImplementedError
+
     def starting_params(self, model: Pretrained) -> Params:
-        """As in transformers, a new classifier's hidden layer starts from the pooler or from the token head."""
+        """A new classifier that reads the first token gets the pooler, which was trained on it, as its hidden layer."""
         params = super().starting_params(model)
         head = self.heads.classifier
         if head is None:
             return params
-        if head.norm:  # A dense layer and a norm are what the token head has too.
-            if model.config.table_width == model.config.width:
-                params |= renamed(model.params, token_head="classifier")
-                params.pop("classifier.bias", None)
-        elif head.activation:
-            params |= model.pooler
         earlier = model.heads.classifier
+        if head.pooling == "first":
+            params |= model.pooler
         if earlier and earlier.has_outputs_for(head.labels) and earlier.pooling == head.pooling:
             return params
         return without(params, "classifier.output")
@@ -204,6 +238,17 @@ class Contrastive(Task):
             "ranks": jnp.bincount(rank - 1, real.astype(jnp.int32), length=logits.shape[1]),  # A histogram.
         }
         return {"examples": jnp.where(real, losses, 0).sum()}, statistics
+
+
+def guess_and_odds(logits: Array, targets: Array) -> Array:
+    """`[..., 2]`: the likeliest class of `logits [..., classes]`, and its log odds against `targets [...]`."""
+    log_odds = logits.max(-1) - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
+    return jnp.stack([logits.argmax(-1), log_odds], -1)
+
+
+def one_hot(numbers: Sequence[int], classes: int) -> np.ndarray:
+    """`[len(numbers), classes]`."""
+    return (np.array(numbers)[:, None] == np.arange(classes)).astype(np.float32)
 
 
 def global_table(values: Array, inputs: Arrays, size: int) -> Array:

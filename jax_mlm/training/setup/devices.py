@@ -25,8 +25,9 @@ def put_on_devices(job: Job) -> tuple[InputPipeline, TrainStep]:
     execution = _execution(job)
 
     def step_of(steps: int) -> TrainStep:
+        _derive_the_rate(job, steps)
         train = config.train
-        return TrainStep(job.objective, execution, config.optimizer, mesh, steps, train.freeze, train.lora_rank)
+        return TrainStep(job.objective, execution, job.config.optimizer, mesh, steps, train.freeze, train.lora_rank)
 
     # The step needs the number of steps, for its schedule. In pre-training, `place_rows` in turn needs the step, to
     # estimate how many rows fit into memory. So the order of the rows is made first, and the pipeline last.
@@ -40,6 +41,14 @@ def put_on_devices(job: Job) -> tuple[InputPipeline, TrainStep]:
         pipeline = DocumentPipeline(job, order, place_rows(config.train, step))
     _describe(job, pipeline, step)
     return pipeline, step
+
+
+def _derive_the_rate(job: Job, steps: int) -> None:
+    """It is the last of the settings that may be "auto", so all of them are printed and recorded here."""
+    job.config = job.derivation.with_rate(job.config, job.init_model, steps)
+    if job.derivation.values:
+        job.record["derived"] = job.derivation.values
+        job.monitor.note(job.derivation.description())
 
 
 def _execution(job: Job) -> Execution:
@@ -87,6 +96,6 @@ def _describe(job: Job, pipeline: InputPipeline, step: TrainStep) -> None:
     )
     for line in pipeline.describe():
         note(line)
-    if pipeline.held_out is None and job.setup_hooks.holds_out_data:
+    if pipeline.held_out is None and job.setup_hooks.holds_out_data and not job.config.evaluation.folds:
         note("Nothing is held out, so there is no evaluation; set data.validation to have one.")
     note(f"{'Run folder' if job.resumed else 'New run folder'}: {job.run_dir.path}")

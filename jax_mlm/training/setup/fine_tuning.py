@@ -1,7 +1,7 @@
 """Builds a fine-tuning objective. Its head and its loss depend on the labels that the examples turn out to have."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from jax_mlm.config.schema import RunConfig
@@ -15,33 +15,59 @@ from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.setup.start import Start
 from jax_mlm.utils import InputError, Monitor, require
 
+# With more examples, a classifier learns as well from the first token, for which the last layer does far less work.
+MOST_EXAMPLES_FOR_THE_MEAN = 20_000
+
+
+@dataclass(frozen=True)
+class TrainingLabels:
+    """What the examples of the training sources hold."""
+
+    stats: DatasetStats
+    counts: Counter[str]  # How often each label occurs, held out or not.
+    examples: int  # Those that are trained on.
+    task_class: type[Task]
+
+    @classmethod
+    def of(cls, config: RunConfig, corpus: Corpus) -> "TrainingLabels":
+        assert config.example_format
+        caches = corpus.caches[: len(config.data.train)]
+        counts, has_label_lists = label_counts(caches)
+        stats = replace(stats_of(caches), multi_label=has_label_lists and config.example_format.multi_label)
+        task_class = cast(type[Task], config.objective_class).variant(config.objective, stats)
+        return cls(stats, counts, corpus.statistics(None)["documents"], task_class)
+
 
 def build_task(
-    config: RunConfig, start: Start, tokenizer: Tokenizer, corpus: Corpus, record: Record, monitor: Monitor
+    config: RunConfig,
+    start: Start,
+    tokenizer: Tokenizer,
+    corpus: Corpus,
+    labels: TrainingLabels,
+    record: Record,
+    monitor: Monitor,
 ) -> tuple[Task, Record]:
     """The task, and what it adds to the run's `record`."""
-    stats, counts, examples = _training_statistics(config, corpus)
-    cls = cast(type[Task], config.objective_class).variant(config.objective, stats)
+    cls = labels.task_class
     sources = [config.data.with_defaults(source) for source in config.data.train]
     user_vouches_for_labels = any(source.skip_labels is not None for source in sources)
     if not start.resumed and not user_vouches_for_labels:
-        cls.check_labels(config.objective, counts)
+        cls.check_labels(config.objective, labels.counts)
 
     heads = start.init_model.heads if start.init_model else Heads()
     family = family_of(config.model, heads, record["family"])
     earlier_head = start.resumed.classifier if start.resumed else heads.classifier
     spec = TaskSpec(
-        stats,
+        labels.stats,
         config.train.batch_size,
-        _head(config, family, earlier_head),
+        _head(config, family, earlier_head, labels),
         Pooling.from_record(record["pooling"]),
         tokenizer.prompt_length,
-        label_shares={label: count / examples for label, count in counts.items()},
     )
     options: dict[str, Any] = {"teacher": start.teacher} if start.teacher else {}  # A user's task need not take one.
     task = cls(config.objective, config.model, tokenizer.vocabulary, config.data.length, spec, **options)
     _check_sources(task, corpus)
-    for line in task.describe_labels(counts):
+    for line in task.describe_labels(labels.counts):
         monitor.note(line)
 
     added: Record = {"family": family.name}
@@ -51,17 +77,9 @@ def build_task(
     return task, added
 
 
-def _training_statistics(config: RunConfig, corpus: Corpus) -> tuple[DatasetStats, Counter[str], int]:
-    """What the training examples hold, how often each label occurs, and the number of examples."""
-    assert config.example_format
-    caches = corpus.caches[: len(config.data.train)]
-    counts, has_label_lists = label_counts(caches)
-    stats = replace(stats_of(caches), multi_label=has_label_lists and config.example_format.multi_label)
-    examples = sum(block.documents for cache in caches for block in cache.blocks)
-    return stats, counts, examples
-
-
-def _head(config: RunConfig, family: Family, earlier: ClassifierConfig | None) -> ClassifierConfig:
+def _head(
+    config: RunConfig, family: Family, earlier: ClassifierConfig | None, labels: TrainingLabels
+) -> ClassifierConfig:
     """The `earlier` classifier if it is of the right kind, or else a new one as the model's family has it."""
     assert config.example_format
     labels_words = config.example_format.words
@@ -72,6 +90,10 @@ def _head(config: RunConfig, family: Family, earlier: ClassifierConfig | None) -
         return family.classifier(config.model, (), None)
     if config.model.causal:  # Its first token sees no text.
         return family.classifier(config.model, (), "mean")
+    # Before training, the mean says far more about a text than the first token does. For a pair, neither says much.
+    prefers_the_mean = labels.stats.most == 1 and labels.examples <= MOST_EXAMPLES_FOR_THE_MEAN
+    if prefers_the_mean and family.mean_pooling:
+        return family.classifier(config.model, (), family.mean_pooling)
     return family.classifier(config.model, (), family.poolings[0])
 
 

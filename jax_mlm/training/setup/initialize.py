@@ -1,5 +1,7 @@
 """The state that the loop begins with: a checkpoint's, another model's weights, or random ones."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 import jax
@@ -11,29 +13,69 @@ from jax_mlm.kernels.choice import ChosenKernels
 from jax_mlm.models import Params
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate
-from jax_mlm.runs import Progress, RunDir, migrations, read_progress, read_state, remove_unusable_steps
+from jax_mlm.runs import (
+    CONTINUED,
+    CROSS_VALIDATION,
+    Progress,
+    RunDir,
+    migrations,
+    read_progress,
+    read_state,
+    remove_unusable_steps,
+)
 from jax_mlm.runs.stages import stage_at
+from jax_mlm.training.cross_validation import CrossValidation, Selection
+from jax_mlm.training.example_pipeline import ExamplePipeline
+from jax_mlm.training.head_fitting import HeadFitter, on_devices
 from jax_mlm.training.input_pipeline import InputPipeline
+from jax_mlm.training.self_training import SelfTraining
+from jax_mlm.training.setup.first_head import FittedStart
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.setup.new_vocabulary import with_tokenizer
-from jax_mlm.training.setup.starting_model import initial_params, read_init_model
+from jax_mlm.training.setup.starting_model import initial_params, without_fitted
 from jax_mlm.training.step import TrainStep
-from jax_mlm.utils import InputError, Silent, require
+from jax_mlm.utils import InputError, require
+from jax_mlm.utils.storage import write_json
 
 USUAL_FINE_TUNING = OptimizerConfig(base_rate=5e-5)
 
 
-def first_state(job: Job, pipeline: InputPipeline, step: TrainStep) -> tuple[TrainState, Progress]:
+def first_state(
+    job: Job, pipeline: InputPipeline, step: TrainStep, self_training: SelfTraining | None = None
+) -> tuple[TrainState, Progress]:
     if job.resumed:
         return _restore(job, job.resumed, step)
     if job.config.init_optimizer:
         return _branch(job, step)
     given = _given_weights(job, pipeline, step)
-    shardings = step.shardings.params
+    if isinstance(pipeline, ExamplePipeline):
+        return _state_for_a_task(job, pipeline, step, given, self_training), Progress()
+    return _new_state(job, step, given), Progress(rows=_rows_of_earlier_stages(job))
+
+
+def _new_state(job: Job, step: TrainStep, given: Params) -> TrainState:
     # Each array replaces its copy on the host, so only one copy is left when the optimizer's state is made.
     for name, array in given.items():
-        given[name] = jax.make_array_from_callback(array.shape, shardings[name], array.__getitem__)
-    return step.init(job.config.seed, given), Progress(rows=_rows_of_earlier_stages(job))
+        given[name] = on_devices(array, step.shardings.params[name])
+    return step.init(job.config.seed, given)
+
+
+def _state_for_a_task(
+    job: Job, pipeline: ExamplePipeline, step: TrainStep, given: Params, self_training: SelfTraining | None
+) -> TrainState:
+    """Fits a new head. Cross-validation needs a start for each fold, so it happens here too."""
+
+    def as_given(_: Selection | None = None) -> TrainState:
+        return _new_state(job, step, dict(given))
+
+    start: Callable[[Selection], TrainState] = as_given
+    job.record["fitted_head"] = pipeline.task.can_fit_head and "classifier.output.kernel" not in given
+    if job.record["fitted_head"]:
+        job.monitor.note("The head starts as a linear model, fitted to the frozen encoder's vectors.")
+        start = FittedStart(HeadFitter(pipeline, step), as_given, "classifier.dense.kernel" not in given)
+    if job.config.evaluation.folds and pipeline.held_out is None:
+        CrossValidation(job, pipeline, step).run(start, self_training)
+    return start(lambda _: True)
 
 
 def _restore(job: Job, run: RunDir, step: TrainStep) -> tuple[TrainState, Progress]:
@@ -51,6 +93,9 @@ def _restore(job: Job, run: RunDir, step: TrainStep) -> tuple[TrainState, Progre
             f"The run now has {step.steps:,} steps, not {planned:,}, and its schedule follows the new "
             f"length: the next learning rate is {new_rate:.3g} instead of {old_rate:.3g}."
         )
+        if job.record.pop(CROSS_VALIDATION, None):
+            note("The cross-validation was for the earlier length, so the run now has no score.")
+            progress = replace(progress, best_step=None, best_score=None)
     return state, migrations.with_comparable_best(run, progress, job.metric)
 
 
@@ -68,11 +113,15 @@ def _given_weights(job: Job, pipeline: InputPipeline, step: TrainStep) -> Params
         if config.example_format and not derived:
             job.monitor.note("With no init_from, the weights start at random.")
 
-    random = sorted(name for name in shapes if name not in given and not name.endswith(ADAPTERS))
+    random = sorted(
+        name for name in without_fitted(job.objective, shapes) if name not in given and not name.endswith(ADAPTERS)
+    )
     _check_frozen(job, [name for name in random if name not in step.trainable_names])
     if job.metric:
         job.record["metric"] = job.metric
-        job.record["partly_random"] = bool(random) and not derived  # `keep_if_best` then distrusts step 0.
+    elif config.init_from:
+        job.record[CONTINUED] = job.objective.text_loss
+    job.record["partly_random"] = bool(random) and not derived  # The score of step 0 then says little.
     if config.train.unigram_start and pipeline.unigram_losses is not None:
         given.setdefault("token_head.bias", _unigram_bias(pipeline.unigram_losses, config.model.padded_vocab))
     return given
@@ -80,8 +129,7 @@ def _given_weights(job: Job, pipeline: InputPipeline, step: TrainStep) -> Params
 
 def _weights_of_init_from(job: Job, shapes: Params) -> Params:
     config = job.config
-    # A later stage was set up before the stage that it starts from had any weights.
-    model = read_init_model(config, Silent()) if job.later_stage else job.init_model
+    model = job.init_model
     job.init_model = None  # From here on, its weights would only take up memory.
     assert model is not None
     if config.data.tokenizer or config.data.add_tokens:
@@ -112,7 +160,8 @@ def _warn_of_a_high_rate(job: Job) -> None:
     config = job.config
     rate = config.optimizer.learning_rate
     usual = USUAL_FINE_TUNING.for_width(config.model.width, lora=bool(config.train.lora_rank)).learning_rate
-    if rate > 10 * usual and not job.later_stage and not job.objective.teacher:
+    is_derived = "optimizer.learning_rate" in job.derivation.values
+    if rate > 10 * usual and not is_derived and not job.later_stage and not job.objective.teacher:
         job.monitor.note(f"A learning rate of {rate:.3g} is high for a trained model; about {usual:.0e} is usual.")
 
 
@@ -172,6 +221,8 @@ def write_run_dir(job: Job, step: TrainStep, progress: Progress) -> None:
             "attention": cast(ChosenKernels, step.execution.attention).names(),
         }
         run_dir.write(job.config, job.tokenizer, job.record | choices)
+        for name, content in job.files.items():
+            write_json(run_dir.path / name, content)
     job.hosts.barrier("written")
     require(run_dir.is_run, f"run_dir {run_dir.path} is not shared by all hosts; use a bucket (gs://...)")
     job.hosts.barrier("ready")

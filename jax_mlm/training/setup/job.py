@@ -1,7 +1,7 @@
 """Builds what a run needs before it is put on devices: the tokenizer, the tokenized corpus and the objective."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from jax_mlm.cluster import workers_for
@@ -15,8 +15,10 @@ from jax_mlm.runs import RunDir
 from jax_mlm.runs.migrations import Record
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.text.tokenizer import Tokenizer
-from jax_mlm.training.setup.fine_tuning import build_task
+from jax_mlm.training.setup.derived import Derivation
+from jax_mlm.training.setup.fine_tuning import TrainingLabels, build_task
 from jax_mlm.training.setup.hooks import SetupHooks
+from jax_mlm.training.setup.opening import SourceOpener
 from jax_mlm.training.setup.sources import SourcePreparer, cache_root
 from jax_mlm.training.setup.start import Start
 from jax_mlm.utils import Hosts, InputError, Monitor, require
@@ -38,6 +40,8 @@ class Job:
     corpus: Corpus
     objective: Objective
     record: Record  # What `run.json` keeps.
+    derivation: Derivation
+    files: dict[str, Any] = field(default_factory=dict)  # More JSON files for the run's folder, by name.
     later_stage: bool = False  # Whether `init_from` is the stage before this one.
 
     @property
@@ -72,6 +76,8 @@ def build_job(
     config = start.config
     root = cache_root(config, hosts)
     builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), checked, dry_run)
+    derivation = Derivation(start)
+    config = derivation.with_split(config, SourceOpener(config.data, hooks, builder, start.resumed))
     sources = SourcePreparer(config, hooks, builder, start.resumed, later_data)
 
     tokenizer = start.tokenizer
@@ -90,12 +96,15 @@ def build_job(
         if config.example_format.words:
             tokenizer = tokenizer.for_words()
         corpus, record["sources"] = sources.prepare(tokenizer)
-        objective, task_record = build_task(config, start, tokenizer, corpus, record, monitor)
+        labels = TrainingLabels.of(config, corpus)
+        config = derivation.for_examples(config, labels)
+        objective, task_record = build_task(config, start, tokenizer, corpus, labels, record, monitor)
         record |= task_record
     else:
         # The objective comes first, because it checks its keys, and tokenizing can take hours.
         objective = build_objective(config, tokenizer.vocabulary, start.teacher)
         corpus, record["sources"] = sources.prepare(tokenizer)
+        config = derivation.for_text(config, corpus.statistics(objective.layout)["rows"])
     record |= objective.record()
 
     init_model = start.init_model
@@ -112,6 +121,7 @@ def build_job(
         corpus=corpus,
         objective=objective,
         record=record,
+        derivation=derivation,
     )
 
 

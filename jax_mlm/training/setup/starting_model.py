@@ -7,7 +7,7 @@ import numpy as np
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.inference.load import read_model
 from jax_mlm.models import ModelConfig, Params, Pretrained, without
-from jax_mlm.objectives import Objective
+from jax_mlm.objectives import Objective, Task
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.utils import InputError, Monitor, require
 
@@ -74,7 +74,7 @@ def initial_params(model: Pretrained, objective: Objective, shapes: Params, moni
         if given != needed:
             raise InputError(f"{name} has shape {given} in init_from, but this run needs {needed}")
 
-    missing = [name for name in shapes if name not in params and not name.endswith(ADAPTERS)]
+    missing = [name for name in without_fitted(objective, shapes) if name not in params and not name.endswith(ADAPTERS)]
     if missing:
         new_modules = ", ".join(sorted(_modules(missing)))
         monitor.note(f"These modules are not in {model.name}, so they start at random: {new_modules}.")
@@ -82,6 +82,11 @@ def initial_params(model: Pretrained, objective: Objective, shapes: Params, moni
     if unused_modules:
         monitor.note(f"These modules of {model.name} are not part of this run: {unused_modules}.")
     return {name: params[name] for name in shapes if name in params}
+
+
+def without_fitted(objective: Objective, shapes: Params) -> Params:
+    """`shapes` without a head that is fitted to the data if the starting model lacks it."""
+    return without(shapes, "classifier") if isinstance(objective, Task) and objective.can_fit_head else shapes
 
 
 def _modules(parameter_names: list[str]) -> set[str]:

@@ -1,0 +1,77 @@
+"""The rules that turn "auto" into a value. `benchmarks/sweep.py` measures them against a search."""
+
+import math
+
+from jax_mlm.models import ModelConfig
+from jax_mlm.optim.optimizers import LORA_FACTOR
+
+FEW_LABELS = 2000  # With fewer examples than this, none can be spared, so the run is cross-validated.
+FOLDS = 3
+LEAST_HOLDOUT = 0.05
+LEAST_HELD_OUT = 200  # Examples. Fewer could not tell two steps apart.
+ENOUGH_EXAMPLES = round(LEAST_HELD_OUT / LEAST_HOLDOUT)  # From here on, their number does not change the split.
+
+BATCH_SIZE = 32
+SMALL_BATCH_SIZE = 16
+SMALL_BATCH_EXAMPLES = 200
+FEWEST_STEPS = 20
+CONTINUING_STEPS = 1000
+MOST_CONTINUING_EPOCHS = 5
+CONTINUING_FACTOR = 2
+LONG_RUN_STEPS = 400
+RELATIVE_RATE = 0.07
+RANDOM_START_FACTOR = 2
+REFERENCE_SIZE = 6 * 384**2  # That of all-MiniLM-L6-v2.
+
+
+def holdout(examples: int) -> float:
+    if examples < FEW_LABELS:
+        return 0.0
+    return max(round(LEAST_HELD_OUT / examples, 3), LEAST_HOLDOUT)
+
+
+def fine_tuning_batch_size(examples: int) -> int:
+    return SMALL_BATCH_SIZE if examples < SMALL_BATCH_EXAMPLES else BATCH_SIZE
+
+
+def fine_tuning_steps(examples: int, classes: int, model: ModelConfig) -> int:
+    """Few examples need many epochs. Many classes need more steps, and so does a small model, which knows less."""
+    smallness = max(REFERENCE_SIZE / (model.layers * model.width**2), 1) ** 0.25
+    return max(round(2 * math.sqrt(examples) * _difficulty(classes) * smallness), FEWEST_STEPS)
+
+
+def fine_tuning_rate(model: ModelConfig, weight_size: float | None, lora: bool, classes: int, steps: int) -> float:
+    """Many classes need a higher rate, and a long run a lower one."""
+    long_run = min(LONG_RUN_STEPS / steps, 1) ** 0.25
+    return _rounded(_rate(model, weight_size, lora) * _difficulty(classes) * max(long_run, 0.5))
+
+
+def continuing_batch_size(rows: int) -> int:
+    """A small corpus gets small batches, so that it gives more steps."""
+    return next((size for size in (32, 16) if rows >= size * CONTINUING_STEPS), 8)
+
+
+def continuing_steps(rows: int, batch_size: int) -> int:
+    """A small corpus is read several times, each time with other masks."""
+    return min(math.ceil(MOST_CONTINUING_EPOCHS * rows / batch_size), CONTINUING_STEPS)
+
+
+def continuing_rate(model: ModelConfig, weight_size: float | None, lora: bool) -> float:
+    return _rounded(CONTINUING_FACTOR * _rate(model, weight_size, lora))
+
+
+def _difficulty(classes: int) -> float:
+    """It is 1 for two classes, and 2.5 for 77."""
+    return math.sqrt(math.log2(classes))
+
+
+def _rate(model: ModelConfig, weight_size: float | None, lora: bool) -> float:
+    """Adam moves each weight by about the rate, so the rate follows their size, and falls as more of them add up."""
+    if weight_size is None:  # Random weights have nothing to lose.
+        weight_size = RANDOM_START_FACTOR / math.sqrt(model.width)
+    rate = RELATIVE_RATE * weight_size / math.sqrt(model.width * model.layers)
+    return rate * LORA_FACTOR if lora else rate
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")

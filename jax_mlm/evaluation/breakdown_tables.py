@@ -1,0 +1,47 @@
+"""The lists that `evaluate` gives for a classifier or a tagger, as tables for the terminal and the report."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+TITLES = {
+    "classes": "Classes, the worst first",
+    "confusions": "Confusions, the most frequent first",
+    "mislabelled": "Most likely mislabelled",
+}
+LONGEST_TEXT = 160  # Characters.
+_COLUMNS = (
+    "example",
+    "word",
+    "label",
+    "predicted",
+    "count",
+    "examples",
+    "precision",
+    "recall",
+    "f1",
+    "log_odds",
+    "text",
+)
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def breakdown_tables(scores: Mapping[str, Any], most_rows: int) -> Iterator[Table]:
+    for name, title in TITLES.items():
+        entries = scores.get(name, [])[:most_rows]
+        header = [column for column in _COLUMNS if any(entry.get(column) is not None for entry in entries)]
+        if entries:
+            yield Table(title, header, [[_cell(entry[column]) for column in header] for entry in entries])
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    text = " ".join(str(value).split())
+    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
