@@ -36,6 +36,14 @@ def ours(rows: list[Row], draw: int, unlabelled: list[Row] | None = None) -> Pre
     return lambda texts: [prediction.label for prediction in model.predict(texts)]
 
 
+def names(rows: list[Row], draw: int) -> Predictor:
+    import jax_mlm
+
+    model = jax_mlm.load(MODEL)
+    labels = sorted({row["label"] for row in rows})
+    return lambda texts: [prediction.label for prediction in model.predict(texts, labels=labels)]
+
+
 def setfit(rows: list[Row], draw: int) -> Predictor:
     import torch
     from datasets import Dataset
@@ -68,7 +76,7 @@ def measure(side: str, labelled: LabelledSet, per_class: int, draw: int) -> Figu
     if side == "unlabelled":
         predict = ours(rows, draw, labelled.unlabelled(draw))
     else:
-        predict = {"ours": ours, "setfit": setfit, "frozen": frozen}[side](rows, draw)
+        predict = {"ours": ours, "names": names, "setfit": setfit, "frozen": frozen}[side](rows, draw)
     seconds = time.perf_counter() - start
     guesses = predict([row["text"] for row in labelled.scored])
     right = [guess == row["label"] for guess, row in zip(guesses, labelled.scored, strict=True)]
@@ -92,7 +100,7 @@ def main() -> None:
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--part", choices=["tuning", "test"], default="test")
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="SET:LABELS_A_CLASS")
-    parser.add_argument("--sides", nargs="+", default=["ours", "unlabelled", "setfit", "frozen"])
+    parser.add_argument("--sides", nargs="+", default=["ours", "unlabelled", "names", "setfit", "frozen"])
     parser.add_argument("--draws", type=int, default=5)
     args = parser.parse_args()
     if args.side:

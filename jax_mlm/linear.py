@@ -16,6 +16,7 @@ MOST_VARIANCE = 20
 CLEAR_GAIN = 0.9  # A higher variance is taken only if it multiplies the cross-validated loss by less than this.
 FOLDS = 3
 SIGMOID_VARIANCE = 10
+CAUTION = 1.4  # For a head that gives scores; see `ridge`.
 ITERATIONS = 60
 
 
@@ -35,7 +36,7 @@ def fit(features: np.ndarray, targets: np.ndarray, link: Link) -> LinearModel:
     if link == "identity":
         bias = targets.mean(0)
         scale = np.sqrt(features.shape[1])  # It gives each feature a variance of about 1.
-        kernel = scale * ridge(scale * scaled.astype(float), targets - bias)
+        kernel = scale * ridge(scale * scaled.astype(float), targets - bias, CAUTION)
     else:
         variance = _softmax_variance(scaled, targets) if link == "softmax" else SIGMOID_VARIANCE
         kernel, bias = logistic(scaled, targets, link, variance)
@@ -109,8 +110,11 @@ def cross_validated(features: np.ndarray, targets: np.ndarray, folds: np.ndarray
     return predictions
 
 
-def ridge(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Weights `[size, outputs]` for centred data. Generalised cross-validation picks the penalty."""
+def ridge(features: np.ndarray, targets: np.ndarray, caution: float = 1.0) -> np.ndarray:
+    """Weights `[size, outputs]` for centred data. Generalised cross-validation picks the penalty.
+
+    With fewer examples than features it often picks too low a one. `caution` multiplies the fit's degrees of freedom.
+    """
     count = len(features)
     eigenvalues, eigenvectors = np.linalg.eigh(features.T @ features)
     projected = eigenvectors.T @ (features.T @ targets)
@@ -118,6 +122,6 @@ def ridge(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
     shrinkage = eigenvalues * inverses
     # Each penalty's residual sum of squares follows from the eigenbasis, so no penalty needs a fit of its own.
     squared_errors = np.square(targets).sum() - ((2 - shrinkage) * inverses) @ np.square(projected).sum(1)
-    degrees_of_freedom = np.maximum(count - 1 - shrinkage.sum(1), 1e-9)
-    best = np.argmin(squared_errors / np.square(degrees_of_freedom))
+    degrees_of_freedom = np.maximum(count - 1 - caution * shrinkage.sum(1), 1e-9)
+    best = np.argmin(squared_errors.clip(1e-9) / np.square(degrees_of_freedom))
     return eigenvectors @ (inverses[best][:, None] * projected)

@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -48,7 +48,7 @@ def embed(args: Namespace, monitor: Monitor) -> Result:
     embedded = embedded_chunks(model, chunks, role=args.role, prompt_name=args.prompt_name, batch_size=args.batch_size)
     with reporting_truncation(model, monitor):
         if not args.output:
-            rows = (row for ids, vectors in embedded for row in zip(plain_rows(model, vectors), ids, strict=True))
+            rows = (row for ids, vectors in embedded for row in _with_ids(plain_rows(model, vectors), ids))
             return print_streamed((_as_json(row, row_id, "vector") for row, row_id in rows), args.json)
         is_dense = model.form == "dense"
         require(is_dense, f"--output holds one dense vector for each text, which {args.model} does not give")
@@ -77,7 +77,7 @@ def predict(args: Namespace, monitor: Monitor) -> Result:
 
     def lines() -> Iterator[str]:
         for inputs, ids in _inputs(args, kind, monitor):
-            for result, record_id in zip(method(inputs, batch_size=args.batch_size), ids, strict=True):
+            for result, record_id in _with_ids(method(inputs, batch_size=args.batch_size), ids):
                 yield _as_json(result, record_id, result_name) if args.json else _as_lines(result, record_id)
 
     with reporting_truncation(model, monitor):
@@ -107,6 +107,13 @@ def _inputs(args: Namespace, kind: InputKind, monitor: Monitor) -> Iterator[Chun
     if kind == "pairs":
         require(len(args.texts) % 2 == 0, f"{args.model} reads pairs, so give an even number of texts")
     return iter([as_chunk(args.texts, kind)])
+
+
+def _with_ids(results: Iterable[Any], ids: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """Among records that have ids, one that has none gets an empty one, so that all results have the same form."""
+    if any(record_id is not None for record_id in ids):
+        ids = ["" if record_id is None else record_id for record_id in ids]
+    return zip(results, ids, strict=True)
 
 
 def _as_json(result: Any, record_id: Any, name: str) -> str:

@@ -6,14 +6,13 @@ from jax_mlm.models import ModelConfig
 from jax_mlm.optim.optimizers import LORA_FACTOR
 
 FEW_LABELS = 2000  # With fewer examples than this, none can be spared, so the run is cross-validated.
-FOLDS = 3
 LEAST_HOLDOUT = 0.05
 LEAST_HELD_OUT = 200  # Examples. Fewer could not tell two steps apart.
 ENOUGH_EXAMPLES = round(LEAST_HELD_OUT / LEAST_HOLDOUT)  # From here on, their number does not change the split.
 
 BATCH_SIZE = 32
 SMALL_BATCH_SIZE = 16
-SMALL_BATCH_EXAMPLES = 200
+SMALL_BATCH_EXAMPLES = 64
 FEWEST_STEPS = 20
 CONTINUING_STEPS = 1000
 MOST_CONTINUING_EPOCHS = 5
@@ -28,6 +27,11 @@ def holdout(examples: int) -> float:
     if examples < FEW_LABELS:
         return 0.0
     return max(round(LEAST_HELD_OUT / examples, 3), LEAST_HOLDOUT)
+
+
+def folds(examples: int) -> int:
+    """With k folds a run trains k times as long. More folds leave more examples to learn from, which few need."""
+    return 3 if examples < FEW_LABELS // 2 else 2
 
 
 def fine_tuning_batch_size(examples: int) -> int:

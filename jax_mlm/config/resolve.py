@@ -170,4 +170,5 @@ def _identity(config: RunConfig) -> Settings:
     values["the list of weights in data.train"] = [source.weight for source in config.data.train]
     values["the list of filters in data.train"] = [source.filters for source in config.data.train]
     values["the number of sources in data.validation"] = len(config.data.validation)
+    values["the number of sources in data.unlabelled"] = len(config.data.unlabelled)
     return values

@@ -140,8 +140,8 @@ class Evaluation:
 
     def scores(self) -> Scores:
         config = self.config
-        if self.as_in_training and CROSS_VALIDATION in self.run.record and self.step is None:
-            return cross_validated_scores(self.run)
+        if self.as_in_training and CROSS_VALIDATION in self.run.record:
+            return cross_validated_scores(self.run, self.step)
         if self.as_in_training:
             return scores_as_in_training(self.model, self.run, config.dtype, self.monitor)
         if self.task == "language":

@@ -9,7 +9,7 @@ import numpy as np
 from jax_mlm.config.checking import as_settings
 from jax_mlm.config.request import RunRequest, without_command_keys
 from jax_mlm.config.settings import with_changes, without_keys
-from jax_mlm.evaluation.cached_examples import breakdown_of_cached
+from jax_mlm.evaluation.cached_examples import held_out_breakdown
 from jax_mlm.evaluation.config import EvaluateConfig, Scores
 from jax_mlm.evaluation.perplexity import pseudo_perplexity
 from jax_mlm.inference.runner import InferenceRunner
@@ -47,9 +47,7 @@ def scores_as_in_training(model: Pretrained, run: RunDir, dtype: str, monitor: M
     assert isinstance(job.objective, Task)
     pipeline = ExamplePipeline(job, job.objective, make_mesh(MeshConfig()))
     evaluated = _validate(model, job, pipeline.held_out, dtype)
-    details = breakdown_of_cached(run, evaluated.decisions, pipeline.held_out_examples)
-    for entry in details.get("mislabelled", ()):
-        entry["example"] = None  # The held-out examples are shuffled, so their numbers would lead nowhere.
+    details = held_out_breakdown(run, evaluated.decisions, pipeline.held_out_examples)
     return Scores(evaluated.metrics, evaluated.by_group, evaluated.size, breakdown=details)
 
 

@@ -16,7 +16,7 @@ from jax_mlm.evaluation.config import SPLITS, evaluate_config
 from jax_mlm.evaluation.held_out_part import held_out_settings
 from jax_mlm.runs import CROSS_VALIDATION, Progress, RunDir, migrations
 from jax_mlm.runs.stages import StagedRun
-from jax_mlm.text.examples import Example, ExampleFormat
+from jax_mlm.text.examples import Example, ExampleFormat, token_key
 from jax_mlm.training.hooks import Hook
 from jax_mlm.training.setup.job import Job
 from jax_mlm.utils import InputError, Silent
@@ -165,4 +165,4 @@ def _key(texts: Sequence[np.ndarray], example_format: ExampleFormat | None) -> i
     """A hash of a record's token ids. A query's negatives do not count, because they may have been mined."""
     is_sentence = example_format and example_format.words
     compared = texts if is_sentence else texts[:2]
-    return hash(tuple(ids.astype(np.uint32).tobytes() for ids in compared))
+    return hash(token_key(compared))

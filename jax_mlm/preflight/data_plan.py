@@ -16,6 +16,7 @@ from jax_mlm.data import (
     sampled_parts,
 )
 from jax_mlm.data.config import shares_by_size
+from jax_mlm.training.setup.derived import Derivation
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.setup.sources import cache_root
 from jax_mlm.utils import Hosts, InputError, Monitor, TrainingError
@@ -28,7 +29,9 @@ PLAIN_BYTES = 4.6
 COMPRESSED_BYTES = {".parquet": 2.8, ".pq": 2.8} | dict.fromkeys([".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"], 1.7)
 
 
-def data_plan(config: RunConfig, monitor: Monitor, strict: bool, job: Job | None) -> dict[str, Any]:
+def data_plan(
+    config: RunConfig, monitor: Monitor, strict: bool, job: Job | None, derivation: Derivation
+) -> dict[str, Any]:
     """A source that cannot be listed is an error if `strict`, and otherwise gets a `note`.
 
     `job` is the run's job, if its data is prepared already.
@@ -52,7 +55,7 @@ def data_plan(config: RunConfig, monitor: Monitor, strict: bool, job: Job | None
     for number, opened in listed.items():
         sample_bytes = sum(part.size for part in samples.get(number, ()))
         entries[number] |= _sizes(opened, sample_bytes, config.model.vocab_size)
-    for number, epochs in enumerate(_epochs(config, entries[: len(data.train)], job)):
+    for number, epochs in enumerate(_epochs(config, entries[: len(data.train)], job, derivation)):
         entries[number] |= epochs
     return {"sources": entries, "cache_dir": str(cache_root(config, Hosts()))}
 
@@ -90,7 +93,7 @@ def _sizes(source: OpenSource, sample_bytes: int, vocab_size: int) -> Entry:
     }
 
 
-def _epochs(config: RunConfig, entries: Sequence[Entry], job: Job | None) -> list[Entry]:
+def _epochs(config: RunConfig, entries: Sequence[Entry], job: Job | None, derivation: Derivation) -> list[Entry]:
     """Each training source's `share` of the rows, and its `epochs`. They are estimates unless it is `prepared`."""
     if job:
         length = job.objective.layout.length
@@ -105,7 +108,7 @@ def _epochs(config: RunConfig, entries: Sequence[Entry], job: Job | None) -> lis
         shares = config.data.shares(tokens) or shares_by_size(tokens, 1)
     else:
         return []
-    schedule = config.train.schedule(config.data.length)
+    schedule = derivation.for_text(config, sum(rows)).train.schedule(config.data.length)
     rows_taken = schedule.rows_before(schedule.total_steps(length, sum(rows)))
     return [
         {

@@ -14,6 +14,7 @@ from jax_mlm.inference.load import run_as_model
 from jax_mlm.models import Pretrained
 from jax_mlm.preflight.data_plan import all_sources, data_plan
 from jax_mlm.preflight.target import plan_on_target, stand_in_tokenizer
+from jax_mlm.training.setup.derived import Derivation
 from jax_mlm.training.setup.hooks import SetupHooks
 from jax_mlm.training.setup.job import Job, build_job, first_record
 from jax_mlm.training.setup.stages import naming_stage, stages_of
@@ -74,7 +75,7 @@ def _plan_stage(
     if target is not None:
         monitor.note(f"Compiling for {target}.")
         result = plan_on_target(config, tokenizer, start.teacher, target, utilisation, monitor)
-    result["data"] = data_plan(config, monitor, strict=target is None, job=job)
+    result["data"] = data_plan(config, monitor, strict=target is None, job=job, derivation=Derivation(start))
     if job:
         return result, job.as_model({})
     return result, run_as_model(config.run_dir, config, first_record(start), tokenizer, {})

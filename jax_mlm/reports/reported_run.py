@@ -8,6 +8,7 @@ from itertools import cycle
 
 from jax_mlm.reports import markup
 from jax_mlm.runs import (
+    CROSS_VALIDATION,
     Line,
     RunDir,
     comparison,
@@ -47,7 +48,9 @@ class ReportedRun:
         progress = read_progress(self.folder.checkpoints)
         loaded_step = progress.loaded_step if progress else math.inf
         lines = [line for line in self.split("validation") if line["step"] <= loaded_step]
-        return lines[-1] if lines else None
+        if not lines or ("folds" in lines[-1] and CROSS_VALIDATION not in self.folder.record):  # It was made longer.
+            return None
+        return lines[-1]
 
     @property
     def metric(self) -> str | None:

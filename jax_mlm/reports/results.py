@@ -27,14 +27,15 @@ def results(runs: Sequence[ReportedRun]) -> str:
         return ""
 
     charts = []
+    explanation = ""
     for name, own_runs in by_metric.items():
         if tuned := [run for run in own_runs if run.metric]:
             charts.append(result_chart(tuned, name))
         # Cross-validation scores only the start and the end, which the bars show already.
         if with_curves := [run for run in own_runs if CROSS_VALIDATION not in run.folder.record]:
             charts.append(score_chart(with_curves, "validation", name, mark_start=True))
-    explanation = markup.note("On a curve, the band is the 95% interval, and the dashed line the start's score.")
-    return "\n".join(["<h2>Result</h2>", *sentences, markup.grid(charts), explanation if with_curves else ""])
+            explanation = markup.note("A curve's band is the 95% interval, and its dashed line the start's score.")
+    return "\n".join(["<h2>Result</h2>", *sentences, markup.grid(charts), explanation])
 
 
 def mistakes(runs: Sequence[ReportedRun], monitor: Monitor) -> str:

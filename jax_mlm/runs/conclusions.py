@@ -44,7 +44,7 @@ def comparison(lines: Sequence[Line], record: Record, step: int) -> str:
     if "folds" not in result:
         return f"{sentence}, on {_examples(result)}."
     method = f"{result['folds']}-fold cross-validation on {result['examples']:,} examples"
-    sentence += f". That is by {method}. The result is trained on all of them, so expect it to be a little better."
+    sentence += f". That is by {method}. The result itself has learned from all of them."
     if name != "loss" and any(result[name] < score for score in frozen_score(lines, record).values()):
         sentence += " On so few examples the start's lead can be chance, so the trained model is kept."
     return sentence
@@ -66,6 +66,11 @@ def doubt(lines: Sequence[Line], record: Record, step: int) -> str:
     if not metric or 0 not in by_step or step not in by_step:
         return ""
     start, best = by_step[0], by_step[step]
+    if metric != "loss" and best[metric] <= (best.get(MAJORITY, 0) if metric == "accuracy" else 0):
+        return (
+            f"The result is no better than always giving the same answer ({metric} {best[metric]:.4f}). Check the "
+            "labels, give more of them, or start from a stronger model."
+        )
     if step == 0:
         weights = "the frozen model with a fitted head" if record.get("fitted_head") else "the starting weights"
         return (

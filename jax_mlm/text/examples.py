@@ -38,6 +38,11 @@ class TaggedSentence(Example):
     """An example whose texts are the words of one sentence. A pair with two labels would look the same."""
 
 
+def token_key(texts: Sequence[np.ndarray]) -> tuple[bytes, ...]:
+    """It is equal for examples with the same token ids, whatever type those are stored in."""
+    return tuple(ids.astype(np.uint32).tobytes() for ids in texts)
+
+
 class Rankers(NamedTuple):
     """How many lists to make from plain text, and who ranks them."""
 

@@ -15,10 +15,12 @@ from jax_mlm.data import ListedExamples
 from jax_mlm.decisions import Decisions
 from jax_mlm.intervals import Metrics
 from jax_mlm.models import Params
+from jax_mlm.objectives.finetuning.pairs import InBatchNegatives
 from jax_mlm.optim.optimizers import TrainState
 from jax_mlm.runs import CROSS_VALIDATION, DECISIONS_FILE, Line, Progress, conclusion
 from jax_mlm.text.examples import Example
 from jax_mlm.text.words import folded
+from jax_mlm.training.best_step import FEW_EXAMPLES
 from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.hooks import Validator
 from jax_mlm.training.self_training import SelfTraining
@@ -53,8 +55,10 @@ class CrossValidation:
 
     def run(self, first_state: Callable[[Selection], TrainState], self_training: SelfTraining | None) -> None:
         """Puts the scores into the job's record. `first_state` gives a start that has seen only a selection."""
-        if self.folds < 2:
-            self.job.monitor.note("All examples have the same first text, so there is no cross-validation.")
+        # A ranking is among a fold's own examples, and among very few any model is right.
+        fewest = self.folds * FEW_EXAMPLES if isinstance(self.pipeline.task, InBatchNegatives) else 2
+        if self.folds < 2 or len(self.examples) < fewest:
+            self.job.monitor.note("There are too few different examples to cross-validate, so the run has no score.")
             return
         results: dict[str, list[Evaluated]] = defaultdict(list)
         for fold in range(self.folds):
@@ -70,7 +74,6 @@ class CrossValidation:
             "start": start.metrics | {"folds": self.folds},
             "trained": trained.metrics | {"folds": self.folds},
             "keeps_start": keeps_start,
-            "self_trains": self_trains,
         }
         self._keep_decisions((start if keeps_start else trained).decisions)
 

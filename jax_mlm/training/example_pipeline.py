@@ -64,7 +64,9 @@ class ExamplePipeline(InputPipeline):
             self.held_out = HeldOutSet(count, partial(self._held_out_batches, self.held_out_examples), self._on_devices)
 
     def _rows_for_nearly_any_batch(self, trials: Sequence[Sequence[Example]]) -> float:
-        rows = np.array([len(self.task.collate(examples)["tokens"]) for examples in trials])
+        # The last row counts only as far as it is filled. Whole rows would make small batches seem to vary much more.
+        segments = [self.task.collate(examples)["segments"] for examples in trials]
+        rows = np.array([len(batch) - (batch[-1] == 0).mean() for batch in segments])
         # A large batch has too few trials for a standard deviation, but it varies little, so 2% is added.
         enough = max(rows.max(), rows.mean() + 3 * rows.std(), rows.mean() * 1.02)
         one_row_each = max(len(sequences) for sequences in self._trial_sequences)

@@ -17,8 +17,7 @@ from jax_mlm.data.held_out import hash_fraction
 from jax_mlm.inference.streaming import input_chunks
 from jax_mlm.models import Params
 from jax_mlm.objectives.finetuning.task import one_hot
-from jax_mlm.runs import CROSS_VALIDATION
-from jax_mlm.text.examples import Example
+from jax_mlm.text.examples import Example, token_key
 from jax_mlm.training.best_step import may_choose
 from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.head_fitting import CHUNK, HeadFitter
@@ -27,7 +26,9 @@ from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import TrainStep
 from jax_mlm.training.validation import Evaluated, run_batches
 from jax_mlm.utils import require
+from jax_mlm.utils.storage import digest
 
+SELF_TRAINS = "self_trains"  # The key under which `run.json` keeps what cross-validation has decided.
 MOST_READ = 200_000  # Texts of each source.
 MOST_USED = 10_000
 NEIGHBOURS = 10
@@ -45,17 +46,22 @@ class SelfTraining:
         self.fitter = HeadFitter(pipeline, step)
         self.sample = self.fitter.sample()
         # A copy of a held-out example would make its score too high.
-        known = {_key(example) for example in (*self.sample, *pipeline.held_out_examples)}
-        self.unlabelled = [example for example in _unlabelled(job, task.spec.stats.most) if _key(example) not in known]
+        known = {token_key(example.texts) for example in (*self.sample, *pipeline.held_out_examples)}
+        given = _unlabelled(job, task.spec.stats.most)
+        self.unlabelled = [example for example in given if token_key(example.texts) not in known]
         require(self.unlabelled, "data.unlabelled has no text that the labelled examples do not have")
+        content = digest([[ids.tolist() for ids in example.texts] for example in given])
+        is_same = job.record.setdefault("unlabelled", content) == content
+        require(is_same, job.run_dir.mismatch("data.unlabelled has other texts than it began with"))
 
     def helps(self, without: Evaluated, with_them: Evaluated) -> bool:
         """Whether the scores speak for using the unlabelled texts. It tells the user too."""
         metric = str(self.job.metric)
         is_used = with_them.gain_over(without, metric) >= 0
         change = f"{metric} goes from {without.metrics[metric]:.4f} to {with_them.metrics[metric]:.4f}"
-        outcome = "used" if is_used else "left out"
-        self.job.monitor.note(f"With {len(self.unlabelled):,} unlabelled texts, {change}, so they are {outcome}.")
+        outcome = "the last step learns from them" if is_used else "they are left out"
+        self.job.monitor.note(f"With {len(self.unlabelled):,} unlabelled texts, {change}, so {outcome}.")
+        self.job.record[SELF_TRAINS] = is_used
         return is_used
 
     def improved(self, params: Params, labelled: Sequence[Example]) -> Params:
@@ -80,8 +86,7 @@ class SelfTrainingHook(Hook):
 
     def after_last_step(self, params: Params) -> Params:
         job = self.job
-        cross_validation = job.record.get(CROSS_VALIDATION)
-        if cross_validation and not cross_validation["self_trains"]:
+        if job.record.get(SELF_TRAINS) is False:
             return params
         improved = self.self_training.improved(params, self.self_training.sample)
         fitter = self.self_training.fitter
@@ -142,7 +147,3 @@ def _unlabelled(job: Job, texts_each: int) -> list[Example]:
     chosen = heapq.nsmallest(MOST_USED, distinct, key=lambda texts: hash_fraction("\n".join(texts)))
     encoded = iter(job.tokenizer.encode([text for texts in chosen for text in texts], words=True))
     return [Example([next(encoded) for _ in texts]) for texts in chosen]
-
-
-def _key(example: Example) -> tuple[bytes, ...]:
-    return tuple(ids.astype(np.uint32).tobytes() for ids in example.texts)

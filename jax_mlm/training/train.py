@@ -20,12 +20,13 @@ from jax_mlm.config.overrides import Overrides
 from jax_mlm.config.request import RunRequest, read_request
 from jax_mlm.parallel.distributed import join
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.runs import CROSS_VALIDATION, Progress, Run, RunDir, exclusive, prove_writable
+from jax_mlm.runs import CROSS_VALIDATION, Progress, Run, RunDir, exclusive, prove_writable, saved_steps
 from jax_mlm.runs.stages import StagedRun, find_run, in_whole_run, spent
 from jax_mlm.training.cross_validation import CrossValidator
 from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.features import training_hooks
 from jax_mlm.training.hooks import Callback, Hook, LogFiles, OnMetrics, Tracking
+from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.self_training import SelfTraining, SelfTrainingHook
 from jax_mlm.training.setup.devices import put_on_devices
 from jax_mlm.training.setup.initialize import first_state, write_run_dir
@@ -33,6 +34,7 @@ from jax_mlm.training.setup.job import Job, build_job
 from jax_mlm.training.setup.stages import stage_jobs, stages_of
 from jax_mlm.training.setup.start import resolve_run
 from jax_mlm.training.setup.starting_model import read_init_model
+from jax_mlm.training.step import TrainStep
 from jax_mlm.training.trainer import Trainer, explained_lack_of_memory
 from jax_mlm.training.validation import HeldOutValidator
 from jax_mlm.utils import Hosts, Monitor, Silent, require
@@ -67,7 +69,7 @@ def train_request(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics =
 
 def _train_job(job: Job, more_hooks: Sequence[Hook], is_last_stage: bool = True) -> Run:
     pipeline, step = put_on_devices(job)
-    self_training = SelfTraining(job, cast(ExamplePipeline, pipeline), step) if job.config.data.unlabelled else None
+    self_training = _self_training(job, pipeline, step)
     state, progress = first_state(job, pipeline, step, self_training)
     validator = job.setup_hooks.validator(job) or HeldOutValidator(job, pipeline, step, progress)
     if CROSS_VALIDATION in job.record:
@@ -85,6 +87,14 @@ def _train_job(job: Job, more_hooks: Sequence[Hook], is_last_stage: bool = True)
             job.monitor.note(_is_finished_note(job))
         metrics = trainer.result(log_files.validation_lines())
     return Run(str(job.run_dir.path), progress.step, metrics)
+
+
+def _self_training(job: Job, pipeline: InputPipeline, step: TrainStep) -> SelfTraining | None:
+    """A finished run does not need its unlabelled texts, which may be gone."""
+    is_finished = job.resumed and step.steps in saved_steps(job.resumed.checkpoints)
+    if not job.config.data.unlabelled or is_finished:
+        return None
+    return SelfTraining(job, cast(ExamplePipeline, pipeline), step)
 
 
 def _is_finished_note(job: Job) -> str:

@@ -177,8 +177,8 @@ class Trainer:
             if metrics is not None:
                 kept = {"step": step, "split": "validation"} | metrics
                 lines = [*lines, kept]
-        if conclusion := self.validator.conclusion(lines, self.progress):
-            self.job.monitor.note(conclusion)
+        for sentence in self.validator.conclusion(lines, self.progress).splitlines():
+            self.job.monitor.note(sentence)
         if warning := never_found(kept):
             self.job.monitor.note(f"Warning: {warning}")
         return kept | frozen_score(lines, self.job.record) if kept else kept

@@ -67,6 +67,7 @@ def write_data(folder):
     for topic, text in topics.items():
         (folder / f"my_corpus/{topic}.txt").write_text(text[:600], encoding="utf-8")
     (folder / "held_out.txt").write_text("\n".join(sentences(20, seed=100)))
+    (folder / "more_texts.txt").write_text("\n".join(sentences(20, seed=101)))
     for name in ("train", "dev", "test"):
         rows = []
         for number, text in enumerate(sentences(60)):

@@ -10,9 +10,10 @@ import pytest
 import yaml
 
 from helpers import ROOT, assert_same_weights, job_of, logged, sentences, weights, write_records, write_tasks
-from jax_mlm import InputError, evaluate, linear, load, report, train
+from jax_mlm import InputError, evaluate, linear, load, plan, report, train
 from jax_mlm.cli.main import main
 from jax_mlm.objectives.finetuning.classes import names_as_texts
+from jax_mlm.runs import doubt
 from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.self_training import guessed_classes
 
@@ -79,6 +80,7 @@ def test_a_run_with_derived_settings_resumes_exactly_from_the_users_own_file(few
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(ExamplePipeline, "batch", lambda self, step: batch(self, step) if step < 25 else 1 / 0)
         train(config, again)
+    assert evaluate(again["run_dir"])["accuracy"] == run.metrics["frozen_accuracy"]  # `load` still gives step 0.
     resumed = train(config, again)
     assert_same_weights(resumed, run)
     assert resumed.metrics["accuracy"] == run.metrics["accuracy"]
@@ -92,6 +94,8 @@ def test_a_longer_run_does_not_keep_the_shorter_ones_score(few, tmp_path):
     np.testing.assert_equal(weights(longer), weights(longer, run.step + 2))
     with pytest.raises(InputError, match="no held-out data"):
         evaluate(longer)
+    report(longer, tmp_path / "report.html")
+    assert "cross-validation" not in (tmp_path / "report.html").read_text()
 
 
 def test_the_frozen_model_is_kept_if_training_is_worse(finished, tmp_path, capsys):
@@ -111,10 +115,36 @@ def test_cross_validation_finds_nothing_in_random_labels_even_if_each_text_has_c
     assert logged(run, "validation", "accuracy")[-1] < 0.65
 
 
+@pytest.mark.long
+def test_a_later_stage_is_not_scored_on_what_an_earlier_one_has_learned(finished, tmp_path):
+    stages = {"stages": [{"name": "a"}, {"name": "b"}], "train.steps": 2}
+    records = labelled(f"{text} {number}" for number in range(3) for text in TEXTS)
+    run = train("classify", defaults(finished, records, tmp_path) | stages)
+    [first_scored] = set(logged(Path(run, "a"), "validation", "examples"))
+    assert "folds" not in run.metrics and first_scored + run.metrics["examples"] == len(records)
+
+
+def test_a_result_that_is_no_better_than_one_answer_gets_a_warning():
+    def warning(metric, score):
+        line = {"split": "validation", "majority_accuracy": 0.6, metric: score}
+        return doubt([line | {"step": 0}, line | {"step": 9}], {"metric": metric, "fitted_head": True}, 9)
+
+    assert "no better" in warning("accuracy", 0.6) and "no better" in warning("entity_f1", 0)
+    assert warning("accuracy", 0.7) == warning("entity_f1", 0.3) == ""
+
+
+def test_a_head_for_scores_does_not_fit_noise_with_fewer_examples_than_features():
+    for seed in range(20):
+        draws = np.random.default_rng(seed)
+        features, scores = draws.normal(size=(540, 128)), draws.normal(size=(540, 1))
+        predicted = linear.fit(features[:40], scores[:40], "identity")(features[40:])
+        assert np.square(predicted - scores[40:]).mean() < 1.4
+
+
 @pytest.mark.parametrize(
     ("count", "changes", "holdout", "folds"),
     [
-        (1999, {}, 0, 3),
+        (1999, {}, 0, 2),
         (2000, {}, 0.1, 0),
         (5000, {}, 0.05, 0),
         (2000, {"evaluation__folds": 5}, 0, 5),
@@ -132,7 +162,7 @@ def test_examples_are_held_out_only_where_there_are_enough(count, changes, holdo
 @pytest.mark.long
 @pytest.mark.parametrize(("task", "metric"), [("tag", "entity_f1"), ("embed", "mrr"), ("rerank", "mrr")])
 def test_the_other_tasks_are_cross_validated_beside_their_start(task, metric, finished, tmp_path):
-    triples = [{"query": text[:7], "positive": text, "negative": "It is empty."} for text in TEXTS]
+    triples = [{"query": text[:-4], "positive": text, "negative": "It is empty."} for text in TEXTS]
     settings = defaults(finished, triples, tmp_path)
     run = train(task, settings | {"data.train": write_tasks(tmp_path)[task]} if task == "tag" else settings)
     assert run.metrics["folds"] == 3 and f"frozen_{metric}" in run.metrics
@@ -188,6 +218,11 @@ def test_unlabelled_texts_change_only_the_output_layer(few, tmp_path, capsys):
     changed = {name for name in without if not np.array_equal(without[name], with_them[name])}
     assert changed == {"classifier.output.kernel", "classifier.output.bias"}
 
+    (tmp_path / "more.txt").write_text("An owl")
+    assert train("classify", settings | changes).step == run.step
+    with pytest.raises(InputError, match="other texts than it began with"):
+        train("classify", settings | changes | {"train.steps": run.step + 1})
+
 
 def test_unlabelled_texts_are_refused_where_they_would_not_be_used(finished, corpus, tmp_path):
     scores = [{"text": text, "label": number / 7} for number, text in enumerate(TEXTS)]
@@ -201,6 +236,7 @@ def test_continued_pre_training_reads_a_small_corpus_several_times_and_gives_a_v
     corpus = write_records(tmp_path / "more.jsonl", sentences(300, seed=3))
     settings = {"init_from": finished, "data.train": corpus, "data.length": 32, "data.holdout": 0.1}
     run = train(None, settings | {"run_dir": tmp_path / "run", "compute.dtype": "float32"})
+    assert plan(None, settings)["data"]["sources"][0]["epochs"] == pytest.approx(5, abs=0.1)
     printed = capsys.readouterr().err
     assert "5.0" in printed.partition("passes over")[0][-8:] and "now predicts this text better" in printed
     first, *_, last = logged(run, "validation")

@@ -31,7 +31,7 @@ class Derivation:
         sources = [opener.open(number, mine=False) for number in range(len(config.data.train))]
         examples = sum(opener.builder.count(source, recipe.ENOUGH_EXAMPLES) for source in sources)
         config = self._with(config, "data.holdout", recipe.holdout(examples))
-        return config if config.data.holdout else self._with(config, "evaluation.folds", recipe.FOLDS)
+        return config if config.data.holdout else self._with(config, "evaluation.folds", recipe.folds(examples))
 
     def for_examples(self, config: RunConfig, labels: TrainingLabels) -> RunConfig:
         self._classes = labels.task_class.classes(labels.stats)

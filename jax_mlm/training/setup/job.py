@@ -85,7 +85,7 @@ def build_job(
         tokenizer = sources.train_tokenizer()
     elif config.data.add_tokens and not start.resumed:
         tokenizer = sources.add_tokens(tokenizer)
-        # This is the only value of a config that has to wait for the data: the text decides how many tokens are added.
+        # The text decides how many tokens are added.
         config = with_vocab_size(config, max(config.model.vocab_size, tokenizer.vocabulary.size))
     if start.teacher:
         _check_teacher(start.teacher, tokenizer, config)

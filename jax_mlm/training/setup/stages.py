@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from jax_mlm.config.idle_keys import CONDITIONAL_KEYS
+from jax_mlm.config.recipe import LEAST_HOLDOUT
 from jax_mlm.config.request import RunRequest, without_command_keys
 from jax_mlm.config.schema import LENGTH_KEYS, RunConfig
-from jax_mlm.config.settings import Settings, flattened, objective_kind, section, with_changes, without_keys
+from jax_mlm.config.settings import Settings, auto_keys, flattened, objective_kind, section, with_changes, without_keys
 from jax_mlm.data import DataConfig
 from jax_mlm.inference.load import run_as_model
 from jax_mlm.models import Execution, Pretrained
@@ -170,11 +171,23 @@ def _with_later_data(stages: Sequence[Stage]) -> list[Stage]:
         with naming_stage(stage):
             example_format = stage.request.draft.example_format
         kinds.append(example_format.name if example_format else "documents")
+    # The stages before it must know what a stage holds out, and cross-validation would score what they trained on.
+    stages = [
+        _with_fixed_split(stage) if kinds[number] in kinds[:number] else stage for number, stage in enumerate(stages)
+    ]
     result = []
     for number, stage in enumerate(stages):
         later = [other for other in range(number + 1, len(stages)) if kinds[other] == kinds[number]]
         result.append(replace(stage, later_data=tuple(stages[other].request.draft.data for other in later)))
     return result
+
+
+def _with_fixed_split(stage: Stage) -> Stage:
+    settings = stage.request.settings
+    if "data.holdout" not in auto_keys(settings):
+        return stage
+    settings = with_changes(settings, {"data.holdout": LEAST_HOLDOUT})
+    return replace(stage, request=replace(stage.request, settings=settings))
 
 
 def _shared_lengths(request: RunRequest, runs: Sequence[RunDir], closed: Sequence[bool]) -> list[Settings]:
