@@ -16,10 +16,10 @@ SMALL_BATCH_EXAMPLES = 64
 FEWEST_STEPS = 20
 CONTINUING_STEPS = 1000
 MOST_CONTINUING_EPOCHS = 5
-CONTINUING_FACTOR = 2
+CONTINUING_FACTOR = 2.5
 LONG_RUN_STEPS = 400
-RELATIVE_RATE = 0.07
-RANDOM_START_FACTOR = 2
+RELATIVE_RATE = 0.055
+RANDOM_START_FACTOR = 2.5
 REFERENCE_SIZE = 6 * 384**2  # That of all-MiniLM-L6-v2.
 
 
@@ -41,13 +41,13 @@ def fine_tuning_batch_size(examples: int) -> int:
 def fine_tuning_steps(examples: int, classes: int, model: ModelConfig) -> int:
     """Few examples need many epochs. Many classes need more steps, and so does a small model, which knows less."""
     smallness = max(REFERENCE_SIZE / (model.layers * model.width**2), 1) ** 0.25
-    return max(round(2 * math.sqrt(examples) * _difficulty(classes) * smallness), FEWEST_STEPS)
+    return max(round(3 * math.sqrt(examples) * math.log2(classes) ** 0.25 * smallness), FEWEST_STEPS)
 
 
 def fine_tuning_rate(model: ModelConfig, weight_size: float | None, lora: bool, classes: int, steps: int) -> float:
     """Many classes need a higher rate, and a long run a lower one."""
     long_run = min(LONG_RUN_STEPS / steps, 1) ** 0.25
-    return _rounded(_rate(model, weight_size, lora) * _difficulty(classes) * max(long_run, 0.5))
+    return _rounded(_rate(model, weight_size, lora) * math.log2(classes) ** (2 / 3) * max(long_run, 0.5))
 
 
 def continuing_batch_size(rows: int) -> int:
@@ -62,11 +62,6 @@ def continuing_steps(rows: int, batch_size: int) -> int:
 
 def continuing_rate(model: ModelConfig, weight_size: float | None, lora: bool) -> float:
     return _rounded(CONTINUING_FACTOR * _rate(model, weight_size, lora))
-
-
-def _difficulty(classes: int) -> float:
-    """It is 1 for two classes, and 2.5 for 77."""
-    return math.sqrt(math.log2(classes))
 
 
 def _rate(model: ModelConfig, weight_size: float | None, lora: bool) -> float:
