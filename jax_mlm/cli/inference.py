@@ -73,7 +73,7 @@ def predict(args: Namespace, monitor: Monitor) -> Result:
     model = _open_model(args, monitor)
     method = model.entities if args.entities else partial(model.predict, labels=labels)
     kind = "text" if args.entities or labels else input_kind(model, args.pairs)
-    result_name = "entities" if args.entities else kind  # A tagger gives "words", and a T5 "text".
+    result_name = "entities" if args.entities else kind  # A tagger gives "words", and an encoder-decoder "text".
 
     def lines() -> Iterator[str]:
         for inputs, ids in _inputs(args, kind, monitor):

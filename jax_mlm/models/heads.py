@@ -15,8 +15,8 @@ from jax_mlm.models.projection import Projection
 from jax_mlm.text.batch import Batch, segment_positions
 
 POOLINGS = ("mean", "first", "max", "last", "sqrt", "weighted")
-# A classifier's pooling: the mean at a fixed scale, with a trace of the first token. That is exactly what one more BERT
-# layer can put into the first token, which is all that transformers' classifiers read. See `hub/pooling_layer.py`.
+# A classifier's pooling: the mean at a fixed scale, with a trace of the first token. That is exactly what one more
+# layer can put into the first token, which is all that most exported classifiers read. See `hub/pooling_layer.py`.
 NORMED_MEAN = "normed_mean"
 MEAN_GAIN = 256  # How much more the mean counts than the first token. A higher one could overflow in float16.
 RAW_SCORES = "torch.nn.modules.linear.Identity"  # The `served_activation` that leaves the logits as they are.

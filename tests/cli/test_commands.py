@@ -32,7 +32,9 @@ def test_fill_and_embed(run_json, finished, tmp_path):
     assert printed["token"] == model.fill("The [MASK].")[0][0].token
     (tmp_path / "a.csv").write_text("id;text\n1;The cat\n2;\n3;The dog\n")
     expected = model.embed(["The cat", "", "The dog"])
-    assert_close(np.array(run_json("embed", finished.folder, "--input", tmp_path / "a.csv")), expected)
+    printed = run_json("embed", finished.folder, "--input", tmp_path / "a.csv")
+    assert [row["id"] for row in printed] == ["1", "2", "3"]
+    assert_close(np.array([row["vector"] for row in printed]), expected)
     assert run_json("embed", finished.folder, "The cat", "", "The dog", "--output", tmp_path / "v.npy")["texts"] == 3
     assert_close(np.load(tmp_path / "v.npy"), expected)
 

@@ -152,7 +152,7 @@ def test_evaluate_refuses_a_key_that_its_task_does_not_use(override, finished):
 
 def test_a_tasks_rate_follows_the_width_unless_one_is_given():
     def rate(*overrides):
-        return config_of("tag", overrides).optimizer.learning_rate
+        return config_of("splade", overrides).optimizer.learning_rate
 
     assert (rate("model.width=768"), rate("model.width=128")) == pytest.approx((5e-5, 3e-4))
     assert rate("model.width=128", "optimizer.learning_rate=0.1") == 0.1

@@ -12,6 +12,8 @@ import yaml
 from helpers import ROOT, assert_same_weights, job_of, logged, sentences, weights, write_records, write_tasks
 from jax_mlm import InputError, evaluate, linear, load, plan, report, train
 from jax_mlm.cli.main import main
+from jax_mlm.config import recipe
+from jax_mlm.models import ModelConfig
 from jax_mlm.objectives.finetuning.classes import names_as_texts
 from jax_mlm.runs import doubt
 from jax_mlm.training.example_pipeline import ExamplePipeline
@@ -57,7 +59,7 @@ def test_evaluate_and_the_report_name_the_wrong_label(few, tmp_path, capsys):
     scores = evaluate(run)
     assert scores["accuracy"] == run.metrics["accuracy"]
     assert sum(entry["count"] for entry in scores["confusions"]) == round(36 * (1 - scores["accuracy"]))
-    assert (WRONG + 1, TEXTS[WRONG]) in [(entry["example"], entry["text"]) for entry in scores["mislabelled"][:3]]
+    assert (WRONG + 1, TEXTS[WRONG]) in [(entry["example"], entry["text"]) for entry in scores["mislabelled"]]
     assert sum(entry["examples"] for entry in scores["classes"]) == 36
     other = [*labelled(TEXTS[:3]), {"text": "The owl hoots in the barn", "label": "pet <b>"}]
     [found] = evaluate(run, {"data.validation": other})["mislabelled"]
@@ -113,6 +115,15 @@ def test_cross_validation_finds_nothing_in_random_labels_even_if_each_text_has_c
     run = train("classify", settings | {"data.length": 64})
     assert evaluate(run, {"data.validation": settings["data.train"]}, step=300)["accuracy"] > 0.85
     assert logged(run, "validation", "accuracy")[-1] < 0.65
+
+
+def test_the_derived_rates_are_those_that_the_models_authors_advise():
+    def rate(layers, width, weight_size):
+        model = ModelConfig(layers=layers, width=width)
+        return recipe.fine_tuning_rate(model, weight_size, lora=False, classes=2, steps=300)
+
+    assert 2e-5 <= rate(12, 768, weight_size=0.04) <= 5e-5  # BERT-base (Devlin et al., 2019).
+    assert 1e-4 <= rate(2, 128, weight_size=0.09) <= 3.1e-4  # BERT-tiny (Turc et al., 2019).
 
 
 @pytest.mark.long

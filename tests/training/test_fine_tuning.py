@@ -19,7 +19,7 @@ def data(tmp_path):
 
 
 def test_a_classifier_learns_keeps_its_best_step_and_resumes_exactly(finished, data, tmp_path, run_json, monkeypatch):
-    settings = tuning(finished, data["classify"], tmp_path / "run", train__steps=60)
+    settings = tuning(finished, data["classify"], tmp_path / "run", train__steps=60, optimizer__learning_rate=0.005)
     validate, calls = HeldOutValidator.metrics, iter(range(9))
     with monkeypatch.context() as patch:  # Step 40 wins over step 20 by its loss, and step 60 seems to get worse.
         patch.setattr(
