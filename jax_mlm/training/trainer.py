@@ -62,6 +62,9 @@ class Trainer:
 
     def run(self, is_last_stage: bool = True) -> None:
         """Trains to the last step. After a signal to stop, it saves, and raises what ends the program."""
+        # While Grain is imported, it makes the imports of all threads lazy. That would break a save in the background.
+        import grain  # noqa: F401
+
         with ExitStack() as stack:
             signals = stack.enter_context(stop_requests())
             for hook in self.hooks:

@@ -85,9 +85,8 @@ def test_a_classifier_learns_several_labels_for_an_example(finished, tmp_path, r
     (tmp_path / "a.csv").write_text(
         "text,labels\n" + "".join(f"{a},{'|'.join(b)}\n" for a, b in zip(texts, labels, strict=True))
     )
-    run = train(
-        "classify", tuning(finished, tmp_path / "a.jsonl", tmp_path / "run", train__steps=100, evaluation__every=100)
-    )
+    changes = {"train__steps": 100, "evaluation__every": 100, "optimizer__learning_rate": 0.005}
+    run = train("classify", tuning(finished, tmp_path / "a.jsonl", tmp_path / "run", **changes))
     load(run).export(tmp_path / "out")
     assert [sorted(found["labels"]) for found in run_json("predict", tmp_path / "out", *texts)] == labels
     found = run_json("evaluate", run.folder, f"data.validation={tmp_path / 'a.csv'}", "data.label_separator=|")
