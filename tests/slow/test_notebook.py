@@ -44,7 +44,7 @@ def test_the_demo_runs_with_no_restart_and_shows_markup_as_text(tmp_path, monkey
     outputs = str([cell.get("outputs") for cell in notebook.cells])
     assert "<span" in outputs and "&amp;" in outputs and "<i>" not in outputs
     assert outputs.count("image/png") == 2 and "model.safetensors" in outputs and ".txt, characters" in outputs
-    assert "trained: delivery" in outputs
+    assert "by cross-validation" in outputs and "trained: " in outputs
     assert ("Installing for the CPU" in outputs) == ("COLAB_PYTHON" in os.environ)
 
 
