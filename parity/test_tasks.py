@@ -13,7 +13,7 @@ from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 from sklearn.linear_model import LogisticRegression
 
-from helpers import sentences, settings, tuning, write_tasks
+from helpers import sentences, settings, tuning, write_records, write_tasks
 from jax_mlm import linear, load, train
 from jax_mlm.cli.main import main
 from jax_mlm.decisions import Decisions, breakdown
@@ -138,9 +138,10 @@ def test_sentence_transformers_reranks_alike(tuned, modern):
     np.testing.assert_allclose([item.score for item in found], expected, atol=1e-4)
 
 
-def test_a_new_classifier_starts_from_berts_pooler(tmp_path):
+def test_a_new_classifier_of_pairs_starts_from_berts_pooler(tmp_path):
     still = {"train__steps": 1, "optimizer__learning_rate": 0, "data__validation": None, "data__holdout": 0}
-    run = train("classify", tuning(BERT, write_tasks(tmp_path)["classify"], tmp_path / "run", **still))
+    pairs = [{"text": text, "text_pair": "The cat", "label": "cat" in text} for text in sentences(20)]
+    run = train("classify", tuning(BERT, write_records(tmp_path / "pairs.jsonl", pairs), tmp_path / "run", **still))
     with torch.no_grad():
         expected = hf.AutoModel.from_pretrained(BERT).pooler.dense.weight.T.numpy()
         np.testing.assert_array_equal(load(run).module.classifier.dense.kernel[...], expected)
@@ -244,8 +245,9 @@ def test_a_fitted_head_is_scikit_learns_logistic_regression(classes):
     features = (features - features.mean(0)) / np.sqrt(features.var(0).sum())
     ours = linear.logistic(features, np.eye(classes, dtype=np.float32)[truth], "softmax", variance=3)
     # With two classes, scikit-learn has one vector of weights, which is the difference of our two.
-    theirs = LogisticRegression(C=6 if classes == 2 else 3).fit(features, truth)
-    np.testing.assert_allclose(softmax(ours(features), 1), theirs.predict_proba(features), atol=0.02)
+    extended = np.pad(features, [(0, 0), (0, 1)], constant_values=0.25)  # Our bias is this feature's weight.
+    theirs = LogisticRegression(C=6 if classes == 2 else 3, fit_intercept=False).fit(extended, truth)
+    np.testing.assert_allclose(softmax(ours(features), 1), theirs.predict_proba(extended), atol=0.003)
 
 
 def test_each_class_has_scikit_learns_precision_and_recall():
