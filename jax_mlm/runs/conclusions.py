@@ -45,7 +45,7 @@ def comparison(lines: Sequence[Line], record: Record, step: int) -> str:
         return f"{sentence}, on {_examples(result)}."
     method = f"{result['folds']}-fold cross-validation on {result['examples']:,} examples"
     sentence += f". That is by {method}. The result itself has learned from all of them."
-    if name != "loss" and any(result[name] < score for score in frozen_score(lines, record).values()):
+    if name != "loss" and any(result[str(name)] < score for score in frozen_score(lines, record).values()):
         sentence += " On so few examples the start's lead can be chance, so the trained model is kept."
     return sentence
 
