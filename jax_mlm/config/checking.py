@@ -85,6 +85,11 @@ def as_settings(config: Any) -> Settings:
     return _adapter(type(config)).dump_python(config, mode="json")
 
 
+def with_values(config: RunConfig, values: Settings) -> RunConfig:
+    """`config` with other values for some dotted keys."""
+    return checked(type(config), with_changes(as_settings(config), values)) if values else config
+
+
 def by_key(config: Any) -> Settings:
     """Each of a config's values, by its dotted key."""
     return dict(flattened(as_settings(config)))

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Collection
 
-from jax_mlm.config.checking import as_settings, by_key, checked
+from jax_mlm.config.checking import by_key, with_values
 from jax_mlm.config.schema import DEFAULTS, RunConfig
-from jax_mlm.config.settings import with_changes
 from jax_mlm.objectives import OBJECTIVES
 from jax_mlm.utils import InputError, require
 
@@ -92,6 +91,4 @@ def without_keys_of_other_objectives(config: RunConfig, written: Collection[str]
         if key in written and values[key] != defaults[key]:
             kinds = sorted(kind for kind, cls in OBJECTIVES.items() if key in cls.run_keys())
             raise InputError(f"{key} does not apply to {objective}. It is only for {', '.join(kinds)}")
-    if not changed:
-        return config
-    return checked(type(config), with_changes(as_settings(config), {key: baseline_values[key] for key in changed}))
+    return with_values(config, {key: baseline_values[key] for key in changed})

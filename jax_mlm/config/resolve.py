@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from jax_mlm.config.checking import as_settings, by_key, checked, validate
+from jax_mlm.config.checking import as_settings, by_key, validate, with_values
 from jax_mlm.config.idle_keys import refuse_idle_keys, without_keys_of_other_objectives
 from jax_mlm.config.request import RunRequest
 from jax_mlm.config.schema import DEFAULTS, RunConfig
@@ -88,11 +88,6 @@ def resolve_resumed(request: RunRequest, stored: RunConfig) -> RunConfig:
 
 def with_vocab_size(config: RunConfig, size: int) -> RunConfig:
     return replace(config, model=replace(config.model, vocab_size=size))
-
-
-def with_values(config: RunConfig, values: Settings) -> RunConfig:
-    """`config` with other values for some dotted keys."""
-    return checked(type(config), with_changes(as_settings(config), values)) if values else config
 
 
 def _with_derived_values(config: RunConfig) -> RunConfig:

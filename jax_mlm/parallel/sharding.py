@@ -101,3 +101,8 @@ class BatchPlacement:
         """From this process's `[microbatches, local rows, ...]` arrays to global ones."""
         spread = partial(jax.make_array_from_process_local_data, self.sharding)
         return {name: spread(rows, (*self.shape, *rows.shape[2:])) for name, rows in batch.items()}
+
+
+def on_devices(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Every host has the whole `array`, and puts its own devices' parts of it there."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

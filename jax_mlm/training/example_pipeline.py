@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jax_mlm.data import ListedExamples, MixedRows
 from jax_mlm.objectives import Contrastive, Task
-from jax_mlm.parallel.sharding import BatchPlacement
+from jax_mlm.parallel.sharding import BatchPlacement, on_devices
 from jax_mlm.runs import migrations
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import Example
@@ -143,11 +142,7 @@ class ExamplePipeline(InputPipeline):
         ]
 
     def _on_devices(self, batch: Batch) -> Batch:
-        sharding = self.placement.sharding
-        return {
-            name: jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-            for name, array in batch.items()
-        }
+        return {name: on_devices(array, self.placement.sharding) for name, array in batch.items()}
 
     def describe(self) -> list[str]:
         scored = self.held_out.size if self.held_out else 0

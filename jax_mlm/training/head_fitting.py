@@ -9,6 +9,7 @@ from jax.experimental import multihost_utils
 
 from jax_mlm import linear
 from jax_mlm.models import ClassifierHead, Execution, ModelDef, Params
+from jax_mlm.parallel.sharding import on_devices
 from jax_mlm.text.examples import Example
 from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.step import TrainStep
@@ -100,7 +101,3 @@ def with_plain_hidden_layer(head: Params, vectors: np.ndarray) -> Params:
         f"{PREFIX}dense.bias": -gain * vectors.mean(0),
     }
     return {name: plain.get(name, array) for name, array in head.items()}
-
-
-def on_devices(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -191,7 +191,7 @@ class MultiLabel(Classify):
         return replace(super()._head(), problem_type=MULTI_LABEL)
 
     def head_targets(self, example: Example) -> np.ndarray:
-        return one_hot([self._numbers[label] for label in example.labels], len(self._numbers)).max(0, initial=0)[None]
+        return self._targets([example]).astype(np.float32)
 
     def _targets(self, examples: Sequence[Example]) -> np.ndarray:
         return _indicators([example.labels for example in examples], self.head.labels)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_mlm.config import recipe
-from jax_mlm.config.resolve import with_values
+from jax_mlm.config.checking import with_values
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.config.settings import Settings, auto_keys
 from jax_mlm.models import Pretrained
@@ -45,6 +45,8 @@ class Derivation:
 
     def with_rate(self, config: RunConfig, start: Pretrained | None, steps: int) -> RunConfig:
         """This comes last, because a later stage has no starting weights until the stage before it has ended."""
+        if "optimizer.learning_rate" not in self._keys:  # Measuring the weights reads all of them.
+            return config
         lora = bool(config.train.lora_rank)
         if config.example_format:
             rate = recipe.fine_tuning_rate(config.model, _weight_size(start), lora, self._classes, steps)

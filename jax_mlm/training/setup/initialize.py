@@ -13,6 +13,7 @@ from jax_mlm.kernels.choice import ChosenKernels
 from jax_mlm.models import Params
 from jax_mlm.optim.lora import ADAPTERS
 from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate
+from jax_mlm.parallel.sharding import on_devices
 from jax_mlm.runs import (
     CONTINUED,
     CROSS_VALIDATION,
@@ -26,7 +27,7 @@ from jax_mlm.runs import (
 from jax_mlm.runs.stages import stage_at
 from jax_mlm.training.cross_validation import CrossValidation, Selection
 from jax_mlm.training.example_pipeline import ExamplePipeline
-from jax_mlm.training.head_fitting import HeadFitter, on_devices
+from jax_mlm.training.head_fitting import HeadFitter
 from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.self_training import SelfTraining
 from jax_mlm.training.setup.first_head import FittedStart
