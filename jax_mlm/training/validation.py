@@ -22,6 +22,7 @@ from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import one_behind
 
+DIVERGED_LOSS = 10  # A model with this many times the loss of another is not behind it by chance.
 USUAL_GAIN = 0.03  # Of training over the frozen model.
 
 
@@ -84,7 +85,8 @@ class Evaluated:
         A gain is expected to be `USUAL_GAIN`, give or take as much. The margin is where the measured one tips that.
         """
         gain = self.gain_over(other, metric)
-        if math.isinf(gain):
+        has_diverged = self.metrics["loss"] > DIVERGED_LOSS * other.metrics["loss"]
+        if math.isinf(gain) or (gain < 0 and has_diverged):
             return True
         if self.outcomes and other.outcomes and metric in self.outcomes.metrics:
             low, high = self.outcomes.gain_over(other.outcomes, metric)
