@@ -174,7 +174,7 @@ def test_reranking(long_text, capsys):
 @torch.no_grad()
 def test_continuing_starts_from_transformers_loss_and_lowers_it(tmp_path, request):
     overrides = {"init_from": TINY, "run_dir": tmp_path, "data.length": 128, "train.steps": 40, "evaluation.rows": 64}
-    overrides |= {"train.batch_size": 8, "evaluation.every": 40}
+    overrides |= {"train.batch_size": 8, "evaluation.every": 40, "compute.dtype": "float32"}
     overrides |= {"data.train": request.config.getoption("--corpus") or "builtin:python-docs"}
     lines = []
     run, job = train_request(read_request(None, overrides), Silent(), lines.append)

@@ -19,6 +19,8 @@ from jax_mlm.preflight import check
 from jax_mlm.training import microbatches
 from jax_mlm.utils.storage import as_path
 
+FLOAT32 = {"compute.dtype": "float32"}
+
 
 def test_two_hosts_pass_together_and_leave_nothing_behind(tmp_path):
     with socket.socket() as probe:
@@ -68,6 +70,8 @@ def test_an_accelerator_trains_the_base_model_on_as_many_rows_as_fit(gib, rows, 
     monkeypatch.setattr(check, "jax", fake)
     monkeypatch.setattr(microbatches, "usable_memory", lambda mesh: gib * GIB)
     monkeypatch.setattr(microbatches, "MOST_CPU_TOKENS", microbatches.MOST_TOKENS)
+    # Otherwise the rows would depend on whether this CPU has bfloat16.
+    monkeypatch.setattr(check, "read_request", lambda name, changes: read_request(name, changes | FLOAT32))
     request = read_request(*check._short_run(as_path("scratch")))
     config = request.draft
     assert (config.model.layers, config.data.length, request.stages) == (22, 1024, ())

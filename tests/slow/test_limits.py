@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import subprocess
 import sys
 from functools import partial
@@ -16,6 +15,13 @@ from jax_mlm.utils.storage import as_path
 
 PAST = limits.MAX_RECORD + (1 << 17)
 ALIASES = "a0: &a0 [x,x,x,x,x,x,x,x,x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
+# A child inherits its parent's peak of memory, so a small process stands between the tests and the command.
+MEASURED = """
+import resource, subprocess, sys
+status = subprocess.run(sys.argv[1:], stdout=sys.stderr).returncode
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print([status, usage.ru_maxrss, usage.ru_utime + usage.ru_stime])
+"""
 CASES = {
     "line": ("a.txt", lambda: "x" * PAST, "limit of 67,108,864"),
     "record": ("a.json", lambda: '[{"text": "' + "x " * PAST, "limit of 67,108,864"),
@@ -45,18 +51,14 @@ CASES = {
 
 
 def prepare(path, tmp_path):
-    """The exit status, the messages, and the resources that the process used."""
+    """The exit status, the messages, the peak of memory in kB, and the seconds of processor time."""
     tokenizer_of(sentences(20), 384).save(as_path(tmp_path / "tokenizer"))
     settings = [f"data.train={path}", f"data.tokenizer={tmp_path / 'tokenizer'}", f"data.cache_dir={tmp_path}"]
     config = str(path) if path.suffix == ".yaml" else "classify" if path.stem == "labels" else "modern_tiny"
-    with open(tmp_path / "log", "w") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "jax_mlm", "prepare", config, *settings], stderr=log, stdout=log
-        )
-    # A child inherits this process's peak of memory, so making a case must not take much.
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    return process.returncode, (tmp_path / "log").read_text(), usage
+    command = [sys.executable, "-m", "jax_mlm", "prepare", config, *settings]
+    result = subprocess.run([sys.executable, "-c", MEASURED, *command], capture_output=True, text=True, check=True)
+    status, memory, seconds = json.loads(result.stdout)
+    return status, result.stderr, memory, seconds
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -67,7 +69,7 @@ def test_input_past_a_limit_is_refused_quickly_and_by_name(case, tmp_path):
         content(tmp_path / name)
     else:
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    status, output, usage = prepare(tmp_path / name, tmp_path)
+    status, output, memory, seconds = prepare(tmp_path / name, tmp_path)
     assert status == 2 and message in output and "Traceback" not in output, output[-1000:]
-    assert usage.ru_maxrss < 2e6
-    assert usage.ru_utime + usage.ru_stime < 20
+    assert memory < 2e6
+    assert seconds < 20
