@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_mlm.masking.checks import as_ids
+from jax_mlm.masking.checks import as_ids, broadcastable
 
 IGNORE_INDEX = -100
 
@@ -17,13 +17,19 @@ Axis = Hashable | None
 
 
 def masked_cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, reduction: Reduction = "mean", axis_name: Axis = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    reduction: Reduction = "mean",
+    axis_name: Axis = None,
 ) -> jax.Array:
     """Cross-entropy at the positions whose label is not `IGNORE_INDEX`.
 
     Args:
         logits: `[..., vocabulary]`.
         labels: `[...]` integers. Any other label outside the vocabulary gives NaN, not a wrong number.
+        weights: they multiply the losses, one for each row or each position. "mean" divides by the scored ones' sum.
         reduction: "mean" over the scored positions (0 if there are none), "sum" or "none".
         axis_name: a `pmap`, `vmap` or `shard_map` axis over which the sum and the count are totalled.
 
@@ -42,7 +48,10 @@ def masked_cross_entropy(
     losses, _, _ = label_scores(logits, labels)
     in_vocabulary = (labels >= 0) & (labels < logits.shape[-1])
     losses = jnp.where(in_vocabulary, losses, jnp.nan)
-    return _reduce(losses, scored, reduction, axis_name)
+    if weights is None:
+        return _reduce(losses, scored, reduction, axis_name)
+    weights = jnp.where(scored, broadcastable("weights", weights, labels.shape), 0)
+    return _reduce(weights * losses, weights, reduction, axis_name)
 
 
 def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -84,14 +93,15 @@ def replaced_token_loss(
     return _reduce(losses, real, reduction, axis_name)
 
 
-def _reduce(losses: jax.Array, scored: jax.Array, reduction: str, axis_name: Axis) -> jax.Array:
+def _reduce(losses: jax.Array, weights: jax.Array, reduction: str, axis_name: Axis) -> jax.Array:
+    """`losses` are weighted already. Booleans are weights too."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-    losses = jnp.where(scored, losses, 0)
+    losses = jnp.where(weights != 0, losses, 0)
     if reduction == "none":
         return losses
     total = losses.sum()
-    count = scored.sum(dtype=jnp.float32)
+    count = weights.sum(dtype=jnp.float32)
     if axis_name is not None:
         total, count = jax.lax.psum((total, count), axis_name)
-    return total if reduction == "sum" else total / jnp.maximum(count, 1)
+    return total if reduction == "sum" else total / jnp.where(count == 0, 1, count)

@@ -301,7 +301,9 @@ def test_a_folder_with_only_a_sentencepiece_model_gives_the_same_ids(family, tmp
 def test_every_key_of_a_default_config_is_known(name):
     """A new release of transformers must not add a key that refuses every model."""
 
-    config = hf.AutoConfig.for_model(name, **DEBERTA if name == "deberta-v2" else {})
+    config = hf.AutoConfig.for_model(
+        name, **{"deberta-v2": DEBERTA, "esm": {"position_embedding_type": "rotary"}}.get(name, {})
+    )
     assert {field.name for field in dataclasses.fields(config)} <= config.to_dict().keys()
     theirs = Settings("config.json", json.loads(config.to_json_string(use_diff=False)))
     family, ours = import_config(theirs)

@@ -62,7 +62,9 @@ DEBERTA = SIZES | {
 }
 DEBERTA |= {"position_buckets": 16, "max_relative_positions": 64, "position_biased_input": False}
 DISTIL = {"vocab_size": 403, "dim": 24, "n_layers": 3, "n_heads": 2, "hidden_dim": 40}
+ESM = SIZES | {"position_embedding_type": "rotary", "pad_token_id": 0, "token_dropout": True, "mask_token_id": 3}
 CASES = {
+    "esm": (hf.EsmForMaskedLM, ESM),
     "distilbert": (hf.DistilBertForMaskedLM, DISTIL),
     "camembert": (hf.CamembertForMaskedLM, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
     "mpnet": (hf.MPNetForMaskedLM, SIZES),
@@ -155,13 +157,24 @@ def test_the_loss_and_every_gradient_match(case, tmp_path):
     for name, parameter in list(parameters.items()):  # DeBERTa's newer head has other names for the same weights.
         older = "cls.predictions" if "head.bias" in name else "cls.predictions.transform"
         parameters[name.replace("lm_predictions.lm_head", older)] = parameter
-    assert {id(parameters[name]) for name in found} == set(map(id, theirs.parameters()))
+    used = [parameter for name, parameter in theirs.named_parameters() if "contact_head" not in name]
+    assert {id(parameters[name]) for name in found} == set(map(id, used))
     for name, gradient in found.items():
         np.testing.assert_allclose(gradient, parameters[name].grad.numpy(), atol=1e-5, rtol=1e-4, err_msg=name)
     export_model(ours, as_path(tmp_path / "back"))
     assert their_outputs(reloaded(type(theirs), tmp_path / "back")).loss.item() == pytest.approx(
         expected.item(), abs=1e-6
     )
+
+
+@pytest.mark.parametrize("case", ["bert", "modernbert", "t5 1.0"])
+def test_every_layers_states_match(case, tmp_path):
+    theirs = saved(*CASES[case], tmp_path)
+    encoder = theirs.encoder if theirs.config.is_encoder_decoder else theirs
+    expected = torch.stack(encoder(torch.tensor(TOKENS[:1]), output_hidden_states=True).hidden_states)
+    module = load(tmp_path).module
+    found = jax.jit(lambda ids: module(ids, all_layers=True))(TOKENS[:1])
+    np.testing.assert_allclose(found, expected.detach().numpy(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("case", ["camembert", "mpnet", "deberta v3", "deberta v2"])
@@ -185,6 +198,7 @@ def test_packed_texts_match_separate_ones(case, tmp_path):
         (hf.RobertaForSequenceClassification, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
         (hf.ElectraForSequenceClassification, SIZES),
         (hf.ModernBertForSequenceClassification, MODERN | {"classifier_pooling": "mean"}),
+        (hf.EsmForSequenceClassification, ESM),
     ],
 )
 def test_each_familys_reranker_matches_and_exports(cls, options, tmp_path):

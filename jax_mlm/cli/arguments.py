@@ -81,8 +81,32 @@ def _search(parser: ArgumentParser) -> None:
 
 def _fill(parser: ArgumentParser) -> None:
     _add_model(parser)
-    parser.add_argument("text", metavar="TEXT")
+    parser.add_argument("text", nargs="+", metavar="TEXT")
     parser.add_argument("--top-k", type=int, default=5, help="candidates per mask (default: 5)")
+    parser.add_argument("--targets", metavar="A,B,C", help="give the probabilities of just these words")
+
+
+def _score(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    _add_texts(parser, max_length="the most tokens that the model reads at once")
+    parser.add_argument("--tokens", action="store_true", help="print a line for each token")
+
+
+def _mutations(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    parser.add_argument("sequence", metavar="SEQUENCE", help="the wild type, or a FASTA file that begins with it")
+    parser.add_argument(
+        "mutations",
+        nargs="*",
+        metavar="MUTATION",
+        help="such as H24C or H24C:P25A (default: every single substitution)",
+    )
+    parser.add_argument("--input", metavar="PATH", help="read the mutations from a table or a list")
+    parser.add_argument("--first", type=int, help="the first residue's number (default: as in >NAME/24-286, or 1)")
+    parser.add_argument("--field", help="a table's column of mutations (default: the one that holds such)")
+    parser.add_argument("--label", help="a table's column of measured values (default: its one column of numbers)")
+    parser.add_argument("--output", metavar="FILE", help="write the scores to a new CSV file, and not to the terminal")
+    _add_dtype(parser)
 
 
 def _embed(parser: ArgumentParser) -> None:
@@ -118,13 +142,13 @@ def _add_evaluation_settings(parser: ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="such as data.validation=PATH")
 
 
-def _add_texts(parser: ArgumentParser) -> None:
+def _add_texts(parser: ArgumentParser, max_length: str = "cut texts off here") -> None:
     """The texts that a model runs on, and how it runs."""
     parser.add_argument("texts", nargs="*", metavar="TEXT")
     parser.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
     _add_read_options(parser, default_document="a line, but each of several small files is one text")
     _add_dtype(parser)
-    parser.add_argument("--max-length", type=int, help="cut texts off here (default: the model's limit)")
+    parser.add_argument("--max-length", type=int, help=f"{max_length} (default: the model's limit)")
     parser.add_argument("--batch-size", type=int, help="rows that run at once (default: by their length)")
 
 
@@ -202,7 +226,9 @@ COMMANDS = {
     "plan": Command(
         "training", _plan, "say what a run will download and store, and what memory and time it needs on a TPU slice"
     ),
-    "evaluate": Command("evaluation", _evaluate, "score a model on held-out text, a labelled set or a retrieval set"),
+    "evaluate": Command(
+        "evaluation", _evaluate, "score a model on text, minimal pairs, a labelled set or a retrieval set"
+    ),
     "compare": Command("evaluation", _compare, "score two models on the same examples, and say whether one is better"),
     "report": Command("report", _report, "write an HTML page that compares runs"),
     "export": Command(
@@ -213,6 +239,10 @@ COMMANDS = {
     ),
     "search": Command("search", _search, "find the passages in an index that answer a query"),
     "fill": Command("inference", _fill, "fill each [MASK] in a text"),
+    "score": Command("inference", _score, "give each text's pseudo-log-likelihood, and its number of tokens"),
+    "mutations": Command(
+        "mutations", _mutations, "score a protein's substitutions, and compare the scores with measured values"
+    ),
     "embed": Command("inference", _embed, "turn texts into vectors"),
     "rerank": Command("inference", _rerank, "order documents by a cross-encoder's score for a query"),
     "predict": Command(

@@ -11,7 +11,7 @@ from jax_mlm.evaluation.training_data import LARGE_SHARE
 from jax_mlm.intervals import with_bounds
 from jax_mlm.utils import Monitor
 
-SHOWN_ROWS = 10
+SHOWN_ROWS = 15
 
 
 def evaluate(args: Namespace, monitor: Monitor) -> Result:

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `fill`, `embed`, `rerank`, `predict` and `export`."""
+"""The commands that use a trained model: `fill`, `score`, `embed`, `rerank`, `predict` and `export`."""
 
 import json
 from argparse import Namespace
@@ -13,7 +13,9 @@ from jax_mlm.data import Source
 from jax_mlm.inference.export import export as export_model
 from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
-from jax_mlm.inference.model import Model, MultiLabelPrediction, Prediction, reporting_truncation
+from jax_mlm.inference.model import Model, reporting_truncation
+from jax_mlm.inference.predictions import MultiLabelPrediction, Prediction
+from jax_mlm.inference.scoring import ScoredText, ScoredToken
 from jax_mlm.inference.streaming import (
     Chunk,
     InputKind,
@@ -32,14 +34,30 @@ from jax_mlm.utils.storage import as_path
 
 def fill(args: Namespace, monitor: Monitor) -> Result:
     model = Model(read_model(args.model, args.step, monitor), "float32")
-    masks = model.fill(args.text, args.top_k)
-    data = []
+    results = model.fill(args.text, args.top_k, targets=_listed(args.targets))
+    data = [[list(map(asdict, candidates)) for candidates in masks] for masks in results]
     lines = []
-    for number, candidates in enumerate(masks, 1):
-        data.append([asdict(candidate) for candidate in candidates])
-        lines.append(f"Mask {number}")
-        lines += [f"  {candidate.score:6.1%}  {visible(candidate.text)}" for candidate in candidates]
-    return data, lines_of(lines)
+    for text, masks in zip(args.text, results, strict=True):
+        if len(results) > 1:
+            lines.append(text)
+        for number, candidates in enumerate(masks, 1):
+            lines.append(f"Mask {number}")
+            lines += [f"  {_percent(candidate.score):>7}  {visible(candidate.text)}" for candidate in candidates]
+    return data[0] if len(results) == 1 else data, lines_of(lines)
+
+
+def score(args: Namespace, monitor: Monitor) -> Result:
+    model = _open_model(args, monitor)
+
+    def lines() -> Iterator[str]:
+        for texts, ids in _inputs(args, "text", monitor):
+            for result, record_id in _with_ids(model.score(texts, batch_size=args.batch_size), ids):
+                if args.json:
+                    yield _as_json(result, record_id, "score")
+                else:
+                    yield _as_lines(result.tokens if args.tokens else result, record_id)
+
+    return print_streamed(lines(), args.json)
 
 
 def embed(args: Namespace, monitor: Monitor) -> Result:
@@ -68,7 +86,7 @@ def rerank(args: Namespace, monitor: Monitor) -> Result:
 
 
 def predict(args: Namespace, monitor: Monitor) -> Result:
-    labels = None if args.labels is None else [label.strip() for label in args.labels.split(",")]
+    labels = _listed(args.labels)
     require(not (labels and (args.entities or args.pairs)), "--labels is for single texts, not --entities or --pairs")
     model = _open_model(args, monitor)
     method = model.entities if args.entities else partial(model.predict, labels=labels)
@@ -89,6 +107,15 @@ def export(args: Namespace, monitor: Monitor) -> Result:
     model = read_model(args.model, args.step, monitor)
     exported = export_model(model, folder, args.onnx, args.int8, args.public)
     return {"folder": folder} | asdict(exported), lines_of([*exported.notes, f"Exported to {folder}"])
+
+
+def _listed(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",")]
+
+
+def _percent(probability: float) -> str:
+    """Unlikely targets must still be told apart."""
+    return f"{probability:.1%}" if probability >= 0.001 else f"{probability:.1e}"
 
 
 def _open_model(args: Namespace, monitor: Monitor) -> Model:
@@ -120,7 +147,7 @@ def _as_json(result: Any, record_id: Any, name: str) -> str:
     """With an id, a result that has no fields of its own is put beside it, under `name`."""
     if record_id is None:
         return json.dumps(result, default=asdict)
-    fields = asdict(result) if isinstance(result, Prediction) else {name: result}
+    fields = asdict(result) if isinstance(result, Prediction | ScoredText) else {name: result}
     # A table's id can be of a type that JSON lacks, such as a date.
     plain_id = record_id if isinstance(record_id, int | float) else str(record_id)
     return json.dumps({"id": plain_id} | fields, default=asdict)
@@ -138,11 +165,13 @@ def _as_lines(result: Any, record_id: Any) -> str:
 
 
 def _as_text(result: Any) -> str:
-    """One input's result from `Model.predict` or `Model.entities`, with tabs between the columns."""
+    """One input's result from `Model.predict`, `entities` or `score`, with tabs between the columns."""
     if isinstance(result, str):  # An encoder-decoder wrote it.
         return printable(" ".join(result.split()))
-    if isinstance(result, list):  # A line for each word or entity, and then a blank line.
-        return "".join(_tagger_line(item) + "\n" for item in result)
+    if isinstance(result, list):  # A line for each word, entity or token, and then a blank line.
+        return "".join(_item_line(item) + "\n" for item in result)
+    if isinstance(result, ScoredText):
+        return f"{result.log_likelihood:.4f}\t{len(result.tokens)}"
     if isinstance(result, MultiLabelPrediction):
         return "\t".join(f"{printable(label)}\t{result.probabilities[label]:.4f}" for label in result.labels)
     if result.label is None:
@@ -150,7 +179,9 @@ def _as_text(result: Any) -> str:
     return f"{printable(result.label)}\t{result.score:.4f}"
 
 
-def _tagger_line(item: Entity | Tagged) -> str:
+def _item_line(item: Entity | Tagged | ScoredToken) -> str:
+    if isinstance(item, ScoredToken):
+        return f"{item.log_likelihood:.4f}\t{printable(visible(item.token))}"
     if isinstance(item, Entity):
         return f"{item.start}\t{item.end}\t{printable(item.label)}\t{item.score:.4f}\t{printable(item.text)}"
     return f"{printable(item.word)}\t{printable(item.label)}"

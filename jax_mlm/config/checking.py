@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import pydantic
 
-from jax_mlm.config.recipe import BATCH_SIZE, LEAST_HOLDOUT
+from jax_mlm.config.recipe import BATCH_SIZE, LEAST_HOLDOUT, USUAL_LENGTH
 from jax_mlm.config.schema import LENGTH_KEYS, RunConfig, run_config_class
 from jax_mlm.config.settings import (
     Settings,
@@ -52,6 +52,7 @@ def _with_provisional_values(settings: Settings) -> Settings:
     """Until the data is read, each "auto" stands for about what a large data set would get."""
     provisional: dict[str, Settings] = {
         "data.holdout": {"data.holdout": LEAST_HOLDOUT},
+        "data.length": {"data.length": USUAL_LENGTH},
         "evaluation.folds": {"evaluation.folds": 0},
         "train.batch_size": {"train.batch_size": BATCH_SIZE},
         "train.steps": {"train.epochs": objective_class(objective_kind(settings)).fewest_epochs},

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from jax_mlm.models import ModelConfig
 from jax_mlm.optim.optimizers import LORA_FACTOR
 
@@ -18,6 +20,10 @@ CONTINUING_STEPS = 1000
 MOST_CONTINUING_EPOCHS = 5
 CONTINUING_FACTOR = 2.5
 LONG_RUN_STEPS = 400
+USUAL_LENGTH = 256
+LONGEST_ROW = 1024
+FAMILY_EPOCHS = 100
+MOST_FAMILY_STEPS = 20_000
 RELATIVE_RATE = 0.055
 RANDOM_START_FACTOR = 2.5
 REFERENCE_SIZE = 6 * 384**2  # That of all-MiniLM-L6-v2.
@@ -48,6 +54,17 @@ def fine_tuning_rate(model: ModelConfig, weight_size: float | None, lora: bool, 
     """Many classes need a higher rate, and a long run a lower one."""
     long_run = min(LONG_RUN_STEPS / steps, 1) ** 0.25
     return _rounded(_rate(model, weight_size, lora) * math.log2(classes) ** (2 / 3) * max(long_run, 0.5))
+
+
+def row_length(lengths: np.ndarray, model: ModelConfig) -> int:
+    """A row holds any document of these `lengths`, but for a few that are far longer than the rest."""
+    longest = min(lengths.max(), 1.25 * np.quantile(lengths, 0.99))
+    return min(8 * math.ceil(longest / 8), LONGEST_ROW, model.max_positions)
+
+
+def family_steps(rows: int, batch_size: int) -> int:
+    """A new model of one family of sequences has little to learn from, so it reads each cluster many times."""
+    return min(math.ceil(FAMILY_EPOCHS * rows / batch_size), MOST_FAMILY_STEPS)
 
 
 def continuing_batch_size(rows: int) -> int:

@@ -177,7 +177,7 @@ class RunConfig:
             else:
                 valid = 0 < layers < 1
             require(valid, "init_layers must be a rising list of layers from 0, as in [0,5], or a share below 1")
-        if data.add_tokens and not (self.init_from or data.tokenizer):
+        if data.add_tokens and not (self.init_from or data.named_tokenizer):
             raise InputError("data.add_tokens extends the tokenizer of init_from or data.tokenizer. Set one of them")
         if self.init_optimizer and (layers or data.tokenizer or data.add_tokens):
             raise InputError("init_optimizer needs the same weights, so no init_layers, data.tokenizer or add_tokens")

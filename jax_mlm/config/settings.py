@@ -14,7 +14,14 @@ Settings = dict[str, Any]
 
 SOURCE_KEYS = ("data.train", "data.validation", "data.exclude", "data.unlabelled", "evaluation.probes")
 AUTO = "auto"  # As the value of one of the next keys, it means that a new run derives the value from its data.
-AUTO_KEYS = ("data.holdout", "evaluation.folds", "train.batch_size", "train.steps", "optimizer.learning_rate")
+AUTO_KEYS = (
+    "data.holdout",
+    "data.length",
+    "evaluation.folds",
+    "train.batch_size",
+    "train.steps",
+    "optimizer.learning_rate",
+)
 # The keys in each group exclude each other, so setting one of them removes the others.
 _ALTERNATIVES = [
     {f"train.{name}" for name in LENGTH_KEYS},

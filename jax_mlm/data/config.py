@@ -7,6 +7,7 @@ from typing import Literal
 from jax_mlm.utils import InputError, require, require_at_least
 
 BUILTIN = "builtin:python-docs"
+CHARACTERS = "characters"  # As `data.tokenizer`, it stands for a new tokenizer with one token for each symbol.
 FILTERS = ("gopher_quality", "gopher_repetition", "fineweb_quality", "c4_quality")
 
 
@@ -39,7 +40,7 @@ def _check_filters(names: Sequence[str]) -> None:
 class ReadOptions:
     """How to read files. A layout that is not named here is detected from the file, and the result is printed."""
 
-    format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet"] | None = None
+    format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "fasta"] | None = None
     field: str | tuple[str, ...] | None = None
     label: str | None = None
     documents: Literal["file", "line", "block"] | None = None  # What one document of plain text is.
@@ -100,6 +101,7 @@ class DataConfig(ReadOptions):
     holdout: float = 0.01
     temperature: float | None = None  # A source's share of the rows is in proportion to its size to this power.
     dedup: Literal["exact", "near"] | None = None
+    cluster_identity: float | None = None  # Sequences that are about this alike count as one.
     filters: tuple[str, ...] = ()
     exclude: tuple[Source, ...] = ()  # Evaluation sets. Training documents that overlap them are removed.
     unlabelled: tuple[Source, ...] = ()  # Texts that a classifier labels by itself, and learns from.
@@ -122,12 +124,20 @@ class DataConfig(ReadOptions):
         _check_temperature(self.temperature)
         _check_filters(self.filters)
         require(0 <= self.holdout < 1, f"holdout must be at least 0 and below 1, got {self.holdout}")
+        if self.cluster_identity is not None:
+            is_share = 0.5 <= self.cluster_identity <= 1
+            require(is_share, f"cluster_identity must be from 0.5 to 1, got {self.cluster_identity:g}")
         require_at_least(self, 8, "length")
         require_at_least(self, 1, "negatives", "shuffle_blocks", "add_tokens")
 
     @property
     def sources(self) -> tuple[Source, ...]:
         return self.train + self.validation
+
+    @property
+    def named_tokenizer(self) -> str | None:
+        """The file, folder or model that has the tokenizer, if it is not made from the text."""
+        return None if self.tokenizer == CHARACTERS else self.tokenizer
 
     @property
     def training_filters(self) -> list[tuple[str, ...]]:

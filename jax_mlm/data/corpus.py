@@ -13,15 +13,14 @@ import numpy as np
 from jax_mlm.data.cache.format import Cache
 from jax_mlm.data.config import DataConfig, shares_by_size
 from jax_mlm.data.held_out import HELD_OUT
-from jax_mlm.data.pipeline.packing import filled_positions
-from jax_mlm.data.pipeline.rows import CachedBlock, MixedRows, Rows, ShuffledRows, block_rows
+from jax_mlm.data.pipeline.rows import CachedBlock, MixedRows, Rows, ShuffledRows, block_rows, packing_efficiency
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import Removals, merged_removals
 from jax_mlm.text.batch import RowLayout
 from jax_mlm.text.examples import DatasetStats, Example
 from jax_mlm.utils import InputError
 
-UNIGRAM_BLOCKS = 32  # Token frequencies are counted in at most so many blocks of each source.
+SAMPLED_BLOCKS = 32  # Frequencies and lengths are counted in at most so many blocks.
 SOURCE_WINDOW = 16  # Blocks. A small window keeps the memory small when many sources are validated.
 MAX_UNKNOWN_SHARE = 0.01
 MIN_BYTES_PER_TOKEN = 1.8
@@ -117,6 +116,10 @@ class Corpus:
                 rows[name] = ShuffledRows(blocks, layout, (0,), SOURCE_WINDOW)
         return rows if len(rows) > 1 else {}
 
+    def document_lengths(self) -> np.ndarray:
+        """The tokens of each training document in a sample of the blocks."""
+        return np.concatenate([cache.read(block).lengths for cache, block in _sampled(self.training_blocks)])
+
     def unigram_losses(self, vocab_size: int) -> np.ndarray:
         """Each token's loss `[vocab_size]` under the training frequencies, with add-one smoothing."""
 
@@ -127,8 +130,7 @@ class Corpus:
         probs = np.zeros(vocab_size)
         with ThreadPoolExecutor(8) as pool:
             for blocks, share in self.mixture:
-                stride = math.ceil(len(blocks) / UNIGRAM_BLOCKS)
-                counts = 1 + sum(pool.map(count_tokens, blocks[::stride]))
+                counts = 1 + sum(pool.map(count_tokens, _sampled(blocks)))
                 probs += share * counts / np.sum(counts)
         return -np.log(probs).astype(np.float32)
 
@@ -152,6 +154,10 @@ class Corpus:
             for note in (*_reading_notes(cache), *_tokenizer_notes(cache, character_level), *_removal_notes(cache)):
                 notes.append(f"{source.path}: {note}")
         return notes
+
+
+def _sampled(blocks: list[CachedBlock]) -> list[CachedBlock]:
+    return blocks[:: math.ceil(len(blocks) / SAMPLED_BLOCKS)]
 
 
 def _reading_notes(cache: Cache) -> list[str]:
@@ -230,19 +236,12 @@ def _blocks_of(caches: Sequence[Cache], held_out: bool) -> list[CachedBlock]:
 
 def _statistics(blocks: Sequence[CachedBlock], layout: RowLayout | None) -> dict[str, Any]:
     entries = [block for _, block in blocks]
-    block_tokens = np.array([block.tokens for block in entries])
-    block_documents = np.array([block.documents for block in entries])
-    tokens = int(block_tokens.sum())
-    rows = int(block_rows(blocks, layout).sum())
-    packing_efficiency = None
-    if layout is not None:
-        filled = float(filled_positions(layout, block_tokens, block_documents).sum())
-        packing_efficiency = filled / (rows * layout.length)
+    tokens = sum(block.tokens for block in entries)
     return {
-        "documents": int(block_documents.sum()),
+        "documents": sum(block.documents for block in entries),
         "tokens": tokens,
-        "rows": rows,
-        "packing_efficiency": packing_efficiency,
+        "rows": int(block_rows(blocks, layout).sum()),
+        "packing_efficiency": None if layout is None else packing_efficiency(blocks, layout),
         "bytes_per_token": sum(block.text_bytes for block in entries) / tokens,
         "unknown_share": sum(block.unknown for block in entries) / tokens,
     }

@@ -1,21 +1,27 @@
-"""The lists that `evaluate` gives for a classifier or a tagger, as tables for the terminal and the report."""
+"""The lists that `evaluate` gives beside its scores, as tables for the terminal and the report."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 TITLES = {
+    "groups": "Groups, the worst of each field first",
     "classes": "Classes, the worst first",
     "confusions": "Confusions, the most frequent first",
     "mislabelled": "Most likely mislabelled",
 }
 LONGEST_TEXT = 160  # Characters.
 _COLUMNS = (
+    "field",
+    "group",
     "example",
     "word",
     "label",
     "predicted",
     "count",
     "examples",
+    "accuracy",
+    "accuracy_low",
+    "accuracy_high",
     "precision",
     "recall",
     "f1",

@@ -21,6 +21,7 @@ TRAINING_KEYS = (
     "data.holdout",
     "data.temperature",
     "data.dedup",
+    "data.cluster_identity",
     "data.filters",
     "data.exclude",
     "data.unlabelled",
@@ -66,7 +67,7 @@ class Scores:
     outcomes: Any  # `Outcomes` or `GroupOutcomes`. Their first metric is the task's main one.
     count: int  # The number of examples that the outcomes rest on.
     inputs: str = ""  # A digest of those examples. Two scores can be compared only if it is the same.
-    breakdown: dict[str, Any] = field(default_factory=dict)  # For a classifier or a tagger; see `decisions.breakdown`.
+    breakdown: dict[str, Any] = field(default_factory=dict)  # Lists, such as those of `decisions.breakdown`.
 
 
 def evaluate_config(run: RunDir, changes: Settings) -> EvaluateConfig:

@@ -11,6 +11,7 @@ from jax_mlm.evaluation.cached_examples import cross_validated_scores
 from jax_mlm.evaluation.config import SPLITS, Scores, evaluate_config
 from jax_mlm.evaluation.examples import SIMILARITY, example_scores, holds_examples, tasks_of
 from jax_mlm.evaluation.held_out_loss import language_scores, scores_as_in_training
+from jax_mlm.evaluation.minimal_pairs import holds_minimal_pairs, minimal_pair_scores
 from jax_mlm.evaluation.retrieval import KeywordEvaluation, Searches, retrieval_scores
 from jax_mlm.evaluation.training_data import trained_share, trained_share_of_held_out
 from jax_mlm.inference.load import implied_prefixes, read_model, truncated, with_prefixes
@@ -20,8 +21,8 @@ from jax_mlm.runs.stages import stage_at
 from jax_mlm.search.keywords import names_bm25
 from jax_mlm.utils import Monitor, require
 
-# Besides these three tasks, each fine-tuning objective may score the models that it makes.
-TASKS = ("language", "retrieval", "similarity")
+# Besides these tasks, each fine-tuning objective may score the models that it makes.
+TASKS = ("language", "minimal_pairs", "retrieval", "similarity")
 
 
 def evaluate(model: str | os.PathLike, overrides: Overrides = None, *, step: int | None = None) -> dict[str, Any]:
@@ -99,6 +100,8 @@ class Evaluation:
         source = self.sources[0] if self.sources else None
         if source and Beir.find(source.path, source, SPLITS):
             return "retrieval"
+        if source and not self.on_own_data and not source.field and holds_minimal_pairs(source):
+            return "minimal_pairs"
         formats = {kind: task.example_format for kind, task in self.tasks.items()} or {"similarity": SIMILARITY}
         trained_for = self.model.objective.get("kind", "")
         task = trained_for if trained_for in formats else next(iter(formats))
@@ -148,6 +151,8 @@ class Evaluation:
             return language_scores(self.model, self.on_own_data, config, self.monitor)
         model = Model(self.model, config.dtype)
         model.max_length = config.max_length or model.max_length
+        if self.task == "minimal_pairs":
+            return minimal_pair_scores(model, self.sources, self.monitor)
         with reporting_truncation(model, self.monitor):
             if self.task == "retrieval":
                 return retrieval_scores(model, config, self.monitor, self.searches)

@@ -1,7 +1,7 @@
 """Probes: labelled sets that score the frozen model at each evaluation, without fine-tuning it.
 
 Classes, scores and tags get a linear model on the hidden states (Alain and Bengio, 2016, arXiv:1610.01644). A retrieval
-set is searched by nearest neighbours.
+set is searched by nearest neighbours, and minimal pairs are scored by their likelihoods.
 """
 
 import re
@@ -13,6 +13,7 @@ from pathlib import PurePath
 import numpy as np
 
 from jax_mlm.data import Beir, ReadStats, Source, open_examples
+from jax_mlm.evaluation.minimal_pairs import MinimalPair, holds_minimal_pairs, pair_outcomes, read_minimal_pairs
 from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Metrics, Outcomes
@@ -94,6 +95,10 @@ def _plain_stem(name: str) -> str:
 def _read(source: Source, monitor: Monitor) -> "Probe":
     if beir := Beir.find(source.path, source, SPLITS):
         return RetrievalProbe.of(beir)
+    if holds_minimal_pairs(source) and not source.field:
+        return PairProbe(
+            sample_by_hash(read_minimal_pairs(source, monitor), EXAMPLES, lambda pair: pair.good + pair.bad)
+        )
     with suppress(InputError):  # A table of texts can look like a tagging file, but its "words" then hold spaces.
         sentences = _sample(source, WORDS, Silent())
         if not any(" " in word for sentence in sentences for word in sentence.texts):
@@ -174,4 +179,15 @@ class TagProbe:
         return tag_outcomes(truth, self.tags[guesses].tolist(), self.tags.tolist())
 
 
-Probe = TextProbe | TagProbe | RetrievalProbe
+class PairProbe:
+    """Asks which sentence of each minimal pair is likelier."""
+
+    def __init__(self, pairs: list[MinimalPair]) -> None:
+        self.pairs = pairs
+        self.description = f"{len(pairs):,} minimal pairs"
+
+    def outcomes(self, model: Model, runner: InferenceRunner) -> Outcomes:
+        return pair_outcomes(model, self.pairs, Silent())
+
+
+Probe = TextProbe | TagProbe | PairProbe | RetrievalProbe

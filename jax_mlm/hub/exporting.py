@@ -65,7 +65,10 @@ def _write(model: Pretrained, family: Family, folder: Path, name: str | None, ab
     # The dense layers after the pooling go into sentence-transformers' own files.
     tensors = export_weights(family, config, model.heads, without(family.export_params(model), "dense"))
     card = model_card(model, theirs["architectures"][0], parameter_count(tensors), name, list(about))
+    tensors |= family.export_buffers(model)
     write_bytes(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
+    for file, text in family.export_files(model).items():
+        write_bytes(folder / file, text.encode())
     model.tokenizer.save(folder, model_max_length=model.max_length, model_input_names=model.input_names)
     if model.pooling is not None:
         write_sentence_files(model, model.pooling, folder)

@@ -43,6 +43,7 @@ def _import(repository: Repository) -> Pretrained:
     require(size <= config.vocab_size, f"the tokenizer has {size} entries, but the model only {config.vocab_size}")
 
     tensors = family.import_tensors(theirs, plain_names(family, repository.weights()))
+    config = replace(config, **family.import_stored_options(config, tensors))
     if classifier:
         heads = Heads(classifier=classifier)
     else:

@@ -14,13 +14,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from jax_mlm.models import (
+    KEPT_IN_TRAINING,
     MEAN_GAIN,
     NORMED_MEAN,
     ClassifierConfig,
     Pretrained,
     disentangled_rows,
     relative_bias,
-    rotary_frequencies,
 )
 
 OPSET = 17  # The first with LayerNormalization.
@@ -126,6 +126,11 @@ class EncoderGraph:
         g = self.g
         config = self.config
         x = g.Gather(self._weight("embeddings.tokens"), "input_ids")
+        if config.dropped_token is not None:
+            is_kept = g.Cast(g.Not(g.Equal("input_ids", config.dropped_token)), to=TensorProto.FLOAT)
+            kept = g.Max(g.ReduceSum(g.Mul(is_kept, self.real), [1]), 1.0)
+            factor = g.Div(g.Mul(g.ReduceSum(self.real, [1]), KEPT_IN_TRAINING), kept)
+            x = g.Mul(x, g.Unsqueeze(g.Mul(is_kept, factor), [2]))
         if config.has_position_table:
             x = g.Add(x, g.Gather(self._weight("embeddings.positions"), g.Add(self.positions, config.position_offset)))
         if config.token_types:
@@ -177,7 +182,7 @@ class EncoderGraph:
         size = self.config.head_width
         half = size // 2
         positions = g.Unsqueeze(g.Cast(self.positions, to=TensorProto.FLOAT), [1])
-        angles = g.Mul(positions, np.tile(rotary_frequencies(size, base), 2))
+        angles = g.Mul(positions, np.tile(self.config.frequencies(base), 2))
         cos = g.Cos(angles)
         signed_sin = g.Mul(g.Sin(angles), np.repeat([-1.0, 1.0], half))
         swapped = [g.Concat(g.Slice(x, [half], [size], [3]), g.Slice(x, [0], [half], [3]), axis=3) for x in values]

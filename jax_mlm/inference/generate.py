@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax_mlm.models import Pretrained
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import EncodedSequence
 from jax_mlm.text.tokenizer import Tokenizer
-from jax_mlm.utils import require
+from jax_mlm.utils import InputError, require
 
 # Each number of rows is compiled anew, so a batch for `generate` has one of these two numbers of rows, or 1.
 MANY_ROWS = 32
@@ -43,6 +44,7 @@ class Candidate:
 class MaskedText(NamedTuple):
     ids: np.ndarray
     positions: np.ndarray  # Those of its masks.
+    choices: list[list[int] | None]  # For each mask, the ids of the targets, if there are any.
 
 
 def visible(text: str) -> str:
@@ -50,16 +52,26 @@ def visible(text: str) -> str:
     return text if text.strip() else repr(text)
 
 
-def fill(runner: InferenceRunner, texts: Sequence[str], top_k: int) -> list[list[list[Candidate]]]:
-    """For each text, the `top_k` best candidates for each of its masks."""
+def fill(
+    runner: InferenceRunner, texts: Sequence[str], top_k: int, targets: Sequence[str] | None
+) -> list[list[list[Candidate]]]:
+    """For each text, the `top_k` best candidates for each of its masks, or else all `targets`."""
+    require(targets is None or targets, "targets is empty")
     model = runner.model
     require(top_k >= 1, f"top_k must be at least 1, got {top_k}")
     require(not model.config.causal, f"{model.name} predicts next tokens, so it cannot fill masks")
     require(model.predicts_tokens, f"{model.name} has no masked-token head, so it cannot fill masks")
+
+    @cache
+    def choices(after_space: bool) -> list[int] | None:
+        if targets is None:
+            return None
+        return list(dict.fromkeys(_target_id(model.tokenizer, target, after_space) for target in targets))
+
     masked = []
     for number, text in enumerate(texts):
         name = "the text" if len(texts) == 1 else f"text {number}"
-        masked.append(_encode_masked(model, text, name))
+        masked.append(_encode_masked(model, text, name, choices))
     if model.config.decoder_layers:
         return [_fill_spans(runner, text, top_k) for text in masked]
 
@@ -97,16 +109,36 @@ def _generation_rows(texts: int, batch_size: int | None) -> int:
     return MANY_ROWS if texts > FEW_ROWS else FEW_ROWS
 
 
-def _encode_masked(model: Pretrained, text: str, name: str) -> MaskedText:
-    """`name` is what an error calls the text."""
+def _encode_masked(model: Pretrained, text: str, name: str, choices: Callable[[bool], list[int] | None]) -> MaskedText:
+    """`name` is what an error calls the text. `choices` gives the targets' ids after a space, or after none."""
     vocabulary = model.tokenizer.vocabulary
     mask_ids = vocabulary.sentinels if model.config.decoder_layers else [vocabulary.mask]
-    ids = np.array(model.tokenizer.backend.encode(_with_the_models_masks(model, text)).ids)
+    text = _with_the_models_masks(model, text)
+    encoding = model.tokenizer.backend.encode(text)
+    ids = np.array(encoding.ids)
     positions = np.flatnonzero(np.isin(ids, np.array(mask_ids)))
     require(len(positions), f"{name} has nothing to fill: write [MASK] where a word is missing")
     limit = model.config.max_positions
     require(len(ids) <= limit, f"{name} has {len(ids):,} tokens, but the model takes only {limit:,}")
-    return MaskedText(ids, positions)
+    # Some tokenizers count the space before a mask as a part of it.
+    starts = [encoding.offsets[position][0] for position in positions]
+    return MaskedText(ids, positions, [choices(" " in text[max(start - 1, 0) : start + 1]) for start in starts])
+
+
+def _target_id(tokenizer: Tokenizer, target: str, after_space: bool) -> int:
+    """The token that the target would be in the mask's place, or else the token of that name, such as "##s"."""
+    [ids] = tokenizer.encode([f" {target.lstrip()}" if after_space else target])
+    if len(ids) == 1 and ids[0] != tokenizer.unknown_id:
+        return int(ids[0])
+    named = tokenizer.id(target)
+    # A byte-level tokenizer may have the word only as it is written within another word.
+    lacks_the_space = after_space and tokenizer.encode([target])[0].tolist() == [named]
+    if named is None or lacks_the_space:
+        pieces = [tokenizer.decode([number]) for number in ids]
+        raise InputError(
+            f"the target {target!r} is not one token of the model, but {pieces}. Use `score` on whole texts"
+        )
+    return named
 
 
 def _with_the_models_masks(model: Pretrained, text: str) -> str:
@@ -133,8 +165,9 @@ def _fill_tokens(runner: InferenceRunner, texts: list[MaskedText], top_k: int) -
     positions = [text.positions for text in texts]
     logits = runner.logits_at(sequences, positions, runner.model.config.max_positions, classify=False)
     by_mask = []
-    for probs in scipy.special.softmax(logits, -1):
-        tokens = _likeliest_tokens(tokenizer, probs, top_k)
+    choices = [ids for text in texts for ids in text.choices]
+    for probs, targets in zip(scipy.special.softmax(logits, -1), choices, strict=True):
+        tokens = _likeliest_tokens(tokenizer, probs, top_k, targets)
         by_mask.append([_candidate(tokenizer, [token], probs) for token in tokens])
     remaining = iter(by_mask)
     return [list(itertools.islice(remaining, len(text.positions))) for text in texts]
@@ -152,12 +185,13 @@ def _fill_spans(runner: InferenceRunner, text: MaskedText, top_k: int) -> list[l
 
     written = []
     results = []
-    for sentinel in sentinels:
+    for sentinel, targets in zip(sentinels, text.choices, strict=True):
         written.append(sentinel)
         [logits] = _decode(runner, _next_logits, [source], [written], steps)
         probs = scipy.special.softmax(logits)
         # Each likely first token gets a row, in which the decoder goes on greedily.
-        forced = [[*written, first, *rest_of_span] for first in _likeliest_tokens(tokenizer, probs, top_k)]
+        rest = rest_of_span if targets is None else [vocabulary.eos]
+        forced = [[*written, first, *rest] for first in _likeliest_tokens(tokenizer, probs, top_k, targets)]
         outputs = _decode(runner, _greedy, [source] * len(forced), forced, steps)
         spans = [_first_span(ids, vocabulary.special) for ids in outputs[:, len(written) :].tolist()]
         results.append([_candidate(tokenizer, span, probs) for span in spans])
@@ -171,8 +205,10 @@ def _first_span(ids: list[int], special: Container[int]) -> list[int]:
     return [first, *itertools.takewhile(lambda token: token not in special, rest)]
 
 
-def _likeliest_tokens(tokenizer: Tokenizer, probs: np.ndarray, count: int) -> list[int]:
-    """The `count` likeliest ids by `probs [vocabulary]`, best first. Sentinels are left out."""
+def _likeliest_tokens(tokenizer: Tokenizer, probs: np.ndarray, count: int, targets: list[int] | None) -> list[int]:
+    """The `targets`, or else the `count` likeliest ids by `probs [vocabulary]` but for sentinels. The best is first."""
+    if targets is not None:
+        return sorted(targets, key=lambda token: -probs[token])
     sentinels = tokenizer.vocabulary.sentinels
     probs = probs[: tokenizer.vocabulary.size]
     # Sorting the whole vocabulary takes milliseconds, so only the tokens that reach a threshold are sorted.

@@ -1,8 +1,8 @@
-"""The model that `load` returns: it fills masks, embeds, reranks, classifies, tags and generates."""
+"""The model that `load` returns: it fills masks, scores, embeds, reranks, classifies, tags and generates."""
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,14 +15,17 @@ import tokenizers
 
 from jax_mlm.inference.export import export
 from jax_mlm.inference.generate import Candidate, fill, generate
+from jax_mlm.inference.inputs import as_list, as_strings, as_words
+from jax_mlm.inference.mutations import score_mutations
+from jax_mlm.inference.predictions import Prediction, predictions
 from jax_mlm.inference.runner import InferenceRunner
+from jax_mlm.inference.scoring import ScoredText, score
 from jax_mlm.inference.tagging import Tagged, Tagger
 from jax_mlm.inference.zero_shot import logits_by_name
 from jax_mlm.metrics import names_entities
 from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
-from jax_mlm.text.examples import SURROGATE, EncodedSequence, make_sequence, padded_query
-from jax_mlm.text.words import tagged_word_spans
+from jax_mlm.text.examples import EncodedSequence, make_sequence, padded_query
 from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 
 CHUNK_TEXTS = 8192  # `embed` tokenizes this many texts at a time.
@@ -35,22 +38,6 @@ class Ranked:
 
     index: int
     score: float
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The likeliest label with its probability, and every label's. A model with one output has only a `score`."""
-
-    label: str | None
-    score: float
-    probabilities: dict[str, float]
-
-
-@dataclass(frozen=True)
-class MultiLabelPrediction(Prediction):
-    """From a model that may give several labels. `labels` are those whose probability is above 0.5, likeliest first."""
-
-    labels: list[str]
 
 
 class Model:
@@ -99,24 +86,49 @@ class Model:
         return self._head is not None and self._head.problem_type == MULTI_LABEL and len(self.labels) > 1
 
     @overload
-    def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]: ...  # type: ignore[overload-overlap]
+    def fill(self, text: str, top_k: int = 5, *, targets: Iterable[str] | None = None) -> list[list[Candidate]]: ...  # type: ignore[overload-overlap]
 
     @overload
-    def fill(self, text: Iterable[str], top_k: int = 5) -> list[list[list[Candidate]]]: ...
+    def fill(
+        self, text: Iterable[str], top_k: int = 5, *, targets: Iterable[str] | None = None
+    ) -> list[list[list[Candidate]]]: ...
 
-    def fill(self, text: str | Iterable[str], top_k: int = 5) -> Any:
+    def fill(self, text: str | Iterable[str], top_k: int = 5, *, targets: Iterable[str] | None = None) -> Any:
         """For each `[MASK]` (or the tokenizer's own mask token, or a sentinel) in `text`, a list of `Candidate`.
 
-        A list of texts gives a list of such results.
+        A list of texts gives a list of such results. With `targets`, the candidates are all of those, and no others.
         """
-        results = fill(self._filling_runner, _strings(text), top_k)
+        results = fill(self._filling_runner, as_strings(text), top_k, None if targets is None else as_strings(targets))
         return results[0] if isinstance(text, str) else results
+
+    @overload
+    def score(self, texts: str, *, batch_size: int | None = None) -> ScoredText: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def score(self, texts: Iterable[str], *, batch_size: int | None = None) -> list[ScoredText]: ...
+
+    def score(self, texts: str | Iterable[str], *, batch_size: int | None = None) -> Any:
+        """Each text's pseudo-log-likelihood and its tokens', or a next-token model's log-likelihood.
+
+        No text is cut off: in a long one, each token is scored within `max_length` tokens around it.
+        """
+        results = score(self._filling_runner, as_strings(texts), self._limit, batch_size)
+        return results[0] if isinstance(texts, str) else results
+
+    def score_mutations(self, sequence: str, mutations: str | Iterable[str], *, first: int = 1) -> Any:
+        """A float for each mutation, such as "H24C" or "H24C:P25A". Above 0, the model prefers it to `sequence`.
+
+        `first` is the number of the sequence's first residue. One string gives one float, not a list.
+        """
+        [sequence] = as_strings([sequence])
+        results = score_mutations(self._filling_runner, sequence, as_strings(mutations), first, self._limit)
+        return results[0] if isinstance(mutations, str) else results
 
     def generate(self, texts: str | Iterable[str], max_tokens: int = 64, *, batch_size: int | None = None) -> Any:
         """An encoder-decoder's greedy output: a string for a string, and a list for a list."""
         require(self.pretrained.config.decoder_layers, f"{self.pretrained.name} has no decoder to generate with")
         require(max_tokens >= 1, f"max_tokens must be at least 1, got {max_tokens}")
-        sources = [sequence.ids for sequence in self._sequences(_strings(texts))]
+        sources = [sequence.ids for sequence in self._sequences(as_strings(texts))]
         outputs = generate(self._runner, sources, max_tokens, batch_size)
         return outputs[0] if isinstance(texts, str) else outputs
 
@@ -144,7 +156,7 @@ class Model:
         padded_length = self._pooling.query_padding if role == "query" else 0
         limit = max(self._limit_for(role), padded_length)
 
-        inputs = [prompt + text for text in _strings(texts)]
+        inputs = [prompt + text for text in as_strings(texts)]
         pieces: list[Any] = []
         for start in range(0, len(inputs), CHUNK_TEXTS):
             sequences = self._sequences(inputs[start : start + CHUNK_TEXTS], limit=limit)
@@ -166,8 +178,8 @@ class Model:
         """
         is_reranker = self._head is not None and self._head.pooling and len(self.labels) == 1
         require(is_reranker, f"{self.pretrained.name} is not a reranker, which is a classifier with one output")
-        [query] = _strings([query])
-        texts = _strings(documents)
+        [query] = as_strings([query])
+        texts = as_strings(documents)
         if windows:
             sequences, owners = self._windows(query, texts)
         else:
@@ -190,8 +202,8 @@ class Model:
         name = self.pretrained.name
         if labels is not None:
             require(not isinstance(labels, str), f"labels must be a list of names, got the string {labels!r}")
-            predictions = self._classify_by_name(_strings(inputs), _strings(labels), batch_size)
-            return predictions[0] if isinstance(inputs, str) else predictions
+            by_name = self._classify_by_name(as_strings(inputs), as_strings(labels), batch_size)
+            return by_name[0] if isinstance(inputs, str) else by_name
         if self.pretrained.config.decoder_layers:
             return self.generate(inputs, self.pretrained.target_length, batch_size=batch_size)
         if self._head is None:
@@ -199,7 +211,7 @@ class Model:
             if self.pretrained.pooling:
                 advice += ". To classify with no training, give labels, as in --labels sports,politics"
             raise InputError(f"{name} is not a classifier or a tagger. {advice}")
-        items = _as_list(inputs)
+        items = as_list(inputs)
         for number, item in enumerate(items):
             require(isinstance(item, Sequence | np.ndarray), f"text {number} is {type(item).__name__}, not a string")
         results = self._classify(items, batch_size) if self._head.pooling else self._tag(items, batch_size)
@@ -211,7 +223,7 @@ class Model:
         require(is_tagger, f"{self.pretrained.name} is not a tagger, so it finds no entities")
         marks_entities = names_entities(self.labels) or "O" in self.labels
         require(marks_entities, f"tags such as {list(self.labels[:3])} do not mark entities, as B-PER and O would")
-        results = self._tagger.entities(_strings(texts), self._limit, batch_size)
+        results = self._tagger.entities(as_strings(texts), self._limit, batch_size)
         return results[0] if isinstance(texts, str) else results
 
     def export(
@@ -282,22 +294,20 @@ class Model:
         return pieces
 
     def _classify(self, items: list[Any], batch_size: int | None) -> list[Prediction]:
-        examples = [_strings(item) for item in items]
+        examples = [as_strings(item) for item in items]
         if not examples:
             return []
         self._check_text_counts(examples)
         columns = zip(*examples, strict=True)
         logits = self._logits(self._sequences(*columns), batch_size)
-        if len(self.labels) == 1:
-            return [Prediction(None, float(score), {}) for score in logits[:, 0]]
-        return [self._prediction(row) for row in self._probabilities(logits).tolist()]
+        assert self._head is not None
+        return predictions(logits, self.labels, self._head.problem_type)
 
     def _classify_by_name(self, texts: list[str], labels: list[str], batch_size: int | None) -> list[Prediction]:
         def pair_logits(first: list[str], second: list[str]) -> np.ndarray:
             return self._logits(self._sequences(first, second), batch_size)
 
-        logits = logits_by_name(self, texts, labels, pair_logits, batch_size)
-        return [_likeliest(labels, row) for row in scipy.special.softmax(logits, -1).tolist()]
+        return predictions(logits_by_name(self, texts, labels, pair_logits, batch_size), labels)
 
     def _check_text_counts(self, examples: list[list[str]]) -> None:
         """The examples must all be single texts or all be pairs, like those that the model was trained on."""
@@ -311,26 +321,8 @@ class Model:
                 trained_on = "single texts, not pairs"
             raise InputError(f"{self.pretrained.name} was trained on {trained_on}")
 
-    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """`[examples, labels]`. The outputs of a regression stay as they are."""
-        assert self._head is not None
-        if self._head.problem_type == "regression":
-            return logits
-        if self._head.problem_type == MULTI_LABEL:
-            return scipy.special.expit(logits)
-        return scipy.special.softmax(logits, -1)
-
-    def _prediction(self, row: list[float]) -> Prediction:
-        best = _likeliest(self.labels, row)
-        if not self.multi_label:
-            return best
-        probabilities = best.probabilities
-        likely = [label for label, probability in probabilities.items() if probability > 0.5]
-        likely.sort(key=probabilities.__getitem__, reverse=True)
-        return MultiLabelPrediction(best.label, best.score, probabilities, likely)
-
     def _tag(self, items: list[Any], batch_size: int | None) -> list[list[Tagged]]:
-        return self._tagger.tag([_words(item) for item in items], self._limit, batch_size)
+        return self._tagger.tag([as_words(item) for item in items], self._limit, batch_size)
 
     def _sequences(self, *columns: Sequence[str], limit: int | None = None) -> list[EncodedSequence]:
         """Encodes one column of texts, or two columns as pairs. It counts those that are cut off."""
@@ -378,33 +370,3 @@ def reporting_truncation(model: Model, monitor: Monitor) -> Iterator[None]:
         yield
     if model.truncated:
         monitor.note(f"{model.truncated:,} text(s) were cut off at {model.max_length:,} tokens.")
-
-
-def _likeliest(labels: Sequence[str], row: list[float]) -> Prediction:
-    probabilities = dict(zip(labels, row, strict=True))
-    best = max(probabilities, key=probabilities.__getitem__)
-    return Prediction(best, probabilities[best], probabilities)
-
-
-def _words(sentence: str | Iterable[str]) -> list[str]:
-    """A list is taken as the words, and a string is split at spaces and punctuation."""
-    if not isinstance(sentence, str):
-        return _strings(sentence)
-    [text] = _strings(sentence)
-    return [text[start:end] for start, end in tagged_word_spans(text)]
-
-
-def _as_list(inputs: str | Iterable[Any]) -> list[Any]:
-    # Iterating over a dictionary or a pandas frame would give the names of its columns, and those are strings too.
-    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")
-    require(not is_table, f"give the texts alone, as in list(table['text']), and not a {type(inputs).__name__}")
-    return [inputs] if isinstance(inputs, str) else list(inputs)
-
-
-def _strings(texts: str | Iterable[str]) -> list[str]:
-    """One text or several as a list, checked to be strings that a tokenizer can read."""
-    texts = _as_list(texts)
-    for number, text in enumerate(texts):
-        require(isinstance(text, str), f"text {number} is {type(text).__name__}, not a string")
-        require(not SURROGATE.search(text), f"text {number} is not valid Unicode; check that the terminal uses UTF-8")
-    return texts

@@ -1,9 +1,11 @@
 """Runs a trained model on all of this host's devices. Every kind of inference goes through `InferenceRunner.run`."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -25,6 +27,8 @@ SHORTEST_LONE_ROW = 16  # For a call whose texts do not fill one usual row, such
 MOST_SLOTS = 32
 TOKENS_PER_SLOT = 4
 FUSED_FROM_TOKENS = 4096  # Choosing a fused attention kernel takes seconds, so small batches do not use one.
+CLOSE_FIT_TOKENS = 16_384  # So many tokens in texts of one length are worth a shape of their own.
+CLOSE_FIT_STEPS = 16  # A row that fits closely is a multiple of this fraction of the next power of two.
 
 # The most tokens that one device takes at once.
 ACCELERATOR_TOKENS = 16_384
@@ -119,6 +123,17 @@ class InferenceRunner:
         function = _tag_logits if classify else _token_logits
         return np.concatenate(self._at_positions(sequences, positions, limit, rows, function))
 
+    def log_likelihoods(
+        self,
+        sequences: Sequence[EncodedSequence],
+        positions: Sequence[np.ndarray],
+        labels: Sequence[np.ndarray],
+        limit: int,
+        rows: int | None,
+    ) -> list[np.ndarray]:
+        """For each sequence, `[its positions]`: the log-probabilities of its `labels`. No logits leave the devices."""
+        return self._at_positions(sequences, positions, limit, rows, _log_likelihoods, labels)
+
     def states_at(
         self, sequences: Sequence[EncodedSequence], positions: Sequence[np.ndarray], limit: int
     ) -> np.ndarray:
@@ -153,20 +168,26 @@ class InferenceRunner:
         limit: int,
         rows: int | None,
         function: Callable[[Any, Batch], Array],
+        labels: Sequence[np.ndarray] | None = None,
     ) -> list[np.ndarray]:
-        """For each sequence, `[its positions, size]`, for a `function` that gives `[rows, length, size]`."""
-        outputs: dict[int, np.ndarray] = {}
-        for batch, fused in self._batches(sequences, limit, rows):
+        """For each sequence, `[its positions, ...]`, for a `function` that gives `[rows, length, ...]`."""
+
+        def launch(batch: Batch, fused: bool) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray], Array]:
             numbers = np.sort(batch["sequence"][batch["sequence"] >= 0])
-            batch_positions = [positions[number] for number in numbers]
             shape = batch["tokens"].shape
-            row, column = np.divmod(token_positions(batch, batch_positions), shape[1])
+            row, column = np.divmod(token_positions(batch, [positions[number] for number in numbers]), shape[1])
             # The vocabulary is large, so the last layer and the token head compute only the wanted positions.
-            if function is _token_logits:
+            if function in (_token_logits, _log_likelihoods):
                 batch["keep"], column = _kept_columns(shape, row, column)
-            gathered = np.asarray(self.run(function, batch, fused=fused))[row, column]
-            ends = np.cumsum(list(map(len, batch_positions)))
-            outputs.update(zip(numbers, np.split(gathered, ends[:-1]), strict=True))
+            if labels is not None:
+                batch["labels"] = np.full(batch["keep"].shape, -1, np.int32)
+                batch["labels"][row, column] = np.concatenate([labels[number] for number in numbers])
+            return numbers, (row, column), self.run(function, batch, fused=fused)
+
+        outputs: dict[int, np.ndarray] = {}
+        for numbers, places, result in one_behind(starmap(launch, self._batches(sequences, limit, rows))):
+            ends = np.cumsum([len(positions[number]) for number in numbers])
+            outputs.update(zip(numbers, np.split(np.asarray(result)[places], ends[:-1]), strict=True))
         return [outputs[number] for number in range(len(sequences))]
 
     def _batches(
@@ -181,8 +202,11 @@ class InferenceRunner:
         pad = self.model.tokenizer.vocabulary.pad
         total_tokens = sum(packer.lengths)
         shortest_row = bucket(total_tokens, limit=SHORTEST_ROW, shortest=SHORTEST_LONE_ROW)
+        longest = 0
         while packer.lengths:
-            length = bucket(packer.lengths[-1], limit, shortest_row)
+            if packer.lengths[-1] != longest:  # The last few of many equal lengths keep the shape of the others.
+                longest = packer.lengths[-1]
+                length = _row_length(packer.lengths, limit, shortest_row)
             if rows:  # A call with few texts gets fewer rows than the user chose.
                 batch_rows = self.rows_for(min(rows, bucket(len(sequences), shortest=1)))
                 device_tokens = batch_rows // self.devices * length
@@ -203,6 +227,16 @@ class InferenceRunner:
         share = max(total_tokens // self.devices, 1)
         whole_log2 = share.bit_length() - 1
         return min(4 ** (whole_log2 // 2), most)
+
+
+def _row_length(lengths: list[int], limit: int, shortest: int) -> int:
+    """For sorted `lengths`. It is a power of two, unless many of the longest are equal, as the copies of a text are."""
+    longest = lengths[-1]
+    equally_long = len(lengths) - bisect_left(lengths, longest)
+    if longest <= shortest or equally_long * longest < CLOSE_FIT_TOKENS:
+        return bucket(longest, limit, shortest)
+    step = bucket(longest) // CLOSE_FIT_STEPS
+    return min(math.ceil(longest / step) * step, limit)
 
 
 def _key_of(sequence: EncodedSequence) -> tuple[bytes, int]:
@@ -234,3 +268,7 @@ def _tag_logits(module: Any, batch: Batch) -> Array:
 
 def _token_logits(module: Any, batch: Batch) -> Array:
     return module.logits(_states(module, batch))
+
+
+def _log_likelihoods(module: Any, batch: Batch) -> Array:
+    return -module.score(_states(module, batch), batch["labels"]).losses

@@ -13,6 +13,20 @@ def target_count(rate: ArrayLike, candidates: ArrayLike) -> jax.Array:
     return jnp.maximum(count, product > 0)
 
 
+def span_ids(key: jax.Array, mean_span: float, may_begin: jax.Array, must_begin: jax.Array) -> jax.Array:
+    """Numbers the spans of each row, `[..., length]`. Their lengths are geometric (Joshi et al., 2020).
+
+    A span begins at each position of `must_begin`, and with the chance 1 / `mean_span` at each of `may_begin`.
+    """
+    begins = jax.random.bernoulli(key, 1 / mean_span, may_begin.shape)
+    return jnp.cumsum((begins & may_begin) | must_begin, -1)
+
+
+def changes(ids: jax.Array) -> jax.Array:
+    """Marks the positions of `ids [..., length]` that differ from the one before them."""
+    return ids != jnp.roll(ids, 1, -1)
+
+
 def lowest(scores: jax.Array, candidates: jax.Array, budget: ArrayLike, *, split_ties: bool) -> jax.Array:
     """Marks up to `budget` candidates per row, those with the lowest scores.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_mlm.masking.checks import as_ids, check_count, is_static
+from jax_mlm.masking.checks import as_ids, check_count, check_mean_span, is_static
 from jax_mlm.masking.selection import first_positions, lowest
 
 
@@ -34,8 +34,7 @@ def _check_settings(rate: float, mean_span: float) -> None:
         raise TypeError("rate and mean_span set the results' shapes, so they cannot be traced")
     if not 0 <= rate < 1:
         raise ValueError(f"rate must be at least 0 and below 1 (15% is 0.15), got {rate}")
-    if not mean_span >= 1:
-        raise ValueError(f"mean_span must be at least 1, got {mean_span}")
+    check_mean_span(mean_span)
 
 
 def span_lengths(input_length: int, *, rate: float = 0.15, mean_span: float = 3.0) -> tuple[int, int]:

@@ -11,8 +11,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_mlm.losses import IGNORE_INDEX
-from jax_mlm.masking.checks import as_ids, check_count, check_share, is_static
-from jax_mlm.masking.selection import lowest, target_count
+from jax_mlm.masking.checks import (
+    as_ids,
+    broadcastable,
+    check_count,
+    check_mean_span,
+    check_share,
+    check_shares,
+    is_static,
+)
+from jax_mlm.masking.selection import changes, lowest, span_ids, target_count
 
 
 def mask_tokens(
@@ -30,6 +38,7 @@ def mask_tokens(
     exact: bool = False,
     max_selected: int | None = None,
     trim: bool = False,
+    mean_span: float = 1.0,
 ) -> tuple[jax.Array, jax.Array]:
     """Selects positions to predict, and hides most of them.
 
@@ -40,17 +49,20 @@ def mask_tokens(
         tokens: `[..., length]` integers.
         mask_id: the mask token's id. It is never drawn as a random token.
         vocab: the vocabulary's size, without any padding of the embedding table.
-        rate: the chance that a position (or word) is selected. It may be traced.
+        rate: the chance that a position (or word) is selected: a scalar, `[..., 1]` or `[...]` for each row, or
+            `[..., length]` for each position. A whole word has the rate of its first piece. It may be traced.
         special: `[..., length]` booleans; true positions are never selected.
         special_ids: ids that are never selected and never drawn.
         mask_prob: the share of selected positions that become `mask_id`.
         random_prob: the share that become a random ordinary token. The rest stay as they are.
         word_ids: `[..., length]` integers. A run of equal ids is selected as a whole. -1 is never selected.
-        exact: select max(1, round(rate x selectable positions)) per row. Whole words may fall short
+        exact: select max(1, round(the selectable positions' summed rates)) per row. Whole words may fall short
             of that, and exceed it only to select one word.
         max_selected: a cap per row. Positions over it are neither corrupted nor labelled.
         trim: cut the run of `word_ids` that would pass the count or the cap, instead of leaving it out.
             This suits spans, which need not stay whole.
+        mean_span: select spans of this many tokens on average, or with `word_ids` of this many words. A span ends
+            at a special position. Selected spans may touch.
 
     Returns:
         `inputs` and `labels`, both int32 `[..., length]`. Labels hold the original id at selected
@@ -66,7 +78,9 @@ def mask_tokens(
         raise TypeError(f"special_ids must be a sequence of ids, such as (0, 1, 2), got {special_ids!r}")
     reserved = special_ids if isinstance(special_ids, jax.Array) else list(special_ids)
     _check_ids(mask_id, vocab, reserved)
-    check_share("rate", rate)
+    check_shares("rate", rate)
+    rate = broadcastable("rate", rate, tokens.shape)
+    check_mean_span(mean_span)
     check_share("mask_prob", mask_prob)
     check_share("random_prob", random_prob)
     if is_static(mask_prob, random_prob) and float(mask_prob) + float(random_prob) > 1 + 1e-6:
@@ -95,6 +109,7 @@ def mask_tokens(
         exact,
         max_selected,
         trim,
+        float(mean_span),
     )
 
 
@@ -116,14 +131,14 @@ def _check_ids(mask_id: Any, vocab: Any, special_ids: Any) -> None:
         raise ValueError(f"mask_id and special_ids leave no ordinary token in the vocabulary of {vocab}")
 
 
-@partial(jax.jit, static_argnames=("exact", "max_selected", "trim"))
+@partial(jax.jit, static_argnames=("exact", "max_selected", "trim", "mean_span"))
 def _mask(
     key: jax.Array,
     tokens: jax.Array,
     mask_id: ArrayLike,
     vocab: ArrayLike,
     special_ids: jax.Array,
-    rate: ArrayLike,
+    rate: jax.Array,
     mask_prob: ArrayLike,
     random_prob: ArrayLike,
     special: jax.Array | None,
@@ -131,34 +146,51 @@ def _mask(
     exact: bool,
     max_selected: int | None,
     trim: bool,
+    mean_span: float,
 ) -> tuple[jax.Array, jax.Array]:
     """`mask_tokens`, after its arguments have been checked."""
     mask_id = jnp.asarray(mask_id, jnp.int32)
     vocab = jnp.asarray(vocab, jnp.int32)
-    rate = jnp.asarray(rate, jnp.float32)
     mask_prob = jnp.asarray(mask_prob, jnp.float32)
     random_prob = jnp.asarray(random_prob, jnp.float32)
-
-    # A position's score decides whether it is selected, and its action decides what it becomes.
-    scores, actions = jax.random.bits(key, (2, *tokens.shape), jnp.uint32)
-    # This saves a third random draw. At replaced positions `scores` and `actions` are biased, but their XOR is uniform.
-    random_ids = _ordinary_ids(scores ^ actions, jnp.append(special_ids, mask_id), vocab)
 
     candidates = (tokens != special_ids.reshape(-1, *[1] * tokens.ndim)).all(0)
     if special is not None:
         candidates &= ~special.astype(bool)
     if word_ids is not None:
         candidates &= word_ids >= 0
-        scores = jnp.take_along_axis(scores, _word_starts(word_ids), -1)  # A word's pieces share one score.
-
     whole_words = word_ids is not None and not trim
+
+    groups = word_ids  # The positions of a group are selected together.
+    if mean_span > 1:
+        key, span_key = jax.random.split(key)
+        may_begin = jnp.ones_like(candidates) if word_ids is None else changes(word_ids)
+        groups = span_ids(span_key, mean_span, may_begin, must_begin=changes(candidates))
+
+    # A position's score decides whether it is selected, and its action decides what it becomes.
+    scores, actions = jax.random.bits(key, (2, *tokens.shape), jnp.uint32)
+    # This saves a third random draw. At replaced positions `scores` and `actions` are biased, but their XOR is uniform.
+    random_ids = _ordinary_ids(scores ^ actions, jnp.append(special_ids, mask_id), vocab)
+
+    if groups is not None:
+        scores = _of_first_piece(scores, groups)
+    by_position = rate.ndim > 0 and rate.shape[-1] > 1
+    if by_position and word_ids is not None and whole_words:
+        rate = _of_first_piece(jnp.broadcast_to(rate, tokens.shape), word_ids)
+    is_drawn = _unit(scores) < rate
+    if by_position:  # A count or a cap takes the lowest scores, so those must follow the rates.
+        candidates &= rate > 0
+        scores = _tilted(scores, rate)
+        summed_rate = jnp.where(candidates, rate, 0).sum(-1, keepdims=True)
+        rate = summed_rate / jnp.maximum(candidates.sum(-1, keepdims=True), 1)
+
     if exact:
         count = _exact_count(scores, candidates, rate, whole_words)
         if max_selected is not None:
             count = jnp.minimum(count, max_selected)
         selected = lowest(scores, candidates, count, split_ties=not whole_words)
     else:
-        selected = candidates & (_unit(scores) < rate)
+        selected = candidates & is_drawn
         if max_selected is not None:
             selected = lowest(scores, selected, max_selected, split_ties=not whole_words)
 
@@ -186,11 +218,18 @@ def _unit(bits: jax.Array) -> jax.Array:
     return (bits >> 8).astype(jnp.float32) / (1 << 24)
 
 
-def _word_starts(word_ids: jax.Array) -> jax.Array:
-    """For each position, the index at which its run of equal ids begins."""
-    index = jnp.arange(word_ids.shape[-1])
-    begins = word_ids != jnp.roll(word_ids, 1, -1)
-    return jax.lax.cummax(jnp.where(begins, index, 0), word_ids.ndim - 1)
+def _tilted(scores: jax.Array, rate: jax.Array) -> jax.Array:
+    """Scores whose lowest hold each position about as often as its rate says. This is Pareto sampling (Rosén, 1997)."""
+    draws = _unit(scores).clip(2**-25)
+    tilted = jax.nn.sigmoid(jax.scipy.special.logit(draws) - jax.scipy.special.logit(rate))
+    return (tilted * 2.0**31).astype(jnp.uint32)
+
+
+def _of_first_piece(values: jax.Array, groups: jax.Array) -> jax.Array:
+    """Gives each position of `values [..., length]` the value at which its run of equal `groups` begins."""
+    index = jnp.arange(groups.shape[-1])
+    starts = jax.lax.cummax(jnp.where(changes(groups), index, 0), groups.ndim - 1)
+    return jnp.take_along_axis(values, starts, -1)
 
 
 def _ordinary_ids(bits: jax.Array, excluded: jax.Array, vocab: jax.Array) -> jax.Array:

@@ -26,8 +26,8 @@ from jax_mlm.models.heads import (
 from jax_mlm.models.layers import Builder, Layer, Linear, take
 from jax_mlm.models.matmuls import matmul
 from jax_mlm.models.model_def import ModelDef, Params, parameter_count, renamed, without
-from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_frequencies, rotate, rotate_by_product
+from jax_mlm.models.positions import disentangled_rows, relative_bias, rotate, rotate_by_product
 from jax_mlm.models.pretrained import DOCUMENT_PROMPTS, SIMILARITIES, TEACHER, Pooling, Pretrained, model_def_of
 from jax_mlm.models.projection import Projection, in_chunks
 from jax_mlm.models.sparse import term_weights
-from jax_mlm.models.stack import Embeddings
+from jax_mlm.models.stack import KEPT_IN_TRAINING, Embeddings

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_mlm.models.attention import Attend, xla_attention
-from jax_mlm.models.positions import rotate
+from jax_mlm.models.positions import rotary_frequencies, rotate
 from jax_mlm.utils import InputError, require, require_at_least
 
 # The vocabulary is padded to this multiple, which suits matrix units and any usual mesh. Checkpoints depend on it.
@@ -35,6 +36,7 @@ class ModelConfig:
     norm_placement: Literal["pre", "post"] = "pre"
     norm_eps: float = 1e-5
     embedding_norm: bool = True
+    dropped_token: int | None = None
     positions: Literal["rotary", "learned", "relative", "disentangled"] = "rotary"
     learned_positions: bool = False
     max_positions: int = 8192
@@ -42,6 +44,7 @@ class ModelConfig:
     token_types: int = 0
     rotary_base: float = 10_000.0
     local_rotary_base: float = 10_000.0
+    rotary_float16: bool = False
     relative_buckets: int = 32
     relative_max_distance: int = 128
     convolution: int = 0
@@ -59,7 +62,7 @@ class ModelConfig:
         require_at_least(self, 1, "vocab_size", "layers", "width", "embedding_width", "heads", "head_size")
         require_at_least(self, 1, "mlp_width", "max_positions", "global_every", "rotary_base")
         require_at_least(self, 1, "local_rotary_base")
-        require_at_least(self, 0, "decoder_layers", "position_offset", "token_types", "norm_eps")
+        require_at_least(self, 0, "decoder_layers", "position_offset", "token_types", "norm_eps", "dropped_token")
         require_at_least(self, 2, "window")
         require_at_least(self, 4, "relative_buckets")
         require_at_least(self, self.relative_buckets // 2 + 1, "relative_max_distance")
@@ -118,6 +121,11 @@ class ModelConfig:
     def base_of(self, layer: int) -> float:
         """A layer's rotary base."""
         return self.rotary_base if self.radius(layer) is None else self.local_rotary_base
+
+    def frequencies(self, base: float) -> np.ndarray:
+        """The rotary frequencies `[head size / 2]`. Some released weights were trained with them in float16."""
+        frequencies = rotary_frequencies(self.head_width, base)
+        return frequencies.astype(np.float16).astype(np.float32) if self.rotary_float16 else frequencies
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,10 @@ class CustomStack(nnx.Module):
         self.projection = Linear(build, config.table_width, config.width) if projected else None
         self.module = ENCODERS[str(config.encoder)](config, build.rngs)
 
-    def __call__(self, x: Array, segments: Array, keys: Keys = None, *, keep: Array | None = None) -> Array:
+    def __call__(
+        self, x: Array, segments: Array, keys: Keys = None, *, keep: Array | None = None, all_layers: bool = False
+    ) -> Array:
+        require(not all_layers, "a custom encoder gives only its last states, so it has no all_layers")
         x = dropout(x, self.dropout, fold(keys, 0))
         if self.projection is not None:
             x = self.projection(x).astype(jnp.float32)

@@ -54,6 +54,7 @@ class Encoder(nnx.Module):
         types: Array | None = None,
         keys: Keys = None,
         keep: Array | None = None,
+        all_layers: bool = False,
     ) -> Array:
         """Float32 hidden states `[rows, length, width]`.
 
@@ -64,9 +65,11 @@ class Encoder(nnx.Module):
             types: `[rows, length]` token types, for a model that has them.
             keys: `[rows]` PRNG keys, which turn dropout on.
             keep: `[rows, K]` positions; the result is then `[rows, K, width]`, for less work.
+            all_layers: the result is then `[layers + 1, rows, length, width]`: the embeddings, and each layer's
+                output, as transformers' `hidden_states`. Only the last has been through any final norm.
         """
         segments = jnp.ones_like(tokens, jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
-        return self.encoder(self.embeddings(tokens, segments, types), segments, keys, keep=keep)
+        return self.encoder(self.embeddings(tokens, segments, types), segments, keys, keep=keep, all_layers=all_layers)
 
     def logits(self, hidden: Array) -> Array:
         """Float32 `[..., vocabulary]` from hidden states `[..., width]`."""

@@ -38,11 +38,19 @@ class EncoderDecoder(nnx.Module):
             self.output = build.normal((config.padded_vocab, config.width), config.width**-0.5)
 
     def __call__(
-        self, tokens: Array, segments: Array | None = None, *, keys: Keys = None, keep: Array | None = None
+        self,
+        tokens: Array,
+        segments: Array | None = None,
+        *,
+        keys: Keys = None,
+        keep: Array | None = None,
+        all_layers: bool = False,
     ) -> Array:
         """The encoder's hidden states `[rows, length, width]`; the arguments are as for `Encoder`."""
         segments = jnp.ones_like(tokens, jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
-        return self.encoder(self.embeddings(tokens, segments), segments, fold(keys, 0), keep=keep)
+        return self.encoder(
+            self.embeddings(tokens, segments), segments, fold(keys, 0), keep=keep, all_layers=all_layers
+        )
 
     def decode(self, encoded: Array, segments: Array, previous: Array, *, keys: Keys = None) -> Array:
         """The decoder's hidden states `[rows, targets, width]`, given the targets shifted right by one."""

@@ -13,7 +13,6 @@ from jax import Array
 
 from jax_mlm.models.layers import Attention, Linear
 from jax_mlm.models.matmuls import matmul
-from jax_mlm.models.positions import rotary_frequencies
 from jax_mlm.models.stack import Stack
 
 PEAK = 14.0  # The score at the preferred distance.
@@ -35,7 +34,7 @@ def start_locally(model: Any) -> None:
         # The heads take turns to look at the token before and the token after.
         offsets = np.resize([-1] if config.causal else [-1, 1], config.heads)
         for number, layer in enumerate(stack.layers):
-            frequencies = rotary_frequencies(config.head_width, config.base_of(number))
+            frequencies = config.frequencies(config.base_of(number))
             _prefer_offsets(layer.attention, shared / (shared**2).sum(), offsets, frequencies)
 
 

@@ -17,9 +17,9 @@ def rotary_frequencies(size: int, base: float) -> np.ndarray:
     return 1 / (base ** (np.arange(0, size, 2) / size)).astype(np.float32)
 
 
-def rotary_angles(positions: Array, size: int, base: float) -> Array:
+def rotary_angles(positions: Array, frequencies: np.ndarray) -> Array:
     """Cosines and sines, `[rows, length, 2, size / 2]`, for `positions [rows, length]`."""
-    angles = positions[..., None].astype(jnp.float32) * rotary_frequencies(size, base)
+    angles = positions[..., None].astype(jnp.float32) * frequencies
     # Without the barrier, XLA evaluates the cosines again for every head of every layer.
     return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)], -2))
 

@@ -10,11 +10,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jax_mlm.masking.selection import changes
 from jax_mlm.models.attention import AttentionMask, dropout
 from jax_mlm.models.layers import INIT_STD, Builder, Convolution, DecoderSource, Keys, Layer, Linear, Norm, take
 from jax_mlm.models.positions import disentangled_rows, relative_bias, rotary_angles
 from jax_mlm.text.batch import fold, segment_positions
 from jax_mlm.utils import InputError, require
+
+KEPT_IN_TRAINING = 0.88  # The share of the tokens that is not the mask token, if 80% of 15% are.
 
 
 class Embeddings(nnx.Module):
@@ -38,6 +41,8 @@ class Embeddings(nnx.Module):
             wrong = np.setdiff1d(tokens, np.arange(config.vocab_size))
             require(not wrong.size, f"token ids {wrong[:3]} are outside the vocabulary of {config.vocab_size}")
         x = self.token_embeddings(tokens)
+        if config.dropped_token is not None:
+            x *= _token_dropout(tokens != config.dropped_token, segments)[..., None]
         if self.positions is not None:
             if tokens.shape[-1] > config.max_positions:
                 raise InputError(f"length {tokens.shape[-1]} is past the model's {config.max_positions} positions")
@@ -50,6 +55,19 @@ class Embeddings(nnx.Module):
         """An id outside the vocabulary is moved past the table's end, where `jnp.take` gives NaN."""
         known = (tokens >= 0) & (tokens < self.config.vocab_size)
         return jnp.take(self.tokens[...], jnp.where(known, tokens, self.config.padded_vocab), 0)
+
+
+def _token_dropout(is_kept: Array, segments: Array) -> Array:
+    """The embeddings' factors `[rows, length]`: 0 at a mask, and elsewhere what makes up for the text's masks."""
+
+    def kept_share(is_kept: Array, segments: Array) -> Array:
+        texts = jnp.cumsum(changes(segments))
+        sum_by_text = partial(jax.ops.segment_sum, segment_ids=texts, num_segments=len(texts) + 1)
+        kept = sum_by_text(is_kept.astype(jnp.float32))
+        sizes = sum_by_text(jnp.ones(len(texts)))
+        return jnp.maximum(kept, 1)[texts] / sizes[texts]
+
+    return is_kept * KEPT_IN_TRAINING / jax.vmap(kept_share)(is_kept, segments)
 
 
 class Stack(nnx.Module):
@@ -74,12 +92,22 @@ class Stack(nnx.Module):
         self.final_norm = Norm(build, config.width) if pre_norm else None
 
     def __call__(
-        self, x: Array, segments: Array, keys: Keys = None, *, keep: Array | None = None, source: DecoderSource = None
+        self,
+        x: Array,
+        segments: Array,
+        keys: Keys = None,
+        *,
+        keep: Array | None = None,
+        source: DecoderSource = None,
+        all_layers: bool = False,
     ) -> Array:
         """Maps embeddings `[rows, length, ...]` to float32 hidden states `[rows, length, width]`.
 
         With `keep [rows, K]`, only those positions are returned, and the last layer skips the others.
+        With `all_layers`, the result is `[layers + 1, rows, length, width]`: each layer's input, and then the output.
         """
+        if all_layers and keep is not None:
+            return jax.vmap(take, (0, None))(self(x, segments, keys, source=source, all_layers=True), keep)
         config = self.config
         count = len(self.layers)
         x = dropout(x, config.dropout, fold(keys, count))  # The numbers below `count` are for the layers' keys.
@@ -95,8 +123,11 @@ class Stack(nnx.Module):
             apply = partial(layer, mask=mask, angles=angles, keys=fold(keys, key_number), keep=keep, source=source)
             return jax.checkpoint(apply)(x) if self.execution.remat else apply(x)
 
-        scanned = self._scanned_layers(has_keep=keep is not None)
+        scanned = range(0) if all_layers else self._scanned_layers(has_keep=keep is not None)
+        layer_inputs = []
         for number, layer in enumerate(self.layers):
+            if all_layers:
+                layer_inputs.append(x.astype(jnp.float32))
             if number in scanned:
                 if number == scanned.start:
                     x = self._scan(run, x, scanned)
@@ -109,7 +140,8 @@ class Stack(nnx.Module):
                 x = run(layer, x, number, number)
         if keep is not None:
             x = take(x, keep)
-        return x.astype(jnp.float32) if self.final_norm is None else self.final_norm(x)
+        x = x.astype(jnp.float32) if self.final_norm is None else self.final_norm(x)
+        return jnp.stack([*layer_inputs, x]) if all_layers else x
 
     def _rotary_angles(self, segments: Array) -> dict[float, Array]:
         """The angles for each rotary base. Without rotary positions, there are none."""
@@ -118,7 +150,7 @@ class Stack(nnx.Module):
             return {}
         positions = segment_positions(segments)
         bases = sorted({config.rotary_base, config.local_rotary_base})
-        return {base: rotary_angles(positions, config.head_width, base) for base in bases}
+        return {base: rotary_angles(positions, config.frequencies(base)) for base in bases}
 
     def mask(self, query_segments: Array, key_segments: Array, radius: int | None = None) -> AttentionMask:
         """This stack's self-attention mask."""

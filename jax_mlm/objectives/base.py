@@ -202,6 +202,7 @@ class Objective(ABC):
         keys = {
             "data.temperature",
             "data.dedup",
+            "data.cluster_identity",
             "data.filters",
             "data.exclude",
             "prepare.executor",

@@ -49,7 +49,7 @@ def data_plan(
         for source in excluded_sources(data):
             _listed(source, monitor, strict)
 
-    trains_a_tokenizer = not (config.init_from or data.tokenizer)
+    trains_a_tokenizer = not (config.init_from or data.named_tokenizer)
     sampled = [number for number in listed if number < len(data.train)] if trains_a_tokenizer else []
     samples = dict(zip(sampled, sampled_parts([listed[number] for number in sampled]), strict=True))
     for number, opened in listed.items():

@@ -30,6 +30,8 @@ def read_record(file: Path) -> Record:
     if record.get("format") == 1:
         record = _from_format_1(record)
     check_format(file, record.get("format"), FORMAT)
+    if "sources" in record:  # A run that does not say otherwise has cut any document at a row's end.
+        record["sources"] = [{"whole": False} | source for source in record["sources"]]
     return record
 
 

@@ -132,24 +132,42 @@ def word_windows(
         first = stop
 
 
-class SequencePacker:
-    """Packs sequences into rows. Each row takes the longest sequences that still fit."""
+class RowFiller:
+    """Deals sequences of these `lengths` out to rows. Each row takes the longest that still fit."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        # The numbers and the lengths of the sequences that are not packed yet, from the shortest to the longest.
+        self._order = sorted(range(len(lengths)), key=lengths.__getitem__)
+        self.lengths = [lengths[number] for number in self._order]
+
+    def take_row(self, length: int, slots: int) -> list[int]:
+        """The numbers of the sequences in the next row."""
+        numbers: list[int] = []
+        room = length
+        while len(numbers) < slots and self.lengths and self.lengths[0] <= room:
+            longest_fitting = bisect_right(self.lengths, room) - 1
+            numbers.append(self._order.pop(longest_fitting))
+            room -= self.lengths.pop(longest_fitting)
+        assert numbers or not self.lengths, "a sequence is longer than a row"
+        return numbers
+
+    def take_all(self, length: int, slots: int) -> list[list[int]]:
+        rows = []
+        while self.lengths:
+            rows.append(self.take_row(length, slots))
+        return rows
+
+
+class SequencePacker(RowFiller):
+    """Packs sequences into batches."""
 
     def __init__(self, sequences: Sequence[EncodedSequence]) -> None:
+        super().__init__([len(sequence.ids) for sequence in sequences])
         self.sequences = sequences
-        # The numbers and the lengths of the sequences that are not packed yet, from the shortest to the longest.
-        self._order = sorted(range(len(sequences)), key=lambda number: len(sequences[number].ids))
-        self.lengths = [len(sequences[number].ids) for number in self._order]
 
     def pack(self, length: int, slots: int, pad: int, rows: int | None = None) -> Batch:
         """Packs the next `rows` rows, or by default all that is left. A row holds at most `slots` sequences."""
-        if rows is None:
-            taken = []
-            while self.lengths:
-                taken.append(self._take_row(length, slots))
-        else:
-            taken = [self._take_row(length, slots) for _ in range(rows)]
-
+        taken = self.take_all(length, slots) if rows is None else [self.take_row(length, slots) for _ in range(rows)]
         tokens = np.full((len(taken), length), pad, np.int32)
         types = np.zeros_like(tokens)
         segments = np.zeros_like(tokens)
@@ -167,17 +185,6 @@ class SequencePacker:
                 skip[row, slot] = sequence.skip
                 start = stop
         return {"tokens": tokens, "types": types, "segments": segments, "sequence": numbers, "skip": skip}
-
-    def _take_row(self, length: int, slots: int) -> list[int]:
-        """The numbers of the sequences in the next row."""
-        numbers: list[int] = []
-        room = length
-        while len(numbers) < slots and self.lengths and self.lengths[0] <= room:
-            longest_fitting = bisect_right(self.lengths, room) - 1
-            numbers.append(self._order.pop(longest_fitting))
-            room -= self.lengths.pop(longest_fitting)
-        assert numbers or not self.lengths, "a sequence is longer than a row"
-        return numbers
 
 
 def slot_order(batch: Batch) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, trainers
 
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import require
@@ -58,6 +58,24 @@ def train_tokenizer(sample: Sequence[Piece], size: int) -> Tokenizer:
     common = _common_tokens(backend, model["merges"], with_enough_documents(sample))
     _keep_first(model, common, least, size)
     return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(stored)))
+
+
+def character_tokenizer(sample: Sequence[Piece]) -> Tokenizer:
+    """One token for each symbol of the sample, such as each amino acid or each base."""
+    special = ["[PAD]", "[CLS]", "[SEP]", "[MASK]", "[UNK]"]
+    symbols = sorted(set().union(*(piece.text for piece in sample)))
+    backend = tokenizers.Tokenizer(models.WordLevel())
+    read_by_symbol(backend, {name: number for number, name in enumerate(special + symbols)}, "[UNK]")
+    backend.add_special_tokens(special)
+    return Tokenizer(backend)
+
+
+def read_by_symbol(backend: tokenizers.Tokenizer, ids: dict[str, int], unknown: str) -> None:
+    """Makes each symbol in `ids` a word of its own. Other white space is skipped, and a run of others is `unknown`."""
+    known = "".join(f"\\x{{{ord(name):x}}}" for name in ids if len(name) == 1)
+    backend.model = models.WordLevel(ids, unknown)
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(rf"[{known}]|[^{known}\s]+"), "removed", invert=True)
+    backend.decoder = decoders.Fuse()
 
 
 def _common_tokens(backend: tokenizers.Tokenizer, merges: list[list[str]], sample: Sequence[Piece]) -> set[str]:

@@ -69,9 +69,3 @@ def test_vectors_go_into_parquet_with_their_records_ids(ids, expected, finished,
     assert table["id"] == expected
     np.testing.assert_allclose(table["vector"], load(finished).embed(texts), atol=1e-6)
     assert main([*command, str(tmp_path / "v.csv")]) == 2 and not (tmp_path / "v.csv").exists()
-
-
-def test_a_fasta_file_is_refused(tmp_path):
-    (tmp_path / "a.fasta").write_text(">sp|P62593 beta-lactamase\nMSIQHFRVALIPFFAAFCLPVFAHPETLVKVKDAEDQLGARV\n" * 9)
-    with pytest.raises(InputError, match="FASTA"):
-        train(None, settings(tmp_path / "a.fasta", tmp_path / "run"))

@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_close
 from jax_mlm.kernels.choice import cudnn_attention, pallas_attention, splash_attention
 from jax_mlm.models.attention import AttentionMask, dense_attention, dropout, xla_attention
-from jax_mlm.models.positions import relative_bias, rotary_angles, rotate, rotate_by_product
+from jax_mlm.models.positions import relative_bias, rotary_angles, rotary_frequencies, rotate, rotate_by_product
 
 BACKENDS = {
     "xla": xla_attention,
@@ -119,7 +119,9 @@ def test_a_rotation_is_a_complex_product_and_its_gradient_undoes_it(rotation, dt
 
     @jax.jit
     def there_and_back(x):
-        found, backward = jax.vjp(lambda x: rotation(x, rotary_angles(places, 8, 100)), x.astype(dtype))
+        found, backward = jax.vjp(
+            lambda x: rotation(x, rotary_angles(places, rotary_frequencies(8, 100))), x.astype(dtype)
+        )
         return found.astype("f"), backward(found)[0].astype("f")
 
     assert_close(there_and_back(x), (np.concatenate([turned.real, turned.imag], -1), x), tolerance)

@@ -8,15 +8,16 @@ from itertools import islice
 from typing import Any, NoReturn
 
 from jax_mlm.cluster import Workers
+from jax_mlm.data.cache.clustered import write_clustered
 from jax_mlm.data.cache.format import FORMAT, MANIFEST, Cache
 from jax_mlm.data.cache.sampling import sample_mixture, sample_text
 from jax_mlm.data.cache.tokenizing import TokenizeJob
-from jax_mlm.data.config import DataConfig, Source
+from jax_mlm.data.config import CHARACTERS, DataConfig, Source
 from jax_mlm.data.held_out import identity
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, open_source
 from jax_mlm.data.sources.hub_datasets import HubUnreachableError
-from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS, Piece, train_tokenizer
+from jax_mlm.text.new_tokenizer import FEWEST_DOCUMENTS, Piece, character_tokenizer, train_tokenizer
 from jax_mlm.text.new_tokens import with_new_tokens
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Hosts, InputError, Monitor
@@ -91,6 +92,9 @@ class CacheBuilder:
             inputs += [base.fingerprint, base.usage]
         if temperature is not None:
             inputs.append(temperature)
+        by_character = data.tokenizer == CHARACTERS
+        if by_character:
+            inputs.append(CHARACTERS)
         folder = self.root / "tokenizers" / digest(inputs)
 
         if self._must_make(folder / "tokenizer.json", sources) and self.hosts.is_main:
@@ -103,7 +107,7 @@ class CacheBuilder:
             else:
                 names = ", ".join(source.name for source in sources)
                 self.monitor.note(f"Training a tokenizer on {characters:,} characters of {names}.")
-                tokenizer = train_tokenizer(sample, size)
+                tokenizer = character_tokenizer(sample) if by_character else train_tokenizer(sample, size)
             tokenizer.save(folder)
             protect(folder, [file for source in sources for file in source.files])
         self.hosts.barrier("tokenizer")
@@ -137,6 +141,8 @@ class CacheBuilder:
         inputs = [FORMAT, source.fingerprint, tokenizer.fingerprint, holdout]
         if source.rules:
             inputs.append(source.rules)
+        if source.whole:
+            inputs.append("whole")
         return digest(inputs)
 
     def cache(self, source: OpenSource, tokenizer: Tokenizer, holdout: float) -> Cache:
@@ -158,10 +164,20 @@ class CacheBuilder:
             except FileNotFoundError:
                 raise not_shared(folder) from None
             self.hosts.barrier("manifest")
-        cache = Cache.open(folder)
-        if cache is None:
-            raise not_shared(folder)
-        return cache
+        return _opened(folder)
+
+    def clustered(self, caches: Sequence[Cache], data: DataConfig) -> list[Cache]:
+        """The training sources' caches, split and drawn by cluster. `caches` has one for each of `data.sources`."""
+        inputs = [[cache.content for cache in caches], len(data.train), data.cluster_identity, data.holdout_share]
+        folders = [self.folder(digest([FORMAT, *inputs, number])) for number in range(len(data.train))]
+        is_made = self.hosts.is_main and all(map(_is_whole, folders))
+        if not self.hosts.as_on_main("made", is_made):
+            if self.dry_run:
+                raise NotPreparedError(folders[0])
+            if self.hosts.is_main:
+                write_clustered(caches, data, folders, self.monitor)
+            self.hosts.barrier("clusters")
+        return [_opened(folder) for folder in folders]
 
     def _sample(
         self, sources: Sequence[OpenSource], characters: int, temperature: float | None, holdout: float
@@ -180,6 +196,18 @@ class CacheBuilder:
         for source in sources:
             source.before_reading(self.workers)
         return True
+
+
+def _opened(folder: Path) -> Cache:
+    cache = Cache.open(folder)
+    if cache is None:
+        raise not_shared(folder)
+    return cache
+
+
+def _is_whole(folder: Path) -> bool:
+    cache = Cache.open(folder)
+    return cache is not None and all(map(cache.is_whole, cache.blocks))
 
 
 def _raise(error: Exception, stats: ReadStats) -> NoReturn:

@@ -1,7 +1,8 @@
 """The token cache's format: blocks of documents, and a manifest that is written last.
 
 A block is a safetensors file with `tokens` (no special ones) and `lengths` (one per text). A block of documents
-adds `word_starts` (one packed bit per token). A block of examples adds `counts` (texts in each) and `labels` (JSON).
+adds `word_starts` (one packed bit per token), and may have `clusters` (a number for each). A block of examples adds
+`counts` (texts in each) and `labels` (JSON).
 """
 
 import json
@@ -29,6 +30,7 @@ class Tokens(NamedTuple):
     tokens: np.ndarray
     lengths: np.ndarray
     word_starts: np.ndarray
+    clusters: np.ndarray | None = None  # `[documents]`. An epoch takes one document of each cluster.
 
     def documents(self) -> list[np.ndarray]:
         """Each document's tokens."""
@@ -39,7 +41,7 @@ class Tokens(NamedTuple):
 class Block:
     """A block's entry in the manifest. From its counts, the number of rows is known without reading the block.
 
-    In a block of examples, `documents` counts the examples, and the last three fields describe them.
+    In a block of examples, `documents` counts the examples, and `labels` and the counts of texts describe them.
     """
 
     file: str
@@ -52,9 +54,21 @@ class Block:
     labels: Sequence[str] = ()
     fewest_texts: int = 1
     most_texts: int = 1
+    whole: bool = False  # Whether its documents are sequences, which are not cut if they fit into a row.
+
+    def entry(self) -> dict[str, Any]:
+        """Only a block of sequences has the key `whole`, so a release without it can share the other caches."""
+        return {name: value for name, value in asdict(self).items() if name != "whole" or value}
 
 
-def write_block(path: Path, records: Sequence[Any], held_out: bool, text_bytes: int, unknown_id: int | None) -> Block:
+def write_block(
+    path: Path,
+    records: Sequence[Any],
+    held_out: bool,
+    text_bytes: int,
+    unknown_id: int | None,
+    clusters: np.ndarray | None = None,
+) -> Block:
     """Stores documents, each a pair of ids and word starts, or tokenized examples."""
     arrays: dict[str, np.ndarray] = {}
     about_examples: dict[str, Any] = {}
@@ -68,6 +82,8 @@ def write_block(path: Path, records: Sequence[Any], held_out: bool, text_bytes: 
     else:
         texts = [ids for ids, _ in records]
         arrays["word_starts"] = np.packbits(np.concatenate([starts for _, starts in records]))
+    if clusters is not None:
+        arrays["clusters"] = clusters.astype(np.uint32)
     tokens = np.concatenate(texts)
     arrays["tokens"] = tokens.astype(np.uint16 if tokens.max(initial=0) < 1 << 16 else np.uint32)
     arrays["lengths"] = np.array([len(ids) for ids in texts], np.uint32)
@@ -127,7 +143,7 @@ class Cache:
 
     def write_manifest(self, source: str) -> None:
         counts = {"empty": self.empty, "broken": self.broken, "notes": self.notes, "removed": self.removed}
-        blocks = [asdict(block) for block in self.blocks]
+        blocks = [block.entry() for block in self.blocks]
         write_json(self.folder / MANIFEST, {"format": FORMAT, "source": source, **counts, "blocks": blocks})
 
     @property
@@ -138,7 +154,7 @@ class Cache:
     def read(self, block: Block) -> Tokens:
         arrays = self._arrays(block)
         starts = np.unpackbits(arrays["word_starts"], count=block.tokens).view(bool)
-        return Tokens(arrays["tokens"], arrays["lengths"].astype(np.int64), starts)
+        return Tokens(arrays["tokens"], arrays["lengths"].astype(np.int64), starts, arrays.get("clusters"))
 
     def read_examples(self, block: Block) -> StoredExamples:
         return StoredExamples(self._arrays(block))

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -140,9 +140,10 @@ class TokenizeJob:
                 path = self.folder / f"{part:05d}-{shard:05d}{suffix}.safetensors"
                 text_bytes = sum(len(text.encode()) for i in chosen for text in record_texts(records[i]))
                 kept = [encoded[i] for i in chosen]
-                blocks.append(write_block(path, kept, held_out, text_bytes, self.tokenizer.unknown_id))
+                block = write_block(path, kept, held_out, text_bytes, self.tokenizer.unknown_id)
+                blocks.append(replace(block, whole=self.source.whole))
         empty = len(records) - sum(block.documents for block in blocks)
-        write_json(self._marker(part, shard), {"empty": empty, "blocks": [asdict(block) for block in blocks]})
+        write_json(self._marker(part, shard), {"empty": empty, "blocks": [block.entry() for block in blocks]})
         return sum(block.tokens for block in blocks)
 
     def _encode(self, records: list[Any]) -> list[Any]:

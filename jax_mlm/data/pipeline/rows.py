@@ -14,7 +14,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from jax_mlm.data.cache.format import Block, Cache, StoredExamples
-from jax_mlm.data.pipeline.packing import ShuffleBuffer, empty_rows, row_count
+from jax_mlm.data.pipeline.packing import ShuffleBuffer, empty_rows, filled_positions, row_count
+from jax_mlm.data.pipeline.whole_packing import Size, WholeBuffer, size_of
 from jax_mlm.text.batch import Batch, RowLayout
 from jax_mlm.text.examples import Example
 
@@ -45,8 +46,27 @@ def take_grouped(rows: Rows, groups: np.ndarray, take: Callable[[int, np.ndarray
 
 def block_rows(blocks: Sequence[CachedBlock], layout: RowLayout | None) -> np.ndarray:
     """How many rows each block gives."""
+    if layout is None:
+        return np.array([block.documents for _, block in blocks])
+    return np.array([size.rows for size in _sizes(blocks, layout)])
+
+
+def packing_efficiency(blocks: Sequence[CachedBlock], layout: RowLayout) -> float:
+    """The share of the rows' positions that are not padding."""
+    rows, filled = np.sum(_sizes(blocks, layout), 0)
+    return float(filled / (rows * layout.length))
+
+
+def _are_whole(blocks: Sequence[CachedBlock]) -> bool:
+    """Blocks that are shuffled together are packed alike."""
+    return any(block.whole for _, block in blocks)
+
+
+def _sizes(blocks: Sequence[CachedBlock], layout: RowLayout) -> list[Size]:
+    if _are_whole(blocks):
+        return [size_of(cache, block, layout) for cache, block in blocks]
     tokens, documents = np.array([(block.tokens, block.documents) for _, block in blocks]).T
-    return documents if layout is None else row_count(layout, tokens, documents)
+    return list(map(Size, row_count(layout, tokens, documents), filled_positions(layout, tokens, documents)))
 
 
 class ExampleBuffer:
@@ -114,12 +134,15 @@ class ShuffledRows:
         windows, _ = self._plan(epoch)
         return [self._read(int(block)) for block in windows[window]]
 
-    def _make_buffer(self, number: int) -> ShuffleBuffer | ExampleBuffer:
+    def _make_buffer(self, number: int) -> ShuffleBuffer | WholeBuffer | ExampleBuffer:
         blocks = [future.result() for future in self._read_window(number)]
         self._read_window(number + 1)  # It is read in the background while this one is used.
         epoch, window = divmod(number, self._windows_per_epoch)
         random = np.random.RandomState([*self.seed, epoch, window])
-        return ExampleBuffer(blocks, random) if self.layout is None else ShuffleBuffer(blocks, self.layout, random)
+        if self.layout is None:
+            return ExampleBuffer(blocks, random)
+        buffer = WholeBuffer if _are_whole(self.blocks) else ShuffleBuffer
+        return buffer(blocks, self.layout, random)
 
 
 class ListedExamples:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax_mlm.data.config import ReadOptions
+from jax_mlm.data.readers import fasta
 from jax_mlm.data.readers.documents import INSTALL, KINDS, can_convert, converted_text
 from jax_mlm.data.readers.fields import ID_NAMES, TEXT_NAMES, TITLE, Text, texts_of
 from jax_mlm.data.readers.json_records import json_records
@@ -23,9 +24,9 @@ _EXTENSIONS = {
     "csv": ("csv",),
     "tsv": ("tsv", "tab"),
     "parquet": ("parquet", "pq"),
+    "fasta": fasta.EXTENSIONS,
 }
 _FORMATS = {extension: form for form, extensions in _EXTENSIONS.items() for extension in extensions}
-_FASTA = re.compile(r">.*\n[A-Za-z*.-]{20,}(\n|$)")  # A header, and then a sequence.
 
 
 def extension_of(path: Path) -> str:
@@ -67,6 +68,8 @@ def read_records(
     """
     if form == "parquet":
         return _parquet_records(file, only)
+    if form == "fasta":
+        file.refuse("FASTA holds single sequences with no labels. Save the examples as a table, such as CSV")
     if form in ("csv", "tsv"):
         return table_records(file, form == "tsv", header_names)
     return json_records(file, by_line=form == "jsonl")
@@ -81,6 +84,8 @@ def read_texts_with_ids(file: File, default_unit: str | None = None) -> Iterator
     """Like `read_texts`. A file that is one text has its path as the id."""
     options = file.options
     form = format_of(file)
+    if form == "fasta":
+        return fasta.fasta_records(file)
     if form not in ("text", "document"):
         named = [name.casefold() for name in options.field_names]
         return texts_of(file, read_records(file, form, named or TEXT_NAMES, only=named or ["text"]))
@@ -112,8 +117,8 @@ def _format_by_content(file: File) -> str:
         if stored.read(5) == b"PAR1\x15":  # Parquet's magic number, and the first byte of a page's header.
             return "parquet"
     first, second = file.first_two_lines()
-    if _FASTA.match(f"{first}\n{second}"):
-        file.unreadable("it is in the FASTA format, which is not read. Save one sequence on each line, with no headers")
+    if fasta.START.match(f"{first}\n{second}"):
+        return "fasta"
     try:
         return "jsonl" if isinstance(json.loads(first), dict) else "text"
     except (ValueError, RecursionError):

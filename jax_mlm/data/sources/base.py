@@ -16,7 +16,7 @@ from jax_mlm.data.readers.columns import Records
 from jax_mlm.data.readers.documents import INSTALL, can_convert
 from jax_mlm.data.readers.documents import RULES as CONVERSION_RULES
 from jax_mlm.data.readers.fields import Text, texts_of
-from jax_mlm.data.readers.files import document_kind, is_converted, read_texts_with_ids
+from jax_mlm.data.readers.files import document_kind, format_by_name, is_converted, read_texts_with_ids
 from jax_mlm.data.readers.ignored import IGNORED
 from jax_mlm.data.readers.listing import Listing, data_files, find_files
 from jax_mlm.data.readers.streams import File, ReadStats, UnreadableFileError
@@ -69,6 +69,7 @@ class OpenSource:
     pinned: str | None = None  # A path that will always give this same text, if the source has one.
     rules: int = 0  # The version of the rules that read it. A new one gets a new cache, unless a run is resumed.
     converted: bool = False  # Whether any of its files is converted to text.
+    whole: bool = False  # Whether its documents are sequences, which are not cut if they fit into a row.
     is_test: bool = False  # Whether it is a test split, which must not choose among checkpoints.
     before_reading: Callable[[Workers], None] = lambda workers: None  # All hosts call it before any reads a part.
 
@@ -180,6 +181,7 @@ def open_files(
         files=files,
         pinned=hub.pinned if hub else None,
         converted=converted,
+        whole=any((source.format or format_by_name(file, source)) == "fasta" for file in files),
     )
 
 

@@ -20,6 +20,8 @@ ENCODER: Options = {
     "head_size": None,
     "norm": "layer",
     "embedding_norm": True,
+    "dropped_token": None,
+    "rotary_float16": False,
     "scale_attention": True,
     "tied_output": True,
     "embedding_width": None,
@@ -103,6 +105,10 @@ class Family:
         """Renames weights that a config key gives other names than the tables have."""
         return tensors
 
+    def import_stored_options(self, config: ModelConfig, tensors: Params) -> Options:
+        """Our options that only the weights show."""
+        return {}
+
     def check_vocabulary(self, theirs: Settings, vocabulary: Vocabulary) -> None:
         """Raises an `InputError` if the config needs other special tokens than the tokenizer has."""
 
@@ -137,6 +143,14 @@ class Family:
 
     def export_params(self, model: Pretrained) -> Params:
         return model.params
+
+    def export_buffers(self, model: Pretrained) -> Params:
+        """Their tensors that are not among our parameters, by their full names."""
+        return {}
+
+    def export_files(self, model: Pretrained) -> dict[str, str]:
+        """The text of more files that transformers' classes need, by name."""
+        return {}
 
 
 def family_of(config: ModelConfig, heads: Heads, known: str | None = None) -> Family:

@@ -68,7 +68,9 @@ class ModernBert(Family):
     tied = {"decoder.weight": "embeddings.tok_embeddings.weight"}
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:
-        return config.positions in ("rotary", "relative") and not config.learned_positions and not config.decoder_layers
+        is_esm = config.positions == "rotary" and not config.embedding_norm
+        has_no_table = config.positions in ("rotary", "relative") and not config.learned_positions
+        return has_no_table and not config.decoder_layers and not is_esm
 
     def import_options(self, theirs: Settings, ours: Options) -> Options:
         """transformers 5 writes the layer pattern and the rotary bases under new keys."""

@@ -41,6 +41,7 @@ class T5(Family):
         "bias": False,
         "token_types": 0,
         "embedding_norm": False,
+        "dropped_token": None,
         "scale_attention": False,
         "window": None,
         "causal": False,

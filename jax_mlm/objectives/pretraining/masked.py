@@ -18,6 +18,7 @@ from jax import Array
 
 from jax_mlm.losses import IGNORE_INDEX, label_scores
 from jax_mlm.masking.gather import gather_labels
+from jax_mlm.masking.selection import changes, span_ids
 from jax_mlm.masking.tokens import mask_tokens
 from jax_mlm.metrics import ratio
 from jax_mlm.models import Encoder, Pretrained, Projection, in_chunks, pooled_states, take, unit
@@ -226,8 +227,5 @@ def _groups(config: MaskingConfig, key: Array, row: Batch) -> Array | None:
     """Ids `[length]` of the tokens that are selected together: whole words, or spans of geometric length."""
     if not config.whole_words and config.mean_span == 1:
         return None
-    begins = jax.random.bernoulli(key, 1 / config.mean_span, row["tokens"].shape)
-    if config.whole_words:
-        begins &= row["word_starts"]
-    begins_text = row["segments"] != jnp.roll(row["segments"], 1)
-    return jnp.cumsum(begins | begins_text)
+    may_begin = row["word_starts"] if config.whole_words else jnp.ones_like(row["tokens"], bool)
+    return span_ids(key, config.mean_span, may_begin, must_begin=changes(row["segments"]))

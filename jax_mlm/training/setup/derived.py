@@ -9,10 +9,13 @@ from jax_mlm.config import recipe
 from jax_mlm.config.checking import with_values
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.config.settings import Settings, auto_keys
+from jax_mlm.data import Corpus
 from jax_mlm.models import Pretrained
+from jax_mlm.text.batch import Vocabulary
 from jax_mlm.training.setup.fine_tuning import TrainingLabels
 from jax_mlm.training.setup.opening import SourceOpener
 from jax_mlm.training.setup.start import Start
+from jax_mlm.utils import require
 
 
 class Derivation:
@@ -34,14 +37,23 @@ class Derivation:
         return config if config.data.holdout else self._with(config, "evaluation.folds", recipe.folds(examples))
 
     def for_examples(self, config: RunConfig, labels: TrainingLabels) -> RunConfig:
+        require("data.length" not in self._keys, "data.length=auto is only for pre-training")
         self._classes = labels.task_class.classes(labels.stats)
         config = self._with(config, "train.batch_size", recipe.fine_tuning_batch_size(labels.examples))
         steps = recipe.fine_tuning_steps(labels.examples, self._classes, config.model)
         return self._with_steps(config, steps, fewest_rows=labels.task_class.fewest_epochs * labels.examples)
 
+    def with_length(self, config: RunConfig, corpus: Corpus, vocabulary: Vocabulary) -> RunConfig:
+        if "data.length" not in self._keys:  # Measuring the documents reads them.
+            return config
+        lengths = corpus.document_lengths() + len(vocabulary.prefix) + len(vocabulary.suffix)
+        return self._with(config, "data.length", recipe.row_length(lengths, config.model))
+
     def for_text(self, config: RunConfig, rows: int) -> RunConfig:
         config = self._with(config, "train.batch_size", recipe.continuing_batch_size(rows))
-        return self._with_steps(config, recipe.continuing_steps(rows, config.train.batch_size), fewest_rows=rows)
+        is_new_family = config.data.cluster_identity and not config.init_from
+        rule = recipe.family_steps if is_new_family else recipe.continuing_steps
+        return self._with_steps(config, rule(rows, config.train.batch_size), fewest_rows=rows)
 
     def with_rate(self, config: RunConfig, start: Pretrained | None, steps: int) -> RunConfig:
         """This comes last, because a later stage has no starting weights until the stage before it has ended."""

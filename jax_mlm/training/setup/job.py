@@ -8,6 +8,7 @@ from jax_mlm.cluster import workers_for
 from jax_mlm.config.resolve import with_vocab_size
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import CacheBuilder, Corpus, DataConfig
+from jax_mlm.data.config import CHARACTERS
 from jax_mlm.inference.load import run_as_model
 from jax_mlm.models import Params, Pretrained
 from jax_mlm.objectives import Objective
@@ -83,10 +84,15 @@ def build_job(
     tokenizer = start.tokenizer
     if tokenizer is None:
         tokenizer = sources.train_tokenizer()
+        if config.data.tokenizer == CHARACTERS:
+            config = with_vocab_size(config, tokenizer.vocabulary.size)
     elif config.data.add_tokens and not start.resumed:
         tokenizer = sources.add_tokens(tokenizer)
         # The text decides how many tokens are added.
         config = with_vocab_size(config, max(config.model.vocab_size, tokenizer.vocabulary.size))
+    dropped = config.model.dropped_token
+    mask = tokenizer.vocabulary.mask
+    require(dropped in (None, mask), f"model.dropped_token is {dropped}, but the tokenizer's mask token is {mask}")
     if start.teacher:
         _check_teacher(start.teacher, tokenizer, config)
 
@@ -101,9 +107,13 @@ def build_job(
         objective, task_record = build_task(config, start, tokenizer, corpus, labels, record, monitor)
         record |= task_record
     else:
-        # The objective comes first, because it checks its keys, and tokenizing can take hours.
-        objective = build_objective(config, tokenizer.vocabulary, start.teacher)
+        # Building the objective checks its keys. That comes first, because tokenizing can take hours.
+        build_objective(config, tokenizer.vocabulary, start.teacher)
         corpus, record["sources"] = sources.prepare(tokenizer)
+        config = derivation.with_length(config, corpus, tokenizer.vocabulary)
+        if not start.resumed:
+            record["max_length"] = _max_length(config, start.init_model)
+        objective = build_objective(config, tokenizer.vocabulary, start.teacher)
         config = derivation.for_text(config, corpus.statistics(objective.layout)["rows"])
     record |= objective.record()
 
@@ -138,7 +148,7 @@ def first_record(start: Start) -> Record:
         "command": start.request.summary(),
         "family": None,
         "pooling": None,
-        "max_length": config.data.length,
+        "max_length": _max_length(config, start.init_model),
         "ramp_parts": None,
     }
     model = start.init_model
@@ -148,8 +158,11 @@ def first_record(start: Start) -> Record:
         # Pre-training does not carry an embedding model's dense layers along.
         pooling = model.pooling if config.example_format else replace(model.pooling, dense=())
         record["pooling"] = asdict(pooling)
-    max_length = max(model.max_length, config.data.length)
-    return record | {"family": model.family, "max_length": max_length, "base_model": model.base_model}
+    return record | {"family": model.family, "base_model": model.base_model}
+
+
+def _max_length(config: RunConfig, init_model: Pretrained | None) -> int:
+    return max(config.data.length, init_model.max_length if init_model else 0)
 
 
 def _check_teacher(teacher: Pretrained, tokenizer: Tokenizer, config: RunConfig) -> None:

@@ -37,8 +37,11 @@ class SourceOpener:
             source = _as_first_read(source, self.resumed, number)
         opened = self.open_like_ours(source, self.is_training(number), tokenizer, mine)
         if self.resumed:
-            return replace(opened, rules=self.resumed.record["sources"][number]["rules"])
-        return opened
+            stored = self.resumed.record["sources"][number]
+            return replace(opened, rules=stored["rules"], whole=stored["whole"])
+        is_text = self.hooks.config.example_format is None
+        has_symbols = tokenizer is not None and tokenizer.is_character_level
+        return replace(opened, whole=is_text and (opened.whole or has_symbols))
 
     def open_like_ours(
         self, source: Source, is_training: bool, tokenizer: Tokenizer | None = None, mine: bool = False

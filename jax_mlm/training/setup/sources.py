@@ -15,6 +15,7 @@ from jax_mlm.data import (
     MissingSourceError,
     OpenSource,
 )
+from jax_mlm.data.config import CHARACTERS
 from jax_mlm.data.sources.memory import was_in_memory
 from jax_mlm.runs import RunDir, migrations
 from jax_mlm.runs.migrations import Record
@@ -63,7 +64,7 @@ class SourcePreparer:
     def train_tokenizer(self) -> Tokenizer:
         tokenizer = self._learn_tokens(self.vocab_size, base=None)
         size = tokenizer.vocabulary.size
-        if size < self.vocab_size:
+        if size < self.vocab_size and self.data.tokenizer != CHARACTERS:
             self.monitor.note(
                 f"A token must occur in {FEWEST_DOCUMENTS} documents, so the tokenizer has {size:,} entries and "
                 f"not {self.vocab_size:,}. If a file holds many, set data.documents."
@@ -103,11 +104,10 @@ class SourcePreparer:
         return corpus, records
 
     def _tokenize(self, number: int, source: OpenSource, tokenizer: Tokenizer) -> tuple[Cache, Record]:
-        holdout = 0.0
-        if self.opener.is_training(number):
-            source = self.removal.applied_to(number, source)
-            holdout = self.data.holdout_share
-        cache = self.builder.cache(source, tokenizer, holdout)
+        if self.data.cluster_identity and self.opener.is_training(number):
+            cache = self._clustered(tokenizer)[number]
+        else:
+            cache = self._cache(number, source, tokenizer, self.data.holdout_share)
         return cache, {
             "path": self.data.sources[number].path,
             "extent": source.size_label,
@@ -115,10 +115,25 @@ class SourcePreparer:
             "cache": str(cache.folder),
             "rules": source.rules,
             "converted": source.converted,
+            "whole": source.whole,
             "test_split": source.is_test,
             "pinned": source.pinned,
             "later_stages": None if self.removal.keeps_copies else self.removal.later_stages_digest,
         }
+
+    def _cache(self, number: int, source: OpenSource, tokenizer: Tokenizer, holdout: float) -> Cache:
+        if not self.opener.is_training(number):
+            return self.builder.cache(source, tokenizer, holdout=0.0)
+        return self.builder.cache(self.removal.applied_to(number, source), tokenizer, holdout)
+
+    def _clustered(self, tokenizer: Tokenizer) -> list[Cache]:
+        """A cluster can reach over several sources, so all of them are tokenized first, and split afterwards."""
+        is_suitable = tokenizer.is_character_level
+        require(is_suitable, f"data.cluster_identity needs one token a symbol, as data.tokenizer={CHARACTERS} gives")
+        require(not self.removal.later_data, "data.cluster_identity needs the same data and holdout in all stages")
+        numbers = range(len(self.data.sources))
+        caches = [self._cache(number, self.opener.open(number, tokenizer), tokenizer, 0.0) for number in numbers]
+        return self.builder.clustered(Corpus(self.data, caches).caches, self.data)
 
     def _resume(self, run: RunDir, number: int, tokenizer: Tokenizer) -> tuple[Cache, Record]:
         """The tokens that the run began with. The source may have moved, or be gone if its cache remains."""

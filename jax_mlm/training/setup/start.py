@@ -6,6 +6,7 @@ from jax_mlm.config.request import RunRequest
 from jax_mlm.config.resolve import differences, resolve_new, resolve_resumed
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.config.settings import objective_kind
+from jax_mlm.data.config import CHARACTERS
 from jax_mlm.hub.repository import Repository
 from jax_mlm.inference.load import read_model, tokenizer_for
 from jax_mlm.models import Pretrained
@@ -46,6 +47,11 @@ def resolve_run(
         return Start(config, request, resumed=resumed, teacher=teacher, tokenizer=resumed.tokenizer)
 
     init_model = read_init_model(draft, monitor, init_model)
+    if draft.data.tokenizer == CHARACTERS:
+        require(
+            not init_model, f"data.tokenizer={CHARACTERS} is for a new model, and init_from brings its own tokenizer"
+        )
+        return Start(resolve_new(request, None, teacher), request, teacher=teacher)
     if draft.data.tokenizer:
         tokenizer = Repository(draft.data.tokenizer).tokenizer()
         if init_model:
@@ -75,7 +81,7 @@ def _check_same_run(config: RunConfig, run: RunDir) -> None:
     changed = differences(config, run.config, ignored=migrations.newly_needed_keys(run))
     require(not changed, run.mismatch("; ".join(changed[:6])))
 
-    name = config.data.tokenizer
+    name = config.data.named_tokenizer
     if name and as_path(name).exists():  # The run has its own copy, so the file may be gone.
         ours = run.tokenizer.backend.get_vocab()
         theirs = Repository(name).tokenizer().backend.get_vocab()
