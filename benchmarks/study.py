@@ -6,7 +6,10 @@ DATA holds wikipedia_en/train.jsonl.gz, and the files of the three tasks that do
 ud_english_ewt/en_ewt-ud-{train,dev}.conllu, and scifact/ in BEIR's layout.
 The overrides apply to pre-training, which reads the
 Wikipedia sample unless the config or an override names other text. OUT gets the runs, `study.md` and `study.svg`, and
-the same command goes on where it stopped. docs/study.md has the method, the results and their limits.
+the same command goes on where it stopped. docs/study.md has the results and their limits.
+
+Each budget is a run with its own schedule. Masking selects 30% of the tokens, and ELECTRA 15%. Fine-tuning is scored at
+its last step. Its learning rate is doubled or halved until both neighbours are worse, on the largest budget's model.
 """
 
 import argparse

@@ -35,7 +35,7 @@ def export_model(model: Pretrained, folder: Path, name: str | None = None, about
     """
     check_destination(folder)
     family = family_of(model.config, model.heads, model.family)
-    notes = []
+    notes = list(family.export_notes)
     if model.heads.detector and not family.detector:
         model = replace(model, heads=replace(model.heads, detector=False), params=without(model.params, "detector"))
         notes.append(f"The replaced-token head is left out, because {family.name} has none.")

@@ -2,6 +2,9 @@
 
 Each kernel is checked and timed on the device before it is used. Pallas takes half a second to import, so the kernels
 are imported when they are called.
+
+The two Pallas kernels for GPUs are our own, because JAX's cuDNN call and tokamax take packed rows only as a dense mask,
+and Transformer Engine is not in JAX's extras.
 """
 
 import os

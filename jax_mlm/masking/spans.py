@@ -65,6 +65,10 @@ def corrupt_spans(
 ) -> tuple[jax.Array, jax.Array]:
     """Replaces spans by sentinels, and lists the spans as targets.
 
+    It draws uniformly among all arrangements, so it can mask every position, though those near a row's ends less often.
+    A row of two or more tokens loses at least one and keeps at least one. The paper's own sampler always keeps the
+    first token and masks the last.
+
     Args:
         key: a PRNG key.
         tokens: `[..., length]` integers; each row is one sequence, padded on the right with `pad_id`.

@@ -57,7 +57,7 @@ def mask_tokens(
         random_prob: the share that become a random ordinary token. The rest stay as they are.
         word_ids: `[..., length]` integers. A run of equal ids is selected as a whole. -1 is never selected.
         exact: select max(1, round(the selectable positions' summed rates)) per row. Whole words may fall short
-            of that, and exceed it only to select one word.
+            of that, and exceed it only to select one word. A rate of 0 selects none, and ties round to even.
         max_selected: a cap per row. Positions over it are neither corrupted nor labelled.
         trim: cut the run of `word_ids` that would pass the count or the cap, instead of leaving it out.
             This suits spans, which need not stay whole.

@@ -1,1 +1,1 @@
-"""Devices, hosts, sharding and attention kernels."""
+"""Devices, hosts and sharding."""

@@ -1,4 +1,8 @@
-"""`jax-mlm check`: tests a machine offline. It tries the kernels, then trains, stops and resumes a short run."""
+"""`jax-mlm check`: tests a machine offline.
+
+It compares each attention kernel with a float32 reference. It trains the base model, or on a CPU a tiny one, and the
+loss must fall. It then stops and resumes a second run, which must end close to the first.
+"""
 
 import importlib.metadata
 import os

@@ -73,6 +73,7 @@ class Family:
     classifier_activation = "tanh"
     token_activation: str | None = None  # The token head's activation, if the family fixes it.
     pooler = False  # Whether transformers' model without a head has a pooler.
+    export_notes: tuple[str, ...] = ()  # What the user should know about any export.
     tokenizer_classes: tuple[str, ...] = ()  # transformers' classes that build a tokenizer as `rebuild_tokenizer` does.
     tokenizer_model: Any = ()  # Their algorithm, as a class in `tokenizers.models`.
     sentencepiece_file = ""  # The name of their SentencePiece model, which serves if there is no tokenizer.json.

@@ -51,6 +51,7 @@ class Esm(Family):
         "tie_word_embeddings": True,
     }
     harmless = HARMLESS + " vocab_list"
+    export_notes = ("The head that predicts contacts is not kept, so do not use transformers' predict_contacts.",)
     tokenizer_classes = ("EsmTokenizer",)
     tokenizer_model = models.WordPiece  # A vocab.txt is read as that, until `rebuild_tokenizer` replaces it.
     special_tokens = {"unk": "<unk>", "cls": "<cls>", "pad": "<pad>", "mask": "<mask>", "eos": "<eos>"}
