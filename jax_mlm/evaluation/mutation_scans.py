@@ -52,7 +52,7 @@ def _mutations_of(file: File) -> Iterator[Mutation]:
     options = file.options
     form = format_of(file)
     if form not in ("json", "jsonl", "parquet") and all(map(is_mutation, file.first_lines()[:2])):
-        yield from (Mutation(line.strip()) for _, line in file.lines() if line.strip())
+        yield from (Mutation(_name(file, number, line)) for number, line in file.lines() if line.strip())
         return
     given_names = [name.casefold() for name in (*options.field_names, options.label) if name]
     records = read_records(file, "tsv" if form == "text" else form, [*given_names, *MUTATION_NAMES, *MEASURED_NAMES])
@@ -65,9 +65,17 @@ def _mutations_of(file: File) -> Iterator[Mutation]:
     file.note(f"mutations taken from {field!r}" + (f", and measured values from {label!r}" if label else ""))
     for number, record in chain(sample, records):
         name = lookup(record, field)
-        if not isinstance(name, str):
-            file.refuse(f"{file.unit} {number} has no {field}")
-        yield Mutation(name.strip(), _measured(file, number, lookup(record, label)) if label else None)
+        yield Mutation(
+            _name(file, number, "" if name is MISSING else name),
+            _measured(file, number, lookup(record, label)) if label else None,
+        )
+
+
+def _name(file: File, number: int, value: Any) -> str:
+    name = str(value).strip()
+    if not is_mutation(name):
+        file.refuse(f"{file.unit} {number}: {name[:100]!r} is not a substitution such as H24C. Remove that {file.unit}")
+    return name
 
 
 def _mutation_field(file: File, rows: list[dict[str, Any]]) -> str:
@@ -103,7 +111,8 @@ def _measured(file: File, number: int, value: Any) -> float | None:
     if _is_gap(value):
         file.note("{:,} mutation(s) have no measured value")
         return None
+    written = str(value).strip().replace("−", "-")
     try:
-        return as_number(str(value))
-    except InputError as error:
-        file.refuse(f"{file.unit} {number}: {error}")
+        return as_number(written.replace(",", ".") if file.delimiter == ";" else written)
+    except InputError:
+        file.refuse(f"{file.unit} {number}: the measured value {written[:100]!r} is not a number")

@@ -15,7 +15,7 @@ from jax_mlm.data import (
     open_source,
     sampled_parts,
 )
-from jax_mlm.data.config import shares_by_size
+from jax_mlm.data.config import CHARACTERS, shares_by_size
 from jax_mlm.training.setup.derived import Derivation
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.setup.sources import cache_root
@@ -54,7 +54,7 @@ def data_plan(
     samples = dict(zip(sampled, sampled_parts([listed[number] for number in sampled]), strict=True))
     for number, opened in listed.items():
         sample_bytes = sum(part.size for part in samples.get(number, ()))
-        entries[number] |= _sizes(opened, sample_bytes, config.model.vocab_size)
+        entries[number] |= _sizes(opened, sample_bytes, config)
     for number, epochs in enumerate(_epochs(config, entries[: len(data.train)], job, derivation)):
         entries[number] |= epochs
     return {"sources": entries, "cache_dir": str(cache_root(config, Hosts()))}
@@ -75,13 +75,15 @@ def _listed(source: Source, monitor: Monitor, strict: bool) -> OpenSource | str:
         return f"it could not be listed ({str(error).removeprefix(source.path + ': ')})"
 
 
-def _sizes(source: OpenSource, sample_bytes: int, vocab_size: int) -> Entry:
+def _sizes(source: OpenSource, sample_bytes: int, config: RunConfig) -> Entry:
     """`sample_bytes` are read a second time, to train the tokenizer."""
     part_sizes = [part.size for part in source.parts]
     size = sum(part_sizes)
     is_downloaded = source.name.startswith(HUB_PREFIX)
     tokens = size / COMPRESSED_BYTES.get(source.files[0].suffix.lower(), PLAIN_BYTES)
-    id_bytes = 2 if vocab_size <= 1 << 16 else 4
+    if config.data.tokenizer == CHARACTERS or config.data.cluster_identity:
+        tokens *= PLAIN_BYTES  # Each byte of the text is a token.
+    id_bytes = 2 if config.model.vocab_size <= 1 << 16 else 4
     return {
         "pinned": source.pinned,
         "files": len(source.files),

@@ -12,6 +12,7 @@ BOOKKEEPING = ("step", "split", "tokens", "flops", "seconds", "scored_per_sequen
 # From this step on, a held-out loss that is less than this gap below the unigram loss is on the plateau.
 PLATEAU_STEPS = 300
 PLATEAU_GAP = 0.6
+PLATEAU_SHARE = 0.1  # The gap is at most this share of the unigram loss, which is low for proteins and DNA.
 SMOOTHING = 3  # The training loss is smoothed by the median of this many lines.
 WAITING_SHARE = 0.2  # A run that waits for data this share of the time gets a warning.
 LISTED_CLASSES = 10
@@ -67,7 +68,7 @@ def _plateau(held_out: Sequence[Line]) -> str:
         return ""
     loss = _losses(held_out)[-1]
     unigram = held_out[-1]["unigram_loss"]
-    if loss < unigram - PLATEAU_GAP:
+    if loss < unigram - min(PLATEAU_GAP, PLATEAU_SHARE * unigram):
         return ""
     return (
         f"The run is on the plateau: its held-out loss is {loss:.2f}, where word frequencies alone give "

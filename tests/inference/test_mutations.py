@@ -114,6 +114,12 @@ def test_the_command_reads_a_scan_and_gives_its_correlation(folder, tmp_path, ru
     (tmp_path / "list.txt").write_text("M1A\nM1A:A2C\n")
     listed = run_json("mutations", folder / "run", WILD_TYPE, "--input", tmp_path / "list.txt")
     assert listed == run_json("mutations", folder / "run", WILD_TYPE, "M1A", "M1A:A2C") and "spearman" not in listed
+    (tmp_path / "german.csv").write_text("mutant;fitness\nM24A;−0,25\n", encoding="utf-8")
+    assert run_json(*command, "--input", tmp_path / "german.csv")["mutations"][0]["measured"] == -0.25
+    (tmp_path / "total.csv").write_text("mutant,fitness\nM24A,0.5\nTotal,0.5\n")
+    assert (
+        main([*command, "--input", str(tmp_path / "total.csv")]) == 2 and "line 3: 'Total'" in capsys.readouterr().err
+    )
     (tmp_path / "two.csv").write_text("mutant,day_1,day_2\nM24A,0.1,0.2\n")
     assert main([*command, "--input", str(tmp_path / "two.csv")]) == 2 and "--label" in capsys.readouterr().err
 
