@@ -29,7 +29,7 @@ def masked_cross_entropy(
     Args:
         logits: `[..., vocabulary]`.
         labels: `[...]` integers. Any other label outside the vocabulary gives NaN, not a wrong number.
-        weights: they multiply the losses, one for each row or each position. "mean" divides by the scored ones' sum.
+        weights: factors of 0 or more, one for each row or each position. "mean" divides by the scored ones' sum.
         reduction: "mean" over the scored positions (0 if there are none), "sum" or "none".
         axis_name: a `pmap`, `vmap` or `shard_map` axis over which the sum and the count are totalled.
 
@@ -48,10 +48,7 @@ def masked_cross_entropy(
     losses, _, _ = label_scores(logits, labels)
     in_vocabulary = (labels >= 0) & (labels < logits.shape[-1])
     losses = jnp.where(in_vocabulary, losses, jnp.nan)
-    if weights is None:
-        return _reduce(losses, scored, reduction, axis_name)
-    weights = jnp.where(scored, broadcastable("weights", weights, labels.shape), 0)
-    return _reduce(weights * losses, weights, reduction, axis_name)
+    return _reduce(losses, scored, weights, reduction, axis_name)
 
 
 def label_scores(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -90,14 +87,16 @@ def replaced_token_loss(
     chex.assert_equal_shape([logits, replaced, real], custom_message="logits, replaced and real must match")
     logits = jnp.where(real, logits, 0).astype(jnp.float32)
     losses = jax.nn.softplus(jnp.where(replaced, -logits, logits))
-    return _reduce(losses, real, reduction, axis_name)
+    return _reduce(losses, real, None, reduction, axis_name)
 
 
-def _reduce(losses: jax.Array, weights: jax.Array, reduction: str, axis_name: Axis) -> jax.Array:
-    """`losses` are weighted already. Booleans are weights too."""
+def _reduce(
+    losses: jax.Array, scored: jax.Array, weights: ArrayLike | None, reduction: str, axis_name: Axis
+) -> jax.Array:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-    losses = jnp.where(weights != 0, losses, 0)
+    weights = jnp.where(scored, 1.0 if weights is None else broadcastable("weights", weights, scored.shape), 0)
+    losses = weights * jnp.where(scored, losses, 0)
     if reduction == "none":
         return losses
     total = losses.sum()

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from jax_mlm.utils import Monitor, require
 from jax_mlm.utils.storage import as_path, write_bytes
 
 FEWEST_MEASURED = 3
+_TYPED = re.compile(r"[A-Z*\s-]+")
 
 
 def mutations(args: Namespace, monitor: Monitor) -> Result:
@@ -39,7 +41,7 @@ def mutations(args: Namespace, monitor: Monitor) -> Result:
         lines = [f"Wrote {len(rows):,} scores to {args.output}"]
     else:
         lines = [f"{row['mutant']:<8} {row['score']:8.4f}" for row in rows]
-    correlation = _correlation(rows)
+    correlation = _correlation(rows, monitor)
     if correlation:
         lines.append(
             f"Spearman {with_bounds(correlation)['spearman']}, over {correlation['examples']:,} measured mutations"
@@ -48,10 +50,10 @@ def mutations(args: Namespace, monitor: Monitor) -> Result:
 
 
 def _wild_type(args: Namespace, monitor: Monitor) -> WildType:
-    """Letters alone are a sequence, unless a file has that name."""
+    """Capitals are a sequence, unless a file has that name. Small letters would make a mistyped name a protein."""
     name = args.sequence
-    is_typed = "".join(name.split()).isalpha() and not os.path.isfile(name)
-    found = WildType(name, 1) if is_typed else read_wild_type(name)
+    is_typed = _TYPED.fullmatch(name) and not os.path.isfile(name)
+    found = WildType(name.removesuffix("*"), 1) if is_typed else read_wild_type(name)
     if args.first is not None:
         return found._replace(first=args.first)
     if found.first != 1:
@@ -71,9 +73,12 @@ def _given_mutations(args: Namespace, monitor: Monitor) -> list[Mutation]:
     return list(map(Mutation, args.mutations))
 
 
-def _correlation(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _correlation(rows: Sequence[dict[str, Any]], monitor: Monitor) -> dict[str, Any]:
     measured = [row for row in rows if row.get("measured") is not None]
-    if len(measured) < FEWEST_MEASURED:
+    if not measured:
+        return {}
+    if len(measured) < FEWEST_MEASURED or len({row["measured"] for row in measured}) == 1:
+        monitor.note(f"A correlation needs at least {FEWEST_MEASURED} measured values, which are not all equal.")
         return {}
     metrics = score_outcomes([row["measured"] for row in measured], [row["score"] for row in measured]).with_intervals()
     return {name: value for name, value in metrics.items() if not name.startswith("pearson")}
@@ -81,7 +86,8 @@ def _correlation(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def _write_table(path: str, rows: Sequence[dict[str, Any]]) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    delimiter = "\t" if path.lower().endswith(".tsv") else ","
+    writer = csv.DictWriter(text, list(rows[0]), delimiter=delimiter, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     write_bytes(as_path(path), text.getvalue().encode())

@@ -82,7 +82,7 @@ def prepare(args: Namespace, monitor: Monitor) -> Result:
     for stage in stages:
         for cleaner, examples in stage["removed_examples"].items():
             block = _removed_examples(cleaner, examples)
-            if block not in blocks:  # Stages on the same text remove the same documents.
+            if examples and block not in blocks:  # Stages on the same text remove the same documents.
                 blocks.append(block)
     return result, "\n\n".join(blocks)
 

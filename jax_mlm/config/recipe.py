@@ -23,6 +23,7 @@ LONG_RUN_STEPS = 400
 USUAL_LENGTH = 256
 LONGEST_ROW = 1024
 FAMILY_EPOCHS = 100
+FEWEST_FAMILY_STEPS = 500
 MOST_FAMILY_STEPS = 20_000
 RELATIVE_RATE = 0.055
 RANDOM_START_FACTOR = 2.5
@@ -64,7 +65,8 @@ def row_length(lengths: np.ndarray, model: ModelConfig) -> int:
 
 def family_steps(rows: int, batch_size: int) -> int:
     """A new model of one family of sequences has little to learn from, so it reads each cluster many times."""
-    return min(math.ceil(FAMILY_EPOCHS * rows / batch_size), MOST_FAMILY_STEPS)
+    steps = math.ceil(FAMILY_EPOCHS * rows / batch_size)
+    return min(max(steps, FEWEST_FAMILY_STEPS), MOST_FAMILY_STEPS)
 
 
 def continuing_batch_size(rows: int) -> int:

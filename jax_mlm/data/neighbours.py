@@ -13,12 +13,14 @@ import scipy
 
 from jax_mlm.utils import Monitor
 
-FEWEST_KMERS = (
-    1_000_000  # k is the least that has so many possible k-mers, which makes it 5 for proteins, and 10 for DNA.
-)
+# k is the least that has so many possible k-mers, which makes it 5 for proteins, and 10 for DNA.
+FEWEST_KMERS = 1_000_000
 CHANCE_PER_KMER = 0.01  # And it grows with the length, so that another sequence has a k-mer at most so often by chance.
 # Substitutions in related sequences lie close together, so they spoil fewer k-mers than random ones do.
 SPOILED_SHARE = 0.8
+# A missed link would leak into the held-out part, so a link needs only this share of what random substitutions leave.
+LINK_SHARE = 0.5
+LINK_COVERAGE = 0.5  # A shorter fragment, such as a tag, does not link all the sequences that have it.
 PAIRS_AT_ONCE = 1 << 24
 
 
@@ -26,7 +28,7 @@ class Groups(NamedTuple):
     """A number for each sequence, from 0."""
 
     clusters: np.ndarray  # Each sequence is near its cluster's first one.
-    components: np.ndarray  # Any two sequences that are near each other are in one component.
+    components: np.ndarray  # Whole clusters. Two sequences that may be near each other are in one component.
 
 
 def group_sequences(sequences: Sequence[np.ndarray], identity: float, monitor: Monitor) -> Groups:
@@ -37,7 +39,8 @@ def group_sequences(sequences: Sequence[np.ndarray], identity: float, monitor: M
     kmers = _kmer_table([sequences[number] for number in longest_first], k)
     by_kmer = kmers.T.tocsr()
     sizes = kmers.sum(1)
-    least_share = identity ** (SPOILED_SHARE * k)
+    near_share = identity ** (SPOILED_SHARE * k)
+    link_share = LINK_SHARE * identity**k
 
     clusters = np.full(count, -1)
     components = np.arange(count)
@@ -46,11 +49,15 @@ def group_sequences(sequences: Sequence[np.ndarray], identity: float, monitor: M
         monitor.progress("Clustering", start, count)
         rows = slice(start, start + rows_at_once)
         shared = (kmers[rows] @ by_kmer).toarray()
-        is_near = shared >= least_share * np.minimum(sizes[rows, None], sizes)
-        for number, near in enumerate(is_near, start):
-            if clusters[number] < 0:
-                clusters[near & (clusters < 0)] = number
-        first, second = np.nonzero(is_near)
+        shorter = np.minimum(sizes[rows, None], sizes)
+        longer = np.maximum(sizes[rows, None], sizes)
+        is_linked = shared >= link_share * np.maximum(shorter, LINK_COVERAGE * longer)
+        for row, is_near in enumerate(shared >= near_share * shorter):
+            if clusters[start + row] < 0:
+                joins = is_near & (clusters < 0)
+                clusters[joins] = start + row
+                is_linked[row] |= joins
+        first, second = np.nonzero(is_linked)
         links = scipy.sparse.coo_array(
             (np.ones(len(first), bool), (components[start + first], components[second])), (count, count)
         )

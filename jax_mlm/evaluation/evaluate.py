@@ -43,7 +43,8 @@ def evaluate_model(name: str, step: int | None, overrides: Overrides, monitor: M
     if warning := never_found(result):
         monitor.note(f"Warning: {warning}")
     if share := evaluation.trained_share():
-        monitor.note(f"{name} was trained on {share:.0%} of this data, so it will score lower on new data.")
+        shown = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        monitor.note(f"{name} was trained on {shown} of this data, so it will score lower on new data.")
         result["trained_share"] = share
     return result | scores.breakdown
 

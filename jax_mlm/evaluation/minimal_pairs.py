@@ -93,19 +93,20 @@ def minimal_pair_scores(model: Model, sources: Sequence[Source], monitor: Monito
     pairs = [pair for source in sources for pair in read_minimal_pairs(source, monitor)]
     outcomes = pair_outcomes(model, pairs, monitor)
     metrics = outcomes.with_intervals() | {"chance_accuracy": 0.5}
+    named = {source.label for source in sources}
     inputs = digest([[pair.good, pair.bad] for pair in pairs])
-    return Scores(metrics, outcomes, len(pairs), inputs, {"groups": _group_scores(pairs, outcomes)})
+    return Scores(metrics, outcomes, len(pairs), inputs, {"groups": _group_scores(pairs, outcomes, named)})
 
 
-def _group_scores(pairs: Sequence[MinimalPair], outcomes: Outcomes) -> list[dict[str, Any]]:
-    """The field with the fewest groups comes first, and within a field the worst group."""
+def _group_scores(pairs: Sequence[MinimalPair], outcomes: Outcomes, named: set[str | None]) -> list[dict[str, Any]]:
+    """The field with the fewest groups comes first, and within a field the worst group. The user chose the `named`."""
     members: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for number, pair in enumerate(pairs):
         for field, group in pair.groups.items():
             members[field][group].append(number)
     scores = []
     for field, groups in sorted(members.items(), key=lambda item: len(item[1])):
-        if len(groups) * FEWEST_IN_A_GROUP <= len(pairs):
+        if field in named or len(groups) * FEWEST_IN_A_GROUP <= len(pairs):
             by_group = {group: means(["accuracy"], outcomes.rows[numbers]) for group, numbers in groups.items()}
             entries: list[dict[str, Any]] = [
                 {"field": field, "group": group} | own.with_intervals() for group, own in by_group.items()

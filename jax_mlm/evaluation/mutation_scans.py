@@ -15,6 +15,8 @@ from jax_mlm.utils import InputError, Monitor, require
 MUTATION_NAMES = ("mutant", "mutation", "mutations", "variant")
 MEASURED_NAMES = ("dms_score", "fitness", "measured")
 _POSITION = re.compile(r"(?i)pos(ition)?|site|residue|unnamed.*|")
+# Scans also list the wild type, synonymous changes, stop codons and deletions.
+_NO_SUBSTITUTION = re.compile(r"(?i)_?wt|wild.?type|[A-Z*][0-9]+([*=_-]|del|stop|ter)|\*[0-9]+[A-Z]")
 _RANGE = re.compile(r"/([0-9]+)-([0-9]+)$")  # As in NAME/24-286.
 
 
@@ -33,6 +35,8 @@ def read_wild_type(path: str) -> WildType:
     opened = open_files(Source(path), lambda sizes: lambda file: read_texts_with_ids(file, default_unit="file"))
     record: Text = next(opened.parts[0].read(ReadStats()), Text(""))
     require(record.text, f"{path} has no sequence")
+    advice = "Keep only the wild type, on one line or below a FASTA header"
+    require("\n" not in record.text.strip(), f"{path} has several lines, which may be several sequences. {advice}")
     numbers = _RANGE.search(str(record.id))
     is_its_range = numbers and int(numbers[2]) - int(numbers[1]) + 1 == len(record.text)
     return WildType(record.text, int(numbers[1]) if numbers and is_its_range else 1)
@@ -51,8 +55,10 @@ def read_mutations(source: Source, monitor: Monitor) -> list[Mutation]:
 def _mutations_of(file: File) -> Iterator[Mutation]:
     options = file.options
     form = format_of(file)
-    if form not in ("json", "jsonl", "parquet") and all(map(is_mutation, file.first_lines()[:2])):
-        yield from (Mutation(_name(file, number, line)) for number, line in file.lines() if line.strip())
+    if form not in ("json", "jsonl", "parquet") and all(map(_is_variant, file.first_lines()[:2])):
+        for number, line in file.lines():
+            if line.strip() and _can_be_scored(file, number, line.strip()):
+                yield Mutation(line.strip())
         return
     given_names = [name.casefold() for name in (*options.field_names, options.label) if name]
     records = read_records(file, "tsv" if form == "text" else form, [*given_names, *MUTATION_NAMES, *MEASURED_NAMES])
@@ -64,18 +70,23 @@ def _mutations_of(file: File) -> Iterator[Mutation]:
     label = _measured_field(file, rows)
     file.note(f"mutations taken from {field!r}" + (f", and measured values from {label!r}" if label else ""))
     for number, record in chain(sample, records):
-        name = lookup(record, field)
-        yield Mutation(
-            _name(file, number, "" if name is MISSING else name),
-            _measured(file, number, lookup(record, label)) if label else None,
-        )
+        value = lookup(record, field)
+        name = "" if value is MISSING else str(value).strip()
+        if _can_be_scored(file, number, name):
+            yield Mutation(name, _measured(file, number, lookup(record, label)) if label else None)
 
 
-def _name(file: File, number: int, value: Any) -> str:
-    name = str(value).strip()
+def _is_variant(text: str) -> bool:
+    return is_mutation(text) or bool(_NO_SUBSTITUTION.fullmatch(text.strip()))
+
+
+def _can_be_scored(file: File, number: int, name: str) -> bool:
+    if _NO_SUBSTITUTION.fullmatch(name):
+        file.note("{:,} variant(s) left out, because a stop codon, a deletion or the wild type is no substitution")
+        return False
     if not is_mutation(name):
         file.refuse(f"{file.unit} {number}: {name[:100]!r} is not a substitution such as H24C. Remove that {file.unit}")
-    return name
+    return True
 
 
 def _mutation_field(file: File, rows: list[dict[str, Any]]) -> str:

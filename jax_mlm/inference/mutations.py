@@ -16,6 +16,7 @@ from jax_mlm.utils import InputError, require
 
 SITES_AT_ONCE = 1024
 AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
+BASES = "ACGTU"
 _SUBSTITUTION = re.compile(r"([A-Z])(-?[0-9]{1,9})([A-Z])")
 _SEPARATOR = re.compile(r"[:;,/+\s]+")
 
@@ -69,8 +70,9 @@ def is_mutation(text: str) -> bool:
 
 
 def single_substitutions(tokenizer: Tokenizer, sequence: str, first: int) -> list[str]:
-    """Each residue's change to each other amino acid that the model knows. For DNA, those letters are its bases."""
-    letters = [letter for letter in AMINO_ACIDS if tokenizer.id(letter) is not None]
+    """Each residue's change to each other amino acid or base that the model knows."""
+    is_of_proteins = tokenizer.id("L") is not None  # The commonest amino acid, and no code for a base.
+    letters = [letter for letter in (AMINO_ACIDS if is_of_proteins else BASES) if tokenizer.id(letter) is not None]
     numbered = enumerate(residues_of(sequence), first)
     return [f"{residue}{number}{letter}" for number, residue in numbered for letter in letters if letter != residue]
 
@@ -89,10 +91,8 @@ def _substitutions(tokenizer: Tokenizer, mutation: str, residues: str, first: in
                 f"the mutation {mutation[:100]!r} is not a substitution such as H24C, or several as in H24C:P25A"
             )
         wild_type, number, mutant = match[1], int(match[2]), match[3]
-        advice = f"Its first residue has the number {first}; set `first` if that is wrong"
-        require(
-            first <= number <= last, f"the mutation {mutation} is outside the sequence, which ends at {last}. {advice}"
-        )
+        advice = f"Its residues are numbered from {first} to {last}; set --first (`first` in Python) if that is wrong"
+        require(first <= number <= last, f"the mutation {mutation} is outside the sequence. {advice}")
         found = residues[number - first]
         require(
             found == wild_type,

@@ -16,7 +16,7 @@ from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.models import Pretrained
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.text.examples import EncodedSequence
-from jax_mlm.utils import require
+from jax_mlm.utils import InputError, require
 
 CHUNK_TOKENS = 1 << 21  # A text of n tokens has n copies, so only about this many of their tokens are made at once.
 LONGEST_WORD = 32  # Tokens. A longer run without spaces, such as DNA, is no word, and its tokens are masked singly.
@@ -60,6 +60,9 @@ def score(runner: InferenceRunner, texts: Sequence[str], limit: int, rows: int |
     tokenizer = model.tokenizer
     distinct = list(dict.fromkeys(texts))
     encoded = tokenizer.encode_documents(distinct)
+    if tokenizer.is_character_level:
+        for text, (ids, _) in zip(distinct, encoded, strict=True):
+            _check_symbols(model, text, ids)
     passes_of = _next_token_passes if model.config.causal else _masked_passes
     # Texts of similar lengths go together, so that each shape of batch is needed only once.
     longest_first = sorted(range(len(encoded)), key=lambda number: -len(encoded[number][0]))
@@ -83,6 +86,15 @@ def score(runner: InferenceRunner, texts: Sequence[str], limit: int, rows: int |
         ]
         by_text[text] = ScoredText(float(own.sum()), tokens)
     return [by_text[text] for text in texts]
+
+
+def _check_symbols(model: Pretrained, text: str, ids: np.ndarray) -> None:
+    """A run of unknown symbols is one token, so a sequence in small letters would seem likelier than in capitals."""
+    tokenizer = model.tokenizer
+    symbols = "".join(text.split())
+    if len(ids) < len(symbols) and tokenizer.unknown_id in ids:
+        unknown = "".join(sorted(symbol for symbol in set(symbols) if tokenizer.id(symbol) is None))
+        raise InputError(f"{model.name} does not know the symbols {unknown[:30]!r} in {text[:50]!r}")
 
 
 def masked_window(

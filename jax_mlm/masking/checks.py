@@ -54,6 +54,8 @@ def check_shares(name: str, values: Any) -> None:
 def check_mean_span(mean_span: Any) -> None:
     if not is_static(mean_span):
         raise TypeError("mean_span cannot be traced")
+    if mean_span is None or np.ndim(mean_span) != 0:
+        raise TypeError(f"mean_span must be one number, got {mean_span!r}")
     if not mean_span >= 1:
         raise ValueError(f"mean_span must be at least 1, got {mean_span}")
 

@@ -58,6 +58,7 @@ def mask_tokens(
         word_ids: `[..., length]` integers. A run of equal ids is selected as a whole. -1 is never selected.
         exact: select max(1, round(the selectable positions' summed rates)) per row. Whole words may fall short
             of that, and exceed it only to select one word. A rate of 0 selects none, and ties round to even.
+            With spans or a rate for each position, the positions' frequencies are then only near their rates.
         max_selected: a cap per row. Positions over it are neither corrupted nor labelled.
         trim: cut the run of `word_ids` that would pass the count or the cap, instead of leaving it out.
             This suits spans, which need not stay whole.
@@ -159,7 +160,6 @@ def _mask(
         candidates &= ~special.astype(bool)
     if word_ids is not None:
         candidates &= word_ids >= 0
-    whole_words = word_ids is not None and not trim
 
     groups = word_ids  # The positions of a group are selected together.
     if mean_span > 1:
@@ -174,25 +174,8 @@ def _mask(
 
     if groups is not None:
         scores = _of_first_piece(scores, groups)
-    by_position = rate.ndim > 0 and rate.shape[-1] > 1
-    if by_position and word_ids is not None and whole_words:
-        rate = _of_first_piece(jnp.broadcast_to(rate, tokens.shape), word_ids)
-    is_drawn = _unit(scores) < rate
-    if by_position:  # A count or a cap takes the lowest scores, so those must follow the rates.
-        candidates &= rate > 0
-        scores = _tilted(scores, rate)
-        summed_rate = jnp.where(candidates, rate, 0).sum(-1, keepdims=True)
-        rate = summed_rate / jnp.maximum(candidates.sum(-1, keepdims=True), 1)
-
-    if exact:
-        count = _exact_count(scores, candidates, rate, whole_words)
-        if max_selected is not None:
-            count = jnp.minimum(count, max_selected)
-        selected = lowest(scores, candidates, count, split_ties=not whole_words)
-    else:
-        selected = candidates & is_drawn
-        if max_selected is not None:
-            selected = lowest(scores, selected, max_selected, split_ties=not whole_words)
+    whole_words = None if trim else word_ids
+    selected = _select(scores, candidates, rate, whole_words, exact, max_selected, has_spans=mean_span > 1)
 
     action = _unit(actions)
     corrupted = jnp.where(action < mask_prob + random_prob, random_ids, tokens)
@@ -200,6 +183,41 @@ def _mask(
     inputs = jnp.where(selected, corrupted, tokens)
     labels = jnp.where(selected, tokens, IGNORE_INDEX)
     return inputs, labels
+
+
+def _select(
+    scores: jax.Array,
+    candidates: jax.Array,
+    rate: jax.Array,
+    word_ids: jax.Array | None,
+    exact: bool,
+    max_selected: int | None,
+    has_spans: bool,
+) -> jax.Array:
+    """Marks the `candidates [..., length]` whose scores are low enough. No word of `word_ids` is cut."""
+    by_position = rate.ndim > 0 and rate.shape[-1] > 1
+    if by_position and word_ids is not None:
+        rate = _of_first_piece(jnp.broadcast_to(rate, scores.shape), word_ids)
+    is_drawn = _unit(scores) < rate
+
+    row_rate = rate
+    if by_position:  # A count or a cap takes the lowest scores, so those must follow the rates.
+        candidates &= rate > 0
+        scores = _tilted(scores, rate)
+        summed_rate = jnp.where(candidates, rate, 0).sum(-1, keepdims=True)
+        row_rate = summed_rate / jnp.maximum(candidates.sum(-1, keepdims=True), 1)
+    if has_spans and word_ids is not None:  # Each word gets a score of its own, so a span can be cut between two.
+        scores = scores // 2 + jnp.cumsum(changes(word_ids), -1, jnp.uint32)
+
+    whole_words = word_ids is not None
+    if exact:
+        count = _exact_count(scores, candidates, row_rate, whole_words)
+        if max_selected is not None:
+            count = jnp.minimum(count, max_selected)
+        return lowest(scores, candidates, count, split_ties=not whole_words)
+    if max_selected is not None:
+        return lowest(scores, candidates & is_drawn, max_selected, split_ties=not whole_words)
+    return candidates & is_drawn
 
 
 def _exact_count(scores: jax.Array, candidates: jax.Array, rate: jax.Array, whole_words: bool) -> jax.Array:

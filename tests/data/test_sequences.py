@@ -51,6 +51,14 @@ def test_what_is_no_sequence_is_named(tmp_path):
     assert read(tmp_path / "a.fa", skip_broken=True) == READ
 
 
+def test_a_table_of_sequences_is_read_and_another_alignment_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("id,sequence\n" + "".join(f"{name},{sequence}\n" for sequence, name in READ))
+    assert read(tmp_path / "a.csv") == READ
+    (tmp_path / "a.sto").write_text("# STOCKHOLM 1.0\na MKV\n//\n")
+    with pytest.raises(InputError, match="Convert it to FASTA"):
+        read(tmp_path / "a.sto")
+
+
 def pieces_in(job, rows, epoch=0):
     batch = rows.take(epoch * rows.per_epoch + np.arange(rows.per_epoch))
     pieces = []
@@ -92,9 +100,25 @@ def test_near_copies_and_fragments_share_a_cluster_and_distant_relatives_do_not(
         other,
         "AC",
     ]
-    groups = group_sequences([np.frombuffer(text.encode(), np.uint8) for text in sequences], 0.8, Silent())
-    for numbers in groups:
+    for numbers in groups_of(sequences):
         assert len(set(numbers[:3])) == 1 and len(set(numbers[2:])) == 4
+
+
+def groups_of(sequences):
+    return group_sequences([np.frombuffer(text.encode(), np.uint8) for text in sequences], 0.8, Silent())
+
+
+def test_pairs_just_above_the_identity_share_a_component_wherever_they_differ():
+    rng = random.Random(0)
+    origins = [random_sequence(rng, 100) for _ in range(300)]
+    components = groups_of(origins + [mutated(rng, origin, 0.19) for origin in origins]).components
+    assert (components[:300] == components[300:]).all() and len(set(components)) == 300
+
+
+def test_a_tag_that_is_also_a_record_links_nothing():
+    rng = random.Random(0)
+    sequences = [random_sequence(rng, 100) + "DYKDDDDK" for _ in range(50)]
+    assert len(set(groups_of([*sequences, "DYKDDDDK"]).components)) == 50
 
 
 def family(tmp_path):

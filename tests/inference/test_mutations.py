@@ -10,7 +10,9 @@ from scipy.stats import spearmanr
 from helpers import assert_same_weights
 from jax_mlm import InputError, evaluate, load, train
 from jax_mlm.cli.main import main
+from jax_mlm.inference.mutations import single_substitutions
 from jax_mlm.inference.runner import InferenceRunner
+from jax_mlm.text.new_tokenizer import Piece, character_tokenizer
 from proteins import random_sequence, write_fasta
 
 WILD_TYPE = "MAWCHDEKLFGIPQRS"
@@ -139,3 +141,29 @@ def test_a_protein_run_resumes_evaluates_exports_and_is_continued(folder, tmp_pa
     assert train("protein", again | {"train.steps": 2}).metrics["loss"] == pytest.approx(
         resumed.metrics["loss"], abs=0.2
     )
+
+
+def test_the_command_says_what_it_cannot_score(folder, tmp_path, run_json, capsys):
+    def message(*words, status=2):
+        assert main(["mutations", str(folder / "run"), *map(str, words)]) == status
+        return capsys.readouterr().err
+
+    (tmp_path / "lines.txt").write_text(f"{WILD_TYPE}\n{WILD_TYPE}\n")
+    assert "several lines" in message(tmp_path / "lines.txt")
+    assert "no such file" in message("wildtype")
+    assert "has gaps" in message("MA-W")
+    (tmp_path / "raw.csv").write_text("mutant,fitness\nWT,1\nM1*,0\nM1A,0.5\nA2=,1\nA2C,0.5\nA2D,0.5\n")
+    notes = message(WILD_TYPE + "*", "--input", tmp_path / "raw.csv", "--output", tmp_path / "out.tsv", status=0)
+    assert "3 variant(s) left out" in notes and "not all equal" in notes
+    rows = (tmp_path / "out.tsv").read_text().splitlines()
+    assert [row.split("\t")[0] for row in rows] == ["mutant", "M1A", "A2C", "A2D"]
+
+
+def test_a_sequence_in_small_letters_gets_no_score(folder):
+    with pytest.raises(InputError, match="does not know the symbols 'amw'"):
+        load(folder / "run").score("maw")
+
+
+def test_a_scan_of_rna_has_every_base_and_no_code_for_an_unknown_one():
+    tokenizer = character_tokenizer([Piece("ACGUN", 0)])
+    assert single_substitutions(tokenizer, "G", 1) == ["G1A", "G1C", "G1U"]

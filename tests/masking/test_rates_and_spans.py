@@ -106,3 +106,14 @@ def test_weights_give_a_weighted_mean_and_do_not_matter_where_nothing_is_scored(
     assert loss(logits, weights=0) == 0
     by_row = jax.vmap(lambda *row: masked_cross_entropy(*row[:2], weights=row[2], axis_name="rows"), axis_name="rows")
     np.testing.assert_allclose(by_row(logits, labels, weights), total / 0.6, rtol=1e-6)
+
+
+def test_an_exact_count_cuts_a_span_between_words():
+    hits = draws(np.full(32, 7), 0.125, mean_span=4.0, word_ids=np.arange(32) // 2, exact=True)
+    assert (hits.sum(1) == 4).all() and (hits[:, ::2] == hits[:, 1::2]).all()
+    assert (hits[:, 2:] & hits[:, :-2]).any(1).mean() > 0.7  # Most spans have a second word.
+
+
+def test_the_gradient_for_a_weight_of_zero_is_its_positions_loss():
+    loss = partial(masked_cross_entropy, jnp.zeros((2, 4)), np.array([1, 2]), reduction="sum")
+    np.testing.assert_allclose(jax.grad(lambda weights: loss(weights=weights))(jnp.array([0.0, 1])), np.log(4))

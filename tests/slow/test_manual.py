@@ -5,6 +5,7 @@ Slurm. The folder has small files under the names that the manual uses. A model'
 folder of that name, and publishing goes to a stand-in for the Hub.
 """
 
+import random
 import re
 import shlex
 import shutil
@@ -18,6 +19,7 @@ import jax_mlm
 from helpers import ROOT, arguments, sentences, write_beir, write_records
 from jax_mlm.cli.main import main
 from jax_mlm.objectives.registry import OBJECTIVES
+from proteins import mutated, random_sequence, write_fasta
 
 NEEDS_A_CLUSTER = re.compile(r"gcloud|#SBATCH")
 CANNOT_RUN_HERE = re.compile(
@@ -80,12 +82,21 @@ def write_data(folder):
     write_beir(folder / "judged", queries, documents, {f"q{number}": [f"d{number}"] for number in range(24)})
 
 
+def write_family(folder):
+    rng = random.Random(0)
+    wild_type = "MKV" + random_sequence(rng, 27)
+    write_fasta(folder / "wild_type.fasta", [wild_type])
+    write_fasta(folder / "homologs.a2m", [wild_type, *(mutated(rng, wild_type, 0.5) for _ in range(100))])
+    (folder / "mutations.csv").write_text("mutant,fitness\nM1A,0.1\nK2R,0.9\nV3I,0.8\nV3P,0.2\n")
+
+
 @pytest.fixture(scope="module")
 def supplies(tmp_path_factory):
     """A folder with all the data and models that the manual names."""
     folder = tmp_path_factory.mktemp("supplies")
     runs = tmp_path_factory.mktemp("runs")
     write_data(folder)
+    write_family(folder)
     settings = SMALL_RUN | {"data.train": folder / "my_corpus"}
     masked = jax_mlm.train("modern_tiny", settings | SMALL_MODEL | {"run_dir": runs / "masked"})
     embedder = jax_mlm.train("embed", settings | {"init_from": masked, "run_dir": runs / "embed"})

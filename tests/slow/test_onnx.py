@@ -17,6 +17,7 @@ TOKENIZER = tokenizer_of(sentences(20), 384)
 DEBERTA = replace(
     BERT, positions="disentangled", token_types=0, relative_buckets=8, relative_max_distance=12, convolution=3
 )
+ESM = replace(BERT, **FAMILIES["esm"].fixed, dropped_token=TOKENIZER.vocabulary.mask, rotary_float16=True)
 CASES = {
     "bert": (replace(BERT, activation="gelu_tanh"), "first"),
     "roberta": (replace(ROBERTA, position_offset=1), None),
@@ -24,6 +25,7 @@ CASES = {
     "electra": (replace(BERT, embedding_width=8, activation="silu"), "first"),
     "modernbert": (replace(MODERN, rotary_base=500.0), "mean"),
     "deberta-v2": (DEBERTA, None),
+    "esm": (ESM, None),
 }
 
 
@@ -52,7 +54,8 @@ def test_a_head_gives_the_models_logits(family, tmp_path):
     assert export(model, str(tmp_path), onnx=True).onnx_difference < 1e-4
     onnx.checker.check_model(tmp_path / "onnx/model.onnx", full_check=True)
     ours = load(tmp_path)
-    pairs = [(" ".join(sentences(n)), "The cat") for n in (4, 1, 0, 2, 3)]
+    mask = TOKENIZER.backend.id_to_token(TOKENIZER.vocabulary.mask)
+    pairs = [(" ".join(sentences(n)), f"The {mask} cat") for n in (4, 1, 0, 2, 3)]
     logits, inputs = run_onnx(tmp_path, ours.tokenizer.encode_batch(pairs))
     if pooling:
         expected = np.log([list(found.probabilities.values()) for found in ours.predict(pairs)])

@@ -85,14 +85,14 @@ class CacheBuilder:
 
     def tokenizer(self, sources: Sequence[OpenSource], size: int, data: DataConfig, base: Tokenizer | None) -> Path:
         """The folder of a new tokenizer with `size` entries, or of the tokenizer `base` with `size` more."""
-        holdout = data.holdout_share
+        by_character = data.tokenizer == CHARACTERS
+        holdout = 0.0 if by_character else data.holdout_share  # An alphabet gives no held-out text away.
         temperature = data.temperature if len(sources) > 1 else None
         inputs = [FORMAT, [source.fingerprint for source in sources], size, holdout, FEWEST_DOCUMENTS]
         if base:
             inputs += [base.fingerprint, base.usage]
         if temperature is not None:
             inputs.append(temperature)
-        by_character = data.tokenizer == CHARACTERS
         if by_character:
             inputs.append(CHARACTERS)
         folder = self.root / "tokenizers" / digest(inputs)

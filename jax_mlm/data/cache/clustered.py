@@ -1,7 +1,7 @@
 """`data.cluster_identity`: caches in which near-identical sequences count as one, and stay on one side of the split."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from jax_mlm.utils.storage import Path
 # Each sequence is compared with each other one, so this suits a family and not a whole database.
 MOST_SEQUENCES = 100_000
 MOST_TOKENS = 50_000_000
+FEW_CLUSTERS = 30
 
 
 class _Split(NamedTuple):
@@ -42,13 +43,14 @@ def write_clustered(caches: Sequence[Cache], data: DataConfig, folders: Sequence
         protect(folder, [cache.folder / block.file for block in cache.blocks])
         is_own = owners == number
         blocks = []
-        for name, is_chosen in split._asdict().items():
+        for is_held_out, is_chosen in ((False, split.trained), (True, split.held_out)):
             chosen = np.flatnonzero(is_own & is_chosen)
             if chosen.size:
-                path = folder / f"{name}.safetensors"
-                blocks.append(_write(path, [sequences[i] for i in chosen], groups.clusters[chosen], cache))
-        clusters = len(np.unique(groups.clusters[is_own]))
-        notes = cache.notes | {f"{is_own.sum():,} sequences in {clusters:,} clusters; an epoch takes one of each": 1}
+                own = [sequences[i] for i in chosen]
+                blocks.append(_write(folder, is_held_out, own, groups.clusters[chosen], cache))
+        notes = cache.notes | dict.fromkeys(_notes(groups.clusters[is_own]), 1)
+        if data.holdout_share and not split.held_out.any():
+            notes["chains of near-identical sequences link nearly all of them, so none is held out"] = 1
         removed = cache.removed
         if left_out := int((is_own & ~split.trained & ~split.held_out).sum()):
             removed = merged_removals([removed, {HELD_OUT: {"documents": left_out, "examples": []}}])
@@ -56,6 +58,14 @@ def write_clustered(caches: Sequence[Cache], data: DataConfig, folders: Sequence
             data.train[number].path
         )
         protect(folder, [cache.folder / block.file for block in cache.blocks])
+
+
+def _notes(clusters: np.ndarray) -> Iterator[str]:
+    count = len(np.unique(clusters))
+    yield f"{len(clusters):,} sequence(s) in {count:,} cluster(s); an epoch takes one of each"
+    if count < FEW_CLUSTERS:
+        advice = "Add more distant relatives, raise data.cluster_identity, or start from ESM-2 with init_from"
+        yield f"so few clusters show little of which changes are tolerated. {advice}"
 
 
 def _check_size(blocks: Sequence[Block]) -> None:
@@ -86,10 +96,11 @@ def _split(sequences: Sequence[np.ndarray], groups: Groups, is_validation: np.nd
     return _Split(~is_held[components], is_held[components])
 
 
-def _write(path: Path, sequences: list[np.ndarray], clusters: np.ndarray, source: Cache) -> Block:
+def _write(folder: Path, is_held_out: bool, sequences: list[np.ndarray], clusters: np.ndarray, source: Cache) -> Block:
     """Each symbol is a word. The block gets its share of what the `source` has counted."""
     records = [(ids, np.ones(len(ids), bool)) for ids in sequences]
     share = sum(map(len, sequences)) / sum(block.tokens for block in source.blocks)
     text_bytes = round(share * sum(block.text_bytes for block in source.blocks))
-    block = write_block(path, records, path.stem == "held_out", text_bytes, None, clusters)
+    path = folder / ("held_out.safetensors" if is_held_out else "trained.safetensors")
+    block = write_block(path, records, is_held_out, text_bytes, None, clusters)
     return replace(block, whole=True, unknown=round(share * sum(block.unknown for block in source.blocks)))

@@ -54,8 +54,8 @@ class WholeBuffer:
             ends = np.cumsum(block.lengths)[drawn]
             starts = ends - block.lengths[drawn]
             for row in _rows_of(block, layout):
-                firsts = [(starts[piece.cluster] + piece.start, ends[piece.cluster]) for piece in row]
-                parts = [slice(first, min(first + _capacity(layout), end)) for first, end in firsts if first < end]
+                rests = [(starts[piece.cluster] + piece.start, ends[piece.cluster]) for piece in row]
+                parts = [slice(first, min(first + _capacity(layout), end)) for first, end in rests if first < end]
                 self.contents.append((block, parts))
         self.order = random.permutation(len(self.contents))
 

@@ -8,6 +8,7 @@ from jax_mlm.data.readers.streams import File
 
 EXTENSIONS = ("fasta", "fa", "faa", "fna", "ffn", "fas", "fsa", "afa", "a2m", "a3m")
 START = re.compile(r">.*\n[A-Za-z*.-]{20,}(\n|$)")  # A header, and then a sequence.
+OTHER_ALIGNMENT = re.compile(r"# STOCKHOLM [0-9]|CLUSTAL.* alignment")
 # Gaps, white space, and the NUL with which MMseqs2 ends an alignment.
 _NOT_IN_THE_SEQUENCE = re.compile(r"[-.\s\0]+")
 _NOT_A_SYMBOL = re.compile(r"[^A-Za-z*]")

@@ -26,6 +26,7 @@ _EXTENSIONS = {
     "parquet": ("parquet", "pq"),
     "fasta": fasta.EXTENSIONS,
 }
+_HEADER_NAMES = (*TEXT_NAMES, "sequence")
 _FORMATS = {extension: form for form, extensions in _EXTENSIONS.items() for extension in extensions}
 
 
@@ -88,7 +89,7 @@ def read_texts_with_ids(file: File, default_unit: str | None = None) -> Iterator
         return fasta.fasta_records(file)
     if form not in ("text", "document"):
         named = [name.casefold() for name in options.field_names]
-        return texts_of(file, read_records(file, form, named or TEXT_NAMES, only=named or ["text"]))
+        return texts_of(file, read_records(file, form, named or _HEADER_NAMES, only=named or ["text"]))
     if options.field is not None and not (options.format or options.documents or options.joins_fields):
         raise InputError(f"{file.path} is read as plain text, which has no field {options.field!r}. Set data.format")
     unit = options.documents or default_unit
@@ -119,6 +120,8 @@ def _format_by_content(file: File) -> str:
     first, second = file.first_two_lines()
     if fasta.START.match(f"{first}\n{second}"):
         return "fasta"
+    if fasta.OTHER_ALIGNMENT.match(first):
+        file.refuse("Stockholm and Clustal alignments are not read. Convert it to FASTA, A2M or A3M")
     try:
         return "jsonl" if isinstance(json.loads(first), dict) else "text"
     except (ValueError, RecursionError):
