@@ -6,6 +6,7 @@ model:
   mlp_width: 192
   window: 32
   global_every: 3
+  init: local
 objective:
   kind: masked
   rate: 0.3
@@ -20,7 +21,7 @@ train:
   unigram_start: true
 optimizer:
   kind: muon
-  learning_rate: 4.0e-3
+  learning_rate: 3.0e-3
   weight_decay: 0.1
   warmup_share: 0.02
   decay_share: 0.4
