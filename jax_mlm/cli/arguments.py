@@ -94,7 +94,9 @@ def _score(parser: ArgumentParser) -> None:
 
 def _mutations(parser: ArgumentParser) -> None:
     _add_model(parser)
-    parser.add_argument("sequence", metavar="SEQUENCE", help="the wild type in capitals, or a FASTA file that begins with it")
+    parser.add_argument(
+        "sequence", metavar="SEQUENCE", help="the wild type in capitals, or a FASTA file that begins with it"
+    )
     parser.add_argument(
         "mutations",
         nargs="*",
