@@ -57,7 +57,7 @@ def ours(settings: dict[str, Any], variant: Variant, step_tokens: int, kernels: 
     from jax_mlm.kernels.choice import choose_execution
     from jax_mlm.models.config import ModelConfig
     from jax_mlm.objectives.registry import objective_class
-    from jax_mlm.optim.optimizers import OptimizerConfig
+    from jax_mlm.optim.optimizers import OptimizerConfig, Scheduled
     from jax_mlm.parallel.devices import ComputeConfig, peak_flops
     from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh, microbatch_count
     from jax_mlm.text.batch import Vocabulary
@@ -72,7 +72,7 @@ def ours(settings: dict[str, Any], variant: Variant, step_tokens: int, kernels: 
     compute = replace(compute, **{key: variant[key] for key in ("attention", "scan") if key in variant})
     # The kernels were checked before, and timing them while other variants compile would mislead.
     execution = choose_execution(compute, model, length, device, lambda note: None, check=False)
-    train_step = TrainStep(objective, execution, OptimizerConfig(), mesh, 1000)
+    train_step = TrainStep(objective, execution, OptimizerConfig(), mesh)
 
     batch_size = mesh.size * max(step_tokens // length, 1)
     most = variant["tokens"] // length if "tokens" in variant else device_rows(train_step, batch_size)
@@ -83,13 +83,13 @@ def ours(settings: dict[str, Any], variant: Variant, step_tokens: int, kernels: 
     batch = {"tokens": ids, "segments": np.ones_like(ids), "word_starts": ids > 0, "index": index}
     batch = placement.place(batch)
     start = time.perf_counter()
-    train = train_step.train.lower(train_step.abstract_state, batch, 0, 0, microbatches).compile()
+    train = train_step.train.lower(train_step.abstract_state, batch, 0, Scheduled(1e-4, 0.0), microbatches).compile()
     compile_seconds = time.perf_counter() - start
     state = train_step.init(0, {})
 
     def step() -> None:
         nonlocal state
-        state, totals = train(state, batch, 0, 0, microbatches)
+        state, totals = train(state, batch, 0, Scheduled(1e-4, 0.0), microbatches)
         assert totals["finite"]
 
     wait_for_turn()

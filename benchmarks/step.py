@@ -32,7 +32,7 @@ def ours(family: str, length: int, dtype: str = "float32") -> Figures:
     from jax_mlm.kernels.choice import choose_execution
     from jax_mlm.models.config import ModelConfig
     from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
-    from jax_mlm.optim.optimizers import OptimizerConfig
+    from jax_mlm.optim.optimizers import OptimizerConfig, Scheduled
     from jax_mlm.parallel.devices import ComputeConfig
     from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
     from jax_mlm.text.batch import Vocabulary
@@ -43,7 +43,7 @@ def ours(family: str, length: int, dtype: str = "float32") -> Figures:
     vocabulary = Vocabulary(model.vocab_size, 0, 3, special=(0, 1, 2, 3), prefix=(1,), suffix=(2,))
     objective, mesh = MaskedObjective(MaskedConfig(RATE), model, vocabulary, length), make_mesh(MeshConfig())
     execution = choose_execution(ComputeConfig(dtype), model, length, jax.devices()[0], lambda note: None)
-    train_step = TrainStep(objective, execution, OptimizerConfig(learning_rate=1e-4), mesh, 1000)
+    train_step = TrainStep(objective, execution, OptimizerConfig(), mesh)
     placement, state = BatchPlacement(mesh, count, 1), train_step.init(0, {})
     with tempfile.TemporaryDirectory() as folder:
         text = np.random.default_rng(0).integers(4, model.vocab_size, 100 * count * (length - 2))
@@ -53,7 +53,7 @@ def ours(family: str, length: int, dtype: str = "float32") -> Figures:
 
             def step() -> None:
                 nonlocal state
-                state, totals = train_step.train(state, placement.place(next(stream)), 0, 0, 1)
+                state, totals = train_step.train(state, placement.place(next(stream)), 0, Scheduled(1e-4, 0.0), 1)
                 assert totals["finite"] and totals["tokens"] == TOKENS
 
             figures = {"tokens/s": TOKENS / median_seconds(step, SECONDS), "peak MB": peak_megabytes()}

@@ -22,6 +22,7 @@ from jax_mlm.config.checking import as_settings
 from jax_mlm.config.overrides import parse_overrides
 from jax_mlm.data.pipeline.rows import assemble, batches
 from jax_mlm.models.model_def import parameter_count
+from jax_mlm.optim.optimizers import scheduled
 from jax_mlm.text.batch import fold, row_keys
 from jax_mlm.training.setup.devices import put_on_devices
 from jax_mlm.training.setup.initialize import first_state
@@ -47,12 +48,13 @@ def ours(args: argparse.Namespace, seed: int, steps: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         job = job_of(args, seed=seed, run_dir=folder, train={"steps": steps})
         start = time.perf_counter()
-        pipeline, train_step = put_on_devices(job)
+        pipeline, train_step = put_on_devices(job, time.monotonic())
         state, _ = first_state(job, pipeline, train_step)
         with batches(range(steps), pipeline.batch) as stream:
             for step, rows in enumerate(stream):
                 batch, active = pipeline.place(rows, step)
-                state = jax.block_until_ready(train_step.train(state, batch, seed, step, active))[0]
+                now = scheduled(job.config.optimizer, step, steps)
+                state = jax.block_until_ready(train_step.train(state, batch, seed, now, active))[0]
                 if step == 0:
                     first = time.perf_counter() - start
         seconds = time.perf_counter() - start

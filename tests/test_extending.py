@@ -36,7 +36,7 @@ from jax_mlm.models import ENCODERS, Execution, Heads
 from jax_mlm.models.encoder import Encoder
 from jax_mlm.models.layers import Builder
 from jax_mlm.objectives import OBJECTIVES
-from jax_mlm.optim.optimizers import OptimizerConfig
+from jax_mlm.optim.optimizers import OptimizerConfig, Scheduled
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.training.step import TrainStep
 
@@ -59,8 +59,9 @@ def run_example(name, words, monkeypatch):
 
 
 def test_each_example_is_short_and_uses_only_public_names():
-    assert sorted(path.name for path in (ROOT / "examples").glob("*.py")) == ["loop.py", "model.py", "objective.py"]
-    for path in (ROOT / "examples").glob("*.py"):
+    paths = sorted((ROOT / "examples").glob("*.py"))
+    assert [path.stem for path in paths] == ["diffusion", "loop", "model", "objective"]
+    for path in paths:
         assert len(path.read_text().splitlines()) < 80 and "\nfrom jax_mlm." not in path.read_text()
 
 
@@ -146,8 +147,8 @@ def test_a_built_in_objective_cannot_be_replaced():
 
 def traced_step(cls, model=MODERN):
     mesh = make_mesh(MeshConfig(), jax.devices()[:1])
-    step = TrainStep(cls(cls.Config(), model, VOCABULARY, 16), Execution(), OptimizerConfig(), mesh, 1)
-    step.train.trace(step.abstract_state, split(rows_of([16, 9], 16), 1), 0, 0, 1)
+    step = TrainStep(cls(cls.Config(), model, VOCABULARY, 16), Execution(), OptimizerConfig(), mesh)
+    step.train.trace(step.abstract_state, split(rows_of([16, 9], 16), 1), 0, Scheduled(1e-3, 0.0), 1)
 
 
 @pytest.mark.parametrize("state", [lambda rngs: nnx.BatchNorm(16, rngs=rngs), lambda rngs: jnp.arange(16) * 1.0])

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax_mlm.cli.output import Result, lines_of, table
 from jax_mlm.cli.process import use_a_device_for_each_core
-from jax_mlm.cli.training_tables import check_rows, corpus_rows, source_rows, target_rows
+from jax_mlm.cli.training_tables import check_rows, corpus_rows, derived_rows, source_rows, target_rows
 from jax_mlm.config.request import read_request
 from jax_mlm.intervals import with_bounds
 from jax_mlm.preflight.check import check_machine
@@ -94,9 +94,10 @@ def _removed_examples(cleaner: str, examples: list[dict[str, str]]) -> str:
 
 def plan(args: Namespace, monitor: Monitor) -> Result:
     result = plan_request(read_request(*_config_and_overrides(args)), args.target, args.utilisation, monitor)
-    blocks = []
+    stages = result.get("stages", [result])
+    blocks = [table(derived_rows(stage)) for stage in stages if stage["derived"]]
     if args.target:
-        blocks += [table(target_rows(stage)) for stage in result.get("stages", [result])]
+        blocks += [table(target_rows(stage)) for stage in stages]
     data = result["data"]
     blocks += [table(source_rows(source, data["cache_dir"])) for source in data["sources"]]
     return result, "\n\n".join(blocks)

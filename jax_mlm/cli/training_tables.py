@@ -51,6 +51,13 @@ def corpus_rows(corpus: dict[str, Any]) -> Rows:
     return rows
 
 
+def derived_rows(plan: dict[str, Any]) -> Rows:
+    rows = _stage_row(plan) | plan["derived"]
+    if "train.steps" in rows:
+        rows["train.steps"] = f"about {rows['train.steps']:,}"
+    return rows
+
+
 def target_rows(plan: dict[str, Any]) -> Rows:
     used = "more than all" if plan["memory_gib"] is None else f"{plan['memory_gib']:.1f}"
     verdict = "fits" if plan["fits"] else f"does not fit. {plan['advice']}"

@@ -24,6 +24,7 @@ from jax_mlm.config.settings import (
     section,
     with_changes,
 )
+from jax_mlm.config.sizing import REFERENCE_WIDTH, sizes
 from jax_mlm.data import Source
 from jax_mlm.models import ENCODERS, ModelConfig
 from jax_mlm.objectives import OBJECTIVES, objective_class
@@ -58,6 +59,8 @@ def _with_provisional_values(settings: Settings) -> Settings:
         "train.steps": {"train.epochs": objective_class(objective_kind(settings)).fewest_epochs},
         "optimizer.learning_rate": {"optimizer.learning_rate": RunConfig.optimizer.learning_rate},
     }
+    for key, value in sizes(REFERENCE_WIDTH).items():
+        provisional.setdefault(key, {key: value})
     for key in auto_keys(settings):
         settings = with_changes(settings, provisional[key])
     return settings

@@ -54,7 +54,7 @@ def fine_tuning_steps(examples: int, classes: int, model: ModelConfig) -> int:
 def fine_tuning_rate(model: ModelConfig, weight_size: float | None, lora: bool, classes: int, steps: int) -> float:
     """Many classes need a higher rate, and a long run a lower one."""
     long_run = min(LONG_RUN_STEPS / steps, 1) ** 0.25
-    return _rounded(_rate(model, weight_size, lora) * math.log2(classes) ** (2 / 3) * max(long_run, 0.5))
+    return rounded(_rate(model, weight_size, lora) * math.log2(classes) ** (2 / 3) * max(long_run, 0.5))
 
 
 def row_length(lengths: np.ndarray, model: ModelConfig) -> int:
@@ -80,7 +80,7 @@ def continuing_steps(rows: int, batch_size: int) -> int:
 
 
 def continuing_rate(model: ModelConfig, weight_size: float | None, lora: bool) -> float:
-    return _rounded(CONTINUING_FACTOR * _rate(model, weight_size, lora))
+    return rounded(CONTINUING_FACTOR * _rate(model, weight_size, lora))
 
 
 def _rate(model: ModelConfig, weight_size: float | None, lora: bool) -> float:
@@ -91,5 +91,5 @@ def _rate(model: ModelConfig, weight_size: float | None, lora: bool) -> float:
     return rate * LORA_FACTOR if lora else rate
 
 
-def _rounded(rate: float) -> float:
+def rounded(rate: float) -> float:
     return float(f"{rate:.2g}")

@@ -33,6 +33,7 @@ ADJUSTABLE = (
     "train.steps",
     "train.tokens",
     "train.epochs",
+    "train.minutes",
     "train.microbatches",
     "train.device_tokens",
     "train.log_every",
@@ -69,6 +70,8 @@ def resolve_new(
     if config.evaluation.folds and "data.holdout" in auto_keys(settings):
         config = with_values(config, {"data.holdout": 0})  # Cross-validation takes the place of a held-out part.
     refuse_idle_keys(config, request.written)
+    if "model.width" in auto_keys(settings) and config.optimizer.base_rate is not None:
+        raise InputError("optimizer.base_rate needs a number as model.width. Or set optimizer.learning_rate")
     return _with_derived_values(config)
 
 

@@ -17,9 +17,10 @@ from jax_mlm.parallel.sharding import MeshConfig
 from jax_mlm.text.examples import ExampleFormat, Rankers
 from jax_mlm.utils import InputError, require, require_at_least
 
-LENGTH_KEYS = ("steps", "tokens", "epochs")
+LENGTH_KEYS = ("steps", "tokens", "epochs", "minutes")
 TRACKERS = ("wandb", "mlflow")
 MOST_STEPS = 1 << 40
+EVALUATIONS = 5  # A run is evaluated this many times after its start, unless evaluation.every is set.
 RAMP_TOKENS = 8192  # The default size of a ramp's parts. Unlike the microbatch, it must not depend on the device.
 
 
@@ -28,6 +29,7 @@ class TrainConfig:
     steps: int | None = None
     tokens: int | None = None
     epochs: float | None = None
+    minutes: float | None = None  # A new run times a few steps, and takes as many as fit.
     batch_size: int = 16  # Rows over all devices, or examples in fine-tuning.
     microbatches: int = 1
     device_tokens: int | None = None  # The most tokens on a device at once. The microbatches follow from it.
@@ -41,7 +43,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         given = [name for name in LENGTH_KEYS if getattr(self, name) is not None]
-        require(len(given) == 1, f"give exactly one of steps, tokens and epochs, not {given or 'none'}")
+        require(len(given) == 1, f"give exactly one of steps, tokens, epochs and minutes, not {given or 'none'}")
         require(0 < getattr(self, given[0]) < math.inf, f"{given[0]} must be above 0")
         require_at_least(self, 1, "batch_size", "microbatches", "device_tokens", "log_every", "lora_rank")
         require(self.microbatches == 1 or not self.device_tokens, "give microbatches or device_tokens, not both")
@@ -54,7 +56,7 @@ class TrainConfig:
 
     @property
     def length_key(self) -> str:
-        """Which of "steps", "tokens" and "epochs" gives the run's length."""
+        """Which of the `LENGTH_KEYS` gives the run's length."""
         return next(name for name in LENGTH_KEYS if getattr(self, name) is not None)
 
     def ramp_parts(self, length: int, devices: int = 1) -> int:
@@ -95,10 +97,10 @@ class TrainConfig:
             return self.steps
         if self.tokens is not None:
             too_many_rows = self.tokens // row_length + 1
-            return max(self._steps_to_take(too_many_rows) - 1, 1)
-        return self._steps_to_take((self.epochs or 0) * rows_per_epoch)
+            return max(self.steps_to_take(too_many_rows) - 1, 1)
+        return self.steps_to_take((self.epochs or 0) * rows_per_epoch)
 
-    def _steps_to_take(self, rows: float) -> int:
+    def steps_to_take(self, rows: float) -> int:
         """The fewest steps that take at least `rows` rows."""
         return bisect_left(range(MOST_STEPS), rows, key=self.rows_before)
 
@@ -115,6 +117,10 @@ class EvaluationConfig:
         require_at_least(self, 1, "every", "rows")
         require(self.folds == 0 or self.folds >= 2, f"folds must be 0 or at least 2, got {self.folds}")
         require(not any(source.weight or source.filters for source in self.probes), "probes take no weight or filters")
+
+    def period(self, steps: int) -> int:
+        """The steps from one evaluation to the next, in a run of `steps`."""
+        return self.every or math.ceil(steps / EVALUATIONS)
 
 
 @dataclass(frozen=True)

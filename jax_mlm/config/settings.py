@@ -13,8 +13,10 @@ from jax_mlm.utils import require
 Settings = dict[str, Any]
 
 SOURCE_KEYS = ("data.train", "data.validation", "data.exclude", "data.unlabelled", "evaluation.probes")
+SIZE_KEYS = ("model.vocab_size", "model.width", "model.layers", "model.heads", "model.mlp_width", "model.window")
 AUTO = "auto"  # As the value of one of the next keys, it means that a new run derives the value from its data.
 AUTO_KEYS = (
+    *SIZE_KEYS,
     "data.holdout",
     "data.length",
     "evaluation.folds",

@@ -107,6 +107,6 @@ def _validate(model: Pretrained, job: Job, held_out: HeldOutSet | None, dtype: s
     if held_out is None:
         raise InputError(f"{model.name} has no held-out data. Name the data to score it on with data.validation")
     execution = inference_execution(model.config, dtype, job.monitor.note)
-    step = TrainStep(job.objective, execution, OptimizerConfig(), make_mesh(MeshConfig()), steps=1)
+    step = TrainStep(job.objective, execution, OptimizerConfig(), make_mesh(MeshConfig()))
     params = initial_params(model, job.objective, step.model_def.shapes, Silent())
     return run_batches(step, jax.device_put(params, step.shardings.params), held_out)

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
 from jax.sharding import Mesh
 
 from jax_mlm.models import Params
@@ -59,21 +58,32 @@ class OptimizerConfig:
         return replace(self, learning_rate=self.base_rate * base_width / width, base_rate=None)
 
 
-def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> Array:
+class Scheduled(NamedTuple):
+    """What changes over a run. The compiled step takes it as an argument, so it serves any length and any rate."""
+
+    learning_rate: float
+    progress: float  # It is 0 at the first step, and 1 at the last.
+
+
+def scheduled(config: OptimizerConfig, step: int, steps: int) -> Scheduled:
+    return Scheduled(float(learning_rate(config, step, steps)), step / max(steps - 1, 1))
+
+
+def learning_rate(config: OptimizerConfig, step: Any, steps: int) -> Any:
     """The rate for `step` (from 0) of `steps`. It is above 0 at the first step and at the last."""
     warmup = round(config.warmup_share * steps) if config.warmup_steps is None else config.warmup_steps
     if config.schedule == "rsqrt":  # Its warm-up is flat, as in Raffel et al., 2020.
         flat_steps = max(warmup, 1)
-        return config.learning_rate * jnp.sqrt(flat_steps / jnp.maximum(step + 1, flat_steps))
+        return config.learning_rate * np.sqrt(flat_steps / np.maximum(step + 1, flat_steps))
 
     decay_steps = round(config.decay_share * steps) if config.schedule in ("wsd", "wsd_sqrt") else steps - warmup
-    falling = jnp.clip((steps - step) / max(decay_steps, 1), 0, 1)
+    falling = np.clip((steps - step) / max(decay_steps, 1), 0, 1)
     if config.schedule == "cosine":
-        falling = (1 - jnp.cos(jnp.pi * falling)) / 2
+        falling = (1 - np.cos(np.pi * falling)) / 2
     elif config.schedule == "wsd_sqrt":  # The decay of Hägele et al., 2024 (arXiv:2405.18392).
-        falling = 1 - jnp.sqrt(1 - falling)
+        falling = 1 - np.sqrt(1 - falling)
     rising = (step + 1) / max(warmup, 1)
-    return config.learning_rate * jnp.minimum(rising, falling)
+    return config.learning_rate * np.minimum(rising, falling)
 
 
 def make_optimizer(

@@ -130,6 +130,13 @@ def compiler_options(device: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if f"--{name}" not in user_flags}
 
 
+def peak_flops_of_all(dtype: Any) -> float:
+    """The peak FLOP/s of all hosts' devices together. The simulated devices of a CPU share one processor."""
+    chips = jax.process_count() if jax.default_backend() == "cpu" else jax.device_count()
+    return chips * peak_flops(jax.local_devices()[0], dtype)
+
+
+@cache
 def peak_flops(device: Any, dtype: Any) -> float:
     """The device's peak FLOP/s: from its data sheet if we know it, and otherwise measured with a matrix product."""
     if chip := chip_of(device):

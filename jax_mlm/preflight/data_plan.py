@@ -16,7 +16,6 @@ from jax_mlm.data import (
     sampled_parts,
 )
 from jax_mlm.data.config import CHARACTERS, shares_by_size
-from jax_mlm.training.setup.derived import Derivation
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.setup.sources import cache_root
 from jax_mlm.utils import Hosts, InputError, Monitor, TrainingError
@@ -29,13 +28,8 @@ PLAIN_BYTES = 4.6
 COMPRESSED_BYTES = {".parquet": 2.8, ".pq": 2.8} | dict.fromkeys([".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"], 1.7)
 
 
-def data_plan(
-    config: RunConfig, monitor: Monitor, strict: bool, job: Job | None, derivation: Derivation
-) -> dict[str, Any]:
-    """A source that cannot be listed is an error if `strict`, and otherwise gets a `note`.
-
-    `job` is the run's job, if its data is prepared already.
-    """
+def listed_sources(config: RunConfig, monitor: Monitor, strict: bool) -> list[Entry]:
+    """The sizes of `data.sources`. One that cannot be listed is an error if `strict`, and otherwise gets a `note`."""
     data = config.data
     entries: list[Entry] = [{"path": source.path} for source in data.sources]
     listed: dict[int, OpenSource] = {}
@@ -55,7 +49,12 @@ def data_plan(
     for number, opened in listed.items():
         sample_bytes = sum(part.size for part in samples.get(number, ()))
         entries[number] |= _sizes(opened, sample_bytes, config)
-    for number, epochs in enumerate(_epochs(config, entries[: len(data.train)], job, derivation)):
+    return entries
+
+
+def data_plan(config: RunConfig, entries: list[Entry], job: Job | None) -> dict[str, Any]:
+    """Adds the epochs to the `listed_sources`. `job` is the run's job, if its data is prepared already."""
+    for number, epochs in enumerate(_epochs(config, entries[: len(config.data.train)], job)):
         entries[number] |= epochs
     return {"sources": entries, "cache_dir": str(cache_root(config, Hosts()))}
 
@@ -83,7 +82,7 @@ def _sizes(source: OpenSource, sample_bytes: int, config: RunConfig) -> Entry:
     tokens = size / COMPRESSED_BYTES.get(source.files[0].suffix.lower(), PLAIN_BYTES)
     if config.data.tokenizer == CHARACTERS or config.data.cluster_identity:
         tokens *= PLAIN_BYTES  # Each byte of the text is a token.
-    id_bytes = 2 if config.model.vocab_size <= 1 << 16 else 4
+    id_bytes = 2 if config.model.vocab_size + (config.data.add_tokens or 0) <= 1 << 16 else 4
     return {
         "pinned": source.pinned,
         "files": len(source.files),
@@ -95,7 +94,7 @@ def _sizes(source: OpenSource, sample_bytes: int, config: RunConfig) -> Entry:
     }
 
 
-def _epochs(config: RunConfig, entries: Sequence[Entry], job: Job | None, derivation: Derivation) -> list[Entry]:
+def _epochs(config: RunConfig, entries: Sequence[Entry], job: Job | None) -> list[Entry]:
     """Each training source's `share` of the rows, and its `epochs`. They are estimates unless it is `prepared`."""
     if job:
         length = job.objective.layout.length
@@ -110,7 +109,7 @@ def _epochs(config: RunConfig, entries: Sequence[Entry], job: Job | None, deriva
         shares = config.data.shares(tokens) or shares_by_size(tokens, 1)
     else:
         return []
-    schedule = derivation.for_text(config, sum(rows)).train.schedule(config.data.length)
+    schedule = config.train.schedule(config.data.length)
     rows_taken = schedule.rows_before(schedule.total_steps(length, sum(rows)))
     return [
         {

@@ -6,14 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from jax_mlm.config.checking import with_values
 from jax_mlm.config.overrides import Overrides
 from jax_mlm.config.request import RunRequest, read_request
 from jax_mlm.config.resolve import with_vocab_size
+from jax_mlm.config.schema import RunConfig
+from jax_mlm.config.sizing import UTILISATION
 from jax_mlm.data import NotPreparedError, names_tfds
 from jax_mlm.inference.load import run_as_model
 from jax_mlm.models import Pretrained
-from jax_mlm.preflight.data_plan import all_sources, data_plan
-from jax_mlm.preflight.target import plan_on_target, stand_in_tokenizer
+from jax_mlm.preflight.data_plan import Entry, all_sources, data_plan, listed_sources
+from jax_mlm.preflight.target import objective_for, plan_on_target, stand_in_tokenizer, target_chip
 from jax_mlm.training.setup.derived import Derivation
 from jax_mlm.training.setup.hooks import SetupHooks
 from jax_mlm.training.setup.job import Job, build_job, first_record
@@ -32,7 +35,7 @@ def plan(
     target: str | None = None,
     utilisation: float = 0.4,
 ) -> Plan:
-    """What a new run would download and store. It returns what `jax-mlm plan --json` prints.
+    """What a new run would derive, download and store. It returns what `jax-mlm plan --json` prints.
 
     Args:
         target: a TPU slice such as "v5e-64", for the memory and the time too. The corpus need not be there then.
@@ -65,20 +68,42 @@ def _plan_stage(
 ) -> tuple[Plan, Pretrained]:
     """The plan, and the model that the stage makes, without weights."""
     start = resolve_run(request, None, monitor, previous_model)
-    config = start.config
-    require(not config.example_format, "plan is only for pre-training, because a task's rows depend on its examples")
-    config = with_vocab_size(config, config.model.vocab_size + (config.data.add_tokens or 0))
-    tokenizer = start.tokenizer or stand_in_tokenizer(config.model.vocab_size)
+    is_task = start.config.example_format is not None
+    require(not is_task, "plan is only for pre-training, because a task's rows depend on its examples")
+    if target is not None:
+        chip, count = target_chip(target)
+        start.peak_flops = chip.flops * count
+    sources = listed_sources(start.config, monitor, strict=target is None)
     job = _prepared_job(start)
+    config, derivation = (job.config, job.derivation) if job else _derived_from_estimates(start, sources)
+    tokenizer = start.tokenizer or stand_in_tokenizer(config.model.vocab_size)
+    if minutes := config.train.minutes:
+        flops = 60 * minutes * derivation.peak_flops(config) * (utilisation if target else UTILISATION)
+        rows = flops / objective_for(config, tokenizer, start.teacher).flops_per_row()
+        config = with_values(config, {"train.steps": derivation.steps_for(config, rows)})
 
     result: Plan = {}
     if target is not None:
         monitor.note(f"Compiling for {target}.")
         result = plan_on_target(config, tokenizer, start.teacher, target, utilisation, monitor)
-    result["data"] = data_plan(config, monitor, strict=target is None, job=job, derivation=Derivation(start))
+    result["derived"] = derivation.values
+    result["data"] = data_plan(config, sources, job)
     if job:
         return result, job.as_model({})
     return result, run_as_model(config.run_dir, config, first_record(start), tokenizer, {})
+
+
+def _derived_from_estimates(start: Start, sources: list[Entry]) -> tuple[RunConfig, Derivation]:
+    """What `build_job` would derive, as far as the sizes of the files tell."""
+    config = start.config
+    derivation = Derivation(start, Hosts())
+    tokens = sum(source.get("estimated_tokens") or math.inf for source in sources[: len(config.data.train)])
+    config = derivation.with_vocabulary(config, tokens)
+    config = with_vocab_size(config, config.model.vocab_size + (config.data.add_tokens or 0))
+    config = derivation.with_sizes(config, tokens)
+    if tokens < math.inf:
+        config = derivation.for_text(config, math.ceil(tokens / config.data.length))
+    return config, derivation
 
 
 def _prepared_job(start: Start) -> Job | None:

@@ -14,7 +14,9 @@ from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import empty_rows
 from jax_mlm.kernels.choice import choose_execution
 from jax_mlm.models import Pretrained, parameter_count
-from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, chip_of
+from jax_mlm.objectives import Objective
+from jax_mlm.optim.optimizers import Scheduled
+from jax_mlm.parallel.devices import GIB, MEMORY_ADVICE, Chip, chip_of
 from jax_mlm.parallel.sharding import BatchPlacement, make_mesh
 from jax_mlm.text.new_tokenizer import train_tokenizer
 from jax_mlm.text.tokenizer import Tokenizer
@@ -55,9 +57,23 @@ def target_devices(target: str) -> list[Any]:
     return topologies.get_topology_desc(TARGETS[target], "tpu", **options).devices
 
 
+def target_chip(target: str) -> tuple[Chip, int]:
+    """The kind of a slice's chips, and their number."""
+    devices = target_devices(target)
+    chip = chip_of(devices[0])
+    assert chip is not None
+    return chip, len(devices)
+
+
 def stand_in_tokenizer(size: int) -> Tokenizer:
     """For a tokenizer that is still to be trained. Its special ids are always the same."""
     return train_tokenizer([], size)
+
+
+def objective_for(config: RunConfig, tokenizer: Tokenizer | None, teacher: Pretrained | None) -> Objective:
+    size = config.model.vocab_size
+    vocabulary = replace((tokenizer or stand_in_tokenizer(size)).vocabulary, size=size)
+    return build_objective(config, vocabulary, teacher)
 
 
 def step_for(
@@ -67,16 +83,13 @@ def step_for(
     monitor: Monitor,
     teacher: Pretrained | None = None,
 ) -> TrainStep:
-    """The step of a pre-training run. A length in epochs depends on the corpus, so its `steps` mean nothing then."""
-    size = config.model.vocab_size
-    vocabulary = replace((tokenizer or stand_in_tokenizer(size)).vocabulary, size=size)
-    objective = build_objective(config, vocabulary, teacher)
+    """The step of a pre-training run."""
+    objective = objective_for(config, tokenizer, teacher)
     length = config.data.length
     execution = choose_execution(config.compute, config.model, length, devices[0], monitor.note, check=False)
     train = config.train
-    steps = train.schedule(length).total_steps(objective.layout.length, rows_per_epoch=1)
     mesh = make_mesh(config.mesh, devices)
-    return TrainStep(objective, execution, config.optimizer, mesh, steps, train.freeze, train.lora_rank)
+    return TrainStep(objective, execution, config.optimizer, mesh, train.freeze, train.lora_rank)
 
 
 def trace_step(config: RunConfig, step: TrainStep) -> tuple[Any, BatchPlacement]:
@@ -89,8 +102,8 @@ def trace_step(config: RunConfig, step: TrainStep) -> tuple[Any, BatchPlacement]
         name: jax.ShapeDtypeStruct((*placement.shape, array.shape[1]), array.dtype, sharding=placement.sharding)
         for name, array in row.items()
     }
-    # The three numbers stand for the seed, the step and the count of active microbatches.
-    return step.train.trace(step.abstract_state, batch, 0, 0, 1), placement
+    # The numbers only stand for the seed, the schedule's values and the count of active microbatches.
+    return step.train.trace(step.abstract_state, batch, 0, Scheduled(0.0, 0.0), 1), placement
 
 
 def plan_on_target(
@@ -105,10 +118,11 @@ def plan_on_target(
     devices = target_devices(target)
     step = step_for(config, tokenizer, devices, monitor, teacher)
     traced, placement = trace_step(config, step)
-    chip = chip_of(devices[0])
-    assert chip is not None
+    chip, _ = target_chip(target)
     row_flops = step.objective.flops_per_row()
-    rows = config.train.schedule(config.data.length).rows_before(step.steps)
+    schedule = config.train.schedule(config.data.length)
+    steps = schedule.total_steps(step.objective.layout.length, rows_per_epoch=1)
+    rows = schedule.rows_before(steps)
     seconds = rows * row_flops / (chip.flops * len(devices) * utilisation)
     depends_on_corpus = config.train.epochs is not None
     result = {
@@ -117,7 +131,7 @@ def plan_on_target(
         "microbatches": placement.shape[0],
         "parameters": parameter_count(step.model_def.shapes),
         "flops_per_step": row_flops * config.train.batch_size,
-        "steps": None if depends_on_corpus else step.steps,
+        "steps": None if depends_on_corpus else steps,
         "utilisation": utilisation,
         "hours": None if depends_on_corpus else seconds / 3600,
         "capacity_gib": chip.memory / GIB,

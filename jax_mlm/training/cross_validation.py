@@ -16,7 +16,7 @@ from jax_mlm.decisions import Decisions
 from jax_mlm.intervals import Metrics
 from jax_mlm.models import Params
 from jax_mlm.objectives.finetuning.pairs import InBatchNegatives
-from jax_mlm.optim.optimizers import TrainState
+from jax_mlm.optim.optimizers import TrainState, scheduled
 from jax_mlm.runs import CROSS_VALIDATION, DECISIONS_FILE, Line, Progress, conclusion
 from jax_mlm.text.examples import Example
 from jax_mlm.text.words import folded
@@ -112,7 +112,8 @@ class CrossValidation:
             batch["votes"] = np.zeros(batch["index"].shape, np.int32)  # As in the run, so that the step compiles once.
             batch, microbatches = pipeline.place(batch, position)
             jax.block_until_ready(state)  # Otherwise all steps would be queued at once.
-            state, _ = self.step.train(state, batch, seed, position, microbatches)
+            now = scheduled(self.job.config.optimizer, position, pipeline.steps)
+            state, _ = self.step.train(state, batch, seed, now, microbatches)
             detail = f"fold {fold + 1} of {self.folds}; evaluation.folds=0 skips this"
             self.job.monitor.progress("Cross-validating", fold + (number + 1) / steps, self.folds, detail)
         return state.params

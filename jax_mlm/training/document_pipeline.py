@@ -15,7 +15,7 @@ from jax_mlm.training.setup.job import Job
 
 
 class DocumentOrder:
-    """The shuffled rows, how many of them each step takes, and the number of steps. No mesh changes any of these."""
+    """The shuffled rows, and how many of them each step takes. No mesh changes either."""
 
     def __init__(self, job: Job, devices: int) -> None:
         train = job.config.train
@@ -23,16 +23,15 @@ class DocumentOrder:
         self.rows = job.corpus.training_rows(job.objective.layout, job.config.seed)
         ramp_parts = None
         if job.resumed and train.ramp_steps:
-            ramp_parts = migrations.ramp_parts(job.resumed, devices, self._steps_of)
+            ramp_parts = migrations.ramp_parts(job.resumed, devices, self.steps_of)
         # The schedule's `microbatches` are the parts that a ramp adds, and not those that the devices run.
         self.schedule = train.schedule(job.config.data.length, ramp_parts)
-        self.steps = self._steps_of(self.schedule)
         if train.ramp_steps:
             job.record["ramp_parts"] = self.schedule.microbatches
             if not self.schedule.ramp_steps:
                 job.monitor.note("The batch has one part, so train.ramp_steps has no effect. Set train.microbatches.")
 
-    def _steps_of(self, schedule: TrainConfig) -> int:
+    def steps_of(self, schedule: TrainConfig) -> int:
         return schedule.total_steps(self.row_length, self.rows.per_epoch)
 
     def batch_size(self, step: int) -> int:
@@ -43,10 +42,9 @@ class DocumentOrder:
 class DocumentPipeline(InputPipeline):
     """Each host assembles only its own rows."""
 
-    def __init__(self, job: Job, order: DocumentOrder, placement: BatchPlacement) -> None:
-        self.order = order
+    def __init__(self, job: Job, placement: BatchPlacement) -> None:
+        self.order = DocumentOrder(job, placement.mesh.size)
         self.placement = placement
-        self.steps = order.steps
         self.corpus = job.corpus
         self.layout = job.objective.layout
         self.unigram_losses = job.corpus.unigram_losses(job.config.model.vocab_size)
@@ -59,6 +57,9 @@ class DocumentPipeline(InputPipeline):
         self.held_out = held_out_rows(rows, limit, mesh, device_rows, self.unigram_losses)
         sources = job.corpus.validation_rows_by_source(self.layout)
         self.held_out_by_source = held_out_by_source(sources, limit, mesh, device_rows)
+
+    def count_steps(self) -> int:
+        return self.order.steps_of(self.order.schedule)
 
     def seek(self, progress: Progress) -> None:
         self._first_row = progress.rows - self.order.schedule.rows_before(progress.step)

@@ -32,6 +32,7 @@ class ExamplePipeline(InputPipeline):
 
     def __init__(self, job: Job, task: Task, mesh: Mesh) -> None:
         config = job.config
+        self.job = job
         self.task = task
         self.batch_size = config.train.batch_size
         self.labelled = job.corpus.training_rows(None, config.seed)
@@ -52,7 +53,6 @@ class ExamplePipeline(InputPipeline):
             self.microbatches = math.ceil(device_rows / max(config.train.device_tokens // task.length, 1))
         rows_at_once = math.ceil(device_rows / self.microbatches) * mesh.size
         self.placement = BatchPlacement(mesh, rows_at_once * self.microbatches, self.microbatches)
-        self.steps = self._count_steps(job)
 
         self._validation_examples = 0
         self.held_out_examples: list[Example] = []
@@ -71,7 +71,8 @@ class ExamplePipeline(InputPipeline):
         one_row_each = max(len(sequences) for sequences in self._trial_sequences)
         return min(enough, one_row_each)
 
-    def _count_steps(self, job: Job) -> int:
+    def count_steps(self) -> int:
+        job = self.job
         per_epoch = self.examples.per_epoch
         tokens_each = max(job.corpus.statistics(None)["tokens"] // self.labelled.per_epoch, 1)
 

@@ -15,13 +15,17 @@ class InputPipeline(ABC):
     """Gives the batch of each step, and the held-out set."""
 
     placement: BatchPlacement
-    steps: int
+    steps: int  # `put_on_devices` sets it, because a budget in minutes needs batches to time.
     held_out: HeldOutSet | None = None
     held_out_by_source: Mapping[str, HeldOutSet] = {}
     unigram_losses: np.ndarray | None = None  # `[vocabulary]`: each token's loss under the training frequencies.
 
     def seek(self, progress: Progress) -> None:  # noqa: B027
         """Goes to the place in the data at which `progress` stands."""
+
+    @abstractmethod
+    def count_steps(self) -> int:
+        """The length of a run that is given in steps, tokens or epochs."""
 
     @abstractmethod
     def batch(self, step: int) -> Batch:

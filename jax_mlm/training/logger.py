@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
-import jax
-
 from jax_mlm.intervals import Metrics, with_bounds
 from jax_mlm.objectives import Totals
-from jax_mlm.parallel.devices import peak_flops
+from jax_mlm.parallel.devices import peak_flops_of_all
 from jax_mlm.runs import BOOKKEEPING, BY_SOURCE, Line, Progress, diagnose, overall
 from jax_mlm.training.hooks import Hook
 from jax_mlm.training.setup.job import Job
@@ -40,18 +38,16 @@ def _briefly(metrics: Metrics, names: Sequence[str | None]) -> str:
 class MetricLogger:
     """Sums the steps between two log lines. Speeds leave out compilation, evaluation and saving."""
 
-    def __init__(self, job: Job, step: TrainStep, progress: Progress, hooks: Sequence[Hook]) -> None:
+    def __init__(self, job: Job, step: TrainStep, steps: int, progress: Progress, hooks: Sequence[Hook]) -> None:
         self.job = job
         self.objective = job.objective
         self.monitor = job.monitor
-        self.steps = step.steps
+        self.steps = steps
         self.progress = progress
         self.hooks = hooks
         self.skipped_in_a_row = 0
 
-        # The simulated devices of a CPU share one processor.
-        chips = job.hosts.count if jax.default_backend() == "cpu" else jax.device_count()
-        self._peak_flops = chips * peak_flops(jax.local_devices()[0], step.execution.dtype)
+        self._peak_flops = peak_flops_of_all(step.execution.dtype)
         self._flops_per_row = job.objective.flops_per_row()
         self._attention_flops_per_row = job.objective.attention_flops_per_row()
 

@@ -25,7 +25,7 @@ from jax_mlm.models import TEACHER, Execution, ModelDef, Params, without
 from jax_mlm.objectives import Arrays, Contrastive, Objective, Task, terms_of
 from jax_mlm.optim.freezing import trainable_names
 from jax_mlm.optim.lora import with_adapters
-from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
+from jax_mlm.optim.optimizers import OptimizerConfig, Scheduled, TrainState, make_optimizer
 from jax_mlm.parallel.devices import compiler_options
 from jax_mlm.parallel.sharding import BATCH_SPEC, sharded_axis, state_specs
 from jax_mlm.text.batch import AXES, Batch, fold, row_keys, segment_positions
@@ -59,15 +59,12 @@ class TrainStep:
         execution: Execution,
         optimizer: OptimizerConfig,
         mesh: Mesh,
-        steps: int,
         freeze: Sequence[str] = (),
         lora_rank: int | None = None,
     ) -> None:
         self.objective = objective
         self.execution = execution
-        self.config = optimizer
         self.mesh = mesh
-        self.steps = steps
 
         build = partial(with_adapters, objective.build, lora_rank) if lora_rank else objective.build
         self.model_def = ModelDef(objective.with_teacher(build), objective.model, execution)
@@ -98,23 +95,21 @@ class TrainStep:
         return TrainState(params, self.optimizer.init(self.trainable(params)))
 
     def _train(
-        self, state: TrainState, batch: Batch, seed: Array, step: Array, active: Array
+        self, state: TrainState, batch: Batch, seed: Array, now: Scheduled, active: Array
     ) -> tuple[TrainState, Arrays]:
-        """Step `step` (from 0) on the first `active` microbatches; the others must be all padding."""
-        progress = step / max(self.steps - 1, 1)
-        grads, totals = self.gradients(state.params, batch, seed, progress, active)
-        rate = learning_rate(self.config, step, self.steps)
+        """One step on the first `active` microbatches; the others must be all padding."""
+        grads, totals = self.gradients(state.params, batch, seed, now.progress, active)
         norm = optax.tree.norm(grads)
 
         before = TrainState(self.trainable(state.params), state.optimizer)
         direction, optimizer_state = self.optimizer.update(grads, before.optimizer, before.params)
-        after = TrainState(optax.tree.add_scale(before.params, -rate, direction), optimizer_state)
+        after = TrainState(optax.tree.add_scale(before.params, -now.learning_rate, direction), optimizer_state)
         finite = jnp.isfinite(norm + sum(totals[f"loss/{term}"] for term in terms_of(totals)))
         after = optax.tree.where(finite, after, before)  # A step that is not finite changes nothing.
 
         if "votes" in batch:
             totals["votes"] = batch["votes"].max((0, 1))
-        totals |= {"learning_rate": rate, "grad_norm": norm, "finite": finite}
+        totals |= {"learning_rate": jnp.asarray(now.learning_rate), "grad_norm": norm, "finite": finite}
         return TrainState(state.params | after.params, after.optimizer), totals
 
     def gradients(self, params: Params, batch: Batch, seed: Any, progress: Any, active: Any) -> tuple[Params, Arrays]:

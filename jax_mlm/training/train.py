@@ -5,12 +5,13 @@ In that order, it calls:
     read_request      the config file and the overrides, laid over the stored settings if the run resumes
     resolve_run       opens the starting model, and makes the one frozen config
     build_job         the tokenizer, the tokenized corpus and the objective
-    put_on_devices    the input pipeline and the jitted step
+    put_on_devices    the input pipeline, the jitted step and the number of steps
     first_state       new weights, with a head that is fitted to any labels, or those of the newest checkpoint
     Trainer.run       the loop
 """
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -56,24 +57,26 @@ def train(config: str | os.PathLike | None = None, overrides: Overrides = None, 
 
 def train_request(request: RunRequest, monitor: Monitor, on_metrics: OnMetrics = None) -> tuple[Run, Job]:
     """What both `train` and the command line call. It returns the finished run, and the job of its last stage."""
+    began = time.monotonic()
     with joined_hosts(request, monitor) as (hosts, monitor), explained_lack_of_memory():
         if request.stages:
-            return _train_stages(request, hosts, monitor, on_metrics)
+            return _train_stages(request, hosts, monitor, on_metrics, began)
         make_mesh(request.draft.mesh)  # Like all settings, it is checked before any long work.
         run_dir = RunDir(request.draft.run_dir)
         with _claimed(run_dir, hosts, monitor):
             start = resolve_run(request, run_dir if run_dir.started else None, monitor)
             job = build_job(start, training_hooks(start.config, hosts, monitor), hosts, monitor)
-            return _train_job(job, [Callback(on_metrics)]), job
+            return _train_job(job, [Callback(on_metrics)], began), job
 
 
-def _train_job(job: Job, more_hooks: Sequence[Hook], is_last_stage: bool = True) -> Run:
-    pipeline, step = put_on_devices(job)
+def _train_job(job: Job, more_hooks: Sequence[Hook], began: float, is_last_stage: bool = True) -> Run:
+    """`began` is the moment, by `time.monotonic`, from which `train.minutes` counts."""
+    pipeline, step = put_on_devices(job, began)
     self_training = _self_training(job, pipeline, step)
     state, progress = first_state(job, pipeline, step, self_training)
     validator = job.setup_hooks.validator(job) or HeldOutValidator(job, pipeline, step, progress)
     if CROSS_VALIDATION in job.record:
-        validator = CrossValidator(job, progress, step.steps)
+        validator = CrossValidator(job, progress, pipeline.steps)
     log_files = LogFiles(job)
     hooks = [log_files, Tracking(), *more_hooks, *job.setup_hooks.for_the_loop]
     if self_training:
@@ -81,7 +84,7 @@ def _train_job(job: Job, more_hooks: Sequence[Hook], is_last_stage: bool = True)
     with closing(Trainer(job, pipeline, step, state, progress, validator, hooks)) as trainer:
         del state  # The first step takes over its memory.
         if not trainer.is_finished:
-            write_run_dir(job, step, progress)
+            write_run_dir(job, step, pipeline.steps, progress)
             trainer.run(is_last_stage)
         elif is_last_stage:
             job.monitor.note(_is_finished_note(job))
@@ -91,7 +94,7 @@ def _train_job(job: Job, more_hooks: Sequence[Hook], is_last_stage: bool = True)
 
 def _self_training(job: Job, pipeline: InputPipeline, step: TrainStep) -> SelfTraining | None:
     """A finished run does not need its unlabelled texts, which may be gone."""
-    is_finished = job.resumed and step.steps in saved_steps(job.resumed.checkpoints)
+    is_finished = job.resumed and pipeline.steps in saved_steps(job.resumed.checkpoints)
     if not job.config.data.unlabelled or is_finished:
         return None
     return SelfTraining(job, cast(ExamplePipeline, pipeline), step)
@@ -107,7 +110,9 @@ def _is_finished_note(job: Job) -> str:
     return f"{folder} is finished; to train longer, raise {key}."
 
 
-def _train_stages(request: RunRequest, hosts: Hosts, monitor: Monitor, on_metrics: OnMetrics) -> tuple[Run, Job]:
+def _train_stages(
+    request: RunRequest, hosts: Hosts, monitor: Monitor, on_metrics: OnMetrics, began: float
+) -> tuple[Run, Job]:
     """Sets all stages up before the first one trains, so that a mistake in the last is found at once."""
     whole = StagedRun(request.draft.run_dir)
     stages = stages_of(request, hosts)
@@ -127,10 +132,11 @@ def _train_stages(request: RunRequest, hosts: Hosts, monitor: Monitor, on_metric
             job.init_model = read_init_model(job.config, Silent())
         hooks = [Callback(_for_whole_run(on_metrics, stage.name, before)), _StoreRequest(whole, request)]
         with _claimed(stage.run, hosts, monitor):
-            run = _train_job(job, hooks, is_last_stage=stage is stages[-1])
+            run = _train_job(job, hooks, began, is_last_stage=stage is stages[-1])
         if hosts.is_main:
             whole.gather_metrics()
         hosts.barrier("stage")
+        began = time.monotonic()
     metrics = in_whole_run(run.metrics, stages[-1].name, before) if run.metrics else {}
     return Run(str(whole.path), before["step"] + run.step, metrics), job
 

@@ -1,6 +1,5 @@
 """The training loop. Logs, trackers, probes and validation attach to it from outside; see `hooks.py`."""
 
-import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 
 from jax_mlm.data import batches
 from jax_mlm.objectives import Totals
-from jax_mlm.optim.optimizers import TrainState
+from jax_mlm.optim.optimizers import TrainState, scheduled
 from jax_mlm.parallel.devices import MEMORY_ADVICE
 from jax_mlm.runs import CheckpointWriter, Line, Progress, frozen_score, never_found, profiled
 from jax_mlm.text.batch import Batch
@@ -23,8 +22,6 @@ from jax_mlm.training.preemption import stop_requests
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import TrainingError
-
-EVALUATIONS = 5  # A run is evaluated this many times, unless evaluation.every is set.
 
 
 class Trainer:
@@ -70,7 +67,7 @@ class Trainer:
             for hook in self.hooks:
                 hook.start(self.job, self.progress)
                 stack.callback(self._stop_hook, hook)
-            self.logger = MetricLogger(self.job, self.step, self.progress, self.hooks)
+            self.logger = MetricLogger(self.job, self.step, self.pipeline.steps, self.progress, self.hooks)
             self.writer = CheckpointWriter(self.job.run_dir.checkpoints, self.job.config.checkpoint)
             stack.enter_context(closing(self.writer))
             if self.progress.step == 0 and self._validate():
@@ -91,7 +88,7 @@ class Trainer:
     def _loop(self, signals: list[int]) -> None:
         config = self.job.config
         first, last = self.progress.step + 1, self.pipeline.steps
-        evaluate_every = config.evaluation.every or math.ceil(last / EVALUATIONS)
+        evaluate_every = config.evaluation.period(last)
         first_profiled, last_profiled = config.train.profile_steps or (None, None)
         self.pipeline.seek(self.progress)
 
@@ -128,12 +125,14 @@ class Trainer:
 
     def _launch(self, step: int, batch: Batch, wants_to_stop: bool) -> None:
         """Starts `step` (from 0) on the devices, with this host's votes, and then reads the step before it."""
-        minutes = self.job.config.checkpoint.minutes
+        config = self.job.config
+        minutes = config.checkpoint.minutes
         wants_to_save = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         votes = np.array([wants_to_stop, wants_to_save], np.int32)
         batch["votes"] = np.broadcast_to(votes, batch["index"].shape)  # `[microbatches, rows, 2]`.
         batch, microbatches = self.pipeline.place(batch, step)
-        self.state, totals = self.step.train(self.state, batch, self.job.config.seed, step, microbatches)
+        now = scheduled(config.optimizer, step, self.pipeline.steps)
+        self.state, totals = self.step.train(self.state, batch, config.seed, now, microbatches)
         self._read_totals()
         self._unread_totals = totals
 

@@ -22,6 +22,10 @@ class Hosts:
         """A barrier that returns the first host's `condition`, so that all hosts take the same branch."""
         return bool(self.barrier(name, "yes" if condition else "")[0])
 
+    def number_on_main(self, name: str, number: float) -> float:
+        """A barrier that returns the first host's `number`, so that all hosts calculate with the same one."""
+        return float(self.barrier(name, str(number))[0])
+
     def sharing_errors(self) -> AbstractContextManager[None]:
         """One host's error in this context is raised on the others at their next barrier, or ends them."""
         return nullcontext()

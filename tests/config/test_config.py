@@ -26,7 +26,7 @@ def parsed(*overrides, config=None):
 @pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"continue", "distill"}))
 def test_shipped_configs_are_valid_and_survive_storing(name):
     config = parsed(config=name)
-    assert validate(as_settings(config)) == config and config.data.tokenizer is None
+    assert validate(as_settings(config)) == config and config.data.tokenizer in (None, "characters")
     # One list that teachers have ranked has enough rows for eight devices.
     assert config.rankers or config.train.batch_size % (8 * config.train.microbatches) == 0
     assert config.model.attention_dropout == 0

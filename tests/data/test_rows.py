@@ -25,7 +25,7 @@ def shelf(blocks, first=10, reads=None):
 
     starts = first + np.cumsum([0] + [sum(lengths) for lengths in blocks])
     entries = [
-        SimpleNamespace(first=start, lengths=lengths, tokens=sum(lengths), documents=len(lengths))
+        SimpleNamespace(first=start, lengths=lengths, tokens=sum(lengths), documents=len(lengths), whole=False)
         for start, lengths in zip(starts, blocks, strict=False)
     ]
     return [(SimpleNamespace(read=read), entry) for entry in entries]

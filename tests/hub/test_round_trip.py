@@ -137,9 +137,8 @@ def test_every_shipped_config_has_an_equivalent(name):
     model = validate(read_request(name, []).settings).model
     heads = Heads(detector="electra" in name)
     theirs = export_config(family_of(model, heads), model, heads, TOKENIZER.vocabulary)
-    assert theirs["model_type"].startswith(
-        "modern" if name in ("electra_tiny", "pretrain_small") else name.partition("_")[0]
-    )
+    is_modern = name == "electra_tiny" or name.startswith(("pretrain", "protein"))
+    assert theirs["model_type"].startswith("modern" if is_modern else name.partition("_")[0])
 
 
 def test_sentence_settings_survive_and_an_unknown_module_is_refused(tmp_path):

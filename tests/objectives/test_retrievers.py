@@ -79,7 +79,7 @@ def test_microbatches_on_four_devices_give_the_plain_gradient(kind, keys, plain)
     mesh = make_mesh(MeshConfig(2), jax.devices()[:4])
     spec = TaskSpec(DatasetStats(most=3), batch_size=4, head=HEAD)
     task = cls(cls.Config(**keys), replace(BERT, layers=1), VOCABULARY, LENGTH, spec)
-    train_step = TrainStep(task, Execution(), OptimizerConfig(), mesh, 1)
+    train_step = TrainStep(task, Execution(), OptimizerConfig(), mesh)
     batch = task.collate(EXAMPLES)
     missing = 8 - len(batch["tokens"])
     for name, array in batch.items():

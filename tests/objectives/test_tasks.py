@@ -37,7 +37,7 @@ def train_step_for(kind, examples, devices, model=None):
     vocabulary = replace(VOCABULARY, middle=(SEP,), pair_type=1)
     task = task_class(config, model, vocabulary, LENGTH, TaskSpec(stats, len(examples) + 1, head))
     mesh = make_mesh(MeshConfig(min(devices, 2)), jax.devices()[:devices])
-    return TrainStep(task, Execution(), OptimizerConfig(), mesh, 1)
+    return TrainStep(task, Execution(), OptimizerConfig(), mesh)
 
 
 def step(train_step, examples, microbatches):

@@ -30,7 +30,7 @@ from jax_mlm.models import Execution
 from jax_mlm.objectives.pretraining.masked import MaskedConfig
 from jax_mlm.optim.freezing import trainable_names
 from jax_mlm.optim.lora import merge_adapters
-from jax_mlm.optim.optimizers import OptimizerConfig
+from jax_mlm.optim.optimizers import OptimizerConfig, Scheduled
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs.checkpoints import named_state
 from jax_mlm.training.step import TrainStep
@@ -40,7 +40,7 @@ NAMES = ["embeddings.tokens", "encoder.layers.1.up.kernel", "encoder.layers.1.up
 
 def step_of(objective, devices=1, **trained):
     mesh = make_mesh(MeshConfig(min(devices, 2)), jax.devices()[:devices])
-    return TrainStep(objective, Execution(), OptimizerConfig(), mesh, 10, **trained)
+    return TrainStep(objective, Execution(), OptimizerConfig(), mesh, **trained)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,9 @@ def test_frozen_weights_stay_bit_for_bit_despite_weight_decay():
     train_step = step_of(objective_of("masked", layers=1), freeze=["embeddings", "*.attention"])
     state = train_step.init(0, {})
     before = jax.tree.map(np.array, state.params)  # A copy, because the step reuses the state's memory.
-    after = jax.device_get(train_step.train(state, split(rows_of([16, 9], 16), 1), 0, 0, 1)[0].params)
+    after = jax.device_get(
+        train_step.train(state, split(rows_of([16, 9], 16), 1), 0, Scheduled(1e-3, 0.0), 1)[0].params
+    )
     changed = {name for name in before if (before[name] != after[name]).any()}
     assert changed == {name for name in before if not name.startswith("embeddings.") and ".attention." not in name}
 

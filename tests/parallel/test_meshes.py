@@ -40,7 +40,7 @@ from jax_mlm.training.step import TrainStep
 
 def step_of(objective, devices=1, fsdp=1, execution=None):
     mesh = make_mesh(MeshConfig(fsdp), jax.devices()[:devices])
-    return TrainStep(objective, execution or Execution(), OptimizerConfig(), mesh, 10)
+    return TrainStep(objective, execution or Execution(), OptimizerConfig(), mesh)
 
 
 @pytest.mark.parametrize(

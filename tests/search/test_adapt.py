@@ -49,7 +49,7 @@ def test_the_step_gives_the_plain_gradient():
     texts, wanted = rng.integers(4, 20, (3, 15, 3)), rng.integers(-30, 30, (3, 12, 3))
     spec = TaskSpec(DatasetStats((), 15, 15), 3, ClassifierConfig((), "first", "tanh", False))
     task = cls(cls.Config(), replace(BERT, layers=1, dropout=0.5), VOCABULARY, 48, spec)
-    train_step = TrainStep(task, Execution(), OptimizerConfig(), make_mesh(MeshConfig(2), jax.devices()[:2]), 1)
+    train_step = TrainStep(task, Execution(), OptimizerConfig(), make_mesh(MeshConfig(2), jax.devices()[:2]))
     batch = task.collate(
         [Example(own, list(map(str, logits.ravel()))) for own, logits in zip(texts, wanted, strict=True)]
     )

@@ -54,9 +54,8 @@ def splits(prepared, tokenizer):
     found = set(), set()
     for number, cache in enumerate(caches):
         for block in cache.blocks:
-            tokens, lengths, _ = cache.read(block)
             is_held_out = block.held_out or number >= len(prepared["sources"])
-            found[is_held_out].update(tokenizer.decode(ids) for ids in np.split(tokens, np.cumsum(lengths)[:-1]))
+            found[is_held_out].update(tokenizer.decode(ids) for ids in cache.read(block).documents())
     return found
 
 

@@ -16,7 +16,7 @@ from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.runs import Progress, RunDir, checkpoints, diagnose, doubt, read_progress
 from jax_mlm.training import trainer
 from jax_mlm.training.best_step import keep_if_best
-from jax_mlm.training.document_pipeline import DocumentOrder, DocumentPipeline
+from jax_mlm.training.document_pipeline import DocumentPipeline
 from jax_mlm.training.microbatches import place_rows
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils import TrainingError
@@ -26,10 +26,10 @@ RAMP = {"train__batch_size": 64, "train__device_tokens": 512, "train__ramp_steps
 
 def pipeline_on(devices, overrides):
     job = job_of(None, overrides)
-    step = TrainStep(
-        job.objective, Execution(), job.config.optimizer, make_mesh(MeshConfig(), jax.devices()[:devices]), 1
-    )
-    return DocumentPipeline(job, DocumentOrder(job, devices), place_rows(job.config.train, step))
+    step = TrainStep(job.objective, Execution(), job.config.optimizer, make_mesh(MeshConfig(), jax.devices()[:devices]))
+    pipeline = DocumentPipeline(job, place_rows(job.config.train, step))
+    pipeline.steps = pipeline.count_steps()
+    return pipeline
 
 
 def as_format_1(run, *missing):

@@ -14,7 +14,7 @@ from jax_mlm.models.config import Execution
 from jax_mlm.objectives.base import terms_of
 from jax_mlm.objectives.pretraining.masked import MaskedConfig, MaskedObjective
 from jax_mlm.optim.muon import orthogonalised
-from jax_mlm.optim.optimizers import OptimizerConfig, TrainState, learning_rate, make_optimizer
+from jax_mlm.optim.optimizers import OptimizerConfig, Scheduled, TrainState, learning_rate, make_optimizer, scheduled
 from jax_mlm.parallel.sharding import BatchPlacement, MeshConfig, make_mesh
 from jax_mlm.text.batch import fold, row_keys
 from jax_mlm.training.step import ROW_STREAM, TrainStep
@@ -23,7 +23,11 @@ from jax_mlm.training.validation import summarise
 
 def train_step_of(objective, devices=1, fsdp=1, **optimizer):
     mesh = make_mesh(MeshConfig(fsdp), jax.devices()[:devices])
-    return TrainStep(objective, Execution(), OptimizerConfig(**optimizer), mesh, 10)
+    return TrainStep(objective, Execution(), OptimizerConfig(**optimizer), mesh)
+
+
+def at(step):
+    return scheduled(OptimizerConfig(), step, 10)
 
 
 def state_of(train_step):
@@ -34,10 +38,7 @@ def state_of(train_step):
 
 def test_microbatches_with_1_9_and_0_targets_give_the_plain_gradient_and_update():
     objective = MaskedObjective(MaskedConfig(0.3), MODERN, VOCABULARY, 32)
-    train_step, batch = (
-        train_step_of(objective, schedule="rsqrt", learning_rate=0.01, eps=1e-3),
-        rows_of([5, 32, 0], 32),
-    )
+    train_step, batch = (train_step_of(objective, eps=1e-3), rows_of([5, 32, 0], 32))
     keys = fold(row_keys(jax.random.fold_in(jax.random.key(7), ROW_STREAM), batch["index"]), 0)
     inputs, weights = objective.prepare(keys, batch, 0.0)
     assert weights["tokens"].sum(-1).tolist() == [1, 9, 0]
@@ -59,7 +60,7 @@ def test_microbatches_with_1_9_and_0_targets_give_the_plain_gradient_and_update(
     state = state_of(train_step)
     loss, grads, updated = jax.device_get(plain(state.params))
     assert_close(jax.jit(train_step.gradients)(state.params, split(batch, 3), 7, 0.0, 3)[0], grads)
-    after, totals = train_step.train(state, split(batch, 3), 7, 0, 3)
+    after, totals = train_step.train(state, split(batch, 3), 7, Scheduled(0.01, 0.0), 3)
     assert_close((summarise(objective, totals)["loss"], after.params), (loss, updated))
     assert state.params["embeddings.tokens"].is_deleted()  # Donated.
 
@@ -75,7 +76,9 @@ def test_one_device_agrees_with_microbatches_on_a_two_axis_mesh(kind):
         state, placement, losses = state_of(train_step), BatchPlacement(train_step.mesh, 16, microbatches), []
         for step in range(10):
             batch = rows_of([length, 3, 0, 9] * 2 + [length, 0] * 4, length, seed=step, first=16 * step)
-            state, totals = train_step.train(state, placement.place(split(batch, microbatches)), 0, step, microbatches)
+            state, totals = train_step.train(
+                state, placement.place(split(batch, microbatches)), 0, at(step), microbatches
+            )
             totals = jax.device_get(totals)
             losses.append([totals[f"loss/{term}"] / totals[f"weight/{term}"] for term in terms_of(totals)])
             if step == 0:
@@ -92,12 +95,12 @@ def test_lengths_rates_and_a_ramp_compile_once_and_a_bad_step_changes_nothing():
     train_step = train_step_of(objective)
     state, placement = state_of(train_step), BatchPlacement(train_step.mesh, 2, 2)
     for step, (lengths, active, targets) in enumerate([([16, 0], 1, 7), ([9, 16], 2, 9), ([2, 2], 2, 0)]):
-        state, totals = train_step.train(state, placement.place(split(rows_of(lengths, 16), 2)), 0, step, active)
+        state, totals = train_step.train(state, placement.place(split(rows_of(lengths, 16), 2)), 0, at(step), active)
         assert totals["finite"] and totals["weight/tokens"] == targets
     assert totals["grad_norm"] == totals["loss/tokens"] == 0
     before, batch = jax.tree.map(np.array, state), rows_of([16, 16], 16)
     batch["tokens"][:, 3:9] = 5000
-    state, totals = train_step.train(state, placement.place(split(batch, 2)), 0, 3, 2)
+    state, totals = train_step.train(state, placement.place(split(batch, 2)), 0, at(3), 2)
     assert not totals["finite"] and train_step.train._cache_size() == 1
     chex.assert_trees_all_equal(jax.device_get(state), before)
 
@@ -170,10 +173,10 @@ def test_muon_brings_singular_values_near_1(dtype):
 
 
 def test_tracing_the_step_sets_no_attribute():
-    step = TrainStep(objective_of("electra"), Execution(), OptimizerConfig(), make_mesh(MeshConfig()), 10)
+    step = TrainStep(objective_of("electra"), Execution(), OptimizerConfig(), make_mesh(MeshConfig()))
     before = [dict(vars(step)), dict(vars(step.objective))]
     batch = split(rows_of([16] * 8, 16), 1)
-    step.train.trace(step.abstract_state, batch, 0, 0, 1)
+    step.train.trace(step.abstract_state, batch, 0, at(0), 1)
     step.evaluate.trace(step.abstract_state.params, batch, None)
     for attributes, owner in zip(before, (step, step.objective), strict=True):
         assert vars(owner).keys() == attributes.keys()

@@ -125,6 +125,20 @@ class CacheBuilder:
         file = self.root / "counts" / f"{digest([source.fingerprint, source.rules, most])}.json"
         return self._summary(file, source, lambda records: sum(1 for _ in islice(records, most)))
 
+    def characters(self, source: OpenSource, most: int) -> int:
+        """The number of characters in a source's documents. Counting stops once there are `most`."""
+
+        def counted(texts: Iterator[str]) -> int:
+            total = 0
+            for text in texts:
+                total += len(text)
+                if total >= most:
+                    break
+            return total
+
+        file = self.root / "counts" / f"{digest([source.fingerprint, source.rules, most, 'characters'])}.json"
+        return self._summary(file, source, counted)
+
     def _summary(self, file: Path, source: OpenSource, summarise: Callable[[Iterator[Any]], Any]) -> Any:
         """What `summarise` makes of the source's records. The first host reads them, and keeps the result in `file`."""
         if self._must_make(file, [source]) and self.hosts.is_main:

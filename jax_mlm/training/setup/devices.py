@@ -8,37 +8,32 @@ from jax_mlm.kernels.choice import choose_execution
 from jax_mlm.models import TEACHER, Execution, parameter_count, without
 from jax_mlm.objectives import Task
 from jax_mlm.parallel.sharding import make_mesh
-from jax_mlm.training.document_pipeline import DocumentOrder, DocumentPipeline
+from jax_mlm.training.document_pipeline import DocumentPipeline
 from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.microbatches import place_rows
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.setup.sources import cache_root
+from jax_mlm.training.setup.time_budget import steps_in_time
 from jax_mlm.training.step import TrainStep
 from jax_mlm.utils.storage import Path, is_remote
 
 
-def put_on_devices(job: Job) -> tuple[InputPipeline, TrainStep]:
+def put_on_devices(job: Job, began: float) -> tuple[InputPipeline, TrainStep]:
+    """`began` is the moment, by `time.monotonic`, from which `train.minutes` counts."""
     config = job.config
+    train = config.train
     keep_compiled_programs(cache_root(config, job.hosts) / "compiled")
     mesh = make_mesh(config.mesh)
-    execution = _execution(job)
+    step = TrainStep(job.objective, _execution(job), config.optimizer, mesh, train.freeze, train.lora_rank)
 
-    def step_of(steps: int) -> TrainStep:
-        _derive_the_rate(job, steps)
-        train = config.train
-        return TrainStep(job.objective, execution, job.config.optimizer, mesh, steps, train.freeze, train.lora_rank)
-
-    # The step needs the number of steps, for its schedule. In pre-training, `place_rows` in turn needs the step, to
-    # estimate how many rows fit into memory. So the order of the rows is made first, and the pipeline last.
     pipeline: InputPipeline
     if isinstance(job.objective, Task):
         pipeline = ExamplePipeline(job, job.objective, mesh)
-        step = step_of(pipeline.steps)
     else:
-        order = DocumentOrder(job, mesh.size)
-        step = step_of(order.steps)
-        pipeline = DocumentPipeline(job, order, place_rows(config.train, step))
+        pipeline = DocumentPipeline(job, place_rows(train, step))
+    pipeline.steps = steps_in_time(job, pipeline, step, began) if train.minutes else pipeline.count_steps()
+    _derive_the_rate(job, pipeline.steps)
     _describe(job, pipeline, step)
     return pipeline, step
 

@@ -45,7 +45,7 @@ def first_state(
     job: Job, pipeline: InputPipeline, step: TrainStep, self_training: SelfTraining | None = None
 ) -> tuple[TrainState, Progress]:
     if job.resumed:
-        return _restore(job, job.resumed, step)
+        return _restore(job, job.resumed, step, pipeline.steps)
     if job.config.init_optimizer:
         return _branch(job, step)
     given = _given_weights(job, pipeline, step)
@@ -79,19 +79,19 @@ def _state_for_a_task(
     return start(lambda _: True)
 
 
-def _restore(job: Job, run: RunDir, step: TrainStep) -> tuple[TrainState, Progress]:
+def _restore(job: Job, run: RunDir, step: TrainStep, steps: int) -> tuple[TrainState, Progress]:
     note = job.monitor.note
     state, progress = read_state(run.checkpoints, None, step.abstract_state, job.hosts, note)
-    if progress.step > step.steps:
-        past = f"is at step {progress.step:,}, past the {step.steps:,} asked for"
+    if progress.step > steps:
+        past = f"is at step {progress.step:,}, past the {steps:,} asked for"
         raise InputError(f"{run.path} {past}; set another run_dir")
     note(f"Resuming from the checkpoint of step {progress.step:,}.")
     planned = run.record["steps"]
-    if planned != step.steps:
-        old_rate = float(learning_rate(job.config.optimizer, progress.step, planned))
-        new_rate = float(learning_rate(job.config.optimizer, progress.step, step.steps))
+    if planned != steps:
+        old_rate = learning_rate(job.config.optimizer, progress.step, planned)
+        new_rate = learning_rate(job.config.optimizer, progress.step, steps)
         note(
-            f"The run now has {step.steps:,} steps, not {planned:,}, and its schedule follows the new "
+            f"The run now has {steps:,} steps, not {planned:,}, and its schedule follows the new "
             f"length: the next learning rate is {new_rate:.3g} instead of {old_rate:.3g}."
         )
         if job.record.pop(CROSS_VALIDATION, None):
@@ -209,14 +209,14 @@ def check_same_optimizer(config: RunConfig, parent: RunConfig) -> None:
         require(ours.get(key) == needed, f"init_optimizer needs {key}={needed}, as in {parent.run_dir}")
 
 
-def write_run_dir(job: Job, step: TrainStep, progress: Progress) -> None:
+def write_run_dir(job: Job, step: TrainStep, steps: int, progress: Progress) -> None:
     """Writes the config and the record. It comes last, so that a run that is refused changes nothing."""
     run_dir = job.run_dir
     job.hosts.barrier("read")  # No host may still be reading the folder when the first one changes it.
     if job.hosts.is_main:
         remove_unusable_steps(run_dir.checkpoints, progress.step if job.resumed else None)
         choices = {
-            "steps": step.steps,
+            "steps": steps,
             "device": jax.local_devices()[0].device_kind,
             "dtype": step.execution.dtype.name,
             "attention": cast(ChosenKernels, step.execution.attention).names(),

@@ -77,8 +77,10 @@ def build_job(
     config = start.config
     root = cache_root(config, hosts)
     builder = CacheBuilder(root, workers_for(config.prepare, root, hosts, monitor), checked, dry_run)
-    derivation = Derivation(start)
-    config = derivation.with_split(config, SourceOpener(config.data, hooks, builder, start.resumed))
+    derivation = Derivation(start, hosts)
+    opener = SourceOpener(config.data, hooks, builder, start.resumed)
+    config = derivation.with_split(config, opener)
+    config = derivation.with_vocabulary(config, derivation.corpus_tokens(config, opener))
     sources = SourcePreparer(config, hooks, builder, start.resumed, later_data)
 
     tokenizer = start.tokenizer
@@ -110,6 +112,7 @@ def build_job(
         # Building the objective checks its keys. That comes first, because tokenizing can take hours.
         build_objective(config, tokenizer.vocabulary, start.teacher)
         corpus, record["sources"] = sources.prepare(tokenizer)
+        config = derivation.with_sizes(config, corpus.statistics(None)["tokens"])
         config = derivation.with_length(config, corpus, tokenizer.vocabulary)
         if not start.resumed:
             record["max_length"] = _max_length(config, start.init_model)

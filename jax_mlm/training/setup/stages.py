@@ -126,7 +126,7 @@ def _check_optimizer(job: Job, previous: RunConfig | None) -> None:
     config = job.config
     # Making a step compiles nothing, but it checks the optimizer, `train.freeze` and LoRA against the model.
     mesh = make_mesh(config.mesh)
-    TrainStep(job.objective, Execution(), config.optimizer, mesh, 1, config.train.freeze, config.train.lora_rank)
+    TrainStep(job.objective, Execution(), config.optimizer, mesh, config.train.freeze, config.train.lora_rank)
     if previous and config.init_optimizer:
         check_same_optimizer(config, previous)
 
@@ -215,7 +215,7 @@ def _shared_lengths(request: RunRequest, runs: Sequence[RunDir], closed: Sequenc
         else:
             share_left = max(1 - sum(shares[:number]), share)
             length = left * share / share_left
-            if unit != "epochs":  # Each stage gets at least one step or token.
+            if unit in ("steps", "tokens"):  # Each stage gets at least one step or token.
                 length = max(min(round(length), left - later_shares), 1)
         left -= length
         if not has_own_length[number]:

@@ -29,6 +29,7 @@ class Start:
     init_model: Pretrained | None = None  # What `init_from` names. A resumed run does not need it.
     teacher: Pretrained | None = None
     tokenizer: Tokenizer | None = None  # It is None if the run has to train one.
+    peak_flops: float | None = None  # Of all devices, if a plan is for other ones than this machine has.
 
 
 def resolve_run(
