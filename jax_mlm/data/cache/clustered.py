@@ -64,9 +64,7 @@ def _notes(clusters: np.ndarray) -> Iterator[str]:
     count = len(np.unique(clusters))
     yield f"{len(clusters):,} sequence(s) in {count:,} cluster(s); an epoch takes one of each"
     if count < FEW_CLUSTERS:
-        advice = (
-            "Add more distant relatives, raise data.cluster_identity, or name a published model in init_from"
-        )
+        advice = "Add more distant relatives, raise data.cluster_identity, or name a published model in init_from"
         yield f"so few clusters show little of which changes are tolerated. {advice}"
 
 
