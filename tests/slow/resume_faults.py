@@ -6,7 +6,6 @@ It is a program of its own because the storage clients read the bucket's address
 """
 
 import argparse
-import functools
 import itertools
 import os
 import tempfile
@@ -37,12 +36,10 @@ def gcsfs_faults():
 def make_attempts_quick():
     """One compiled step serves every attempt, and nobody waits for a heartbeat."""
     from jax_mlm.runs import lock
-    from jax_mlm.training import logger
     from jax_mlm.training.setup import devices
 
     made, train_step = {}, devices.TrainStep
-    devices.TrainStep = lambda *args: made.get(args[4]) or made.setdefault(args[4], train_step(*args))
-    logger.peak_flops = functools.cache(logger.peak_flops)
+    devices.TrainStep = lambda *args: made.get("step") or made.setdefault("step", train_step(*args))
     lock.time, lock.BEAT_SECONDS = SimpleNamespace(sleep=lambda seconds: None, time=lambda: 0), 3600
 
 

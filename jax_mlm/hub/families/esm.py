@@ -47,6 +47,7 @@ class Esm(Family):
         "is_folding_model": False,
         "hidden_act": "gelu",
         "is_decoder": False,
+        "is_encoder_decoder": False,
         "add_cross_attention": False,
         "tie_word_embeddings": True,
     }
