@@ -114,9 +114,9 @@ def score(rows: np.ndarray) -> float:
     return float(100 * rows[..., 0].sum() / rows[..., 1].sum())
 
 
-def fine_tuned(start: Settings, task: Task, split: Split, rate: float, seed: int, out: Path) -> np.ndarray:
+def fine_tuned(start: Settings, task: Task, split: Split, rate: float | str, seed: int, out: Path) -> np.ndarray:
     """The `points` of the last step. Nothing is held out, so no data picks a checkpoint."""
-    folder = out / f"{task.config}-{'tuning' if split is task.tuning else 'reported'}-{rate:g}-{seed}"
+    folder = out / f"{task.config}-{'tuning' if split is task.tuning else 'reported'}-{rate}-{seed}"
     kept = out / f"{folder.name}.npy"
     if not kept.exists():
         own = {"run_dir": folder, "seed": seed, "data.train": split.train, "optimizer.learning_rate": rate}

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import resource
 import statistics
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 Figures = dict[str, float]
@@ -23,6 +25,12 @@ def parser_for(doc: str) -> argparse.ArgumentParser:
 def run_side(side: str, *more: str) -> Any:
     """Runs this script again with `--side`, and returns the JSON on its last line."""
     return json.loads(subprocess.check_output([sys.executable, *sys.argv, "--side", side, *more]).splitlines()[-1])
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    """JAX keeps every program that it has compiled. A pool with `max_tasks_per_child` would hang in Python 3.11."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
 
 
 def use_cpu() -> None:

@@ -14,20 +14,18 @@ its last step. Its learning rate is doubled or halved until both neighbours are 
 
 import argparse
 import json
-import multiprocessing
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from jax_mlm import train
 from jax_mlm.config.overrides import parse_overrides
 from jax_mlm.config.request import read_request
 
 from downstream import TASKS, Settings, Task, best_rate, with_seeds
+from harness import in_new_process
 from jobs import new_job
 from study_report import BUDGETS, UNTRAINED, Results, write_report
 
@@ -82,12 +80,6 @@ def scored(arm: str, starts: dict[float, Settings], task: Task, first_rate: floa
     folders = {budget: out / "scores" / f"{name}-{budget:g}" for budget in starts}
     rate = best_rate(starts[max(starts)], task, folders[max(starts)], first_rate)
     return {(arm, x, task.title): (rate, with_seeds(starts[x], task, rate, seeds, folders[x])) for x in starts}
-
-
-def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
-    """JAX keeps every program that it has compiled. A pool with `max_tasks_per_child` would hang in Python 3.11."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(work, *arguments).result()
 
 
 def run(study: Study, tasks: list[Task], seeds: int, jobs: int) -> Results:

@@ -6,6 +6,7 @@ model:
   heads: auto
   mlp_width: auto
   window: auto
+  init: local
 objective:
   kind: masked
   rate: 0.3

@@ -14,10 +14,11 @@ from jax_mlm.models.flops import TRAINING_PASSES, stack_flops, token_head_flops
 WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)  # Each costs about twice the one before it.
 # A model of the reference width is the best one for a run of so many tokens.
 REFERENCE_WIDTH = 128
-REFERENCE_TOKENS = 25e6
+REFERENCE_TOKENS = 8e6
 TOKENS_EXPONENT = 5  # The tokens that suit a model grow with this power of its width.
 REFERENCE_RATE = 4e-3
-UTILISATION = 0.3  # The share of the devices' peak that the choice assumes. It need only be right to a factor of two.
+SHORTEST_ROW = 64
+UTILISATION = 0.2  # The share of the devices' peak that the choice assumes. It need only be right to a factor of two.
 MASKING_RATE = 0.3
 MOST_EPOCHS = 20
 CHARACTERS_PER_TOKEN = 4
@@ -29,21 +30,22 @@ def suitable_tokens(width: int) -> float:
     return REFERENCE_TOKENS * (width / REFERENCE_WIDTH) ** TOKENS_EXPONENT
 
 
-def sizes(width: int) -> Settings:
+def sizes(width: int, given_length: int | None = None) -> Settings:
     """At a width of 768, these are the layers of the published base recipe."""
     head_size = 32 if width < 256 else 64
-    length = max(_power_of_two(width), 128)
+    scale = width / REFERENCE_WIDTH
+    length = _power_of_two(SHORTEST_ROW * max(scale, 1) ** 1.5)
     batch_tokens = math.sqrt(suitable_tokens(width))
     return {
         "model.width": width,
         "model.layers": max(round(width / 35), 2),
         "model.heads": max(width // head_size, 1),
         "model.mlp_width": width * 3 // 2,
-        "model.window": length // 16,
+        "model.window": length // 8,
         "model.vocab_size": _power_of_two(64 * width),
         "data.length": length,
-        "train.batch_size": max(_power_of_two(batch_tokens / length), 8),
-        "optimizer.learning_rate": rounded(REFERENCE_RATE * REFERENCE_WIDTH / width),
+        "train.batch_size": max(_power_of_two(batch_tokens / (given_length or length)), 8),
+        "optimizer.learning_rate": rounded(REFERENCE_RATE / scale),
     }
 
 

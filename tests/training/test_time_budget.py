@@ -112,6 +112,12 @@ def test_a_key_that_is_set_stays_and_the_others_follow_it(tmp_path, monkeypatch)
         assert choice[key] == by_key(published)[key]
 
 
+def test_longer_rows_keep_the_tokens_of_a_step(tmp_path, monkeypatch):
+    usual = planned_sizes(tmp_path, monkeypatch, 1 << 30, model__width=128)
+    longer = planned_sizes(tmp_path, monkeypatch, 1 << 30, model__width=128, data__length=2 * usual["data.length"])
+    assert longer["train.batch_size"] == usual["train.batch_size"] // 2
+
+
 def test_a_length_in_tokens_chooses_the_width_that_suits_it(tmp_path, monkeypatch):
     for width in sizing.WIDTHS[:6]:
         tokens = round(sizing.suitable_tokens(width))

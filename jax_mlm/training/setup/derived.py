@@ -64,12 +64,14 @@ class Derivation:
         return self._with_all(config, self._sizes(config, corpus_tokens)) if self._sizes_the_model else config
 
     def _sizes(self, config: RunConfig, corpus_tokens: float) -> Settings:
+        sizes_at = partial(sizing.sizes, given_length=None if "data.length" in self._keys else config.data.length)
+
         def config_of(width: int) -> RunConfig:
-            return with_values(config, self._still_open(sizing.sizes(width)))
+            return with_values(config, self._still_open(sizes_at(width)))
 
         if "model.width" not in self._keys:
-            return sizing.sizes(config.model.width)
-        return sizing.sizes(sizing.best_width(config_of, partial(self.peak_flops, config), max(corpus_tokens, 1)))
+            return sizes_at(config.model.width)
+        return sizes_at(sizing.best_width(config_of, partial(self.peak_flops, config), max(corpus_tokens, 1)))
 
     def with_split(self, config: RunConfig, opener: SourceOpener) -> RunConfig:
         """How a task is scored. This comes before tokenizing, which sets the held-out examples apart."""
