@@ -58,7 +58,8 @@ def commands_of(page):
 
 def made_small(overrides):
     """An example's overrides, for a run of a few seconds."""
-    small = {key: value for key, value in overrides.items() if key != "train.epochs"} | SMALL_RUN
+    lengths = ("train.epochs", "train.minutes")
+    small = {key: value for key, value in overrides.items() if key not in lengths} | SMALL_RUN
     if "init_from" in overrides or "objective.teacher" in overrides:
         return small
     return small | SMALL_MODEL
