@@ -1,6 +1,6 @@
 """What `pretrain` learns in equal time with another size, or without a part of its recipe.
 
-    python benchmarks/recipe.py DATA OUT sizes --minutes 1.5 4.5 13.5
+    python benchmarks/recipe.py DATA OUT sizes
     python benchmarks/recipe.py DATA OUT parts --minutes 2
 
 DATA holds wikipedia_en/, blimp/, sst2/, ud_english_ewt/ and scifact/. `sizes` gives the held-out loss of the chosen
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("question", choices=["sizes", "parts"])
-    parser.add_argument("--minutes", type=float, nargs="+", required=True)
+    parser.add_argument("--minutes", type=float, nargs="+", default=[1.5, 4.5, 13.5])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     args = parser.parse_args()
     for minutes in args.minutes:
