@@ -15,7 +15,7 @@ WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)  # Each cos
 # A model of the reference width is the best one for a run of so many tokens.
 REFERENCE_WIDTH = 128
 REFERENCE_TOKENS = 16e6
-# The tokens that suit a model grow with this power of its width, so that 768 gets about as many as BERT-base did.
+# The tokens that suit a model grow with this power of its width, so that 768 gets a published base run's 1e11.
 TOKENS_EXPONENT = 5
 REFERENCE_RATE = 4e-3
 SHORTEST_ROW = 64
