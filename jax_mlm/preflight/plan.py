@@ -16,7 +16,7 @@ from jax_mlm.data import NotPreparedError, names_tfds
 from jax_mlm.inference.load import run_as_model
 from jax_mlm.models import Pretrained
 from jax_mlm.preflight.data_plan import Entry, all_sources, data_plan, listed_sources
-from jax_mlm.preflight.target import objective_for, plan_on_target, stand_in_tokenizer, target_chip
+from jax_mlm.preflight.target import objective_for, plan_on_target, stand_in_tokenizer, target_chip, target_devices
 from jax_mlm.training.setup.derived import Derivation
 from jax_mlm.training.setup.hooks import SetupHooks
 from jax_mlm.training.setup.job import Job, build_job, first_record
@@ -71,8 +71,8 @@ def _plan_stage(
     is_task = start.config.example_format is not None
     require(not is_task, "plan is only for pre-training, because a task's rows depend on its examples")
     if target is not None:
-        chip, count = target_chip(target)
-        start.peak_flops = chip.flops * count
+        devices = target_devices(target)
+        start.peak_flops = target_chip(devices).flops * len(devices)
     sources = listed_sources(start.config, monitor, strict=target is None)
     job = _prepared_job(start)
     config, derivation = (job.config, job.derivation) if job else _derived_from_estimates(start, sources)

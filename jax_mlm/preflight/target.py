@@ -57,12 +57,10 @@ def target_devices(target: str) -> list[Any]:
     return topologies.get_topology_desc(TARGETS[target], "tpu", **options).devices
 
 
-def target_chip(target: str) -> tuple[Chip, int]:
-    """The kind of a slice's chips, and their number."""
-    devices = target_devices(target)
+def target_chip(devices: list[Any]) -> Chip:
     chip = chip_of(devices[0])
     assert chip is not None
-    return chip, len(devices)
+    return chip
 
 
 def stand_in_tokenizer(size: int) -> Tokenizer:
@@ -118,7 +116,7 @@ def plan_on_target(
     devices = target_devices(target)
     step = step_for(config, tokenizer, devices, monitor, teacher)
     traced, placement = trace_step(config, step)
-    chip, _ = target_chip(target)
+    chip = target_chip(devices)
     row_flops = step.objective.flops_per_row()
     schedule = config.train.schedule(config.data.length)
     steps = schedule.total_steps(step.objective.layout.length, rows_per_epoch=1)

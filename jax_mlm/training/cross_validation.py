@@ -109,8 +109,7 @@ class CrossValidation:
             position = number * pipeline.steps // steps
             taken = rows.take(number * pipeline.batch_size + np.arange(pipeline.batch_size))["examples"]
             batch = pipeline.batch_of(taken, position)
-            batch["votes"] = np.zeros(batch["index"].shape, np.int32)  # As in the run, so that the step compiles once.
-            batch, microbatches = pipeline.place(batch, position)
+            batch, microbatches = pipeline.place_with_votes(batch, position)
             jax.block_until_ready(state)  # Otherwise all steps would be queued at once.
             now = scheduled(self.job.config.optimizer, position, pipeline.steps)
             state, _ = self.step.train(state, batch, seed, now, microbatches)

@@ -35,6 +35,11 @@ class InputPipeline(ABC):
     def place(self, batch: Batch, step: int) -> tuple[Batch, int]:
         """The batch on the devices, and the number of its microbatches to run."""
 
+    def place_with_votes(self, batch: Batch, step: int, stop: bool = False, save: bool = False) -> tuple[Batch, int]:
+        """`place`, with this host's votes. Steps outside the run carry votes too, so that the step compiles once."""
+        votes = np.broadcast_to(np.array([stop, save], np.int32), batch["index"].shape)  # `[microbatches, rows, 2]`.
+        return self.place(batch | {"votes": votes}, step)
+
     @abstractmethod
     def describe(self) -> list[str]:
         """Lines that tell the user how much data there is, and how often the run reads it."""

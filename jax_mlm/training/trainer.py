@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 import jax
-import numpy as np
 
 from jax_mlm.data import batches
 from jax_mlm.objectives import Totals
@@ -128,9 +127,7 @@ class Trainer:
         config = self.job.config
         minutes = config.checkpoint.minutes
         wants_to_save = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        votes = np.array([wants_to_stop, wants_to_save], np.int32)
-        batch["votes"] = np.broadcast_to(votes, batch["index"].shape)  # `[microbatches, rows, 2]`.
-        batch, microbatches = self.pipeline.place(batch, step)
+        batch, microbatches = self.pipeline.place_with_votes(batch, step, wants_to_stop, wants_to_save)
         now = scheduled(config.optimizer, step, self.pipeline.steps)
         self.state, totals = self.step.train(self.state, batch, config.seed, now, microbatches)
         self._read_totals()

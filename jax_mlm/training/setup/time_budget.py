@@ -83,8 +83,7 @@ def _ends_of_steps(job: Job, pipeline: InputPipeline, step: TrainStep) -> Genera
     def launched() -> Iterator[Arrays]:
         state = step.init(seed, {})
         for number, batch in zip(numbers, stream, strict=True):
-            batch["votes"] = np.zeros(batch["index"].shape, np.int32)  # As in the run, so that the step compiles once.
-            batch, microbatches = pipeline.place(batch, number)
+            batch, microbatches = pipeline.place_with_votes(batch, number)
             state, totals = step.train(state, batch, seed, Scheduled(0.0, 0.0), microbatches)
             yield totals
 
