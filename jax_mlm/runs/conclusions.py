@@ -109,7 +109,7 @@ def _against_the_start(start: Line, last: Line, record: Record) -> str:
         return f"{sentence} The model now predicts this text better."
     if change > margin:
         return f"{sentence} The model now predicts this text worse: keep the start, or lower optimizer.learning_rate."
-    return f"{sentence} That could be chance, so the start is as good."
+    return f"{sentence} That could be chance. It takes more held-out text to tell whether training helped."
 
 
 def _by_step(lines: Sequence[Line], name: str | None) -> dict[int, Line]:
