@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-import tokenizers
 import torch
 import transformers as hf
 
-from helpers import sentences, settings, tokenizer_of
+from helpers import sentences, settings
 from jax_mlm import load, replaced_token_loss, train
 from jax_mlm.cli.main import main
 from jax_mlm.hub.exporting import export_model
@@ -24,102 +23,15 @@ from jax_mlm.inference.model import Model
 from jax_mlm.masking.gather import gather_labels
 from jax_mlm.models import NORMED_MEAN, Heads
 from jax_mlm.models.pretrained import model_def_of
-from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils.progress import Silent
 from jax_mlm.utils.storage import as_path
+from random_models import CASES, DEBERTA, DISTIL, ESM, MODERN, SIZES, reloaded, saved
 
-TOKENIZER = tokenizer_of(sentences(20), 400)
-SIZES = {
-    "vocab_size": 403,
-    "hidden_size": 24,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 2,
-    "intermediate_size": 40,
-}
-T5_SIZES = {
-    "vocab_size": 403,
-    "d_model": 24,
-    "d_kv": 8,
-    "d_ff": 40,
-    "num_layers": 2,
-    "num_decoder_layers": 3,
-    "num_heads": 2,
-}
-T5_SIZES |= {"relative_attention_max_distance": 40, "decoder_start_token_id": 0}
-MODERN = SIZES | {
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "cls_token_id": 1,
-    "eos_token_id": 2,
-    "sep_token_id": 2,
-    "local_attention": 8,
-}
-DEBERTA = SIZES | {
-    "relative_attention": True,
-    "share_att_key": True,
-    "norm_rel_ebd": "layer_norm",
-    "pos_att_type": "p2c|c2p",
-}
-DEBERTA |= {"position_buckets": 16, "max_relative_positions": 64, "position_biased_input": False}
-DISTIL = {"vocab_size": 403, "dim": 24, "n_layers": 3, "n_heads": 2, "hidden_dim": 40}
-ESM = SIZES | {"position_embedding_type": "rotary", "pad_token_id": 0, "token_dropout": True, "mask_token_id": 3}
-CASES = {
-    "esm": (hf.EsmForMaskedLM, ESM),
-    "distilbert": (hf.DistilBertForMaskedLM, DISTIL),
-    "camembert": (hf.CamembertForMaskedLM, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
-    "mpnet": (hf.MPNetForMaskedLM, SIZES),
-    "deberta v3": (hf.DebertaV2ForMaskedLM, DEBERTA),
-    "deberta v2": (
-        hf.DebertaV2ForMaskedLM,
-        DEBERTA | {"conv_kernel_size": 3, "conv_act": "gelu", "position_biased_input": True, "legacy": False},
-    ),
-    "bert": (hf.BertForMaskedLM, SIZES),
-    "roberta": (hf.RobertaForMaskedLM, SIZES | {"pad_token_id": 0, "type_vocab_size": 1}),
-    "xlm-roberta": (hf.XLMRobertaForMaskedLM, SIZES | {"pad_token_id": 0}),
-    "electra generator": (hf.ElectraForMaskedLM, SIZES | {"embedding_size": 16}),
-    "electra discriminator": (hf.ElectraForPreTraining, SIZES | {"embedding_size": 24}),
-    "modernbert": (hf.ModernBertForMaskedLM, MODERN),
-    "modernbert with biases": (
-        hf.ModernBertForMaskedLM,
-        MODERN
-        | dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
-        | {"global_attn_every_n_layers": 2},
-    ),
-    "t5 1.0": (hf.T5ForConditionalGeneration, T5_SIZES),
-    "t5 1.1": (
-        hf.T5ForConditionalGeneration,
-        T5_SIZES | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
-    ),
-}
 RNG = np.random.default_rng(0)
 REAL = np.arange(100) < np.array([[100], [37]])
 TOKENS = RNG.integers(104, 400, (2, 100)) * REAL
 LABELS = np.where(REAL & (RNG.random((2, 100)) < 0.2), RNG.integers(104, 400, (2, 100)), -100)
 TARGETS = np.where(np.arange(50) < np.array([[20], [50]]), TOKENS[:1, :50], -100)
-
-
-def saved(cls, options, folder):
-    torch.manual_seed(0)
-    model = cls(cls.config_class(**options)).eval()
-    if options.get("tie_word_embeddings") is False:
-        model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach().clone())
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    # MPNet's padding id is always 1, so [PAD] and [CLS] change places for it.
-    swapped = (
-        TOKENIZER.backend.to_str().replace('"[PAD]"', '"[X]"').replace('"[CLS]"', '"[PAD]"').replace('"[X]"', '"[CLS]"')
-    )
-    swapped = Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(json.loads(swapped) | {"post_processor": None})))
-    (swapped if model.config.pad_token_id == 1 else TOKENIZER).save(as_path(folder))
-    return model
-
-
-def reloaded(cls, folder):
-    model, report = cls.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model.eval()
 
 
 def their_outputs(model):

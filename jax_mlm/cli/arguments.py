@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import textwrap
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -77,6 +77,7 @@ def _search(parser: ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, default=10, help="passages to show (default: 10)")
     parser.add_argument("--mode", choices=["hybrid", "dense", "bm25"], help="default: hybrid")
     parser.add_argument("--rerank", metavar="MODEL", help="reorder the best passages by a cross-encoder")
+    parser.add_argument("--answer", metavar="MODEL", help="mark this model's answer to the query in each passage")
 
 
 def _fill(parser: ArgumentParser) -> None:
@@ -135,6 +136,17 @@ def _predict(parser: ArgumentParser) -> None:
     parser.add_argument("--entities", action="store_true", help="give a tagger's entities and offsets")
 
 
+def _answer(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    parser.add_argument("question", nargs="?", metavar="QUESTION", help="default: the questions that --input holds")
+    _add_texts(parser, max_length="the most tokens that the model reads at once", default_document="a file")
+    parser.add_argument(
+        "--may-abstain",
+        action=BooleanOptionalAction,
+        help="give an empty answer where the model finds none (default: if it is known to have learned that)",
+    )
+
+
 def _add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a Hub name")
     parser.add_argument("--step", type=int, help="a run's kept step (default: the best, or else the newest)")
@@ -144,11 +156,15 @@ def _add_evaluation_settings(parser: ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="such as data.validation=PATH")
 
 
-def _add_texts(parser: ArgumentParser, max_length: str = "cut texts off here") -> None:
+def _add_texts(
+    parser: ArgumentParser,
+    max_length: str = "cut texts off here",
+    default_document: str = "a line, but each of several small files is one text",
+) -> None:
     """The texts that a model runs on, and how it runs."""
     parser.add_argument("texts", nargs="*", metavar="TEXT")
     parser.add_argument("--input", metavar="PATH", help="read the texts from a file, folder or glob")
-    _add_read_options(parser, default_document="a line, but each of several small files is one text")
+    _add_read_options(parser, default_document)
     _add_dtype(parser)
     parser.add_argument("--max-length", type=int, help=f"{max_length} (default: the model's limit)")
     parser.add_argument("--batch-size", type=int, help="rows that run at once (default: by their length)")
@@ -250,6 +266,7 @@ COMMANDS = {
     "predict": Command(
         "inference", _predict, "label texts with a classifier, tag their words, or write text with an encoder-decoder"
     ),
+    "answer": Command("inference", _answer, "find the answer to a question in each text, which may have any length"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `fill`, `score`, `embed`, `rerank`, `predict` and `export`."""
+"""The commands that use a trained model: `fill`, `score`, `embed`, `rerank`, `predict`, `answer` and `export`."""
 
 import json
 from argparse import Namespace
@@ -10,6 +10,7 @@ from typing import Any
 from jax_mlm.cli.arguments import read_options
 from jax_mlm.cli.output import Result, lines_of, print_streamed
 from jax_mlm.data import Source
+from jax_mlm.inference.answering import Answer
 from jax_mlm.inference.export import export as export_model
 from jax_mlm.inference.generate import visible
 from jax_mlm.inference.load import read_model
@@ -102,6 +103,23 @@ def predict(args: Namespace, monitor: Monitor) -> Result:
         return print_streamed(lines(), args.json)
 
 
+def answer(args: Namespace, monitor: Monitor) -> Result:
+    require(args.question or args.input, "give a question and its context, or --input PATH")
+    model = _open_model(args, monitor)
+    answers = partial(model.answer, may_abstain=args.may_abstain, batch_size=args.batch_size)
+    if len(args.texts) == 1:
+        result = answers(args.question, args.texts[0])
+        return asdict(result), _as_text(result)
+
+    def lines() -> Iterator[str]:
+        for inputs, ids in _inputs(args, "contexts" if args.question else "questions", monitor):
+            contexts, questions = (inputs, args.question) if args.question else zip(*inputs, strict=True)
+            for result, record_id in _with_ids(answers(questions, contexts), ids):
+                yield _as_json(result, record_id, "answer") if args.json else _as_lines(result, record_id)
+
+    return print_streamed(lines(), args.json)
+
+
 def export(args: Namespace, monitor: Monitor) -> Result:
     folder = args.folder if args.folder.startswith("hf:") else str(as_path(args.folder))
     model = read_model(args.model, args.step, monitor)
@@ -147,7 +165,7 @@ def _as_json(result: Any, record_id: Any, name: str) -> str:
     """With an id, a result that has no fields of its own is put beside it, under `name`."""
     if record_id is None:
         return json.dumps(result, default=asdict)
-    fields = asdict(result) if isinstance(result, Prediction | ScoredText) else {name: result}
+    fields = asdict(result) if isinstance(result, Prediction | ScoredText | Answer) else {name: result}
     # A table's id can be of a type that JSON lacks, such as a date.
     plain_id = record_id if isinstance(record_id, int | float) else str(record_id)
     return json.dumps({"id": plain_id} | fields, default=asdict)
@@ -165,13 +183,15 @@ def _as_lines(result: Any, record_id: Any) -> str:
 
 
 def _as_text(result: Any) -> str:
-    """One input's result from `Model.predict`, `entities` or `score`, with tabs between the columns."""
-    if isinstance(result, str):  # An encoder-decoder wrote it.
+    """One input's result from `Model.predict`, `entities`, `answer` or `score`, with tabs between the columns."""
+    if isinstance(result, str):
         return printable(" ".join(result.split()))
     if isinstance(result, list):  # A line for each word, entity or token, and then a blank line.
         return "".join(_item_line(item) + "\n" for item in result)
     if isinstance(result, ScoredText):
         return f"{result.log_likelihood:.4f}\t{len(result.tokens)}"
+    if isinstance(result, Answer):
+        return f"{result.start}\t{result.end}\t{result.score:.4f}\t{_as_text(result.text)}"
     if isinstance(result, MultiLabelPrediction):
         return "\t".join(f"{printable(label)}\t{result.probabilities[label]:.4f}" for label in result.labels)
     if result.label is None:

@@ -6,6 +6,8 @@ from dataclasses import asdict
 
 from jax_mlm.cli.arguments import read_options
 from jax_mlm.cli.output import Result, lines_of
+from jax_mlm.inference.answering import Answer
+from jax_mlm.inference.load import load
 from jax_mlm.search.index import Hit, open_index
 from jax_mlm.search.indexing import IndexSettings, update_index
 from jax_mlm.utils import Monitor, printable
@@ -36,11 +38,22 @@ def search(args: Namespace, monitor: Monitor) -> Result:
     hits = open_index(args.index).search(args.query, args.top_k, mode=args.mode, rerank=args.rerank)
     if not hits:
         return [], "No passage has any of the query's terms."
-    return [asdict(hit) for hit in hits], "\n\n".join(map(_hit_text, hits))
+    if not args.answer:
+        return [asdict(hit) for hit in hits], "\n\n".join(map(_hit_text, hits))
+    answers = load(args.answer, dtype="float32").answer(args.query, [hit.text for hit in hits])
+    data = [asdict(hit) | {"answer": asdict(answer)} for hit, answer in zip(hits, answers, strict=True)]
+    return data, "\n\n".join(map(_hit_text, hits, answers))
 
 
-def _hit_text(hit: Hit) -> str:
+def _hit_text(hit: Hit, answer: Answer | None = None) -> str:
     place = hit.source if hit.record is None else f"{hit.source}, record {hit.record}"
-    heading = f"{hit.score:.3f}  {place}, characters {hit.start} to {hit.end}"
-    passage = " ".join(hit.text.split())
-    return lines_of([heading, *textwrap.wrap(passage, LINE_WIDTH, initial_indent=INDENT, subsequent_indent=INDENT)])
+    lines = [f"{hit.score:.3f}  {place}, characters {hit.start} to {hit.end}"]
+    passage = hit.text
+    if answer and answer.text:
+        lines += _wrapped(f"Answer ({answer.score:.0%}): {answer.text}")
+        passage = f"{passage[: answer.start]}[[{answer.text}]]{passage[answer.end :]}"
+    return lines_of([*lines, *_wrapped(passage)])
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(" ".join(text.split()), LINE_WIDTH, initial_indent=INDENT, subsequent_indent=INDENT)

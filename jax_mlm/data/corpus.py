@@ -201,7 +201,12 @@ def _why_empty(path: str, cache: Cache) -> str:
 def stats_of(caches: Sequence[Cache]) -> DatasetStats:
     blocks = [block for cache in caches for block in cache.blocks]
     labels = tuple(sorted({label for block in blocks for label in block.labels}))
-    return DatasetStats(labels, min(block.fewest_texts for block in blocks), max(block.most_texts for block in blocks))
+    return DatasetStats(
+        labels,
+        fewest=min(block.fewest_texts for block in blocks),
+        most=max(block.most_texts for block in blocks),
+        longest_answer=max(block.longest_answer for block in blocks),
+    )
 
 
 def label_counts(caches: Sequence[Cache]) -> tuple[Counter[str], bool]:

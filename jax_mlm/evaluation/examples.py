@@ -43,7 +43,7 @@ def example_scores(
     # The readers compose accents, which the names of a model's labels need not do.
     names = {unicodedata.normalize("NFC", name): name for name in model.labels}
     examples = _with_labels(as_read, names)
-    if not is_run:
+    if not is_run and not scorer.example_format.answers:
         examples = _with_names_for_numbers(examples, model.labels, monitor)
     if scorer.example_format.words:
         for note in why_no_entities(model.labels):

@@ -64,6 +64,9 @@ def _examples(run: RunDir, example_format: ExampleFormat) -> Iterator[Example]:
 def _as_record(example: Example, example_format: ExampleFormat) -> dict[str, Any]:
     if example_format.words:
         return {"tokens": example.texts, "tags": example.labels}
+    if example_format.answers:
+        context, question, *answers = example.texts
+        return {"context": context, "question": question, "answers": {"text": answers, "answer_start": example.labels}}
     record: dict[str, Any] = dict(zip(("text", "text_pair"), example.texts, strict=False))
     if example_format.labelled is not False:
         record["label"] = example.labels[0] if len(example.labels) == 1 else example.labels

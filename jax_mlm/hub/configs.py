@@ -4,13 +4,22 @@ from dataclasses import asdict, replace
 
 from jax_mlm.hub.families.base import FAMILIES, THEIR_ACTIVATIONS, Family, Options
 from jax_mlm.hub.settings import Settings
-from jax_mlm.models import MULTI_LABEL, RAW_SCORES, ClassifierConfig, Heads, ModelConfig
+from jax_mlm.models import (
+    ANSWER_ENDS,
+    MULTI_LABEL,
+    RAW_SCORES,
+    USUAL_LONGEST_ANSWER,
+    ClassifierConfig,
+    Heads,
+    ModelConfig,
+)
 from jax_mlm.text.batch import Vocabulary
 from jax_mlm.utils import InputError, require
 
 _OUR_ACTIVATIONS = {theirs: ours for ours, theirs in THEIR_ACTIVATIONS.items()}
 _OUR_ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
 
+_ANSWERING = "question-answering"  # Under this name, transformers keeps how answers are decoded.
 _PROBLEM_TYPES = ("single_label_classification", MULTI_LABEL, "regression")
 _SIGMOID = "torch.nn.modules.activation.Sigmoid"  # What sentence-transformers applies to one output by default.
 _MOST_LABELS = 1 << 20  # A wrong `num_labels` must not fill the memory with names.
@@ -57,10 +66,17 @@ def import_classifier(
     stored_activation = section.typed("activation_fn", str, older_activation)
     pooling = family.stored_pooling(theirs)
     section.refuse_others("version")
-    if "Classification" not in architecture:
+    if "Classification" not in architecture and "ForQuestionAnswering" not in architecture:
         return None
 
     require(not config.decoder_layers, f"the head of {architecture} is not supported")
+    if "ForQuestionAnswering" in architecture:
+        rules = theirs.section("task_specific_params").section(_ANSWERING)
+        return replace(
+            family.classifier(config, ANSWER_ENDS, None),
+            longest_answer=max(rules.typed("max_answer_len", int, USUAL_LONGEST_ANSWER), 1),
+            may_abstain=rules.typed("handle_impossible_answer", bool, False),
+        )
     labels = tuple(str(names[str(i)]) for i in range(len(names)) if str(i) in names)
     require(len(set(labels)) == len(names), f"{theirs.file}: id2label must give each number from 0 its own name")
     if "ForToken" in architecture:
@@ -115,6 +131,10 @@ def _export_classifier(family: Family, config: ModelConfig, head: ClassifierConf
     same_layers = head.activation == usual.activation and head.norm == usual.norm
     known_pooling = head.pooling is None or head.pooling in family.poolings
     require(same_layers and known_pooling, f"this classifier's head has no equivalent in {family.name}")
+    if head.finds_answers:
+        require(family.answerer, f"transformers has no head for question answering in {family.name}")
+        rules = {"max_answer_len": head.longest_answer, "handle_impossible_answer": head.may_abstain}
+        return {"task_specific_params": {_ANSWERING: rules}}
     options: Options = {
         "id2label": dict(enumerate(head.labels)),
         "label2id": {label: number for number, label in enumerate(head.labels)},

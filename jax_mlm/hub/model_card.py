@@ -28,6 +28,12 @@ _GENERATE = """from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForSeq2SeqLM.from_pretrained(MODEL)
 output = model.generate(**tokenizer("The cat purrs.", return_tensors="pt"), max_new_tokens=32)
 print(tokenizer.decode(output[0]))"""
+_ANSWER = """from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForQuestionAnswering.from_pretrained(MODEL)
+inputs = tokenizer("Where does the cat purr?", "The cat purrs in Rome.", return_tensors="pt")
+output = model(**inputs)
+print(tokenizer.decode(inputs.input_ids[0, output.start_logits.argmax() : output.end_logits.argmax() + 1]))"""
 _STATES = """from transformers import AutoModel, AutoTokenizer
 
 tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)
@@ -77,6 +83,8 @@ def _usage(model: Pretrained) -> Usage:
         return _embedding_usage(model.pooling, model.config.width)
     if head and head.pooling and len(head.labels) == 1 and model.texts != 1:
         return Usage("sentence-transformers", "text-ranking", "This model gives a pair of texts a score.", _RERANK)
+    if head and head.finds_answers:
+        return Usage("transformers", "question-answering", "This model finds a question's answer in a text.", _ANSWER)
     if head:
         return _classifier_usage(head, model.texts)
     if model.config.decoder_layers:

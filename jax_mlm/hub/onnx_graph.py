@@ -72,16 +72,21 @@ class EncoderGraph:
         axes = ["batch_size", "sequence_length"]
         shape: list[str | int]
         if head is None:
-            output = self.g.Identity(hidden, output="last_hidden_state")
+            results = {"last_hidden_state": hidden}
             shape = [*axes, self.config.width]
+        elif head.finds_answers:
+            logits = self._classifier(head, hidden)
+            results = {f"{end}_logits": self.g.Gather(logits, number, axis=2) for number, end in enumerate(head.labels)}
+            shape = [*axes]
         else:
-            output = self.g.Identity(self._classifier(head, hidden), output="logits")
+            results = {"logits": self._classifier(head, hidden)}
             shape = ["batch_size", len(head.labels)] if head.pooling else [*axes, len(head.labels)]
 
         # This is the order in which transformers' models take their inputs.
         names = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in self.model.input_names]
         inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, axes) for name in names]
-        outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, shape)]
+        output_names = [self.g.Identity(value, output=name) for name, value in results.items()]
+        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in output_names]
         graph = helper.make_graph(self.g.nodes, "encoder", inputs, outputs, list(self.g.constants.values()))
         opsets = [helper.make_opsetid("", OPSET)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="jax-mlm")

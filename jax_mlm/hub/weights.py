@@ -28,7 +28,9 @@ def _places(family: Family, config: ModelConfig, heads: Heads, params: Params) -
     has_head = heads != Heads()
     trunk = f"{family.trunk}." if family.trunk and has_head else ""
     table = {ours: trunk + theirs for ours, theirs in family.body.items()} | family.tokens | family.detector
-    if heads.classifier:
+    if heads.classifier and heads.classifier.finds_answers:
+        table |= family.answerer
+    elif heads.classifier:
         table |= family.sequence if heads.classifier.pooling else family.tagger
     return {name: _place(family, config, table, name) for name in params}
 

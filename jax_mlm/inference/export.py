@@ -141,7 +141,7 @@ def _reference(model: Pretrained) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
 
 def _outputs(module: Any, batch: Batch, head: ClassifierConfig | None) -> Any:
-    """What the ONNX file gives: a classifier's logits, a tagger's logits for each token, or the hidden states."""
+    """What the ONNX file gives: a head's logits for each text or for each token, or the hidden states."""
     if head and head.pooling:
         return module.classifier(pooled(module, batch, head.pooling))[:, 0]
     types = batch["types"] if module.config.token_types > 1 else None
@@ -153,8 +153,8 @@ def _difference(path: str, inputs: dict[str, np.ndarray], expected: np.ndarray) 
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    [outputs] = session.run(None, inputs)
-    differences = np.abs(outputs - expected)
+    outputs = np.stack(session.run(None, inputs), -1)  # An answer's starts and ends are two outputs.
+    differences = np.abs(outputs.reshape(expected.shape) - expected)
     if differences.ndim == 3:  # There is an output for each token, and those of the padding mean nothing.
         differences = differences[inputs["attention_mask"] > 0]
     return float(differences.max())

@@ -30,3 +30,15 @@ def as_strings(texts: str | Iterable[str]) -> list[str]:
         require(isinstance(text, str), f"text {number} is {type(text).__name__}, not a string")
         require(not SURROGATE.search(text), f"text {number} is not valid Unicode; check that the terminal uses UTF-8")
     return texts
+
+
+def as_pairs(questions: str | Iterable[str], contexts: str | Iterable[str]) -> tuple[list[str], list[str]]:
+    """Two lists of one length. A single string goes with each text of the other side."""
+    first = as_strings(questions)
+    second = as_strings(contexts)
+    if isinstance(questions, str):
+        first *= len(second)
+    elif isinstance(contexts, str):
+        second *= len(first)
+    require(len(first) == len(second), f"there are {len(first):,} questions, but {len(second):,} contexts")
+    return first, second

@@ -1,4 +1,4 @@
-"""The model that `load` returns: it fills masks, scores, embeds, reranks, classifies, tags and generates."""
+"""The model that `load` returns: it fills masks, scores, embeds, reranks, classifies, tags, answers and generates."""
 
 import os
 import warnings
@@ -13,9 +13,10 @@ import numpy as np
 import scipy
 import tokenizers
 
+from jax_mlm.inference.answering import Answer, answers
 from jax_mlm.inference.export import export
 from jax_mlm.inference.generate import Candidate, fill, generate
-from jax_mlm.inference.inputs import as_list, as_strings, as_words
+from jax_mlm.inference.inputs import as_list, as_pairs, as_strings, as_words
 from jax_mlm.inference.mutations import score_mutations
 from jax_mlm.inference.predictions import Prediction, predictions
 from jax_mlm.inference.runner import InferenceRunner
@@ -25,10 +26,10 @@ from jax_mlm.inference.zero_shot import logits_by_name
 from jax_mlm.metrics import names_entities
 from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
-from jax_mlm.text.examples import EncodedSequence, make_sequence, padded_query
+from jax_mlm.text.examples import EncodedSequence, make_sequence, padded_query, pair_windows
 from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 
-CHUNK_TEXTS = 8192  # `embed` tokenizes this many texts at a time.
+CHUNK_TEXTS = 8192  # So many texts are tokenized at a time.
 MIN_LENGTH = 8  # Room for a pair's special tokens and some text.
 
 
@@ -211,6 +212,7 @@ class Model:
             if self.pretrained.pooling:
                 advice += ". To classify with no training, give labels, as in --labels sports,politics"
             raise InputError(f"{name} is not a classifier or a tagger. {advice}")
+        require(not self._head.finds_answers, f"{name} answers questions, so use `answer`")
         items = as_list(inputs)
         for number, item in enumerate(items):
             require(isinstance(item, Sequence | np.ndarray), f"text {number} is {type(item).__name__}, not a string")
@@ -219,12 +221,36 @@ class Model:
 
     def entities(self, texts: str | Iterable[str], *, batch_size: int | None = None) -> Any:
         """From a tagger, a list of `Entity` for each text, which may have any length. One string gives one list."""
-        is_tagger = self._head is not None and not self._head.pooling
+        is_tagger = self._head is not None and self._head.tags_words
         require(is_tagger, f"{self.pretrained.name} is not a tagger, so it finds no entities")
         marks_entities = names_entities(self.labels) or "O" in self.labels
         require(marks_entities, f"tags such as {list(self.labels[:3])} do not mark entities, as B-PER and O would")
         results = self._tagger.entities(as_strings(texts), self._limit, batch_size)
         return results[0] if isinstance(texts, str) else results
+
+    def answer(
+        self,
+        question: str | Iterable[str],
+        context: str | Iterable[str],
+        *,
+        may_abstain: bool | None = None,
+        batch_size: int | None = None,
+    ) -> Any:
+        """The `Answer` to a question in a context of any length. A list of either, or of both, gives a list.
+
+        With `may_abstain`, the answer is empty if the model finds none. That is the default for a model that is known
+        to have learned from unanswerable questions.
+        """
+        if self._head is None or not self._head.finds_answers:
+            raise InputError(f"{self.pretrained.name} has no head that answers questions. Train one with the config qa")
+        questions, contexts = as_pairs(question, context)
+        require(all(map(str.strip, questions)), "a question must not be empty")
+        may_abstain = self._head.may_abstain if may_abstain is None else may_abstain
+        results: list[Answer] = []
+        for start in range(0, len(questions), CHUNK_TEXTS):
+            chunk = slice(start, start + CHUNK_TEXTS)
+            results += answers(self._runner, questions[chunk], contexts[chunk], self._limit, may_abstain, batch_size)
+        return results[0] if isinstance(question, str) and isinstance(context, str) else results
 
     def export(
         self, folder: str | os.PathLike, *, onnx: bool = False, int8: bool = False, public: bool = False
@@ -338,20 +364,12 @@ class Model:
 
     def _windows(self, query: str, documents: Sequence[str]) -> tuple[list[EncodedSequence], list[int]]:
         """Pairs the query with each window of each document. It also returns the document's index for each pair."""
-        limit = self._limit
         [query_ids] = self.pretrained.tokenizer.encode([query])
-        no_ids = query_ids[:0]
-        special_tokens = len(make_sequence(self._vocabulary, limit, no_ids, no_ids).ids)
-        room = limit - special_tokens
-        window = room - min(len(query_ids), room // 2)  # A long query gets half of the room.
-        stride = max(window // 2, 1)
-
         sequences = []
         owners = []
         for owner, ids in enumerate(self.pretrained.tokenizer.encode(documents)):
-            last_start = max(len(ids) - window, 0)
-            for start in [*range(0, last_start, stride), last_start]:
-                sequences.append(make_sequence(self._vocabulary, limit, query_ids, ids[start : start + window]))
+            for window in pair_windows(self._vocabulary, self._limit, query_ids, ids):
+                sequences.append(window.sequence)
                 owners.append(owner)
         return sequences, owners
 

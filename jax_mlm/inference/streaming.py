@@ -1,13 +1,14 @@
 """Runs a model over the texts of a source in chunks, so that the texts need not fit into memory."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from jax_mlm.data import WORD_NAMES, File, OpenSource, ReadStats, Source, is_conll, lookup, open_files
 from jax_mlm.data.config import UnconvertedSource
 from jax_mlm.data.readers.files import format_of, read_records, read_texts_with_ids
+from jax_mlm.data.readers.questions import read_questions
 from jax_mlm.data.sources.base import open_texts_with_ids
 from jax_mlm.data.sources.examples import STRUCTURED, read_inputs
 from jax_mlm.inference.model import Model
@@ -18,7 +19,9 @@ from jax_mlm.utils import Monitor, require
 #   "text"   a string
 #   "pairs"  two strings
 #   "words"  a list of words if the file has such lists, and otherwise a string
-InputKind = Literal["text", "pairs", "words"]
+#   "questions"  a context and a question
+#   "contexts"   a string, which is by default a whole file
+InputKind = Literal["text", "pairs", "words", "questions", "contexts"]
 
 CHUNK = 1024  # The inputs in one chunk.
 EXCERPT_CHARACTERS = 100
@@ -36,7 +39,7 @@ def input_kind(model: Model, pairs: bool) -> InputKind:
     head = model.pretrained.heads.classifier
     if head is None:
         return "text"
-    if not head.pooling:  # A head that does not pool labels each word.
+    if head.tags_words:
         return "words"
     if pairs or model.pretrained.texts == 2:
         return "pairs"
@@ -51,12 +54,17 @@ def as_chunk(texts: list[str], kind: InputKind) -> Chunk:
 
 def input_chunks(source: Source, monitor: Monitor, kind: InputKind = "text") -> Iterator[Chunk]:
     """One input per record, empty ones too, so that results line up with the file. Blank lines are not records."""
-    if kind in ("pairs", "words"):
-        reader = partial(read_inputs, task=PAIRS) if kind == "pairs" else _read_sentences
+    readers: dict[str, Callable[[File], Iterator[Any]]] = {
+        "pairs": partial(read_inputs, task=PAIRS),
+        "words": _read_sentences,
+        "questions": _read_questions,
+    }
+    if kind in readers:
         # These come from tables and tagging files, so no HTML or PDF is converted, and the files' sizes do not matter.
-        opened = open_files(UnconvertedSource.of(source), lambda sizes: reader)
+        opened = open_files(UnconvertedSource.of(source), lambda sizes: readers[kind])
     else:
-        opened = open_texts_with_ids(source, monitor, default_unit="line", lenient=False)
+        unit = "file" if kind == "contexts" else "line"
+        opened = open_texts_with_ids(source, monitor, default_unit=unit, lenient=False)
     return _read_chunks(opened, source.path, monitor)
 
 
@@ -72,6 +80,10 @@ def _read_chunks(opened: OpenSource, name: str, monitor: Monitor) -> Iterator[Ch
     require(count, f"{name} has no text")
     for note in (*opened.notes, *stats.remarks()):
         monitor.note(f"{name}: {note}")
+
+
+def _read_questions(file: File) -> Iterator[Any]:
+    return ((question.texts, key) for question, key in read_questions(file, with_answers=False))
 
 
 def _read_sentences(file: File) -> Iterator[Any]:

@@ -7,10 +7,12 @@ from jax_mlm.models.encoder import Encoder, Heads
 from jax_mlm.models.encoder_decoder import EncoderDecoder
 from jax_mlm.models.flops import encoder_decoder_flops, global_attention_flops, stack_flops, token_head_flops
 from jax_mlm.models.heads import (
+    ANSWER_ENDS,
     MEAN_GAIN,
     MULTI_LABEL,
     NORMED_MEAN,
     RAW_SCORES,
+    USUAL_LONGEST_ANSWER,
     ClassifierConfig,
     ClassifierHead,
     DenseConfig,

@@ -20,6 +20,8 @@ POOLINGS = ("mean", "first", "max", "last", "sqrt", "weighted")
 NORMED_MEAN = "normed_mean"
 MEAN_GAIN = 256  # How much more the mean counts than the first token. A higher one could overflow in float16.
 RAW_SCORES = "torch.nn.modules.linear.Identity"  # The `served_activation` that leaves the logits as they are.
+ANSWER_ENDS = ("start", "end")  # The labels of a head that finds answers.
+USUAL_LONGEST_ANSWER = 30  # In tokens, as in BERT.
 MULTI_LABEL = "multi_label_classification"  # The `problem_type` of a head with a sigmoid for each label.
 
 
@@ -67,6 +69,16 @@ class ClassifierConfig:
     norm: bool
     problem_type: str | None = None  # As in transformers. It says whether logits get a softmax, sigmoids or nothing.
     served_activation: str = RAW_SCORES  # What sentence-transformers' CrossEncoder applies to an export's logits.
+    longest_answer: int = 0  # In tokens. It is 0 unless the head finds the answers to questions.
+    may_abstain: bool = False  # Whether it has learned that some questions have no answer.
+
+    @property
+    def finds_answers(self) -> bool:
+        return self.longest_answer > 0
+
+    @property
+    def tags_words(self) -> bool:
+        return not self.pooling and not self.finds_answers
 
     @classmethod
     def from_record(cls, record: dict[str, Any] | None) -> "ClassifierConfig | None":

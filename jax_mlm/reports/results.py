@@ -43,7 +43,7 @@ def mistakes(runs: Sequence[ReportedRun], monitor: Monitor) -> str:
     blocks = []
     for run in runs:
         head = run.folder.classifier
-        if not (head and len(head.labels) > 1 and run.folder.started and run.result):
+        if not (head and len(head.labels) > 1 and not head.finds_answers and run.folder.started and run.result):
             continue
         try:
             breakdown = Evaluation(str(run.folder.path), None, {}, Silent()).scores().breakdown

@@ -28,6 +28,7 @@ SHORTEST_SENTENCE_BYTES = 30
 LONGEST_SENTENCE_CHARACTERS = 100
 SPECIAL_TOKENS = 4  # A row keeps room for so many.
 BYTES_OF_A_CHARACTER = 4  # The most in UTF-8.
+NO_ANSWER = "(no answer)"
 _CONFUSING = re.compile(r"[\[<>\ufffd]")  # What looks like a mask or a special token, and a character that was cut.
 
 Sample = dict[str, Any]
@@ -119,6 +120,9 @@ def _task_samples(model: Model, folder: RunDir, block: CachedBlock, random: np.r
     documents = [texts[1] for texts in inputs if len(texts) > 1]
     example_format = folder.config.example_format
 
+    if example_format and example_format.answers:
+        return [_answered(model, *texts) for texts in inputs[:SAMPLES]]
+
     samples = []
     for texts, example in zip(inputs[:SAMPLES], examples, strict=False):
         if example.labels:
@@ -132,6 +136,11 @@ def _task_samples(model: Model, folder: RunDir, block: CachedBlock, random: np.r
         answer = " ".join(example.labels) or texts[1]
         samples.append({"text": text, "answer": answer, "guesses": [guess]})
     return samples
+
+
+def _answered(model: Model, context: str, question: str, answer: str = "", *_: str) -> Sample:
+    guess = model.answer(question, context).text
+    return {"text": question, "answer": answer or NO_ANSWER, "guesses": [guess or NO_ANSWER]}
 
 
 def _predicted_labels(model: Model, texts: list[str]) -> tuple[str, str]:

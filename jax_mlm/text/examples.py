@@ -38,6 +38,13 @@ class TaggedSentence(Example):
     """An example whose texts are the words of one sentence. A pair with two labels would look the same."""
 
 
+class Question(Example):
+    """An example whose texts are a context, a question and its answers, if it has any.
+
+    Each answer's label is its start in the context: in characters, or in tokens once it comes from the cache.
+    """
+
+
 def token_key(texts: Sequence[np.ndarray]) -> tuple[bytes, ...]:
     """It is equal for examples with the same token ids, whatever type those are stored in."""
     return tuple(ids.astype(np.uint32).tobytes() for ids in texts)
@@ -60,6 +67,7 @@ class ExampleFormat:
     texts: range = range(1, 3)  # How many text fields an example may have.
     labelled: bool | None = True  # With None, a label is optional.
     words: bool = False  # An example is a sentence as a list of words, with a label for each word.
+    answers: bool = False  # An example is a `Question`.
     ranked: bool = False  # The first text is a query and the others are documents, as in BEIR or with mined negatives.
     multi_label: bool = False  # An example may have any number of labels.
     graded: bool = False  # A label says how well the texts match, so a field named "score" holds it.
@@ -67,6 +75,17 @@ class ExampleFormat:
     for_teacher: bool = False  # A teacher gives the targets: labels are dropped, and plain text is cut into pairs.
     prefixes: tuple[str, ...] = ()  # Text to put before an example's first text, and before its other texts.
     rankers: Rankers | None = None  # The examples are lists that these rank, and a search validates the model.
+
+    @property
+    def per_token(self) -> bool:
+        """Whether the task's head reads each token, and not each text."""
+        return self.words or self.answers
+
+    @property
+    def example_class(self) -> type[Example]:
+        if self.answers:
+            return Question
+        return TaggedSentence if self.words else Example
 
 
 @dataclass(frozen=True)
@@ -77,6 +96,7 @@ class DatasetStats:
     fewest: int = 1
     most: int = 1
     multi_label: bool = False  # Whether some example has no label or several, in a task with labels for whole texts.
+    longest_answer: int = 0  # In tokens, if the examples are questions.
 
 
 class EncodedSequence(NamedTuple):
@@ -130,6 +150,29 @@ def word_windows(
         starts = bounds[first:stop] - bounds[first] + len(vocabulary.prefix)
         yield make_sequence(vocabulary, length, np.concatenate(words[first:stop])), starts
         first = stop
+
+
+class PairWindow(NamedTuple):
+    """A query with `size` tokens of a text. They begin at `start` in the text, and at `position` in the sequence."""
+
+    sequence: EncodedSequence
+    start: int
+    size: int
+    position: int
+
+
+def pair_windows(vocabulary: Vocabulary, length: int, query: np.ndarray, text: np.ndarray) -> list[PairWindow]:
+    """Pairs the query with each of the text's windows, which overlap by half. A long query gets half of the room."""
+    room = length - len(vocabulary.prefix) - len(vocabulary.middle) - len(vocabulary.suffix)
+    size = min(len(text), room - min(len(query), room // 2))
+    kept = query[: room - size]
+    position = len(vocabulary.prefix) + len(kept) + len(vocabulary.middle)
+    last_start = len(text) - size
+    windows = []
+    for start in [*range(0, last_start, max(size // 2, 1)), last_start]:
+        sequence = make_sequence(vocabulary, length, kept, text[start : start + size])
+        windows.append(PairWindow(sequence._replace(truncated=len(kept) < len(query)), start, size, position))
+    return windows
 
 
 class RowFiller:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,6 +130,22 @@ class Tokenizer:
         for text, (ids,) in zip(distinct, _in_pieces(encode_batch, distinct), strict=True):
             ids_by_text[text] = np.array([placeholder], np.int32) if words and not len(ids) else ids
         return [ids_by_text[text] for text in texts]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids as from `encode`, and `[tokens, 2]`: the characters at which each token starts and ends."""
+
+        def encode_batch(batch: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for encoding in self.backend.encode_batch(batch, add_special_tokens=False):
+                yield np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+        pieces = {text: list(_pieces(text)) for text in texts}
+        encoded = iter(_in_pieces(encode_batch, list(chain.from_iterable(pieces.values()))))
+        by_text = {}
+        for text, own in pieces.items():
+            shifts = accumulate(map(len, own[:-1]), initial=0)
+            results = zip(shifts, islice(encoded, len(own)), strict=True)
+            by_text[text] = _concatenated([(ids, offsets + shift) for shift, (ids, offsets) in results])
+        return [(ids, offsets) for ids, offsets in map(by_text.__getitem__, texts)]
 
     def prompt_length(self, prompt: str) -> int:
         """How many tokens at the start of a sequence belong to `prompt`, with the special tokens before it."""

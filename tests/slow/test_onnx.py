@@ -66,6 +66,21 @@ def test_a_head_gives_the_models_logits(family, tmp_path):
         np.testing.assert_allclose(logits[real], np.asarray(expected)[real], atol=1e-4)
 
 
+def test_a_head_that_answers_gives_start_and_end_logits(tmp_path):
+    head = replace(FAMILIES["bert"].classifier(BERT, ("start", "end"), None), longest_answer=200)
+    export(pretrained("bert", BERT, Heads(classifier=head)), str(tmp_path), onnx=True)
+    session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
+    assert [output.name for output in session.get_outputs()] == ["start_logits", "end_logits"]
+    ours = load(tmp_path)
+    question, context = "Where?", "The cat purrs in the barn."
+    encoding = ours.tokenizer.encode(question, context)
+    [starts], [ends] = session.run(None, run_onnx(tmp_path, [encoding])[1])
+    inside = [place for place, text in enumerate(encoding.sequence_ids) if text == 1]
+    _, first, last = max((starts[a] + ends[b], a, b) for a in inside for b in inside if a <= b)
+    expected = context[encoding.offsets[first][0] : encoding.offsets[last][1]]
+    assert ours.answer(question, context).text == expected.strip()
+
+
 def test_an_embedding_model_in_float32_and_in_int8(tmp_path, run_json):
     model = pretrained("bert", replace(BERT, width=64, mlp_width=64), Heads(), pooling=Pooling())
     export(model, str(tmp_path / "model"))

@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 
 from jax_mlm.data.removals import Removals
-from jax_mlm.text.examples import Example
+from jax_mlm.text.examples import Example, Question
 from jax_mlm.utils import InputError
 from jax_mlm.utils.storage import Path, check_format, digest, read_json, write_bytes, write_json
 
@@ -55,10 +55,11 @@ class Block:
     fewest_texts: int = 1
     most_texts: int = 1
     whole: bool = False  # Whether its documents are sequences, which are not cut if they fit into a row.
+    longest_answer: int = 0  # In tokens, if its examples are questions.
 
     def entry(self) -> dict[str, Any]:
-        """Only a block of sequences has the key `whole`, so a release without it can share the other caches."""
-        return {name: value for name, value in asdict(self).items() if name != "whole" or value}
+        """The last two keys are left out where they say nothing, so a release without them can share the cache."""
+        return {name: value for name, value in asdict(self).items() if value or name not in ("whole", "longest_answer")}
 
 
 def write_block(
@@ -78,7 +79,12 @@ def write_block(
         labels = [example.labels for example in records]
         arrays["counts"] = np.array(counts, np.uint32)
         arrays["labels"] = np.frombuffer(json.dumps(labels).encode(), np.uint8)
-        about_examples = {"labels": sorted(set(chain(*labels))), "fewest_texts": min(counts), "most_texts": max(counts)}
+        about_examples = {"fewest_texts": min(counts), "most_texts": max(counts)}
+        if isinstance(records[0], Question):  # Its labels are places, and not classes to be listed.
+            answers = [answer for example in records for answer in example.texts[2:]]
+            about_examples["longest_answer"] = max(map(len, answers), default=0)
+        else:
+            about_examples["labels"] = sorted(set(chain(*labels)))
     else:
         texts = [ids for ids, _ in records]
         arrays["word_starts"] = np.packbits(np.concatenate([starts for _, starts in records]))

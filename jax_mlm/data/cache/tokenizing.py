@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from jax_mlm.cluster import Report, Task
 from jax_mlm.data.cache.format import MANIFEST, Block, Cache, write_block
 from jax_mlm.data.held_out import are_held_out, record_texts, shards
 from jax_mlm.data.readers.streams import ReadStats
 from jax_mlm.data.removals import merged_removals
 from jax_mlm.data.sources.base import OpenSource
-from jax_mlm.text.examples import Example
+from jax_mlm.text.examples import Example, Question
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.utils import Monitor
 from jax_mlm.utils.storage import Path, exists, read_json, walk, write_json
@@ -150,9 +152,27 @@ class TokenizeJob:
         """Each record with its texts as ids; None for a document that has no token."""
         if isinstance(records[0], str):
             return [(ids, starts) if len(ids) else None for ids, starts in self.tokenizer.encode_documents(records)]
+        if isinstance(records[0], Question):
+            contexts = self.tokenizer.encode_with_offsets([record.texts[0] for record in records])
+            questions = self.tokenizer.encode([record.texts[1] for record in records], words=True)
+            return list(map(_in_tokens, records, contexts, questions))
         texts = [text for example in records for text in example.texts]
         encoded = iter(self.tokenizer.encode(texts, words=True))
         return [Example([next(encoded) for _ in example.texts], example.labels) for example in records]
+
+
+def _in_tokens(record: Question, context: tuple[np.ndarray, np.ndarray], question: np.ndarray) -> Question | None:
+    """An answer becomes the context's tokens that it touches. If one touches none, the question is left out."""
+    ids, offsets = context
+    answers = []
+    starts = []
+    for answer, start in zip(record.texts[2:], map(int, record.labels), strict=True):
+        touched = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < start + len(answer)))
+        if not len(touched):
+            return None
+        answers.append(ids[touched[0] : touched[-1] + 1])
+        starts.append(str(touched[0]))
+    return Question([ids, question, *answers], starts)
 
 
 def _blocks_in(shard_markers: list[Any]) -> tuple[Block, ...]:

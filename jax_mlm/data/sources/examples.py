@@ -17,10 +17,11 @@ from jax_mlm.data.readers.columns import USUAL_NAMES, Fields, Records
 from jax_mlm.data.readers.conll import conll_sentences
 from jax_mlm.data.readers.fields import TEXT_NAMES, id_field, texts_of
 from jax_mlm.data.readers.files import format_of, is_converted, read_records, read_texts
+from jax_mlm.data.readers.questions import read_questions
 from jax_mlm.data.readers.streams import File, ReadStats
 from jax_mlm.data.sources.base import OpenSource, Part, list_files, open_files, open_tfds
 from jax_mlm.data.sources.tfds import TfdsSplit, names_tfds
-from jax_mlm.text.examples import Example, ExampleFormat, TaggedSentence
+from jax_mlm.text.examples import Example, ExampleFormat
 from jax_mlm.utils import MAX_LABEL, InputError, Monitor, require
 from jax_mlm.utils.storage import Path, digest, size_and_version
 
@@ -51,6 +52,8 @@ class Mining:
 
 def read_examples(file: File, task: ExampleFormat) -> Iterator[Example]:
     """The examples of one file, in any format."""
+    if task.answers:
+        return (question for question, _ in read_questions(file))
     form = format_of(file)
     if task.words and form not in STRUCTURED:
         return conll_sentences(file, tagged=bool(task.labelled))
@@ -149,6 +152,7 @@ def open_examples(
 
 
 def _open_tfds_examples(source: Source, task: ExampleFormat, splits: tuple[str, ...]) -> OpenSource:
+    require(not task.answers, f"{source.path}: questions are read from files or hf:// datasets, and not from TFDS")
     tfds = TfdsSplit(source.path, Monitor(), splits)
     opened = open_tfds(source, tfds, partial(_tfds_examples, task=task, split=tfds))
     return replace(opened, notes=[f"TFDS's split {tfds.split}"], is_test=_is_test(splits, tfds.split))
@@ -223,7 +227,7 @@ def _checked_examples(name: str, part: Part, task: ExampleFormat, stats: ReadSta
             continue
         if task.prefixes:
             texts = [task.prefixes[0] + texts[0], *(task.prefixes[1] + text for text in texts[1:])]
-        yield TaggedSentence(texts, labels) if task.words else Example(texts, labels)
+        yield task.example_class(texts, labels)
 
 
 def _is_match(name: str, task: ExampleFormat, label: str) -> bool:

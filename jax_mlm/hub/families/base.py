@@ -60,11 +60,12 @@ class Family:
     keys: Options  # Maps our option to (their key, their default).
     assumed: Options = {}  # Their config keys for which we support only one value, with that value.
     harmless = HARMLESS  # Patterns for their config keys that change no output. Any other unread key is refused.
-    body: dict[str, str]  # Maps our modules and parameters to theirs. The next four tables do so for each head.
+    body: dict[str, str]  # Maps our modules and parameters to theirs. The next five tables do so for each head.
     tokens: dict[str, str] = {}  # The head that predicts masked tokens.
     detector: dict[str, str] = {}  # The head that detects replaced tokens.
     sequence: dict[str, str] = {}  # The classifier of whole sequences.
     tagger: dict[str, str] = {}  # The classifier of each token.
+    answerer = {"classifier.output": "qa_outputs"}  # The head that finds answers. It is empty if transformers has none.
     tied: dict[str, str] = {}  # Maps the name of each of their tied weights to the weight that it copies.
     unused = r"pooler\..*"  # A pattern for their weights that we ignore, because no output depends on them.
     init = "fixed"  # An imported model's `model.init`, by which new weights are drawn. It is unrelated to `fixed`.
@@ -132,6 +133,8 @@ class Family:
         return "first"
 
     def class_suffix(self, heads: Heads) -> str:
+        if heads.classifier and heads.classifier.finds_answers:
+            return "ForQuestionAnswering"
         if heads.classifier:
             return "ForSequenceClassification" if heads.classifier.pooling else "ForTokenClassification"
         if heads.tokens:

@@ -71,6 +71,7 @@ class Esm(Family):
     tokens = Roberta.tokens
     sequence = Roberta.sequence
     tagger = Roberta.tagger
+    answerer = {}
     tied = Roberta.tied
     # The head that predicts contacts reads the attention, and no other output depends on it.
     unused = r"pooler\..*|contact_head\..*|embeddings\.position_embeddings\.weight|.*\.inv_freq"

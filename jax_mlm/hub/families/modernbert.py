@@ -65,6 +65,7 @@ class ModernBert(Family):
     tokens = {"token_head.dense": "head.dense", "token_head.norm": "head.norm", "token_head.bias": "decoder.bias"}
     sequence = {"classifier.dense": "head.dense", "classifier.norm": "head.norm", "classifier.output": "classifier"}
     tagger = sequence
+    answerer = sequence
     tied = {"decoder.weight": "embeddings.tok_embeddings.weight"}
 
     def is_nearest(self, config: ModelConfig, heads: Heads) -> bool:

@@ -97,7 +97,7 @@ class Tag(Task):
 
     @classmethod
     def can_evaluate(cls, model: Pretrained) -> bool:
-        return bool(model.heads.classifier and not model.heads.classifier.pooling)
+        return bool(model.heads.classifier and model.heads.classifier.tags_words)
 
     @classmethod
     def evaluate(cls, model: Any, examples: Sequence[Example], path: str) -> Outcomes:

@@ -34,6 +34,7 @@ class TaskSpec:
     head: ClassifierConfig  # The model family's classifier, with the labels that the starting model has, if any.
     pooling: Pooling | None = None  # How the starting model embeds, if it is an embedding model.
     prompt_length: Callable[[str], int] = len  # How many of a sequence's tokens a prefix takes.
+    decode: Callable[[np.ndarray], str] = str  # The text of some token ids.
 
 
 class Task(Objective):

@@ -63,6 +63,7 @@ def build_task(
         _head(config, family, earlier_head, labels),
         Pooling.from_record(record["pooling"]),
         tokenizer.prompt_length,
+        tokenizer.decode,
     )
     options: dict[str, Any] = {"teacher": start.teacher} if start.teacher else {}  # A user's task need not take one.
     task = cls(config.objective, config.model, tokenizer.vocabulary, config.data.length, spec, **options)
@@ -82,11 +83,11 @@ def _head(
 ) -> ClassifierConfig:
     """The `earlier` classifier if it is of the right kind, or else a new one as the model's family has it."""
     assert config.example_format
-    labels_words = config.example_format.words
+    per_token = config.example_format.per_token
     # A head without a pooling labels each token. A new head has no labels yet, because the task fills them in.
-    if earlier and (earlier.pooling is None) == labels_words:
+    if earlier and (earlier.pooling is None) == per_token:
         return earlier
-    if labels_words:
+    if per_token:
         return family.classifier(config.model, (), None)
     if config.model.causal:  # Its first token sees no text.
         return family.classifier(config.model, (), "mean")
