@@ -3,8 +3,8 @@
     python benchmarks/large_index.py DATA OUT [--passages 1000000]
 
 A passage is a window of 40 words from DATA/wikipedia_en, and the queries are SciFact's. Embedding a million passages
-takes a CPU many hours, so a passage's vector is the sum of all-MiniLM-L6-v2's vectors for its words. All else is what
-`jax-mlm index` and `search` do, and the model itself embeds the queries.
+takes a CPU many hours, so a passage's vector is the sum of all-MiniLM-L6-v2's vectors for its words, and its tokens'
+signs are random. All else is what `jax-mlm index` and `search` do, and the model itself embeds the queries.
 """
 
 import argparse
@@ -24,9 +24,10 @@ import numpy as np
 from scipy import sparse
 
 from jax_mlm import load, open_index
+from jax_mlm.inference.model import Model
 from jax_mlm.search import indexing, part_writer
-from jax_mlm.search.parts import Vector
 from jax_mlm.search.scores import unit
+from jax_mlm.search.vectors import Vector
 from jax_mlm.utils import Silent
 
 MODEL, WORDS, STRIDE, VOCABULARY, QUERIES = "sentence-transformers/all-MiniLM-L6-v2", 40, 8, 20_000, 200
@@ -48,12 +49,19 @@ def build(out: Path, size: int) -> str:
     stored = np.load(out / "words.npz")
     numbers, table = {str(word): n for n, word in enumerate(stored["words"])}, stored["vectors"]
 
-    def summed(model: object, texts: list[str]) -> list[Vector]:
+    def summed(model: Model, texts: list[str], with_tokens: bool) -> list[Vector]:
         places = [(row, numbers.get(word, 0)) for row, text in enumerate(texts) for word in text.split()]
         counts = sparse.csr_array((np.ones(len(places), np.float32), np.array(places).T), (len(texts), len(table)))
-        return list(map(Vector, unit(counts @ table).astype(np.float32)))
+        vectors = []
+        for values, ids in zip(unit(counts @ table), model.pretrained.tokenizer.encode(texts), strict=True):
+            tokens = np.unique([*ids, *model.pretrained.tokenizer.vocabulary.prefix]).astype(np.uint32)
+            vectors.append(Vector(values.astype(np.float32), tokens=tokens, signs=signs[tokens]))
+        return vectors
 
-    part_writer._embedded, start, folder = summed, time.perf_counter(), out / f"index{size}"
+    signs = np.random.default_rng(0).integers(256, size=(1 << 15, table.shape[1] // 8), dtype=np.uint8)
+    part_writer.passage_vectors = summed
+    start = time.perf_counter()
+    folder = out / f"index{size}"
     done = indexing.update_index(indexing.IndexSettings(MODEL, str(out / f"{size}.jsonl")), str(folder), Silent())
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     disk, codes = (sum(path.stat().st_size for path in folder.glob(f"parts/*{end}")) / 1e6 for end in ("", ".faiss"))

@@ -1,4 +1,4 @@
-# Adapts an embedding model to a collection, with no labels. Without init_from, adapt_from_scratch is used instead.
+# Adapts an embedding model to a collection, with no labels. It needs init_from.
 objective:
   kind: adapt
   lists: 100

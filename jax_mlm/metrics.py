@@ -13,6 +13,7 @@ from jax_mlm.utils import InputError, require
 CUTOFF = 10  # For nDCG and MRR.
 RECALL_CUTOFF = 100
 NDCG = f"ndcg@{CUTOFF}"
+HYBRID_NDCG = f"hybrid_{NDCG}"
 BM25_NDCG = f"bm25_{NDCG}"  # The baseline that a search is reported beside.
 RARE_SHARE = 1 / 3  # Of two classes, one with under this share of the examples is the one that F1 must show.
 FEWEST_MISSED = 2  # A class that is never found is reported if it has at least this many examples.

@@ -95,6 +95,12 @@ def test_a_format_1_index_opens_with_its_model_and_its_vectors_are_the_models(tm
     assert same.text == best.text and same.score == pytest.approx(1, abs=1e-4)
 
 
+def test_an_index_without_token_vectors_gives_a_hybrid_ranking_and_says_what_it_lacks(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "format_1", tmp_path / "copy"))
+    assert jax_mlm.open_index("index").search("violins")[0].text == "A violin has four strings."
+    assert "has no token vectors" in capsys.readouterr().err
+
+
 def test_a_format_2_index_answers_in_each_of_its_scripts(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy") / "format_2")
     index = jax_mlm.open_index("index")

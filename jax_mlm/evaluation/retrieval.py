@@ -8,7 +8,7 @@ from jax_mlm.data import Beir
 from jax_mlm.evaluation.config import SPLITS, EvaluateConfig, Scores, evaluate_config
 from jax_mlm.inference.load import load
 from jax_mlm.inference.model import Model, reporting_truncation
-from jax_mlm.metrics import BM25_NDCG, NDCG, RECALL_CUTOFF, ranking_outcomes
+from jax_mlm.metrics import BM25_NDCG, HYBRID_NDCG, NDCG, RECALL_CUTOFF, ranking_outcomes
 from jax_mlm.runs import RunDir
 from jax_mlm.search.keywords import BM25
 from jax_mlm.search.reading import Literacy
@@ -17,10 +17,9 @@ from jax_mlm.search.retrieval import (
     as_passages,
     best_passages,
     by_document,
-    hybrid,
+    dense_and_hybrid,
     keyword_search,
     rerank,
-    search,
 )
 from jax_mlm.utils import InputError, Monitor, require
 from jax_mlm.utils.storage import as_path, digest, write_bytes
@@ -88,7 +87,7 @@ def retrieval_scores(model: Model | None, config: EvaluateConfig, monitor: Monit
         reranked = outcomes.with_intervals()
         metrics |= {f"reranked_{name}": value for name, value in reranked.items() if name != "examples"}
     if model and config.search.mode == "dense":  # Hybrid is the default mode of `search`, so it is shown too.
-        metrics |= _ndcg(f"hybrid_{NDCG}", by_document(searches.by_mode["hybrid"]), beir)
+        metrics |= _ndcg(HYBRID_NDCG, by_document(searches.by_mode["hybrid"]), beir)
     if model:
         metrics |= _ndcg(BM25_NDCG, searches.baseline, beir)
 
@@ -133,8 +132,9 @@ def _search(model: Model | None, beir: Beir, config: EvaluateConfig, monitor: Mo
     by_keywords = keyword_search(beir.queries, texts(), passage_depth, monitor, beir.grades, language)
     by_mode = {"bm25": by_keywords}
     if config.search.mode != "bm25":
-        by_mode["dense"] = search(model, beir.queries, texts(), passage_depth, monitor, beir.grades)
-        by_mode["hybrid"] = hybrid(by_mode["dense"], by_keywords)
+        by_mode["dense"], by_mode["hybrid"] = dense_and_hybrid(
+            model, beir.queries, texts(), by_keywords, passage_depth, monitor, beir.grades
+        )
         # As in an index, keywords alone answer a query that the model cannot read.
         literacy = Literacy(model.pretrained.tokenizer)
         foreign_language = literacy.unread_language(text for _, text in texts())

@@ -10,10 +10,10 @@ from typing import Any, overload
 
 import jax
 import numpy as np
-import scipy
 import tokenizers
 
 from jax_mlm.inference.answering import Answer, answers
+from jax_mlm.inference.embedding import MIN_LENGTH, Embedder, TextStates
 from jax_mlm.inference.export import export
 from jax_mlm.inference.generate import Candidate, fill, generate
 from jax_mlm.inference.inputs import as_list, as_pairs, as_strings, as_words
@@ -26,11 +26,10 @@ from jax_mlm.inference.zero_shot import logits_by_name
 from jax_mlm.metrics import names_entities
 from jax_mlm.models import MULTI_LABEL, Execution, Pooling, Pretrained
 from jax_mlm.parallel.devices import compute_dtype
-from jax_mlm.text.examples import EncodedSequence, make_sequence, padded_query, pair_windows
+from jax_mlm.text.examples import EncodedSequence, make_sequence, pair_windows
 from jax_mlm.utils import InputError, Monitor, TruncationWarning, require
 
 CHUNK_TEXTS = 8192  # So many texts are tokenized at a time.
-MIN_LENGTH = 8  # Room for a pair's special tokens and some text.
 
 
 @dataclass(frozen=True)
@@ -61,11 +60,11 @@ class Model:
         self._dtype = dtype
         self._given_runner = runner
         self._head = pretrained.heads.classifier
-        self._pooling = pretrained.pooling or Pooling()
+        pooling = pretrained.pooling or Pooling()
         self._vocabulary = pretrained.tokenizer.vocabulary
         self.labels = self._head.labels if self._head else ()
-        self.similarity = self._pooling.similarity
-        self.form = self._pooling.form
+        self.similarity = pooling.similarity
+        self.form = pooling.form
         self.max_length = pretrained.max_length
         self.truncated = 0
 
@@ -149,22 +148,13 @@ class Model:
         The `role` "query" or "document" adds the prefix that the model has for it, if any. `prompt_name` chooses
         another of the model's prompts.
         """
-        refusal = self._pooling.refusal
-        require(refusal is None, f"{self.pretrained.name} cannot embed here: {refusal}")
-        require(role in (None, "query", "document"), f"role must be query or document, got {role!r}")
-        prompt = self._prompt(role if prompt_name is None else prompt_name)
-        unpooled_tokens = 0 if self._pooling.include_prompt else self.pretrained.tokenizer.prompt_length(prompt)
-        padded_length = self._pooling.query_padding if role == "query" else 0
-        limit = max(self._limit_for(role), padded_length)
-
-        inputs = [prompt + text for text in as_strings(texts)]
+        embedder = Embedder(self.pretrained, self._limit, role, prompt_name)
+        inputs = [embedder.prompt + text for text in as_strings(texts)]
         pieces: list[Any] = []
         for start in range(0, len(inputs), CHUNK_TEXTS):
-            sequences = self._sequences(inputs[start : start + CHUNK_TEXTS], limit=limit)
-            sequences = [sequence._replace(skip=unpooled_tokens) for sequence in sequences]
-            sequences = [padded_query(self._vocabulary, sequence, padded_length) for sequence in sequences]
-            pieces += self._embed_sequences(sequences, max(limit, MIN_LENGTH), batch_size)
-        embedded = self._joined(pieces)
+            sequences = self._sequences(inputs[start : start + CHUNK_TEXTS], limit=embedder.limit)
+            pieces += embedder.pieces(self._runner, sequences, batch_size)
+        embedded = embedder.joined(pieces)
         # A sparse result keeps both axes, because a sparse array with one axis can do little.
         if isinstance(texts, str) and self.form != "sparse":
             return embedded[0]
@@ -281,43 +271,11 @@ class Model:
         require(self.max_length >= MIN_LENGTH, f"max_length must be at least {MIN_LENGTH}, got {self.max_length}")
         return self.max_length
 
-    def _limit_for(self, role: str | None) -> int:
-        """A model may have a limit for each role. A limit that the user has set wins over it."""
-        limit = self._limit
-        if role is None or limit != self.pretrained.max_length:
-            return limit
-        role_limit = self._pooling.query_length if role == "query" else self._pooling.document_length
-        return min(role_limit or limit, self.pretrained.config.max_positions)
-
-    def _prompt(self, name: str | None) -> str:
-        pooling = self._pooling
-        if name is None:
-            return pooling.prompt
-        prompts = {"query": pooling.query_prefix, "document": pooling.document_prefix} | pooling.other_prompts
-        require(name in prompts, f"the model has no prompt {name!r}, only {list(prompts)}")
-        return prompts[name]
-
-    def _embed_sequences(self, sequences: list[EncodedSequence], limit: int, batch_size: int | None) -> list[Any]:
-        """Pieces of `embed`'s result, which `_joined` puts together."""
-        if self.form == "sparse":
-            return self._runner.terms(sequences, limit, batch_size)
-        if self.form == "tokens":
-            return self._runner.token_vectors(sequences, limit, batch_size)
-        vectors = self._runner.pooled(sequences, limit, self._pooling.mode, classify=False, rows=batch_size)
-        if self._pooling.normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-        return [vectors[:, : self._pooling.truncate_dim]]
-
-    def _joined(self, pieces: list[Any]) -> Any:
-        """An array without rows comes first, so that the result has the right width even if there is no text."""
-        config = self.pretrained.config
-        if self.form == "sparse":
-            no_rows = scipy.sparse.csr_array((0, config.vocab_size), dtype=np.float32)
-            return scipy.sparse.vstack([no_rows, *pieces], "csr")
-        if self.form == "dense":
-            no_rows = np.zeros((0, self._pooling.size(config.width)), np.float32)
-            return np.concatenate([no_rows, *pieces])
-        return pieces
+    def _with_states(self, texts: Iterable[str], role: str) -> Iterator[tuple[int, TextStates]]:
+        """For the search package: each text's number, and its dense vector with its tokens' states, in no order."""
+        embedder = Embedder(self.pretrained, self._limit, role)
+        sequences = self._sequences([embedder.prompt + text for text in texts], limit=embedder.limit)
+        return embedder.with_states(self._runner, sequences)
 
     def _classify(self, items: list[Any], batch_size: int | None) -> list[Prediction]:
         examples = [as_strings(item) for item in items]

@@ -15,7 +15,17 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_mlm.kernels.choice import inference_execution
-from jax_mlm.models import ModelDef, Params, Pretrained, embedded, term_weights, token_vectors
+from jax_mlm.models import (
+    ModelDef,
+    Params,
+    Pretrained,
+    embedded,
+    pooled_states,
+    states,
+    term_weights,
+    through_dense,
+    token_vectors,
+)
 from jax_mlm.parallel.devices import compiler_options, compute_dtype
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import EncodedSequence, SequencePacker, token_positions
@@ -90,7 +100,7 @@ class InferenceRunner:
         """The fewest rows that hold `count` rows and split evenly over the devices."""
         return math.ceil(count / self.devices) * self.devices
 
-    def run(self, function: Callable[..., Array], batch: Batch, *options: Any, fused: bool = False) -> Array:
+    def run(self, function: Callable[..., Any], batch: Batch, *options: Any, fused: bool = False) -> Any:
         """Compiles and runs `function(module, batch, *options)`. The rows must split evenly over devices."""
         return self._run(function, options, self._model_def_for(fused), self._params, batch)
 
@@ -99,6 +109,21 @@ class InferenceRunner:
     ) -> np.ndarray:
         """`[len(sequences), size]`: a vector or the classifier's logits for each."""
         return np.stack(self._for_each_sequence(sequences, limit, rows, _pooled, (pooling, classify)))
+
+    def pooled_with_states(
+        self, sequences: Sequence[EncodedSequence], limit: int, pooling: str
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each sequence's number, its vector `[size]` and its states `[tokens, width]`, in no order.
+
+        They come batch by batch, because the states of all sequences would fill the memory.
+        """
+        batches = self._batches(sequences, limit, None)
+        launched = ((batch, self.run(_pooled_and_states, batch, pooling, fused=fused)) for batch, fused in batches)
+        for batch, result in one_behind(launched):
+            vectors, hidden = map(np.asarray, result)
+            for row, slot in np.argwhere(batch["sequence"] >= 0):
+                own = batch["segments"][row] == slot + 1
+                yield int(batch["sequence"][row, slot]), vectors[row, slot].copy(), hidden[row, own]
 
     def terms(
         self, sequences: Sequence[EncodedSequence], limit: int, rows: int | None
@@ -256,6 +281,11 @@ def _kept_columns(shape: tuple[int, int], row: np.ndarray, column: np.ndarray) -
 def _pooled(module: Any, batch: Batch, pooling: str, classify: bool) -> Array:
     vectors = embedded(module, batch, pooling)
     return module.classifier(vectors) if classify else vectors
+
+
+def _pooled_and_states(module: Any, batch: Batch, pooling: str) -> tuple[Array, Array]:
+    hidden = states(module, batch)
+    return through_dense(module, pooled_states(hidden, batch, pooling)), hidden.astype(np.float32)
 
 
 def _states(module: Any, batch: Batch) -> Array:

@@ -22,6 +22,7 @@ from jax_mlm.models.heads import (
     pooled,
     pooled_states,
     states,
+    through_dense,
     token_vectors,
     unit,
 )

@@ -21,7 +21,7 @@ NORMED_MEAN = "normed_mean"
 MEAN_GAIN = 256  # How much more the mean counts than the first token. A higher one could overflow in float16.
 RAW_SCORES = "torch.nn.modules.linear.Identity"  # The `served_activation` that leaves the logits as they are.
 ANSWER_ENDS = ("start", "end")  # The labels of a head that finds answers.
-USUAL_LONGEST_ANSWER = 30  # In tokens, as in BERT.
+USUAL_LONGEST_ANSWER = 30  # In tokens, as in Devlin et al. (2019).
 MULTI_LABEL = "multi_label_classification"  # The `problem_type` of a head with a sigmoid for each label.
 
 

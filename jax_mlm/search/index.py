@@ -16,11 +16,13 @@ from jax_mlm.search import upgrade
 from jax_mlm.search.codes import Codes
 from jax_mlm.search.config import Mode
 from jax_mlm.search.keywords import half_saturation, score_postings
-from jax_mlm.search.parts import Manifest, Part, Postings, Vector, hashes_of, model_digest
+from jax_mlm.search.parts import Manifest, Part, Postings, hashes_of, model_digest
 from jax_mlm.search.passages import Passage
 from jax_mlm.search.reading import Literacy
+from jax_mlm.search.rescoring import TokenCounts, rescored
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, max_similarities, similarities, unit
 from jax_mlm.search.terms import Analyser
+from jax_mlm.search.vectors import Vector
 from jax_mlm.text.examples import SURROGATE
 from jax_mlm.utils import InputError, Monitor, require, require_extra
 from jax_mlm.utils.storage import as_path
@@ -109,7 +111,12 @@ class Index:
             return self._by_keywords(query, depth)
         if mode == "dense":
             return self._by_model(query, depth)
-        return fused(self._by_model(query, depth), self._by_keywords(query, depth))
+        by_keywords = self._by_keywords(query, depth)
+        if self._model.form != "dense":
+            return fused(self._by_model(query, depth), by_keywords)
+        [(_, embedded)] = self._model._with_states([query], "query")
+        scores = fused(self._by_dense_vector(embedded.vector[None], depth), by_keywords)
+        return rescored(scores, self._vector, embedded, self._token_counts)
 
     def _by_model(self, query: str, depth: int) -> Scores:
         embedded = self._model.embed([query], role="query")
@@ -162,6 +169,10 @@ class Index:
         place = self._starts.searchsorted(number, "right") - 1
         return self._parts[place], number - self._starts[place]
 
+    def _vector(self, number: int) -> Vector:
+        part, row = self._locate(number)
+        return part.vector(row)
+
     def _passage(self, number: int) -> Passage:
         part, row = self._locate(number)
         return part.passage(row)
@@ -188,6 +199,16 @@ class Index:
         model = with_prefixes(model, manifest.prefixes)
         require(model_digest(model) == manifest.weights, f"{origin}, which has changed. Index into a new folder")
         return Model(model, self._dtype)
+
+    @cached_property
+    def _token_counts(self) -> TokenCounts | None:
+        if not self._manifest.token_vectors:
+            Monitor().note(f"{self._folder} has no token vectors. For a better ranking, index into a new folder.")
+            return None
+        counts = TokenCounts(self._model.pretrained.config.vocab_size)
+        for part in self._parts:
+            counts.add(part["tokens"], part.size)
+        return counts
 
     @cached_property
     def _literacy(self) -> Literacy:

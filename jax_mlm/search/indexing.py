@@ -12,7 +12,7 @@ import filelock
 from jax_mlm.data.readers.listing import INDEX_FILE
 from jax_mlm.inference.load import implied_prefixes, read_model, with_prefixes
 from jax_mlm.inference.model import Model, reporting_truncation
-from jax_mlm.models import Pretrained
+from jax_mlm.models import Pooling, Pretrained
 from jax_mlm.search.index import Index
 from jax_mlm.search.keywords import names_bm25
 from jax_mlm.search.languages import SAMPLED_TEXTS, excerpts_of
@@ -121,6 +121,8 @@ def _update_locked(settings: IndexSettings, folder: Path, model: Pretrained | No
         source=_located(source.path),
         options=options,
         prefixes=prefixes,
+        # An index without them stays so, because adding them would mean embedding everything again.
+        token_vectors=earlier.token_vectors if earlier else _is_dense(model),
     )
     if earlier:
         _check_same_model(folder, earlier, manifest)
@@ -132,7 +134,7 @@ def _update_locked(settings: IndexSettings, folder: Path, model: Pretrained | No
         _warn_if_unread(model.name, literacy, first_texts, monitor)
 
     embedder = Model(model, settings.dtype) if model else None
-    writer = PartWriter(folder / "parts", embedder, manifest.language, monitor)
+    writer = PartWriter(folder / "parts", embedder, manifest, monitor)
     with reporting_truncation(embedder, monitor) if embedder else nullcontext():
         names = [writer.write(part) for part in in_parts(chain(first_passages, passages), writer.form)]
     manifest = replace(manifest, parts=names, codes=writer.write_codes(names))
@@ -143,6 +145,10 @@ def _update_locked(settings: IndexSettings, folder: Path, model: Pretrained | No
     _remove_unused_files(folder, manifest)
     protect(folder, documents.files)
     return Indexed(len(documents.files), writer.passages, writer.embedded)
+
+
+def _is_dense(model: Pretrained | None) -> bool:
+    return model is not None and (model.pooling or Pooling()).form == "dense"
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:

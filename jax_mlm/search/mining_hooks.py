@@ -1,7 +1,7 @@
 """`data.negatives_from`: attaches the mining of negatives to a fine-tuning run."""
 
 from jax_mlm.data import Mining
-from jax_mlm.search.retrieval import mining_from
+from jax_mlm.search.mining import mining_from
 from jax_mlm.training.setup.hooks import SetupHooks
 
 

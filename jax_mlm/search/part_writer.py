@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
 
 import numpy as np
 
 from jax_mlm.inference.model import Model
 from jax_mlm.search import codes
-from jax_mlm.search.parts import FORMAT, MOST_PASSAGES, Part, Vector, hashes_of, write_part, write_vectors
+from jax_mlm.search.parts import FORMAT, MOST_PASSAGES, Manifest, Part, hashes_of, write_part, write_vectors
 from jax_mlm.search.passages import Passage
-from jax_mlm.search.scores import unit
+from jax_mlm.search.vectors import Vector, passage_vectors
 from jax_mlm.utils import InputError, Monitor
 from jax_mlm.utils.storage import Path, digest
 
@@ -38,10 +37,11 @@ def in_parts(passages: Iterator[Passage], form: str) -> Iterator[list[Passage]]:
 class PartWriter:
     """Writes parts. A passage whose text is in any file of the folder takes its vector from there."""
 
-    def __init__(self, folder: Path, model: Model | None, language: str, monitor: Monitor) -> None:
+    def __init__(self, folder: Path, model: Model | None, manifest: Manifest, monitor: Monitor) -> None:
         self.folder = folder
         self.model = model
-        self.language = language
+        self.language = manifest.language
+        self.with_tokens = manifest.token_vectors
         self.monitor = monitor
         self.form = model.form if model else "dense"
         self.passages = 0  # In all the parts so far.
@@ -88,7 +88,7 @@ class PartWriter:
         for start in range(0, len(missing), SAVE_EVERY):
             self._report(self.passages + len(known))
             chunk = missing[start : start + SAVE_EVERY]
-            vectors = _embedded(self.model, chunk)
+            vectors = passage_vectors(self.model, chunk, self.with_tokens)
             draft = self.folder / f"draft-{digest(chunk)}.arrow"
             write_vectors(draft, chunk, vectors)
             drafts.append(draft)
@@ -108,14 +108,3 @@ class PartWriter:
 
     def _report(self, done: int) -> None:
         self.monitor.progress("Indexing", done, 0, f"{done:,} passages")
-
-
-def _embedded(model: Model, texts: list[str]) -> list[Vector]:
-    """The texts' vectors, as a part stores them."""
-    embedded = model.embed(texts, role="document")
-    if model.form == "sparse":
-        terms = embedded.indices.astype(np.uint32)
-        return [Vector(embedded.data[start:stop], terms[start:stop]) for start, stop in pairwise(embedded.indptr)]
-    if model.similarity == "cosine":  # With vectors of length 1, a search needs only dot products.
-        embedded = unit(embedded)
-    return [Vector(values.ravel()) for values in embedded]

@@ -19,6 +19,7 @@ from jax_mlm.models import Pooling, Pretrained
 from jax_mlm.search.languages import spread
 from jax_mlm.search.passages import Passage
 from jax_mlm.search.terms import Analyser, length_of
+from jax_mlm.search.vectors import Vector
 from jax_mlm.utils import InputError, one_line, require
 from jax_mlm.utils.storage import Path, check_format, read_json, write_bytes, write_json
 
@@ -42,6 +43,7 @@ class Manifest:
     options: dict[str, Any] = field(default_factory=dict)  # The read options that were given.
     prefixes: dict[str, str] = field(default_factory=dict)  # Those that were given in place of the model's own.
     unread_language: str | None = None  # The passages' language, if the model cannot read it.
+    token_vectors: bool = False  # Whether the parts hold their signs.
     format: int = FORMAT
 
     @classmethod
@@ -79,13 +81,6 @@ def hashes_of(texts: Iterable[str]) -> np.ndarray:
     """64 bits for each text."""
     digests = [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts]
     return np.frombuffer(b"".join(digests), "<u8")
-
-
-class Vector(NamedTuple):
-    """A passage's numbers in one row. Only a sparse vector has `terms`, which say what each number stands for."""
-
-    values: np.ndarray
-    terms: np.ndarray = np.zeros(0, np.uint32)
 
 
 class Postings(NamedTuple):
@@ -150,7 +145,12 @@ class Part:
     def vector(self, row: int) -> Vector:
         """A copy, which outlives the part's file."""
         start, stop = self["value_starts"][row : row + 2]
-        return Vector(self["values"][start:stop].copy(), self["value_terms"][start:stop].copy())
+        vector = Vector(self["values"][start:stop].copy(), self["value_terms"][start:stop].copy())
+        if "tokens" not in self._arrays:
+            return vector
+        tokens = slice(*self["token_starts"][row : row + 2])
+        signs = self["token_signs"].reshape(len(self["tokens"]), -1)
+        return vector._replace(tokens=self["tokens"][tokens].copy(), signs=signs[tokens].copy())
 
     @cached_property
     def vectors(self) -> np.ndarray:
@@ -175,6 +175,10 @@ def write_vectors(path: Path, texts: Sequence[str], vectors: Sequence[Vector], *
         "values": np.concatenate([vector.values for vector in vectors]),
         "value_terms": np.concatenate([vector.terms for vector in vectors]),
     }
+    if len(vectors[0].tokens):
+        arrays["token_starts"] = np.cumsum([0, *(len(vector.tokens) for vector in vectors)])
+        arrays["tokens"] = np.concatenate([vector.tokens for vector in vectors])
+        arrays["token_signs"] = np.concatenate([vector.signs for vector in vectors]).ravel()
     write_arrays(path, arrays | others)
 
 

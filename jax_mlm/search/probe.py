@@ -8,7 +8,8 @@ from jax_mlm.inference.model import Model
 from jax_mlm.inference.runner import InferenceRunner
 from jax_mlm.intervals import Outcomes
 from jax_mlm.metrics import CUTOFF, NDCG, ranking_outcomes
-from jax_mlm.search.retrieval import keyword_search, search
+from jax_mlm.search.retrieval import Results, dense_and_hybrid, keyword_search, search
+from jax_mlm.search.scores import FUSION_DEPTH
 from jax_mlm.text.sampling import sample_by_hash
 from jax_mlm.utils import Silent
 
@@ -38,10 +39,13 @@ class RetrievalProbe:
         return cls(queries, relevant | distractors, grades, f"of {beir.qrels.name}", language)
 
     @cached_property
+    def _by_keywords(self) -> Results:
+        return keyword_search(self.queries, self.documents.items(), FUSION_DEPTH, Silent(), self.grades, self.language)
+
+    @cached_property
     def baseline(self) -> float:
         """BM25's nDCG."""
-        results = keyword_search(self.queries, self.documents.items(), CUTOFF, Silent(), self.grades, self.language)
-        return ranking_outcomes(results, self.grades).metrics[NDCG]
+        return ranking_outcomes(self._by_keywords, self.grades).metrics[NDCG]
 
     @property
     def description(self) -> str:
@@ -52,6 +56,12 @@ class RetrievalProbe:
         """`runner` is not used. The method has the signature of the other probes in `evaluation/probes.py`."""
         results = search(model, self.queries, self.documents.items(), CUTOFF, Silent(), self.grades)
         return ranking_outcomes(results, self.grades)
+
+    def in_both_modes(self, model: Model) -> list[Outcomes]:
+        """The outcomes of dense search, and those of hybrid search."""
+        documents = self.documents.items()
+        results = dense_and_hybrid(model, self.queries, documents, self._by_keywords, CUTOFF, Silent(), self.grades)
+        return [ranking_outcomes(own, self.grades) for own in results]
 
 
 def _text(id_and_text: tuple[str, str]) -> str:

@@ -2,22 +2,20 @@
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import groupby, islice, tee
+from typing import Any
 
-import jax
 import numpy as np
 
-from jax_mlm.data import Beir, Mining, MissingSourceError
-from jax_mlm.data.sources.examples import Rankings
-from jax_mlm.hub.repository import Repository
-from jax_mlm.inference.load import load
-from jax_mlm.inference.model import Model, reporting_truncation
+from jax_mlm.data import Beir
+from jax_mlm.inference.model import Model
 from jax_mlm.models import Pretrained
-from jax_mlm.search.keywords import BM25, bm25_scores, names_bm25
+from jax_mlm.search.keywords import bm25_scores
 from jax_mlm.search.passages import Document, passages_of
+from jax_mlm.search.rescoring import TokenCounts, rescored
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, similarities
 from jax_mlm.search.terms import detected_language
-from jax_mlm.utils import InputError, Monitor, require
-from jax_mlm.utils.storage import as_path, size_and_version, walk
+from jax_mlm.search.vectors import Vector, passage_vectors
+from jax_mlm.utils import Monitor, require
 
 DOCUMENT_CHUNK = 2048
 QUERY_CHUNK = 1024
@@ -34,35 +32,102 @@ def search(
     judged: Judged | None = None,
 ) -> Results:
     """The `depth` nearest of (id, text) `documents`. Only one chunk of them is in memory at a time."""
-    query_vectors = model.embed(queries.values(), role="query")
-    query_rows = {key: row for row, key in enumerate(queries)}
-    best_scores = np.full((len(queries), depth), -np.inf, np.float32)
-    best_ids = np.empty((len(queries), depth), object)
+    nearest = _Nearest(queries, model.embed(queries.values(), role="query"), model.similarity, depth, judged)
+    for chunk in _chunks(documents, monitor):
+        nearest.add(chunk, model.embed(chunk.values(), role="document"))
+    return nearest.results()
 
+
+def dense_and_hybrid(
+    model: Model,
+    queries: Mapping[str, str],
+    documents: Iterable[tuple[str, str]],
+    by_keywords: Results,
+    depth: int,
+    monitor: Monitor,
+    judged: Judged | None = None,
+) -> tuple[Results, Results]:
+    """The result of `search`, and the ranking that an index of these documents gives by default."""
+    by_keywords = {query: _first(ranking, FUSION_DEPTH) for query, ranking in by_keywords.items()}
+    depth = max(depth, FUSION_DEPTH)
+
+    def fused_scores(by_model: Results, query: str) -> dict[str, float]:
+        return fused(_first(by_model[query], FUSION_DEPTH), by_keywords[query])
+
+    if model.form != "dense":
+        by_model = search(model, queries, documents, depth, monitor, judged)
+        return by_model, {query: _ordered(fused_scores(by_model, query).items()) for query in queries}
+
+    embedded = dict(model._with_states(queries.values(), "query"))
+    query_vectors = np.stack([embedded[number].vector for number in range(len(queries))])
+    nearest = _Nearest(queries, query_vectors, model.similarity, depth, judged)
+    counts = TokenCounts(model.pretrained.config.vocab_size)
+    found_by_keywords = set().union(*by_keywords.values())
+    candidates: dict[str, Vector] = {}  # Only the documents that may still be rescored are kept.
+    for chunk in _chunks(documents, monitor):
+        vectors = passage_vectors(model, list(chunk.values()), with_tokens=True)
+        nearest.add(chunk, np.stack([vector.values for vector in vectors]))
+        counts.add(np.concatenate([vector.tokens for vector in vectors]), len(vectors))
+        candidates.update(zip(chunk, vectors, strict=True))
+        kept = found_by_keywords | nearest.leading(FUSION_DEPTH)
+        candidates = {key: vector for key, vector in candidates.items() if key in kept}
+
+    by_model = nearest.results()
+    hybrid = {}
+    for number, query in enumerate(queries):
+        scores = rescored(fused_scores(by_model, query), candidates.__getitem__, embedded[number], counts)
+        hybrid[query] = _ordered(scores.items())
+    return by_model, hybrid
+
+
+def _chunks(documents: Iterable[tuple[str, str]], monitor: Monitor) -> Iterator[dict[str, str]]:
     stream = iter(documents)
     done = 0
-    while chunk := list(islice(stream, DOCUMENT_CHUNK)):
-        ids = np.array([key for key, _ in chunk], object)
-        vectors = model.embed([text for _, text in chunk], role="document")
-        copies = []  # The query's row and the document's column, for each copy of a query.
-        for column, (key, text) in enumerate(chunk):
-            if _is_copy(key, text, queries, judged):
-                copies.append((query_rows[key], column))
-        for start in range(0, len(queries), QUERY_CHUNK):
-            rows = slice(start, start + QUERY_CHUNK)
-            scores = similarities(query_vectors[rows], vectors, model.similarity)
-            for row, column in copies:
-                if rows.start <= row < rows.stop:
-                    scores[row - start, column] = -np.inf
-            best_scores[rows], best_ids[rows] = _merged(best_scores[rows], best_ids[rows], scores, ids)
+    while chunk := dict(islice(stream, DOCUMENT_CHUNK)):
+        yield chunk
         done += len(chunk)
         monitor.progress("Searching", done, 0, f"{done:,} documents")
     require(done, "the corpus has no document")
 
-    results = {}
-    for query, row in query_rows.items():
-        results[query] = _ordered(zip(best_ids[row], best_scores[row].tolist(), strict=True))
-    return results
+
+class _Nearest:
+    """The `depth` nearest documents of each query, among those that have been added."""
+
+    def __init__(
+        self, queries: Mapping[str, str], vectors: Any, similarity: str, depth: int, judged: Judged | None
+    ) -> None:
+        self._queries = queries
+        self._vectors = vectors
+        self._similarity = similarity
+        self._judged = judged
+        self._rows = {key: row for row, key in enumerate(queries)}
+        self._scores = np.full((len(queries), depth), -np.inf, np.float32)
+        self._ids = np.empty((len(queries), depth), object)
+
+    def add(self, documents: Mapping[str, str], vectors: Any) -> None:
+        ids = np.array(list(documents), object)
+        copies = []  # The query's row and the document's column, for each copy of a query.
+        for column, (key, text) in enumerate(documents.items()):
+            if _is_copy(key, text, self._queries, self._judged):
+                copies.append((self._rows[key], column))
+        for start in range(0, len(self._rows), QUERY_CHUNK):
+            rows = slice(start, start + QUERY_CHUNK)
+            scores = similarities(self._vectors[rows], vectors, self._similarity)
+            for row, column in copies:
+                if rows.start <= row < rows.stop:
+                    scores[row - start, column] = -np.inf
+            self._scores[rows], self._ids[rows] = _merged(self._scores[rows], self._ids[rows], scores, ids)
+
+    def leading(self, count: int) -> set[str]:
+        """The documents that are among some query's first `count`, or are tied with one that is."""
+        lowest = np.partition(self._scores, -count)[:, [-count]]
+        return set(self._ids[self._scores >= lowest])
+
+    def results(self) -> Results:
+        results = {}
+        for query, row in self._rows.items():
+            results[query] = _ordered(zip(self._ids[row], self._scores[row].tolist(), strict=True))
+        return results
 
 
 def _merged(
@@ -107,15 +172,6 @@ def keyword_search(
             scores[copies[query]] = 0
         matches = [number for number in highest(scores, depth) if scores[number] > 0]
         results[query] = _ordered((ids[number], float(scores[number])) for number in matches)
-    return results
-
-
-def hybrid(by_model: Results, by_keywords: Results) -> Results:
-    """As in an index, each side puts forward its best `FUSION_DEPTH`."""
-    results = {}
-    for query in by_model:
-        scores = fused(_first(by_model[query], FUSION_DEPTH), _first(by_keywords[query], FUSION_DEPTH))
-        results[query] = _ordered(scores.items())
     return results
 
 
@@ -200,45 +256,3 @@ def rerank(model: Model, beir: Beir, results: Results, depth: int, windows: bool
             scores[key] = reranked[-1].score - places_below
         reordered[query] = scores
     return reordered
-
-
-def mining_from(name: str, count: int, monitor: Monitor) -> Mining:
-    """How to find `count` hard negatives for each query. `name` is `bm25`, a TREC run or a model."""
-
-    def rank_by_keywords(queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int) -> Rankings:
-        monitor.note("Mining negatives with BM25.")
-        return _without_scores(keyword_search(queries, documents, depth, monitor))
-
-    def rank_by_model(queries: Mapping[str, str], documents: Iterable[tuple[str, str]], depth: int) -> Rankings:
-        monitor.note(f"Mining negatives with {name}.")
-        model = load(name, dtype=deterministic_dtype())
-        with reporting_truncation(model, monitor):
-            return _without_scores(search(model, queries, documents, depth, monitor))
-
-    if names_bm25(name):
-        return Mining(rank_by_keywords, BM25, count)
-    path = as_path(name)
-    if path.is_file():
-        return Mining(path, [str(path), size_and_version(path)], count)
-    return Mining(rank_by_model, identity_of(name, "data.negatives_from"), count)
-
-
-def _without_scores(results: Results) -> Rankings:
-    return {query: list(ranking) for query, ranking in results.items()}
-
-
-def identity_of(name: str, key: str) -> object:
-    """What tells a cache that the model `name`, which the setting `key` gave, has changed."""
-    try:
-        Repository(name)
-    except InputError as error:
-        raise MissingSourceError(f"{key}: {error}", name) from error
-    path = as_path(name)
-    if not path.exists():  # It is a model on the Hub.
-        return name
-    return [(str(file), size_and_version(file)) for file in walk(path, 1) if not file.name.startswith(".")]
-
-
-def deterministic_dtype() -> str:
-    """Rounding can change a ranking, and a run must find the same rankings on every kind of CPU."""
-    return "float32" if jax.default_backend() == "cpu" else "auto"

@@ -1,4 +1,4 @@
-"""Finding an answer's span in a context's windows, as BERT does (Devlin et al., 2019), and SQuAD's scores for it."""
+"""Finding an answer's span in a context's windows (Devlin et al., 2019), and SQuAD's scores for it."""
 
 import re
 import string

@@ -21,18 +21,7 @@ from jax_mlm.models.encoder import Heads
 from jax_mlm.models.pretrained import Pooling, Pretrained, model_def_of
 from jax_mlm.utils.storage import as_path
 
-TASK_CONFIGS = (
-    "classify",
-    "tag",
-    "embed",
-    "splade",
-    "colbert",
-    "adapt",
-    "adapt_from_scratch",
-    "rerank",
-    "seq2seq",
-    "qa",
-)
+TASK_CONFIGS = ("classify", "tag", "embed", "splade", "colbert", "adapt", "rerank", "seq2seq", "qa")
 TOKENIZER = tokenizer_of(sentences(20), 384)
 TOKENS = Heads(tokens=True)
 

@@ -11,17 +11,28 @@ import numpy as np
 import optax
 import pytest
 
-from helpers import BERT, CLS, SEP, VOCABULARY, assert_close, logged, random_params, split, tokenizer_of, write_beir
+from helpers import (
+    BERT,
+    CLS,
+    SEP,
+    VOCABULARY,
+    assert_close,
+    logged,
+    random_params,
+    settings,
+    split,
+    tokenizer_of,
+    write_beir,
+)
 from jax_mlm import InputError, load, train
 from jax_mlm.cli.main import main
 from jax_mlm.data import ReadStats, Source, open_source
 from jax_mlm.inference.load import read_model
-from jax_mlm.models import ClassifierConfig, Execution, Heads, ModelConfig, model_def_of
+from jax_mlm.models import ClassifierConfig, Execution
 from jax_mlm.objectives import OBJECTIVES, TaskSpec
 from jax_mlm.optim.optimizers import OptimizerConfig
 from jax_mlm.parallel.sharding import MeshConfig, make_mesh
 from jax_mlm.search.adapt import lists as teachers
-from jax_mlm.search.adapt import topics
 from jax_mlm.search.adapt.collection import Collection
 from jax_mlm.search.keywords import TermWeights, bm25_scores
 from jax_mlm.text.examples import DatasetStats, Example
@@ -119,37 +130,39 @@ def test_a_beir_folder_is_text_without_its_queries(judged):
 
 
 @pytest.fixture(scope="module")
-def from_scratch(judged, tmp_path_factory):
-    own = {"model.vocab_size": 900, "model.width": 32, "model.heads": 2, "model.mlp_width": 16, "data.length": 64}
-    own |= {"objective.lists": 4, "train.device_tokens": 256, "compute.dtype": "float32", "data.train": judged}
+def adapted(judged, tmp_path_factory):
+    tiny = settings(judged, tmp_path_factory.mktemp("start") / "run", model__vocab_size=900, train__steps=1)
+    own = {
+        "init_from": train(None, tiny | {"data.holdout": 0}).folder,
+        "data.length": 64,
+        "objective.lists": 4,
+        "train.device_tokens": 256,
+    }
+    own |= {"compute.dtype": "float32", "data.train": judged}
     return own | {"run_dir": train("adapt", own | {"run_dir": tmp_path_factory.mktemp("adapt") / "run"}).folder}
 
 
-def test_an_encoder_with_the_topic_start_sums_its_tokens_vectors():
-    texts, config = [*DOCUMENTS.values()] * 2, ModelConfig(900, 1, width=32, mlp_width=16)
-    tokenizer, model_def = tokenizer_of(texts, 900), model_def_of(config, Heads())
-    start = topics.topic_start(texts, tokenizer, config, model_def.shapes, "english")
-    [ids] = tokenizer.encode([f" {TOPICS[0][0]} is {TOPICS[1][0]}"])
-    states = model_def.bind(model_def.init(jax.random.key(0), start))(ids[None])[0]
-    vectors = topics._token_vectors(texts, tokenizer, 29, "english")[ids]
-    assert_close(states @ states.T / 32, vectors @ vectors.T, 1e-3)
-    assert [bool(vector.any()) for vector in vectors] == [True, False, True]
+def test_adapting_needs_a_start(judged, tmp_path):
+    with pytest.raises(InputError, match="index bm25"):
+        train("adapt", {"data.train": judged, "run_dir": tmp_path / "run"})
 
 
-def test_from_the_documents_alone_it_adapts_and_compares(from_scratch, judged, run_json, capsys, tmp_path):
-    run = from_scratch["run_dir"]
-    assert run_json("evaluate", run, f"data.validation={judged}")["ndcg@10"] > 0.95
+def test_it_adapts_and_compares_in_both_modes(adapted, capsys, tmp_path):
+    run = adapted["run_dir"]
     assert json.loads(Path(run, "run.json").read_text())["steps"] == 4  # A list takes several microbatches.
     start, end = logged(run, "validation", "ndcg@10")
-    train("adapt", from_scratch)
-    assert f"on 10 queries: the start {start:.4f}, the result {end:.4f}, BM25 0." in capsys.readouterr().err
+    hybrid_start, hybrid_end = logged(run, "validation", "hybrid_ndcg@10")
+    train("adapt", adapted)
+    printed = capsys.readouterr().err
+    assert f"on 10 queries: the start {start:.4f}, the result {end:.4f}, BM25 0." in printed
+    assert f"training adds {hybrid_end - hybrid_start:+.4f} to {hybrid_start:.4f}" in printed
     assert main(["report", run, "--output", str(tmp_path / "report.html")]) == 0
     load(run).export(tmp_path / "export")
     assert json.loads((tmp_path / "export/modules.json").read_text())
 
 
-def test_the_start_is_kept_if_the_users_queries_say_that_it_is_better(from_scratch, judged, tmp_path, capsys):
-    start = from_scratch["run_dir"]
+def test_the_start_is_kept_if_the_users_queries_say_that_it_is_better(adapted, judged, tmp_path, capsys):
+    start = adapted["run_dir"]
     own = {
         "init_from": start,
         "data.train": judged,

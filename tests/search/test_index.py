@@ -59,6 +59,29 @@ def test_passages_fit_the_model_and_cover_their_files(finished, folder, tmp_path
         assert "".join(covered.split()) == "".join(text.split())
 
 
+def plainly_rescored(model, texts, scores):
+    """The manual's two steps, for fewer than 50 passages."""
+
+    def states(text):
+        ids = model.tokenizer.encode(text).ids
+        return np.array(ids), np.asarray(model.module(np.array([ids]))[0])
+
+    def scaled(values):
+        return (np.array(values) - min(values)) / (max(values) - min(values))
+
+    passages = [states(texts[key]) for key in scores]
+    matches = np.zeros(len(passages))
+    for token, state in zip(*states(QUERY), strict=True):
+        holders = sum(token in ids for ids, _ in passages)
+        weight = np.log(1 + (len(passages) - holders + 0.5) / (holders + 0.5)) / np.linalg.norm(state)
+        matches += [weight * max(np.sign(own[ids == n].mean(0)) @ state for n in ids) for ids, own in passages]
+    old = list(scores.values())
+    new = 0.3 * scaled(old) + 0.7 * scaled(matches)
+    vectors = [own.mean(0) / np.linalg.norm(own.mean(0)) for _, own in passages]
+    new += scaled([sum(np.exp(10 * score) * a @ b for score, b in zip(new, vectors, strict=True)) for a in vectors])
+    return dict(zip(scores, min(old) + (max(old) - min(old)) * scaled(new), strict=True))
+
+
 def test_each_mode_gives_the_scores_of_a_plain_search(finished, folder, tmp_path):
     index = build_index(finished, folder, tmp_path / "index")
     model = load(finished)
@@ -67,7 +90,11 @@ def test_each_mode_gives_the_scores_of_a_plain_search(finished, folder, tmp_path
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     dense = dict(zip(texts, vectors[1:] @ vectors[0], strict=True))
     keywords = keyword_search({"q": QUERY}, texts.items(), 999, Silent())["q"]
-    for mode, expected in (("dense", dense), ("bm25", keywords), (None, fused(dense, keywords))):
+    for mode, expected in (
+        ("dense", dense),
+        ("bm25", keywords),
+        (None, plainly_rescored(model, texts, fused(dense, keywords))),
+    ):
         hits = everything(index, mode)
         assert {(hit.source, hit.start): hit.score for hit in hits} == pytest.approx(expected, abs=1e-4)
         assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
@@ -123,18 +150,18 @@ def test_only_new_text_is_embedded_and_the_result_is_a_fresh_index(finished, fol
 
 def test_an_interrupted_index_keeps_its_vectors_and_its_last_finished_state(finished, folder, tmp_path, monkeypatch):
     embedded = []
-    real = part_writer._embedded
+    real = part_writer.passage_vectors
 
-    def every_third_fails(model, texts):
+    def every_third_fails(model, texts, with_tokens):
         embedded.append(texts if len(embedded) % 3 < 2 else None)
         if embedded[-1] is None:
             raise KeyboardInterrupt
-        return real(model, texts)
+        return real(model, texts, with_tokens)
 
     def attempt():
         return main(["index", finished.folder, str(folder), "--output", str(tmp_path / "index")])
 
-    monkeypatch.setattr(part_writer, "_embedded", every_third_fails)
+    monkeypatch.setattr(part_writer, "passage_vectors", every_third_fails)
     while attempt():
         with pytest.raises(InputError, match="is not finished"):
             open_index(tmp_path / "index")

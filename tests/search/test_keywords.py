@@ -10,7 +10,8 @@ from helpers import format_of, sentences, write_beir, write_records
 from jax_mlm import build_index
 from jax_mlm.cli.main import main
 from jax_mlm.data import ReadStats, Source, open_examples
-from jax_mlm.search.retrieval import keyword_search, mining_from
+from jax_mlm.search.mining import mining_from
+from jax_mlm.search.retrieval import keyword_search
 from jax_mlm.search.scores import MODEL_SHARE, fused
 from jax_mlm.search.terms import Analyser
 from jax_mlm.utils import Silent

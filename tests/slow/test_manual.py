@@ -78,6 +78,9 @@ def write_data(folder):
             rows.append(f"Number {number} of {name}: {text},{label}\n")
         (folder / f"{name}.csv").write_text("text,label\n" + "".join(rows))
 
+    questions = [{"question": "Who?", "context": text, "answer": text.split()[1]} for text in sentences(24)]
+    write_records(folder / "questions.json", questions)
+
     documents = {f"d{number}": text for number, text in enumerate(sentences(24))}
     queries = {f"q{number}": f"Question {number}: {text[:13]}?" for number, text in enumerate(documents.values())}
     write_beir(folder / "judged", queries, documents, {f"q{number}": [f"d{number}"] for number in range(24)})

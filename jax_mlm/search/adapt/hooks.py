@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import BUILTIN, Beir, CacheBuilder, OpenSource, ReadStats, Source, open_source
 from jax_mlm.intervals import Metrics
-from jax_mlm.metrics import BM25_NDCG, CUTOFF, NDCG
+from jax_mlm.metrics import BM25_NDCG, CUTOFF, HYBRID_NDCG, NDCG
 from jax_mlm.models import Params
 from jax_mlm.runs import Line, Progress
 from jax_mlm.search.adapt.collection import Collection
 from jax_mlm.search.adapt.lists import open_lists, read_collection
-from jax_mlm.search.adapt.topics import topic_start
 from jax_mlm.search.probe import DISTRACTORS, RetrievalProbe
 from jax_mlm.search.terms import check_language, require_keyword_search
 from jax_mlm.text.tokenizer import Tokenizer
@@ -55,10 +54,6 @@ class AdaptHooks(SetupHooks):
         start = (self.config.init_from, self.config.init_step)
         return open_lists(source, self.example_format, tokenizer, self.config.data.length, start, self.monitor)
 
-    def first_weights(self, job: Job, shapes: Params) -> Params:
-        self.monitor.note("With no init_from, the weights start from a latent semantic analysis of the text.")
-        return topic_start(self._collection(job).texts, job.tokenizer, job.config.model, shapes, self.language)
-
     def validator(self, job: Job) -> Validator:
         if not job.hosts.is_main:
             return SearchValidator(job, None)
@@ -98,8 +93,10 @@ class SearchValidator(Validator):
         metrics = {}
         with self.model.with_weights(params) as live:
             if live and self.probe:
-                scores = self.probe.outcomes(*live).with_intervals()
+                dense, hybrid = self.probe.in_both_modes(live[0])
+                scores = dense.with_intervals()
                 metrics = {key: scores[key] for key in ("examples", NDCG, f"{NDCG}_low", f"{NDCG}_high")}
+                metrics[HYBRID_NDCG] = hybrid.metrics[NDCG]
                 metrics[BM25_NDCG] = self.probe.baseline
         return json.loads(self.hosts.barrier("validation", json.dumps(metrics))[0])
 
@@ -114,4 +111,8 @@ class SearchValidator(Validator):
         else:
             kept, trained = "start", lines[-1]
         scores = f"the start {start[NDCG]:.4f}, the result {trained[NDCG]:.4f}, BM25 {start[BM25_NDCG]:.4f}"
-        return f"nDCG@{CUTOFF} on {start['examples']:,} queries: {scores}. The {kept} is kept."
+        sentences = [f"nDCG@{CUTOFF} on {start['examples']:,} queries: {scores}.", f"The {kept} is kept."]
+        if HYBRID_NDCG in start and HYBRID_NDCG in trained:
+            gain = trained[HYBRID_NDCG] - start[HYBRID_NDCG]
+            sentences.append(f"In hybrid search, the default, training adds {gain:+.4f} to {start[HYBRID_NDCG]:.4f}.")
+        return " ".join(sentences)

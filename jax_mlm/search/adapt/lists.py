@@ -13,7 +13,7 @@ from jax_mlm.inference.model import Model, reporting_truncation
 from jax_mlm.search.adapt.collection import Collection
 from jax_mlm.search.adapt.topics import main_axes
 from jax_mlm.search.keywords import TermWeights
-from jax_mlm.search.retrieval import deterministic_dtype, identity_of
+from jax_mlm.search.mining import deterministic_dtype, identity_of
 from jax_mlm.search.scores import highest, similarities, unit
 from jax_mlm.search.terms import detected_language
 from jax_mlm.text.examples import LOGIT_STEP, QUERIES_PER_PASSAGE, Example, ExampleFormat

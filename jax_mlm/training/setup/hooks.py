@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from jax_mlm.config.schema import RunConfig
 from jax_mlm.data import CacheBuilder, Mining, OpenSource, Source, open_examples
-from jax_mlm.models import Params
 from jax_mlm.text.tokenizer import Tokenizer
 from jax_mlm.training.hooks import Hook, Validator
 from jax_mlm.utils import Monitor
@@ -42,10 +41,6 @@ class SetupHooks:
     def to_train_on(self, source: OpenSource, tokenizer: Tokenizer) -> OpenSource:
         """What is tokenized in place of an open source."""
         return source
-
-    def first_weights(self, job: "Job", shapes: Params) -> Params:
-        """Weights to use in place of random ones, in a run without `init_from`."""
-        return {}
 
     def validator(self, job: "Job") -> Validator | None:
         """What to use in place of the scores on held-out data."""

@@ -104,14 +104,12 @@ def _given_weights(job: Job, pipeline: InputPipeline, step: TrainStep) -> Params
     """The NumPy parameters that do not start at random."""
     config = job.config
     shapes = step.model_def.shapes
-    derived: Params = {}
     if config.init_from:
         given = _weights_of_init_from(job, shapes)
         _warn_of_a_high_rate(job)
     else:
-        derived = job.setup_hooks.first_weights(job, shapes)
-        given = {name: array for name, array in (job.objective.teacher_params() | derived).items() if name in shapes}
-        if config.example_format and not derived:
+        given = {name: array for name, array in job.objective.teacher_params().items() if name in shapes}
+        if config.example_format:
             job.monitor.note("With no init_from, the weights start at random.")
 
     random = sorted(
@@ -122,7 +120,7 @@ def _given_weights(job: Job, pipeline: InputPipeline, step: TrainStep) -> Params
         job.record["metric"] = job.metric
     elif config.init_from:
         job.record[CONTINUED] = job.objective.text_loss
-    job.record["partly_random"] = bool(random) and not derived  # The score of step 0 then says little.
+    job.record["partly_random"] = bool(random)  # The score of step 0 then says little.
     if config.train.unigram_start and pipeline.unigram_losses is not None:
         given.setdefault("token_head.bias", _unigram_bias(pipeline.unigram_losses, config.model.padded_vocab))
     return given

@@ -47,6 +47,8 @@ def resolve_run(
         _check_same_run(config, resumed)
         return Start(config, request, resumed=resumed, teacher=teacher, tokenizer=resumed.tokenizer)
 
+    advice = "Name an embedding model with init_from. To search without one, run `jax-mlm index bm25`"
+    require(draft.init_from or not draft.rankers, f"adapting needs a model to start from. {advice}")
     init_model = read_init_model(draft, monitor, init_model)
     if draft.data.tokenizer == CHARACTERS:
         require(
