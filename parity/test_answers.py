@@ -63,7 +63,10 @@ def test_the_loss_and_every_gradient_match_for_packed_windows(case, tmp_path):
     for name, gradient in found.items():
         np.testing.assert_allclose(gradient, parameters[name].grad.numpy(), atol=1e-4, err_msg=name)
 
-    load(tmp_path / "theirs").export(tmp_path / "back")
+    loaded = load(tmp_path / "theirs", dtype="float32")
+    logits = loaded._runner.logits_at([sequence], [np.arange(len(sequence.ids))], 64, classify=True)
+    np.testing.assert_allclose(logits[:, 1], theirs(**inputs).end_logits[0].detach(), atol=1e-4)
+    loaded.export(tmp_path / "back")
     torch.testing.assert_close(reloaded(cls, tmp_path / "back")(**inputs).end_logits, theirs(**inputs).end_logits)
 
 

@@ -78,6 +78,7 @@ def _search(parser: ArgumentParser) -> None:
     parser.add_argument("--mode", choices=["hybrid", "dense", "bm25"], help="default: hybrid")
     parser.add_argument("--rerank", metavar="MODEL", help="reorder the best passages by a cross-encoder")
     parser.add_argument("--answer", metavar="MODEL", help="mark this model's answer to the query in each passage")
+    _add_may_abstain(parser)
 
 
 def _fill(parser: ArgumentParser) -> None:
@@ -140,6 +141,10 @@ def _answer(parser: ArgumentParser) -> None:
     _add_model(parser)
     parser.add_argument("question", nargs="?", metavar="QUESTION", help="default: the questions that --input holds")
     _add_texts(parser, max_length="the most tokens that the model reads at once", default_document="a file")
+    _add_may_abstain(parser)
+
+
+def _add_may_abstain(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--may-abstain",
         action=BooleanOptionalAction,

@@ -109,7 +109,7 @@ def answer(args: Namespace, monitor: Monitor) -> Result:
     answers = partial(model.answer, may_abstain=args.may_abstain, batch_size=args.batch_size)
     if len(args.texts) == 1:
         result = answers(args.question, args.texts[0])
-        return asdict(result), _as_text(result)
+        return (asdict(result), "") if args.json else print_streamed(iter([_as_text(result)]), as_array=False)
 
     def lines() -> Iterator[str]:
         for inputs, ids in _inputs(args, "contexts" if args.question else "questions", monitor):

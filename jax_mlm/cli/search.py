@@ -40,7 +40,8 @@ def search(args: Namespace, monitor: Monitor) -> Result:
         return [], "No passage has any of the query's terms."
     if not args.answer:
         return [asdict(hit) for hit in hits], "\n\n".join(map(_hit_text, hits))
-    answers = load(args.answer, dtype="float32").answer(args.query, [hit.text for hit in hits])
+    reader = load(args.answer, dtype="float32")
+    answers = reader.answer(args.query, [hit.text for hit in hits], may_abstain=args.may_abstain)
     data = [asdict(hit) | {"answer": asdict(answer)} for hit, answer in zip(hits, answers, strict=True)]
     return data, "\n\n".join(map(_hit_text, hits, answers))
 
@@ -50,7 +51,8 @@ def _hit_text(hit: Hit, answer: Answer | None = None) -> str:
     lines = [f"{hit.score:.3f}  {place}, characters {hit.start} to {hit.end}"]
     passage = hit.text
     if answer and answer.text:
-        lines += _wrapped(f"Answer ({answer.score:.0%}): {answer.text}")
+        # Its score is not shown, because it does not say which of the passages has the right answer.
+        lines += _wrapped(f"Answer: {answer.text}")
         passage = f"{passage[: answer.start]}[[{answer.text}]]{passage[answer.end :]}"
     return lines_of([*lines, *_wrapped(passage)])
 

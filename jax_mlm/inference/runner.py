@@ -293,7 +293,7 @@ def _states(module: Any, batch: Batch) -> Array:
 
 
 def _tag_logits(module: Any, batch: Batch) -> Array:
-    return module.classifier(_states(module, batch))
+    return module.classifier(states(module, batch))
 
 
 def _token_logits(module: Any, batch: Batch) -> Array:

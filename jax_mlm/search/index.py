@@ -19,7 +19,7 @@ from jax_mlm.search.keywords import half_saturation, score_postings
 from jax_mlm.search.parts import Manifest, Part, Postings, hashes_of, model_digest
 from jax_mlm.search.passages import Passage
 from jax_mlm.search.reading import Literacy
-from jax_mlm.search.rescoring import TokenCounts, rescored
+from jax_mlm.search.rescoring import Query, TokenCounts, hybrid_scores
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, max_similarities, similarities, unit
 from jax_mlm.search.terms import Analyser
 from jax_mlm.search.vectors import Vector
@@ -115,8 +115,8 @@ class Index:
         if self._model.form != "dense":
             return fused(self._by_model(query, depth), by_keywords)
         [(_, embedded)] = self._model._with_states([query], "query")
-        scores = fused(self._by_dense_vector(embedded.vector[None], depth), by_keywords)
-        return rescored(scores, self._vector, embedded, self._token_counts)
+        by_model = self._by_dense_vector(embedded.vector[None], depth)
+        return hybrid_scores(Query(query, embedded), by_model, by_keywords, self._vector, self._token_counts)
 
     def _by_model(self, query: str, depth: int) -> Scores:
         embedded = self._model.embed([query], role="query")

@@ -1,19 +1,27 @@
 """Reorders a hybrid search's best passages by the model's token vectors, and then by feedback. It needs no training."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from jax_mlm.inference.embedding import TextStates
 from jax_mlm.search.keywords import idf
-from jax_mlm.search.scores import Key, unit
+from jax_mlm.search.scores import ROUNDING, Key, fused, unit
 from jax_mlm.search.vectors import Vector
 
 RESCORED = 50
 TOKEN_SHARE = 0.7  # The token vectors' weight beside the fused score.
 FEEDBACK_SHARE = 0.5
 FEEDBACK_TEMPERATURE = 0.1  # A passage that scores this much less than another counts 1/e as much in the feedback.
+USUAL_LEAD = 0.2  # Up to this share of its score, the lead of BM25's best passage says little.
+LEAD_WEIGHT = 2
+
+
+class Query(NamedTuple):
+    text: str
+    embedded: TextStates
 
 
 class TokenCounts:
@@ -32,24 +40,32 @@ class TokenCounts:
         return idf(self._counts[ids], self._passages)
 
 
-def rescored(
-    scores: Mapping[Key, float], vector_of: Callable[[Key], Vector], query: TextStates, counts: TokenCounts | None
+def hybrid_scores(
+    query: Query,
+    by_model: Mapping[Key, float],
+    by_keywords: Mapping[Key, float],
+    vector_of: Callable[[Key], Vector],
+    counts: TokenCounts | None,
 ) -> dict[Key, float]:
-    """The fused `scores`, in which the best passages get new ones from the range that they had.
+    """The two sides' `fused` scores, in which the best passages get new ones from the range that they had.
 
     Without `counts`, the passages have no token vectors, and there is only feedback.
     """
+    scores = fused(by_model, by_keywords)
     best = sorted(scores, key=scores.__getitem__, reverse=True)[:RESCORED]
     if len(best) < 2:
-        return dict(scores)
+        return scores
     vectors = [vector_of(key) for key in best]
-    fused = np.array([scores[key] for key in best])
-    new = _from_0_to_1(fused)
+    old = np.array([scores[key] for key in best])
+    new = _from_0_to_1(old)
     if counts:
-        new = _blend(new, counts.idf(query.ids) @ _best_matches(query.states, vectors), TOKEN_SHARE)
+        matches = _best_matches(query.embedded.states, vectors)
+        new = _blend(new, counts.idf(query.embedded.ids) @ matches, TOKEN_SHARE)
+    if any(map(str.isdigit, query.text)):  # A model hardly tells numbers apart, such as those of two invoices.
+        new += _bonus_for_keywords(np.array([by_keywords.get(key, 0) for key in best]))
     new = _blend(new, _feedback(new, vectors), FEEDBACK_SHARE)
-    in_range = fused.min() + np.ptp(fused) * _from_0_to_1(new)
-    return {**scores, **dict(zip(best, in_range.tolist(), strict=True))}
+    in_range = old.min() + np.ptp(old) * _from_0_to_1(new)
+    return scores | dict(zip(best, in_range.tolist(), strict=True))
 
 
 def _best_matches(states: np.ndarray, vectors: Sequence[Vector]) -> np.ndarray:
@@ -61,6 +77,13 @@ def _best_matches(states: np.ndarray, vectors: Sequence[Vector]) -> np.ndarray:
     width = len(directions)
     matches = [(np.unpackbits(vector.signs, axis=1, count=width) @ directions).max(0) for vector in vectors]
     return np.stack(matches, 1)
+
+
+def _bonus_for_keywords(scores: np.ndarray) -> np.ndarray:
+    """From BM25's `scores [passages]`: a bonus for the best one, which grows with its lead over the second."""
+    second, first = np.sort(scores)[-2:]
+    lead = 1 - second / first if first else 0
+    return (scores == first) * LEAD_WEIGHT * max(lead - USUAL_LEAD, 0)
 
 
 def _feedback(scores: np.ndarray, vectors: Sequence[Vector]) -> np.ndarray:
@@ -79,6 +102,6 @@ def _blend(scores: np.ndarray, others: np.ndarray, share: float) -> np.ndarray:
 def _from_0_to_1(scores: np.ndarray) -> np.ndarray:
     """Scores that differ only by rounding become ones, so that the rounding decides nothing."""
     span = np.ptp(scores)
-    if span <= 1e-6 * np.abs(scores).max():
+    if span <= ROUNDING * np.abs(scores).max():
         return np.ones(len(scores))
     return (scores - scores.min()) / span

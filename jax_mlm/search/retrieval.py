@@ -11,7 +11,7 @@ from jax_mlm.inference.model import Model
 from jax_mlm.models import Pretrained
 from jax_mlm.search.keywords import bm25_scores
 from jax_mlm.search.passages import Document, passages_of
-from jax_mlm.search.rescoring import TokenCounts, rescored
+from jax_mlm.search.rescoring import Query, TokenCounts, hybrid_scores
 from jax_mlm.search.scores import FUSION_DEPTH, fused, highest, similarities
 from jax_mlm.search.terms import detected_language
 from jax_mlm.search.vectors import Vector, passage_vectors
@@ -51,12 +51,10 @@ def dense_and_hybrid(
     by_keywords = {query: _first(ranking, FUSION_DEPTH) for query, ranking in by_keywords.items()}
     depth = max(depth, FUSION_DEPTH)
 
-    def fused_scores(by_model: Results, query: str) -> dict[str, float]:
-        return fused(_first(by_model[query], FUSION_DEPTH), by_keywords[query])
-
     if model.form != "dense":
         by_model = search(model, queries, documents, depth, monitor, judged)
-        return by_model, {query: _ordered(fused_scores(by_model, query).items()) for query in queries}
+        hybrid = {key: fused(_first(by_model[key], FUSION_DEPTH), by_keywords[key]) for key in queries}
+        return by_model, {key: _ordered(scores.items()) for key, scores in hybrid.items()}
 
     embedded = dict(model._with_states(queries.values(), "query"))
     query_vectors = np.stack([embedded[number].vector for number in range(len(queries))])
@@ -74,9 +72,10 @@ def dense_and_hybrid(
 
     by_model = nearest.results()
     hybrid = {}
-    for number, query in enumerate(queries):
-        scores = rescored(fused_scores(by_model, query), candidates.__getitem__, embedded[number], counts)
-        hybrid[query] = _ordered(scores.items())
+    for number, (key, text) in enumerate(queries.items()):
+        sides = _first(by_model[key], FUSION_DEPTH), by_keywords[key]
+        scores = hybrid_scores(Query(text, embedded[number]), *sides, candidates.__getitem__, counts)
+        hybrid[key] = _ordered(scores.items())
     return by_model, hybrid
 
 

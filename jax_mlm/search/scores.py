@@ -8,6 +8,7 @@ import scipy
 
 FUSION_DEPTH = 100  # Each side of a hybrid search puts forward at least this many documents.
 MODEL_SHARE = 0.5  # The model's weight in a hybrid score. BM25 has the rest.
+ROUNDING = 1e-6  # Scores that differ by this share of their size count as equal.
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -66,6 +67,6 @@ def fused(by_model: Mapping[Key, float], by_keywords: Mapping[Key, float]) -> di
 def _scaled(scores: Mapping[Key, float], floor: float) -> dict[Key, float]:
     """`floor` becomes 0 and the highest score 1. If these are equal, a score above 0 becomes 1."""
     span = max(scores.values(), default=0) - floor
-    if not span:
+    if span <= ROUNDING * abs(floor):
         return {key: float(score > 0) for key, score in scores.items()}
     return {key: (score - floor) / span for key, score in scores.items()}

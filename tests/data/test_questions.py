@@ -45,10 +45,26 @@ def test_an_answer_is_its_nearest_whole_occurrence(start, expected, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("fields", "answers", "starts"),
+    [
+        ({"answer": "Cats. Her"}, ["cats.\nHer"], ("19",)),
+        ({"answer": 1950}, ["1950"], ("3",)),
+        ({"answer": float("nan"), "context": "financial"}, [], ()),
+        ({"is_impossible": True}, [], ()),
+        ({"answer": "北京", "answer_start": 3, "context": "他在北京工作。北京。"}, ["北京"], ("2",)),
+    ],
+)
+def test_answers_as_people_save_them(fields, answers, starts, tmp_path):
+    record = {"context": CONTEXT, "question": "What?"} | fields
+    assert read(write_records(tmp_path / "a.jsonl", [record])) == [([record["context"], "What?", *answers], starts)]
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"answers": ["six"]}, "line 1: question q7: the answer 'six' is not in its context"),
         ({"answers": str(FLAT[0]["answers"])}, "saved as one text"),
+        ({"answers": "['5 dogs']"}, "saved as one text"),
         ({"answers": [{"answer_start": 3}]}, "no field 'text'"),
         ({"context": ["a", "b"]}, "list, not a string"),
     ],
@@ -61,5 +77,7 @@ def test_a_broken_question_is_named_or_skipped(changes, message, tmp_path):
 
 
 def test_questions_without_a_field_for_answers_are_not_taken_as_unanswerable(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"context": CONTEXT, "question": "Who?", "reply": "Zoë"}])
     with pytest.raises(InputError, match="no field 'answers'"):
-        read(write_records(tmp_path / "a.jsonl", [{"context": CONTEXT, "question": "Who?", "reply": "Zoë"}]))
+        read(path)
+    assert read(path, label="reply") == [([CONTEXT, "Who?", "Zoë"], ("9",))]

@@ -2,16 +2,20 @@ import numpy as np
 import pytest
 
 from jax_mlm.inference.embedding import TextStates
-from jax_mlm.search.rescoring import RESCORED, rescored
+from jax_mlm.search.rescoring import RESCORED, Query, hybrid_scores
 from jax_mlm.search.vectors import Vector
 
-QUERY = TextStates(np.ones(2), np.zeros(1, int), np.ones((1, 8)))
+EMBEDDED = TextStates(np.ones(2), np.zeros(1, int), np.ones((1, 8)))
 # The first passage is about one topic, and all others are about another.
 VECTORS = [Vector(np.array([1.0, 0])), *[Vector(np.array([0, 1.0]))] * 99]
 
 
-def ranking(scores):
-    new = rescored(dict(enumerate(scores)), VECTORS.__getitem__, QUERY, None)
+def rescored(by_model, by_keywords, text="a query"):
+    return hybrid_scores(Query(text, EMBEDDED), by_model, by_keywords, VECTORS.__getitem__, None)
+
+
+def ranking(scores, by_keywords=None, text="a query"):
+    new = rescored(dict(enumerate(scores)), by_keywords or {}, text)
     return sorted(new, key=new.get, reverse=True)
 
 
@@ -24,6 +28,13 @@ def test_the_other_passages_keep_their_places():
     assert ranking(np.linspace(1, 0, 100))[RESCORED:] == list(range(RESCORED, 100))
 
 
-@pytest.mark.parametrize("scores", [{}, {1: 0.5}, {1: 0.5, 2: 0.5}])
-def test_passages_that_nothing_tells_apart_keep_their_scores(scores):
-    assert rescored(scores, VECTORS.__getitem__, QUERY, None) == scores
+def test_the_one_passage_with_a_querys_number_comes_first():
+    by_model = [0.5, *np.linspace(1, 0, 99)]
+    by_keywords = {0: 10} | dict.fromkeys(range(1, 100), 6)
+    assert ranking(by_model, by_keywords | {99: 0}, "invoice 2024-7")[0] == 0
+    assert ranking(by_model, by_keywords | {99: 0}, "an invoice")[0] == 1
+
+
+@pytest.mark.parametrize("scores", [{}, {1: 0.3}, {1: 0.3, 2: 0.3 + 1e-8}])
+def test_passages_that_only_rounding_tells_apart_get_one_score(scores):
+    assert rescored(scores, {}) == dict.fromkeys(scores, 0.5)

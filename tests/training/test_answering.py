@@ -52,10 +52,11 @@ def test_an_answer_has_offsets_into_a_context_of_any_length(run):
     assert (empty.text, empty.start, empty.end) == ("", 0, 0)
 
 
-def test_the_command_takes_a_context_a_document_or_a_file_of_questions(run, data, tmp_path, run_json):
+def test_the_command_takes_a_context_a_document_or_a_file_of_questions(run, data, tmp_path, run_json, capsys):
     text = f"{PLAIN}\nThe owl hoots in the barn.\n"
     (tmp_path / "a.txt").write_text(text)
     assert run_json("answer", run.folder, QUESTION, text)["start"] == text.index("barn")
+    assert main(["answer", run.folder, QUESTION, text]) == 0 and capsys.readouterr().out.endswith("\tbarn\n")
     [whole] = run_json("answer", run.folder, QUESTION, "--input", tmp_path / "a.txt")
     assert whole["start"] == text.index("barn")
     found = run_json("answer", run.folder, "--input", data)
@@ -74,6 +75,12 @@ def test_a_run_can_be_reported_and_compared(run, tmp_path):
     assert QUESTION in (tmp_path / "report.html").read_text()
     load(run).export(tmp_path / "out")
     assert compare(run.folder, tmp_path / "out")["metric"] == "f1"
+
+
+def test_a_file_without_any_answer_is_refused(finished, tmp_path):
+    data = write_records(tmp_path / "a.jsonl", [record | {"answers": []} for record in records(9)])
+    with pytest.raises(InputError, match="no question has an answer"):
+        train("qa", tuning(finished, data, tmp_path / "run", data__validation=None))
 
 
 def test_wrong_calls_are_refused(run, finished):

@@ -1,5 +1,6 @@
 """Questions with their contexts and answers: SQuAD's nested articles, or one record for each question."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +9,12 @@ from jax_mlm.data.readers.fields import MISSING, lookup, wrong_text
 from jax_mlm.data.readers.files import format_of, read_records
 from jax_mlm.data.readers.streams import File
 from jax_mlm.text.examples import Question
+from jax_mlm.text.words import UNSPACED
 
 _COLUMNS = ("question", "context", "answer", "answers")
 _ANSWER_NAMES = ("answers", "answer", "answer_text")
-_WRITTEN_OUT = re.compile(r"\s*[\[{].*['\"]text['\"]\s*:", re.DOTALL)
+_WRITTEN_OUT = re.compile(r"[\[{]+['\"]")  # How a list or an object of strings begins.
+_WORD_CHARACTER = re.compile(rf"[^\W{UNSPACED}]")
 
 
 class _BrokenError(Exception):
@@ -23,7 +26,7 @@ def read_questions(file: File, with_answers: bool = True) -> Iterator[tuple[Ques
     form = format_of(file)
     names = file.options.field_names or ("question", "context")
     if len(names) != 2:
-        file.refuse("data.field must name two fields: the question's, and then the context's")
+        file.refuse("field must name two fields: the question's, and then the context's")
     header_names = [*(name.casefold() for name in names), *_COLUMNS]
     for number, record in read_records(file, "tsv" if form == "text" else form, header_names):
         for flat in _flattened(record):
@@ -51,22 +54,30 @@ def _question(file: File, record: Any, names: tuple[str, ...], with_answers: boo
         raise _BrokenError("it has no fields, and needs a question and a context")
     values = [lookup(record, name) for name in names]
     if MISSING in values:
-        advice = "name others as in data.field=[question,passage]"
+        advice = "to read other fields, name two with field"
         raise _BrokenError(f"no field {names[values.index(MISSING)]!r}, only {list(record)}; {advice}")
-    question, context = ("" if value is None else value for value in values)
+    question, context = ("" if _is_gap(value) else value for value in values)
     if problem := wrong_text(question, context):
         raise _BrokenError(problem)
-    answers = dict.fromkeys(_located(file, context, *answer) for answer in _answers(record)) if with_answers else {}
-    return Question([context, question.strip(), *(text for text, _ in answers)], [str(start) for _, start in answers])
+    question = question.strip()
+    if not with_answers:
+        if not question:
+            raise _BrokenError("the question is empty")
+        return Question([context, question])
+    answers = dict.fromkeys(_located(file, context, *answer) for answer in _answers(record, file.options.label))
+    if not answers:
+        file.note("{:,} question(s) have no answer")
+    return Question([context, question, *(text for text, _ in answers)], [str(start) for _, start in answers])
 
 
-def _answers(record: dict[str, Any]) -> list[tuple[str, Any]]:
+def _answers(record: dict[str, Any], given_name: str | None) -> list[tuple[str, Any]]:
     """Each answer's text, and its start if that is given. An unanswerable question has none."""
-    found = [value for value in (lookup(record, name) for name in _ANSWER_NAMES) if value is not MISSING]
-    if not found:
-        raise _BrokenError(f"no field 'answers' or 'answer', only {list(record)}")
     if str(lookup(record, "is_impossible")).casefold() == "true":
         return []
+    names = [given_name] if given_name else _ANSWER_NAMES
+    found = [value for value in (lookup(record, name) for name in names) if value is not MISSING]
+    if not found:
+        raise _BrokenError(f"no field {names[0]!r}, only {list(record)}; name the answers' field with data.label")
     pairs: list[tuple[Any, Any]] = []
     for answer in _as_list(found[0]):
         # Hugging Face's layout is one object with a list of texts and a list of starts.
@@ -75,7 +86,12 @@ def _answers(record: dict[str, Any]) -> list[tuple[str, Any]]:
         pairs += zip(texts, starts if len(starts) == len(texts) else [None] * len(texts), strict=True)
     if any(text is MISSING for text, _ in pairs):
         raise _BrokenError("an answer has no field 'text'")
-    return [(str(text), start) for text, start in pairs if text is not None and str(text).strip()]
+    return [(str(text), start) for text, start in pairs if not _is_gap(text) and str(text).strip()]
+
+
+def _is_gap(value: Any) -> bool:
+    """pandas writes a gap as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -92,19 +108,22 @@ def _located(file: File, context: str, text: str, given: Any) -> tuple[str, int]
     expected = int(written[1]) + len(text) - len(text.lstrip()) if written else None
     if expected is not None and context.startswith(answer, expected):
         return answer, expected
-    starts = [match.start() for match in re.finditer(re.escape(answer), context)]
-    if not starts and _WRITTEN_OUT.match(answer):
+    pattern = r"\s+".join(map(re.escape, answer.split()))  # A copied answer may have a space for a line end.
+    matches = list(re.finditer(pattern, context)) or list(re.finditer(pattern, context, re.IGNORECASE))
+    if not matches and _WRITTEN_OUT.match(answer):
         raise _BrokenError("its answers were saved as one text. Save the table as JSON lines or Parquet")
-    if not starts:
+    if not matches:
         raise _BrokenError(f"the answer {answer[:100]!r} is not in its context")
-    starts = [start for start in starts if _is_whole(context, start, start + len(answer))] or starts
+    matches = list(filter(_is_whole, matches)) or matches
     if expected is not None:
         file.note("{:,} answer(s) are not at their answer_start, so the nearest occurrence is taken")
-    elif len(starts) > 1:
+    elif len(matches) > 1:
         file.note("{:,} answer(s) without an answer_start occur more than once, so the first is taken")
-    return answer, min(starts, key=lambda start: abs(start - (expected or 0)))
+    nearest = min(matches, key=lambda match: abs(match.start() - (expected or 0)))
+    return nearest.group(), nearest.start()
 
 
-def _is_whole(context: str, start: int, end: int) -> bool:
-    """Whether these characters are not a part of a longer word, as the 5 in 1950 is."""
-    return not (context[max(start - 1, 0) : start].isalnum() or context[end : end + 1].isalnum())
+def _is_whole(match: re.Match) -> bool:
+    """Whether the match is not a part of a longer word, as the 5 in 1950 is."""
+    start, end = match.span()
+    return not _WORD_CHARACTER.search(match.string[max(start - 1, 0) : start] + match.string[end : end + 1])

@@ -1,5 +1,6 @@
 """Extractive question answering: the model points at an answer's first and last token (Devlin et al., 2019)."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -26,6 +27,7 @@ from jax_mlm.text.examples import (
     pair_windows,
     token_positions,
 )
+from jax_mlm.utils import require
 
 METRICS = ("f1", "exact_match")
 NO_ANSWER = (0, 0)  # A window without the whole answer points at its first token.
@@ -43,10 +45,6 @@ class QuestionAnswering(Task):
         return ExampleFormat("qa", answers=True)
 
     @classmethod
-    def run_keys(cls) -> set[str]:
-        return super().run_keys() - {"data.label"}
-
-    @classmethod
     def classes(cls, stats: DatasetStats) -> int:
         return 16  # A context has more tokens than this, but few of them could be an answer.
 
@@ -62,7 +60,12 @@ class QuestionAnswering(Task):
         self.heads = replace(self.heads, classifier=self.head)
 
     def check_source(self, path: str, stats: DatasetStats, validation: bool) -> None:
-        """Any question suits any run."""
+        require(validation or stats.longest_answer, f"{path}: no question has an answer. Is data.label right?")
+
+    def describe_labels(self, counts: Counter[str]) -> list[str]:
+        if self.head.may_abstain:
+            return ["Some questions have no answer, so the model learns to give an empty one where it finds none."]
+        return ["Every question has an answer, so the model will always give one."]
 
     def _windows(self, example: Example) -> list[PairWindow]:
         context, question = example.texts[:2]
