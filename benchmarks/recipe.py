@@ -33,7 +33,7 @@ PARTS: dict[str, Settings] = {
     "Spans of mean length 2": {"objective.mean_span": 2},
     "Always the mask token, not 80/10/10": {"objective.mask_prob": 1, "objective.random_prob": 0},
     "No bag of words": {"objective.bag_of_words": 0},
-    "Decay over 80% of the steps": {"optimizer.decay_share": 0.8},
+    "Queries and keys at the full rate": {"optimizer.query_key_factor": 1},
     "Embeddings at the full rate": {"optimizer.embedding_factor": 1},
 }
 

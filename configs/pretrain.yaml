@@ -22,6 +22,7 @@ optimizer:
   kind: muon
   learning_rate: auto
   embedding_factor: 0.15  # A table that stays small is quick to adapt in fine-tuning.
+  query_key_factor: 0.25  # At the full rate, attention saturates, and a run can collapse late.
   weight_decay: 0.1
   warmup_share: 0.02
   decay_share: 0.4

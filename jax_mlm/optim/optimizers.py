@@ -33,6 +33,7 @@ class OptimizerConfig:
     learning_rate: float = 1e-3
     base_rate: float | None = None
     embedding_factor: float = 1.0
+    query_key_factor: float = 1.0
     schedule: Literal["linear", "cosine", "wsd", "wsd_sqrt", "rsqrt"] = "wsd"
     warmup_share: float = 0.05
     warmup_steps: int | None = None
@@ -44,7 +45,8 @@ class OptimizerConfig:
     clip_norm: float | None = 1.0
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "learning_rate", "base_rate", "embedding_factor", "warmup_steps", "weight_decay")
+        require_at_least(self, 0, "learning_rate", "base_rate", "warmup_steps", "weight_decay")
+        require_at_least(self, 0, "embedding_factor", "query_key_factor")
         require_share(self, "warmup_share", "decay_share")
         require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "beta1 and beta2 must be at least 0 and below 1")
         require(self.eps > 0, "eps must be above 0")
@@ -102,6 +104,10 @@ def make_optimizer(
     else:
         chain.append(adam)
 
+    if config.query_key_factor != 1:
+        # A head that attends to one token gives them almost no gradient, and a normalised update turns that into noise
+        # of the full size, which can wreck the head. Their weight decay stays whole, and so bounds the scores.
+        chain.append(optax.masked(optax.scale(config.query_key_factor), mask=_is_query_or_key))
     chain.append(optax.add_decayed_weights(config.weight_decay, mask=_is_matrix))
     if config.embedding_factor != 1:
         chain.append(optax.masked(optax.scale(config.embedding_factor), mask=_is_token_table))
@@ -110,6 +116,10 @@ def make_optimizer(
 
 def _is_matrix(params: Any) -> Any:
     return jax.tree.map(lambda weight: weight.ndim > 1, params)
+
+
+def _is_query_or_key(params: Any) -> Any:
+    return {name: ".query." in name or ".key." in name for name in params}
 
 
 def _is_token_table(params: Any) -> Any:

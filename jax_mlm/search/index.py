@@ -1,10 +1,12 @@
 """`jax-mlm search`: answering a query from an index."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import get_args
 
 import numpy as np
@@ -58,7 +60,8 @@ class Index:
         self._manifest = Manifest.read(self._folder)
         require(self._manifest.parts, f"{folder} is not finished. Run the same `jax-mlm index` again")
         self._parts = [Part(self._folder / "parts" / name) for name in self._manifest.parts]
-        self._starts = np.cumsum([0, *(part.size for part in self._parts)])  # The number of each part's first passage.
+        # The number of each part's first passage. A list is quicker than an array to search for one number.
+        self._starts = list(accumulate((part.size for part in self._parts), initial=0))
         self._codes = None
         if self._manifest.codes:  # They are read at once, because an update of the index removes the file.
             require_extra("search", "a large index", "faiss")
@@ -66,7 +69,7 @@ class Index:
         self._rerankers: dict[str, Model] = {}
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
     def search(
         self, query: str, top_k: int = 10, *, mode: str | None = None, rerank: str | os.PathLike | None = None
@@ -146,7 +149,7 @@ class Index:
             return _best(np.concatenate(scores), depth)
 
         candidates = self._codes.nearest(query, min(CANDIDATES * depth, len(self))).tolist()
-        vectors = np.stack([part.vectors[row] for part, row in map(self._locate, candidates)])
+        vectors = np.array([part.vectors[row] for part, row in map(self._locate, candidates)])
         best = _best(similarities(query, vectors, similarity)[0], depth)
         return {candidates[place]: score for place, score in best.items()}
 
@@ -166,7 +169,7 @@ class Index:
 
     def _locate(self, number: int) -> tuple[Part, int]:
         """The part that holds a passage, and the passage's row in it."""
-        place = self._starts.searchsorted(number, "right") - 1
+        place = bisect_right(self._starts, number) - 1
         return self._parts[place], number - self._starts[place]
 
     def _vector(self, number: int) -> Vector:
@@ -248,4 +251,5 @@ def _best(scores: np.ndarray, depth: int) -> Scores:
 def _best_matches(scores: np.ndarray, depth: int) -> Scores:
     """Like `_best`, without the passages that score 0 because they share no term with the query."""
     matching = np.flatnonzero(scores > 0)
-    return {int(matching[place]): score for place, score in _best(scores[matching], depth).items()}
+    places = matching[highest(scores[matching], depth)]
+    return dict(zip(places.tolist(), scores[places].tolist(), strict=True))

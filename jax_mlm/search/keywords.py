@@ -41,7 +41,8 @@ def score_postings(postings: Iterable[tuple[np.ndarray, np.ndarray]], half_satur
     scores = np.zeros(len(half_saturations), np.float32)
     for documents, counts in postings:
         weight = idf(np.array(len(documents)), len(scores))
-        scores[documents] += weight * counts / (counts + half_saturations[documents])
+        gains = weight * counts / (counts + half_saturations.take(documents))
+        np.add.at(scores, documents, gains.astype(np.float32))  # With one type, this is faster than indexing.
     return scores
 
 

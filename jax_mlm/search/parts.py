@@ -125,6 +125,7 @@ class Part:
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{path} is missing or damaged ({one_line(error)}). Run `jax-mlm index` again") from error
         self._arrays = {name: batch[name].values for name in batch.schema.names}
+        self._views: dict[str, np.ndarray] = {}
 
     @property
     def size(self) -> int:
@@ -134,7 +135,9 @@ class Part:
         return self._arrays["text"].to_pylist()
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._arrays[name].to_numpy()
+        if name not in self._views:
+            self._views[name] = self._arrays[name].to_numpy()
+        return self._views[name]
 
     def text(self, row: int) -> str:
         return self._arrays["text"][row].as_py()

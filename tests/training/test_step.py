@@ -144,6 +144,13 @@ def test_the_embedding_factor_is_a_learning_rate_for_the_token_table_alone():
     assert_close(scaled, plain | {"embeddings.tokens": plain["embeddings.tokens"] / 4})
 
 
+def test_the_query_key_factor_scales_their_steps_and_not_their_weight_decay():
+    params = {f"layers.0.attention.{name}.kernel": np.ones((2, 2), np.float32) for name in ("query", "key", "value")}
+    optimizer = make_optimizer(OptimizerConfig(query_key_factor=0.25, weight_decay=0.1), (), "float32")
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    assert [updates[name][0, 0] for name in params] == pytest.approx([0.35, 0.35, 1.1], abs=1e-4)
+
+
 def test_muon_takes_the_hidden_matrices_as_optax_would_and_leaves_the_rest_to_adam():
     shapes = {"a.layers.0.up.kernel": (4, 6), "a.layers.1.up.kernel": (4, 6), "a.layers.0.down.kernel": (6, 4)}
     rng, hidden = np.random.default_rng(0), list(shapes)
