@@ -63,6 +63,7 @@ def test_answers_as_people_save_them(fields, answers, starts, tmp_path):
     ("changes", "message"),
     [
         ({"answers": ["six"]}, "line 1: question q7: the answer 'six' is not in its context"),
+        ({"answers": ["ARK"]}, "'ARK' is not in its context"),
         ({"answers": str(FLAT[0]["answers"])}, "saved as one text"),
         ({"answers": "['5 dogs']"}, "saved as one text"),
         ({"answers": [{"answer_start": 3}]}, "no field 'text'"),

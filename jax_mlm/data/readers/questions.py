@@ -54,7 +54,7 @@ def _question(file: File, record: Any, names: tuple[str, ...], with_answers: boo
         raise _BrokenError("it has no fields, and needs a question and a context")
     values = [lookup(record, name) for name in names]
     if MISSING in values:
-        advice = "to read other fields, name two with field"
+        advice = "for others, set field to the question's and the context's"
         raise _BrokenError(f"no field {names[values.index(MISSING)]!r}, only {list(record)}; {advice}")
     question, context = ("" if _is_gap(value) else value for value in values)
     if problem := wrong_text(question, context):
@@ -109,12 +109,13 @@ def _located(file: File, context: str, text: str, given: Any) -> tuple[str, int]
     if expected is not None and context.startswith(answer, expected):
         return answer, expected
     pattern = r"\s+".join(map(re.escape, answer.split()))  # A copied answer may have a space for a line end.
-    matches = list(re.finditer(pattern, context)) or list(re.finditer(pattern, context, re.IGNORECASE))
+    in_same_case = list(re.finditer(pattern, context))
+    whole = list(filter(_is_whole, in_same_case))
+    matches = whole or in_same_case or list(filter(_is_whole, re.finditer(pattern, context, re.IGNORECASE)))
     if not matches and _WRITTEN_OUT.match(answer):
         raise _BrokenError("its answers were saved as one text. Save the table as JSON lines or Parquet")
     if not matches:
         raise _BrokenError(f"the answer {answer[:100]!r} is not in its context")
-    matches = list(filter(_is_whole, matches)) or matches
     if expected is not None:
         file.note("{:,} answer(s) are not at their answer_start, so the nearest occurrence is taken")
     elif len(matches) > 1:
