@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.text.answers import best_span
+from jax_mlm.text.answers import best_spans
 from jax_mlm.text.examples import pair_windows
 
 
@@ -45,11 +44,10 @@ def answers(
     ]
     sequences = [window.sequence for own in windows for window in own]
     positions = [np.arange(len(sequence.ids)) for sequence in sequences]
-    all_logits = runner.logits_at(sequences, positions, limit, classify=True, rows=batch_size)
-    logits = iter(np.split(all_logits, np.cumsum(list(map(len, positions)))[:-1]))
+    logits = runner.logits_at(sequences, positions, limit, classify=True, rows=batch_size)
+    spans = best_spans(windows, logits, head.longest_answer, may_abstain)
 
-    for context, (_, offsets), own in zip(contexts, encoded, windows, strict=True):
-        span = best_span(own, list(islice(logits, len(own))), head.longest_answer, may_abstain)
+    for context, (_, offsets), span in zip(contexts, encoded, spans, strict=True):
         start, end = _characters(context, offsets[span.start : span.stop])
         yield Answer(context[start:end], start, end, float(span.probability))
 

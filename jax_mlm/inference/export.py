@@ -13,7 +13,7 @@ from jax_mlm.hub.exporting import check_destination, export_model
 from jax_mlm.hub.families.base import family_of
 from jax_mlm.hub.publishing import hub_name, publish, without_private_names
 from jax_mlm.inference.runner import InferenceRunner
-from jax_mlm.models import ClassifierConfig, Heads, Pretrained, parameter_count, pooled
+from jax_mlm.models import ClassifierConfig, Heads, Pretrained, parameter_count, pooled, states
 from jax_mlm.text.batch import Batch
 from jax_mlm.text.examples import SequencePacker, make_sequence
 from jax_mlm.utils import TrainingError, require, require_extra
@@ -144,8 +144,7 @@ def _outputs(module: Any, batch: Batch, head: ClassifierConfig | None) -> Any:
     """What the ONNX file gives: a head's logits for each text or for each token, or the hidden states."""
     if head and head.pooling:
         return module.classifier(pooled(module, batch, head.pooling))[:, 0]
-    types = batch["types"] if module.config.token_types > 1 else None
-    hidden = module(batch["tokens"], batch["segments"], types=types)
+    hidden = states(module, batch)
     return module.classifier(hidden) if head else hidden
 
 

@@ -289,11 +289,11 @@ def _pooled_and_states(module: Any, batch: Batch, pooling: str) -> tuple[Array, 
 
 
 def _states(module: Any, batch: Batch) -> Array:
-    return module(batch["tokens"], batch["segments"], keep=batch.get("keep"))
+    return states(module, batch, keep=batch.get("keep"))
 
 
 def _tag_logits(module: Any, batch: Batch) -> Array:
-    return module.classifier(states(module, batch))
+    return module.classifier(_states(module, batch))
 
 
 def _token_logits(module: Any, batch: Batch) -> Array:

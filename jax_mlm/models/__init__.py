@@ -22,6 +22,7 @@ from jax_mlm.models.heads import (
     pooled,
     pooled_states,
     states,
+    text_members,
     through_dense,
     token_vectors,
     unit,

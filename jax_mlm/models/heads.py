@@ -164,7 +164,7 @@ def states(model: Any, batch: Batch, keys: Array | None = None, keep: Array | No
 
 def pooled_states(hidden: Array, batch: Batch, mode: str) -> Array:
     """`pooled`, from the states `[rows, length, width]`."""
-    members, positions = _members(batch)
+    members, positions = text_members(batch)
     ends = _ends(batch)
     sizes = members.sum(-1, keepdims=True)
 
@@ -185,7 +185,7 @@ def pooled_states(hidden: Array, batch: Batch, mode: str) -> Array:
     return jnp.concatenate([pool(name) for name in mode.split("+")], -1)
 
 
-def _members(batch: Batch) -> tuple[Array, Array]:
+def text_members(batch: Batch) -> tuple[Array, Array]:
     """Which tokens each text pools, `[rows, slots, length]`, and their positions in it, `[rows, 1, length]`."""
     segments = batch["segments"]
     slots = batch["sequence"].shape[1]
@@ -198,7 +198,7 @@ def _members(batch: Batch) -> tuple[Array, Array]:
 
 def _ends(batch: Batch) -> dict[str, Array]:
     """The index in its row of each text's first and last pooled token, `[rows, slots]`."""
-    members, positions = _members(batch)
+    members, positions = text_members(batch)
     return {"first": members.argmax(-1), "last": jnp.where(members, positions, -1).argmax(-1)}
 
 

@@ -4,6 +4,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,15 @@ class Span(NamedTuple):
     stop: int
     logit: float
     probability: float  # Within its window.
+
+
+def best_spans(
+    windows: Sequence[Sequence[PairWindow]], logits: np.ndarray, longest: int, may_abstain: bool
+) -> list[Span]:
+    """The `best_span` in each question's windows. `logits [tokens, 2]` holds one window after another."""
+    lengths = [len(window.sequence.ids) for own in windows for window in own]
+    by_window = iter(np.split(logits, np.cumsum(lengths)[:-1]))
+    return [best_span(own, list(islice(by_window, len(own))), longest, may_abstain) for own in windows]
 
 
 def best_span(windows: Sequence[PairWindow], logits: Sequence[np.ndarray], longest: int, may_abstain: bool) -> Span:

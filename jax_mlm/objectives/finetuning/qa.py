@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import jax
@@ -12,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from jax_mlm.intervals import Outcomes, means
-from jax_mlm.models import ANSWER_ENDS, USUAL_LONGEST_ANSWER, Encoder, Pretrained
+from jax_mlm.models import ANSWER_ENDS, MASK_VALUE, USUAL_LONGEST_ANSWER, Encoder, Pretrained, text_members
 from jax_mlm.objectives.base import Arrays, Totals
 from jax_mlm.objectives.finetuning.task import Task
 from jax_mlm.objectives.registry import register_objective
-from jax_mlm.text.answers import best_span, f1_and_match
+from jax_mlm.text.answers import best_spans, f1_and_match
 from jax_mlm.text.batch import Batch, fold
 from jax_mlm.text.examples import (
     DatasetStats,
@@ -85,8 +84,8 @@ class QuestionAnswering(Task):
         hidden = self.head_inputs(model, inputs, fold(dropout_keys, 0))
         logits = model.classifier(hidden)  # `[rows, length, 2]`
         # Each window of a packed row chooses among its own tokens.
-        members = inputs["segments"][:, None] == jnp.arange(1, self.slots + 1)[:, None]  # `[rows, slots, length]`
-        own_logits = jnp.where(members[..., None], logits[:, None], jnp.finfo(logits.dtype).min)
+        members, _ = text_members(inputs)  # `[rows, slots, length]`
+        own_logits = jnp.where(members[..., None], logits[:, None], MASK_VALUE)
         columns = members.argmax(-1, keepdims=True) + inputs["target"]  # `[rows, slots, 2]`
         losses = jax.nn.logsumexp(own_logits, 2) - jnp.take_along_axis(logits, columns, 1)
         total = jnp.where(inputs["scored"], losses.mean(-1), 0).sum()
@@ -95,14 +94,13 @@ class QuestionAnswering(Task):
     def score(self, examples: Sequence[Example], batch: Batch, totals: Totals) -> Outcomes:
         """The cache holds only tokens, so the answers are compared as the tokenizer decodes them."""
         windows = [self._windows(example) for example in examples]
-        lengths = [len(window.sequence.ids) for own in windows for window in own]
-        places = token_positions(batch, [np.arange(length) for length in lengths])
-        logits = iter(np.split(totals["predictions"].reshape(-1, 2)[places], np.cumsum(lengths)[:-1]))
+        places = token_positions(batch, [np.arange(len(window.sequence.ids)) for own in windows for window in own])
+        logits = totals["predictions"].reshape(-1, 2)[places]
+        spans = best_spans(windows, logits, self.head.longest_answer, self.head.may_abstain)
         decode = self.spec.decode
         rows = []
-        for example, own in zip(examples, windows, strict=True):
+        for example, span in zip(examples, spans, strict=True):
             context, _, *answers = example.texts
-            span = best_span(own, list(islice(logits, len(own))), self.head.longest_answer, self.head.may_abstain)
             rows.append(f1_and_match(decode(context[span.start : span.stop]), list(map(decode, answers))))
         return means(METRICS, rows)
 
