@@ -326,9 +326,15 @@ class CheckpointWriter:
         self._guarded(lambda: self._manager.save(progress.step, args=composite, force=True))
 
     def close(self) -> None:
-        """Waits for the last save."""
+        """Waits for the last save, even if it fails: it must not write once another trainer may hold the run."""
         with self._quiet:
-            self._guarded(self._manager.close)
+            try:
+                self._guarded(self._manager.close)
+            except Exception:
+                # Orbax raises a save's first fault at once. Only a second call waits for the rest of that save.
+                with suppress(Exception):
+                    self._manager.close()
+                raise
 
     def _guarded(self, action: Callable[[], Any]) -> None:
         try:

@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,8 @@ import pytest
 
 from helpers import assert_close, assert_same_weights, logged, sentences, settings, weights
 from jax_mlm import InputError, train
+from jax_mlm.config.schema import CheckpointConfig
+from jax_mlm.optim.optimizers import TrainState
 from jax_mlm.runs import checkpoints, lock
 from jax_mlm.runs import metrics_log as metrics
 from jax_mlm.runs.checkpoints import remove_unusable_steps
@@ -161,6 +164,32 @@ def test_only_unfinished_and_damaged_steps_are_cleared_away(copy):
     with pytest.raises(TrainingError, match="whole checkpoint of the later step 8"):
         remove_unusable_steps(folder, 4)
     assert sorted(os.listdir(folder)) == ["4", "8", "notes.txt"]
+
+
+def test_a_failed_save_writes_nothing_after_its_error(tmp_path, monkeypatch):
+    """Orbax reports a fault in its own metadata at once, while the arrays' save is still on its way."""
+    writer = checkpoints.CheckpointWriter(as_path(tmp_path), CheckpointConfig())
+    store, faults = writer._manager._non_blocking_metadata_store, [OSError("refused")]
+    update, wait = store.update, store.wait_until_finished
+
+    def fail_once_in_the_background():
+        if faults and threading.current_thread() is not threading.main_thread():
+            raise faults.pop()
+        wait()
+
+    def slow_update(*args, **kwargs):
+        time.sleep(0.3)
+        update(*args, **kwargs)
+
+    monkeypatch.setattr(store, "wait_until_finished", fail_once_in_the_background)
+    monkeypatch.setattr(store, "update", slow_update)
+    arrays = {"weight": jax.numpy.ones(4)}
+    writer.save(TrainState(arrays, arrays), checkpoints.Progress())
+    with pytest.raises(TrainingError, match="refused"):
+        writer.close()
+    at_the_error = sorted(tmp_path.rglob("*"))
+    time.sleep(1)
+    assert sorted(tmp_path.rglob("*")) == at_the_error
 
 
 @pytest.mark.parametrize("recovers", [True, False])
