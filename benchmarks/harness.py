@@ -38,6 +38,11 @@ def use_cpu() -> None:
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
 
 
+def keep_freed_memory() -> None:
+    """`jax-mlm train` has the allocator keep its pages. All sides that are started from here get that too."""
+    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**31 - 1))
+
+
 def compare(args: argparse.Namespace, sides: dict[str, Callable[[], Figures]], rounds: int) -> None:
     """Prints the median of each figure, and the first side's ratio to each of the others."""
     if args.side:

@@ -6,13 +6,14 @@
 DATA holds wikipedia_en/, blimp/, sst2/, ud_english_ewt/ and scifact/. `sizes` gives the held-out loss of the chosen
 width and of its two neighbours, which get the same vocabulary and rows. `parts` also scores BLiMP's development part,
 and fine-tunes at the derived rate on the tuning parts of downstream.py. The tokenizer and the cache are made off the
-clock. The results are kept in OUT, so the same command goes on where it stopped.
+clock. The runs and their results are kept in OUT, so the same command goes on where it stopped.
 """
 
 import argparse
 import json
+import shutil
 import statistics
-import tempfile
+import time
 from pathlib import Path
 
 from jax_mlm import evaluate, plan, prepare, train
@@ -20,11 +21,12 @@ from jax_mlm.config.sizing import WIDTHS
 from jax_mlm.runs import RunDir
 
 from downstream import TASKS, Settings, fine_tuned, score
-from harness import Figures, in_new_process
+from harness import Figures, in_new_process, keep_freed_memory
 
 CONFIG = "pretrain"
 PARTS: dict[str, Settings] = {
     "The recipe": {},
+    "Random embeddings": {"train.cooccurrence_start": False},
     "No local start": {"model.init": "fan_in"},
     "AdamW for Muon": {"optimizer.kind": "adamw"},
     "Rows of 128 tokens": {"data.length": 128},
@@ -38,24 +40,25 @@ PARTS: dict[str, Settings] = {
 }
 
 
-def measured(settings: Settings, data: Path, out: Path, downstream: bool) -> Figures:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = settings | {"run_dir": f"{folder}/run"}
-        prepare(CONFIG, settings)
-        run = train(CONFIG, settings)
-        config = RunDir(run).config
-        figures = {
-            "million tokens": run.step * config.train.batch_size * config.data.length / 1e6,
-            "loss": run.metrics.get("token_loss", run.metrics["loss"]),
-        }
-        if not downstream:
-            return figures
-        figures["blimp"] = 100 * evaluate(run, {"data.validation": data / "blimp/dev.jsonl.gz"})["accuracy"]
-        for name, make in TASKS.items():
-            task = make(data, out)
-            rows = fine_tuned({"init_from": run.folder}, task, task.tuning, "auto", config.seed, Path(folder))
-            figures[name] = score(rows)
+def measured(settings: Settings, folder: Path, data: Path, out: Path, downstream: bool) -> Figures:
+    shutil.rmtree(folder, ignore_errors=True)  # A run that was cut short would not have its whole time.
+    settings = settings | {"run_dir": folder / "run"}
+    prepare(CONFIG, settings)
+    began = time.monotonic()
+    run = train(CONFIG, settings)
+    config = RunDir(run).config
+    figures = {
+        "minutes": (time.monotonic() - began) / 60,
+        "million tokens": run.metrics["tokens"] / 1e6,
+        "loss": run.metrics.get("token_loss", run.metrics["loss"]),
+    }
+    if not downstream:
         return figures
+    figures["blimp"] = 100 * evaluate(run, {"data.validation": data / "blimp/dev.jsonl.gz"})["accuracy"]
+    for name, make in TASKS.items():
+        task = make(data, out)
+        figures[name] = score(fine_tuned({"init_from": run.folder}, task, task.tuning, "auto", config.seed, folder))
+    return figures
 
 
 def report(title: str, settings: Settings, args: argparse.Namespace) -> None:
@@ -66,7 +69,7 @@ def report(title: str, settings: Settings, args: argparse.Namespace) -> None:
         name = ",".join(f"{key}={value}" for key, value in own.items() if key != "data.train")
         kept = args.out / args.question / f"{name}.json"
         if not kept.exists():
-            figures = in_new_process(measured, own, args.data, args.out, args.question == "parts")
+            figures = in_new_process(measured, own, kept.with_suffix(""), args.data, args.out, args.question == "parts")
             kept.parent.mkdir(parents=True, exist_ok=True)
             kept.write_text(json.dumps(figures))
         runs.append(json.loads(kept.read_text()))
@@ -86,6 +89,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, nargs="+", default=[1.5, 4.5, 13.5])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     args = parser.parse_args()
+    keep_freed_memory()
     for minutes in args.minutes:
         budget = {"data.train": str(args.data / "wikipedia_en/train.jsonl.gz"), "train.minutes": minutes}
         choice = in_new_process(plan, CONFIG, budget)["derived"]

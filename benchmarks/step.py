@@ -7,13 +7,12 @@ timed step, float32, AdamW with clipping, no dropout. It needs `torch` and `tran
 With `--bfloat16`, our bfloat16 step is timed beside our float32 one and transformers under autocast.
 """
 
-import os
 import tempfile
 from functools import partial
 
 import numpy as np
 
-from harness import Figures, compare, median_seconds, parser_for, peak_megabytes, seconds_of
+from harness import Figures, compare, keep_freed_memory, median_seconds, parser_for, peak_megabytes, seconds_of
 
 TOKENS, RATE, SECONDS = 4096, 0.15, 10
 SIZES = {"vocab_size": 30_522, "layers": 4, "width": 256, "heads": 4, "init": "fixed"}
@@ -87,6 +86,5 @@ if __name__ == "__main__":
     if args.bfloat16:
         sides = {"jax_mlm bfloat16": partial(ours, *work, "bfloat16"), "jax_mlm float32": sides["jax_mlm"]}
         sides["transformers autocast"] = partial(theirs, *work, True)
-    # `jax-mlm train` has the allocator keep its pages. Here both sides get that.
-    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**31 - 1))
+    keep_freed_memory()
     compare(args, sides, args.rounds)

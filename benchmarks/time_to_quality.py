@@ -6,7 +6,7 @@ Both have the same tokenizer, rows, masks, attention window and parameter count.
 clock, and its schedule ends with its time. On the first seed its learning rate is doubled or halved until both
 neighbours are worse, and it takes bfloat16 if the CPU has that and it then does better. A schedule needs its length
 beforehand, so we try longer and longer runs, each in a new process, and count the first that reaches the peer's loss.
-Our clock includes initialisation and compilation; neither side's includes tokenizing or evaluation.
+Our clock includes initialisation, counting and compilation; neither side's includes tokenizing or evaluation.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from jax_mlm.training.setup.job import Job
 from jax_mlm.training.step import EVALUATION_SEED, ROW_STREAM
 from jax_mlm.training.validation import run_batches
 
-from harness import Figures, parser_for, run_side, torch_update, use_cpu
+from harness import Figures, keep_freed_memory, parser_for, run_side, torch_update, use_cpu
 from jobs import new_job
 
 SIZE = {"model.width": 96, "model.vocab_size": 8192, "train.batch_size": 16}  # What `pretrain` takes for some minutes.
@@ -137,6 +137,7 @@ def main() -> None:
         print(json.dumps({"jax_mlm": ours, "transformers": theirs}[side](args, *work)))
         return
     use_cpu()
+    keep_freed_memory()
     best, peer = tuned_peer()
     shares = []
     for seed in range(args.seeds):

@@ -18,6 +18,7 @@ train:
   minutes: 10
   batch_size: auto
   unigram_start: true
+  cooccurrence_start: true
 optimizer:
   kind: muon
   learning_rate: auto

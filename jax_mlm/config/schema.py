@@ -35,6 +35,7 @@ class TrainConfig:
     device_tokens: int | None = None  # The most tokens on a device at once. The microbatches follow from it.
     ramp_steps: int = 0  # The batch grows to its full size over so many steps.
     unigram_start: bool = False  # Whether a new token head's bias starts at the tokens' log frequencies.
+    cooccurrence_start: bool = False  # Whether new token embeddings start from the corpus's counts.
     log_every: int = 50
     profile_steps: tuple[int, int] | None = None
     freeze: tuple[str, ...] = ()  # Shell wildcards over the parameters' dotted names.

@@ -14,11 +14,12 @@ from jax_mlm.models.flops import TRAINING_PASSES, stack_flops, token_head_flops
 WIDTHS = (64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)  # Each costs about twice the one before it.
 # A model of the reference width is the best one for a run of so many tokens.
 REFERENCE_WIDTH = 128
-REFERENCE_TOKENS = 16e6
+REFERENCE_TOKENS = 10e6
 # The tokens that suit a model grow with this power of its width, so that 768 gets a published base run's 1e11.
 TOKENS_EXPONENT = 5
 REFERENCE_RATE = 4e-3
 SHORTEST_ROW = 64
+SMALLEST_BATCH_TOKENS = 1024
 UTILISATION = 0.2  # The share of the devices' peak that the choice assumes. It need only be right to a factor of two.
 MASKING_RATE = 0.3
 MOST_EPOCHS = 20
@@ -36,7 +37,7 @@ def sizes(width: int, given_length: int | None = None) -> Settings:
     head_size = 32 if width < 256 else 64
     scale = width / REFERENCE_WIDTH
     length = _power_of_two(SHORTEST_ROW * max(scale, 1) ** 1.5)
-    batch_tokens = math.sqrt(suitable_tokens(width) / 2)
+    batch_tokens = max(math.sqrt(suitable_tokens(width)), SMALLEST_BATCH_TOKENS)
     return {
         "model.width": width,
         "model.layers": max(round(width / 35), 2),

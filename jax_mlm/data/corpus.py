@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_mlm.data.cache.format import Cache
+from jax_mlm.data.cache.format import Cache, Tokens
 from jax_mlm.data.config import DataConfig, shares_by_size
 from jax_mlm.data.held_out import HELD_OUT
 from jax_mlm.data.pipeline.rows import CachedBlock, MixedRows, Rows, ShuffledRows, block_rows, packing_efficiency
@@ -120,6 +120,14 @@ class Corpus:
         """The tokens of each training document in a sample of the blocks."""
         return np.concatenate([cache.read(block).lengths for cache, block in _sampled(self.training_blocks)])
 
+    def sample(self, tokens: int) -> list[Tokens]:
+        """Evenly spaced training blocks with about so many `tokens`, of which each source has its share."""
+        chosen = []
+        for blocks, share in self.mixture:
+            wanted = share * tokens / sum(block.tokens for _, block in blocks)
+            chosen += _sampled(blocks, min(math.ceil(wanted * len(blocks)), math.ceil(share * SAMPLED_BLOCKS)))
+        return [cache.read(block) for cache, block in chosen]
+
     def unigram_losses(self, vocab_size: int) -> np.ndarray:
         """Each token's loss `[vocab_size]` under the training frequencies, with add-one smoothing."""
 
@@ -156,8 +164,8 @@ class Corpus:
         return notes
 
 
-def _sampled(blocks: list[CachedBlock]) -> list[CachedBlock]:
-    return blocks[:: math.ceil(len(blocks) / SAMPLED_BLOCKS)]
+def _sampled(blocks: list[CachedBlock], most: int = SAMPLED_BLOCKS) -> list[CachedBlock]:
+    return blocks[:: math.ceil(len(blocks) / max(most, 1))]
 
 
 def _reading_notes(cache: Cache) -> list[str]:

@@ -211,7 +211,7 @@ class Objective(ABC):
             "init_optimizer",
         }
         if cls.token_head:
-            keys.add("train.unigram_start")
+            keys |= {"train.unigram_start", "train.cooccurrence_start"}
         return keys
 
     # Starting from a trained model, and converting a finished run to one.

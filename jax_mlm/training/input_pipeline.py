@@ -19,6 +19,7 @@ class InputPipeline(ABC):
     held_out: HeldOutSet | None = None
     held_out_by_source: Mapping[str, HeldOutSet] = {}
     unigram_losses: np.ndarray | None = None  # `[vocabulary]`: each token's loss under the training frequencies.
+    token_vectors: np.ndarray | None = None  # `[vocabulary, width]`, if the embeddings start from the corpus's counts.
 
     def seek(self, progress: Progress) -> None:  # noqa: B027
         """Goes to the place in the data at which `progress` stands."""

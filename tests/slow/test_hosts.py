@@ -58,6 +58,13 @@ def test_two_hosts_run_stages_with_probes_and_new_tokens_as_one_does(finished, c
         assert_close(logged(tmp_path / "two", split, name), logged(tmp_path / "one", split, name), 1e-4)
 
 
+def test_two_hosts_start_from_counts_as_one_does(corpus, tmp_path):
+    two, one = (settings(corpus, tmp_path / name, train__cooccurrence_start=True) for name in ("two", "one"))
+    on_two_hosts(two | {"mesh.fsdp": 2}, 0, [corpus] * 2)
+    train(None, one)
+    assert_close(logged(tmp_path / "two"), logged(tmp_path / "one"), 1e-4)
+
+
 def test_one_hosts_error_ends_both_with_its_message(corpus, tmp_path):
     (tmp_path / "thesis.tex").touch()
     assert all("holds other files" in output for output in on_two_hosts(settings(corpus, tmp_path), 2, [corpus] * 2))

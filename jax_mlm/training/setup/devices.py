@@ -12,6 +12,7 @@ from jax_mlm.training.document_pipeline import DocumentPipeline
 from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.microbatches import place_rows
+from jax_mlm.training.setup.cooccurrence import counted_vectors
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.setup.sources import cache_root
 from jax_mlm.training.setup.time_budget import steps_in_time
@@ -32,6 +33,7 @@ def put_on_devices(job: Job, began: float) -> tuple[InputPipeline, TrainStep]:
         pipeline = ExamplePipeline(job, job.objective, mesh)
     else:
         pipeline = DocumentPipeline(job, place_rows(train, step))
+        pipeline.token_vectors = counted_vectors(job)  # This comes before the timing, so `train.minutes` pays for it.
     pipeline.steps = steps_in_time(job, pipeline, step, began) if train.minutes else pipeline.count_steps()
     _derive_the_rate(job, pipeline.steps)
     _describe(job, pipeline, step)

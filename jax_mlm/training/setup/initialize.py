@@ -30,6 +30,7 @@ from jax_mlm.training.example_pipeline import ExamplePipeline
 from jax_mlm.training.head_fitting import HeadFitter
 from jax_mlm.training.input_pipeline import InputPipeline
 from jax_mlm.training.self_training import SelfTraining
+from jax_mlm.training.setup.cooccurrence import with_vectors
 from jax_mlm.training.setup.first_head import FittedStart
 from jax_mlm.training.setup.job import Job
 from jax_mlm.training.setup.new_vocabulary import with_tokenizer
@@ -51,7 +52,10 @@ def first_state(
     given = _given_weights(job, pipeline, step)
     if isinstance(pipeline, ExamplePipeline):
         return _state_for_a_task(job, pipeline, step, given, self_training), Progress()
-    return _new_state(job, step, given), Progress(rows=_rows_of_earlier_stages(job))
+    state = _new_state(job, step, given)
+    if pipeline.token_vectors is not None:
+        state = state._replace(params=with_vectors(state.params, pipeline.token_vectors))
+    return state, Progress(rows=_rows_of_earlier_stages(job))
 
 
 def _new_state(job: Job, step: TrainStep, given: Params) -> TrainState:
