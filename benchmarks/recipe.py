@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("question", choices=["sizes", "parts"])
-    parser.add_argument("--minutes", type=float, nargs="+", default=[1.5, 4.5, 13.5])
+    parser.add_argument("--minutes", type=float, nargs="+", default=[3, 10])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     args = parser.parse_args()
     keep_freed_memory()

@@ -35,7 +35,7 @@ from jax_mlm.training.validation import run_batches
 from harness import Figures, keep_freed_memory, parser_for, run_side, torch_update, use_cpu
 from jobs import new_job
 
-SIZE = {"model.width": 96, "model.vocab_size": 8192, "train.batch_size": 16}  # What `pretrain` takes for some minutes.
+SIZE = {"model.width": 96, "model.vocab_size": 8192, "train.batch_size": 16}  # Both sides take these.
 FIRST_RATE = 2e-3
 HELD_OUT_ROWS = 256
 PEER_ROWS = SIZE["train.batch_size"]

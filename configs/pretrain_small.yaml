@@ -1,4 +1,4 @@
-# The recipe that we recommend from scratch on a CPU: just under 1e14 FLOPs.
+# A small encoder of a fixed size, in just under 1e14 FLOPs. `pretrain` chooses the size for a budget.
 model:
   vocab_size: 8192
   layers: 4
