@@ -2,6 +2,7 @@ import gzip
 import json
 import shutil
 import tempfile
+import threading
 import time
 
 import pytest
@@ -105,6 +106,10 @@ def test_a_stalled_request_is_given_up_and_tried_again(hub, monkeypatch):
     start = time.monotonic()
     assert texts(f"{NAME}/de/deep/*") == ["Die Katze"]
     assert time.monotonic() - start < 3.9
+    # The abandoned listings go on. Without a server, their retries would close the session that the next test uses.
+    for thread in threading.enumerate():
+        if thread.name.endswith("(read)"):
+            thread.join(30)
 
 
 def test_what_was_prepared_is_found_with_no_network_and_nothing_else_is(hub, tmp_path, monkeypatch):
